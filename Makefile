@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PEERS_BIN := .venv-peers/bin
+PROTOS_OUT ?= protos
+
+.PHONY: demo test test-slow lint bench protos check-protos
+
+demo: .venv/installed
+	$(BIN)/python examples/digits.py
+
+test: .venv/installed
+	$(BIN)/pytest -n 3
+
+test-slow: .venv-peers/installed
+	$(PEERS_BIN)/pytest tests/slow -o addopts=--strict-markers --timeout 900
+
+bench: .venv-peers/installed
+	$(PEERS_BIN)/python -m benchmarks $(ONLY)
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+protos: .venv-protos/installed
+	PATH="$(CURDIR)/.venv-protos/bin:$$PATH" python -m grpc_tools.protoc -I protos \
+		--python_out=$(PROTOS_OUT) --mypy_out=quiet:$(PROTOS_OUT) protos/eagerly_protos/*.proto
+
+check-protos:
+	rm -rf build/protos && mkdir -p build/protos
+	$(MAKE) protos PROTOS_OUT=build/protos
+	diff -r -x '*.proto' -x '__*' -x py.typed build/protos/eagerly_protos protos/eagerly_protos
+
+.venv/installed: EXTRAS = test,lint
+.venv-peers/installed: EXTRAS = test,peers
+.venv-protos/installed: EXTRAS = protos
+%/installed: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@

@@ -1,0 +1,1 @@
+"""Keys, members and barriers: the rules, where they are stored, the service and its agents."""

@@ -1,0 +1,44 @@
+"""What makes a key, a value or a name valid. Agents check before they send, and the coordinator checks again."""
+
+from eagerly_coordination import limits
+from eagerly_core.errors import InvalidArgumentError, InvalidTypeError, ResourceExhaustedError
+
+
+def checked_name(name: str, what: str) -> str:
+    if not isinstance(name, str):
+        raise InvalidTypeError(f"A {what} is a str, not {type(name).__name__}.")
+    if not name:
+        raise InvalidArgumentError(f"A {what} cannot be empty.")
+    try:
+        size = len(name.encode())
+    except UnicodeError:
+        raise InvalidArgumentError(f"The {what} {name!r} is not valid Unicode.") from None
+    if size > limits.MAX_NAME_BYTES:
+        raise InvalidArgumentError(
+            f"The {what} {name[:40]!r}... has {size:,} bytes, and the limit is {limits.MAX_NAME_BYTES:,}."
+        )
+    return name
+
+
+def normal_directory(path: str) -> str:
+    """Drops leading, trailing and repeated slashes. The root is the empty string."""
+    return path if path == "" else "/".join(filter(None, checked_name(path, "key").split("/")))
+
+
+def normal_key(path: str) -> str:
+    key = normal_directory(path)
+    if not key:
+        raise InvalidArgumentError(f"The key {path!r} is empty. Give it a name, such as 'config/rate'.")
+    return key
+
+
+def checked_value(value: bytes | str) -> bytes:
+    if not isinstance(value, str | bytes | bytearray | memoryview):
+        raise InvalidTypeError(f"A value is bytes or str, not {type(value).__name__}. Convert it, with str() or json.dumps().")
+    data = value.encode(errors="surrogateescape") if isinstance(value, str) else bytes(value)
+    if len(data) > limits.MAX_VALUE_BYTES:
+        raise ResourceExhaustedError(
+            f"The value has {len(data):,} bytes, and the limit is {limits.MAX_VALUE_BYTES >> 20} MiB. "
+            "Store it elsewhere, and put its location in the key."
+        )
+    return data

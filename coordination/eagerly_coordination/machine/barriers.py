@@ -1,0 +1,213 @@
+"""A run's barriers.
+
+A name is used in rounds, and each participant's nth call meets the others' nth. So when a round fails, a
+participant that had not arrived is owed that failure, and gets it from its next call.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from eagerly_coordination import limits
+from eagerly_coordination.checks import checked_name
+from eagerly_coordination.machine.calls import Call
+from eagerly_coordination.machine.clock import Alarm, Clock
+from eagerly_coordination.machine.effects import Collector, Kind
+from eagerly_coordination.machine.registry import Registry
+from eagerly_core import errors
+from eagerly_core.cluster.names import canonical_task, describe_missing, fold_tasks
+from eagerly_core.error_wire import encode_error
+from eagerly_protos import coordination_pb2 as pb
+from eagerly_protos import state_pb2
+
+
+@dataclass
+class Round:
+    name: str
+    participants: set[str]
+    is_everyone: bool
+    opened: float
+    alarm: Alarm | None = None
+    arrivals: dict[str, list[Call]] = field(default_factory=dict)
+    gave_up: set[str] = field(default_factory=set)
+
+    @property
+    def absent(self) -> set[str]:
+        return self.participants - self.arrivals.keys()
+
+
+class Barriers:
+    def __init__(self, run: str, effects: Collector, clock: Clock, registry: Registry) -> None:
+        self._run = run
+        self._effects = effects
+        self._clock = clock
+        self._registry = registry
+        self.open: dict[str, Round] = {}
+        self._finished: OrderedDict[str, state_pb2.Barrier] = OrderedDict()
+        self._missed: dict[str, dict[str, int]] = {}  # By name, then by task.
+        self._missed_size = 0
+
+    def restore(self, finished: Mapping[str, bytes], missed: Mapping[str, bytes]) -> None:
+        records = {name: state_pb2.Barrier.FromString(data) for name, data in finished.items()}
+        self._finished.update(sorted(records.items(), key=lambda item: item[1].order))
+        for task_and_name, data in missed.items():
+            task, _, name = task_and_name.partition(" ")
+            self._missed.setdefault(name, {})[task] = state_pb2.MissedRounds.FromString(data).count
+        self._missed_size = len(missed)
+
+    def arrive(self, call: Call, command: pb.Arrival) -> None:
+        call.caller.require_member("wait at a barrier")
+        call.check_room_to_wait()
+        name, task = checked_name(command.name, "barrier's name"), call.caller.task
+        named = set(command.tasks)
+        current = self.open.get(name)
+        if current is None:
+            current = self._new_round(name, named)
+        elif (named or not current.is_everyone) and (named or self._registry.everyone()) != current.participants:
+            raise errors.InvalidArgumentError(
+                f"The barrier {name!r} is waiting for {fold_tasks(current.participants)}, but {task} calls it with "
+                f"{fold_tasks(named) or 'all tasks'}. Every participant must give the same tasks."
+            )
+        if task not in current.participants:
+            raise errors.InvalidArgumentError(
+                f"{task} cannot wait at the barrier {name!r}, whose tasks are {fold_tasks(current.participants)}. "
+                "Add it to `tasks`."
+            )
+        if task in self._missed.get(name, ()):
+            self._report_missed_round(call, current)
+        else:
+            self._join(call, current)
+
+    def cancel(self, call: Call, command: pb.Key) -> None:
+        name = checked_name(command.name, "barrier's name")
+        current = self.open.get(name)
+        if current is None and name in self._finished:
+            ending = "passed" if self._finished[name].passed else "failed"
+            raise errors.FailedPreconditionError(f"Cannot cancel the barrier {name!r}: it has already {ending}.")
+        current = current or self._new_round(name, set())
+        unborn = current.absent - self._registry.records.keys()
+        self._fail(current, errors.CancelledError, f"was cancelled by {call.caller.label}", also_owed=unborn)
+        call.answer(pb.Reply(), remember=True)
+
+    def on_registered(self, task: str) -> None:
+        for current in self.open.values():
+            if current.is_everyone:
+                current.participants.add(task)
+
+    def on_departed(self, task: str) -> None:
+        for current in [each for each in self.open.values() if task in each.participants]:
+            self._fail(current, errors.InternalError, "cannot complete")
+
+    def forget_missed_rounds(self, task: str) -> None:
+        """The task's next incarnation starts level with the others."""
+        for name in [name for name, tasks in self._missed.items() if task in tasks]:
+            self._set_missed(name, task, 0)
+
+    def _new_round(self, name: str, named: set[str]) -> Round:
+        expected = self._registry.expected
+        if unknown := {task for task in named if task != canonical_task(task) or (expected and task not in expected)}:
+            raise errors.InvalidArgumentError(
+                f"The barrier {name!r} names {fold_tasks(unknown)}, but the tasks of the run {self._run!r} are "
+                f"{fold_tasks(self._registry.everyone())}."
+            )
+        return Round(name, named or set(self._registry.everyone()), not named, self._clock.now)
+
+    def _join(self, call: Call, current: Round) -> None:
+        task, is_first = call.caller.task, current.name not in self.open
+        call.hold(
+            f"waiting at the barrier {current.name!r}",
+            lambda: self._withdraw(call, current),
+            None if is_first else lambda: self._give_up(call, current),
+        )
+        self.open[current.name] = current
+        current.arrivals.setdefault(task, []).append(call)
+        current.gave_up.discard(task)
+        if len(current.arrivals) == len(current.participants):
+            self._finish(current, None)
+        elif is_first and self._has_lost_somebody(current):
+            self._fail(current, errors.InternalError, "cannot complete")
+        elif is_first and call.timeout is not None:
+            current.alarm = self._clock.after(
+                call.timeout, lambda: self._fail(current, errors.DeadlineExceededError, "timed out")
+            )
+
+    def _has_lost_somebody(self, current: Round) -> bool:
+        return not current.participants.isdisjoint(self._registry.departed.keys())
+
+    def _withdraw(self, call: Call, current: Round) -> None:
+        if self.open.get(current.name) is not current:
+            return
+        calls = current.arrivals[call.caller.task]
+        calls.remove(call)
+        if not calls:
+            del current.arrivals[call.caller.task]
+        if not current.arrivals:
+            self._close(current)
+
+    def _give_up(self, call: Call, current: Round) -> None:
+        """This caller's own time is up before the round's. The round goes on without it."""
+        current.gave_up.add(call.caller.task)
+        call.fail(self._error(current.name, errors.DeadlineExceededError, "timed out", current.absent))
+
+    def _report_missed_round(self, call: Call, current: Round) -> None:
+        name, task = current.name, call.caller.task
+        self._set_missed(name, task, self._missed[name][task] - 1)
+        error = self._finished[name].last_failure
+        # That others have given up and gone is of more use to a latecomer than why they gave up.
+        if error.code == errors.DeadlineExceededError.code.value[0] and self._has_lost_somebody(current):
+            lost = current.participants & self._registry.departed.keys()
+            error = encode_error(self._error(name, errors.InternalError, "cannot complete", lost))
+        call.answer(pb.Reply(error=error), remember=True)
+
+    def _fail(
+        self, current: Round, error_class: type[errors.EagerlyError], what: str, also_owed: Iterable[str] = ()
+    ) -> None:
+        absent = current.absent
+        for task in sorted((absent & self._registry.alive).union(also_owed) - current.gave_up):
+            self._set_missed(current.name, task, self._missed.get(current.name, {}).get(task, 0) + 1)
+        self._finish(current, self._error(current.name, error_class, what, absent))
+
+    def _error(
+        self, name: str, error_class: type[errors.EagerlyError], what: str, absent: set[str]
+    ) -> errors.EagerlyError:
+        missing = self._registry.explain(absent)
+        who = f" Missing: {describe_missing(missing)}." if missing else ""
+        return error_class(f"The barrier {name!r} {what}.{who}", missing=missing)
+
+    def _finish(self, current: Round, error: errors.EagerlyError | None) -> None:
+        self._close(current)
+        failure = encode_error(error) if error else None
+        for calls in current.arrivals.values():
+            for call in calls:
+                call.answer(pb.Reply(error=failure), remember=True)
+        order = next(reversed(self._finished.values())).order + 1 if self._finished else 1
+        earlier = self._finished.pop(current.name, None)
+        if failure is None and earlier and current.name in self._missed:
+            failure = earlier.last_failure
+        record = state_pb2.Barrier(order=order, passed=error is None, last_failure=failure)
+        self._finished[current.name] = record
+        self._effects.store(self._run, Kind.BARRIER, current.name, record)
+        while len(self._finished) > limits.KEPT_FINISHED_BARRIERS or self._missed_size > limits.KEPT_MISSED_ROUNDS:
+            self._forget_oldest()
+
+    def _close(self, current: Round) -> None:
+        self.open.pop(current.name, None)
+        self._clock.cancel(current.alarm)
+
+    def _forget_oldest(self) -> None:
+        name, _ = self._finished.popitem(last=False)
+        self._effects.store(self._run, Kind.BARRIER, name, None)
+        for task in list(self._missed.get(name, ())):
+            self._set_missed(name, task, 0)
+
+    def _set_missed(self, name: str, task: str, count: int) -> None:
+        tasks = self._missed.setdefault(name, {})
+        self._missed_size += bool(count) - (task in tasks)
+        if count:
+            tasks[task] = count
+        else:
+            del tasks[task]
+        if not tasks:
+            del self._missed[name]
+        record = state_pb2.MissedRounds(count=count) if count else None
+        self._effects.store(self._run, Kind.MISSED, f"{task} {name}", record)

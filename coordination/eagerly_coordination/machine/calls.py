@@ -1,0 +1,133 @@
+"""An agent as the machine knows it, and one of its requests on the way to a reply."""
+
+from collections.abc import Callable, Iterable
+
+from eagerly_coordination import limits
+from eagerly_coordination.machine.clock import Alarm, Clock
+from eagerly_coordination.machine.effects import Collector, Kind, Outgoing, Stream
+from eagerly_core.error_wire import encode_error
+from eagerly_core.errors import EagerlyError, FailedPreconditionError, ResourceExhaustedError
+from eagerly_protos.coordination_pb2 import Event, Reply
+
+
+class Caller:
+    def __init__(self, agent: str, run: str, task: str, effects: Collector, clock: Clock) -> None:
+        self.id = agent
+        self.run = run
+        self.task = task
+        self.effects = effects
+        self.clock = clock
+        self.stream: Stream | None = None
+        self.last_attempt = 0
+        self.last_number = 0
+        self.expiry: Alarm | None = None
+        self.waits: dict[int, Call] = {}
+        self.remembered: dict[int, Reply] = {}
+
+    @property
+    def label(self) -> str:
+        return self.task or f"agent {self.id[:8]}"
+
+    def require_member(self, action: str) -> None:
+        if not self.task:
+            raise FailedPreconditionError(f"Only a member can {action}. Create the Agent with task='/job:NAME/task:N'.")
+
+    def send(self, reply: Reply, pushed: bool = False) -> None:
+        if self.stream is not None:
+            self.effects.outgoing.append(Outgoing(self.stream, reply, pushed))
+
+    def remember(self, reply: Reply) -> None:
+        reply.remembered = True
+        self.remembered[reply.number] = reply
+        self.effects.store(self.run, Kind.REPLY, f"{self.id}/{reply.number}", reply)
+
+    def forget(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            if self.remembered.pop(number, None) is not None:
+                self.effects.discard(self.run, Kind.REPLY, f"{self.id}/{number}")
+
+    def withdraw_waits(self) -> None:
+        for call in list(self.waits.values()):
+            call.withdraw()
+
+
+class Call:
+    """A handler answers a call at once, or holds it and answers later."""
+
+    __slots__ = ("_alarm", "_on_withdraw", "activity", "caller", "number", "started", "timeout")
+
+    def __init__(self, caller: Caller, number: int, timeout: float | None) -> None:
+        self.caller = caller
+        self.number = number
+        self.timeout = timeout
+        self.started = caller.clock.now
+        self.activity = ""
+        self._on_withdraw: Callable[[], object] | None = None
+        self._alarm: Alarm | None = None
+
+    def check_room_to_wait(self) -> None:
+        if len(self.caller.waits) >= limits.MAX_WAITS_PER_AGENT:
+            raise ResourceExhaustedError(
+                f"This agent already has {limits.MAX_WAITS_PER_AGENT:,} waits and watches open, which is the limit."
+            )
+
+    def hold(self, activity: str, on_withdraw: Callable[[], object], on_timeout: Callable[[], None] | None) -> None:
+        """Call this before noting the call anywhere, since it may refuse.
+
+        `activity` tells others what this agent is doing. `on_withdraw` must remove every note of the call.
+        """
+        self.check_room_to_wait()
+        self.activity = activity
+        self._on_withdraw = on_withdraw
+        self.caller.waits[self.number] = self
+        if self.timeout is not None and on_timeout is not None:
+            self._alarm = self.caller.clock.after(self.timeout, on_timeout)
+
+    def withdraw(self) -> None:
+        if self._on_withdraw is not None:
+            on_withdraw, self._on_withdraw = self._on_withdraw, None
+            del self.caller.waits[self.number]
+            self.caller.clock.cancel(self._alarm)
+            on_withdraw()
+
+    def answer(self, reply: Reply, *, remember: bool = False) -> None:
+        self.withdraw()
+        reply.number = self.number
+        if remember:
+            self.caller.remember(reply)
+        self.caller.send(reply)
+
+    def fail(self, error: EagerlyError) -> None:
+        self.answer(Reply(error=encode_error(error)))
+
+    def send_events(self, events: Iterable[Event], revision: int) -> None:
+        """Replies with any number of events, in parts that fit in a message. A held call stays held."""
+        part, size = Reply(number=self.number), 0
+        for event in events:
+            if size >= limits.PART_BYTES:
+                part.partial = True
+                self.caller.send(part)
+                part, size = Reply(number=self.number), 0
+            part.events.append(event)
+            size += event.ByteSize()
+        part.integer = revision
+        self.caller.send(part)
+
+
+class WaitingRooms:
+    """Held calls by name, in order of arrival. An empty room takes no space."""
+
+    def __init__(self) -> None:
+        self.rooms: dict[str, dict[Call, None]] = {}
+
+    def hold(self, name: str, call: Call, activity: str, on_timeout: Callable[[], None] | None) -> None:
+        call.hold(activity, lambda: self._leave(name, call), on_timeout)
+        self.rooms.setdefault(name, {})[call] = None
+
+    def calls(self, name: str) -> list[Call]:
+        return list(self.rooms.get(name, ()))
+
+    def _leave(self, name: str, call: Call) -> None:
+        del self.rooms[name][call]
+        if not self.rooms[name]:
+            del self.rooms[name]

@@ -1,0 +1,142 @@
+"""A run's keys, and the gets that wait for them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from sortedcontainers import SortedDict
+
+from eagerly_coordination import limits
+from eagerly_coordination.checks import checked_value, normal_directory, normal_key
+from eagerly_coordination.machine.calls import Call, WaitingRooms
+from eagerly_coordination.machine.effects import Collector, Kind
+from eagerly_coordination.machine.journal import Journal
+from eagerly_core import errors
+from eagerly_protos import coordination_pb2 as pb
+from eagerly_protos import state_pb2
+
+
+class Entry(NamedTuple):
+    value: bytes
+    revision: int
+    owner: str
+
+
+class Keys:
+    def __init__(self, run: str, effects: Collector, journal: Journal) -> None:
+        self._run = run
+        self._effects = effects
+        self._journal = journal
+        self._entries: SortedDict[str, Entry] = SortedDict()
+        self._size_bytes = 0
+        self._ephemeral = defaultdict[str, set[str]](set)
+        self.waiting = WaitingRooms()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def restore(self, records: Mapping[str, bytes]) -> None:
+        for key, data in records.items():
+            record = state_pb2.Key.FromString(data)
+            self._add(key, Entry(record.value, record.revision, record.owner))
+
+    def insert(self, call: Call, command: pb.Insert) -> None:
+        key = normal_key(command.key)
+        if key in self._entries and not command.overwrite:
+            raise errors.AlreadyExistsError(f"The key {key!r} exists already. To replace it, pass overwrite=True.")
+        self._write(key, command.value, call.caller.id if command.ephemeral else "")
+        call.answer(pb.Reply(), remember=True)
+
+    def get(self, call: Call, command: pb.Key) -> None:
+        key = normal_key(command.name)
+        if key in self._entries:
+            call.answer(pb.Reply(value=self._entries[key].value))
+        else:
+            self.waiting.hold(key, call, f"waiting for the key {key!r}", lambda: call.fail(self._never_came(key)))
+
+    def try_get(self, call: Call, command: pb.Key) -> None:
+        entry = self._entries.get(normal_key(command.name))
+        call.answer(pb.Reply(value=entry.value if entry else None))
+
+    def list(self, call: Call, command: pb.Key) -> None:
+        call.send_events(self.snapshot(normal_directory(command.name)), self._journal.revision)
+
+    def delete(self, call: Call, command: pb.Key) -> None:
+        key = normal_key(command.name)
+        doomed = [*([key] if key in self._entries else []), *self._below(key)]
+        for each in doomed:
+            self._erase(each)
+        call.answer(pb.Reply(integer=len(doomed)), remember=True)
+
+    def increment(self, call: Call, command: pb.Increment) -> None:
+        key = normal_key(command.key)
+        entry = self._entries.get(key) or Entry(b"0", 0, "")
+        if not re.fullmatch(rb"\s*[-+]?[0-9]{1,30}\s*", entry.value):
+            raise errors.FailedPreconditionError(
+                f"Cannot increment the key {key!r}: it holds {entry.value[:40]!r}, which is not a decimal integer."
+            )
+        total = int(entry.value) + command.by
+        if not -(2**63) <= total < 2**63:
+            raise errors.OutOfRangeError(f"Cannot increment the key {key!r}: {total} does not fit in 64 bits.")
+        self._write(key, b"%d" % total, entry.owner)
+        call.answer(pb.Reply(integer=total), remember=True)
+
+    def compare_and_swap(self, call: Call, command: pb.CompareAndSwap) -> None:
+        key = normal_key(command.key)
+        entry = self._entries.get(key)
+        matches = (entry.value if entry else None) == (command.expected if command.HasField("expected") else None)
+        if matches:
+            self._write(key, command.value, entry.owner if entry else "")
+        call.answer(pb.Reply(integer=int(matches)), remember=matches)
+
+    def snapshot(self, directory: str) -> Iterator[pb.Event]:
+        for key in self._below(directory):
+            entry = self._entries[key]
+            yield pb.Event(revision=entry.revision, key=key, value=entry.value)
+
+    def drop_ephemeral(self, agent: str) -> None:
+        for key in sorted(self._ephemeral.get(agent, ())):
+            self._erase(key)
+        self._ephemeral.pop(agent, None)
+
+    def _below(self, directory: str) -> Iterator[str]:
+        if not directory:
+            return iter(self._entries)
+        # "0" is the character after "/".
+        return self._entries.irange(directory + "/", directory + "0", inclusive=(True, False))
+
+    def _write(self, key: str, value: bytes, owner: str) -> None:
+        old = self._entries.get(key)
+        growth = len(checked_value(value)) + (-len(old.value) if old else len(key))
+        if self._size_bytes + growth > limits.MAX_BYTES_PER_RUN or (not old and len(self) >= limits.MAX_KEYS_PER_RUN):
+            raise errors.ResourceExhaustedError(
+                f"The run {self._run!r} is at its limit of {limits.MAX_KEYS_PER_RUN:,} keys or "
+                f"{limits.MAX_BYTES_PER_RUN >> 30} GiB. Delete the keys that are no longer needed."
+            )
+        revision = self._journal.record(pb.Event(key=key, value=value))
+        if old:
+            self._subtract(key, old)
+        self._add(key, Entry(value, revision, owner))
+        self._effects.store(self._run, Kind.KEY, key, state_pb2.Key(value=value, revision=revision, owner=owner))
+        for call in self.waiting.calls(key):
+            call.answer(pb.Reply(value=value))
+
+    def _erase(self, key: str) -> None:
+        self._subtract(key, self._entries.pop(key))
+        self._effects.store(self._run, Kind.KEY, key, None)
+        self._journal.record(pb.Event(key=key))
+
+    def _add(self, key: str, entry: Entry) -> None:
+        self._entries[key] = entry
+        self._size_bytes += len(key) + len(entry.value)
+        if entry.owner:
+            self._ephemeral[entry.owner].add(key)
+
+    def _subtract(self, key: str, entry: Entry) -> None:
+        self._size_bytes -= len(key) + len(entry.value)
+        if entry.owner:
+            self._ephemeral[entry.owner].remove(key)
+
+    def _never_came(self, key: str) -> errors.EagerlyError:
+        return errors.DeadlineExceededError(f"Timed out waiting for the key {key!r}: nobody inserted it in the run {self._run!r}.")

@@ -1,0 +1,66 @@
+"""A run's locks. Each is granted in order of asking, with a fencing number that only ever rises."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from eagerly_coordination.checks import checked_name
+from eagerly_coordination.machine.calls import Call, Caller, WaitingRooms
+from eagerly_coordination.machine.effects import Collector, Kind
+from eagerly_coordination.machine.journal import Journal
+from eagerly_core.errors import DeadlineExceededError
+from eagerly_protos import coordination_pb2 as pb
+from eagerly_protos import state_pb2
+
+
+class Locks:
+    def __init__(self, run: str, effects: Collector, journal: Journal, callers: Mapping[str, Caller]) -> None:
+        self._run = run
+        self._effects = effects
+        self._journal = journal
+        self._callers = callers
+        self._names_by_agent = defaultdict[str, dict[int, str]](dict)
+        self.held: dict[str, state_pb2.Lock] = {}
+        self.waiting = WaitingRooms()
+
+    def restore(self, records: Mapping[str, bytes]) -> None:
+        for name, data in records.items():
+            self._note(name, state_pb2.Lock.FromString(data))
+
+    def acquire(self, call: Call, command: pb.Key) -> None:
+        name = checked_name(command.name, "lock's name")
+        if name not in self.held:
+            self._grant(name, call)
+            return
+
+        def give_up() -> None:
+            call.fail(DeadlineExceededError(f"Timed out waiting for the lock {name!r}, which {self.holder(name)} holds."))
+
+        self.waiting.hold(name, call, f"waiting for the lock {name!r}", give_up)
+
+    def holder(self, name: str) -> str:
+        return self._callers[self.held[name].agent].label
+
+    def release(self, agent: str, request: int) -> None:
+        """Frees the lock that this request took, if it took one."""
+        name = self._names_by_agent.get(agent, {}).pop(request, None)
+        if name is None:
+            return
+        del self.held[name]
+        self._effects.store(self._run, Kind.LOCK, name, None)
+        if name in self.waiting.rooms:
+            self._grant(name, next(iter(self.waiting.rooms[name])))
+
+    def release_all(self, agent: str) -> None:
+        for request in list(self._names_by_agent.get(agent, ())):
+            self.release(agent, request)
+        self._names_by_agent.pop(agent, None)
+
+    def _grant(self, name: str, call: Call) -> None:
+        lock = state_pb2.Lock(agent=call.caller.id, request=call.number, fence=self._journal.record(pb.Event()))
+        self._note(name, lock)
+        self._effects.store(self._run, Kind.LOCK, name, lock)
+        call.answer(pb.Reply(integer=lock.fence), remember=True)
+
+    def _note(self, name: str, lock: state_pb2.Lock) -> None:
+        self.held[name] = lock
+        self._names_by_agent[lock.agent][lock.request] = name

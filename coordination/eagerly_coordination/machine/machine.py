@@ -1,0 +1,215 @@
+"""The machine's verbs, and the life of agents and runs.
+
+Its driver calls `advance` with the time, then any of `connect`, `receive` and `disconnect`, then `take_effects`.
+It must commit the changes before it sends the replies. If a commit fails, it must build a new machine from
+the records that are stored.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from eagerly_coordination import limits
+from eagerly_coordination.checks import checked_name
+from eagerly_coordination.machine import status
+from eagerly_coordination.machine.calls import Call, Caller
+from eagerly_coordination.machine.clock import Clock
+from eagerly_coordination.machine.effects import Collector, Effects, Outgoing, Record, Stream
+from eagerly_coordination.machine.run import Handler, Run
+from eagerly_core import errors
+from eagerly_core.cluster.names import canonical_task
+from eagerly_core.error_wire import encode_error
+from eagerly_protos import coordination_pb2 as pb
+
+LENIENT_GRACE_S = 60.0
+"""How long agents have to come back when the break was the coordinator's own doing."""
+
+
+class Machine:
+    def __init__(self, records: Iterable[Record], now: float, grace_s: float, run_ttl_s: float | None) -> None:
+        self._effects = Collector()
+        self._clock = Clock(now)
+        self._grace_s = grace_s
+        self._run_ttl_s = run_ttl_s
+        self._lenient_until = now
+        self._runs: dict[str, Run] = {}
+        self._callers: dict[str, Caller] = {}
+        self._handlers: dict[str, Handler] = {
+            "leave": self._leave,
+            "status": self._status,
+            "list_runs": self._list_runs,
+            "remove_run": self._remove_run,
+        }
+        self._restore(records)
+
+    def advance(self, now: float, *, after_stall: bool = False) -> None:
+        """Moves time on. `after_stall` says that the coordinator itself was not running in between."""
+        if after_stall:
+            self._clock.now = max(self._clock.now, now)
+            self._lenient_until = now + self._grace_s
+            for caller in self._callers.values():
+                if caller.stream is None:
+                    self._await_return(caller, LENIENT_GRACE_S)
+        self._clock.advance(now)
+
+    def connect(self, hello: pb.Hello) -> None:
+        stream, writes = Stream(hello.agent, hello.attempt), self._effects.write_count
+        try:
+            caller = self._callers.get(hello.agent) or self._admit(hello)
+            if hello.attempt <= caller.last_attempt:
+                raise errors.UnavailableError("a later connection of this agent has taken this one's place")
+        except errors.EagerlyError as error:
+            self._effects.outgoing.append(Outgoing(stream, pb.Reply(error=encode_error(error)), False))
+            return
+        self._hang_up(caller, errors.UnavailableError("a later connection of this agent has taken this one's place"))
+        caller.stream, caller.last_attempt, caller.last_number = stream, hello.attempt, 0
+        caller.forget(caller.remembered.keys() - hello.unanswered)
+        record = self._runs[caller.run].registry.records.get(caller.task)
+        caller.send(pb.Reply(integer=record.member.incarnation if record else 0))
+        if self._effects.write_count != writes:
+            self._effects.writers.append((stream, 0))
+
+    def receive(self, stream: Stream, message: pb.Requests) -> None:
+        caller = self._callers.get(stream.agent)
+        if caller is None or caller.stream != stream:
+            return
+        caller.forget(message.received)
+        for request in message.requests:
+            if caller.stream == stream and request.number > caller.last_number:
+                caller.last_number, writes = request.number, self._effects.write_count
+                self._handle(caller, request)
+                if self._effects.write_count != writes:
+                    self._effects.writers.append((stream, request.number))
+
+    def disconnect(self, stream: Stream) -> None:
+        caller = self._callers.get(stream.agent)
+        if caller is not None and caller.stream == stream:
+            caller.stream = None
+            caller.withdraw_waits()
+            self._await_return(caller, LENIENT_GRACE_S if self._clock.now < self._lenient_until else self._grace_s)
+
+    def take_effects(self) -> Effects:
+        return self._effects.take()
+
+    def _restore(self, records: Iterable[Record]) -> None:
+        by_run = defaultdict[str, dict[str, dict[str, bytes]]](lambda: defaultdict(dict))
+        for run_name, kind, name, data in records:
+            by_run[run_name][kind][name] = data
+        for run_name, run_records in by_run.items():
+            run = self._runs[run_name] = Run(run_name, self._effects, self._clock)
+            run.restore(run_records)
+            self._callers |= run.callers
+            self._tend_if_idle(run)
+        for caller in self._callers.values():
+            self._await_return(caller, LENIENT_GRACE_S)
+
+    def _handle(self, caller: Caller, request: pb.Request) -> None:
+        if request.number in caller.remembered:
+            caller.send(caller.remembered[request.number])
+            return
+        call = Call(caller, request.number, request.timeout if request.HasField("timeout") else None)
+        command = request.WhichOneof("command") or ""
+        argument = getattr(request, command, None)
+        try:
+            if call.timeout is not None and not call.timeout >= 0:
+                raise errors.InvalidArgumentError(f"timeout is {call.timeout}. Give a number of seconds.")
+            if len(caller.remembered) >= limits.MAX_REMEMBERED_REPLIES_PER_AGENT:
+                raise errors.ResourceExhaustedError("This agent has too many replies that it has not acknowledged.")
+            if command in self._handlers:
+                self._handlers[command](call, argument)
+            else:
+                self._runs[caller.run].handle(call, command, argument)
+        except errors.EagerlyError as error:
+            call.fail(error)
+
+    def _admit(self, hello: pb.Hello) -> Caller:
+        if hello.resuming:
+            raise self._unknown_agent(hello)
+        checked_name(hello.agent, "agent's id")
+        checked_name(hello.run, "run's name")
+        checked_name(f"{hello.task} {hello.address} {hello.version}", "agent's description")
+        if hello.task and hello.task != canonical_task(hello.task):
+            raise errors.InvalidArgumentError(f"Spell the task {hello.task!r} as {canonical_task(hello.task)!r}.")
+        if len(self._callers) >= limits.MAX_AGENTS or (len(self._runs) >= limits.MAX_RUNS and hello.task):
+            raise errors.ResourceExhaustedError(
+                f"This coordinator is at its limit of {limits.MAX_AGENTS:,} agents or {limits.MAX_RUNS:,} runs. "
+                "Remove old runs with `eagerly runs rm`, or set --run-ttl."
+            )
+        run = self._runs.get(hello.run) or Run(hello.run, self._effects, self._clock)
+        if predecessor := run.vet(hello):
+            self._dismiss(predecessor, errors.AbortedError("replaced by a new incarnation"), replaced=True)
+        self._runs[run.name] = run
+        self._clock.cancel(run.expiry)
+        run.idle_since = None
+        caller = self._callers[hello.agent] = run.admit(hello)
+        return caller
+
+    def _unknown_agent(self, hello: pb.Hello) -> errors.EagerlyError:
+        record = self._runs[hello.run].registry.records.get(hello.task) if hello.run in self._runs else None
+        if record is None:
+            why = "it was away too long, its run was removed, or the coordinator restarted without its state"
+        else:
+            why = record.member.error if record.agent == hello.agent else "replaced by a new incarnation"
+        return _evicted(hello.task, why or "it left")
+
+    def _await_return(self, caller: Caller, grace_s: float) -> None:
+        death = errors.UnavailableError(f"its connection closed or went silent, and it was not back within {grace_s:g} s")
+        self._clock.cancel(caller.expiry)
+        caller.expiry = self._clock.after(grace_s, lambda: self._dismiss(caller, death))
+
+    def _hang_up(self, caller: Caller, error: errors.EagerlyError) -> None:
+        caller.send(pb.Reply(error=encode_error(error)))
+        caller.stream = None
+        caller.withdraw_waits()
+        self._clock.cancel(caller.expiry)
+
+    def _dismiss(self, caller: Caller, death: errors.EagerlyError | None, replaced: bool = False) -> None:
+        self._hang_up(caller, _evicted(caller.task, str(death or "it left")))
+        del self._callers[caller.id]
+        run = self._runs[caller.run]
+        run.remove(caller, death, replaced)
+        self._tend_if_idle(run)
+
+    def _tend_if_idle(self, run: Run) -> None:
+        if run.callers:
+            return
+        run.idle_since = self._clock.now
+        if run.is_blank:
+            self._drop(run)
+        elif self._run_ttl_s is not None:
+            run.expiry = self._clock.after(self._run_ttl_s, lambda: self._drop(run))
+
+    def _drop(self, run: Run) -> None:
+        for caller in run.callers.values():
+            self._hang_up(caller, _evicted(caller.task, f"the run {run.name!r} was removed"))
+            del self._callers[caller.id]
+        self._clock.cancel(run.expiry)
+        del self._runs[run.name]
+        self._effects.drop_run(run.name)
+
+    def _leave(self, call: Call, _: Any) -> None:
+        call.answer(pb.Reply())
+        self._dismiss(call.caller, None)
+
+    def _status(self, call: Call, _: Any) -> None:
+        call.answer(pb.Reply(status=status.describe(self._runs[call.caller.run], self._clock.now)))
+
+    def _list_runs(self, call: Call, _: Any) -> None:
+        runs = [run for _, run in sorted(self._runs.items()) if not run.is_blank]
+        call.answer(pb.Reply(runs=[status.summarise(run, self._clock.now) for run in runs]))
+
+    def _remove_run(self, call: Call, command: pb.RemoveRun) -> None:
+        run = self._runs.get(command.name)
+        if run is None or run.is_blank:
+            raise errors.NotFoundError(f"There is no run {command.name!r}.{errors.suggest(command.name, self._runs)}")
+        others = len(run.callers.keys() - {call.caller.id})
+        if others and not command.force:
+            raise errors.FailedPreconditionError(
+                f"The run {run.name!r} is in use by {others} agent(s). Stop them, or pass --force to evict them."
+            )
+        call.answer(pb.Reply(), remember=True)
+        self._drop(run)
+
+
+def _evicted(task: str, why: str) -> errors.EagerlyError:
+    return errors.AbortedError(f"The coordinator no longer knows {task or 'this agent'}: {why}. Create a new Agent.")

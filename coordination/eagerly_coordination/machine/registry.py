@@ -1,0 +1,152 @@
+"""Who is expected in a run, who is there, and why each of the others is not."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+
+from eagerly_coordination import limits
+from eagerly_coordination.machine.calls import Caller
+from eagerly_coordination.machine.clock import Clock
+from eagerly_coordination.machine.effects import Collector, Kind
+from eagerly_coordination.machine.journal import Journal
+from eagerly_core.cluster.names import check_job_sizes, fold_tasks, tasks_of
+from eagerly_core.errors import InvalidArgumentError, ResourceExhaustedError
+from eagerly_protos import state_pb2
+from eagerly_protos.coordination_pb2 import Event, Hello, Member
+from eagerly_protos.errors_pb2 import Error
+
+NEVER_REGISTERED = "never registered"
+
+
+class Registry:
+    def __init__(
+        self, run: str, effects: Collector, clock: Clock, journal: Journal, callers: Mapping[str, Caller]
+    ) -> None:
+        self._run = run
+        self._effects = effects
+        self._clock = clock
+        self._journal = journal
+        self._callers = callers
+        self.settings = state_pb2.Run()
+        self.expected: frozenset[str] = frozenset()
+        self.records: dict[str, state_pb2.Member] = {}
+        self.alive: set[str] = set()
+        self.departed: dict[str, None] = {}  # Oldest first.
+
+    def restore(self, settings: bytes | None, members: Iterable[bytes]) -> None:
+        self.settings.ParseFromString(settings or b"")
+        self.expected = frozenset(tasks_of(dict(self.settings.jobs)))
+        for record in sorted(map(state_pb2.Member.FromString, members), key=lambda record: record.member.since):
+            self._note(record)
+
+    def store_settings(self) -> None:
+        self._effects.store(self._run, Kind.RUN, "", self.settings)
+
+    def declare(self, hello: Hello) -> None:
+        """Takes on what a new agent says about the run, or refuses it and changes nothing."""
+        jobs = dict(hello.jobs)
+        is_news = bool(jobs) and jobs != dict(self.settings.jobs)
+        expected = self._check_new_jobs(jobs) if is_news else self.expected
+        if hello.task and expected and hello.task not in expected:
+            raise InvalidArgumentError(
+                f"{hello.task} is not in the run {self._run!r}, whose tasks are {fold_tasks(expected)}. "
+                "Check the task's name, or give this job a run of its own."
+            )
+        if is_news or (hello.strict and not self.settings.strict):
+            self.expected = expected
+            self.settings.jobs.update(jobs)
+            self.settings.strict |= hello.strict
+            self.store_settings()
+
+    def register(self, hello: Hello) -> None:
+        earlier = self.records.get(hello.task)
+        member = Member(
+            task=hello.task,
+            state=Member.ALIVE,
+            incarnation=earlier.member.incarnation + 1 if earlier else 1,
+            address=hello.address,
+            error=earlier.member.error if earlier else "",
+            version=hello.version,
+        )
+        self._publish(state_pb2.Member(member=member, agent=hello.agent))
+
+    def depart(self, task: str, state: Member.State.ValueType, error: Error | None) -> None:
+        record = self.records[task]
+        record.member.state = state
+        if error is not None:
+            record.error.CopyFrom(error)
+            record.member.error = error.message
+        self._publish(record)
+        if error is not None:
+            self.settings.deaths.append(abridged(record.member))
+            del self.settings.deaths[: -limits.KEPT_DEATHS]
+            self.store_settings()
+        # Expected tasks are bounded already, and forgetting one would make it look as if it never came.
+        if not self.expected and len(self.departed) > limits.KEPT_DEPARTED_MEMBERS:
+            oldest = next(iter(self.departed))
+            del self.departed[oldest], self.records[oldest]
+            self._effects.store(self._run, Kind.MEMBER, oldest, None)
+
+    def everyone(self) -> Set[str]:
+        """The declared tasks or, where none were declared, all that have registered and not left."""
+        return self.expected or {task for task, record in self.records.items() if record.member.state != Member.LEFT}
+
+    def snapshot(self) -> Iterator[Event]:
+        return (Event(revision=self._journal.revision, member=record.member) for record in self.records.values())
+
+    def explain(self, tasks: Collection[str]) -> dict[str, str]:
+        """Why each of these tasks has not done what others are waiting for."""
+        room = limits.MAX_ERROR_CHARACTERS // max(len(tasks), 1) + 200
+        return {task: self._reason(task)[:room] for task in tasks}
+
+    def _reason(self, task: str) -> str:
+        record = self.records.get(task)
+        if record is None:
+            return NEVER_REGISTERED
+        if record.member.state == Member.LEFT:
+            return "left"
+        if record.member.state != Member.ALIVE:
+            return f"{Member.State.Name(record.member.state).lower()}: {record.member.error}"
+        caller = self._callers[record.agent]
+        if caller.stream is None:
+            return "disconnected, and may yet come back"
+        return next((call.activity for call in caller.waits.values() if call.activity), "alive but late")
+
+    def _check_new_jobs(self, jobs: dict[str, int]) -> frozenset[str]:
+        check_job_sizes(jobs)
+        if self.settings.jobs:
+            raise InvalidArgumentError(
+                f"This agent declares the jobs {dict(sorted(jobs.items()))}, but the run {self._run!r} has the jobs "
+                f"{dict(sorted(self.settings.jobs.items()))}. Give each job, and each attempt, a run of its own."
+            )
+        if sum(jobs.values()) > limits.MAX_TASKS_PER_RUN:
+            raise ResourceExhaustedError(f"The jobs {jobs} are over the limit of {limits.MAX_TASKS_PER_RUN:,} tasks.")
+        expected = frozenset(tasks_of(jobs))
+        if outsiders := self.alive - expected:
+            raise InvalidArgumentError(
+                f"This agent declares the jobs {jobs}, but the run {self._run!r} already has the members "
+                f"{fold_tasks(outsiders)}. Give each job a run of its own."
+            )
+        return expected
+
+    def _publish(self, record: state_pb2.Member) -> None:
+        record.member.since = self._clock.now
+        self._note(record)
+        self._effects.store(self._run, Kind.MEMBER, record.member.task, record)
+        self._journal.record(Event(member=record.member))
+
+    def _note(self, record: state_pb2.Member) -> None:
+        task = record.member.task
+        self.records[task] = record
+        self.alive.discard(task)
+        self.departed.pop(task, None)
+        if record.member.state == Member.ALIVE:
+            self.alive.add(task)
+        else:
+            self.departed[task] = None
+
+
+def abridged(member: Member) -> Member:
+    """A copy for lists that people read, with no more than the start of a long error."""
+    short = Member()
+    short.CopyFrom(member)
+    short.error = member.error[:1000]
+    return short

@@ -1,0 +1,189 @@
+"""One run: its parts, the commands that reach them, and what follows when an agent comes or goes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from eagerly_coordination import limits
+from eagerly_coordination.checks import normal_directory
+from eagerly_coordination.machine.barriers import Barriers
+from eagerly_coordination.machine.calls import Call, Caller
+from eagerly_coordination.machine.clock import Alarm, Clock
+from eagerly_coordination.machine.effects import Collector, Kind
+from eagerly_coordination.machine.journal import MEMBERS, Journal
+from eagerly_coordination.machine.keys import Keys
+from eagerly_coordination.machine.locks import Locks
+from eagerly_coordination.machine.registry import Registry
+from eagerly_coordination.machine.roll_calls import RollCalls
+from eagerly_core import errors
+from eagerly_core.error_wire import decode_error, encode_error
+from eagerly_protos import coordination_pb2 as pb
+from eagerly_protos import state_pb2
+
+Handler = Callable[[Call, Any], None]
+
+
+class Run:
+    def __init__(self, name: str, effects: Collector, clock: Clock) -> None:
+        self.name = name
+        self._effects = effects
+        self._clock = clock
+        self.callers: dict[str, Caller] = {}
+        self.idle_since: float | None = None
+        self.expiry: Alarm | None = None
+        self.journal = Journal(name, effects)
+        self.keys = Keys(name, effects, self.journal)
+        self.locks = Locks(name, effects, self.journal, self.callers)
+        self.registry = Registry(name, effects, clock, self.journal, self.callers)
+        self.barriers = Barriers(name, effects, clock, self.registry)
+        self.roll_calls = RollCalls(self.registry)
+        self._for_the_healthy: dict[str, Handler] = {
+            "insert": self.keys.insert,
+            "get": self.keys.get,
+            "try_get": self.keys.try_get,
+            "list": self.keys.list,
+            "delete": self.keys.delete,
+            "increment": self.keys.increment,
+            "compare_and_swap": self.keys.compare_and_swap,
+            "lock": self.locks.acquire,
+            "barrier": self.barriers.arrive,
+            "cancel_barrier": self.barriers.cancel,
+            "wait_for_all": self.roll_calls.wait_for_all,
+            "alive_tasks": self.roll_calls.alive_tasks,
+        }
+        self._for_anybody: dict[str, Handler] = {
+            "watch": self._watch,
+            "members": self._members,
+            "report_error": self._report_error,
+            "end": self._end,
+        }
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.journal.revision or self.registry.settings.ByteSize())
+
+    def restore(self, records: Mapping[str, Mapping[str, bytes]]) -> None:
+        """Takes this run's records, by kind and then by name. Every kind must be there, if only empty."""
+        for agent, data in records[Kind.AGENT].items():
+            task = state_pb2.Agent.FromString(data).task
+            self.callers[agent] = Caller(agent, self.name, task, self._effects, self._clock)
+        for name, data in records[Kind.REPLY].items():
+            reply = pb.Reply.FromString(data)
+            self.callers[name.rpartition("/")[0]].remembered[reply.number] = reply
+        self.journal.restore(records[Kind.JOURNAL].get(""), records[Kind.EVENT].values())
+        self.keys.restore(records[Kind.KEY])
+        self.locks.restore(records[Kind.LOCK])
+        self.registry.restore(records[Kind.RUN].get(""), records[Kind.MEMBER].values())
+        self.barriers.restore(records[Kind.BARRIER], records[Kind.MISSED])
+
+    def handle(self, call: Call, command: str, argument: Any) -> None:
+        if command in self._for_the_healthy:
+            self._check_health(call.caller)
+            self._for_the_healthy[command](call, argument)
+        elif command in self._for_anybody:
+            self._for_anybody[command](call, argument)
+        else:
+            raise errors.UnimplementedError("This coordinator does not know that request. Upgrade it.")
+
+    def vet(self, hello: pb.Hello) -> Caller | None:
+        """Refuses a new agent, or returns the one that it must replace, if any."""
+        settings = self.registry.settings
+        if hello.task and settings.HasField("error"):
+            raise errors.AbortedError(
+                f"{hello.task} cannot join the run {self.name!r}, which has failed. Start a new run. "
+                f"{settings.error.message}"
+            )
+        was_strict = settings.strict
+        self.registry.declare(hello)
+        record = self.registry.records.get(hello.task)
+        if was_strict and record and hello.task in self.registry.alive:
+            error = errors.AbortedError(f"{hello.task} started again, which a run with recoverable=False does not allow.")
+            self._fail_run(error)
+            raise error
+        return self.callers.get(record.agent) if record else None
+
+    def admit(self, hello: pb.Hello) -> Caller:
+        caller = self.callers[hello.agent] = Caller(hello.agent, self.name, hello.task, self._effects, self._clock)
+        self._effects.store(self.name, Kind.AGENT, caller.id, state_pb2.Agent(task=caller.task))
+        if caller.task:
+            self.registry.register(hello)
+            self.barriers.on_registered(caller.task)
+            self.roll_calls.reconsider()
+        return caller
+
+    def remove(self, caller: Caller, death: errors.EagerlyError | None, replaced: bool = False) -> None:
+        """Undoes an agent's presence. `death` says why it went, unless it left of its own accord."""
+        caller.withdraw_waits()
+        caller.forget(list(caller.remembered))
+        self.locks.release_all(caller.id)
+        self.keys.drop_ephemeral(caller.id)
+        if caller.task in self.registry.alive:
+            self._depart(caller.task, pb.Member.DEAD if death else pb.Member.LEFT, death, replaced)
+        del self.callers[caller.id]
+        self._effects.store(self.name, Kind.AGENT, caller.id, None)
+
+    def _depart(
+        self, task: str, state: pb.Member.State.ValueType, cause: errors.EagerlyError | None, replaced: bool = False
+    ) -> None:
+        self.registry.depart(task, state, cause and encode_error(cause))
+        self.barriers.forget_missed_rounds(task)
+        if replaced:  # Its successor is here already, so those who wait for the task go on waiting.
+            return
+        self.barriers.on_departed(task)
+        if cause and self.registry.settings.strict and not self.registry.settings.HasField("error"):
+            missing = self.registry.explain([task])
+            self._fail_run(type(cause)(f"The run {self.name!r} has failed. {task}: {missing[task]}", missing=missing))
+        self.roll_calls.reconsider()
+
+    def _fail_run(self, error: errors.EagerlyError) -> None:
+        self.registry.settings.error.CopyFrom(encode_error(error))
+        self.registry.store_settings()
+        for caller in self.callers.values():
+            if caller.task:
+                _fail_waits(caller, error)
+
+    def _check_health(self, caller: Caller) -> None:
+        if not caller.task:
+            return
+        if self.registry.settings.HasField("error"):
+            raise decode_error(self.registry.settings.error)
+        if caller.task not in self.registry.alive:
+            raise _own_failure(caller.task, decode_error(self.registry.records[caller.task].error))
+
+    def _report_error(self, call: Call, report: Any) -> None:
+        caller = call.caller
+        caller.require_member("report an error")
+        if caller.task not in self.registry.alive:
+            raise errors.FailedPreconditionError(f"{caller.task} has already reported an error.")
+        error = errors.class_for(report.code)(report.message[: limits.MAX_ERROR_CHARACTERS])
+        _fail_waits(caller, _own_failure(caller.task, error))
+        self._depart(caller.task, pb.Member.FAILED, error)
+        call.answer(pb.Reply(), remember=True)
+
+    def _watch(self, call: Call, command: pb.Watch) -> None:
+        after = command.after if command.HasField("after") else None
+        if command.HasField("members"):
+            self.journal.watch(call, MEMBERS, after, self.registry.snapshot())
+        else:
+            directory = normal_directory(command.directory)
+            self.journal.watch(call, directory, after, self.keys.snapshot(directory))
+
+    def _members(self, call: Call, _: pb.Nothing) -> None:
+        call.send_events(self.registry.snapshot(), self.journal.revision)
+
+    def _end(self, call: Call, number: int) -> None:
+        caller = call.caller
+        if number in caller.waits:
+            caller.waits[number].withdraw()
+        caller.forget([number])
+        self.locks.release(caller.id, number)
+        call.answer(pb.Reply())
+
+
+def _fail_waits(caller: Caller, error: errors.EagerlyError) -> None:
+    """Watches, which have no activity, go on: they are how a member learns what happened."""
+    for call in [call for call in caller.waits.values() if call.activity]:
+        call.fail(error)
+
+
+def _own_failure(task: str, reported: errors.EagerlyError) -> errors.EagerlyError:
+    return type(reported)(f"{task} has reported an error, and must join again with a new Agent: {reported}")

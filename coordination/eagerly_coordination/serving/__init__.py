@@ -1,0 +1,1 @@
+"""The coordinator as a server: streams in, the machine, a commit, replies out."""

@@ -1,0 +1,149 @@
+"""Drives the machine from gRPC streams and the clock. No reply leaves before the changes behind it are stored."""
+
+import asyncio
+import logging
+import time
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from eagerly_coordination.machine.effects import Effects, Stream
+from eagerly_coordination.machine.machine import Machine
+from eagerly_coordination.serving.outlet import Outlet
+from eagerly_coordination.storage import Storage
+from eagerly_core import errors
+from eagerly_core.error_wire import encode_error
+from eagerly_core.network.protocol import check_protocol
+from eagerly_protos.coordination_pb2 import Reply, Requests
+
+TICK_S = 0.05
+
+_log = logging.getLogger("eagerly.coordinator")
+
+Context = grpc.aio.ServicerContext[bytes, bytes]
+
+
+class Service:
+    def __init__(self, storage: Storage, grace_s: float, run_ttl_s: float | None) -> None:
+        self._storage = storage
+        self._grace_s = grace_s
+        self._run_ttl_s = run_ttl_s
+        # Reads like the time of day, for people, but never jumps.
+        self._epoch = time.time() - time.monotonic()
+        self._outlets: dict[Stream, Outlet] = {}
+        self._committer: asyncio.Task[None] | None = None
+        self._stopping = False
+
+    async def start(self) -> None:
+        await self._load()
+        self._tick()
+
+    async def stop(self) -> None:
+        self._stopping = True
+        self._ticker.cancel()
+        if self._committer:
+            await self._committer
+        for outlet in self._outlets.values():
+            outlet.hang_up(self._stopped())
+
+    async def attach(self, _: object, context: Context) -> None:
+        outlet = Outlet()
+        reader = asyncio.create_task(self._read(context, outlet))
+        try:
+            while (message := await outlet.take()) is not None:
+                await context.write(message)
+        except grpc.aio.InternalError:
+            pass  # The agent went away during a write.
+        finally:
+            reader.cancel()
+
+    async def _read(self, context: Context, outlet: Outlet) -> None:
+        stream = None
+        try:
+            while isinstance(data := await context.read(), bytes):
+                message = Requests.FromString(data)
+                if self._stopping:
+                    raise self._stopped()
+                self._advance()
+                if stream is None:
+                    stream = self._connect(message, outlet)
+                self._machine.receive(stream, message)
+                self._publish()
+                await outlet.room()
+        except DecodeError:
+            outlet.hang_up(errors.InvalidArgumentError("The coordinator cannot decode this agent's message."))
+        except errors.EagerlyError as error:
+            outlet.hang_up(error)
+        except grpc.aio.BaseError:
+            pass  # The agent went away during a read.
+        finally:
+            outlet.close()
+            if stream is not None:
+                del self._outlets[stream]
+                self._advance()
+                self._machine.disconnect(stream)
+
+    def _connect(self, message: Requests, outlet: Outlet) -> Stream:
+        check_protocol(message.hello.protocol)
+        stream = Stream(message.hello.agent, message.hello.attempt)
+        if stream in self._outlets:
+            raise errors.InvalidArgumentError("Each stream of an agent needs an attempt number of its own.")
+        self._outlets[stream] = outlet
+        self._machine.connect(message.hello)
+        return stream
+
+    def _tick(self) -> None:
+        self._ticker = asyncio.get_running_loop().call_later(TICK_S, self._tick)
+        self._advance()
+        self._publish()
+
+    def _advance(self) -> None:
+        now = self._epoch + time.monotonic()
+        self._machine.advance(now, after_stall=now - self._last_awake > max(self._grace_s, 4 * TICK_S))
+        self._last_awake = now
+
+    def _publish(self) -> None:
+        # While one commit is under way, effects gather in the machine, and the next commit takes them all.
+        if self._committer is None:
+            if self._storage.durable:
+                self._committer = asyncio.create_task(self._commit())
+            else:
+                self._deliver(self._machine.take_effects())
+
+    async def _commit(self) -> None:
+        try:
+            while (effects := self._machine.take_effects()).changes is not None:
+                try:
+                    await self._storage.commit(effects.changes)
+                except errors.EagerlyError as error:
+                    await self._start_over(effects, error)
+                else:
+                    self._deliver(effects)
+            self._deliver(effects)
+        finally:
+            self._committer = None
+
+    def _deliver(self, effects: Effects) -> None:
+        for stream, reply, pushed in effects.outgoing:
+            if outlet := self._outlets.get(stream):
+                outlet.put(reply, pushed)
+
+    async def _start_over(self, lost: Effects, error: errors.EagerlyError) -> None:
+        """The machine is ahead of the store. Goes back to the store, and has every agent ask again."""
+        _log.error("%s", error)
+        await self._load()
+        for stream, number in lost.writers:
+            if outlet := self._outlets.get(stream):
+                outlet.put(Reply(number=number, error=encode_error(error)))
+        for outlet in self._outlets.values():
+            outlet.hang_up(errors.UnavailableError(f"the coordinator went back to its stored state: {error}"))
+
+    async def _load(self) -> None:
+        records = await self._storage.load()
+        self._last_awake = self._epoch + time.monotonic()
+        self._machine = Machine(records, self._last_awake, self._grace_s, self._run_ttl_s)
+
+    def _stopped(self) -> errors.EagerlyError:
+        if self._storage.durable:
+            return errors.UnavailableError("the coordinator was stopped")
+        return errors.AbortedError("The coordinator was stopped, and its state, which was in memory, is gone.")

@@ -1,0 +1,1 @@
+"""What a cluster is, and the files and names that describe one."""

@@ -1,0 +1,180 @@
+"""Reads the forms in which a cluster is written down: ServerDef as text, JSON or binary, and TF_CONFIG.
+
+This module knows syntax. Whether what it read makes sense is for ClusterSpec and ServerDef to say.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from google.protobuf import json_format, text_format
+from google.protobuf.message import DecodeError
+
+from eagerly_core.cluster.names import MAX_TASK_INDEX
+from eagerly_core.errors import InvalidArgumentError, NotFoundError, suggest
+from eagerly_protos import cluster_pb2
+
+MAX_FILE_BYTES = 16 << 20
+
+_CONFIG_FIELD = "default_session_config"
+_FIELD_NAMES = [
+    field.name for message in cluster_pb2.DESCRIPTOR.message_types_by_name.values() for field in message.fields
+]
+_TEXT_TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\w+|[{}<>]""")
+
+
+@dataclass
+class Description:
+    """What a file says, not yet checked."""
+
+    jobs: Any
+    job_name: Any = ""
+    task_index: Any = 0
+    task_fields: tuple[str, str] = ("job_name", "task_index")
+    rest: cluster_pb2.ServerDef = field(default_factory=lambda: cluster_pb2.ServerDef(protocol="grpc"))
+
+
+@contextmanager
+def reading_file(path: str | os.PathLike[str]) -> Iterator[Description]:
+    """Reads a file, and names it in any complaint that the body makes."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        error_class = NotFoundError if isinstance(error, FileNotFoundError) else InvalidArgumentError
+        raise error_class(f"Cannot read {path}: {error.strerror}.") from None
+    with _blaming(os.fspath(path)):
+        yield read(data)
+
+
+@contextmanager
+def reading_environment() -> Iterator[Description]:
+    text = os.environ.get("TF_CONFIG")
+    if not text:
+        raise NotFoundError(
+            'TF_CONFIG is not set. Set it to JSON like {"cluster": {"worker": ["127.0.0.1:2222"]}, '
+            '"task": {"type": "worker", "index": 0}}.'
+        )
+    with _blaming("TF_CONFIG"):
+        yield read(os.fsencode(text))
+
+
+@contextmanager
+def _blaming(source: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{source}: {error}") from None
+
+
+def read(data: bytes) -> Description:
+    if len(data) > MAX_FILE_BYTES:
+        raise InvalidArgumentError(f"It is over {MAX_FILE_BYTES >> 20} MiB, which is too large for a ServerDef.")
+    try:
+        # This control character tags every job's tasks in the binary form, and has no place in text.
+        if b"\x12" in data:
+            return _describe(cluster_pb2.ServerDef.FromString(data))
+        text = data.decode("utf-8-sig")
+        if "\0" in text:
+            raise UnicodeError
+        return _read_json(text) if text.lstrip().startswith(("{", "[", "'", '"')) else _read_text(text)
+    except UnicodeError:
+        raise InvalidArgumentError("It is neither UTF-8 text nor a binary ServerDef. Save it as UTF-8.") from None
+    except DecodeError:
+        raise InvalidArgumentError("It is not a whole binary ServerDef. Was it cut short?") from None
+    except RecursionError:
+        raise InvalidArgumentError("It is nested too deeply to be a ServerDef or TF_CONFIG.") from None
+    except (text_format.ParseError, json_format.ParseError) as error:
+        complaint = str(error).splitlines()[0].replace("eagerly.cluster.", "").rstrip(".")
+        unknown = re.search(r'no field named "(\w+)"', complaint)
+        advice = suggest(unknown[1], _FIELD_NAMES) if unknown else ""
+        raise InvalidArgumentError(f"Cannot read it as a ServerDef: {complaint}.{advice}") from None
+
+
+def read_index(value: object, field: str) -> int:
+    text = str(value).strip()
+    if not re.fullmatch(r"[0-9]{1,10}", text) or int(text) > MAX_TASK_INDEX:
+        raise InvalidArgumentError(f"{field} is {value!r}. A task's index is a whole number, counted from 0.")
+    return int(text)
+
+
+def _describe(message: cluster_pb2.ServerDef) -> Description:
+    if not message.cluster.job:
+        raise InvalidArgumentError("It has no cluster. Add one with at least one job.")
+    message.DiscardUnknownFields()
+    jobs = _without_repeats([(job.name, dict(job.tasks)) for job in message.cluster.job])
+    return Description(jobs, message.job_name, message.task_index, rest=message)
+
+
+def _read_text(text: str) -> Description:
+    # The strict pass finds misspelt fields. It skips the config, of which we know only a few fields.
+    text_format.Parse(_blank_config(text), cluster_pb2.ServerDef())
+    return _describe(text_format.Parse(text, cluster_pb2.ServerDef(), allow_unknown_field=True))
+
+
+def _blank_config(text: str) -> str:
+    """The text with nothing inside the config's braces, and every line where it was."""
+    depth, start, previous = 0, None, ""
+    for token in _TEXT_TOKEN.finditer(text):
+        if token[0] in "{<":
+            if depth == 0 and previous == _CONFIG_FIELD:
+                start = token.end()
+            depth += 1
+        elif token[0] in "}>":
+            depth -= 1
+            if depth == 0 and start is not None:
+                return text[:start] + re.sub(r".", " ", text[start : token.start()]) + text[token.start() :]
+        if not token[0].startswith("#"):
+            previous = token[0]
+    return text
+
+
+def _read_json(text: str) -> Description:
+    try:
+        document = json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        single_quoted = text[error.pos : error.pos + 1] == "'"
+        advice = " JSON needs double quotes, not single quotes: write it with json.dumps." if single_quoted else ""
+        excerpt = text[error.pos :][:30].partition("\n")[0]
+        raise InvalidArgumentError(
+            f"It is not valid JSON at line {error.lineno}, column {error.colno} ({excerpt!r}): {error.msg}.{advice}"
+        ) from None
+    if not isinstance(document, dict):
+        raise InvalidArgumentError('It must be a JSON object, like {"cluster": {"worker": ["127.0.0.1:2222"]}}.')
+    cluster = document.get("cluster")
+    jobs = cluster.get("job") if isinstance(cluster, dict) else None
+    if isinstance(jobs, list) and any(isinstance(job, dict) for job in jobs):
+        return _read_json_server_def(document)
+    return _read_tf_config(document)
+
+
+def _read_json_server_def(document: dict[str, Any]) -> Description:
+    strict_part = {key: value for key, value in document.items() if key not in (_CONFIG_FIELD, "defaultSessionConfig")}
+    json_format.ParseDict(strict_part, cluster_pb2.ServerDef())
+    return _describe(json_format.ParseDict(document, cluster_pb2.ServerDef(), ignore_unknown_fields=True))
+
+
+def _read_tf_config(document: dict[str, Any]) -> Description:
+    if "cluster" not in document:
+        if document and "task" not in document and all(isinstance(job, list | dict) for job in document.values()):
+            return Description(document)
+        raise InvalidArgumentError(f"It has no 'cluster', only {list(document)}. Add one that lists the jobs.")
+    task = document.get("task") or {}
+    if not isinstance(task, dict) or (task and not task.get("type")):
+        raise InvalidArgumentError(f'task is {task!r}. Write it like {{"type": "worker", "index": 0}}.')
+    if "index" not in task and (misspelt := [key for key in task if suggest(key, ["index", "task_index"])]):
+        raise InvalidArgumentError(f"task has {misspelt[0]!r} but no index. Did you mean 'index'?")
+    return Description(document["cluster"], task.get("type", ""), task.get("index", 0), ("task.type", "task.index"))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = {}
+    for name, value in pairs:
+        if name in found:
+            raise InvalidArgumentError(f"{name!r} is given twice. Keep one, or merge them.")
+        found[name] = value
+    return found

@@ -1,0 +1,136 @@
+"""Names of tasks and devices, in every spelling that TensorFlow accepts."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+
+MAX_TASK_INDEX = 2**31 - 1
+
+_JOB = r"[^/:\s*]+"
+_NUMBER = r"[0-9]{1,10}|\*"
+_FIELD = re.compile(
+    rf"job:(?P<job>{_JOB}|\*)|replica:(?P<replica>{_NUMBER})|task:(?P<task>{_NUMBER})"
+    rf"|(?:device:(?P<type>[A-Za-z]\w*|\*)|(?P<short_type>(?i:cpu|gpu|tpu)))(?::(?P<index>{_NUMBER}))?"
+)
+
+
+class DeviceName(NamedTuple):
+    """A full or partial device name. A field that is None matches anything."""
+
+    job: str | None = None
+    replica: int | None = None
+    task: int | None = None
+    type: str | None = None
+    number: int | None = None
+
+    @staticmethod
+    def parse(text: str) -> "DeviceName":
+        if not isinstance(text, str):
+            raise InvalidTypeError(f"A task or device is named by a string such as '/job:worker/task:0', not {text!r}.")
+        return _parse_device_name(str(text))
+
+    def within(self, outer: "DeviceName") -> "DeviceName":
+        """This name, completed from the scope around it.
+
+        Naming a job starts afresh: task 1 of the outer job says nothing about the tasks of this one.
+        """
+        if self.job is not None and outer.job is not None:
+            return self
+        return DeviceName._make(theirs if ours is None else ours for ours, theirs in zip(self, outer, strict=True))
+
+    def matches(self, full: "DeviceName") -> bool:
+        return all(ours in (None, theirs) for ours, theirs in zip(self, full, strict=True))
+
+    def __str__(self) -> str:
+        fields = {"job": self.job, "replica": self.replica, "task": self.task}
+        if self.type is not None or self.number is not None:
+            fields["device"] = f"{self.type or '*'}:{'*' if self.number is None else self.number}"
+        return "".join(f"/{field}:{value}" for field, value in fields.items() if value is not None)
+
+
+@lru_cache(maxsize=65536)
+def _parse_device_name(text: str) -> DeviceName:
+    found: dict[str, str] = {}
+    for field in filter(None, text.split("/")):
+        match = _FIELD.fullmatch(field)
+        if match is None or any(value and name in found for name, value in match.groupdict().items()):
+            raise InvalidArgumentError(
+                f"Cannot read {field!r} in the name {text!r}. Write a name like '/job:worker/task:1' "
+                "or '/job:worker/task:1/device:CPU:0'."
+            )
+        found |= {name: value for name, value in match.groupdict().items() if value not in (None, "*")}
+    replica, task, index = (int(found[name]) if name in found else None for name in ("replica", "task", "index"))
+    device_type = found.get("type") or found.get("short_type")
+    return DeviceName(found.get("job"), replica, task, device_type and device_type.upper(), index)
+
+
+class TaskName(NamedTuple):
+    job: str
+    number: int
+
+    @staticmethod
+    def parse(text: str) -> "TaskName":
+        name = DeviceName.parse(text)
+        if name.job is None or name.task is None or name.replica or name.task > MAX_TASK_INDEX:
+            raise InvalidArgumentError(f"{text!r} does not name one task. Write it like '/job:worker/task:1'.")
+        return TaskName(name.job, name.task)
+
+    def __str__(self) -> str:
+        return f"/job:{self.job}/task:{self.number}"
+
+
+def canonical_task(text: str) -> str:
+    """The one spelling of a task's name, which is used as a key everywhere."""
+    return str(TaskName.parse(text))
+
+
+def check_job_name(job: object) -> str:
+    if not isinstance(job, str) or not re.fullmatch(_JOB, job):
+        raise InvalidArgumentError(f"{job!r} cannot be a job's name. Use a word without '/', ':', '*' or spaces.")
+    return job
+
+
+def tasks_of(jobs: Mapping[str, int]) -> list[str]:
+    """The names of all tasks in jobs of the given sizes."""
+    check_job_sizes(jobs)
+    return [str(TaskName(job, index)) for job, size in jobs.items() for index in range(size)]
+
+
+def check_job_sizes(jobs: Mapping[str, int]) -> None:
+    if not isinstance(jobs, Mapping) or not all(type(size) is int and size >= 0 for size in jobs.values()):
+        raise InvalidArgumentError(f"jobs must give the number of tasks in each job, like {{'worker': 2}}, not {jobs!r}.")
+    for job in jobs:
+        check_job_name(job)
+
+
+def spans(indices: Iterable[int]) -> list[tuple[int, int]]:
+    """Runs of consecutive numbers, each as its first and last."""
+    found: list[tuple[int, int]] = []
+    for index in sorted(indices):
+        first = found.pop()[0] if found and found[-1][1] == index - 1 else index
+        found.append((first, index))
+    return found
+
+
+def fold_numbers(indices: Iterable[int]) -> str:
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in spans(indices))
+
+
+def fold_tasks(tasks: Iterable[str]) -> str:
+    """Task names for people to read: '/job:worker/task:0-3,7'."""
+    jobs = defaultdict[str, list[int]](list)
+    for job, index in map(TaskName.parse, tasks):
+        jobs[job].append(index)
+    return ", ".join(f"/job:{job}/task:{fold_numbers(indices)}" for job, indices in sorted(jobs.items()))
+
+
+def describe_missing(missing: Mapping[str, str]) -> str:
+    """Absent tasks grouped by reason: '/job:worker/task:1-2 (never registered); ...'."""
+    by_reason = defaultdict[str, list[str]](list)
+    for task in sorted(missing, key=TaskName.parse):
+        by_reason[missing[task]].append(task)
+    return "; ".join(f"{fold_tasks(tasks)} ({reason})" for reason, tasks in by_reason.items())

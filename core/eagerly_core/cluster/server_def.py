@@ -1,0 +1,143 @@
+"""ServerDef: a cluster, and which of its tasks this process is."""
+
+import os
+from typing import Self
+
+from google.protobuf import text_format
+
+from eagerly_core.cluster import formats
+from eagerly_core.cluster.addresses import Address
+from eagerly_core.cluster.names import TaskName, fold_numbers
+from eagerly_core.cluster.spec import ClusterSpec, Jobs, addresses
+from eagerly_core.errors import InvalidArgumentError, suggest
+from eagerly_protos import cluster_pb2
+
+MAX_CPU_DEVICES = 1024
+
+# TensorFlow runs this job beside a cluster without listing it there.
+_EVALUATOR = "evaluator"
+
+
+class ServerDef:
+    """TensorFlow's ServerDef. An empty `job_name` describes a client, which is none of the cluster's tasks."""
+
+    def __init__(self, cluster: ClusterSpec | Jobs, job_name: str, task_index: int = 0) -> None:
+        self._adopt(formats.Description(cluster, job_name, task_index))
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a ServerDef as text, JSON or binary, or a TF_CONFIG file."""
+        with formats.reading_file(path) as description:
+            return cls.__new__(cls)._adopt(description)
+
+    @classmethod
+    def from_bytes(cls, b: bytes) -> Self:
+        """Reads the contents of any file that `from_file` reads."""
+        return cls.__new__(cls)._adopt(formats.read(b))
+
+    @classmethod
+    def from_env(cls) -> Self:
+        """Reads the environment variable TF_CONFIG."""
+        with formats.reading_environment() as description:
+            return cls.__new__(cls)._adopt(description)
+
+    @property
+    def cluster(self) -> ClusterSpec:
+        return self._cluster
+
+    @property
+    def job_name(self) -> str:
+        return self._message.job_name
+
+    @property
+    def task_index(self) -> int:
+        return self._message.task_index
+
+    def to_text(self) -> str:
+        return text_format.MessageToString(self._message)
+
+    def to_bytes(self) -> bytes:
+        return self._message.SerializeToString(deterministic=True)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ServerDef) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash((self._cluster, self.job_name, self.task_index))
+
+    def __repr__(self) -> str:
+        return f"ServerDef({self._cluster.as_dict()}, {self.job_name!r}, {self.task_index})"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ServerDef.from_bytes, (self.to_bytes(),)
+
+    def _identity(self) -> tuple[object, ...]:
+        message = self._message
+        return self._cluster, own_task(self), message.port, config(self), message.cluster_device_filters
+
+    def _adopt(self, description: formats.Description) -> Self:
+        self._cluster = ClusterSpec(description.jobs)
+        message = self._message = description.rest
+        message.job_name, message.task_index = _checked_task(self._cluster, description)
+        _check_options(message)
+        message.ClearField("cluster")
+        jobs = {job: message.cluster.job.add(name=job) for job in self._cluster.as_dict()}
+        for task, address in addresses(self._cluster).items():
+            jobs[task.job].tasks[task.number] = str(address)
+        return self
+
+
+def own_task(server_def: ServerDef) -> TaskName | None:
+    return TaskName(server_def.job_name, server_def.task_index) if server_def.job_name else None
+
+
+def config(server_def: ServerDef) -> cluster_pb2.Config:
+    return server_def._message.default_session_config
+
+
+def device_names(config: cluster_pb2.Config) -> list[str]:
+    """The devices that a task with this configuration offers."""
+    return [f"CPU:{index}" for index in range(config.device_count.get("CPU", 1))]
+
+
+def listen_address(server_def: ServerDef) -> Address:
+    task = own_task(server_def)
+    listed = addresses(server_def.cluster)
+    if task is None or task not in listed:
+        raise InvalidArgumentError(
+            f"A worker must be one of its cluster's tasks, but this ServerDef names {task or 'no task'}. "
+            f"Set job_name and task_index to one of {list(server_def.cluster.as_dict())}."
+        )
+    return Address(listed[task].host, server_def._message.port or listed[task].port)
+
+
+def _checked_task(cluster: ClusterSpec, description: formats.Description) -> tuple[str, int]:
+    job_field, index_field = description.task_fields
+    job, jobs = description.job_name, list(cluster.as_dict())
+    index = formats.read_index(description.task_index, index_field)
+    if job in jobs:
+        indices = [task.number for task in addresses(cluster) if task.job == job]
+        if index not in indices:
+            raise InvalidArgumentError(
+                f"{index_field} is {index}, but the tasks of job {job!r} are {fold_numbers(indices) or 'none'}. "
+                "Use one of those, or add this task to the cluster."
+            )
+    elif job != _EVALUATOR and (job != "" or index):
+        raise InvalidArgumentError(
+            f"{job_field} is {job!r}, which is not one of the cluster's jobs {jobs}.{suggest(str(job), jobs)}"
+        )
+    return job, index
+
+
+def _check_options(message: cluster_pb2.ServerDef) -> None:
+    if message.protocol not in ("", "grpc"):
+        raise InvalidArgumentError(f"protocol is {message.protocol!r}. Workers speak only 'grpc': write that.")
+    if message.replica:
+        raise InvalidArgumentError(f"replica is {message.replica}. Every task is replica 0: leave it out.")
+    settings = message.default_session_config
+    for field, value, least, most in (
+        ("port", message.port, 0, 65535),
+        ("device_count for CPU", settings.device_count.get("CPU", 1), 1, MAX_CPU_DEVICES),
+    ):
+        if not least <= value <= most:
+            raise InvalidArgumentError(f"{field} is {value}. Use a number from {least} to {most}.")

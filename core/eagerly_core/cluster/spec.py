@@ -1,0 +1,107 @@
+"""ClusterSpec: which tasks there are, and where."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from eagerly_core.cluster import formats
+from eagerly_core.cluster.addresses import Address
+from eagerly_core.cluster.names import TaskName, check_job_name, check_job_sizes
+from eagerly_core.errors import InvalidArgumentError
+
+Jobs = Mapping[str, Sequence[str] | Mapping[Any, str]]
+
+
+class ClusterSpec:
+    """Named jobs, each a list of 'host:port' addresses or a dict of them by task index."""
+
+    def __init__(self, mapping: "Jobs | ClusterSpec") -> None:
+        jobs = mapping.as_dict() if isinstance(mapping, ClusterSpec) else mapping
+        if not isinstance(jobs, Mapping):
+            raise InvalidArgumentError(
+                f"cluster is {jobs!r}. Map each job to its addresses, as in {{'worker': ['127.0.0.1:2222']}}."
+            )
+        self._jobs = {check_job_name(job): _read_job(job, tasks) for job, tasks in jobs.items()}
+        _refuse_shared_addresses(addresses(self))
+
+    @classmethod
+    def local(cls, jobs: Mapping[str, int]) -> Self:
+        """A cluster of the given size on this machine, on ports that are free now."""
+        import portpicker
+
+        check_job_sizes(jobs)
+        ports: set[int] = set()
+        while len(ports) < sum(jobs.values()):
+            ports.add(portpicker.pick_unused_port())
+        return cls({job: [f"127.0.0.1:{ports.pop()}" for _ in range(size)] for job, size in jobs.items()})
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """The cluster of a ServerDef or TF_CONFIG file, or of a JSON file of jobs alone."""
+        with formats.reading_file(path) as description:
+            return cls(description.jobs)
+
+    @classmethod
+    def from_env(cls) -> Self:
+        """The cluster in the environment variable TF_CONFIG."""
+        with formats.reading_environment() as description:
+            return cls(description.jobs)
+
+    def as_dict(self) -> dict[str, list[str] | dict[int, str]]:
+        """Each job's addresses: a list, or a dict by task index where there are gaps."""
+        jobs = {job: {index: str(at) for index, at in tasks.items()} for job, tasks in self._jobs.items()}
+        return {
+            job: list(tasks.values()) if list(tasks) == list(range(len(tasks))) else tasks
+            for job, tasks in jobs.items()
+        }
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ClusterSpec) and self._jobs == other._jobs
+
+    def __hash__(self) -> int:
+        return hash(frozenset(addresses(self).items()))
+
+    def __repr__(self) -> str:
+        return f"ClusterSpec({self.as_dict()})"
+
+
+def addresses(cluster: ClusterSpec) -> dict[TaskName, Address]:
+    return {TaskName(job, index): at for job, tasks in cluster._jobs.items() for index, at in tasks.items()}
+
+
+def require_known_ports(cluster: ClusterSpec, own_task: TaskName | None) -> None:
+    """Refuses port 0 for any task but `own_task`. Call it when there is no registry to learn the port from."""
+    for task, address in addresses(cluster).items():
+        if address.port == 0 and task != own_task:
+            raise InvalidArgumentError(
+                f"{_field(*task)} is '{address}', and without a coordinator nobody can learn which port that "
+                "task picks. Give it a fixed port, or name a coordinator."
+            )
+
+
+def _field(job: str, index: int) -> str:
+    return f"cluster.{job}[{index}]"
+
+
+def _read_job(job: str, tasks: object) -> dict[int, Address]:
+    if isinstance(tasks, Mapping):
+        numbered = {formats.read_index(index, f"An index in cluster.{job}"): at for index, at in tasks.items()}
+        if len(numbered) < len(tasks):
+            raise InvalidArgumentError(f"cluster.{job} has the indices {list(tasks)}. Give each task only once.")
+    elif isinstance(tasks, list | tuple):
+        numbered = dict(enumerate(tasks))
+    else:
+        example = tasks.split(",") if isinstance(tasks, str) else ["127.0.0.1:2222"]
+        raise InvalidArgumentError(f"cluster.{job} is {tasks!r}. Give a list of addresses, as in {example}.")
+    return {index: Address.parse(numbered[index], _field(job, index)) for index in sorted(numbered)}
+
+
+def _refuse_shared_addresses(tasks: Mapping[TaskName, Address]) -> None:
+    owners: dict[tuple[str, int], TaskName] = {}
+    for task, address in tasks.items():
+        host = "127.0.0.1" if address.host.lower() == "localhost" else address.host.lower()
+        owner = owners.setdefault((host, address.port), task)
+        if owner != task and address.port:
+            raise InvalidArgumentError(
+                f"{_field(*owner)} and {_field(*task)} are both '{address}'. Give each task its own port."
+            )

@@ -1,0 +1,26 @@
+"""The environment variables that fill in what a caller does not give."""
+
+import os
+
+COORDINATOR = "EAGERLY_COORDINATOR"
+RUN = "EAGERLY_RUN"
+TASK = "EAGERLY_TASK"
+TOKEN = "EAGERLY_TOKEN"
+
+DEFAULT_COORDINATOR = "127.0.0.1:7411"
+
+
+def coordinator(given: str | None = None) -> str | None:
+    return given or os.environ.get(COORDINATOR) or None
+
+
+def run(given: str | None = None) -> str:
+    return given or os.environ.get(RUN) or "default"
+
+
+def task() -> str | None:
+    return os.environ.get(TASK) or None
+
+
+def token(given: str | None = None) -> str | None:
+    return given or os.environ.get(TOKEN) or None

@@ -1,0 +1,37 @@
+"""Errors as they travel in messages."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from eagerly_core.cluster.names import TaskName, spans
+from eagerly_core.errors import EagerlyError, class_for
+from eagerly_protos.errors_pb2 import Absence, Error, Span
+
+
+def encode_error(error: EagerlyError) -> Error:
+    return Error(code=error.code.value[0], message=str(error), missing=encode_missing(error.missing))
+
+
+def decode_error(message: Error) -> EagerlyError:
+    return class_for(message.code)(message.message, missing=decode_missing(message.missing))
+
+
+def encode_missing(missing: Mapping[str, str]) -> list[Absence]:
+    """Groups tasks by reason and folds their ranges, so that thousands of absent tasks take a few bytes."""
+    groups = defaultdict[tuple[str, str], list[int]](list)
+    for task, reason in missing.items():
+        job, index = TaskName.parse(task)
+        groups[job, reason].append(index)
+    return [
+        Absence(reason=reason, job=job, tasks=[Span(first=first, last=last) for first, last in spans(indices)])
+        for (job, reason), indices in groups.items()
+    ]
+
+
+def decode_missing(absences: Iterable[Absence]) -> dict[str, str]:
+    return {
+        str(TaskName(absence.job, index)): absence.reason
+        for absence in absences
+        for span in absence.tasks
+        for index in range(span.first, span.last + 1)
+    }

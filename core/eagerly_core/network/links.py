@@ -1,0 +1,55 @@
+"""Links: a two-way stream of frames to a server. What a frame holds is not a link's concern."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import grpc
+
+from eagerly_core.cluster.addresses import Address
+from eagerly_core.errors import CancelledError, EagerlyError, UnavailableError, class_for
+from eagerly_core.network import forks, options
+from eagerly_core.network.security import Credentials
+
+
+class Link(Protocol):
+    """A link pulls what it sends from an iterator, on a thread of its own, so a sender never blocks."""
+
+    def frames(self) -> Iterator[bytes]:
+        """What the other side sends. It ends by raising the EagerlyError that says why."""
+
+    def close(self) -> None:
+        """Breaks the link, from any thread. The owner must also end the outgoing iterator."""
+
+
+class GrpcLink:
+    """A streaming call on a channel of its own, which fails at once if nothing listens."""
+
+    def __init__(
+        self, address: Address, method: str, outgoing: Iterator[bytes], credentials: Credentials, silence_s: float
+    ) -> None:
+        forks.claim_grpc()
+        target, tls, settings = f"dns:///{address}", credentials.for_channel(), options.for_channel(silence_s)
+        self._channel = grpc.secure_channel(target, tls, settings) if tls else grpc.insecure_channel(target, settings)
+        start: grpc.StreamStreamMultiCallable[bytes, bytes] = self._channel.stream_stream(method)
+        self._call = start(outgoing, metadata=credentials.metadata)
+
+    def frames(self) -> Iterator[bytes]:
+        try:
+            yield from self._call
+        except grpc.RpcError as error:
+            raise _translate(error) from None
+        finally:
+            self.close()
+            self._channel.close()
+        raise UnavailableError("the server ended the stream")
+
+    def close(self) -> None:
+        self._call.cancel()
+
+
+def _translate(error: grpc.RpcError) -> EagerlyError:
+    error_class = class_for(error.code().value[0])
+    # A server that stops cancels its calls; to the caller it is gone.
+    if error_class is CancelledError:
+        error_class = UnavailableError
+    return error_class((error.details() or error.code().name).rstrip("."))

@@ -1,0 +1,62 @@
+"""What the coordinator's server and a worker's have in common: binding, the token check and reflection."""
+
+import errno
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+from grpc_reflection.v1alpha import reflection
+
+from eagerly_core.cluster.addresses import Address
+from eagerly_core.errors import UnavailableError
+from eagerly_core.network.security import Credentials
+
+HEALTH_SERVICE = "grpc.health.v1.Health"
+BAD_TOKEN = "The token is missing or wrong. Pass the server's token as token=, --token-file or EAGERLY_TOKEN"
+
+
+def bind(server: grpc.Server | grpc.aio.Server, address: Address, credentials: Credentials) -> Address:
+    """Binds the server, and returns the address with the port that it got."""
+    tls = credentials.for_server()
+    try:
+        _try_binding(address)
+        port = server.add_secure_port(str(address), tls) if tls else server.add_insecure_port(str(address))
+    except OSError as error:
+        raise UnavailableError(
+            f"Cannot listen on {address}: {error.strerror}. Stop what is using it, or choose another address."
+        ) from None
+    except RuntimeError:
+        advice = "Check that the TLS key and certificate belong together" if tls else "Choose another address"
+        raise UnavailableError(f"Cannot listen on {address}. {advice}.") from None
+    return Address(address.host, port)
+
+
+def _try_binding(address: Address) -> None:
+    """gRPC gives no reason for a failure, and is content to get just one of a name's addresses."""
+    failures = []
+    candidates = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    for family, kind, _, _, socket_address in candidates:
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(socket_address)
+        except OSError as error:
+            failures.append(error)
+            # Other failures may only mean that `localhost` has an IPv6 address and this machine has no IPv6.
+            if error.errno == errno.EADDRINUSE or len(failures) == len(candidates):
+                raise
+
+
+def add_service(server: grpc.Server | grpc.aio.Server, name: str, **methods: Callable[..., Any]) -> None:
+    """Serves two-way streaming methods that take and give raw bytes, and describes them by reflection."""
+    handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+        method: grpc.stream_stream_rpc_method_handler(behaviour) for method, behaviour in methods.items()
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+    reflection.enable_server_reflection([name, HEALTH_SERVICE, reflection.SERVICE_NAME], server)
+
+
+def admits(credentials: Credentials, call: grpc.HandlerCallDetails) -> bool:
+    """Health is open to all, since probes carry no token."""
+    return call.method.startswith(f"/{HEALTH_SERVICE}/") or credentials.admits(call.invocation_metadata)

@@ -1,0 +1,1 @@
+"""The wire and file formats. `make protos` generates the `_pb2` modules from the `.proto` files."""
