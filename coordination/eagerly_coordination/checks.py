@@ -34,7 +34,9 @@ def normal_key(path: str) -> str:
 
 def checked_value(value: bytes | str) -> bytes:
     if not isinstance(value, str | bytes | bytearray | memoryview):
-        raise InvalidTypeError(f"A value is bytes or str, not {type(value).__name__}. Convert it, with str() or json.dumps().")
+        raise InvalidTypeError(
+            f"A value is bytes or str, not {type(value).__name__}. Convert it, with str() or json.dumps()."
+        )
     data = value.encode(errors="surrogateescape") if isinstance(value, str) else bytes(value)
     if len(data) > limits.MAX_VALUE_BYTES:
         raise ResourceExhaustedError(

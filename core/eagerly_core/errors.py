@@ -134,6 +134,11 @@ def class_for(code: int) -> type[EagerlyError]:
     return _CLASSES.get(code, UnknownError)
 
 
+def copy(error: EagerlyError) -> EagerlyError:
+    """For an error that is raised many times: each raise needs a traceback of its own."""
+    return type(error)(str(error), missing=error.missing)
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, to end a message with, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)

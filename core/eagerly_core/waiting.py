@@ -2,10 +2,15 @@
 
 import logging
 import math
+import numbers
+import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
 
 from eagerly_core.errors import InvalidArgumentError
+
+T = TypeVar("T")
 
 REPORT_EVERY_S = 30.0
 
@@ -13,11 +18,13 @@ _log = logging.getLogger("eagerly")
 
 
 class Deadline:
-    def __init__(self, timeout: float | None) -> None:
-        """None or infinity means no limit."""
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+    def __init__(self, timeout: float | None, *, quiet: bool = False) -> None:
+        """None or infinity means no limit. `quiet` is for waits that are expected to be long."""
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
             raise InvalidArgumentError(f"timeout is {timeout!r}. Give a number of seconds above 0, or None.")
         self.timeout = math.inf if timeout is None else float(timeout)
+        self.is_finite = self.timeout < math.inf
+        self._quiet = quiet
         self._start = time.monotonic()
 
     @property
@@ -32,5 +39,29 @@ class Deadline:
         """Lengths of time to wait for, one after another, until the deadline. Logs between them."""
         while (left := self.timeout + slack_s - self.elapsed) > REPORT_EVERY_S:
             yield REPORT_EVERY_S
-            _log.warning("Still waiting after %.0f s for %s", self.elapsed, describe())
+            if not self._quiet:
+                _log.warning("Still waiting after %.0f s for %s", self.elapsed, describe())
         yield max(left, 0.0)
+
+
+class Latch(Generic[T]):
+    """One value, handed from one thread to another. It costs a tenth of a Future."""
+
+    __slots__ = ("_lock", "_value", "was_read")
+    _value: T
+
+    def __init__(self) -> None:
+        self.was_read = False
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def set(self, value: T) -> None:
+        self._value = value
+        self._lock.release()
+
+    def wait(self, pauses: Iterator[float]) -> T:
+        """`pauses` gives the lengths of time to wait for, and raises when it is time to give up."""
+        while not self._lock.acquire(timeout=next(pauses)):
+            pass
+        self.was_read = True
+        return self._value

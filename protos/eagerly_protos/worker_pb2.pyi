@@ -119,13 +119,10 @@ global___Welcome = Welcome
 class Batch(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    NUMBER_FIELD_NUMBER: builtins.int
     ISSUED_FIELD_NUMBER: builtins.int
     PEERS_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
     PROGRAM_FIELD_NUMBER: builtins.int
-    number: builtins.int
-    """Counts from 1."""
     issued: builtins.int
     """The weight of all instructions up to the end of this batch."""
     @property
@@ -137,14 +134,13 @@ class Batch(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        number: builtins.int = ...,
         issued: builtins.int = ...,
         peers: collections.abc.Iterable[global___Peer] | None = ...,
         parts: collections.abc.Iterable[global___Part] | None = ...,
         program: global___Program | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["program", b"program"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["issued", b"issued", "number", b"number", "parts", b"parts", "peers", b"peers", "program", b"program"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["issued", b"issued", "parts", b"parts", "peers", b"peers", "program", b"program"]) -> None: ...
 
 global___Batch = Batch
 

@@ -1,0 +1,1 @@
+"""Workers: the engine that runs programs, and the server around it."""

@@ -44,7 +44,9 @@ class Keys:
     def insert(self, call: Call, command: pb.Insert) -> None:
         key = normal_key(command.key)
         if key in self._entries and not command.overwrite:
-            raise errors.AlreadyExistsError(f"The key {key!r} exists already. To replace it, pass overwrite=True.")
+            raise errors.AlreadyExistsError(
+                f"The key {key!r} exists already. To replace it, pass overwrite=True (--overwrite)."
+            )
         self._write(key, command.value, call.caller.id if command.ephemeral else "")
         call.answer(pb.Reply(), remember=True)
 
@@ -139,4 +141,6 @@ class Keys:
             self._ephemeral[entry.owner].remove(key)
 
     def _never_came(self, key: str) -> errors.EagerlyError:
-        return errors.DeadlineExceededError(f"Timed out waiting for the key {key!r}: nobody inserted it in the run {self._run!r}.")
+        return errors.DeadlineExceededError(
+            f"Timed out waiting for the key {key!r}: nobody inserted it in the run {self._run!r}."
+        )

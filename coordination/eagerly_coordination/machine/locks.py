@@ -33,7 +33,9 @@ class Locks:
             return
 
         def give_up() -> None:
-            call.fail(DeadlineExceededError(f"Timed out waiting for the lock {name!r}, which {self.holder(name)} holds."))
+            call.fail(
+                DeadlineExceededError(f"Timed out waiting for the lock {name!r}, which {self.holder(name)} holds.")
+            )
 
         self.waiting.hold(name, call, f"waiting for the lock {name!r}", give_up)
 

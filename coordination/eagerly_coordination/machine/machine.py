@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from eagerly_coordination import limits
+from eagerly_coordination import ADMINISTRATIVE_RUN, limits
 from eagerly_coordination.checks import checked_name
 from eagerly_coordination.machine import status
 from eagerly_coordination.machine.calls import Call, Caller
@@ -130,7 +130,8 @@ class Machine:
         checked_name(f"{hello.task} {hello.address} {hello.version}", "agent's description")
         if hello.task and hello.task != canonical_task(hello.task):
             raise errors.InvalidArgumentError(f"Spell the task {hello.task!r} as {canonical_task(hello.task)!r}.")
-        if len(self._callers) >= limits.MAX_AGENTS or (len(self._runs) >= limits.MAX_RUNS and hello.task):
+        is_new_run = hello.run not in self._runs and hello.run != ADMINISTRATIVE_RUN
+        if len(self._callers) >= limits.MAX_AGENTS or (is_new_run and len(self._runs) >= limits.MAX_RUNS):
             raise errors.ResourceExhaustedError(
                 f"This coordinator is at its limit of {limits.MAX_AGENTS:,} agents or {limits.MAX_RUNS:,} runs. "
                 "Remove old runs with `eagerly runs rm`, or set --run-ttl."
@@ -153,7 +154,9 @@ class Machine:
         return _evicted(hello.task, why or "it left")
 
     def _await_return(self, caller: Caller, grace_s: float) -> None:
-        death = errors.UnavailableError(f"its connection closed or went silent, and it was not back within {grace_s:g} s")
+        death = errors.UnavailableError(
+            f"its connection closed or went silent, and it was not back within {grace_s:g} s"
+        )
         self._clock.cancel(caller.expiry)
         caller.expiry = self._clock.after(grace_s, lambda: self._dismiss(caller, death))
 

@@ -96,7 +96,9 @@ class Run:
         self.registry.declare(hello)
         record = self.registry.records.get(hello.task)
         if was_strict and record and hello.task in self.registry.alive:
-            error = errors.AbortedError(f"{hello.task} started again, which a run with recoverable=False does not allow.")
+            error = errors.AbortedError(
+                f"{hello.task} started again, which a run with recoverable=False does not allow."
+            )
             self._fail_run(error)
             raise error
         return self.callers.get(record.agent) if record else None
@@ -122,9 +124,13 @@ class Run:
         self._effects.store(self.name, Kind.AGENT, caller.id, None)
 
     def _depart(
-        self, task: str, state: pb.Member.State.ValueType, cause: errors.EagerlyError | None, replaced: bool = False
+        self,
+        task: str,
+        state: pb.Member.State.ValueType,
+        cause: errors.EagerlyError | None,
+        replaced: bool = False,
     ) -> None:
-        self.registry.depart(task, state, cause and encode_error(cause))
+        self.registry.depart(task, state, encode_error(cause) if cause else None)
         self.barriers.forget_missed_rounds(task)
         if replaced:  # Its successor is here already, so those who wait for the task go on waiting.
             return

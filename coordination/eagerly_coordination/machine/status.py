@@ -56,7 +56,10 @@ def describe(run: Run, now: float) -> RunStatus:
         gets=[wait(key, calls) for key, calls in list(run.keys.waiting.rooms.items())[:MAX_ROWS]],
         locks=[
             RunStatus.Lock(
-                name=name, holder=run.locks.holder(name), fence=lock.fence, waiters=_labels(run.locks.waiting.calls(name))
+                name=name,
+                holder=run.locks.holder(name),
+                fence=lock.fence,
+                waiters=_labels(run.locks.waiting.calls(name)),
             )
             for name, lock in list(run.locks.held.items())[:MAX_ROWS]
         ],

@@ -1,22 +1,21 @@
 """Coordinator: the server's options, start and stop."""
 
 import math
+import os
 from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from eagerly_coordination import SERVICE
 from eagerly_coordination.serving import loop
 from eagerly_coordination.serving.service import Service
-from eagerly_coordination.storage.memory import MemoryStorage
+from eagerly_coordination.storage import open_storage
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 from eagerly_core.network import options, serving
 from eagerly_core.network.security import TLS, Credentials
-from eagerly_protos import coordination_pb2
-
-SERVICE = coordination_pb2.DESCRIPTOR.services_by_name["Coordinator"].full_name
 
 CLOSED_STREAM_GRACE_S = 2.0
 _STOP_GRACE_S = 0.5
@@ -25,6 +24,9 @@ _STOP_GRACE_S = 0.5
 class Coordinator:
     """Holds the keys, members and barriers of any number of runs.
 
+    `state` is the path of a SQLite file, or None to keep everything in memory. A run that has had no agent for
+    `run_ttl` seconds is removed.
+
     A member whose connection closes has 2 s to come back; one that goes silent is dead after `heartbeat_timeout`.
     """
 
@@ -32,6 +34,8 @@ class Coordinator:
         self,
         address: str = "127.0.0.1:0",
         *,
+        state: str | os.PathLike[str] | None = None,
+        run_ttl: float | None = None,
         heartbeat_timeout: float = 10,
         token: str | None = None,
         tls: TLS | None = None,
@@ -41,6 +45,8 @@ class Coordinator:
         self._credentials = Credentials.resolve(token, tls)
         self._credentials.check_exposure(self._address, insecure)
         self._heartbeat_timeout_s = _checked_seconds("heartbeat_timeout", heartbeat_timeout, 0.1, 86400)
+        self._state = state
+        self._run_ttl_s = None if run_ttl is None else _checked_seconds("run_ttl", run_ttl, 0)
         self._running: tuple[grpc.aio.Server, Service] | None = None
 
     @property
@@ -69,7 +75,15 @@ class Coordinator:
     async def _start(self) -> None:
         # A silent stream is first closed by a ping's time-out, and then has the grace of any closed stream.
         grace_s = min(CLOSED_STREAM_GRACE_S, self._heartbeat_timeout_s / 2)
-        service = Service(MemoryStorage(), grace_s, None)
+        service = Service(open_storage(self._state), grace_s, self._run_ttl_s)
+        try:
+            await service.start()
+            self._running = await self._listen(service, grace_s), service
+        except BaseException:
+            await service.stop()
+            raise
+
+    async def _listen(self, service: Service, grace_s: float) -> grpc.aio.Server:
         server = grpc.aio.server(
             interceptors=[_TokenCheck(self._credentials)],
             options=options.for_server(self._heartbeat_timeout_s - grace_s),
@@ -79,9 +93,8 @@ class Coordinator:
         await health_service.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         self._address = serving.bind(server, self._address, self._credentials)
-        await service.start()
         await server.start()
-        self._running = server, service
+        return server
 
     async def _stop(self, server: grpc.aio.Server, service: Service) -> None:
         await service.stop()
@@ -93,7 +106,9 @@ class _TokenCheck(grpc.aio.ServerInterceptor):
         self._credentials = credentials
 
     async def intercept_service(
-        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        details: grpc.HandlerCallDetails,
     ) -> Any:
         if serving.admits(self._credentials, details):
             return await continuation(details)

@@ -17,6 +17,7 @@ from eagerly_core.network.protocol import check_protocol
 from eagerly_protos.coordination_pb2 import Reply, Requests
 
 TICK_S = 0.05
+RELOAD_EVERY_S = 1.0
 
 _log = logging.getLogger("eagerly.coordinator")
 
@@ -24,6 +25,9 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
 class Service:
+    _machine: Machine
+    _last_awake: float
+
     def __init__(self, storage: Storage, grace_s: float, run_ttl_s: float | None) -> None:
         self._storage = storage
         self._grace_s = grace_s
@@ -32,6 +36,7 @@ class Service:
         self._epoch = time.time() - time.monotonic()
         self._outlets: dict[Stream, Outlet] = {}
         self._committer: asyncio.Task[None] | None = None
+        self._ticker: asyncio.TimerHandle | None = None
         self._stopping = False
 
     async def start(self) -> None:
@@ -40,11 +45,13 @@ class Service:
 
     async def stop(self) -> None:
         self._stopping = True
-        self._ticker.cancel()
+        if self._ticker:
+            self._ticker.cancel()
         if self._committer:
             await self._committer
         for outlet in self._outlets.values():
             outlet.hang_up(self._stopped())
+        await self._storage.close()
 
     async def attach(self, _: object, context: Context) -> None:
         outlet = Outlet()
@@ -131,7 +138,16 @@ class Service:
     async def _start_over(self, lost: Effects, error: errors.EagerlyError) -> None:
         """The machine is ahead of the store. Goes back to the store, and has every agent ask again."""
         _log.error("%s", error)
-        await self._load()
+        while True:
+            try:
+                await self._load()
+                break
+            except errors.EagerlyError as trouble:
+                _log.error("%s", trouble)
+                if self._stopping:
+                    self._machine.take_effects()
+                    return
+                await asyncio.sleep(RELOAD_EVERY_S)
         for stream, number in lost.writers:
             if outlet := self._outlets.get(stream):
                 outlet.put(Reply(number=number, error=encode_error(error)))

@@ -1,9 +1,12 @@
 """Where a coordinator keeps its records."""
 
+import os
 from collections.abc import Iterable
 from typing import Protocol
 
 from eagerly_coordination.machine.effects import Changes, Record
+from eagerly_coordination.storage.memory import MemoryStorage
+from eagerly_core.errors import InvalidArgumentError
 
 
 class Storage(Protocol):
@@ -21,3 +24,14 @@ class Storage(Protocol):
         """
 
     async def close(self) -> None: ...
+
+
+def open_storage(state: str | os.PathLike[str] | None) -> Storage:
+    """Touches nothing until the first `load`."""
+    if state is None or state == "memory":
+        return MemoryStorage()
+    if "://" in os.fspath(state) or not state:
+        raise InvalidArgumentError(f"state is {state!r}. Give the path of a SQLite file, or 'memory'.")
+    from eagerly_coordination.storage.sqlite import SqliteStorage
+
+    return SqliteStorage(state)

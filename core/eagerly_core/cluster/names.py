@@ -102,7 +102,9 @@ def tasks_of(jobs: Mapping[str, int]) -> list[str]:
 
 def check_job_sizes(jobs: Mapping[str, int]) -> None:
     if not isinstance(jobs, Mapping) or not all(type(size) is int and size >= 0 for size in jobs.values()):
-        raise InvalidArgumentError(f"jobs must give the number of tasks in each job, like {{'worker': 2}}, not {jobs!r}.")
+        raise InvalidArgumentError(
+            f"jobs must give the number of tasks in each job, like {{'worker': 2}}, not {jobs!r}."
+        )
     for job in jobs:
         check_job_name(job)
 

@@ -91,6 +91,21 @@ def own_task(server_def: ServerDef) -> TaskName | None:
     return TaskName(server_def.job_name, server_def.task_index) if server_def.job_name else None
 
 
+def for_task(template: ServerDef | None, task: TaskName, address: str) -> ServerDef:
+    """One task alone, with the template's configuration."""
+    single = ServerDef({task.job: {task.number: address}}, task.job, task.number)
+    if template is not None:
+        config(single).CopyFrom(config(template))
+    return single
+
+
+def as_task(server_def: ServerDef, job: str, index: int) -> ServerDef:
+    """The same cluster and configuration, as another of its tasks sees them."""
+    message = cluster_pb2.ServerDef.FromString(server_def.to_bytes())
+    message.job_name, message.task_index = job, formats.read_index(index, "The task's index")
+    return ServerDef.from_bytes(message.SerializeToString())
+
+
 def config(server_def: ServerDef) -> cluster_pb2.Config:
     return server_def._message.default_session_config
 

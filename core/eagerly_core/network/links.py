@@ -1,20 +1,23 @@
 """Links: a two-way stream of frames to a server. What a frame holds is not a link's concern."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Protocol
 
 import grpc
 
 from eagerly_core.cluster.addresses import Address
-from eagerly_core.errors import CancelledError, EagerlyError, UnavailableError, class_for
+from eagerly_core.errors import EagerlyError, UnavailableError, class_for
 from eagerly_core.network import forks, options
 from eagerly_core.network.security import Credentials
+
+# The codes with which gRPC reports a server that stopped or a connection that was reset.
+_BROKEN = {grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN}
 
 
 class Link(Protocol):
     """A link pulls what it sends from an iterator, on a thread of its own, so a sender never blocks."""
 
-    def frames(self) -> Iterator[bytes]:
+    def frames(self) -> Generator[bytes, None, None]:
         """What the other side sends. It ends by raising the EagerlyError that says why."""
 
     def close(self) -> None:
@@ -25,7 +28,12 @@ class GrpcLink:
     """A streaming call on a channel of its own, which fails at once if nothing listens."""
 
     def __init__(
-        self, address: Address, method: str, outgoing: Iterator[bytes], credentials: Credentials, silence_s: float
+        self,
+        address: Address,
+        method: str,
+        outgoing: Iterator[bytes],
+        credentials: Credentials,
+        silence_s: float,
     ) -> None:
         forks.claim_grpc()
         target, tls, settings = f"dns:///{address}", credentials.for_channel(), options.for_channel(silence_s)
@@ -33,7 +41,7 @@ class GrpcLink:
         start: grpc.StreamStreamMultiCallable[bytes, bytes] = self._channel.stream_stream(method)
         self._call = start(outgoing, metadata=credentials.metadata)
 
-    def frames(self) -> Iterator[bytes]:
+    def frames(self) -> Generator[bytes, None, None]:
         try:
             yield from self._call
         except grpc.RpcError as error:
@@ -48,8 +56,5 @@ class GrpcLink:
 
 
 def _translate(error: grpc.RpcError) -> EagerlyError:
-    error_class = class_for(error.code().value[0])
-    # A server that stops cancels its calls; to the caller it is gone.
-    if error_class is CancelledError:
-        error_class = UnavailableError
+    error_class = UnavailableError if error.code() in _BROKEN else class_for(error.code().value[0])
     return error_class((error.details() or error.code().name).rstrip("."))

@@ -1,0 +1,1 @@
+"""Measures eagerly beside its peers, in one run. `python -m benchmarks [SUITE...]`."""

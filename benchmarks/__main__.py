@@ -1,0 +1,14 @@
+import importlib
+import os
+import platform
+import sys
+
+SUITES = ["execution", "memory", "coordination", "testing"]
+
+chosen = sys.argv[1:] or SUITES
+if unknown := set(chosen) - set(SUITES):
+    sys.exit(f"Unknown suite {sorted(unknown)}. Choose from {SUITES}.")
+print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
+for name in chosen:
+    print(f"\n## {name}\n", flush=True)
+    importlib.import_module(f"benchmarks.{name}").main()

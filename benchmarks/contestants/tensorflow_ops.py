@@ -1,0 +1,38 @@
+"""TensorFlow's servers are started before the client imports it, so that all three load side by side."""
+
+import json
+import subprocess
+import sys
+
+import portpicker
+
+from benchmarks.contestants.ops import serve_ops
+
+FIRST, SECOND = "/job:worker/replica:0/task:0/device:CPU:0", "/job:worker/replica:0/task:1/device:CPU:0"
+SERVER = """
+import json, sys, tensorflow as tf
+tf.distribute.Server(json.loads(sys.argv[1]), job_name="worker", task_index=int(sys.argv[2])).join()
+"""
+
+jobs = {"worker": [f"127.0.0.1:{portpicker.pick_unused_port()}" for _ in range(2)]}
+servers = [subprocess.Popen([sys.executable, "-c", SERVER, json.dumps(jobs), str(index)]) for index in range(2)]
+
+import tensorflow as tf  # noqa: E402
+
+tf.config.experimental.set_synchronous_execution(sys.argv[1] == "sync")
+tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec(jobs), make_master_device_default=False)
+
+
+@tf.function
+def three_tasks(x):
+    with tf.device(FIRST):
+        y = x + x
+    with tf.device(SECOND):
+        y = y * y
+    with tf.device("/job:localhost/replica:0/task:0/device:CPU:0"):
+        return y + 1
+
+
+with tf.device(FIRST):
+    ones = tf.ones((4, 4), tf.float32)
+serve_ops(ones, lambda: tf.device(FIRST), three_tasks, servers[0].pid)

@@ -1,0 +1,3 @@
+from eagerly.cli import main
+
+main()

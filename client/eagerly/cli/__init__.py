@@ -1,0 +1,40 @@
+"""The `eagerly` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from eagerly.cli import check, keys, runs, servers, status
+from eagerly.cli.output import printable
+from eagerly_core import VERSION
+from eagerly_core.errors import EagerlyError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(servers.coordinator)
+app.command()(servers.worker)
+app.command()(servers.cluster)
+app.add_typer(keys.app, name="kv")
+app.add_typer(runs.app, name="runs")
+app.command()(status.status)
+app.command()(check.check)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"eagerly {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Start coordinators and workers, and look at what they hold."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="eagerly")
+    except EagerlyError as error:
+        sys.exit("error: " + "\n".join(map(printable, str(error).split("\n"))))

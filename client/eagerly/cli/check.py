@@ -1,0 +1,25 @@
+"""`eagerly check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from eagerly.cli.output import printable
+from eagerly_core import environment
+from eagerly_core.cluster.server_def import ServerDef, own_task
+from eagerly_core.cluster.spec import addresses, require_known_ports
+
+
+def check(
+    file: Annotated[Path, typer.Argument(help="A ServerDef as text, JSON or binary, or a TF_CONFIG file.")],
+    coordinator: Annotated[str | None, typer.Option(metavar="ADDRESS", help="With one, peers may have port 0.")] = None,
+) -> None:
+    """Validate a ServerDef or TF_CONFIG, and print its tasks. Opens no socket."""
+    server_def = ServerDef.from_file(file)
+    task = own_task(server_def)
+    if environment.coordinator(coordinator) is None:
+        require_known_ports(server_def.cluster, task)
+    print(printable(f"{file} is valid, and describes {task or 'a client'}."))
+    for listed, address in addresses(server_def.cluster).items():
+        print(printable(f"{'*' if listed == task else ' '} {listed}  {address}"))

@@ -1,0 +1,47 @@
+"""Puts users' text on a terminal as text, never as control codes or markup."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+
+def printable(text: str | bytes) -> str:
+    decoded = text.decode(errors="backslashreplace") if isinstance(text, bytes) else text
+    return "".join(it if it.isprintable() else repr(it)[1:-1] for it in decoded)
+
+
+def table(title: str | None, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = [Column(heading, overflow="fold") for heading in headings]
+    found = Table(*columns, title=title, title_justify="left", title_style="bold", box=None, pad_edge=False)
+    for row in rows:
+        found.add_row(*[Text(printable(str(cell))) for cell in row])
+    return found
+
+
+def show(*renderables: object) -> None:
+    from rich.console import Console
+
+    # Into a pipe, a row stays on one line, for grep.
+    console = Console() if Console().is_terminal else Console(width=10_000)
+    with console.capture() as capture:
+        for renderable in renderables:
+            console.print(renderable, markup=False, highlight=False, emoji=False)
+    print("\n".join(line.rstrip() for line in capture.get().splitlines()), flush=True)
+
+
+def duration(seconds: float) -> str:
+    for unit, length_s in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length_s:
+            return f"{seconds / length_s:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("eagerly").setLevel(logging.INFO)

@@ -1,0 +1,47 @@
+"""`eagerly runs`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from eagerly.cli import options, output
+from eagerly_coordination.agent import requests
+from eagerly_coordination.agent.connection import Connection
+
+app = typer.Typer(no_args_is_help=True, help="List and remove runs.")
+
+
+@app.command()
+@options.with_administration
+def ls(connection: Connection, as_json: options.Json = False) -> None:
+    """List the runs that hold anything."""
+    runs = connection.ask(requests.list_runs())
+    idle = [run.idle if run.HasField("idle") else None for run in runs]
+    if as_json:
+        fields = [{"name": run.name, "keys": run.keys, "members": run.members, "alive": run.alive} for run in runs]
+        print(json.dumps([{**each, "idle": seconds} for each, seconds in zip(fields, idle, strict=True)]))
+        return
+    rows = [
+        (
+            run.name,
+            run.keys,
+            run.members,
+            run.alive,
+            "in use" if seconds is None else output.duration(seconds),
+        )
+        for run, seconds in zip(runs, idle, strict=True)
+    ]
+    output.show(output.table(None, ["run", "keys", "members", "alive", "idle"], rows))
+
+
+@app.command()
+@options.with_administration
+def rm(
+    connection: Connection,
+    name: str,
+    force: Annotated[bool, typer.Option("--force", help="Evict the agents that are using it.")] = False,
+) -> None:
+    """Remove a run, with its keys, members and barriers."""
+    connection.ask(requests.remove_run(name, force))
+    print(f"Removed the run {name!r}.")

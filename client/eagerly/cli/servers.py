@@ -1,0 +1,122 @@
+"""The commands that run a server in the foreground."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import eagerly
+from eagerly.cli import options
+from eagerly.cli.output import log_to_stderr
+from eagerly.processes.foreground import run_until_signalled
+from eagerly_core import environment
+from eagerly_core.cluster import server_def as server_defs
+from eagerly_core.cluster.addresses import Address
+from eagerly_core.cluster.names import TaskName
+from eagerly_core.cluster.server_def import ServerDef
+from eagerly_core.errors import InvalidArgumentError
+
+DEFAULT_STATE = "eagerly-state.db"
+
+
+def coordinator(
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = environment.DEFAULT_COORDINATOR,
+    state: Annotated[str, typer.Option(metavar="FILE|memory", help="Where to keep the state.")] = DEFAULT_STATE,
+    run_ttl: Annotated[float | None, typer.Option(metavar="SECONDS", help="Remove a run after so long unused.")] = None,
+    heartbeat_timeout: Annotated[float, typer.Option(metavar="SECONDS", help="A silent member is then dead.")] = 10,
+    token_file: options.TokenFile = None,
+    tls_ca: options.TlsCa = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
+    insecure: options.Insecure = False,
+) -> None:
+    """Run a coordinator: keys, members and barriers."""
+    log_to_stderr()
+    secured = options.security(token_file, tls_ca, tls_cert, tls_key)
+    kept = "memory" if state == "memory" else os.path.abspath(os.path.expanduser(state))
+    run_until_signalled(
+        lambda: eagerly.Coordinator(
+            listen,
+            state=state,
+            run_ttl=run_ttl,
+            heartbeat_timeout=heartbeat_timeout,
+            insecure=insecure,
+            **secured,
+        ),
+        lambda started: print(f"Coordinator listening on {started.address} with its state in {kept}", flush=True),
+    )
+
+
+def worker(
+    server_def: Annotated[Path | None, typer.Option(metavar="FILE", help="A ServerDef or TF_CONFIG file.")] = None,
+    job: Annotated[str | None, typer.Option(metavar="NAME", help="This task's job.")] = None,
+    task: Annotated[int | None, typer.Option(metavar="N", help="This task's index in its job.")] = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: any port on loopback.")] = None,
+    coordinator: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Register with this coordinator.")] = None,
+    run: options.RunFlag = None,
+    advertise: Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="The address to register.")] = None,
+    token_file: options.TokenFile = None,
+    tls_ca: options.TlsCa = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
+    insecure: options.Insecure = False,
+) -> None:
+    """Run a worker. With no flags, it is the task in $TF_CONFIG or $EAGERLY_TASK.
+
+    With --server-def, --job and --task pick another of the file's tasks, so one file serves a whole cluster.
+    """
+    log_to_stderr()
+    chosen = _choose_server_def(server_def, job, task, listen)
+    if listen is None and server_defs.listen_address(chosen).port == 0:  # Only a registry can tell others its port.
+        coordinator = environment.coordinator(coordinator) or environment.DEFAULT_COORDINATOR
+    secured = options.security(token_file, tls_ca, tls_cert, tls_key)
+    run_until_signalled(
+        lambda: eagerly.Server(
+            chosen, coordinator=coordinator, run=run, advertise=advertise, insecure=insecure, **secured
+        ),
+        lambda started: print(f"Worker {server_defs.own_task(chosen)} listening on {started.address}", flush=True),
+    )
+
+
+def cluster(
+    job: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=N", help="A job and its size. Default: worker=2.")
+    ] = None,
+    run: options.RunFlag = None,
+    token_file: options.TokenFile = None,
+) -> None:
+    """Run a coordinator and workers on this machine, and print how to connect."""
+    log_to_stderr()
+    jobs, token = options.job_sizes(job or ["worker=2"]), options.read_token(token_file)
+
+    def explain(started: eagerly.LocalCluster) -> None:
+        settings = {environment.COORDINATOR: started.coordinator_address, environment.RUN: started.run}
+        if token is None:
+            settings[environment.TOKEN] = started.token
+        print(f"Running {started.spec.as_dict()}. To connect from another shell:\n")
+        for name, value in settings.items():
+            print(f"export {name}={shlex.quote(value)}")
+        print(
+            "python -c 'import eagerly; print(eagerly.connect().devices())'\n\nCtrl-C stops the cluster.",
+            flush=True,
+        )
+
+    run_until_signalled(lambda: eagerly.LocalCluster(jobs, run=run, token=token), explain)
+
+
+def _choose_server_def(path: Path | None, job: str | None, index: int | None, listen: str | None) -> ServerDef:
+    if path is not None or (job is None and os.environ.get("TF_CONFIG")):
+        if listen is not None:
+            raise InvalidArgumentError(
+                "The cluster gives this task its address. Leave out --listen, or give --job too."
+            )
+        given = ServerDef.from_env() if path is None else ServerDef.from_file(path)
+        return server_defs.as_task(given, job or given.job_name, given.task_index if index is None else index)
+    if job is None and (named := environment.task()):
+        job, index = TaskName.parse(named)
+    if job is None:
+        raise InvalidArgumentError("Say which task this is: give --server-def FILE, or --job NAME, or set TF_CONFIG.")
+    address = Address.parse(listen or "127.0.0.1:0", "--listen")
+    return server_defs.for_task(None, TaskName(job, index or 0), str(address))

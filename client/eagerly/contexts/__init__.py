@@ -1,0 +1,1 @@
+"""Contexts: a client's connection to a cluster."""

@@ -1,0 +1,70 @@
+"""Finds workers in a coordinator's registry."""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+
+from eagerly_coordination.agent.blocking import Agent
+from eagerly_coordination.agent.results import Member
+from eagerly_core.cluster.names import TaskName, describe_missing
+from eagerly_core.cluster.spec import ClusterSpec
+from eagerly_core.errors import DeadlineExceededError
+from eagerly_core.waiting import Deadline
+
+
+def await_workers(agent: Agent, wanted: Mapping[str, int], deadline: Deadline) -> ClusterSpec:
+    """Waits until each job has at least so many workers, and returns all that there are."""
+    members = agent.members()
+
+    def missing() -> dict[str, str]:
+        return _missing(members, wanted)
+
+    for pause in deadline.slices(lambda: describe_missing(missing())):
+        if not missing():
+            break
+        with (
+            contextlib.suppress(DeadlineExceededError),
+            agent.watch_members(timeout=max(pause, 0.001)) as changes,
+        ):
+            for member in changes:
+                members[member.task] = member
+                if not missing() or not deadline.remaining:
+                    break
+    if absent := missing():
+        raise DeadlineExceededError(
+            f"Timed out after {deadline.timeout:g} s waiting for the workers {dict(wanted)} in the run {agent.run!r}. "
+            f"Missing: {describe_missing(absent)}.",
+            missing=absent,
+        )
+    return cluster_of(_workers(members))
+
+
+def cluster_of(workers: Mapping[TaskName, str]) -> ClusterSpec:
+    jobs: dict[str, dict[int, str]] = {}
+    for (job, index), address in workers.items():
+        jobs.setdefault(job, {})[index] = address
+    return ClusterSpec(jobs)
+
+
+def _workers(members: Mapping[str, Member]) -> dict[TaskName, str]:
+    return {TaskName.parse(it.task): it.address for it in members.values() if it.state == "alive" and it.address}
+
+
+def _missing(members: Mapping[str, Member], wanted: Mapping[str, int]) -> dict[str, str]:
+    """For a job that is short, the lowest task numbers that would make it up."""
+    workers = _workers(members)
+    counts, missing = Counter(task.job for task in workers), {}
+    for job, size in wanted.items():
+        absent = (task for index in itertools.count() if (task := TaskName(job, index)) not in workers)
+        for name in map(str, itertools.islice(absent, max(size - counts[job], 0))):
+            missing[name] = _reason(members.get(name))
+    return missing
+
+
+def _reason(member: Member | None) -> str:
+    if member is None:
+        return "never registered"
+    if member.state == "alive":
+        return "a member, but not a worker"
+    return "left" if member.state == "left" else f"{member.state}: {member.error}"

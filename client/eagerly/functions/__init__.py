@@ -1,0 +1,1 @@
+"""The path of one function call: trace, simplify, place, split by task, register, and then only call."""

@@ -1,0 +1,66 @@
+"""A trace that is placed and registered, so that calling it takes one instruction on each task."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from eagerly.functions.placing import Placer
+from eagerly.functions.splitting import split
+from eagerly.functions.tracing import Trace
+from eagerly.runtime.copies import bring
+from eagerly.runtime.dispatch import finish
+from eagerly.runtime.handles import Handle, Kind
+from eagerly.runtime.scopes import Scope
+from eagerly.runtime.topology import Place
+from eagerly.streams.stream import LOCK, Lease, enter, next_id
+from eagerly_core.execution.programs import CALL
+
+
+class _Part(NamedTuple):
+    place: Place
+    lease: Lease
+    weight: int
+    inputs: list[int]  # Positions among the graph's inputs.
+    outputs: list[Kind]
+
+
+class PlacedFunction:
+    def __init__(self, trace: Trace, kinds: Sequence[Kind], scope: Scope) -> None:
+        self.trace = trace
+        graph, placer = trace.graph, Placer(scope)
+        placer.kinds.update(zip(graph.inputs, [*kinds, *(it._handle.kind for it in trace.captures)], strict=True))
+        outputs = set(graph.outputs)
+        for node in graph.nodes:
+            placer.place(node, node.result in outputs)
+        writers = split(graph, placer)
+        values = [*graph.inputs, *(output for writer in writers for output in writer.outputs)]
+        positions = {symbol: at for at, symbol in enumerate(values)}
+        self._parts = [
+            _Part(
+                writer.place,
+                writer.place.stream.register(writer.finish()),
+                writer.weight,
+                [positions[symbol] for symbol in writer.inputs],
+                [placer.kinds[symbol] for symbol in writer.outputs],
+            )
+            for writer in writers
+        ]
+        self._streams = [writer.place.stream for writer in writers]
+        self._outputs = [positions[symbol] for symbol in graph.outputs]
+        self._is_sync = placer.topology.is_sync
+
+    def call(self, arguments: list[Handle]) -> list[Handle]:
+        values = arguments + [capture._handle for capture in self.trace.captures]
+        operands = []
+        for part in self._parts:
+            part.place.stream.wait_for_room()
+            outputs = [Handle(kind, part.place.stream) for kind in part.outputs]
+            operands.append([part.lease, *[bring(values[at], part.place) for at in part.inputs], *outputs])
+            values += outputs
+        with LOCK:
+            call = next_id()
+            for part in self._parts:
+                part.place.stream.weigh(part.weight)
+            enter(self._streams, [(CALL, 0, call, len(each), *[it.id for it in each]) for each in operands])
+        if self._is_sync:
+            finish(self._streams)
+        return [values[at] for at in self._outputs]

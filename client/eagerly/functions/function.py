@@ -1,0 +1,115 @@
+"""The `function` decorator, and its caches."""
+
+import functools
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from eagerly.functions.calls import PlacedFunction
+from eagerly.functions.structures import flatten, rebuild
+from eagerly.functions.tracing import Trace, trace
+from eagerly.runtime import caches
+from eagerly.runtime.dispatch import refuse_symbols
+from eagerly.runtime.handles import Handle, Kind
+from eagerly.runtime.scopes import CURRENT, Scope
+from eagerly.tensors.tensor import Tensor
+from eagerly.tensors.variable import Variable
+from eagerly_core.errors import InvalidTypeError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+MAX_TRACES = 256
+MAX_PLACEMENTS = 1024
+TRACES_BEFORE_WARNING = 10
+
+
+class Function(Generic[P, R]):
+    def __init__(self, fn: Callable[P, R]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn = fn
+        self._lock = threading.RLock()
+        self._trace_count = 0
+        self._traces: dict[Hashable, Trace] = {}
+        self._placed: caches.Cache[Hashable, PlacedFunction] = caches.Cache(MAX_PLACEMENTS)
+        self._methods: dict[int, Function[..., R]] = {}
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        scope = CURRENT.get()
+        if scope.trace is not None:
+            return self._fn(*args, **kwargs)
+        tensors: list[Tensor] = []
+        structure = flatten((args, kwargs), tensors)
+        handles = [(it._cell if isinstance(it, Variable) else it)._handle for it in tensors]
+        key = structure, scope, *[handle.kind for handle in handles]
+        placed = self._placed.get(key) or self._place(key, structure, handles, scope)
+        outputs = map(Tensor, placed.call(handles))
+        result: R = rebuild(placed.trace.result, outputs)
+        for at in placed.trace.changed_arguments:
+            tensors[at]._write(next(outputs))
+        return result
+
+    def __get__(self, instance: object, _: type | None = None) -> "Function[..., R]":
+        """As a method, it has traces for each instance, which go when the instance does."""
+        if instance is None:
+            return self
+        with self._lock:
+            if id(instance) not in self._methods:
+                self._methods[id(instance)] = Function(_weakly_bound(self._fn, instance))
+                weakref.finalize(instance, self._methods.pop, id(instance))
+            return functools.partial(_call_holding, instance, self._methods[id(instance)])  # type: ignore[return-value]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Function, (self._fn,)
+
+    def _place(self, key: Hashable, structure: Hashable, handles: list[Handle], scope: Scope) -> PlacedFunction:
+        refuse_symbols(handles)
+        kinds = [handle.kind for handle in handles]
+        with self._lock:
+            epoch = caches.epoch()
+            placed = self._placed.get(key) or PlacedFunction(self._trace(structure, kinds, scope), kinds, scope)
+            return self._placed.keep(key, placed, epoch)
+
+    def _trace(self, structure: Hashable, kinds: Sequence[Kind], scope: Scope) -> Trace:
+        signature = structure, *[(kind.spec, kind.is_anchored) for kind in kinds]
+        known = self._traces.pop(signature, None)
+        # What was captured on a task that is gone may have been made again, under the same Python name.
+        if known is None or any(isinstance(it._handle, Handle) and it._handle.stream.loss for it in known.captures):
+            known = trace(self._fn, structure, kinds, scope)
+            self._count_trace()
+        if not known.saw_devices:
+            self._traces[signature] = known
+        if len(self._traces) > MAX_TRACES:
+            del self._traces[next(iter(self._traces))]
+        return known
+
+    def _count_trace(self) -> None:
+        self._trace_count += 1
+        if self._trace_count == TRACES_BEFORE_WARNING:
+            warnings.warn(
+                f"{getattr(self, '__name__', 'A function')} has been traced {TRACES_BEFORE_WARNING} times, which is "
+                "slow. Every new shape, dtype or Python value traces it again: pass a changing number as a tensor.",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+
+
+def function(fn: Callable[P, R]) -> Function[P, R]:
+    """Traces `fn` once for each signature, and from then on runs it as one instruction on each task that it uses.
+
+    The signature is the shapes and dtypes of its tensors, and the values of its other arguments.
+    """
+    if not callable(fn):
+        raise InvalidTypeError(f"function() takes something to call, not {fn!r}. Use it as a decorator.")
+    return Function(fn)
+
+
+def _weakly_bound(fn: Callable[..., R], instance: object) -> Callable[..., R]:
+    reference = weakref.ref(instance)
+    return functools.wraps(fn)(lambda *args, **kwargs: fn(reference(), *args, **kwargs))
+
+
+def _call_holding(_instance: object, method: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    return method(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Starting and supervising processes on this machine."""

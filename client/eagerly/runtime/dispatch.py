@@ -1,0 +1,123 @@
+"""The one point that every op passes: it is recorded into a trace, or entered into its task's stream."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from eagerly.runtime import caches
+from eagerly.runtime.copies import bring
+from eagerly.runtime.handles import Handle, Kind, Reference, Snapshot, kind_of
+from eagerly.runtime.operations import COPY, Operation
+from eagerly.runtime.placement import choose_place
+from eagerly.runtime.scopes import CURRENT, Scope
+from eagerly.runtime.topology import current_topology
+from eagerly.streams import failures
+from eagerly.streams.sites import caller_site
+from eagerly.streams.stream import LOCK, Stream
+from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
+from eagerly_core.execution.programs import SYNC
+from eagerly_core.ops.specs import SCALAR_TYPES
+from eagerly_core.waiting import Deadline
+from eagerly_protos.worker_pb2 import Stats
+
+MAX_PLANS = 10_000
+
+
+class Plan:
+    """What was decided for an operation on operands of certain kinds, in a certain scope."""
+
+    __slots__ = ("definition", "has_result", "is_sync", "kind", "needs_copies", "place", "stream")
+
+    def __init__(self, operation: Operation, scope: Scope, operands: Sequence[Any]) -> None:
+        kinds = [it.kind for it in operands if type(it) not in SCALAR_TYPES]
+        refuse_symbols(operands)
+        spec = operation.infer(operands)
+        topology = scope.topology or current_topology()
+        self.place = choose_place(operation, kinds, scope.request, topology)
+        self.stream = self.place.stream
+        self.kind = kind_of(spec, self.place, operation.anchors)
+        self.has_result = operation.op.has_result
+        self.is_sync = (self.place.topology or topology).is_sync
+        elsewhere: list[Kind] = [it for it in kinds if it.place is None or it.place.stream is not self.stream]
+        self.needs_copies = bool(elsewhere)
+        if topology.is_explicit and operation is not COPY:
+            for kind in elsewhere:
+                if kind.place is not None:
+                    raise InvalidArgumentError(
+                        f"{operation.op.name} runs on {self.place.name}, but an input is on {kind.place.name}, and "
+                        "this context has placement='explicit'. Copy the input first, with .to_device()."
+                    )
+        self.definition = self.stream.define(operation.op.name, operation.packed_attributes)
+
+
+_plans: caches.Cache[tuple[Any, ...], Plan] = caches.Cache(MAX_PLANS)
+
+
+def dispatch(operation: Operation, *inputs: Any) -> Any:
+    """Returns the result's handle or, in a trace, its symbol. Inputs are tensors, Python scalars or array-likes.
+
+    This is the hot path, which is why `enter` is written out in it.
+    """
+    scope = CURRENT.get()
+    if scope.trace is not None:
+        return scope.trace.record(operation, inputs, scope)
+    signature: list[Any] = [operation, scope]
+    operands = []
+    for operand in inputs:
+        if isinstance(operand, Reference):
+            operand = operand._handle
+            signature.append(operand.kind)
+        elif type(operand) in SCALAR_TYPES:
+            signature.append(type(operand))
+        else:
+            operand = operand if type(operand) is Snapshot else Snapshot(operand)
+            signature.append(operand.kind)
+        operands.append(operand)
+    key = tuple(signature)
+    plan = _plans.get(key)
+    if plan is None:
+        epoch = caches.epoch()
+        plan = _plans.keep(key, Plan(operation, scope, operands), epoch)
+    stream = plan.stream
+    if plan.needs_copies:
+        operands = [it if type(it) in SCALAR_TYPES else bring(it, plan.place) for it in operands]
+        if operation is COPY and operands[0].kind is plan.kind:
+            if plan.is_sync:
+                finish([stream])
+            return operands[0]
+    if len(stream.words) >= stream.room:
+        stream.wait_for_room()
+    result = Handle(plan.kind, stream) if plan.has_result else None
+    instruction = [plan.definition.id, caller_site(2), result.id if result else 0, len(operands)]
+    with LOCK:
+        for operand in operands:
+            instruction.append(operand.id if type(operand) is Handle else stream.literal(operand))
+        if stream.bell.empty():
+            stream.bell.put(None)
+        stream.is_unsettled = True
+        stream.words.extend(instruction)
+    if plan.is_sync:
+        finish([stream])
+    return result
+
+
+def drain(streams: Collection[Stream], *, counting: bool = False) -> dict[Stream, Stats]:
+    """Waits until these tasks have done all that was issued. Those that are lost are left out of the result."""
+    deadline = Deadline(None)
+    waiters = {stream: stream.request(SYNC, int(counting)) for stream in streams}
+    outcomes = {stream: stream.wait(waiter, "the queued ops", deadline) for stream, waiter in waiters.items()}
+    return {stream: outcome for stream, outcome in outcomes.items() if isinstance(outcome, Stats)}
+
+
+def finish(streams: Collection[Stream]) -> None:
+    """Drains the tasks, and raises if any of them had a failure that nobody has read."""
+    drain(streams)
+    if error := failures.read_all(streams):
+        raise error
+
+
+def refuse_symbols(operands: Sequence[Any]) -> None:
+    if any(type(it) not in (Handle, Snapshot, *SCALAR_TYPES) for it in operands):
+        raise FailedPreconditionError(
+            "This tensor was made while a function was being traced, and has no value. Inside the function, use "
+            "xp.where in place of Python's `if`, and return the tensor in place of reading or storing it."
+        )

@@ -1,0 +1,77 @@
+"""Handles: the client's names for immutable values on tasks."""
+
+import functools
+import weakref
+from typing import Any
+
+import numpy as np
+
+from eagerly.runtime.topology import Place
+from eagerly.streams.stream import Lease, Stream, next_id
+from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+from eagerly_core.ops.specs import DTYPE_NAMES, Spec, checked_spec
+
+
+class Kind:
+    """All that dispatch needs to know of an operand. Equal kinds are one object, so a cache key hashes quickly.
+
+    `place` is None for what is on no device yet. An anchored value is a variable's, and draws unplaced ops to it.
+    """
+
+    __slots__ = ("__weakref__", "is_anchored", "place", "spec")
+
+    def __init__(self, spec: Spec, place: Place | None, is_anchored: bool) -> None:
+        self.spec = spec
+        self.place = place
+        self.is_anchored = is_anchored
+
+
+_kinds: weakref.WeakValueDictionary[tuple[Spec, Place | None, bool], Kind] = weakref.WeakValueDictionary()
+
+
+def kind_of(spec: Spec, place: Place | None, is_anchored: bool = False) -> Kind:
+    key = spec, place, is_anchored
+    return _kinds.get(key) or _kinds.setdefault(key, Kind(*key))
+
+
+class Handle(Lease):
+    __slots__ = ("kind", "mirrors", "stream")
+
+    def __init__(self, kind: Kind, stream: Stream) -> None:
+        # Lease's two lines, written out, since every op passes here.
+        self.id = number = next_id()
+        self.__del__ = functools.partial(stream.words.append, -number)
+        self.kind = kind
+        self.stream = stream
+        self.mirrors: dict[Stream, Handle] | None = None
+
+
+class Snapshot:
+    """A copy of the user's own data, to be uploaded to wherever it is needed."""
+
+    __slots__ = ("array", "kind", "mirrors")
+
+    def __init__(self, data: Any, dtype: Any = None) -> None:
+        try:
+            array = np.array(data, dtype, order="C")
+        except (ValueError, TypeError, OverflowError) as error:
+            error_class = InvalidTypeError if isinstance(error, TypeError) else InvalidArgumentError
+            raise error_class(f"Cannot make a tensor from this {type(data).__name__}: {error}") from error
+        if array.dtype.kind not in "biufc":
+            raise InvalidTypeError(
+                f"Cannot make a tensor from this {type(data).__name__}, whose dtype would be {array.dtype}. "
+                "A tensor holds booleans or numbers."
+            )
+        spec = (
+            checked_spec(array.dtype, array.shape) if array.dtype not in DTYPE_NAMES else Spec(array.dtype, array.shape)
+        )
+        self.array = array.astype(spec.dtype, copy=False)
+        self.kind = kind_of(spec, None)
+        self.mirrors: dict[Stream, Handle] | None = None
+
+
+class Reference:
+    """What dispatch sees of a tensor. While a function is traced, `_handle` may be a symbol instead."""
+
+    __slots__ = ("__weakref__", "_handle")
+    _handle: Any

@@ -1,0 +1,98 @@
+"""The devices that a context offers, and which of them a name means."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from eagerly.runtime import caches
+from eagerly.streams.local import local_stream
+from eagerly.streams.stream import Stream
+from eagerly_core.cluster.names import DeviceName, TaskName, fold_tasks
+from eagerly_core.errors import InvalidArgumentError, suggest
+
+LOCALHOST = TaskName("localhost", 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """A device as the runtime knows it."""
+
+    name: DeviceName
+    stream: Stream
+    topology: "Topology | None"  # None for a local device, which outlives its context.
+
+    @property
+    def address(self) -> DeviceName:
+        """The name that finds it in any context: for a local device, the one under /job:localhost."""
+        return self.name if self.topology else self.name._replace(job=LOCALHOST.job, task=LOCALHOST.number)
+
+    def answers_to(self, request: DeviceName) -> bool:
+        return request.matches(self.name) or request.matches(self.address)
+
+
+@dataclass(eq=False)
+class Topology:
+    local: list[Place]
+    remote: list[Place] = field(default_factory=list)
+    is_sync: bool = False
+    is_explicit: bool = False
+    is_soft: bool = False
+    logs_placement: bool = False
+
+    def candidates(self, request: DeviceName) -> list[Place]:
+        """The devices that a name could mean, of which there is at least one. With no task named, it is local."""
+        is_local = request.job is None and request.task is None
+        pool = self.local if is_local else self.local + self.remote
+        found = [place for place in pool if place.answers_to(request)]
+        if not found and self.is_soft:
+            found = [place for place in pool if place.answers_to(request._replace(type=None, number=None))]
+        if not found:
+            raise InvalidArgumentError(f"Unknown device {str(request)!r}. {self._advice(request, pool)}")
+        return found
+
+    def _advice(self, request: DeviceName, pool: list[Place]) -> str:
+        if on_task := [place for place in pool if place.answers_to(request._replace(type=None, number=None))]:
+            return f"The devices there are {', '.join(dict.fromkeys(f'{it.name.type}:{it.name.number}' for it in on_task))}."
+        if not self.remote:
+            return "No worker is connected: call eagerly.connect() first."
+        names = [place.name for place in self.local + self.remote]
+        jobs = {str(name.job) for name in names}
+        nearest = "" if request.job in jobs else suggest(request.job or "", jobs)
+        return f"The tasks are {fold_tasks({f'/job:{name.job}/task:{name.task}' for name in names})}.{nearest}"
+
+
+def places_of(task: TaskName, devices: Iterable[str], stream: Stream, topology: Topology | None) -> list[Place]:
+    within = DeviceName(task.job, 0, task.number)
+    return [Place(DeviceName.parse(f"device:{device}").within(within), stream, topology) for device in devices]
+
+
+@functools.cache
+def local_places(task: TaskName, devices: tuple[str, ...]) -> list[Place]:
+    return places_of(task, devices, local_stream(), None)
+
+
+@functools.cache
+def _unconnected() -> Topology:
+    return Topology(local_places(LOCALHOST, ("CPU:0",)))
+
+
+_open: list[Topology] = []
+
+
+def current_topology() -> Topology:
+    """That of the latest context that is still open."""
+    return next(reversed(_open), None) or _unconnected()
+
+
+def is_connected() -> bool:
+    return bool(_open)
+
+
+def push(topology: Topology) -> None:
+    _open.append(topology)
+    caches.clear_all()
+
+
+def remove(topology: Topology) -> None:
+    _open.remove(topology)
+    caches.clear_all()

@@ -1,0 +1,53 @@
+"""The local task: the engine that workers use, on a thread of this process. It outlives every context."""
+
+import functools
+import threading
+import weakref
+
+from eagerly.streams.stream import LOCK, RELEASE_EVERY_S, Stream
+from eagerly_core.errors import InternalError
+from eagerly_core.execution.programs import CLIENT
+from eagerly_core.execution.transfers import Delivery, Key
+from eagerly_protos.worker_pb2 import Abandon
+from eagerly_server.engine.engine import Engine
+
+_LABEL = "the local task"
+
+
+class LocalStream(Stream):
+    def __init__(self) -> None:
+        self.engine = Engine(_LABEL, self)
+        super().__init__(_LABEL, CLIENT, self.engine.queue)
+        self._targets: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
+        threading.Thread(target=self._work, name="eagerly-local", daemon=True).start()
+
+    def post(self, key: Key, value: Delivery) -> None:
+        self.engine.arrive(CLIENT, key, value)
+
+    def reaches(self, target: Stream) -> bool:
+        self._targets[target.number] = target
+        return True
+
+    def abandon(self, notice: Abandon) -> None:
+        self.engine.abandon(notice)
+
+    def send(self, peer: int, key: Key, value: Delivery) -> None:
+        if peer == CLIENT:
+            self.answer(key, value)
+        elif target := self._targets.get(peer):
+            target.post(key, value)
+
+    def _work(self) -> None:
+        try:
+            self.engine.serve(self.cut, RELEASE_EVERY_S)
+        except Exception as error:
+            self.lose(InternalError(f"The local task's engine stopped: {error!r}"))
+            raise
+
+
+def local_stream() -> LocalStream:
+    with LOCK:
+        return _start()
+
+
+_start = functools.cache(LocalStream)

@@ -1,0 +1,47 @@
+"""Sites: the user's line that issued an op, as one integer that is cheap to find."""
+
+import linecache
+import os
+import sys
+from types import CodeType, FrameType
+
+MAX_CODES = 100_000
+
+_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OFFSET_BITS = 32
+
+_codes: dict[int, CodeType] = {}  # Held, so that their ids are never reused.
+_bases: dict[int, int] = {}  # By id, since hashing a code object reads all of it. 0 for our own code.
+
+
+def caller_site(skip: int) -> int:
+    """The nearest frame outside this library, starting `skip` frames above the caller's."""
+    frame: FrameType | None = sys._getframe(skip + 1)
+    while frame is not None:
+        base = _bases.get(id(frame.f_code))
+        if base is None:
+            if len(_codes) >= MAX_CODES:
+                break
+            base = _learn(frame.f_code)
+        if base:
+            return base + frame.f_lasti
+        frame = frame.f_back
+    return 0
+
+
+def describe_site(site: int) -> str:
+    """As a traceback would show it, or nothing for an unknown site."""
+    code, offset = _codes.get(site >> _OFFSET_BITS), site & ((1 << _OFFSET_BITS) - 1)
+    if code is None:
+        return ""
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None) or code.co_firstlineno
+    source = linecache.getline(code.co_filename, line).strip()
+    return f'  File "{code.co_filename}", line {line}, in {code.co_name}\n    {source}'.rstrip()
+
+
+def _learn(code: CodeType) -> int:
+    number = len(_codes) + 1
+    while _codes.setdefault(number, code) is not code:
+        number += 1
+    base = _bases[id(code)] = 0 if code.co_filename.startswith(_LIBRARY) else number << _OFFSET_BITS
+    return base

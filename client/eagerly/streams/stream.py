@@ -1,0 +1,210 @@
+"""What the local task's stream and a worker's have in common: the batch being written, credit and waiters."""
+
+import functools
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from queue import SimpleQueue
+from typing import Any
+
+from eagerly.streams import failures
+from eagerly_core import errors
+from eagerly_core.execution import programs
+from eagerly_core.execution.transfers import Delivery, Key, new_failure
+from eagerly_core.network import forks
+from eagerly_core.ops.specs import Scalar
+from eagerly_core.waiting import Deadline, Latch
+from eagerly_protos import worker_pb2 as pb
+
+RELEASE_EVERY_S = 0.2
+"""A finalizer wakes nobody, so an idle sender looks for releases this often."""
+MAX_INTEGER_BITS = 1024
+
+LOCK = threading.RLock()
+next_id = itertools.count(programs.FIRST_ID).__next__
+
+_streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
+
+
+class Lease:
+    """An id on a task, which is released when this object goes.
+
+    The finalizer is a slot that holds a C callable. So it takes no lock and runs no Python, in which a Ctrl-C
+    would be swallowed.
+    """
+
+    __slots__ = ("__del__", "__weakref__", "id")
+
+    def __init__(self, stream: "Stream") -> None:
+        self.id = next_id()
+        self.__del__ = functools.partial(stream.words.append, -self.id)
+
+
+class Waiter(Latch[Delivery]):
+    __slots__ = ("covers_work",)
+    covers_work: bool  # Work was issued between the previous waiter and this one.
+
+
+class Stream:
+    def __init__(self, label: str, number: int, bell: "SimpleQueue[Any]") -> None:
+        self.label = label
+        self.number = number
+        self.bell = bell
+        self.words: list[int] = []  # Always this one list, since finalizers append to it.
+        self.room = programs.WINDOW  # How long `words` may grow.
+        self.is_unsettled = False  # Work was issued that nobody has waited for since.
+        self.loss: pb.Failure | None = None
+        self.mirrors_valid_from = 0
+        self._batch = pb.Batch()
+        self._literals: list[Scalar] = []
+        self._definitions: weakref.WeakValueDictionary[tuple[str, str], Lease] = weakref.WeakValueDictionary()
+        self._issued = self._finished = 0
+        self._waiters: dict[int, Waiter] = {}
+        self._progress = threading.Condition(LOCK)
+        _streams.add(self)
+
+    def post(self, key: Key, value: Delivery) -> None:
+        """Delivers a value from this process to the task."""
+        raise NotImplementedError
+
+    def reaches(self, target: "Stream") -> bool:
+        """Whether this task can send straight to that one. If so, it is told the way."""
+        raise NotImplementedError
+
+    def abandon(self, notice: pb.Abandon) -> None:
+        raise NotImplementedError
+
+    def define(self, op: str, attributes: str) -> Lease:
+        with LOCK:
+            lease = self._definitions.get((op, attributes))
+            if lease is None:
+                lease = Lease(self)
+                self._batch.program.definitions.add(id=lease.id, op=op, attributes=attributes)
+                self._definitions[op, attributes] = lease
+            return lease
+
+    def register(self, part: pb.Part) -> Lease:
+        with LOCK:
+            lease = Lease(self)
+            part.id = lease.id
+            self._batch.parts.append(part)
+            return lease
+
+    def literal(self, value: Scalar) -> int:
+        """The operand for a scalar. Hold the lock from here until the instruction has entered."""
+        self._literals.append(checked_literal(value))
+        return -len(self._literals)
+
+    def weigh(self, weight: int) -> None:
+        """Counts work that is heavier than its words. Hold the lock."""
+        self._issued += weight
+        self._measure_room()
+
+    def wait_for_room(self) -> None:
+        if len(self.words) < self.room:
+            return
+        for pause in Deadline(None).slices(lambda: f"{self.label} to catch up with the ops sent to it"):
+            with self._progress:
+                self.bell.put(None)
+                if self._progress.wait_for(lambda: len(self.words) < self.room or self.loss, pause):
+                    break
+        if self.loss:
+            raise failures.read(self.loss)
+
+    def request(self, code: int, *operands: int) -> Waiter:
+        """Enters an instruction that delivers something to this process."""
+        with LOCK:
+            number, waiter = next_id(), Waiter()
+            waiter.covers_work = self.is_unsettled
+            if self.loss:
+                waiter.set(self.loss)
+            else:
+                self._waiters[number] = waiter
+                enter([self], [(code, 0, number, len(operands), *operands)])
+                self.is_unsettled = False
+            return waiter
+
+    def wait(self, waiter: Waiter, subject: str, deadline: Deadline) -> Delivery:
+        def describe() -> str:
+            busy = sorted(other.label for other in list(_streams) if other.is_unsettled and other is not self)
+            return f"{subject} on {self.label}" + (f", which may depend on {', '.join(busy)}" if busy else "")
+
+        def pauses() -> Iterator[float]:
+            yield from deadline.slices(describe)
+            raise errors.DeadlineExceededError(f"Timed out after {deadline.timeout:g} s waiting for {describe()}.")
+
+        return waiter.wait(pauses())
+
+    def cut(self) -> pb.Batch | None:
+        """Takes all that has entered, as a batch."""
+        with LOCK:
+            length = len(self.words)
+            if not length:
+                return None
+            words, literals, batch = self.words[:length], self._literals, self._batch
+            del self.words[:length]
+            self._literals, self._batch = [], pb.Batch()
+            self.weigh(length)
+            batch.issued = self._issued
+        programs.pack(batch.program, words, literals)
+        return batch
+
+    def report_failure(self, failure: pb.Failure) -> None:
+        failures.report(failure, self)
+
+    def report_finished(self, weight: int) -> None:
+        with self._progress:
+            self._finished = weight
+            self._measure_room()
+            self._progress.notify_all()
+
+    def answer(self, key: Key, value: Delivery) -> bool:
+        """Hands a delivery to its waiter, if it is for one."""
+        waiter = None if key[0] else self._waiters.pop(key[1], None)
+        if waiter is not None:
+            waiter.set(value)
+        return waiter is not None
+
+    def lose(self, error: errors.EagerlyError) -> pb.Failure:
+        """Fails all that waits for this task, now and from now on."""
+        with self._progress:
+            if self.loss is None:
+                self.loss = new_failure(error)
+                if self.is_unsettled or any(waiter.covers_work for waiter in list(self._waiters.values())):
+                    self.report_failure(self.loss)
+                self.is_unsettled = False
+                self._measure_room()
+                self._progress.notify_all()
+                for number in list(self._waiters):
+                    self.answer((0, number), self.loss)
+            return self.loss
+
+    def _measure_room(self) -> None:
+        self.room = -1 if self.loss else programs.WINDOW - (self._issued - self._finished)
+
+
+def enter(streams: Sequence[Stream], instructions: Sequence[Sequence[int]]) -> None:
+    """Puts one instruction in each stream: all of them or, if Ctrl-C comes, none. Hold the lock."""
+    for stream in streams:
+        stream.is_unsettled = True
+        if stream.bell.empty():
+            stream.bell.put(None)  # The sender needs the lock too, so it will find the instruction.
+    # Python looks for signals only between its own instructions, and this loop runs in C.
+    list(map(list.extend, [stream.words for stream in streams], instructions))
+
+
+def checked_literal(value: Scalar) -> Scalar:
+    if type(value) is int and value.bit_length() > MAX_INTEGER_BITS:
+        raise errors.OutOfRangeError(f"An integer of {value.bit_length():,} bits does not fit in any dtype.")
+    return value
+
+
+def _after_fork() -> None:
+    LOCK.release()
+    for stream in list(_streams):
+        stream.loss, stream.room = new_failure(forks.forked_error()), -1
+
+
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=_after_fork)

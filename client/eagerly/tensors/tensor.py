@@ -1,0 +1,286 @@
+"""Tensor: a mutable reference to an immutable value on some task."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, Self
+
+import numpy as np
+
+from eagerly.runtime.copies import fetch, try_fetch
+from eagerly.runtime.dispatch import dispatch, refuse_symbols
+from eagerly.runtime.handles import Handle, Kind, Reference
+from eagerly.runtime.operations import COPY, operation
+from eagerly.runtime.scopes import CURRENT, Device, device_at
+from eagerly.runtime.scopes import device as device_scope
+from eagerly_core import errors
+from eagerly_core.ops import indexing
+from eagerly_core.ops.specs import DTYPE_NAMES, Array, DType, Shape
+
+MAX_SHOWN_ELEMENTS = 1000
+REPR_TIMEOUT_S = 1.0
+
+Operator = Callable[["Tensor", Any], "Tensor"]
+
+
+def _unary(name: str) -> Callable[["Tensor"], "Tensor"]:
+    op = operation(name)
+    return lambda self: Tensor(dispatch(op, self))
+
+
+def _binary(name: str) -> Operator:
+    op = operation(name)
+    return lambda self, other: Tensor(dispatch(op, self, other))
+
+
+def _operators(name: str) -> tuple[Operator, Operator, Operator]:
+    """The plain, the reflected and the in-place form."""
+    op, pinned = operation(name), operation(name, pinned=True)
+    return (
+        _binary(name),
+        lambda self, other: Tensor(dispatch(op, other, self)),
+        lambda self, other: self._update(Tensor(dispatch(pinned, self, other))),
+    )
+
+
+def _equality(name: str) -> Callable[["Tensor", Any], Any]:
+    compare = _binary(name)
+    return lambda self, other: NotImplemented if other is None or isinstance(other, str) else compare(self, other)
+
+
+class Tensor(Reference):
+    """An array on a device. Make one with `xp.asarray` or any other function of `xp`.
+
+    Ops return at once, and only reading a value waits for it. Its dtype, shape and device are known without waiting.
+    """
+
+    __slots__ = ()
+    __array_priority__ = 100  # NumPy's operators then leave `array + tensor` to us.
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    @property
+    def dtype(self) -> DType:
+        return self._kind.spec.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._kind.spec.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def device(self) -> Device:
+        return device_at(self._kind.place or self._handle.locate())
+
+    @property
+    def T(self) -> "Tensor":
+        if self.ndim != 2:
+            raise errors.InvalidArgumentError(
+                f".T is for matrices, and the shape is {self.shape}. Use .mT or xp.permute_dims."
+            )
+        return self.mT
+
+    @property
+    def mT(self) -> "Tensor":
+        rank = self.ndim
+        if rank < 2:
+            raise errors.InvalidArgumentError(f"A transpose needs two dimensions, and the shape is {self.shape}.")
+        return Tensor(dispatch(operation("permute_dims", axes=(*range(rank - 2), rank - 1, rank - 2)), self))
+
+    def numpy(self, timeout: float | None = None) -> Array:
+        """Waits for the value, and returns a copy of it. Raises the error of any op that it depends on."""
+        handle = self._handle
+        if type(handle) is not Handle:
+            refuse_symbols([handle])
+        return fetch(handle, timeout)
+
+    def to_device(self, device: str, /, *, stream: None = None) -> "Tensor":
+        """A copy on that device. Between two workers, the data goes straight from one to the other."""
+        with device_scope(device):
+            return Tensor(dispatch(COPY, self))
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        index = indexing.normalise(key, self.shape)
+        # As in NumPy, one element is a copy and a slice is a view.
+        has_ellipsis = key is ... or (isinstance(key, tuple) and any(entry is ... for entry in key))
+        is_element = not has_ellipsis and all(isinstance(entry, int) for entry in index)
+        return Tensor(select(self, index)) if is_element or range(0) in index else self._view(index)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._write_at(indexing.normalise(key, self.shape), value)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise errors.InvalidTypeError("A tensor with no dimensions has no length, and cannot be iterated over.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self._item())
+
+    def __int__(self) -> int:
+        return int(self._item())
+
+    def __float__(self) -> float:
+        return float(self._item())
+
+    def __complex__(self) -> complex:
+        return complex(self._item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise errors.InvalidTypeError(f"Only one integer can be an index, and this is {self._kind.spec}.")
+        return operator.index(self._item())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise errors.InvalidArgumentError("A tensor becomes a NumPy array only by a copy. Leave out copy=False.")
+        return np.asarray(self.numpy(), dtype)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        from eagerly import xp
+
+        return xp
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from eagerly import xp
+
+        return xp.asarray, (self.numpy(),)
+
+    def __copy__(self) -> "Tensor":
+        return Tensor(dispatch(operation("identity", pinned=True), self))
+
+    def __deepcopy__(self, _: object) -> "Tensor":
+        return self.__copy__()
+
+    def __format__(self, style: str) -> str:
+        return format(self._item(), style) if style else str(self)
+
+    def __repr__(self) -> str:
+        name, place = "Tensor" if isinstance(self, View) else type(self).__name__, self._kind.place
+        if place is None:
+            return f"{name}(<traced>, shape={self.shape}, dtype={self.dtype})"
+        return f"{name}({self._preview(f'{name}(')}, shape={self.shape}, dtype={self.dtype}, device='{place.name}')"
+
+    __abs__, __neg__, __pos__ = _unary("abs"), _unary("negative"), _unary("positive")
+    __invert__ = _unary("bitwise_invert")
+    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
+    __hash__ = Reference.__hash__
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+
+    @property
+    def _kind(self) -> Kind:
+        kind: Kind = self._handle.kind
+        return kind
+
+    def _item(self) -> Any:
+        if self.size != 1:
+            raise errors.InvalidTypeError(
+                f"A tensor of shape {self.shape} is not one number. Reduce it, as with xp.all, or call .numpy()."
+            )
+        return self.numpy().item()
+
+    def _preview(self, prefix: str) -> str:
+        """Neither waits for long nor raises, since debuggers and logs call it."""
+        if self.size > MAX_SHOWN_ELEMENTS or CURRENT.get().trace is not None:
+            return "..."
+        try:
+            value = try_fetch(self._handle, REPR_TIMEOUT_S)
+        except errors.EagerlyError as error:
+            return "<pending>" if isinstance(error, TimeoutError) else "<failed>"
+        return np.array2string(value, separator=", ", prefix=prefix) if isinstance(value, np.ndarray) else "<failed>"
+
+    def _view(self, index: indexing.Index) -> "Tensor":
+        return View(self, index)
+
+    def _update(self, result: "Tensor") -> Self:
+        """Makes the result of an in-place operator this tensor's value."""
+        ours, theirs = self._kind.spec, result._kind.spec
+        if theirs != ours:
+            if theirs.shape != ours.shape or not np.can_cast(theirs.dtype, ours.dtype, "same_kind"):
+                raise errors.InvalidTypeError(
+                    f"An in-place operator cannot turn {ours} into {theirs}. Write `x = x + y` for `x += y`."
+                )
+            result = Tensor(dispatch(operation("astype", pinned=True, dtype=DTYPE_NAMES[ours.dtype]), result))
+        self._write(result)
+        return self
+
+    def _write(self, value: "Tensor") -> None:
+        if type(value._handle) is not type(self._handle):
+            raise errors.FailedPreconditionError(
+                "A traced function cannot change a tensor that it captured. Pass it as an argument, or use a Variable."
+            )
+        self._handle = value._handle
+
+    def _write_at(self, index: indexing.Index, value: Any) -> None:
+        pattern, starts = indexing.split(index)
+        self._write(Tensor(dispatch(operation("setitem", pinned=True, pattern=pattern), self, value, *starts)))
+
+
+class View(Tensor):
+    """A basic slice. As in NumPy, it follows its root's changes, and a write to it is a write to the root."""
+
+    __slots__ = ("_index", "_root", "_root_id", "_scope", "_selected")
+
+    def __init__(self, root: Tensor, index: indexing.Index) -> None:
+        self._root = root
+        self._index = index
+        self._scope = CURRENT.get()
+        self._root_id = root._handle.id
+        self._selected = select(root, index)
+
+    @property
+    def _handle(self) -> Any:
+        root_id = self._root._handle.id
+        if root_id != self._root_id:
+            token = CURRENT.set(self._scope)
+            try:
+                self._selected, self._root_id = select(self._root, self._index), root_id
+            finally:
+                CURRENT.reset(token)
+        return self._selected
+
+    @property
+    def _kind(self) -> Kind:
+        kind: Kind = self._selected.kind
+        return kind
+
+    def _view(self, index: indexing.Index) -> Tensor:
+        return View(self._root, indexing.compose(self._index, index))
+
+    def _write(self, value: Tensor) -> None:
+        self._root._write_at(self._index, value)
+
+    def _write_at(self, index: indexing.Index, value: Any) -> None:
+        if range(0) not in index:
+            self._root._write_at(indexing.compose(self._index, index), value)
+
+
+def select(tensor: Tensor, index: indexing.Index) -> Any:
+    pattern, starts = indexing.split(index)
+    return dispatch(operation("getitem", pattern=pattern), tensor, *starts)

@@ -1,0 +1,92 @@
+"""From an agent's arguments and environment to its connection."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from eagerly_coordination.agent import requests
+from eagerly_coordination.agent.connection import Connection
+from eagerly_coordination.checks import checked_name
+from eagerly_core import environment
+from eagerly_core.cluster.addresses import Address
+from eagerly_core.cluster.names import canonical_task, check_job_sizes
+from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
+from eagerly_core.network.security import TLS, Credentials
+from eagerly_protos.coordination_pb2 import Hello
+
+PATIENCE_S = 60.0
+WAIT_S = 600.0
+
+
+def parse_addresses(address: str | Sequence[str] | None) -> list[Address]:
+    given = address or environment.coordinator() or environment.DEFAULT_COORDINATOR
+    texts = given.split(",") if isinstance(given, str) else given
+    if not isinstance(texts, Sequence):
+        raise InvalidArgumentError(f"address is {address!r}. Give 'host:port', such as a Coordinator's `.address`.")
+    return [Address.parse(text, "The coordinator's address") for text in texts]
+
+
+def hello(run: str | None, task: str | None = None, **fields: Any) -> Hello:
+    run = checked_name(environment.run(run), "run's name")
+    return Hello(run=run, task="" if task is None else canonical_task(task), **fields)
+
+
+def await_welcome(connection: Connection, patience_s: float | None = None) -> Connection:
+    try:
+        connection.ask(requests.welcome(), patience_s)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+class AgentBase:
+    def __init__(
+        self,
+        address: str | Sequence[str] | None = None,
+        *,
+        run: str | None = None,
+        task: str | None = None,
+        jobs: Mapping[str, int] | None = None,
+        recoverable: bool = True,
+        token: str | None = None,
+        tls: TLS | None = None,
+        timeout: float | None = PATIENCE_S,
+    ) -> None:
+        """With `task` the agent registers as a member; without, it only uses keys and looks on.
+
+        `jobs` declares who is expected. With `recoverable=False`, one member's death fails the whole run.
+        `timeout` is how long any call bears with a coordinator that it cannot reach.
+        """
+        check_job_sizes({} if jobs is None else jobs)
+        greeting = hello(run, task, jobs=jobs, strict=not recoverable)
+        self._connection = Connection(parse_addresses(address), greeting, Credentials.resolve(token, tls), timeout)
+        self._on_start()
+
+    @classmethod
+    def from_env(cls, **options: Any) -> Self:
+        """Joins as the task that a launcher named. Takes any other argument of the constructor."""
+        if environment.task() is None:
+            raise FailedPreconditionError(
+                f"{environment.TASK} is not set. Start this program with `eagerly run`, or set it to a name like "
+                "'/job:worker/task:0'."
+            )
+        return cls(**{"task": environment.task(), **options})
+
+    @property
+    def run(self) -> str:
+        return self._connection.hello.run
+
+    @property
+    def task(self) -> str | None:
+        return self._connection.hello.task or None
+
+    @property
+    def incarnation(self) -> int | None:
+        """Counts this task's registrations in the run, from 1. None unless the agent is a member."""
+        return self._connection.incarnation or None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.task or 'looking on'} in the run {self.run!r}>"
+
+    def _on_start(self) -> None:
+        pass

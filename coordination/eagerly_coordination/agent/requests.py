@@ -1,0 +1,167 @@
+"""Each thing that an agent can ask: its checks, its message, and how its reply is read."""
+
+import operator
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from eagerly_coordination import limits
+from eagerly_coordination.agent.results import Member, read_member
+from eagerly_coordination.checks import checked_name, checked_value, normal_directory, normal_key
+from eagerly_core import errors
+from eagerly_core.cluster.names import TaskName, canonical_task
+from eagerly_core.waiting import Deadline
+from eagerly_protos import coordination_pb2 as pb
+from eagerly_protos.errors_pb2 import Error
+
+T = TypeVar("T")
+Value = bytes | str
+
+_NOTHING = pb.Nothing()
+
+
+@dataclass(slots=True)
+class Question(Generic[T]):
+    request: pb.Request
+    subject: str  # Completes "waiting for ...".
+    result: Callable[[pb.Reply], T]
+    deadline: Deadline | None = None  # Set if the coordinator may hold the request.
+
+    def read(self, outcome: pb.Reply | errors.EagerlyError) -> T:
+        if isinstance(outcome, errors.EagerlyError):
+            raise outcome
+        return self.result(outcome)
+
+
+def _none(_: pb.Reply) -> None:
+    return None
+
+
+def _integer(reply: pb.Reply) -> int:
+    return reply.integer
+
+
+def _write(verb: str, key: str) -> str:
+    return f"the {verb} of {key!r}, which may or may not take effect"
+
+
+def welcome() -> Question[None]:
+    """Ends nothing, and is answered only after the hello has been."""
+    return Question(pb.Request(end=0), "a connection", _none)
+
+
+def insert(key: str, value: Value, overwrite: bool, ephemeral: bool) -> Question[None]:
+    command = pb.Insert(
+        key=normal_key(key), value=checked_value(value), overwrite=bool(overwrite), ephemeral=bool(ephemeral)
+    )
+    return Question(pb.Request(insert=command), _write("insert", key), _none)
+
+
+def get(key: str, timeout: float | None) -> Question[bytes]:
+    request = pb.Request(get=pb.Key(name=normal_key(key)))
+    return Question(request, f"the key {key!r}", lambda reply: reply.value, Deadline(timeout))
+
+
+def try_get(key: str) -> Question[bytes | None]:
+    request = pb.Request(try_get=pb.Key(name=normal_key(key)))
+    return Question(request, f"the key {key!r}", lambda reply: reply.value if reply.HasField("value") else None)
+
+
+def list_keys(directory: str) -> Question[dict[str, bytes]]:
+    request = pb.Request(list=pb.Key(name=normal_directory(directory)))
+    return Question(request, f"the keys in {directory!r}", lambda reply: {it.key: it.value for it in reply.events})
+
+
+def delete(key: str) -> Question[int]:
+    return Question(pb.Request(delete=pb.Key(name=normal_key(key))), _write("deletion", key), _integer)
+
+
+def increment(key: str, by: int) -> Question[int]:
+    try:
+        command = pb.Increment(key=normal_key(key), by=operator.index(by))
+    except errors.EagerlyError:
+        raise
+    except (TypeError, ValueError):
+        raise errors.InvalidTypeError(f"by is {by!r}. Give a whole number that fits in 64 bits.") from None
+    return Question(pb.Request(increment=command), _write("increment", key), _integer)
+
+
+def compare_and_swap(key: str, expected: Value | None, value: Value) -> Question[bool]:
+    old = None if expected is None else checked_value(expected)
+    command = pb.CompareAndSwap(key=normal_key(key), expected=old, value=checked_value(value))
+    return Question(pb.Request(compare_and_swap=command), _write("swap", key), lambda reply: bool(reply.integer))
+
+
+def lock(name: str, timeout: float | None) -> Question[int]:
+    request = pb.Request(lock=pb.Key(name=checked_name(name, "lock's name")))
+    return Question(request, f"the lock {name!r}", _integer, Deadline(timeout))
+
+
+def unlock(taken: Question[int]) -> Question[None]:
+    return Question(pb.Request(end=taken.request.number), f"the release of {taken.subject}", _none)
+
+
+def barrier(name: str, tasks: Iterable[str] | None, timeout: float | None) -> Question[None]:
+    named = [] if tasks is None or isinstance(tasks, str) else [canonical_task(task) for task in tasks]
+    if tasks is not None and not named:
+        raise errors.InvalidArgumentError(
+            f"tasks is {tasks!r}. List the tasks that meet here, like ['/job:worker/task:0'], or give None for all."
+        )
+    request = pb.Request(barrier=pb.Arrival(name=checked_name(name, "barrier's name"), tasks=named))
+    return Question(request, f"the barrier {name!r} (`eagerly status` shows who is missing)", _none, Deadline(timeout))
+
+
+def cancel_barrier(name: str) -> Question[None]:
+    request = pb.Request(cancel_barrier=pb.Key(name=checked_name(name, "barrier's name")))
+    return Question(request, _write("cancelling", name), _none)
+
+
+def wait_for_all(timeout: float | None) -> Question[None]:
+    return Question(pb.Request(wait_for_all=_NOTHING), "all tasks to register", _none, Deadline(timeout))
+
+
+def members() -> Question[dict[str, Member]]:
+    def by_task(reply: pb.Reply) -> dict[str, Member]:
+        found = sorted(map(read_member, reply.events), key=lambda member: TaskName.parse(member.task))
+        return {member.task: member for member in found}
+
+    return Question(pb.Request(members=_NOTHING), "the list of members", by_task)
+
+
+def alive_tasks(timeout: float | None) -> Question[list[str]]:
+    subject = "all live tasks to call alive_tasks"
+    return Question(pb.Request(alive_tasks=_NOTHING), subject, lambda reply: list(reply.tasks), Deadline(timeout))
+
+
+def report_error(error: BaseException | str) -> Question[None]:
+    kind = type(error) if isinstance(error, errors.EagerlyError) else errors.UnknownError
+    text = "".join(traceback.format_exception_only(error)) if isinstance(error, BaseException) else str(error)
+    message = text.strip()[: limits.MAX_ERROR_CHARACTERS].encode(errors="backslashreplace").decode()
+    request = pb.Request(report_error=Error(code=kind.code.value[0], message=message))
+    return Question(request, "the report of an error", _none)
+
+
+def leave() -> pb.Request:
+    return pb.Request(leave=_NOTHING)
+
+
+def watch_keys(directory: str) -> pb.Request:
+    return pb.Request(watch=pb.Watch(directory=normal_directory(directory)))
+
+
+def watch_members() -> pb.Request:
+    return pb.Request(watch=pb.Watch(members=_NOTHING))
+
+
+def status() -> Question[pb.RunStatus]:
+    return Question(pb.Request(status=_NOTHING), "the run's status", lambda reply: reply.status)
+
+
+def list_runs() -> Question[list[pb.RunSummary]]:
+    return Question(pb.Request(list_runs=_NOTHING), "the list of runs", lambda reply: list(reply.runs))
+
+
+def remove_run(name: str, force: bool) -> Question[None]:
+    command = pb.RemoveRun(name=checked_name(name, "run's name"), force=force)
+    return Question(pb.Request(remove_run=command), _write("removal", name), _none)

@@ -1,0 +1,67 @@
+"""Programs: instructions packed as 64-bit words.
+
+An instruction is `code, site, result, count` and then `count` operands. The code is the id of a definition, or one
+of those below. An operand is the id of a value, or -n for the program's nth literal. A result of 0 is none.
+A negative word in place of a code releases that id, be it a value's, a definition's or a part's.
+"""
+
+import json
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+from eagerly_core.ops.specs import Scalar, Spec
+from eagerly_core.ops.table import Attributes
+from eagerly_protos.worker_pb2 import Program
+
+SEND = 1
+"""Operands: peer, value. The result is the transfer's id, and names nothing on this task."""
+RECEIVE = 2
+"""Operands: peer, weight. The result is also the transfer's id."""
+CALL = 3
+"""Operands: part, its inputs, then ids for its outputs. The result is the call's id, the same on every task."""
+SYNC = 4
+"""Operand: 1 to count what is stored. Sends the client Stats under the result's id, once all before is done."""
+
+FIRST_ID = 16
+HEADER_WORDS = 4
+CLIENT = 0
+"""The peer number of the client's process."""
+
+# Work in flight is weighed in words, and a tensor on its way weighs one word for each 2 KiB.
+WINDOW = 1 << 17
+"""The weight that a client may have unfinished on one task: about 18,000 ops, or 256 MiB of transfers."""
+
+_encode_literals = json.JSONEncoder(default=lambda number: [number.real, number.imag]).encode
+
+
+def transfer_weight(spec: Spec) -> int:
+    return spec.size_bytes >> 11
+
+
+def pack(program: Program, words: Sequence[int], literals: Sequence[Scalar]) -> None:
+    program.words = array("q", words).tobytes()
+    if literals:
+        program.literals = _encode_literals(literals)
+
+
+def unpack_words(program: Program) -> list[int]:
+    return array("q", program.words).tolist()
+
+
+def unpack_literals(program: Program) -> dict[int, Any]:
+    """The literals by the operands that stand for them."""
+    values = json.loads(program.literals) if program.literals else ()
+    return {-at: complex(*value) if type(value) is list else value for at, value in enumerate(values, 1)}
+
+
+def pack_attributes(attributes: Attributes) -> str:
+    return json.dumps(attributes)
+
+
+def unpack_attributes(text: str) -> dict[str, Any]:
+    return {name: _tuples(value) for name, value in json.loads(text).items()}
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

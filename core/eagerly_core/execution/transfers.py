@@ -1,0 +1,86 @@
+"""Tensors cut into chunks for a link, and put together again. A transfer delivers a value or a failure."""
+
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from eagerly_core import errors
+from eagerly_core.error_wire import encode_error
+from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, Array
+from eagerly_protos.worker_pb2 import Chunk, Failure, Frame, Header, Stats
+
+CHUNK_BYTES = 1 << 20
+
+Key = tuple[int, int]
+"""The function call that a transfer belongs to, or 0, and its id."""
+Delivery = Array | Failure | Stats
+
+
+def new_failure(error: errors.EagerlyError, site: int = 0) -> Failure:
+    return Failure(id=secrets.randbits(64), error=encode_error(error), site=site)
+
+
+def frames_for(key: Key, value: Delivery) -> bytes | Iterator[bytes]:
+    """What to put in an outbox. An array must not change until it has been sent."""
+    call, number = key
+    if isinstance(value, Failure):
+        return _frame(Chunk(call=call, id=number, failure=value))
+    if isinstance(value, Stats):
+        return _frame(Chunk(call=call, id=number, stats=value))
+    header = Header(dtype=DTYPE_NAMES[value.dtype], shape=value.shape)
+    if value.nbytes <= CHUNK_BYTES:
+        return _frame(Chunk(call=call, id=number, tensor=header, data=value.tobytes()))
+    data = _bytes_of(np.ascontiguousarray(value))
+    return (
+        _frame(Chunk(call=call, id=number, tensor=None if at else header, data=bytes(data[at : at + CHUNK_BYTES])))
+        for at in range(0, len(data), CHUNK_BYTES)
+    )
+
+
+class Inbox:
+    """Assembles the chunks of one link. Raises InvalidArgumentError for any that make no sense."""
+
+    def __init__(self, on_delivery: Callable[[Key, Delivery], object]) -> None:
+        self._on_delivery = on_delivery
+        self._unfinished: dict[Key, tuple[Array, memoryview] | None] = {}
+
+    def take(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            key, start = (chunk.call, chunk.id), chunk.WhichOneof("start")
+            try:
+                if start == "tensor":
+                    self._begin(key, chunk)
+                elif start is not None:
+                    self._on_delivery(key, getattr(chunk, start))
+                elif (unfinished := self._unfinished[key]) is not None:
+                    self._fill(key, *unfinished, chunk.data)
+            except (KeyError, ValueError, OverflowError):
+                raise errors.InvalidArgumentError(
+                    f"The tensor {chunk.id} has an unknown dtype, no header, or a shape that disagrees with its bytes"
+                ) from None
+
+    def _begin(self, key: Key, chunk: Chunk) -> None:
+        try:
+            array = np.empty(tuple(chunk.tensor.shape), DTYPES[chunk.tensor.dtype])
+        except MemoryError as error:
+            self._unfinished[key] = None
+            self._on_delivery(key, new_failure(errors.ResourceExhaustedError(f"Cannot receive a tensor: {error}")))
+        else:
+            self._fill(key, array, _bytes_of(array), chunk.data)
+
+    def _fill(self, key: Key, array: Array, room: memoryview, data: bytes) -> None:
+        room[: len(data)] = data
+        if len(data) < len(room):
+            self._unfinished[key] = array, room[len(data) :]
+        else:
+            self._unfinished.pop(key, None)
+            self._on_delivery(key, array)
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _frame(chunk: Chunk) -> bytes:
+    return Frame(chunks=[chunk]).SerializeToString()

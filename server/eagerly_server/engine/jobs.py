@@ -1,0 +1,93 @@
+"""Values that are yet to come, and the instructions that are parked until they do."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+PENDING: Any = object()
+
+
+class Promise:
+    __slots__ = ("jobs", "value")
+
+    def __init__(self) -> None:
+        self.value = PENDING
+        self.jobs: list[Job] = []
+
+
+class Job:
+    __slots__ = ("action", "followers", "missing", "operands", "result", "weight")
+
+    def __init__(self, action: Callable[..., Any], operands: Sequence[Any], missing: int, weight: int) -> None:
+        self.action = action
+        self.operands = operands
+        self.missing = missing
+        self.weight = weight
+        self.result = Promise()
+        self.followers: list[Callable[[], None]] = []
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self.parked_weight = 0
+        self._parked: OrderedDict[Job, None] = OrderedDict()
+
+    def run(self, action: Callable[..., Any], operands: Sequence[Any], weight: int) -> Any:
+        """Returns what the action returns for the operands' values, or a promise of it. Actions do not raise."""
+        awaited = [it for it in operands if type(it) is Promise and it.value is PENDING]
+        if not awaited:
+            return action(*map(settled, operands))
+        job = Job(action, operands, len(awaited), weight)
+        for promise in awaited:
+            promise.jobs.append(job)
+        self._parked[job] = None
+        self.parked_weight += weight
+        return job.result
+
+    def after_all(self, action: Callable[[], None]) -> None:
+        """Runs the action once every job that is parked now has run."""
+        if self._parked:
+            next(reversed(self._parked)).followers.append(action)
+        else:
+            action()
+
+    def fulfil(self, promise: Promise, value: Any) -> None:
+        ready = deque(_settle(promise, value))
+        del promise, value  # A chain over large arrays must not hold its first one to the end.
+        while ready:
+            job = ready.popleft()
+            operands, job.operands = job.operands, ()
+            ready += _settle(job.result, job.action(*map(settled, operands)))
+            self._retire(job)
+
+    def _retire(self, job: Job) -> None:
+        earlier = self._before(job) if job.followers else None
+        del self._parked[job]
+        self.parked_weight -= job.weight
+        if earlier is not None:
+            earlier.followers += job.followers
+        else:
+            for action in job.followers:
+                action()
+
+    def _before(self, job: Job) -> Job | None:
+        later_first = reversed(self._parked)
+        while next(later_first) is not job:
+            pass
+        return next(later_first, None)
+
+
+def settled(value: Any) -> Any:
+    """The value, or the promise itself while it is pending."""
+    return value.value if type(value) is Promise and value.value is not PENDING else value
+
+
+def _settle(promise: Promise, value: Any) -> list[Job]:
+    promise.value = value
+    jobs, promise.jobs = promise.jobs, []
+    ready = []
+    for job in jobs:
+        job.missing -= 1
+        if not job.missing:
+            ready.append(job)
+    return ready

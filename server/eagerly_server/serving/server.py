@@ -1,0 +1,171 @@
+"""Server: a worker's options, start and stop."""
+
+import socket
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any, NoReturn, Self
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from eagerly_coordination.agent import joining
+from eagerly_coordination.agent.connection import Connection
+from eagerly_core import environment, execution
+from eagerly_core.cluster import server_def as server_defs
+from eagerly_core.cluster.addresses import Address
+from eagerly_core.cluster.server_def import ServerDef
+from eagerly_core.cluster.spec import addresses, require_known_ports
+from eagerly_core.errors import FailedPreconditionError, InvalidTypeError
+from eagerly_core.network import forks, options, serving
+from eagerly_core.network.security import TLS, Credentials
+from eagerly_protos.worker_pb2 import Welcome
+from eagerly_server.serving.service import Service
+
+MAX_STREAMS = 4096
+
+
+class Server:
+    """A worker. It binds its own task's address in the ServerDef.
+
+    With a `coordinator` it registers there, under the address `advertise` if others reach it by another name.
+    """
+
+    def __init__(
+        self,
+        server_def: ServerDef,
+        *,
+        coordinator: str | None = None,
+        run: str | None = None,
+        advertise: str | None = None,
+        token: str | None = None,
+        tls: TLS | None = None,
+        insecure: bool = False,
+    ) -> None:
+        if not isinstance(server_def, ServerDef):
+            raise InvalidTypeError(
+                f"server_def is {server_def!r}. Make one with ServerDef(...) or ServerDef.from_file."
+            )
+        self._server_def = server_def
+        self._address = server_defs.listen_address(server_def)
+        self._task = str(server_defs.own_task(server_def))
+        self._advertise = _parse_advertised(advertise)
+        self._coordinator = environment.coordinator(coordinator)
+        self._run = run
+        self._credentials = Credentials.resolve(token, tls)
+        self._credentials.check_exposure(self._address, insecure)
+        if self._coordinator is None:
+            require_known_ports(server_def.cluster, server_defs.own_task(server_def))
+        self._server: grpc.Server | None = None
+        self._registration: Connection | None = None
+        self._stopped = threading.Event()
+        self._stopped.set()
+
+    @property
+    def address(self) -> str:
+        """Where it listens. Once started, this has the real port."""
+        return str(self._address)
+
+    def start(self) -> Self:
+        if self._server:
+            raise FailedPreconditionError(f"{self._task} is already running, at {self.address}.")
+        forks.claim_grpc()
+        config = server_defs.config(self._server_def)
+        if config.intra_op_parallelism_threads > 0:
+            import threadpoolctl
+
+            threadpoolctl.threadpool_limits(config.intra_op_parallelism_threads)
+        self._server = self._listen(Welcome(task=self._task, devices=server_defs.device_names(config)))
+        self._stopped.clear()
+        try:
+            if self._coordinator is not None:
+                self._registration = self._register(self._coordinator)
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def stop(self) -> None:
+        """Leaves the registry and drops every client's context. Does nothing unless it is running."""
+        server, self._server = self._server, None
+        registration, self._registration = self._registration, None
+        if registration:
+            registration.close()
+        if server and not forks.is_forked():
+            server.stop(None).wait()
+        self._stopped.set()
+
+    def join(self, timeout: float | None = None) -> bool:
+        """Waits until the server is stopped, and says whether it is."""
+        return self._stopped.wait(timeout)
+
+    def __enter__(self) -> Self:
+        return self if self._server else self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _listen(self, welcome: Welcome) -> grpc.Server:
+        server = grpc.server(
+            _ThreadPerCall(),
+            interceptors=[_TokenCheck(self._credentials)],
+            options=options.for_server(options.CLIENT_SILENCE_S),
+            maximum_concurrent_rpcs=MAX_STREAMS,
+        )
+        service = Service(welcome, self._credentials)
+        serving.add_service(server, execution.SERVICE, Execute=service.execute, Deliver=service.deliver)
+        health_service = health.HealthServicer()
+        health_service.set(execution.SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+        self._address = serving.bind(server, self._address, self._credentials)
+        server.start()
+        return server
+
+    def _register(self, coordinator: str) -> Connection:
+        hello = joining.hello(self._run, self._task, address=str(self._advertised()))
+        where = joining.parse_addresses(coordinator)
+        return joining.await_welcome(Connection(where, hello, self._credentials, joining.PATIENCE_S))
+
+    def _advertised(self) -> Address:
+        listed = {str(task): at for task, at in addresses(self._server_def.cluster).items()}[self._task]
+        host, port = self._advertise or listed
+        return Address(socket.gethostname() if Address(host, port).is_wildcard else host, port or self._address.port)
+
+
+def _parse_advertised(text: str | None) -> Address | None:
+    """A host alone means the port that the server binds."""
+    if text is None:
+        return None
+    return Address.parse(f"{text}:0" if ":" not in text or text.endswith("]") else text, "advertise")
+
+
+class _ThreadPerCall(futures.ThreadPoolExecutor):
+    """Our calls last as long as a client does. A pool would cap them, and its threads would hold up the exit."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> futures.Future[Any]:
+        future: futures.Future[Any] = futures.Future()
+
+        def run() -> None:
+            try:
+                fn(*args, **kwargs)
+            finally:
+                future.set_result(None)
+
+        threading.Thread(target=run, name="eagerly-call", daemon=True).start()
+        return future
+
+
+class _TokenCheck(grpc.ServerInterceptor):
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
+
+    def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Any], details: grpc.HandlerCallDetails
+    ) -> Any:
+        if serving.admits(self._credentials, details):
+            return continuation(details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+def _refuse(_: object, call: grpc.ServicerContext) -> NoReturn:
+    call.abort(grpc.StatusCode.UNAUTHENTICATED, serving.BAD_TOKEN)
