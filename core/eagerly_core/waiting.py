@@ -20,7 +20,7 @@ _log = logging.getLogger("eagerly")
 class Deadline:
     def __init__(self, timeout: float | None, *, quiet: bool = False) -> None:
         """None or infinity means no limit. `quiet` is for waits that are expected to be long."""
-        if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
+        if timeout is not None and not (isinstance(timeout, int | float | numbers.Real) and float(timeout) > 0):
             raise InvalidArgumentError(f"timeout is {timeout!r}. Give a number of seconds above 0, or None.")
         self.timeout = math.inf if timeout is None else float(timeout)
         self.is_finite = self.timeout < math.inf

@@ -1,7 +1,9 @@
 """The one point that every op passes: it is recorded into a trace, or entered into its task's stream."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from sys import _getframe
+from types import MethodType
+from typing import Any, TypeVar
 
 from eagerly.runtime import caches
 from eagerly.runtime.copies import bring
@@ -11,13 +13,15 @@ from eagerly.runtime.placement import choose_place
 from eagerly.runtime.scopes import CURRENT, Scope
 from eagerly.runtime.topology import current_topology
 from eagerly.streams import failures
-from eagerly.streams.sites import caller_site
-from eagerly.streams.stream import LOCK, Stream
+from eagerly.streams.sites import BASES, caller_site
+from eagerly.streams.stream import LOCK, Stream, next_id
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 from eagerly_core.execution.programs import SYNC
 from eagerly_core.ops.specs import SCALAR_TYPES
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Stats
+
+R = TypeVar("R", bound=Reference)
 
 MAX_PLANS = 10_000
 
@@ -25,7 +29,7 @@ MAX_PLANS = 10_000
 class Plan:
     """What was decided for an operation on operands of certain kinds, in a certain scope."""
 
-    __slots__ = ("definition", "has_result", "is_sync", "kind", "needs_copies", "place", "stream")
+    __slots__ = ("definition", "has_result", "is_direct", "is_sync", "kind", "needs_copies", "place", "stream")
 
     def __init__(self, operation: Operation, scope: Scope, operands: Sequence[Any]) -> None:
         kinds = [it.kind for it in operands if type(it) not in SCALAR_TYPES]
@@ -39,6 +43,7 @@ class Plan:
         self.is_sync = (self.place.topology or topology).is_sync
         elsewhere: list[Kind] = [it for it in kinds if it.place is None or it.place.stream is not self.stream]
         self.needs_copies = bool(elsewhere)
+        self.is_direct = not (self.needs_copies or self.is_sync)
         if topology.is_explicit and operation is not COPY:
             for kind in elsewhere:
                 if kind.place is not None:
@@ -53,10 +58,7 @@ _plans: caches.Cache[tuple[Any, ...], Plan] = caches.Cache(MAX_PLANS)
 
 
 def dispatch(operation: Operation, *inputs: Any) -> Any:
-    """Returns the result's handle or, in a trace, its symbol. Inputs are tensors, Python scalars or array-likes.
-
-    This is the hot path, which is why `enter` is written out in it.
-    """
+    """Returns the result's handle or, in a trace, its symbol. Inputs are tensors, Python scalars or array-likes."""
     scope = CURRENT.get()
     if scope.trace is not None:
         return scope.trace.record(operation, inputs, scope)
@@ -84,20 +86,48 @@ def dispatch(operation: Operation, *inputs: Any) -> Any:
             if plan.is_sync:
                 finish([stream])
             return operands[0]
-    if len(stream.words) >= stream.room:
-        stream.wait_for_room()
+    stream.wait_for_room()
     result = Handle(plan.kind, stream) if plan.has_result else None
     instruction = [plan.definition.id, caller_site(2), result.id if result else 0, len(operands)]
     with LOCK:
         for operand in operands:
             instruction.append(operand.id if type(operand) is Handle else stream.literal(operand))
-        if stream.bell.empty():
-            stream.bell.put(None)
-        stream.is_unsettled = True
-        stream.words.extend(instruction)
+        stream.ring()
+        stream.words += instruction
     if plan.is_sync:
         finish([stream])
     return result
+
+
+def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R, Any], R]:
+    """A function that does as `general`, which dispatches the operation, in half the time for the commonest case.
+
+    That is two plain tensors with a direct plan. It is the hot path, so it calls no Python and takes no lock: its
+    one `extend` is atomic, and if Ctrl-C comes before the bell, the idle sender finds the instruction anyway.
+    """
+    current_scope, find_plan, find_base, new = CURRENT.get, _plans.get, BASES.get, object.__new__
+
+    def apply(x: R, y: Any) -> R:
+        if type(x) is type(y) and x._is_plain:
+            left, right = x._handle, y._handle
+            plan = find_plan((operation, current_scope(), left.kind, right.kind))
+            if plan is not None and plan.is_direct:
+                stream, frame = plan.stream, _getframe(1)
+                base = find_base(id(frame.f_code))
+                if base and len(stream.words) < stream.room:
+                    result = new(type(x))
+                    handle = result._handle = new(Handle)
+                    number = handle.id = next_id()
+                    handle.__del__ = MethodType(stream.release, -number)
+                    handle.kind, handle.stream, handle.mirrors = plan.kind, stream, None
+                    stream.words.extend((plan.definition.id, base + frame.f_lasti, number, 2, left.id, right.id))
+                    stream.is_unsettled = True
+                    if stream.bell.empty():
+                        stream.bell.put(None)
+                    return result
+        return general(x, y)
+
+    return apply
 
 
 def drain(streams: Collection[Stream], *, counting: bool = False) -> dict[Stream, Stats]:

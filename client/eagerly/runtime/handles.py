@@ -1,13 +1,12 @@
 """Handles: the client's names for immutable values on tasks."""
 
-import functools
 import weakref
 from typing import Any
 
 import numpy as np
 
 from eagerly.runtime.topology import Place
-from eagerly.streams.stream import Lease, Stream, next_id
+from eagerly.streams.stream import Lease, Stream
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops.specs import DTYPE_NAMES, Spec, checked_spec
 
@@ -38,9 +37,7 @@ class Handle(Lease):
     __slots__ = ("kind", "mirrors", "stream")
 
     def __init__(self, kind: Kind, stream: Stream) -> None:
-        # Lease's two lines, written out, since every op passes here.
-        self.id = number = next_id()
-        self.__del__ = functools.partial(stream.words.append, -number)
+        Lease.__init__(self, stream)
         self.kind = kind
         self.stream = stream
         self.mirrors: dict[Stream, Handle] | None = None
@@ -74,4 +71,7 @@ class Reference:
     """What dispatch sees of a tensor. While a function is traced, `_handle` may be a symbol instead."""
 
     __slots__ = ("__weakref__", "_handle")
-    _handle: Any
+    _is_plain = True  # Its `_handle` is stored, not computed.
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle

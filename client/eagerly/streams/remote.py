@@ -75,8 +75,8 @@ class RemoteStream(Stream):
             notice = pb.Abandon(source=self.number, below=_EVERY_ID, failure=self.lose(error))
             for other in (self._local, *self._siblings.values()):
                 other.abandon(notice)
-            if self._link is not None:
-                self._link.close()
+        if self._link is not None:
+            self._link.close()
         self._outbox.close()
         self.settled.set()
 
@@ -111,18 +111,20 @@ class RemoteStream(Stream):
             if self.devices:
                 yield from self._outbox
 
+        def on_frame(data: bytes) -> None:
+            frame = pb.Frame.FromString(data)
+            if not self.devices:
+                self._accept(frame.welcome)
+                answered.set()
+            self._take(frame, inbox)
+
+        inbox, silence_s = Inbox(self._deliver), options.WORKER_SILENCE_S
         with LOCK:
             if self.loss:
                 return
-            link = self._link = GrpcLink(self.address, EXECUTE, outgoing(), self._credentials, options.WORKER_SILENCE_S)
-        inbox = Inbox(self._deliver)
+            link = self._link = GrpcLink(self.address, EXECUTE, outgoing(), on_frame, self._credentials, silence_s)
         try:
-            with contextlib.closing(link.frames()) as frames:
-                for frame in map(pb.Frame.FromString, frames):
-                    if not self.devices:
-                        self._accept(frame.welcome)
-                        answered.set()
-                    self._take(frame, inbox)
+            link.run()
         finally:
             answered.set()
 

@@ -11,14 +11,14 @@ _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OFFSET_BITS = 32
 
 _codes: dict[int, CodeType] = {}  # Held, so that their ids are never reused.
-_bases: dict[int, int] = {}  # By id, since hashing a code object reads all of it. 0 for our own code.
+BASES: dict[int, int] = {}  # By id, since hashing a code object reads all of it. A site is a base plus an offset.
 
 
 def caller_site(skip: int) -> int:
     """The nearest frame outside this library, starting `skip` frames above the caller's."""
     frame: FrameType | None = sys._getframe(skip + 1)
     while frame is not None:
-        base = _bases.get(id(frame.f_code))
+        base = BASES.get(id(frame.f_code))
         if base is None:
             if len(_codes) >= MAX_CODES:
                 break
@@ -43,5 +43,6 @@ def _learn(code: CodeType) -> int:
     number = len(_codes) + 1
     while _codes.setdefault(number, code) is not code:
         number += 1
-    base = _bases[id(code)] = 0 if code.co_filename.startswith(_LIBRARY) else number << _OFFSET_BITS
+    # Our own code gets 0, and is passed over.
+    base = BASES[id(code)] = 0 if code.co_filename.startswith(_LIBRARY) else number << _OFFSET_BITS
     return base

@@ -1,12 +1,12 @@
 """What the local task's stream and a worker's have in common: the batch being written, credit and waiters."""
 
-import functools
 import itertools
 import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from queue import SimpleQueue
+from types import MethodType
 from typing import Any
 
 from eagerly.streams import failures
@@ -31,15 +31,15 @@ _streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
 class Lease:
     """An id on a task, which is released when this object goes.
 
-    The finalizer is a slot that holds a C callable. So it takes no lock and runs no Python, in which a Ctrl-C
-    would be swallowed.
+    The finalizer is a slot that holds a C callable: `words.append`, bound to the release. So it takes no lock and
+    runs no Python, in which a Ctrl-C would be swallowed.
     """
 
     __slots__ = ("__del__", "__weakref__", "id")
 
     def __init__(self, stream: "Stream") -> None:
         self.id = next_id()
-        self.__del__ = functools.partial(stream.words.append, -self.id)
+        self.__del__ = MethodType(stream.release, -self.id)
 
 
 class Waiter(Latch[Delivery]):
@@ -53,6 +53,7 @@ class Stream:
         self.number = number
         self.bell = bell
         self.words: list[int] = []  # Always this one list, since finalizers append to it.
+        self.release = self.words.append
         self.room = programs.WINDOW  # How long `words` may grow.
         self.is_unsettled = False  # Work was issued that nobody has waited for since.
         self.loss: pb.Failure | None = None
@@ -96,6 +97,12 @@ class Stream:
         """The operand for a scalar. Hold the lock from here until the instruction has entered."""
         self._literals.append(checked_literal(value))
         return -len(self._literals)
+
+    def ring(self) -> None:
+        """Wakes the sender for an instruction that is about to enter. Hold the lock, which the sender needs too."""
+        self.is_unsettled = True
+        if self.bell.empty():
+            self.bell.put(None)
 
     def weigh(self, weight: int) -> None:
         """Counts work that is heavier than its words. Hold the lock."""
@@ -188,9 +195,7 @@ class Stream:
 def enter(streams: Sequence[Stream], instructions: Sequence[Sequence[int]]) -> None:
     """Puts one instruction in each stream: all of them or, if Ctrl-C comes, none. Hold the lock."""
     for stream in streams:
-        stream.is_unsettled = True
-        if stream.bell.empty():
-            stream.bell.put(None)  # The sender needs the lock too, so it will find the instruction.
+        stream.ring()
     # Python looks for signals only between its own instructions, and this loop runs in C.
     list(map(list.extend, [stream.words for stream in streams], instructions))
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from eagerly.runtime.copies import fetch, try_fetch
-from eagerly.runtime.dispatch import dispatch, refuse_symbols
+from eagerly.runtime.dispatch import binary, dispatch, refuse_symbols
 from eagerly.runtime.handles import Handle, Kind, Reference
 from eagerly.runtime.operations import COPY, operation
 from eagerly.runtime.scopes import CURRENT, Device, device_at
@@ -31,7 +31,7 @@ def _unary(name: str) -> Callable[["Tensor"], "Tensor"]:
 
 def _binary(name: str) -> Operator:
     op = operation(name)
-    return lambda self, other: Tensor(dispatch(op, self, other))
+    return binary(op, lambda self, other: Tensor(dispatch(op, self, other)))
 
 
 def _operators(name: str) -> tuple[Operator, Operator, Operator]:
@@ -57,9 +57,6 @@ class Tensor(Reference):
 
     __slots__ = ()
     __array_priority__ = 100  # NumPy's operators then leave `array + tensor` to us.
-
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
 
     @property
     def dtype(self) -> DType:
@@ -246,6 +243,7 @@ class View(Tensor):
     """A basic slice. As in NumPy, it follows its root's changes, and a write to it is a write to the root."""
 
     __slots__ = ("_index", "_root", "_root_id", "_scope", "_selected")
+    _is_plain = False
 
     def __init__(self, root: Tensor, index: indexing.Index) -> None:
         self._root = root

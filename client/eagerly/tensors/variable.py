@@ -23,6 +23,7 @@ class Variable(Tensor):
     """
 
     __slots__ = ("_cell",)
+    _is_plain = False
 
     def __init__(self, value: Any) -> None:
         if CURRENT.get().trace is not None:

@@ -37,6 +37,7 @@ MAX_BACKOFF_S = 0.5
 FAREWELL_S = 3.0
 # The coordinator's own time-out says who is missing, so it gets a head start on ours.
 _SLACK_S = 2.0
+_ATTACH = f"/{SERVICE}/Attach"
 
 _open: set["Connection"] = set()
 
@@ -172,6 +173,16 @@ class Connection:
     def _attend(self, address: Address) -> None:
         """Opens one stream, and reads it until it breaks."""
         outbox = Outbox()
+
+        def on_frame(frame: bytes) -> None:
+            for reply in Replies.FromString(frame).replies:
+                if reply.number:
+                    self._receive(reply)
+                elif reply.HasField("error"):
+                    raise decode_error(reply.error)
+                else:
+                    self._resume(reply, outbox)
+
         with self._lock:
             if self._final:
                 return
@@ -179,18 +190,10 @@ class Connection:
             self.hello.unanswered[:] = self._unanswered
             outbox.put(Requests(hello=self.hello).SerializeToString())
             link = self._link = GrpcLink(
-                address, f"/{SERVICE}/Attach", iter(outbox), self._credentials, options.COORDINATOR_SILENCE_S
+                address, _ATTACH, iter(outbox), on_frame, self._credentials, options.COORDINATOR_SILENCE_S
             )
         try:
-            with contextlib.closing(link.frames()) as frames:
-                for frame in frames:
-                    for reply in Replies.FromString(frame).replies:
-                        if reply.number:
-                            self._receive(reply)
-                        elif reply.HasField("error"):
-                            raise decode_error(reply.error)
-                        else:
-                            self._resume(reply, outbox)
+            link.run()
         except errors.UnimplementedError:
             raise errors.InvalidArgumentError(
                 f"The server at {address} is not a coordinator. Give the address that `eagerly coordinator` prints."
@@ -241,8 +244,8 @@ class Connection:
         with self._lock:
             self._final = self._final or error
             unanswered, self._unanswered = self._unanswered, {}
-            if self._link is not None:
-                self._link.close()
+        if self._link is not None:
+            self._link.close()
         _open.discard(self)
         self._ended.set()
         for exchange in unanswered.values():

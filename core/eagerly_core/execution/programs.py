@@ -6,6 +6,7 @@ A negative word in place of a code releases that id, be it a value's, a definiti
 """
 
 import json
+import struct
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +41,7 @@ def transfer_weight(spec: Spec) -> int:
 
 
 def pack(program: Program, words: Sequence[int], literals: Sequence[Scalar]) -> None:
-    program.words = array("q", words).tobytes()
+    program.words = struct.pack(f"<{len(words)}q", *words)
     if literals:
         program.literals = _encode_literals(literals)
 

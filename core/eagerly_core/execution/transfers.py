@@ -1,13 +1,15 @@
 """Tensors cut into chunks for a link, and put together again. A transfer delivers a value or a failure."""
 
+import functools
 import secrets
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from eagerly_core import errors
 from eagerly_core.error_wire import encode_error
-from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, Array
+from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, Array, DType, Shape
 from eagerly_protos.worker_pb2 import Chunk, Failure, Frame, Header, Stats
 
 CHUNK_BYTES = 1 << 20
@@ -25,15 +27,15 @@ def frames_for(key: Key, value: Delivery) -> bytes | Iterator[bytes]:
     """What to put in an outbox. An array must not change until it has been sent."""
     call, number = key
     if isinstance(value, Failure):
-        return _frame(Chunk(call=call, id=number, failure=value))
+        return _frame(call=call, id=number, failure=value)
     if isinstance(value, Stats):
-        return _frame(Chunk(call=call, id=number, stats=value))
-    header = Header(dtype=DTYPE_NAMES[value.dtype], shape=value.shape)
+        return _frame(call=call, id=number, stats=value)
+    header = _header(value.dtype, value.shape)
     if value.nbytes <= CHUNK_BYTES:
-        return _frame(Chunk(call=call, id=number, tensor=header, data=value.tobytes()))
+        return _frame(call=call, id=number, tensor=header, data=value.tobytes())
     data = _bytes_of(np.ascontiguousarray(value))
     return (
-        _frame(Chunk(call=call, id=number, tensor=None if at else header, data=bytes(data[at : at + CHUNK_BYTES])))
+        _frame(call=call, id=number, tensor=None if at else header, data=bytes(data[at : at + CHUNK_BYTES]))
         for at in range(0, len(data), CHUNK_BYTES)
     )
 
@@ -62,7 +64,7 @@ class Inbox:
 
     def _begin(self, key: Key, chunk: Chunk) -> None:
         try:
-            array = np.empty(tuple(chunk.tensor.shape), DTYPES[chunk.tensor.dtype])
+            array = np.empty(chunk.tensor.shape[:], DTYPES[chunk.tensor.dtype])
         except MemoryError as error:
             self._unfinished[key] = None
             self._on_delivery(key, new_failure(errors.ResourceExhaustedError(f"Cannot receive a tensor: {error}")))
@@ -79,8 +81,15 @@ class Inbox:
 
 
 def _bytes_of(array: Array) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
+    return array.ravel().view(np.uint8).data
 
 
-def _frame(chunk: Chunk) -> bytes:
-    return Frame(chunks=[chunk]).SerializeToString()
+@functools.lru_cache(1024)
+def _header(dtype: DType, shape: Shape) -> Header:
+    return Header(dtype=DTYPE_NAMES[dtype], shape=shape)
+
+
+def _frame(**chunk: Any) -> bytes:
+    frame = Frame()
+    frame.chunks.add(**chunk)
+    return frame.SerializeToString()

@@ -1,12 +1,12 @@
 """Links: a two-way stream of frames to a server. What a frame holds is not a link's concern."""
 
-from collections.abc import Generator, Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import NoReturn, Protocol
 
 import grpc
 
 from eagerly_core.cluster.addresses import Address
-from eagerly_core.errors import EagerlyError, UnavailableError, class_for
+from eagerly_core.errors import EagerlyError, InternalError, UnavailableError, class_for
 from eagerly_core.network import forks, options
 from eagerly_core.network.security import Credentials
 
@@ -17,11 +17,11 @@ _BROKEN = {grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL, grpc.StatusCode.
 class Link(Protocol):
     """A link pulls what it sends from an iterator, on a thread of its own, so a sender never blocks."""
 
-    def frames(self) -> Generator[bytes, None, None]:
-        """What the other side sends. It ends by raising the EagerlyError that says why."""
+    def run(self) -> NoReturn:
+        """Has each frame that arrives handled, until the link ends or the handler raises. Raises the reason."""
 
     def close(self) -> None:
-        """Breaks the link, from any thread. The owner must also end the outgoing iterator."""
+        """Breaks the link. Hold no lock that the handler takes. The owner must also end the outgoing iterator."""
 
 
 class GrpcLink:
@@ -32,20 +32,38 @@ class GrpcLink:
         address: Address,
         method: str,
         outgoing: Iterator[bytes],
+        on_frame: Callable[[bytes], object],
         credentials: Credentials,
         silence_s: float,
     ) -> None:
         forks.claim_grpc()
         target, tls, settings = f"dns:///{address}", credentials.for_channel(), options.for_channel(silence_s)
         self._channel = grpc.secure_channel(target, tls, settings) if tls else grpc.insecure_channel(target, settings)
-        start: grpc.StreamStreamMultiCallable[bytes, bytes] = self._channel.stream_stream(method)
+
+        # As the deserialiser, the handler runs on the thread that polls the channel. That saves a hand-over
+        # between threads, which is an eighth of a round trip.
+        def handle(frame: bytes) -> Exception | bool:
+            try:
+                on_frame(frame)
+            except Exception as error:
+                return error
+            return True
+
+        start: grpc.StreamStreamMultiCallable[bytes, Exception | bool]
+        start = self._channel.stream_stream(method, response_deserializer=handle)
         self._call = start(outgoing, metadata=credentials.metadata)
 
-    def frames(self) -> Generator[bytes, None, None]:
+    def run(self) -> NoReturn:
         try:
-            yield from self._call
+            for outcome in self._call:
+                if isinstance(outcome, Exception):
+                    raise outcome
         except grpc.RpcError as error:
             raise _translate(error) from None
+        except EagerlyError:
+            raise
+        except Exception as error:
+            raise InternalError(f"a message from it could not be handled ({error!r})") from error
         finally:
             self.close()
             self._channel.close()

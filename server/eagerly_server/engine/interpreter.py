@@ -51,8 +51,8 @@ class Interpreter:
         scope.definitions.add(program.definitions)
         for part in batch.parts:
             self._parts[part.id] = Part(part)
-        # They overwrite those of earlier batches, which parked jobs have already looked up.
-        scope.values.update(programs.unpack_literals(program))
+        if program.literals:  # They overwrite those of earlier batches, which parked jobs have already looked up.
+            scope.values.update(programs.unpack_literals(program))
         self._run(scope, programs.unpack_words(program))
 
     def stop(self) -> None:
@@ -131,17 +131,19 @@ class Interpreter:
 
     def _send(self, scope: Scope, site: int, result: int, operands: list[int]) -> None:
         peer, source = operands
-        key = scope.call, result
+        if source in scope.values:
+            self._deliver(peer, (scope.call, result), site, scope.values[source])
+        else:
+            deliver = functools.partial(self._deliver, peer, (scope.call, result), site)
+            self.scheduler.run(deliver, [scope.look_up(source)], HEADER_WORDS)
 
-        def deliver(value: Any) -> None:
-            try:
-                self._surroundings.send(peer, key, value)
-            except MemoryError as error:
-                self._surroundings.send(peer, key, self._fail("A copy", error, site))
-            else:
-                self._bytes_sent += getattr(value, "nbytes", 0)
-
-        self.scheduler.run(deliver, [scope.look_up(source)], HEADER_WORDS)
+    def _deliver(self, peer: int, key: Key, site: int, value: Any) -> None:
+        try:
+            self._surroundings.send(peer, key, value)
+        except MemoryError as error:
+            self._surroundings.send(peer, key, self._fail("A copy", error, site))
+        else:
+            self._bytes_sent += getattr(value, "nbytes", 0)
 
     def _receive(self, scope: Scope, _: int, result: int, operands: list[int]) -> None:
         peer, weight = operands

@@ -44,15 +44,15 @@ class Peers:
     def _open(self, peer: Peer) -> tuple[Link, Outbox]:
         outbox = Outbox()
         outbox.put(Frame(open=Open(protocol=PROTOCOL, context=peer.context, source=peer.source)).SerializeToString())
-        link = GrpcLink(Address.parse(peer.address), DELIVER, iter(outbox), self._credentials, options.WORKER_SILENCE_S)
+        address = Address.parse(peer.address)
+        link = GrpcLink(address, DELIVER, iter(outbox), lambda _: None, self._credentials, options.WORKER_SILENCE_S)
         self._links[peer.number] = link, outbox
         threading.Thread(target=self._watch, args=(peer, link, outbox), name="eagerly-peer", daemon=True).start()
         return link, outbox
 
     def _watch(self, peer: Peer, link: Link, outbox: Outbox) -> None:
         try:
-            for _ in link.frames():
-                pass
+            link.run()
         except errors.EagerlyError as cause:
             with self._lock:
                 del self._links[peer.number]
