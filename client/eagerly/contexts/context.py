@@ -103,10 +103,16 @@ class Context:
         return StatsByTask(found, local_task)
 
     def close(self) -> None:
-        """Does as `sync`, and disconnects even if that raises."""
+        """Waits for all that was issued, disconnects, and raises the first error that nobody has read.
+
+        Unlike `sync`, it does not mind a lost task on which nothing depended.
+        """
         try:
             if not (self._is_closed or forks.is_forked()):
-                self.sync()
+                streams = [*self._streams, self._local]
+                drain(streams)
+                if error := failures.read_all(streams):
+                    raise error
         finally:
             self._disconnect()
 

@@ -9,7 +9,6 @@ from eagerly.streams.local import LocalStream
 from eagerly.streams.stream import LOCK, enter
 from eagerly_core.execution.programs import CLIENT, RECEIVE, SEND, transfer_weight
 from eagerly_core.ops.specs import Array
-from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Failure
 
 
@@ -35,8 +34,8 @@ def fetch(handle: Handle, timeout: float | None) -> Array:
 
 
 def try_fetch(handle: Handle, timeout: float | None) -> Array | Failure:
-    stream, deadline = handle.stream, Deadline(timeout)
-    outcome = stream.wait(stream.request(SEND, CLIENT, handle.id), "a tensor", deadline)
+    stream = handle.stream
+    outcome = stream.wait(stream.request(SEND, CLIENT, handle.id), "a tensor", timeout)
     if isinstance(outcome, Failure):
         return outcome
     return np.array(outcome, order="C") if isinstance(stream, LocalStream) else np.asarray(outcome)

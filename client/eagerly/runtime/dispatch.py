@@ -18,7 +18,6 @@ from eagerly.streams.stream import LOCK, Stream, next_id
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 from eagerly_core.execution.programs import SYNC
 from eagerly_core.ops.specs import SCALAR_TYPES
-from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Stats
 
 R = TypeVar("R", bound=Reference)
@@ -132,15 +131,17 @@ def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R,
 
 def drain(streams: Collection[Stream], *, counting: bool = False) -> dict[Stream, Stats]:
     """Waits until these tasks have done all that was issued. Those that are lost are left out of the result."""
-    deadline = Deadline(None)
     waiters = {stream: stream.request(SYNC, int(counting)) for stream in streams}
-    outcomes = {stream: stream.wait(waiter, "the queued ops", deadline) for stream, waiter in waiters.items()}
+    outcomes = {stream: stream.wait(waiter, "the queued ops") for stream, waiter in waiters.items()}
     return {stream: outcome for stream, outcome in outcomes.items() if isinstance(outcome, Stats)}
 
 
 def finish(streams: Collection[Stream]) -> None:
-    """Drains the tasks, and raises if any of them had a failure that nobody has read."""
+    """Drains the tasks, and raises if any of them had a failure, or lost work, that nobody has heard of."""
     drain(streams)
+    for stream in streams:
+        if stream.loss and stream.lost_work:
+            stream.report_failure(stream.loss)
     if error := failures.read_all(streams):
         raise error
 

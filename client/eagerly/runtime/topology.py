@@ -52,7 +52,8 @@ class Topology:
 
     def _advice(self, request: DeviceName, pool: list[Place]) -> str:
         if on_task := [place for place in pool if place.answers_to(request._replace(type=None, number=None))]:
-            return f"The devices there are {', '.join(dict.fromkeys(f'{it.name.type}:{it.name.number}' for it in on_task))}."
+            devices = dict.fromkeys(f"{place.name.type}:{place.name.number}" for place in on_task)
+            return f"The devices there are {', '.join(devices)}."
         if not self.remote:
             return "No worker is connected: call eagerly.connect() first."
         names = [place.name for place in self.local + self.remote]

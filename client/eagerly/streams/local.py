@@ -8,7 +8,7 @@ from eagerly.streams.stream import LOCK, RELEASE_EVERY_S, Stream
 from eagerly_core.errors import InternalError
 from eagerly_core.execution.programs import CLIENT
 from eagerly_core.execution.transfers import Delivery, Key
-from eagerly_protos.worker_pb2 import Abandon
+from eagerly_protos.worker_pb2 import Abandon, Batch
 from eagerly_server.engine.engine import Engine
 
 _LABEL = "the local task"
@@ -37,9 +37,13 @@ class LocalStream(Stream):
         elif target := self._targets.get(peer):
             target.post(key, value)
 
+    def _next_batch(self) -> Batch | None:
+        frame = self.cut()
+        return None if frame is None else frame.batches[0]
+
     def _work(self) -> None:
         try:
-            self.engine.serve(self.cut, RELEASE_EVERY_S)
+            self.engine.serve(self._next_batch, RELEASE_EVERY_S)
         except Exception as error:
             self.lose(InternalError(f"The local task's engine stopped: {error!r}"))
             raise

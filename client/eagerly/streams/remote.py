@@ -1,6 +1,5 @@
 """A context on one worker: the link to it, and what follows when it is lost."""
 
-import contextlib
 import secrets
 import threading
 from collections.abc import Iterator
@@ -84,8 +83,8 @@ class RemoteStream(Stream):
         self._thread.join(options.WORKER_SILENCE_S)
 
     def _next_frame(self) -> bytes:
-        batch = self.cut()
-        return b"" if batch is None else pb.Frame(batches=[batch]).SerializeToString()
+        frame = self.cut()
+        return b"" if frame is None else frame.SerializeToString()
 
     def _attend(self) -> None:
         backoff_s = 0.005

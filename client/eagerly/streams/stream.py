@@ -48,6 +48,10 @@ class Waiter(Latch[Delivery]):
 
 
 class Stream:
+    _frame: pb.Frame
+    _batch: pb.Batch
+    _literals: list[Scalar]
+
     def __init__(self, label: str, number: int, bell: "SimpleQueue[Any]") -> None:
         self.label = label
         self.number = number
@@ -57,9 +61,9 @@ class Stream:
         self.room = programs.WINDOW  # How long `words` may grow.
         self.is_unsettled = False  # Work was issued that nobody has waited for since.
         self.loss: pb.Failure | None = None
+        self.lost_work = False  # It was lost with work that may not have been done.
         self.mirrors_valid_from = 0
-        self._batch = pb.Batch()
-        self._literals: list[Scalar] = []
+        self._start_batch()
         self._definitions: weakref.WeakValueDictionary[tuple[str, str], Lease] = weakref.WeakValueDictionary()
         self._issued = self._finished = 0
         self._waiters: dict[int, Waiter] = {}
@@ -122,41 +126,34 @@ class Stream:
 
     def request(self, code: int, *operands: int) -> Waiter:
         """Enters an instruction that delivers something to this process."""
+        number, waiter = next_id(), Waiter()
         with LOCK:
-            number, waiter = next_id(), Waiter()
-            waiter.covers_work = self.is_unsettled
             if self.loss:
                 waiter.set(self.loss)
             else:
+                waiter.covers_work = self.is_unsettled
                 self._waiters[number] = waiter
-                enter([self], [(code, 0, number, len(operands), *operands)])
+                self.ring()
+                self.words += code, 0, number, len(operands), *operands
                 self.is_unsettled = False
-            return waiter
+        return waiter
 
-    def wait(self, waiter: Waiter, subject: str, deadline: Deadline) -> Delivery:
-        def describe() -> str:
-            busy = sorted(other.label for other in list(_streams) if other.is_unsettled and other is not self)
-            return f"{subject} on {self.label}" + (f", which may depend on {', '.join(busy)}" if busy else "")
+    def wait(self, waiter: Waiter, subject: str, timeout: float | None = None) -> Delivery:
+        return waiter.wait(self._pauses(subject, timeout))
 
-        def pauses() -> Iterator[float]:
-            yield from deadline.slices(describe)
-            raise errors.DeadlineExceededError(f"Timed out after {deadline.timeout:g} s waiting for {describe()}.")
-
-        return waiter.wait(pauses())
-
-    def cut(self) -> pb.Batch | None:
-        """Takes all that has entered, as a batch."""
+    def cut(self) -> pb.Frame | None:
+        """Takes all that has entered, as a frame of one batch."""
         with LOCK:
             length = len(self.words)
             if not length:
                 return None
-            words, literals, batch = self.words[:length], self._literals, self._batch
+            words, literals, frame, batch = self.words[:length], self._literals, self._frame, self._batch
             del self.words[:length]
-            self._literals, self._batch = [], pb.Batch()
+            self._start_batch()
             self.weigh(length)
             batch.issued = self._issued
         programs.pack(batch.program, words, literals)
-        return batch
+        return frame
 
     def report_failure(self, failure: pb.Failure) -> None:
         failures.report(failure, self)
@@ -179,14 +176,30 @@ class Stream:
         with self._progress:
             if self.loss is None:
                 self.loss = new_failure(error)
-                if self.is_unsettled or any(waiter.covers_work for waiter in list(self._waiters.values())):
-                    self.report_failure(self.loss)
+                waiters = list(self._waiters.values())
+                self.lost_work = self.is_unsettled or any(waiter.covers_work for waiter in waiters)
                 self.is_unsettled = False
                 self._measure_room()
                 self._progress.notify_all()
                 for number in list(self._waiters):
                     self.answer((0, number), self.loss)
             return self.loss
+
+    def _start_batch(self) -> None:
+        self._frame = pb.Frame()
+        self._batch = self._frame.batches.add()
+        self._literals = []
+
+    def _pauses(self, subject: str, timeout: float | None) -> Iterator[float]:
+        if timeout is None:
+            yield 1.0  # Most waits end here, spared the rest.
+
+        def describe() -> str:
+            busy = sorted(other.label for other in list(_streams) if other.is_unsettled and other is not self)
+            return f"{subject} on {self.label}" + (f", which may depend on {', '.join(busy)}" if busy else "")
+
+        yield from Deadline(timeout).slices(describe)
+        raise errors.DeadlineExceededError(f"Timed out after {timeout:g} s waiting for {describe()}.")
 
     def _measure_room(self) -> None:
         self.room = -1 if self.loss else programs.WINDOW - (self._issued - self._finished)

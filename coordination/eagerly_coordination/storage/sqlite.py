@@ -99,7 +99,7 @@ class SqliteStorage:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code == sqlite3.SQLITE_BUSY:
             return errors.FailedPreconditionError(
-                f"The state file {self._path} is in use, probably by another coordinator. Stop it, or choose another file."
+                f"The state file {self._path} is in use by another coordinator. Stop it, or choose another file."
             )
         if code == sqlite3.SQLITE_NOTADB:
             return self._not_ours()

@@ -1,6 +1,7 @@
 """Tensors cut into chunks for a link, and put together again. A transfer delivers a value or a failure."""
 
 import functools
+import math
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -63,13 +64,18 @@ class Inbox:
                 ) from None
 
     def _begin(self, key: Key, chunk: Chunk) -> None:
+        header, data = chunk.tensor, chunk.data
+        shape, dtype = header.shape[:], DTYPES[header.dtype]
+        if math.prod(shape) * dtype.itemsize == len(data):
+            self._on_delivery(key, np.ndarray(shape, dtype, bytearray(data)))
+            return
         try:
-            array = np.empty(chunk.tensor.shape[:], DTYPES[chunk.tensor.dtype])
+            array = np.empty(shape, dtype)
         except MemoryError as error:
             self._unfinished[key] = None
             self._on_delivery(key, new_failure(errors.ResourceExhaustedError(f"Cannot receive a tensor: {error}")))
         else:
-            self._fill(key, array, _bytes_of(array), chunk.data)
+            self._fill(key, array, _bytes_of(array), data)
 
     def _fill(self, key: Key, array: Array, room: memoryview, data: bytes) -> None:
         room[: len(data)] = data

@@ -47,6 +47,10 @@ class Engine:
                     self._take_turn(pull, every_s)
         except StoppedError:
             pass
+        finally:
+            self._interpreter.clear()
+            while not self.queue.empty():
+                self.queue.get()
 
     def _take_turn(self, pull: Callable[[], Batch | None] | None, every_s: float | None) -> None:
         try:

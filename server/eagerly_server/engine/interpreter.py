@@ -60,6 +60,12 @@ class Interpreter:
         self._is_stopped = True
         self._scope.definitions.pure.clear()  # Sends the loop down its slow path, which looks at the flag.
 
+    def clear(self) -> None:
+        """Frees every value now. An idle worker might not collect cycles for hours."""
+        self._scope, self._last_effect = Scope(Definitions()), None
+        self.scheduler.clear()
+        self.receives.clear()
+
     def _run(self, scope: Scope, words: list[int]) -> None:
         """The hot loop. It assumes a pure op whose operands are all there, and leaves the rest to `_run_slowly`."""
         values, kernels = scope.values, scope.definitions.pure

@@ -60,6 +60,11 @@ class Scheduler:
             ready += _settle(job.result, job.action(*map(settled, operands)))
             self._retire(job)
 
+    def clear(self) -> None:
+        for job in self._parked:
+            job.operands = ()
+        self._parked.clear()
+
     def _retire(self, job: Job) -> None:
         earlier = self._before(job) if job.followers else None
         del self._parked[job]

@@ -37,6 +37,10 @@ class Receives:
             if failure := self._failure(source, key):
                 self.arrive(source, key, failure)
 
+    def clear(self) -> None:
+        self._arrived.clear()
+        self._awaited.clear()
+
     def _failure(self, source: int, key: Key) -> Failure | None:
         notice = self._abandoned.get(source)
         return notice.failure if notice is not None and (key[0] or key[1]) < notice.below else None

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from eagerly_core import errors
 from eagerly_core.execution.programs import CLIENT
@@ -17,6 +17,7 @@ from eagerly_server.serving.peers import Peers
 class WorkerContext:
     def __init__(self, task: str, credentials: Credentials) -> None:
         self.outbox = Outbox()
+        self.on_close: set[Callable[[], object]] = set()
         self.refusal: errors.EagerlyError | None = None
         self._peers = Peers(task, credentials, lambda broken: self.tell(Frame(broken_links=[broken])))
         self._engine: Engine | None = Engine(task, self)
@@ -37,7 +38,6 @@ class WorkerContext:
                 for peer in batch.peers:
                     self._peers.introduce(peer)
                 engine.submit(batch)
-            del engine  # A peer's idle link must not keep a closed context's tensors.
 
     def close(self, refusal: errors.EagerlyError | None = None) -> None:
         engine, self._engine = self._engine, None
@@ -46,6 +46,8 @@ class WorkerContext:
             engine.stop()
             self._peers.close()
             self.outbox.close()
+            for action in list(self.on_close):
+                action()
 
     def tell(self, frame: Frame) -> None:
         self.outbox.put(frame.SerializeToString())

@@ -23,6 +23,7 @@ from eagerly_protos.worker_pb2 import Welcome
 from eagerly_server.serving.service import Service
 
 MAX_STREAMS = 4096
+_STOP_GRACE_S = 1.0
 
 
 class Server:
@@ -92,7 +93,9 @@ class Server:
         if registration:
             registration.close()
         if server and not forks.is_forked():
-            server.stop(None).wait()
+            stopped = server.stop(_STOP_GRACE_S)
+            self._service.stop()
+            stopped.wait()
         self._stopped.set()
 
     def join(self, timeout: float | None = None) -> bool:
@@ -112,7 +115,7 @@ class Server:
             options=options.for_server(options.CLIENT_SILENCE_S),
             maximum_concurrent_rpcs=MAX_STREAMS,
         )
-        service = Service(welcome, self._credentials)
+        service = self._service = Service(welcome, self._credentials)
         serving.add_service(server, execution.SERVICE, Execute=service.execute, Deliver=service.deliver)
         health_service = health.HealthServicer()
         health_service.set(execution.SERVICE, health_pb2.HealthCheckResponse.SERVING)

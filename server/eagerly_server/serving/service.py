@@ -28,6 +28,10 @@ class Service:
         self._credentials = credentials
         self._contexts: dict[int, WorkerContext] = {}
 
+    def stop(self) -> None:
+        for context in list(self._contexts.values()):
+            context.close(errors.UnavailableError("the worker was stopped"))
+
     def execute(self, requests: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
         with _refusing(call):
             opening, frames = _opened(requests)
@@ -56,7 +60,9 @@ class Service:
         with _refusing(call):
             opening, frames = _opened(requests)
             if context := self._contexts.get(opening.context):
+                context.on_close.add(call.cancel)
                 context.read(opening.source, frames)
+                context.on_close.discard(call.cancel)
                 return iter(())
             raise errors.AbortedError("it no longer has this client's context")
 

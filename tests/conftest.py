@@ -1,0 +1,63 @@
+import os
+import threading
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import eagerly as eg
+from tests.support.processes import Processes
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("EAGERLY_") or name == "TF_CONFIG"]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Shared, so no test may harm it. Each context on it starts empty."""
+    with eg.LocalCluster({"worker": 3}) as started:
+        yield started
+
+
+@pytest.fixture
+def ctx(cluster):
+    with eg.connect(cluster) as context:
+        yield context
+
+
+@pytest.fixture(params=[False, True], ids=["async", "sync"])
+def either_mode(request, cluster):
+    with eg.connect(cluster, sync=request.param) as context:
+        yield context
+
+
+@pytest.fixture
+def coordinator():
+    with eg.Coordinator() as started:
+        yield started
+
+
+@pytest.fixture
+def join(coordinator):
+    """Makes agents, which are closed at the end. A number stands for that task of the job 'worker'."""
+    agents, lock = [], threading.Lock()
+
+    def make(index=None, address=coordinator.address, **options):
+        agent = eg.Agent(address, task=None if index is None else f"/job:worker/task:{index}", **options)
+        with lock:
+            agents.append(agent)
+        return agent
+
+    yield make
+    for agent in agents:
+        agent.close()
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as started:
+        yield started

@@ -1,0 +1,157 @@
+"""Every op against NumPy: the value, and the dtype and shape that the client infers without asking."""
+
+import operator
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import eagerly as eg
+from eagerly import xp
+from eagerly.xp import elementwise
+from tests.support.arrays import W0, M, assert_equals
+
+DTYPES = [xp.bool, xp.int8, xp.uint8, xp.int32, xp.int64, xp.float32, xp.float64, xp.complex64]
+ELEMENTWISE = [name for name in xp.__all__ if hasattr(elementwise, name) and name not in ("where", "clip", "astype")]
+REDUCTIONS = ["all", "any", "argmax", "argmin", "count_nonzero", "max", "mean", "min", "prod", "std", "sum", "var"]
+BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
+
+shapes = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
+
+
+@pytest.fixture(autouse=True)
+def on_a_worker(ctx):
+    with eg.device(W0), np.errstate(all="ignore"):
+        yield
+
+
+def sample(shape, dtype=xp.float64):
+    return np.asarray(np.random.default_rng(0).random(shape) * 5).astype(dtype)
+
+
+def check(function, *inputs, **options):
+    """`function` takes a namespace first. We must give what NumPy gives, or refuse at once what it refuses."""
+    tensors = [xp.asarray(it) if isinstance(it, np.ndarray) else it for it in inputs]
+    try:
+        expected = function(np, *inputs, **options)
+    except (TypeError, ValueError, IndexError):
+        with pytest.raises(eg.errors.EagerlyError):
+            function(xp, *tensors, **options)
+    else:
+        assert_equals(function(xp, *tensors, **options), expected)
+
+
+def named(name):
+    return lambda namespace, *inputs, **options: getattr(namespace, name)(*inputs, **options)
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_elementwise(name):
+    for dtype in DTYPES:
+        x = sample((2, 3), dtype)
+        if getattr(xp, name).__code__.co_argcount == 1:
+            check(named(name), x)
+        else:
+            for other in (sample(3, dtype), sample((2, 1), xp.int16), sample(2), 2, 0.5):
+                check(named(name), x, other)
+
+
+@pytest.mark.parametrize("name", BINARY)
+def test_operators_take_tensors_arrays_and_scalars_on_either_side(name):
+    apply, x, y = getattr(operator, f"__{name}__"), sample((2, 3), xp.int32) + 1, sample(3, xp.int8) + 1
+    for other in (y, y[0], 2):
+        assert_equals(apply(xp.asarray(x), other), apply(x, other))
+        assert_equals(apply(other, xp.asarray(x)), apply(other, x))
+    for _ in range(2):
+        assert_equals(apply(xp.asarray(x), xp.asarray(y)), apply(x, y))
+
+
+def test_comparisons_and_unary_operators():
+    x = sample(4, xp.int32)
+    for apply in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge):
+        assert_equals(apply(xp.asarray(x), 1), apply(x, 1))
+    for apply in (operator.neg, operator.pos, operator.abs, operator.invert):
+        assert_equals(apply(xp.asarray(x)), apply(x))
+
+
+def test_scalars_keep_their_type_and_bits():
+    x = xp.asarray([1], dtype=xp.int8)
+    for scalar in (1, 1.0, True, 1j, float("inf"), float("nan"), 0.1):
+        assert_equals(x * scalar, np.array([1], np.int8) * scalar)
+    assert [bool(xp.signbit(x * zero)) for zero in (0.0, -0.0)] == [False, True]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@given(st.sampled_from(REDUCTIONS), shapes, st.sampled_from(DTYPES), st.none() | st.integers(-4, 3), st.booleans())
+def test_reductions(name, shape, dtype, axis, keepdims):
+    if shape or axis is None:  # NumPy, unlike the standard, lets a scalar have an axis.
+        check(named(name), sample(shape, dtype), axis=axis, keepdims=keepdims)
+
+
+def test_reduction_options():
+    x = sample((2, 3, 4), xp.int8)
+    check(named("sum"), x, axis=(0, -1), dtype=xp.float32)
+    check(named("var"), x, axis=1, correction=1)
+    check(named("max"), x, axis=())
+
+
+@given(shapes, shapes)
+def test_matmul(left, right):
+    check(named("matmul"), sample(left, xp.int32), sample(right, xp.float32))
+
+
+@given(st.data(), shapes)
+def test_basic_indexing_reads_and_writes(data, shape):
+    x, key = sample(shape), data.draw(arrays.basic_indices(shape, allow_newaxis=True))
+    tensor = xp.asarray(x)
+    assert_equals(tensor[key], x[key])
+    tensor[key] = x[key] = -sample(x[key].shape)
+    assert_equals(tensor, x)
+
+
+@given(shapes, st.lists(st.integers(-1, 3), max_size=3).map(tuple))
+def test_manipulation(shape, numbers):
+    x = sample(shape)
+    for name in ("reshape", "permute_dims", "broadcast_to", "expand_dims", "squeeze"):
+        check(named(name), x, numbers)
+    check(named("matrix_transpose"), x)
+
+
+@given(shapes, shapes, st.integers(-2, 2))
+def test_joining(first, second, axis):
+    for name in ("concat", "stack"):
+        for shape in (first, second):
+            join = named(name)
+            check(lambda it, x, y, join=join: join(it, [x, y], axis=axis), sample(first), sample(shape, xp.int8))
+
+
+def test_creation():
+    check(named("zeros"), (2, 3))
+    check(named("ones"), 2, dtype=xp.int8)
+    check(named("eye"), 2, 3, k=1)
+    check(named("linspace"), 0, 1, 5, endpoint=False)
+    for fill in (True, 7, 1.5, 2j):
+        check(named("full"), (2,), fill)
+    for bounds in [(5,), (1, 2, 0.3), (5, 0, -2), (3, 1)]:
+        check(named("arange"), *bounds)
+    check(named("full_like"), M, 3)
+    check(named("ones_like"), M, dtype=xp.bool)
+    check(named("zeros"), (-1,))
+    assert xp.empty((2, 0)).shape == (2, 0)
+
+
+def test_selection_and_casts():
+    check(named("where"), M > 2, M, 0)
+    check(named("clip"), M, 2, 3)
+    check(named("take"), M, np.array([1, 1, 0]), axis=1)
+    check(named("take"), M, np.array([0.5]), axis=1)
+    for dtype in DTYPES:
+        check(named("astype"), M, dtype)
+
+
+@pytest.mark.parametrize("bad", ["text", None, [[1], [1, 2]], np.array([object()]), 2**70])
+def test_what_is_not_numbers_is_refused(bad):
+    with pytest.raises(eg.errors.InvalidArgumentError, match="Cannot make a tensor"):
+        xp.asarray(bad)

@@ -1,0 +1,144 @@
+"""Tensors as mutable references: snapshots, in-place operators, views and variables."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import eagerly as eg
+from eagerly import xp
+from tests.support.arrays import LOCAL, W0, W1, M, assert_equals, cpu
+from tests.support.waiting import Background
+
+
+@pytest.fixture(params=[LOCAL, W0])
+def anywhere(request, ctx):
+    with eg.device(request.param):
+        yield
+
+
+def test_an_upload_is_a_snapshot_and_a_read_is_a_copy(anywhere):
+    source = np.zeros(1 << 19)
+    tensor = xp.asarray(source)
+    source += 1
+    tensor.numpy()[:] = 2
+    np.asarray(tensor)[:] = 3
+    assert_equals(tensor, np.zeros(1 << 19))
+
+
+@pytest.mark.parametrize("dtype", [xp.int8, xp.int32])
+def test_a_tensor_takes_its_element_count_times_its_element_size(ctx, dtype):
+    tensor = xp.asarray([[1, 2, 3], [4, 5, 6]], dtype=dtype, device=W0)
+    assert ctx.stats()[W0].bytes == tensor.size * dtype.itemsize == 6 * dtype.itemsize
+
+
+def test_any_byte_order_and_layout_is_taken(anywhere):
+    assert_equals(xp.asarray(M.astype(">f4").T[::-1]), M.T[::-1])
+
+
+def test_shapes_are_known_while_the_worker_is_stopped():
+    with eg.LocalCluster({"worker": 1}) as cluster, eg.connect(cluster), eg.device(W0):
+        cluster.pause(W0)
+        ones, total = xp.ones((2, 2)), xp.zeros((2, 2))
+        for _ in range(200):
+            total = total + ones
+            assert total.shape == (2, 2)
+        assert "<pending>" in repr(total)
+        with pytest.raises(eg.errors.DeadlineExceededError, match=f"a tensor on {W0} at 127.0.0.1"):
+            total.numpy(timeout=0.05)
+        cluster.resume(W0)
+        assert_equals(total, np.full((2, 2), 200.0))
+
+
+def test_an_in_place_operator_changes_the_tensor_and_nothing_made_from_it(anywhere):
+    x = alias = xp.asarray(M)
+    earlier = [x + 0, xp.reshape(x, (2, 2)), x.to_device(W1), copy.copy(x), xp.asarray(x, copy=True)]
+    x += np.ones(2)
+    assert x is alias
+    assert_equals(x, M + 1)
+    assert_equals(x.to_device(W1), M + 1)
+    for tensor in earlier:
+        assert_equals(tensor, M)
+
+
+def test_an_in_place_operator_keeps_the_device_shape_and_dtype(ctx):
+    x = xp.asarray([1, 2], device=W0)
+    with eg.device(W1):
+        x *= xp.asarray([2, 2])
+    assert x.device == cpu(W0)
+    for other in (0.5, np.ones((2, 2), int)):
+        with pytest.raises(TypeError, match="in-place operator cannot turn int64"):
+            x += other
+    assert_equals(x, [2, 4])
+
+
+@given(st.data())
+def test_slices_behave_as_numpy_views(ctx, data):
+    root = np.arange(24.0).reshape(2, 3, 4)
+    pairs = [(root, xp.asarray(root, device=W0))]
+    for step in range(6):
+        array, tensor = data.draw(st.sampled_from(pairs))
+        key = data.draw(arrays.basic_indices(array.shape, allow_newaxis=True))
+        if data.draw(st.booleans()) and isinstance(array, np.ndarray):
+            array[key] += 100 * step
+            tensor[key] += 100 * step
+        elif isinstance(array, np.ndarray):
+            pairs.append((array[key], tensor[key]))
+    for array, tensor in pairs:
+        assert_equals(tensor, array)
+
+
+def test_slicing_a_slice_thousands_of_times_builds_no_chain():
+    root = rest = xp.zeros(3001)
+    for _ in range(3000):
+        rest = rest[1:]
+    rest += 1
+    assert_equals(root[-2:], [0.0, 1.0])
+
+
+def test_python_protocols(anywhere):
+    x = xp.asarray(M)
+    assert [[float(it) for it in row] for row in x] == M.tolist()
+    assert (len(x), int(x[1, 0]), bool(x[0, 0] > 5), f"{x[0, 1]:.2f}") == (2, 3, False, "2.00")
+    assert "abc"[xp.asarray(1)] == "b"
+    assert (x == None) is False  # noqa: E711
+    assert_equals(pickle.loads(pickle.dumps(x)), M)
+    assert repr(x[0]) == f"Tensor([1., 2.], shape=(2,), dtype=float32, device='{x.device}')"
+    with pytest.raises(TypeError, match="not one number"):
+        bool(x)
+
+
+def test_a_variable_changes_where_it_lives_and_a_read_stays_as_it_was(either_mode):
+    with eg.device(W0):
+        variable = eg.Variable(M)
+    before = variable.read()
+    with eg.device(W1):
+        variable.assign_add(xp.ones(2))
+        variable -= 3
+        variable *= 2
+        variable[0, 1:] = 9
+    assert variable.device == variable.read().device == cpu(W0)
+    assert_equals(variable, np.float32([[-2, 9], [2, 4]]))
+    assert_equals(variable.assign(0) + 1, np.ones((2, 2), np.float32))
+    assert_equals(before, M)
+
+
+def test_a_variable_keeps_its_shape_and_dtype():
+    variable = eg.Variable([1, 2])
+    with pytest.raises(ValueError, match=r"\(3,\) and \(2,\) do not broadcast"):
+        variable.assign([1, 2, 3])
+    with pytest.raises(TypeError, match="does not fit in int64"):
+        variable.assign_add(0.5)
+
+
+def test_assignments_from_many_threads_all_count(ctx):
+    with eg.device(W0):
+        counter = eg.Variable(0)
+    one = xp.asarray(1, device=W1)
+    for thread in [Background(lambda: [counter.assign_add(one * 1) for _ in range(300)]) for _ in range(4)]:
+        thread.result()
+    assert int(counter) == 1200

@@ -1,0 +1,43 @@
+"""The README's example runs in a clean environment, outside the checkout."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, cwd):
+    return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """A repository of the files as they are now, committed or not."""
+    folder = tmp_path / "clone"
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".git", ".venv*", ".*_cache", "build"))
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "--no-verify", "-m", "test"]):
+        run("git", *arguments, cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("source", ["wheel", "git", "oldest dependencies"])
+def test_the_example_runs_once_installed(source, clone, tmp_path):
+    run(sys.executable, "-m", "venv", "clean", cwd=tmp_path)
+    python, wanted = tmp_path / "clean/bin/python", [f"git+{clone.as_uri()}"]
+    if source == "wheel":
+        run(python, "-m", "pip", "wheel", "--no-deps", clone, cwd=tmp_path)
+        wanted = list(tmp_path.glob("*.whl"))
+    if source == "oldest dependencies" and sys.version_info < (3, 13):  # They have no wheels for later Pythons.
+        floors = re.findall(r'"(grpcio[\w-]*|protobuf|numpy)>=([\d.]+)"', (clone / "pyproject.toml").read_text())
+        wanted += [f"{name}=={version}.*" for name, version in floors]
+    run(python, "-m", "pip", "install", *wanted, cwd=tmp_path)
+    example = re.search(r"```python\n(.*?)```", (clone / "README.md").read_text(), re.DOTALL)[1]
+    shutil.rmtree(clone)
+    assert run(python, "-c", example, cwd=tmp_path) == "[[1.7 2. ]\n [2.5 3.2]]\n"
+    assert run(tmp_path / "clean/bin/eagerly", "--version", cwd=tmp_path).startswith("eagerly ")

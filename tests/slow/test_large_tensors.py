@@ -1,0 +1,29 @@
+"""Past the 2 GB at which one protobuf message, or a 32-bit length, gives out."""
+
+import numpy as np
+
+import eagerly as eg
+from eagerly import xp
+from tests.support.arrays import W0, W1
+
+SIZE = (1 << 31) + 12_345
+
+
+def pattern():
+    return np.resize(np.arange(251, dtype=np.uint8), SIZE)
+
+
+def test_upload_copy_between_workers_and_fetch(ctx):
+    fetched = xp.asarray(pattern(), device=W0).to_device(W1).numpy()
+    assert np.array_equal(fetched, pattern())
+
+
+def test_a_constant_in_a_function(ctx):
+    @eg.function
+    def last():
+        with eg.device(W0):
+            constant = xp.asarray(pattern())
+        with eg.device(W1):
+            return constant[-1]
+
+    assert int(last()) == (SIZE - 1) % 251

@@ -1,0 +1,20 @@
+import numpy as np
+
+LOCAL = "/job:localhost"
+W0, W1, W2 = (f"/job:worker/task:{index}" for index in range(3))
+
+M = np.array([[1.0, 2.0], [3.0, 4.0]], np.float32)
+MM = np.array([[7.0, 10.0], [15.0, 22.0]], np.float32)
+
+
+def cpu(task, number=0):
+    """The full name of a task's CPU."""
+    job, _, index = task.partition("/task:")
+    return f"{job}/replica:0/task:{index or 0}/device:CPU:{number}"
+
+
+def assert_equals(tensor, expected):
+    """The tensor's value, and the dtype and shape that the client inferred, are those of the array."""
+    expected = np.asarray(expected)
+    assert (tensor.dtype, tensor.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_array_equal(tensor.numpy(timeout=60), expected, strict=True)

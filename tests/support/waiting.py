@@ -1,0 +1,34 @@
+import threading
+import time
+from concurrent.futures import Future
+
+PATIENCE_S = 60
+
+
+def eventually(condition):
+    """Returns the first true value. For what another process does in its own time, and announces to nobody."""
+    deadline = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "The condition never came true."
+        time.sleep(0.01)
+    return value
+
+
+class Background(Future):
+    """Calls a function on a thread of its own."""
+
+    def __init__(self, function, *args, **kwargs):
+        super().__init__()
+        threading.Thread(target=self._run, args=(function, args, kwargs), daemon=True).start()
+
+    def result(self, timeout=PATIENCE_S):
+        return super().result(timeout)
+
+    def exception(self, timeout=PATIENCE_S):
+        return super().exception(timeout)
+
+    def _run(self, function, args, kwargs):
+        try:
+            self.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            self.set_exception(error)
