@@ -20,17 +20,12 @@ def await_workers(agent: Agent, wanted: Mapping[str, int], deadline: Deadline) -
     def missing() -> dict[str, str]:
         return _missing(members, wanted)
 
-    for pause in deadline.slices(lambda: describe_missing(missing())):
-        if not missing():
-            break
-        with (
-            contextlib.suppress(DeadlineExceededError),
-            agent.watch_members(timeout=max(pause, 0.001)) as changes,
-        ):
-            for member in changes:
+    pauses = deadline.slices(lambda: describe_missing(missing()))
+    while missing() and (pause := next(pauses, 0)):
+        with contextlib.suppress(DeadlineExceededError), agent.watch_members(timeout=pause) as changes:
+            while missing() and deadline.remaining:
+                member = next(changes)
                 members[member.task] = member
-                if not missing() or not deadline.remaining:
-                    break
     if absent := missing():
         raise DeadlineExceededError(
             f"Timed out after {deadline.timeout:g} s waiting for the workers {dict(wanted)} in the run {agent.run!r}. "
