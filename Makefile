@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/python examples/digits.py
 
 test: .venv/installed
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 3 --dist loadgroup
 
 test-slow: .venv-peers/installed
 	$(PEERS_BIN)/pytest tests/slow -o addopts=--strict-markers --timeout 900

@@ -15,7 +15,7 @@ def test_tasks_can_be_restarted_and_added():
         with eg.connect(cluster) as ctx:
             assert ctx.agent.members()[W0].incarnation == 2
             assert_equals(xp.asarray(M, device=W0).to_device("/job:ps"), M)
-        with pytest.raises(ValueError, match="not in this cluster"):
+        with pytest.raises(ValueError, match="has not been started here"):
             cluster.kill("/job:worker/task:5")
         last = cluster.pid(W0)
     assert not psutil.pid_exists(last)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from eagerly.cli import check, keys, runs, servers, status
+from eagerly.cli import check, keys, launcher, runs, servers, status
 from eagerly.cli.output import printable
 from eagerly_core import VERSION
 from eagerly_core.errors import EagerlyError
@@ -14,6 +14,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(servers.coordinator)
 app.command()(servers.worker)
 app.command()(servers.cluster)
+app.command(context_settings={"allow_interspersed_args": False})(launcher.run)
 app.add_typer(keys.app, name="kv")
 app.add_typer(runs.app, name="runs")
 app.command()(status.status)

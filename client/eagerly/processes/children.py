@@ -5,11 +5,13 @@ closes. The kernel closes it however we die, and the guard is there before the c
 """
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
@@ -36,6 +38,7 @@ class Child:
     ) -> None:
         self._lines: deque[str] = deque()
         self._kept = 0
+        self.ended_at = math.inf
         self._exited = threading.Event()
         guard_end, self._lifeline = os.pipe()
         _lifelines.add(self._lifeline)
@@ -73,8 +76,17 @@ class Child:
         """What it last wrote to stdout and stderr."""
         return "".join(list(self._lines))
 
+    def forget_output(self) -> None:
+        self._lines, self._kept = deque(), 0
+
     def signal(self, number: int) -> None:
         self._process.send_signal(number)
+
+    def signal_group(self, number: int) -> None:
+        """As a terminal does, so that it also reaches a program that a wrapper script has started."""
+        with contextlib.suppress(ProcessLookupError):
+            if self._guard.returncode is None:  # Until the guard is reaped, the group's id cannot be reused.
+                os.killpg(self._guard.pid, number)
 
     def pause(self) -> None:
         """Returns once the process has stopped."""
@@ -99,21 +111,21 @@ class Child:
                 line = data.decode(errors="replace").removesuffix("\n") + "\n"
                 self._lines.append(line)
                 self._kept += len(line)
-                while self._kept > KEPT_OUTPUT_BYTES:
+                while self._kept > KEPT_OUTPUT_BYTES and self._lines:
                     self._kept -= len(self._lines.popleft())
                 with contextlib.suppress(OSError, ValueError):  # Our own output is closed; the child's must flow on.
                     on_line(line)
 
     def _reap(self, reader: threading.Thread, on_exit: Callable[["Child"], object]) -> None:
         self._process.wait()
+        self.ended_at = time.monotonic()
         self._end_group()
         reader.join(_LAST_OUTPUT_S)
         self._exited.set()
         on_exit(self)
 
     def _end_group(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._guard.pid, signal.SIGKILL)  # The guard is not yet reaped, so the id is still ours.
+        self.signal_group(signal.SIGKILL)
         self._guard.wait()
         _lifelines.discard(self._lifeline)
         os.close(self._lifeline)
@@ -129,7 +141,9 @@ def python_environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
-def describe_exit(code: int) -> str:
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "is still running"
     if code >= 0:
         return f"exited with status {code}"
     return f"was killed by {signal.Signals(-code).name if -code in signal.Signals.__members__.values() else -code}"

@@ -1,6 +1,6 @@
 """LocalCluster: a coordinator in this process, and a process for each worker."""
 
-import atexit
+import contextlib
 import json
 import os
 import secrets
@@ -11,17 +11,17 @@ from typing import Any, Self
 
 from eagerly.contexts.discovery import cluster_of
 from eagerly.processes.children import Child, describe_exit, python_command, python_environment
+from eagerly.processes.launch import share_of_cores
+from eagerly.processes.supervisor import Supervisor, check_size
 from eagerly_coordination.agent.blocking import Agent
 from eagerly_coordination.agent.results import Member
 from eagerly_coordination.serving.coordinator import Coordinator
 from eagerly_core import environment, errors
 from eagerly_core.cluster import server_def as server_defs
-from eagerly_core.cluster.names import TaskName, check_job_name, fold_tasks, tasks_of
+from eagerly_core.cluster.names import TaskName, canonical_task, check_job_name, check_job_sizes, fold_tasks, tasks_of
 from eagerly_core.cluster.server_def import ServerDef
 from eagerly_core.cluster.spec import ClusterSpec, addresses
-from eagerly_core.network import forks
 
-MAX_WORKERS = 1024
 START_S = 120.0
 
 _ANY_PORT = "127.0.0.1:0"
@@ -36,26 +36,18 @@ class LocalCluster:
 
     def __init__(self, jobs: Mapping[str, int] | ServerDef, **server_options: Any) -> None:
         self._template = jobs if isinstance(jobs, ServerDef) else None
-        listed = (
-            addresses(jobs.cluster)
-            if isinstance(jobs, ServerDef)
-            else dict.fromkeys(map(TaskName.parse, tasks_of(jobs)), _ANY_PORT)
-        )
-        if len(listed) > MAX_WORKERS:
-            raise errors.ResourceExhaustedError(f"A LocalCluster has at most {MAX_WORKERS} workers, not {len(listed)}.")
-        self._listed = {task: str(address) for task, address in listed.items()}
+        self._listed = _list_tasks(jobs)
         self._token: str = server_options.pop("token", None) or secrets.token_urlsafe(24)
         self._run = environment.run(server_options.pop("run", None))
         self._options = server_options
-        self._children: dict[TaskName, Child] = {}
-        self._members: dict[TaskName, Member] = {}
+        self._members: dict[str, Member] = {}
         self._lock = threading.RLock()
-        self._agent: Agent | None = None
+        self._supervisor = Supervisor(self._spawn)
         self._coordinator = Coordinator(token=self._token).start()
-        atexit.register(self.close)
+        self._agent = Agent(self.coordinator_address, run=self._run, token=self._token)
+        threading.Thread(target=self._follow_members, name="eagerly-cluster", daemon=True).start()
         try:
-            self._agent = Agent(self.coordinator_address, run=self._run, token=self._token)
-            self._start(list(listed))
+            self._start(list(self._listed))
         except BaseException:
             self.close()
             raise
@@ -63,7 +55,9 @@ class LocalCluster:
     @property
     def spec(self) -> ClusterSpec:
         """Where each task last listened."""
-        return cluster_of({task: str(member.address) for task, member in sorted(self._members.items())})
+        return cluster_of(
+            {TaskName.parse(task): str(self._members[task].address) for task in self._listed if task in self._members}
+        )
 
     @property
     def coordinator_address(self) -> str:
@@ -78,40 +72,36 @@ class LocalCluster:
         return self._run
 
     def pid(self, task: str) -> int:
-        return self._child(task).pid
+        return self._supervisor.child(task).pid
 
     def kill(self, task: str) -> None:
         """Sends SIGKILL, and returns once the process has gone."""
-        self._child(task).kill()
+        self._supervisor.kill(task)
 
     def restart(self, task: str) -> None:
         """Kills the task if it is running, and returns once its next incarnation has registered."""
         self.kill(task)
-        self._start([TaskName.parse(task)])
+        self._start([canonical_task(task)])
 
     def pause(self, task: str) -> None:
-        self._child(task).pause()
+        self._supervisor.child(task).pause()
 
     def resume(self, task: str) -> None:
-        self._child(task).resume()
+        self._supervisor.child(task).resume()
 
     def add(self, job: str) -> str:
         """Starts one more worker in a job, which may be new, and returns its task's name."""
         with self._lock:
-            last = max((task.number for task in self._listed if task.job == job), default=-1)
-            task = TaskName(check_job_name(job), last + 1)
+            check_size(len(self._listed) + 1)
+            taken = [index for name, index in map(TaskName.parse, self._listed) if name == job]
+            task = str(TaskName(check_job_name(job), max(taken, default=-1) + 1))
             self._listed[task] = _ANY_PORT
             self._start([task])
-            return str(task)
+            return task
 
     def close(self) -> None:
-        if forks.is_forked():
-            return
-        atexit.unregister(self.close)
-        for child in list(self._children.values()):
-            child.kill()
-        if self._agent is not None:
-            self._agent.close()
+        self._supervisor.stop()
+        self._agent.close()
         self._coordinator.stop()
 
     def __enter__(self) -> Self:
@@ -121,49 +111,55 @@ class LocalCluster:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<LocalCluster of {fold_tasks(map(str, self._listed))}, coordinator at {self.coordinator_address}>"
+        return f"<LocalCluster of {fold_tasks(self._listed)}, coordinator at {self.coordinator_address}>"
 
-    def _child(self, task: str) -> Child:
-        child = self._children.get(TaskName.parse(task))
-        if child is None:
-            raise errors.InvalidArgumentError(f"{task} is not in this cluster of {fold_tasks(map(str, self._listed))}.")
-        return child
+    def _follow_members(self) -> None:
+        with contextlib.suppress(errors.EagerlyError):
+            for member in self._agent.watch_members():
+                with self._supervisor.changed:
+                    if member.address:
+                        self._members[member.task] = member
+                    self._supervisor.changed.notify_all()
 
-    def _start(self, tasks: list[TaskName]) -> None:
+    def _start(self, tasks: list[str]) -> None:
         """Starts the tasks side by side, and waits until each has registered or one has ended."""
-        assert self._agent is not None
-        with self._lock, self._agent.watch_members(timeout=START_S) as changes:
-            awaited = {task: self._members[task].incarnation if task in self._members else 0 for task in tasks}
-            for task in tasks:
-                self._children[task] = self._spawn(task, lambda _: changes.close() if awaited else None)
-            try:
-                while awaited and (member := next(changes, None)):
-                    task = TaskName.parse(member.task)
-                    if member.state == "alive" and member.incarnation > awaited.get(task, member.incarnation):
-                        self._members[task] = member
-                        del awaited[task]
-            except errors.DeadlineExceededError:
-                names = fold_tasks(map(str, awaited))
-                raise errors.DeadlineExceededError(f"{names} did not start within {START_S:g} s.") from None
-        for task in tasks:
-            if (code := self._children[task].exit_code) is not None:
-                raise errors.UnavailableError(
-                    f"{task} {describe_exit(code)} as it started:\n{self._children[task].output}"
-                )
+        supervisor = self._supervisor
 
-    def _spawn(self, task: TaskName, on_exit: Callable[[Child], object]) -> Child:
-        server_def = server_defs.for_task(self._template, task, self._listed[task])
-        cores = max((os.cpu_count() or 1) // len(self._listed), 1)
+        def incarnation(task: str) -> int:
+            return self._members[task].incarnation if task in self._members else 0
+
+        def absent() -> set[str]:
+            return {task for task in tasks if incarnation(task) == before[task]}
+
+        with self._lock:
+            before = {task: incarnation(task) for task in tasks}
+            for task in tasks:
+                supervisor.start(task)
+            if not supervisor.wait(lambda: not absent() or absent() - supervisor.running, START_S):
+                raise errors.DeadlineExceededError(f"{fold_tasks(absent())} did not start within {START_S:g} s.")
+        for task in sorted(absent() - supervisor.running):
+            child = supervisor.children[task]
+            raise errors.UnavailableError(f"{task} {describe_exit(child.exit_code)} as it started:\n{child.output}")
+
+    def _spawn(self, task: str, on_exit: Callable[[Child], None]) -> Child:
+        server_def = server_defs.for_task(self._template, TaskName.parse(task), self._listed[task])
         env = {
-            "OMP_NUM_THREADS": str(cores),  # Or every worker would start a thread for each core.
+            **share_of_cores(len(self._listed)),
             **python_environment(),
             environment.COORDINATOR: self.coordinator_address,
             environment.RUN: self._run,
             environment.TOKEN: self._token,
         }
-        command = python_command(
-            "eagerly.processes.worker_main",
-            server_def.to_text(),
-            json.dumps(self._options, default=os.fspath),
-        )
+        options = json.dumps(self._options, default=os.fspath)
+        command = python_command("eagerly.processes.worker_main", server_def.to_text(), options)
         return Child(command, env, lambda line: sys.stderr.write(f"[{task}] {line}"), on_exit)
+
+
+def _list_tasks(jobs: Mapping[str, int] | ServerDef) -> dict[str, str]:
+    """The address that each task is to bind."""
+    if isinstance(jobs, ServerDef):
+        check_size(len(addresses(jobs.cluster)))
+        return {str(task): str(address) for task, address in addresses(jobs.cluster).items()}
+    check_job_sizes(jobs)
+    check_size(sum(jobs.values()))
+    return dict.fromkeys(tasks_of(jobs), _ANY_PORT)

@@ -8,12 +8,15 @@ from eagerly_core.cluster import formats
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.names import TaskName, check_job_name, check_job_sizes
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.network.ports import Claim
 
 Jobs = Mapping[str, Sequence[str] | Mapping[Any, str]]
 
 
 class ClusterSpec:
     """Named jobs, each a list of 'host:port' addresses or a dict of them by task index."""
+
+    _claims: object = None
 
     def __init__(self, mapping: "Jobs | ClusterSpec") -> None:
         jobs = mapping.as_dict() if isinstance(mapping, ClusterSpec) else mapping
@@ -26,14 +29,12 @@ class ClusterSpec:
 
     @classmethod
     def local(cls, jobs: Mapping[str, int]) -> Self:
-        """A cluster of the given size on this machine, on ports that are free now."""
-        import portpicker
-
+        """A cluster of the given size on this machine, on free ports that no other spec gets while this one lives."""
         check_job_sizes(jobs)
-        ports: set[int] = set()
-        while len(ports) < sum(jobs.values()):
-            ports.add(portpicker.pick_unused_port())
-        return cls({job: [f"127.0.0.1:{ports.pop()}" for _ in range(size)] for job, size in jobs.items()})
+        claims = {job: [Claim() for _ in range(size)] for job, size in jobs.items()}
+        spec = cls({job: [claim.address for claim in each] for job, each in claims.items()})
+        spec._claims = claims
+        return spec
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
@@ -60,6 +61,9 @@ class ClusterSpec:
 
     def __hash__(self) -> int:
         return hash(frozenset(addresses(self).items()))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ClusterSpec, (self.as_dict(),)
 
     def __repr__(self) -> str:
         return f"ClusterSpec({self.as_dict()})"

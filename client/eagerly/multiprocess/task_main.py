@@ -1,0 +1,118 @@
+"""What a task's process runs. Its arguments are the descriptors of its channel and of the file for its stacks."""
+
+import contextlib
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from types import TracebackType
+from typing import Any
+
+from eagerly.multiprocess.messages import END_OF_OUTPUT, Comparison, Order, Raised, Returned, dumps
+from eagerly.multiprocess.task import run_as_task
+from eagerly_coordination.agent.blocking import Agent
+
+_OUR_FOLDER = os.path.dirname(__file__)
+
+
+class Performer:
+    def __init__(self, channel: Connection) -> None:
+        self._channel = channel
+        self._asking = threading.Lock()
+        self._pid = os.getpid()
+        self._output = os.dup(1)
+
+    def serve(self) -> None:
+        while True:
+            order: Order = self._channel.recv()
+            os.environ.update(order.environment)
+            os.chdir(order.folder)
+            sys.path[:0] = [entry for entry in order.import_path if entry not in sys.path]
+            agent = Agent.from_env()
+            try:
+                with agent:
+                    self._perform(order, agent)
+            except BaseException as error:
+                if order.is_last:  # At once: a framework's clean shutdown would wait for the other tasks.
+                    os._exit(error.code if isinstance(error, SystemExit) and type(error.code) is int else 1)
+            if order.is_last:
+                return
+
+    def _perform(self, order: Order, agent: Agent) -> None:
+        """The parent hears of a failure before the other tasks do, so that it is known to be the first."""
+        try:
+            body = pickle.loads(order.body)
+            if assertions := sys.modules.get("_pytest.assertion.util"):
+                vars(assertions)["_reprcompare"] = self._explain
+            self._send(Returned(_pickled_result(run_as_task(body, agent))))
+        except BaseException as error:
+            self._send(_describe(error))
+            raise
+
+    def _send(self, outcome: Returned | Raised) -> None:
+        if os.getpid() != self._pid:  # The body forked, and the copy came back here.
+            os._exit(0)
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        with self._asking:
+            self._channel.send(outcome)
+        os.write(self._output, END_OF_OUTPUT.encode())
+
+    def _explain(self, *operator_and_operands: Any) -> Any:
+        try:
+            question = Comparison(dumps(operator_and_operands))
+        except Exception:
+            return None
+        with self._asking:
+            self._channel.send(question)
+            return self._channel.recv()
+
+
+def _pickled_result(value: object) -> bytes:
+    try:
+        return dumps(value)
+    except Exception as error:
+        raise TypeError(f"The function's result cannot be sent to the parent: {error}. Return plain data.") from None
+
+
+def _describe(error: BaseException) -> Raised:
+    at, is_exit = time.monotonic(), isinstance(error, SystemExit | KeyboardInterrupt)
+    described = traceback.TracebackException(type(error), error, _users_frames(error.__traceback__))
+    summary = next(line for line in described.format_exception_only() if not line.startswith(" "))
+    try:
+        pickled = None if is_exit else dumps(_portable(error))
+    except Exception:
+        pickled = None
+    return Raised(pickled, summary.strip(), "".join(described.format()), at, is_exit)
+
+
+def _users_frames(frames: TracebackType | None) -> TracebackType | None:
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
+        frames = frames.tb_next
+    return frames
+
+
+def _portable(error: BaseException) -> object:
+    """pytest's outcomes claim to be built-ins, so they travel by name, for the parent to raise anew."""
+    for name in ("skip", "xfail", "fail"):
+        outcome = getattr(sys.modules.get("pytest"), name, None)
+        if outcome is not None and isinstance(error, outcome.Exception):
+            return name, str(error)
+    return error
+
+
+if __name__ == "__main__":
+    _channel, _stacks = map(int, sys.argv[1:])
+    del sys.argv[1:]
+    for _descriptor in (_channel, _stacks):
+        os.set_inheritable(_descriptor, False)
+    faulthandler.enable(all_threads=False)
+    # The handler is in C, so it needs no GIL, and until it is set this signal is ignored.
+    faulthandler.register(signal.SIGURG, _stacks, all_threads=True)
+    Performer(Connection(_channel)).serve()

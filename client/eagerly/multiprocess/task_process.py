@@ -1,0 +1,131 @@
+"""The parent's side of a task's process."""
+
+import contextlib
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from multiprocessing.connection import Pipe
+from queue import SimpleQueue
+from typing import Any
+
+from eagerly.multiprocess.messages import END_OF_OUTPUT, Comparison, Order, Raised, Returned, dumps
+from eagerly.multiprocess.task import Task
+from eagerly.processes.children import Child, python_command, python_environment
+from eagerly.processes.launch import share_of_cores
+from eagerly_core.errors import InvalidTypeError
+
+STACKS_S = 2.0
+_LAST_WORDS_S = 1.0
+
+
+class Body:
+    """A function with its arguments, pickled once for all tasks."""
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:
+        if not callable(fn):
+            raise InvalidTypeError(f"fn is {fn!r}. Give a function, whose first argument is the task.")
+        self.call: Callable[[Task], Any] = lambda task: fn(task, *args)
+        try:
+            self.pickled = dumps(self.call, fn)
+        except Exception as error:
+            raise InvalidTypeError(
+                f"The function cannot be sent to other processes: {error}. Its arguments, and the variables that it "
+                "uses, must be picklable. Make connections, locks and files inside it."
+            ) from error
+
+
+class TaskProcess(Child):
+    def __init__(
+        self,
+        task: str,
+        env: Mapping[str, str],
+        world_size: int,
+        on_exit: Callable[[Child], None],
+        changed: threading.Condition,
+    ) -> None:
+        self.task = task
+        self.outcome: Returned | Raised | None = None
+        self.was_killed_on_request = False
+        self.stacks: str | None = None  # Set if it was still running when the parent gave up on it.
+        self._changed = changed
+        self._on_exit = on_exit
+        self._orders: SimpleQueue[Order | None] = SimpleQueue()
+        self._has_all_output = threading.Event()
+        self._stacks_file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._channel, theirs = Pipe()
+        self._talker = threading.Thread(target=self._talk, name="eagerly-channel", daemon=True)
+        self._talker.start()
+        with theirs:
+            descriptors = [theirs.fileno(), self._stacks_file.fileno()]
+            command = python_command("eagerly.multiprocess.task_main", *map(str, descriptors))
+            environment = {**share_of_cores(world_size), **python_environment(), **env}
+            super().__init__(command, environment, self._echo, self._finish, descriptors)
+
+    @property
+    def output(self) -> str:
+        return super().output.replace(END_OF_OUTPUT, "")
+
+    def order(self, body: Body, environment: Mapping[str, str], *, is_last: bool) -> None:
+        self.outcome = None
+        self._has_all_output.clear()
+        import_path = [os.path.abspath(entry) for entry in sys.path]
+        self._orders.put(Order(body.pickled, dict(environment), os.getcwd(), import_path, is_last))
+
+    def _talk(self) -> None:
+        with self._channel, contextlib.suppress(EOFError, OSError):
+            for order in iter(self._orders.get, None):
+                self._channel.send(order)
+                while isinstance(message := self._channel.recv(), Comparison):
+                    self._channel.send(_explain(message))
+                self._has_all_output.wait(_LAST_WORDS_S)
+                with self._changed:
+                    if self.stacks is None:  # What it says as it is being stopped is not its own doing.
+                        self.outcome = message
+                    self._changed.notify_all()
+
+    def _echo(self, line: str) -> None:
+        if line.endswith(END_OF_OUTPUT):
+            self._has_all_output.set()
+            line = line.removesuffix(END_OF_OUTPUT) and line.replace(END_OF_OUTPUT, "\n")
+        if line:
+            sys.stdout.write(f"[{self.task}] {line}")
+
+    def _finish(self, _: Child) -> None:
+        self._has_all_output.set()
+        self._orders.put(None)
+        self._talker.join(_LAST_WORDS_S)
+        self._on_exit(self)
+
+    def _dumped_stacks(self) -> str:
+        return os.pread(self._stacks_file.fileno(), 1 << 20, 0).decode(errors="replace")
+
+    def __del__(self) -> None:
+        self._stacks_file.close()
+
+
+def take_stacks(processes: Iterable[TaskProcess]) -> None:
+    """Has each process write its threads' stacks, even if it is paused or holds the GIL."""
+    dumps_so_far = dict.fromkeys(processes, "")
+    for process in dumps_so_far:
+        process.stacks = ""
+        process.signal(signal.SIGURG)
+        process.resume()
+    deadline, earlier = time.monotonic() + STACKS_S, None
+    while time.monotonic() < deadline and not (dumps_so_far == earlier and all(dumps_so_far.values())):
+        time.sleep(0.02)
+        earlier, dumps_so_far = dumps_so_far, {process: process._dumped_stacks() for process in dumps_so_far}
+    for process, stacks in dumps_so_far.items():
+        process.stacks = stacks
+
+
+def _explain(comparison: Comparison) -> Any:
+    """What pytest says of a failed comparison in this process, with the project's own hooks and verbosity."""
+    try:
+        return sys.modules["_pytest.assertion.util"]._reprcompare(*pickle.loads(comparison.arguments))
+    except Exception:
+        return None

@@ -1,0 +1,81 @@
+"""What a launcher gives its tasks: a coordinator, a fresh run, ports, and the environment that names them."""
+
+import json
+import os
+import secrets
+import time
+from collections.abc import Mapping
+
+from eagerly.processes.supervisor import check_size
+from eagerly_coordination.agent.blocking import Agent
+from eagerly_coordination.serving.coordinator import Coordinator
+from eagerly_core import environment
+from eagerly_core.cluster.names import TaskName, check_job_sizes, tasks_of
+from eagerly_core.cluster.spec import ClusterSpec
+from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.network.ports import Claim
+
+CHIEF = "/job:chief/task:0"
+
+
+def checked_tasks(jobs: Mapping[str, int]) -> list[str]:
+    """The tasks in order of rank: the chief first, and then as the jobs are given."""
+    check_job_sizes(jobs)
+    check_size(sum(jobs.values()))
+    if not any(jobs.values()):
+        raise InvalidArgumentError(f"jobs is {dict(jobs)}, which has no task. Give at least one, as in worker=2.")
+    if jobs.get("chief", 0) > 1:
+        raise InvalidArgumentError(f"There can be only one chief, not {jobs['chief']}.")
+    return sorted(tasks_of(jobs), key=lambda task: task != CHIEF)
+
+
+class Launch:
+    """It starts a coordinator in this process, unless it is given one."""
+
+    def __init__(self, jobs: Mapping[str, int], coordinator: str | None = None, token: str | None = None) -> None:
+        self.tasks = checked_tasks(jobs)
+        self._jobs = dict(jobs)
+        self.cluster = ClusterSpec.local(jobs)
+        self._master = Claim()
+        self.token = token if coordinator else token or secrets.token_urlsafe(24)
+        # A run goes with its last agent, which is ours.
+        self._own = None if coordinator else Coordinator(token=self.token, run_ttl=0).start()
+        self.address = self._own.address if self._own else str(coordinator)
+        self.agent = self._declare_run()
+
+    def start_afresh(self) -> None:
+        """Moves on to a new run, with no keys and no members."""
+        self.agent.close()
+        self.agent = self._declare_run()
+
+    def environment(self, task: str, cluster: ClusterSpec | None = None) -> dict[str, str]:
+        job, index = TaskName.parse(task)
+        rank, size = str(self.tasks.index(task)), str(len(self.tasks))
+        tf_config = {"cluster": (cluster or self.cluster).as_dict(), "task": {"type": job, "index": index}}
+        return {
+            environment.COORDINATOR: self.address,
+            environment.RUN: self.agent.run,
+            environment.TASK: task,
+            environment.TOKEN: self.token or "",
+            "TF_CONFIG": json.dumps({**tf_config, "rpc_layer": "grpc"}),
+            "RANK": rank,
+            "LOCAL_RANK": rank,
+            "WORLD_SIZE": size,
+            "LOCAL_WORLD_SIZE": size,
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(self._master.port),
+        }
+
+    def close(self) -> None:
+        self.agent.close()
+        if self._own:
+            self._own.stop()
+
+    def _declare_run(self) -> Agent:
+        run = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+        return Agent(self.address, run=run, jobs=self._jobs, token=self.token)
+
+
+def share_of_cores(processes: int) -> dict[str, str]:
+    """A default for the environment, without which every process would start a thread for each core."""
+    return {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // processes, 1))}

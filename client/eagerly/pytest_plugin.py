@@ -1,0 +1,83 @@
+"""The `multiprocess` marker, and the `task` and `eagerly_cluster` fixtures.
+
+pytest loads this in every project that has eagerly installed, so it imports nothing heavy until it is used.
+"""
+
+import unittest
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+import eagerly
+
+if TYPE_CHECKING:
+    from eagerly.testing import Pool
+
+MARKER = "multiprocess"
+
+_POOLS = pytest.StashKey[dict[str, "Pool"]]()
+
+
+class _TaskInParent:
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"task.{name} exists only in the test's own body. Fixtures run once, in the parent process."
+        )
+
+
+@pytest.fixture
+def task(request: pytest.FixtureRequest) -> Any:
+    """In a test marked `multiprocess`: this process's name, job, index, incarnation, agent and cluster."""
+    if request.node.get_closest_marker(MARKER) is None:
+        pytest.fail(f"The `task` fixture needs a marker, such as @pytest.mark.{MARKER}(worker=2).", pytrace=False)
+    return _TaskInParent()
+
+
+@pytest.fixture
+def eagerly_cluster(request: pytest.FixtureRequest) -> Iterator["eagerly.LocalCluster"]:
+    """A LocalCluster of two workers, or of the jobs given as an indirect parameter, with a context on it."""
+    with eagerly.LocalCluster(getattr(request, "param", {"worker": 2})) as cluster, eagerly.connect(cluster):
+        yield cluster
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", f"{MARKER}(JOB=N, ..., timeout=200, env=None, pool=False): run the test in one process for each task"
+    )
+
+
+def pytest_unconfigure(config: pytest.Config) -> None:
+    for pool in config.stash.get(_POOLS, {}).values():
+        pool.close()
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker(MARKER) and isinstance(getattr(item, "instance", None), unittest.TestCase):
+        pytest.fail(f"The {MARKER} marker cannot run a unittest.TestCase. Call eagerly.testing.run.", pytrace=False)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    marker = pyfuncitem.get_closest_marker(MARKER)
+    if marker is None:
+        return None
+    from eagerly.multiprocess.marked_tests import run_marked_test
+
+    arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
+    at_task = [name for name, value in arguments.items() if isinstance(value, _TaskInParent)]
+    options = dict(*marker.args, **marker.kwargs) if all(isinstance(it, dict) for it in marker.args) else {}
+    run_marked_test(pyfuncitem.obj, arguments, at_task, options, pyfuncitem.config.stash.setdefault(_POOLS, {}))
+    return True
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+    """Shows the tasks' report in place of the parent's traceback, which has only our own frames."""
+    report = yield
+    if call.excinfo and item.get_closest_marker(MARKER) and (text := getattr(call.excinfo.value, "report", None)):
+        if report.failed:
+            report.longrepr = text
+        elif isinstance(report.longrepr, tuple):  # A skip, which is reported by its place.
+            report.longrepr = (str(item.path), (item.location[1] or 0) + 1, report.longrepr[2])
+    return report
