@@ -1,21 +1,10 @@
 """Remote ops and functions on 4x4 float32, beside TensorFlow in the better of its two modes."""
 
-import statistics
-import time
-
-from benchmarks.harness import Contestant, contestants, in_turns, print_table, verdict
+from benchmarks.harness import contestants, first_answers_s, in_turns, print_table, verdict
 
 OURS = ["eagerly_ops"]
 THEIRS = [["tensorflow_ops", "sync"], ["tensorflow_ops", "async"]]
 CHAIN = 5000
-
-
-def start_up_s(command):
-    """From launching the client's interpreter to its first result, with two workers."""
-    start = time.perf_counter()
-    with Contestant(*command) as contestant:
-        contestant.ask("one_op", 1)
-        return time.perf_counter() - start
 
 
 def main():
@@ -35,8 +24,7 @@ def main():
         compare("one op and its result", in_turns(rivals, "one_op", 500), lambda it: f"{it * 1e6:,.0f} µs", 2)
         compare("a function over three tasks", in_turns(rivals, "function", 300), lambda it: f"{it * 1e6:,.0f} µs", 2)
         theirs_mb = rivals[1].ask("worker_mb")
-    starts = [[start_up_s(command) for command in (OURS, THEIRS[0])] for _ in range(5)]
-    medians = [statistics.median(column) for column in zip(*starts, strict=True)]
+    medians = first_answers_s([OURS, THEIRS[0]], "one_op", 1, rounds=5)
     compare("two workers and a first result", medians, lambda it: f"{it:.2f} s", 10)
     ratio = f"{theirs_mb / idle_mb:.1f}x"
     rows.append(["an idle worker", f"{idle_mb:.0f} MB", f"{theirs_mb:.0f} MB", ratio, verdict("80 MB", idle_mb < 80)])

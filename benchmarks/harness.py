@@ -63,6 +63,18 @@ def in_turns(rivals, measure, *arguments, rounds=9):
     return [statistics.median(column) for column in zip(*results[1:], strict=True)]
 
 
+def first_answers_s(commands, measure, *arguments, rounds):
+    """For each, the median time from launching its interpreter to its first answer."""
+
+    def once(command):
+        start = time.perf_counter()
+        with Contestant(*command) as contestant:
+            contestant.ask(measure, *arguments)
+            return time.perf_counter() - start
+
+    return [statistics.median(column) for column in zip(*[map(once, commands) for _ in range(rounds)], strict=True)]
+
+
 def seconds_each(action, times):
     start = time.perf_counter()
     for _ in range(times):

@@ -1,13 +1,14 @@
 """What passes between the parent and a task's process. Both run the same Python and the same eagerly."""
 
+import importlib
 import io
 import marshal
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CodeType
-from typing import Any
+from types import CodeType, ModuleType
+from typing import Any, ClassVar
 
 import cloudpickle
 
@@ -16,6 +17,7 @@ import eagerly.errors  # noqa: F401  Our errors pickle by this name, but only if
 END_OF_OUTPUT = "\0eagerly: end of output\n"
 """Written after each order, so that the parent knows when it has read all that came before."""
 
+_REWRITER = "_pytest.assertion.rewrite"
 _pickling = threading.Lock()
 
 
@@ -49,10 +51,23 @@ class Comparison:
     arguments: bytes
 
 
+class Assertions:
+    """Stands for the module that pytest's rewritten asserts call when they fail, so a passing test never loads it."""
+
+    explain: ClassVar[Callable[..., Any] | None] = None
+
+    def __getattr__(self, name: str) -> Any:
+        if Assertions.explain is not None:
+            vars(importlib.import_module("_pytest.assertion.util"))["_reprcompare"] = Assertions.explain
+        return getattr(importlib.import_module(_REWRITER), name)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, CodeType):  # cloudpickle would drop its file's name, and tracebacks their source.
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, Assertions) or (isinstance(value, ModuleType) and value.__name__ == _REWRITER):
+            return Assertions, ()
         return super().reducer_override(value)
 
 

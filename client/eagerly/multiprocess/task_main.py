@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from types import TracebackType
 from typing import Any
 
-from eagerly.multiprocess.messages import END_OF_OUTPUT, Comparison, Order, Raised, Returned, dumps
+from eagerly.multiprocess.messages import END_OF_OUTPUT, Assertions, Comparison, Order, Raised, Returned, dumps
 from eagerly.multiprocess.task import run_as_task
 from eagerly_coordination.agent.blocking import Agent
 
@@ -26,6 +26,7 @@ class Performer:
         self._asking = threading.Lock()
         self._pid = os.getpid()
         self._output = os.dup(1)
+        Assertions.explain = self._explain
 
     def serve(self) -> None:
         while True:
@@ -46,10 +47,7 @@ class Performer:
     def _perform(self, order: Order, agent: Agent) -> None:
         """The parent hears of a failure before the other tasks do, so that it is known to be the first."""
         try:
-            body = pickle.loads(order.body)
-            if assertions := sys.modules.get("_pytest.assertion.util"):
-                vars(assertions)["_reprcompare"] = self._explain
-            self._send(Returned(_pickled_result(run_as_task(body, agent))))
+            self._send(Returned(_pickled_result(run_as_task(pickle.loads(order.body), agent))))
         except BaseException as error:
             self._send(_describe(error))
             raise

@@ -1,0 +1,45 @@
+"""Ctrl-C ends every wait of a client's, and leaves it usable."""
+
+import signal
+
+PROGRAM = """
+import threading
+W0, W1 = "/job:worker/task:0", "/job:worker/task:1"
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+def interrupted(name, wait):
+    try:
+        threading.Timer(0.2, print, ["waiting"]).start()  # Any moment must do; this one is most often the wait.
+        wait()
+    except KeyboardInterrupt:
+        print("interrupted", name)
+
+def flood(x):
+    while True:
+        x = x.to_device(W0).to_device(W1) + 1
+
+with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster) as ctx:
+    one = eg.xp.asarray(1, device=W0)
+    for _ in range(5):
+        interrupted("dispatch", lambda: flood(one))
+    cluster.pause(W0)
+    interrupted("connect", lambda: eg.connect(cluster))
+    interrupted("fetch", one.numpy)
+    interrupted("sync", ctx.sync)
+    interrupted("credit", lambda: flood(one))
+    cluster.resume(W0)
+    ctx.sync()
+    print("usable", int(one.to_device(W1) + 1), ctx.stats()[W0].tensors)
+with eg.Server(eg.ServerDef({"worker": ["127.0.0.1:0"]}, "worker")) as server:
+    interrupted("server", server.join)
+interrupted("join", lambda: eg.testing.run(lambda task: task.agent.get("never"), {"worker": 1}))
+"""
+
+
+def test_every_wait_can_be_interrupted(processes):
+    client = processes.script(PROGRAM)
+    for name in [*["dispatch"] * 5, "connect", "fetch", "sync", "credit", "server", "join"]:
+        client.expect("waiting")
+        client.signal(signal.SIGINT)
+        client.expect(f"interrupted {name}")
+    assert client.finish() == 0 and "usable 2 1\n" in client.output, client.output
