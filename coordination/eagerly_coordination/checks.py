@@ -1,6 +1,9 @@
 """What makes a key, a value or a name valid. Agents check before they send, and the coordinator checks again."""
 
+from collections.abc import Mapping
+
 from eagerly_coordination import limits
+from eagerly_core.cluster.names import check_job_sizes
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError, ResourceExhaustedError
 
 
@@ -44,3 +47,9 @@ def checked_value(value: bytes | str) -> bytes:
             "Store it elsewhere, and put its location in the key."
         )
     return data
+
+
+def check_jobs(jobs: Mapping[str, int]) -> None:
+    check_job_sizes(jobs)
+    if sum(jobs.values()) > limits.MAX_TASKS_PER_RUN:
+        raise ResourceExhaustedError(f"The jobs {jobs} are over the limit of {limits.MAX_TASKS_PER_RUN:,} tasks.")

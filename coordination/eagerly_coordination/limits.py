@@ -2,6 +2,7 @@
 
 MAX_NAME_BYTES = 4096
 MAX_VALUE_BYTES = 32 << 20
+MAX_SWAP_BYTES = 48 << 20  # Both values of a compare-and-swap, which must fit in one message.
 MAX_ERROR_CHARACTERS = 1 << 20
 MAX_KEYS_PER_RUN = 5_000_000
 MAX_BYTES_PER_RUN = 8 << 30

@@ -89,13 +89,14 @@ class Hello(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     AGENT_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
-    RESUMING_FIELD_NUMBER: builtins.int
+    WELCOMED_FIELD_NUMBER: builtins.int
     UNANSWERED_FIELD_NUMBER: builtins.int
     RUN_FIELD_NUMBER: builtins.int
     TASK_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
     JOBS_FIELD_NUMBER: builtins.int
     STRICT_FIELD_NUMBER: builtins.int
+    ISSUED_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     version: builtins.str
     """Of the package, for people to read."""
@@ -103,13 +104,15 @@ class Hello(google.protobuf.message.Message):
     """Chosen at random by the agent."""
     attempt: builtins.int
     """Counts this agent's streams; a later one supersedes an earlier."""
-    resuming: builtins.bool
-    """The agent has been welcomed before."""
+    welcomed: builtins.int
+    """The attempt on which the agent was first welcomed, or 0."""
     run: builtins.str
     task: builtins.str
     """Empty for an agent that is no member."""
     address: builtins.str
     strict: builtins.bool
+    issued: builtins.int
+    """The number of its latest request. `unanswered` says nothing of later ones."""
     @property
     def unanswered(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -121,15 +124,16 @@ class Hello(google.protobuf.message.Message):
         version: builtins.str = ...,
         agent: builtins.str = ...,
         attempt: builtins.int = ...,
-        resuming: builtins.bool = ...,
+        welcomed: builtins.int = ...,
         unanswered: collections.abc.Iterable[builtins.int] | None = ...,
         run: builtins.str = ...,
         task: builtins.str = ...,
         address: builtins.str = ...,
         jobs: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         strict: builtins.bool = ...,
+        issued: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "agent", b"agent", "attempt", b"attempt", "jobs", b"jobs", "protocol", b"protocol", "resuming", b"resuming", "run", b"run", "strict", b"strict", "task", b"task", "unanswered", b"unanswered", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "agent", b"agent", "attempt", b"attempt", "issued", b"issued", "jobs", b"jobs", "protocol", b"protocol", "run", b"run", "strict", b"strict", "task", b"task", "unanswered", b"unanswered", "version", b"version", "welcomed", b"welcomed"]) -> None: ...
 
 global___Hello = Hello
 
@@ -421,7 +425,9 @@ class Reply(google.protobuf.message.Message):
     @property
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Event]: ...
     @property
-    def tasks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[eagerly_protos.errors_pb2.Absence]:
+        """Folded into ranges, with no reasons."""
+
     @property
     def status(self) -> global___RunStatus: ...
     @property
@@ -436,7 +442,7 @@ class Reply(google.protobuf.message.Message):
         value: builtins.bytes | None = ...,
         integer: builtins.int = ...,
         events: collections.abc.Iterable[global___Event] | None = ...,
-        tasks: collections.abc.Iterable[builtins.str] | None = ...,
+        tasks: collections.abc.Iterable[eagerly_protos.errors_pb2.Absence] | None = ...,
         status: global___RunStatus | None = ...,
         runs: collections.abc.Iterable[global___RunSummary] | None = ...,
     ) -> None: ...

@@ -81,13 +81,17 @@ class Agent(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TASK_FIELD_NUMBER: builtins.int
+    WELCOMED_FIELD_NUMBER: builtins.int
     task: builtins.str
+    welcomed: builtins.int
+    """Its latest attempt to join."""
     def __init__(
         self,
         *,
         task: builtins.str = ...,
+        welcomed: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["task", b"task"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["task", b"task", "welcomed", b"welcomed"]) -> None: ...
 
 global___Agent = Agent
 

@@ -37,6 +37,9 @@ MAX_BACKOFF_S = 0.5
 FAREWELL_S = 3.0
 # The coordinator's own time-out says who is missing, so it gets a head start on ours.
 _SLACK_S = 2.0
+# The kernel may hand Ctrl-C to one of gRPC's threads, and then a waiting main thread is not woken for it.
+_LONGEST_PAUSE_S = 0.5
+_END_AGAIN_S = 1.0
 _ATTACH = f"/{SERVICE}/Attach"
 
 _open: set["Connection"] = set()
@@ -68,7 +71,7 @@ class Connection:
         self._credentials = credentials
         self._patience_s = Deadline(patience_s).timeout
         self._lock = threading.Lock()
-        self._numbers = itertools.count(1)
+        self._issued = 0
         self._unanswered: dict[int, Exchange] = {}
         self._received: list[int] = []
         self._link: Link | None = None
@@ -98,18 +101,18 @@ class Connection:
         with self._lock:
             if self._final:
                 raise errors.copy(self._final)
-            exchange.request.number = next(self._numbers)
-            self._unanswered[exchange.request.number] = exchange
+            exchange.request.number = self._issued = self._issued + 1
+            self._unanswered[self._issued] = exchange
             self._send(exchange)
 
     def withdraw(self, exchange: Exchange) -> None:
         """Gives up on a request, and undoes at the coordinator any wait, watch or lock that it began."""
         number = exchange.request.number
-        if number and not forks.is_forked():
+        # An `end` is never given up, or a lock whose release was interrupted would stay held.
+        if number and not exchange.request.HasField("end") and not forks.is_forked():
             with self._lock:
                 self._unanswered.pop(number, None)
-            with contextlib.suppress(errors.EagerlyError):
-                self.submit(Exchange(Request(end=number), None, lambda _: None))
+            self._submit_end(number)
 
     def pauses(self, subject: str, deadline: Deadline | None, patience_s: float | None = None) -> Iterator[float]:
         """Lengths of time to wait for an answer, one after another. Raises when it is time to give up.
@@ -124,7 +127,7 @@ class Connection:
                 unreachable_s = 0.0 if self._outbox else now - max(self._lost_at, began)
                 if unreachable_s >= patience_s:
                     raise self._gave_up(errors.UnavailableError, subject, now - began)
-                yield min(end - now, patience_s - unreachable_s)
+                yield min(end - now, patience_s - unreachable_s, _LONGEST_PAUSE_S)
         error_class = errors.DeadlineExceededError if deadline else errors.UnavailableError
         raise self._gave_up(error_class, subject, time.monotonic() - began)
 
@@ -133,7 +136,7 @@ class Connection:
         if forks.is_forked():
             return
         try:
-            if self.hello.resuming and not self._final:
+            if self.hello.welcomed and not self._final:
                 self._say_farewell(failure)
         finally:
             self._end(errors.CancelledError("This agent is closed. Create a new one."))
@@ -148,6 +151,10 @@ class Connection:
             # A coordinator that has been away for long is not worth waiting for.
             away_s = 0.0 if self._outbox else time.monotonic() - self._lost_at
             self._ended.wait(max(min(FAREWELL_S, self._patience_s) - away_s, 0.0))
+
+    def _submit_end(self, number: int) -> None:
+        with contextlib.suppress(errors.EagerlyError):
+            self.submit(Exchange(Request(end=number), None, lambda _: None))
 
     def _send(self, exchange: Exchange) -> None:
         if self._outbox is not None:
@@ -187,6 +194,7 @@ class Connection:
             if self._final:
                 return
             self.hello.attempt += 1
+            self.hello.issued = self._issued
             self.hello.unanswered[:] = self._unanswered
             outbox.put(Requests(hello=self.hello).SerializeToString())
             link = self._link = GrpcLink(
@@ -208,7 +216,8 @@ class Connection:
 
     def _resume(self, welcome: Reply, outbox: Outbox) -> None:
         with self._lock:
-            self.hello.resuming, self.incarnation, self._outbox = True, welcome.integer, outbox
+            self.hello.welcomed = self.hello.welcomed or self.hello.attempt
+            self.incarnation, self._outbox = welcome.integer, outbox
             for exchange in self._unanswered.values():
                 exchange.parts = None
                 self._send(exchange)
@@ -233,6 +242,10 @@ class Connection:
                 del self._unanswered[reply.number]
             if reply.remembered:
                 self._received.append(reply.number)
+        if failed and exchange.request.end:  # The coordinator could not store a lock's release.
+            again = threading.Timer(_END_AGAIN_S, self._submit_end, [exchange.request.end])
+            again.daemon = True
+            again.start()
         exchange.deliver(decode_error(reply.error) if failed else reply)
 
     def _withdraw_abandoned(self) -> None:

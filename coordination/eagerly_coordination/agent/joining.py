@@ -5,10 +5,10 @@ from typing import Any, Self
 
 from eagerly_coordination.agent import requests
 from eagerly_coordination.agent.connection import Connection
-from eagerly_coordination.checks import checked_name
+from eagerly_coordination.checks import check_jobs, checked_name
 from eagerly_core import environment
 from eagerly_core.cluster.addresses import Address
-from eagerly_core.cluster.names import canonical_task, check_job_sizes
+from eagerly_core.cluster.names import canonical_task
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 from eagerly_core.network.security import TLS, Credentials
 from eagerly_protos.coordination_pb2 import Hello
@@ -57,7 +57,7 @@ class AgentBase:
         `jobs` declares who is expected. With `recoverable=False`, one member's death fails the whole run.
         `timeout` is how long any call bears with a coordinator that it cannot reach.
         """
-        check_job_sizes({} if jobs is None else jobs)
+        check_jobs({} if jobs is None else jobs)
         greeting = hello(run, task, jobs=jobs, strict=not recoverable)
         self._connection = Connection(parse_addresses(address), greeting, Credentials.resolve(token, tls), timeout)
         self._on_start()

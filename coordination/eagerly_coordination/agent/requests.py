@@ -11,6 +11,7 @@ from eagerly_coordination.agent.results import Member, read_member
 from eagerly_coordination.checks import checked_name, checked_value, normal_directory, normal_key
 from eagerly_core import errors
 from eagerly_core.cluster.names import TaskName, canonical_task
+from eagerly_core.error_wire import decode_missing
 from eagerly_core.waiting import Deadline
 from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos.errors_pb2 import Error
@@ -89,7 +90,13 @@ def increment(key: str, by: int) -> Question[int]:
 
 def compare_and_swap(key: str, expected: Value | None, value: Value) -> Question[bool]:
     old = None if expected is None else checked_value(expected)
-    command = pb.CompareAndSwap(key=normal_key(key), expected=old, value=checked_value(value))
+    new = checked_value(value)
+    if len(old or b"") + len(new) > limits.MAX_SWAP_BYTES:
+        raise errors.ResourceExhaustedError(
+            f"The two values of a compare_and_swap may together have {limits.MAX_SWAP_BYTES >> 20} MiB. "
+            "Swap a small key that names the large one."
+        )
+    command = pb.CompareAndSwap(key=normal_key(key), expected=old, value=new)
     return Question(pb.Request(compare_and_swap=command), _write("swap", key), lambda reply: bool(reply.integer))
 
 
@@ -131,7 +138,8 @@ def members() -> Question[dict[str, Member]]:
 
 def alive_tasks(timeout: float | None) -> Question[list[str]]:
     subject = "all live tasks to call alive_tasks"
-    return Question(pb.Request(alive_tasks=_NOTHING), subject, lambda reply: list(reply.tasks), Deadline(timeout))
+    request = pb.Request(alive_tasks=_NOTHING)
+    return Question(request, subject, lambda reply: list(decode_missing(reply.tasks)), Deadline(timeout))
 
 
 def report_error(error: BaseException | str) -> Question[None]:

@@ -65,7 +65,7 @@ class Backlog:
         with self._lock:
             if isinstance(outcome, errors.EagerlyError):
                 self._error = outcome
-            elif self._weight < limits.MAX_UNREAD_EVENTS:
+            elif self._weight < limits.MAX_UNREAD_EVENTS or not outcome.events:
                 for event in outcome.events:
                     # The snapshot is as large as it is; the limit is on falling behind.
                     weight = limits.event_weight(event.ByteSize()) if self.has_snapshot else 0

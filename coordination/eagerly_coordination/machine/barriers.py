@@ -5,7 +5,7 @@ participant that had not arrived is owed that failure, and gets it from its next
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from eagerly_coordination import limits
@@ -89,10 +89,11 @@ class Barriers:
         self._fail(current, errors.CancelledError, f"was cancelled by {call.caller.label}", also_owed=unborn)
         call.answer(pb.Reply(), remember=True)
 
-    def on_registered(self, task: str) -> None:
+    def on_joined(self, tasks: Collection[str]) -> None:
+        """These tasks have registered or been declared, so a round that waits for everyone waits for them too."""
         for current in self.open.values():
             if current.is_everyone:
-                current.participants.add(task)
+                current.participants.update(tasks)
 
     def on_departed(self, task: str) -> None:
         for current in [each for each in self.open.values() if task in each.participants]:
@@ -147,7 +148,8 @@ class Barriers:
     def _give_up(self, call: Call, current: Round) -> None:
         """This caller's own time is up before the round's. The round goes on without it."""
         current.gave_up.add(call.caller.task)
-        call.fail(self._error(current.name, errors.DeadlineExceededError, "timed out", current.absent))
+        # Remembered, since an arrival that came again would open a round of its own and fail it for the others.
+        call.fail(self._error(current, errors.DeadlineExceededError, "timed out", current.absent), remember=True)
 
     def _report_missed_round(self, call: Call, current: Round) -> None:
         name, task = current.name, call.caller.task
@@ -156,7 +158,7 @@ class Barriers:
         # That others have given up and gone is of more use to a latecomer than why they gave up.
         if error.code == errors.DeadlineExceededError.code.value[0] and self._has_lost_somebody(current):
             lost = current.participants & self._registry.departed.keys()
-            error = encode_error(self._error(name, errors.InternalError, "cannot complete", lost))
+            error = encode_error(self._error(current, errors.InternalError, "cannot complete", lost))
         call.answer(pb.Reply(error=error), remember=True)
 
     def _fail(
@@ -165,14 +167,14 @@ class Barriers:
         absent = current.absent
         for task in sorted((absent & self._registry.alive).union(also_owed) - current.gave_up):
             self._set_missed(current.name, task, self._missed.get(current.name, {}).get(task, 0) + 1)
-        self._finish(current, self._error(current.name, error_class, what, absent))
+        self._finish(current, self._error(current, error_class, what, absent))
 
     def _error(
-        self, name: str, error_class: type[errors.EagerlyError], what: str, absent: set[str]
+        self, current: Round, error_class: type[errors.EagerlyError], what: str, absent: set[str]
     ) -> errors.EagerlyError:
-        missing = self._registry.explain(absent)
+        missing = self._registry.explain(absent, len(current.participants))
         who = f" Missing: {describe_missing(missing)}." if missing else ""
-        return error_class(f"The barrier {name!r} {what}.{who}", missing=missing)
+        return error_class(f"The barrier {current.name!r} {what}.{who}", missing=missing)
 
     def _finish(self, current: Round, error: errors.EagerlyError | None) -> None:
         self._close(current)

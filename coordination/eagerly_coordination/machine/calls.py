@@ -7,6 +7,7 @@ from eagerly_coordination.machine.clock import Alarm, Clock
 from eagerly_coordination.machine.effects import Collector, Kind, Outgoing, Stream
 from eagerly_core.error_wire import encode_error
 from eagerly_core.errors import EagerlyError, FailedPreconditionError, ResourceExhaustedError
+from eagerly_protos import state_pb2
 from eagerly_protos.coordination_pb2 import Event, Reply
 
 
@@ -18,6 +19,7 @@ class Caller:
         self.effects = effects
         self.clock = clock
         self.stream: Stream | None = None
+        self.welcomed = 0
         self.last_attempt = 0
         self.last_number = 0
         self.expiry: Alarm | None = None
@@ -27,6 +29,10 @@ class Caller:
     @property
     def label(self) -> str:
         return self.task or f"agent {self.id[:8]}"
+
+    def welcome(self, attempt: int) -> None:
+        self.welcomed = attempt
+        self.effects.store(self.run, Kind.AGENT, self.id, state_pb2.Agent(task=self.task, welcomed=attempt))
 
     def require_member(self, action: str) -> None:
         if not self.task:
@@ -97,8 +103,8 @@ class Call:
             self.caller.remember(reply)
         self.caller.send(reply)
 
-    def fail(self, error: EagerlyError) -> None:
-        self.answer(Reply(error=encode_error(error)))
+    def fail(self, error: EagerlyError, *, remember: bool = False) -> None:
+        self.answer(Reply(error=encode_error(error)), remember=remember)
 
     def send_events(self, events: Iterable[Event], revision: int) -> None:
         """Replies with any number of events, in parts that fit in a message. A held call stays held."""

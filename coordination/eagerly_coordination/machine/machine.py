@@ -57,13 +57,18 @@ class Machine:
         try:
             caller = self._callers.get(hello.agent) or self._admit(hello)
             if hello.attempt <= caller.last_attempt:
-                raise errors.UnavailableError("a later connection of this agent has taken this one's place")
+                raise _superseded()
+            # A hello that was long on its way can admit an agent again after its eviction, with no replies kept.
+            if hello.welcomed not in (0, caller.welcomed):
+                raise _evicted(hello.task, "it was evicted while it was away")
         except errors.EagerlyError as error:
             self._effects.outgoing.append(Outgoing(stream, pb.Reply(error=encode_error(error)), False))
             return
-        self._hang_up(caller, errors.UnavailableError("a later connection of this agent has taken this one's place"))
+        self._hang_up(caller, _superseded())
+        if not hello.welcomed:
+            caller.welcome(hello.attempt)
         caller.stream, caller.last_attempt, caller.last_number = stream, hello.attempt, 0
-        caller.forget(caller.remembered.keys() - hello.unanswered)
+        caller.forget([number for number in caller.remembered.keys() - hello.unanswered if number <= hello.issued])
         record = self._runs[caller.run].registry.records.get(caller.task)
         caller.send(pb.Reply(integer=record.member.incarnation if record else 0))
         if self._effects.write_count != writes:
@@ -123,7 +128,7 @@ class Machine:
             call.fail(error)
 
     def _admit(self, hello: pb.Hello) -> Caller:
-        if hello.resuming:
+        if hello.welcomed:
             raise self._unknown_agent(hello)
         checked_name(hello.agent, "agent's id")
         checked_name(hello.run, "run's name")
@@ -149,9 +154,11 @@ class Machine:
         record = self._runs[hello.run].registry.records.get(hello.task) if hello.run in self._runs else None
         if record is None:
             why = "it was away too long, its run was removed, or the coordinator restarted without its state"
+        elif record.agent != hello.agent:
+            why = "replaced by a new incarnation"
         else:
-            why = record.member.error if record.agent == hello.agent else "replaced by a new incarnation"
-        return _evicted(hello.task, why or "it left")
+            why = "it left" if record.member.state == pb.Member.LEFT else record.member.error
+        return _evicted(hello.task, why)
 
     def _await_return(self, caller: Caller, grace_s: float) -> None:
         death = errors.UnavailableError(
@@ -204,7 +211,8 @@ class Machine:
     def _remove_run(self, call: Call, command: pb.RemoveRun) -> None:
         run = self._runs.get(command.name)
         if run is None or run.is_blank:
-            raise errors.NotFoundError(f"There is no run {command.name!r}.{errors.suggest(command.name, self._runs)}")
+            listed = [name for name, each in self._runs.items() if not each.is_blank]
+            raise errors.NotFoundError(f"There is no run {command.name!r}.{errors.suggest(command.name, listed)}")
         others = len(run.callers.keys() - {call.caller.id})
         if others and not command.force:
             raise errors.FailedPreconditionError(
@@ -212,6 +220,10 @@ class Machine:
             )
         call.answer(pb.Reply(), remember=True)
         self._drop(run)
+
+
+def _superseded() -> errors.EagerlyError:
+    return errors.UnavailableError("a later connection of this agent has taken this one's place")
 
 
 def _evicted(task: str, why: str) -> errors.EagerlyError:

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 
 from eagerly_coordination import limits
+from eagerly_coordination.checks import check_jobs
 from eagerly_coordination.machine.calls import Caller
 from eagerly_coordination.machine.clock import Clock
 from eagerly_coordination.machine.effects import Collector, Kind
 from eagerly_coordination.machine.journal import Journal
-from eagerly_core.cluster.names import check_job_sizes, fold_tasks, tasks_of
-from eagerly_core.errors import InvalidArgumentError, ResourceExhaustedError
+from eagerly_core.cluster.names import fold_tasks, tasks_of
+from eagerly_core.errors import InvalidArgumentError
 from eagerly_protos import state_pb2
 from eagerly_protos.coordination_pb2 import Event, Hello, Member
 from eagerly_protos.errors_pb2 import Error
@@ -40,8 +41,8 @@ class Registry:
     def store_settings(self) -> None:
         self._effects.store(self._run, Kind.RUN, "", self.settings)
 
-    def declare(self, hello: Hello) -> None:
-        """Takes on what a new agent says about the run, or refuses it and changes nothing."""
+    def declare(self, hello: Hello) -> bool:
+        """Takes on what a new agent says about the run, or refuses it and changes nothing. True if its jobs are new."""
         jobs = dict(hello.jobs)
         is_news = bool(jobs) and jobs != dict(self.settings.jobs)
         expected = self._check_new_jobs(jobs) if is_news else self.expected
@@ -55,6 +56,7 @@ class Registry:
             self.settings.jobs.update(jobs)
             self.settings.strict |= hello.strict
             self.store_settings()
+        return is_news
 
     def register(self, hello: Hello) -> None:
         earlier = self.records.get(hello.task)
@@ -81,9 +83,7 @@ class Registry:
             self.store_settings()
         # Expected tasks are bounded already, and forgetting one would make it look as if it never came.
         if not self.expected and len(self.departed) > limits.KEPT_DEPARTED_MEMBERS:
-            oldest = next(iter(self.departed))
-            del self.departed[oldest], self.records[oldest]
-            self._effects.store(self._run, Kind.MEMBER, oldest, None)
+            self._forget_oldest_departed()
 
     def everyone(self) -> Set[str]:
         """The declared tasks or, where none were declared, all that have registered and not left."""
@@ -92,10 +92,17 @@ class Registry:
     def snapshot(self) -> Iterator[Event]:
         return (Event(revision=self._journal.revision, member=record.member) for record in self.records.values())
 
-    def explain(self, tasks: Collection[str]) -> dict[str, str]:
-        """Why each of these tasks has not done what others are waiting for."""
-        room = limits.MAX_ERROR_CHARACTERS // max(len(tasks), 1) + 200
+    def explain(self, tasks: Collection[str], copies: int = 1) -> dict[str, str]:
+        """Why each of these tasks has not done what others are waiting for. Many `copies` get shorter reasons."""
+        room = limits.MAX_ERROR_CHARACTERS // max(len(tasks), 1) // (1 + copies // 16) + 200
         return {task: self._reason(task)[:room] for task in tasks}
+
+    def _forget_oldest_departed(self) -> None:
+        # A member that has failed and is still connected needs its record, to be told so.
+        oldest = next((task for task in self.departed if self.records[task].agent not in self._callers), None)
+        if oldest is not None:
+            del self.departed[oldest], self.records[oldest]
+            self._effects.store(self._run, Kind.MEMBER, oldest, None)
 
     def _reason(self, task: str) -> str:
         record = self.records.get(task)
@@ -111,14 +118,12 @@ class Registry:
         return next((call.activity for call in caller.waits.values() if call.activity), "alive but late")
 
     def _check_new_jobs(self, jobs: dict[str, int]) -> frozenset[str]:
-        check_job_sizes(jobs)
+        check_jobs(jobs)
         if self.settings.jobs:
             raise InvalidArgumentError(
                 f"This agent declares the jobs {dict(sorted(jobs.items()))}, but the run {self._run!r} has the jobs "
                 f"{dict(sorted(self.settings.jobs.items()))}. Give each job, and each attempt, a run of its own."
             )
-        if sum(jobs.values()) > limits.MAX_TASKS_PER_RUN:
-            raise ResourceExhaustedError(f"The jobs {jobs} are over the limit of {limits.MAX_TASKS_PER_RUN:,} tasks.")
         expected = frozenset(tasks_of(jobs))
         if outsiders := self.alive - expected:
             raise InvalidArgumentError(

@@ -6,6 +6,7 @@ from eagerly_coordination.machine.calls import Call
 from eagerly_coordination.machine.registry import Registry
 from eagerly_core import errors
 from eagerly_core.cluster.names import TaskName, describe_missing
+from eagerly_core.error_wire import encode_missing
 from eagerly_protos import coordination_pb2 as pb
 
 
@@ -45,7 +46,7 @@ class RollCalls:
         if self.waiting_for_all:
             self._reconsider_waiting_for_all()
         if self._calls_by_task and len(self._calls_by_task) == len(self._registry.alive):
-            alive = sorted(self._registry.alive, key=TaskName.parse)
+            alive = encode_missing(dict.fromkeys(sorted(self._registry.alive, key=TaskName.parse), ""))
             for call in list(self.asking_who_is_alive):
                 call.answer(pb.Reply(tasks=alive), remember=True)
 
@@ -73,5 +74,5 @@ class RollCalls:
             del self._calls_by_task[call.caller.task]
 
     def _error(self, error_class: type[errors.EagerlyError], what: str, absent: set[str]) -> errors.EagerlyError:
-        missing = self._registry.explain(absent)
+        missing = self._registry.explain(absent, len(self._registry.alive))
         return error_class(f"{what}. Missing: {describe_missing(missing)}.", missing=missing)

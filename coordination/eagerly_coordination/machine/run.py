@@ -64,8 +64,9 @@ class Run:
     def restore(self, records: Mapping[str, Mapping[str, bytes]]) -> None:
         """Takes this run's records, by kind and then by name. Every kind must be there, if only empty."""
         for agent, data in records[Kind.AGENT].items():
-            task = state_pb2.Agent.FromString(data).task
-            self.callers[agent] = Caller(agent, self.name, task, self._effects, self._clock)
+            record = state_pb2.Agent.FromString(data)
+            caller = self.callers[agent] = Caller(agent, self.name, record.task, self._effects, self._clock)
+            caller.welcomed = caller.last_attempt = record.welcomed
         for name, data in records[Kind.REPLY].items():
             reply = pb.Reply.FromString(data)
             self.callers[name.rpartition("/")[0]].remembered[reply.number] = reply
@@ -93,7 +94,8 @@ class Run:
                 f"{settings.error.message}"
             )
         was_strict = settings.strict
-        self.registry.declare(hello)
+        if self.registry.declare(hello):
+            self.barriers.on_joined(self.registry.expected)
         record = self.registry.records.get(hello.task)
         if was_strict and record and hello.task in self.registry.alive:
             error = errors.AbortedError(
@@ -105,10 +107,9 @@ class Run:
 
     def admit(self, hello: pb.Hello) -> Caller:
         caller = self.callers[hello.agent] = Caller(hello.agent, self.name, hello.task, self._effects, self._clock)
-        self._effects.store(self.name, Kind.AGENT, caller.id, state_pb2.Agent(task=caller.task))
         if caller.task:
             self.registry.register(hello)
-            self.barriers.on_registered(caller.task)
+            self.barriers.on_joined([caller.task])
             self.roll_calls.reconsider()
         return caller
 
@@ -136,7 +137,7 @@ class Run:
             return
         self.barriers.on_departed(task)
         if cause and self.registry.settings.strict and not self.registry.settings.HasField("error"):
-            missing = self.registry.explain([task])
+            missing = self.registry.explain([task], len(self.callers))
             self._fail_run(type(cause)(f"The run {self.name!r} has failed. {task}: {missing[task]}", missing=missing))
         self.roll_calls.reconsider()
 

@@ -31,7 +31,7 @@ def describe(run: Run, now: float) -> RunStatus:
             name=name,
             waiters=_labels(calls),
             waited=now - min(call.started for call in calls),
-            missing=encode_missing(registry.explain(absent)),
+            missing=encode_missing(registry.explain(absent, MAX_ROWS)),
         )
 
     barriers = [

@@ -157,7 +157,12 @@ class Service:
     async def _load(self) -> None:
         records = await self._storage.load()
         self._last_awake = self._epoch + time.monotonic()
-        self._machine = Machine(records, self._last_awake, self._grace_s, self._run_ttl_s)
+        try:
+            self._machine = Machine(records, self._last_awake, self._grace_s, self._run_ttl_s)
+        except (DecodeError, KeyError) as error:
+            raise errors.DataLossError(
+                f"The coordinator's stored state is damaged ({error!r}). Restore it, or start with other state."
+            ) from None
 
     def _stopped(self) -> errors.EagerlyError:
         if self._storage.durable:
