@@ -1,0 +1,56 @@
+import contextlib
+
+import portpicker
+import pytest
+
+import eagerly as eg
+from tests.coordination.relay import Relay
+from tests.coordination.staging import task
+
+
+@pytest.fixture
+def relay(coordinator):
+    with Relay(coordinator.address) as started:
+        yield started
+
+
+@pytest.fixture
+def fixed_address():
+    """For a coordinator that must come back where it was."""
+    port = portpicker.pick_unused_port()
+    yield f"127.0.0.1:{port}"
+    portpicker.return_port(port)
+
+
+class Site:
+    """A coordinator of the test's own making, with its agents. They leave before it stops."""
+
+    def __init__(self, stack, address, options):
+        self._stack = stack
+        self.coordinator = stack.enter_context(eg.Coordinator(address, **options))
+        self.address = self.coordinator.address
+
+    def join(self, index=None, address=None, **options):
+        agent = eg.Agent(address or self.address, task=None if index is None else task(index), **options)
+        self._stack.callback(agent.close)
+        return agent
+
+    def restart(self):
+        self.coordinator.stop()
+        self.coordinator.start()
+
+
+@pytest.fixture
+def site(fixed_address):
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: Site(stack, fixed_address, options)
+
+
+@pytest.fixture
+def state(tmp_path):
+    return tmp_path / "state.db"
+
+
+@pytest.fixture
+def durable(site, state):
+    return site(state=state)

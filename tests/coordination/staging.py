@@ -1,0 +1,66 @@
+"""Ways to bring a run to a known point before a test acts on it."""
+
+import contextlib
+import sqlite3
+import textwrap
+from collections import Counter
+
+import pytest
+
+from eagerly_coordination.agent import requests
+from tests.support.waiting import Background, eventually
+
+
+def task(index):
+    return f"/job:worker/task:{index}"
+
+
+def status_of(agent):
+    """What `eagerly status` prints, without the cost of starting it."""
+    return agent._connection.ask(requests.status())
+
+
+def waiters(agent, name):
+    """Who waits at the barrier, for the key or for the lock of this name."""
+    status = status_of(agent)
+    return [who for it in (*status.barriers, *status.gets, *status.locks) if it.name == name for who in it.waiters]
+
+
+def await_waiters(agent, name, count=1):
+    eventually(lambda: len(waiters(agent, name)) == count)
+
+
+def arrive(agent, name, **options):
+    """Returns once the coordinator holds the agent at the barrier."""
+    call = Background(agent.barrier, name, **options)
+    eventually(lambda: call.done() or agent.task in waiters(agent, name))
+    return call
+
+
+def together(agents, method, *arguments, **options):
+    calls = [Background(getattr(agent, method), *arguments, **options) for agent in agents]
+    return [call.result() for call in calls]
+
+
+def failure(call, error_class, match=None):
+    with pytest.raises(error_class, match=match) as caught:
+        call.result()
+    return caught.value
+
+
+def member_process(processes, address, index, body="time.sleep(600)", **options):
+    """A process that has joined, and goes on to run `body` with `agent`."""
+    start = f"agent = eg.Agent({address!r}, task={task(index)!r}, **{options!r})\nprint('joined')\n"
+    process = processes.script(start + textwrap.dedent(body))
+    process.expect("joined")
+    return process
+
+
+def coordinator_process(processes, *flags, address="127.0.0.1:0", state="state.db"):
+    return processes.server("coordinator", "--listen", address, "--state", state, *flags)
+
+
+def stored_kinds(path):
+    """How many records of each kind the file of a stopped coordinator holds."""
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        return Counter(kind for (kind,) in database.execute("SELECT kind FROM records"))

@@ -1,0 +1,102 @@
+import asyncio
+import inspect
+
+import pytest
+
+import eagerly as eg
+from eagerly import errors
+from tests.coordination.staging import await_waiters, task, waiters
+
+
+def test_both_agents_take_the_same_arguments():
+    def parameters(agent_class):
+        methods = inspect.getmembers(agent_class, inspect.isfunction)
+        return {name: inspect.signature(it).parameters for name, it in methods if not name.startswith("_")}
+
+    assert parameters(eg.AsyncAgent) == parameters(eg.Agent)
+
+
+def test_async_agents_do_all_that_agents_do(coordinator):
+    async def member(index):
+        async with eg.AsyncAgent(coordinator.address, task=task(index), jobs={"worker": 2}) as agent:
+            await agent.wait_for_all()
+            async with agent.watch("rank") as watch:
+                await agent.insert(f"rank/{index}", "here")
+                assert {(await anext(watch)).key for _ in range(2)} == {"rank/0", "rank/1"}
+            assert [event async for event in watch] == []
+            async with agent.lock("lock"):
+                await agent.insert("inside", "")
+                assert await agent.delete("inside") == 1
+            won = await agent.compare_and_swap("leader", None, str(index))
+            await agent.increment("n")
+            await agent.barrier("b")
+            assert await agent.get("n") == await agent.try_get("n") == b"2"
+            assert len(await agent.list("rank")) == len(await agent.members()) == 2
+            assert await agent.alive_tasks() == [task(0), task(1)]
+            return won
+
+    async def main():
+        return await asyncio.gather(member(0), member(1))
+
+    assert sum(asyncio.run(main())) == 1
+
+
+def test_async_errors_are_the_same_errors(coordinator):
+    async def main():
+        agent = await eg.AsyncAgent(coordinator.address, task=task(0), jobs={"worker": 2})
+        with pytest.raises(errors.InvalidArgumentError, match="declares"):
+            await eg.AsyncAgent(coordinator.address, jobs={"worker": 3})
+        with pytest.raises(errors.DeadlineExceededError) as caught:
+            await agent.barrier("b", timeout=0.05)
+        assert caught.value.missing == {task(1): "never registered"}
+        with pytest.raises(errors.DeadlineExceededError):
+            await anext(agent.watch(timeout=0.05))
+        await agent.cancel_barrier("c")
+        members = agent.watch_members()
+        await agent.report_error("broken")
+        assert [(await anext(members)).state for _ in range(2)] == ["alive", "failed"]
+        await agent.close()
+
+    asyncio.run(main())
+
+
+def test_cancelling_a_call_withdraws_its_wait(coordinator, join):
+    onlooker = join()
+
+    async def main():
+        async with eg.AsyncAgent(coordinator.address) as agent:
+            call = asyncio.create_task(agent.get("k"))
+            await asyncio.to_thread(await_waiters, onlooker, "k")
+            call.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await call
+            await agent.increment("n")
+            assert waiters(onlooker, "k") == []
+
+    asyncio.run(main())
+
+
+def test_all_works_inside_the_users_event_loops_with_nothing_on_stderr(processes):
+    source = """
+        import asyncio, grpc
+        from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+        async def main():
+            with eg.Coordinator() as coordinator, eg.Agent(coordinator.address) as blocking:
+                async with eg.AsyncAgent(coordinator.address) as agent:
+                    parked = [asyncio.create_task(agent.get("go")) for _ in range(500)]
+                    await agent.insert("big", bytes(16 << 20))
+                    reading = asyncio.create_task(agent.get("big"))
+                    await asyncio.sleep(0)
+                    with grpc.insecure_channel(coordinator.address, [("grpc.enable_http_proxy", 0)]) as channel:
+                        answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=30)
+                    assert answer.status == answer.SERVING
+                    blocking.insert("go", "1")
+                    assert await asyncio.gather(*parked) == [b"1"] * 500
+                    assert len(await reading) == 16 << 20
+                eg.AsyncAgent(coordinator.address).watch()
+
+        for _ in range(2):
+            asyncio.run(main())
+    """
+    assert processes.output_of(source) == ""
