@@ -6,6 +6,7 @@ Every request is sent, in order, until it is answered. The coordinator sees to i
 import atexit
 import contextlib
 import itertools
+import math
 import random
 import secrets
 import sys
@@ -121,13 +122,14 @@ class Connection:
         """
         began, patience_s = time.monotonic(), patience_s or self._patience_s
         limit, slack_s = (deadline, _SLACK_S) if deadline else (Deadline(patience_s), 0.0)
+        longest_s = _LONGEST_PAUSE_S if threading.current_thread() is threading.main_thread() else math.inf
         for length in limit.slices(lambda: subject + self._whereabouts(), slack_s):
             end = time.monotonic() + length
             while (now := time.monotonic()) < end:
                 unreachable_s = 0.0 if self._outbox else now - max(self._lost_at, began)
                 if unreachable_s >= patience_s:
                     raise self._gave_up(errors.UnavailableError, subject, now - began)
-                yield min(end - now, patience_s - unreachable_s, _LONGEST_PAUSE_S)
+                yield min(end - now, patience_s - unreachable_s, longest_s)
         error_class = errors.DeadlineExceededError if deadline else errors.UnavailableError
         raise self._gave_up(error_class, subject, time.monotonic() - began)
 
