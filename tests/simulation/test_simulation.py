@@ -1,0 +1,18 @@
+from collections import Counter
+
+from tests.simulation.world import simulate
+
+FAULTS = {"broken stream", "crash", "failed commit", "killed agent", "late hello", "repeated message", "evicted"}
+OUTCOMES = {"barrier", "failed barrier", "lock", "alive_tasks", "watched event", "answered again"}
+
+
+def test_the_machine_agrees_with_the_model_under_faults_and_makes_progress_once_healed():
+    seen = sum(map(simulate, range(300)), Counter())
+    assert seen.keys() >= FAULTS | OUTCOMES
+
+
+def test_a_seed_always_runs_the_same_way():
+    first, second = [], []
+    simulate(7, first.append)
+    simulate(7, second.append)
+    assert first == second
