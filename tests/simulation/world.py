@@ -39,6 +39,7 @@ class World:
         self._agents = {}
         self._current = {}  # By task.
         self._wires = {}
+        self._strays = []  # Streams that their agents gave up, with the hello still on its way.
         self._disk = {}
         self._watch_starts = {}
         self._boot()
@@ -48,6 +49,7 @@ class World:
     def suffer(self):
         """Each seed has its own mix of faults, and lacks some, so that none always hides another."""
         faults = [self._break, self._break, self._repeat, self._kill, self._leave, self._crash, self._fail_commit]
+        faults += [self._deliver_stray] * 2
         weights = [self._random.choice([0, 0.1, 0.5, 1.5]) for _ in faults]
         work = {self._ask: 12, self._carry_up: 25, self._carry_down: 25, self._commit: 12, self._tend: 6, self._wait: 3}
         for step in self._random.choices([*faults, *work], [*weights, *work.values()], k=STEPS):
@@ -128,6 +130,8 @@ class World:
         self._dial(agent)
 
     def _dial(self, agent):
+        if self._random.random() < 0.5:
+            self._strays.append(agent.dial())
         wire = agent.dial()
         self._wires[wire.stream] = wire
 
@@ -163,6 +167,12 @@ class World:
             for _ in range(self._random.randint(0, len(queue))):
                 queue.pop()
         self._note("broken stream", wire.stream)
+
+    def _deliver_stray(self):
+        if self._strays:
+            wire = self._strays.pop(self._random.randrange(-min(len(self._strays), 4), 0))
+            wire.is_broken, self._wires[wire.stream] = True, wire
+            self._carry_up(wire)
 
     def _repeat(self):
         if (wire := self._any_agent().wire).up and wire.machine:
