@@ -1,0 +1,107 @@
+import asyncio
+import functools
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+import eagerly as eg
+from benchmarks.contestants.stores import CHANNEL_OPTIONS, serve_store
+from benchmarks.harness import require, seconds_each
+from eagerly_coordination import SERVICE
+from eagerly_core.network.protocol import PROTOCOL
+from eagerly_protos import coordination_pb2 as pb
+
+SMALL = {f"small/{index}": b"value" for index in range(10)}
+agents, names = [], itertools.count()
+
+
+def start_server(_size, state=None):
+    coordinator = eg.Coordinator(state=state).start()
+    return coordinator.address, coordinator
+
+
+class Member:
+    def __init__(self, address, index, size):
+        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        task, jobs = f"/job:worker/task:{index}", {"worker": size}
+        self._hello = pb.Hello(protocol=PROTOCOL, agent=str(index), attempt=1, run="crowd", task=task, jobs=jobs)
+        self._number = 0
+
+    async def connect(self):
+        await self._channel.channel_ready()
+
+    async def register(self):
+        """Returns once all have registered, as XLA's call does."""
+        attach = self._channel.stream_stream(f"/{SERVICE}/Attach", pb.Requests.SerializeToString, pb.Replies.FromString)
+        self._call = attach()
+        await self._ask(self._hello, wait_for_all=pb.Nothing())
+
+    async def barrier(self, _):
+        await self._ask(None, barrier=pb.Arrival(name="step"))
+
+    async def _ask(self, hello, **command):
+        self._number += 1
+        request = pb.Request(number=self._number, timeout=600, **command)
+        await self._call.write(pb.Requests(hello=hello, requests=[request], received=[self._number - 1]))
+        while True:
+            reply = (await self._call.read()).replies[-1]
+            require(not reply.HasField("error"), reply)
+            if reply.number == self._number:
+                return
+
+
+def join(address, size):
+    start = time.perf_counter()
+    agents.extend(eg.Agent(address, task=f"/job:worker/task:{index}", jobs={"worker": size}) for index in range(size))
+    return time.perf_counter() - start
+
+
+@functools.cache
+def threads():
+    return ThreadPoolExecutor(len(agents))
+
+
+def on_every_agent(action):
+    start = time.perf_counter()
+    results = list(threads().map(action, agents))
+    return time.perf_counter() - start, results
+
+
+def agents_barrier():
+    return on_every_agent(lambda agent: agent.barrier("step"))[0]
+
+
+def writes_a_second(each):
+    key = f"counter{next(names)}"
+    elapsed, results = on_every_agent(lambda agent: [agent.increment(key) for _ in range(each)])
+    total = each * len(agents)
+    require(sorted(itertools.chain(*results)) == list(range(1, total + 1)), "a count was lost or repeated")
+    return total / elapsed
+
+
+def fill(address, size):
+    """The small directory sorts into the middle of the rest."""
+
+    async def insert_all(entries):
+        async with eg.AsyncAgent(address) as agent:
+            while batch := list(itertools.islice(entries, 1000)):
+                await asyncio.gather(*[agent.insert(key, value) for key, value in batch])
+
+    others = ((f"{'az'[index % 2]}/{index}", b"value") for index in range(size - len(SMALL)))
+    asyncio.run(insert_all(itertools.chain(SMALL.items(), others)))
+    agents.append(eg.Agent(address))
+    return True
+
+
+def list_small(times):
+    return seconds_each(lambda: require(agents[0].list("small") == SMALL, "the listing"), times)
+
+
+serve_store(
+    start_server,
+    lambda address: eg.Agent(address).increment,
+    Member,
+    *(join, agents_barrier, writes_a_second, fill, list_small),
+)
