@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from eagerly_core import VERSION
 
 if TYPE_CHECKING:
-    from eagerly import errors, testing, xp
+    from eagerly import errors, keys, testing, xp
     from eagerly.contexts.connecting import connect
     from eagerly.contexts.context import Context
     from eagerly.functions.function import function
@@ -43,6 +43,7 @@ __all__ = [
     "device",
     "errors",
     "function",
+    "keys",
     "testing",
     "xp",
 ]

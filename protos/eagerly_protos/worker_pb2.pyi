@@ -15,8 +15,10 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class Frame(google.protobuf.message.Message):
-    """Serialised frames that are joined end to end are again a frame, so a sender merges all that is waiting.
-    A reader takes the fields in the order given here.
+    """A call starts with a frame that holds only `open`, which is answered by one that holds only `welcome`. Both sides
+    count the frames after those. When a call breaks, the next one carries on after the last frame that arrived.
+
+    Serialised frames that are joined end to end are again a frame, so a sender merges all that is waiting.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -29,8 +31,17 @@ class Frame(google.protobuf.message.Message):
     ABANDONS_FIELD_NUMBER: builtins.int
     BROKEN_LINKS_FIELD_NUMBER: builtins.int
     FINISHED_FIELD_NUMBER: builtins.int
+    ACKNOWLEDGED_FIELD_NUMBER: builtins.int
+    WANTS_ACKNOWLEDGEMENT_FIELD_NUMBER: builtins.int
+    CLOSE_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
     finished: builtins.int
     """To the client: how much of `Batch.issued` is done."""
+    acknowledged: builtins.int
+    """So many frames have arrived, and need not be kept."""
+    wants_acknowledgement: builtins.bool
+    close: builtins.bool
+    """To a worker: drop the context now."""
     @property
     def open(self) -> global___Open: ...
     @property
@@ -53,6 +64,10 @@ class Frame(google.protobuf.message.Message):
     def broken_links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BrokenLink]:
         """To the client."""
 
+    @property
+    def refusal(self) -> eagerly_protos.errors_pb2.Error:
+        """From a worker: its last frame, after which there is nothing to resume."""
+
     def __init__(
         self,
         *,
@@ -63,11 +78,14 @@ class Frame(google.protobuf.message.Message):
         chunks: collections.abc.Iterable[global___Chunk] | None = ...,
         abandons: collections.abc.Iterable[global___Abandon] | None = ...,
         broken_links: collections.abc.Iterable[global___BrokenLink] | None = ...,
-        finished: builtins.int | None = ...,
+        finished: builtins.int = ...,
+        acknowledged: builtins.int = ...,
+        wants_acknowledgement: builtins.bool = ...,
+        close: builtins.bool = ...,
+        refusal: eagerly_protos.errors_pb2.Error | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_finished", b"_finished", "finished", b"finished", "open", b"open", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finished", b"_finished", "abandons", b"abandons", "batches", b"batches", "broken_links", b"broken_links", "chunks", b"chunks", "failures", b"failures", "finished", b"finished", "open", b"open", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_finished", b"_finished"]) -> typing.Literal["finished"] | None: ...
+    def HasField(self, field_name: typing.Literal["open", b"open", "refusal", b"refusal", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abandons", b"abandons", "acknowledged", b"acknowledged", "batches", b"batches", "broken_links", b"broken_links", "chunks", b"chunks", "close", b"close", "failures", b"failures", "finished", b"finished", "open", b"open", "refusal", b"refusal", "wants_acknowledgement", b"wants_acknowledgement", "welcome", b"welcome"]) -> None: ...
 
 global___Frame = Frame
 
@@ -78,21 +96,66 @@ class Open(google.protobuf.message.Message):
     PROTOCOL_FIELD_NUMBER: builtins.int
     CONTEXT_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
+    LINK_FIELD_NUMBER: builtins.int
+    INSTANCE_FIELD_NUMBER: builtins.int
+    RECEIVED_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     context: builtins.int
     """Chosen at random by the client."""
     source: builtins.int
     """For Deliver: the client's number for the sending task."""
+    link: builtins.int
+    """For Deliver: chosen at random, and the same in calls that resume."""
+    instance: builtins.int
+    """When resuming: that of the last welcome."""
+    received: builtins.int
+    @property
+    def settings(self) -> global___Settings: ...
     def __init__(
         self,
         *,
         protocol: builtins.int = ...,
         context: builtins.int = ...,
         source: builtins.int = ...,
+        link: builtins.int = ...,
+        instance: builtins.int = ...,
+        received: builtins.int = ...,
+        settings: global___Settings | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["context", b"context", "protocol", b"protocol", "source", b"source"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["context", b"context", "instance", b"instance", "link", b"link", "protocol", b"protocol", "received", b"received", "settings", b"settings", "source", b"source"]) -> None: ...
 
 global___Open = Open
+
+@typing.final
+class Settings(google.protobuf.message.Message):
+    """What a client chooses for its context."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    KEEP_ALIVE_FIELD_NUMBER: builtins.int
+    OPERATION_TIMEOUT_FIELD_NUMBER: builtins.int
+    TRUSTED_CA_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    keep_alive: builtins.float
+    """Seconds for which a broken call can be resumed, or 0 for ever."""
+    operation_timeout: builtins.float
+    """The most seconds for which an op waits for a key, or 0."""
+    trusted_ca: builtins.bytes
+    """By which to check other workers, for a worker that has no CA of its own."""
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        keep_alive: builtins.float = ...,
+        operation_timeout: builtins.float = ...,
+        trusted_ca: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["keep_alive", b"keep_alive", "operation_timeout", b"operation_timeout", "run", b"run", "trusted_ca", b"trusted_ca"]) -> None: ...
+
+global___Settings = Settings
 
 @typing.final
 class Welcome(google.protobuf.message.Message):
@@ -100,7 +163,12 @@ class Welcome(google.protobuf.message.Message):
 
     TASK_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
+    INSTANCE_FIELD_NUMBER: builtins.int
+    RECEIVED_FIELD_NUMBER: builtins.int
     task: builtins.str
+    instance: builtins.int
+    """Chosen at random each time that a worker starts."""
+    received: builtins.int
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Such as "CPU:0"."""
@@ -110,10 +178,72 @@ class Welcome(google.protobuf.message.Message):
         *,
         task: builtins.str = ...,
         devices: collections.abc.Iterable[builtins.str] | None = ...,
+        instance: builtins.int = ...,
+        received: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["devices", b"devices", "task", b"task"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "instance", b"instance", "received", b"received", "task", b"task"]) -> None: ...
 
 global___Welcome = Welcome
+
+@typing.final
+class Description(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Context(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        CLIENT_FIELD_NUMBER: builtins.int
+        RUN_FIELD_NUMBER: builtins.int
+        CONNECTED_FIELD_NUMBER: builtins.int
+        TENSORS_FIELD_NUMBER: builtins.int
+        BYTES_FIELD_NUMBER: builtins.int
+        OP_FIELD_NUMBER: builtins.int
+        OP_AGE_FIELD_NUMBER: builtins.int
+        client: builtins.str
+        run: builtins.str
+        connected: builtins.bool
+        tensors: builtins.int
+        bytes: builtins.int
+        op: builtins.str
+        """What it is running or waiting for, if anything."""
+        op_age: builtins.float
+        def __init__(
+            self,
+            *,
+            client: builtins.str = ...,
+            run: builtins.str = ...,
+            connected: builtins.bool = ...,
+            tensors: builtins.int = ...,
+            bytes: builtins.int = ...,
+            op: builtins.str = ...,
+            op_age: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "client", b"client", "connected", b"connected", "op", b"op", "op_age", b"op_age", "run", b"run", "tensors", b"tensors"]) -> None: ...
+
+    TASK_FIELD_NUMBER: builtins.int
+    CONTEXTS_FIELD_NUMBER: builtins.int
+    VARIABLES_FIELD_NUMBER: builtins.int
+    VARIABLE_BYTES_FIELD_NUMBER: builtins.int
+    MEMORY_LIMIT_FIELD_NUMBER: builtins.int
+    task: builtins.str
+    variables: builtins.int
+    variable_bytes: builtins.int
+    memory_limit: builtins.int
+    @property
+    def contexts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Description.Context]: ...
+    def __init__(
+        self,
+        *,
+        task: builtins.str = ...,
+        contexts: collections.abc.Iterable[global___Description.Context] | None = ...,
+        variables: builtins.int = ...,
+        variable_bytes: builtins.int = ...,
+        memory_limit: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["contexts", b"contexts", "memory_limit", b"memory_limit", "task", b"task", "variable_bytes", b"variable_bytes", "variables", b"variables"]) -> None: ...
+
+global___Description = Description
 
 @typing.final
 class Batch(google.protobuf.message.Message):
@@ -266,7 +396,7 @@ class Chunk(google.protobuf.message.Message):
     """The function call that `id` belongs to, or 0."""
     id: builtins.int
     data: builtins.bytes
-    """Elements in row-major order, little-endian."""
+    """Elements in row-major order, little-endian. Every chunk but the last has 1 MiB."""
     @property
     def tensor(self) -> global___Header: ...
     @property
@@ -337,16 +467,37 @@ global___Failure = Failure
 class Stats(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class VariablesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___Header: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___Header | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TENSORS_FIELD_NUMBER: builtins.int
     BYTES_FIELD_NUMBER: builtins.int
     OPS_FIELD_NUMBER: builtins.int
     BYTES_SENT_FIELD_NUMBER: builtins.int
     BYTES_RECEIVED_FIELD_NUMBER: builtins.int
+    VARIABLES_FIELD_NUMBER: builtins.int
     tensors: builtins.int
     bytes: builtins.int
     ops: builtins.int
     bytes_sent: builtins.int
     bytes_received: builtins.int
+    @property
+    def variables(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Header]: ...
     def __init__(
         self,
         *,
@@ -355,8 +506,9 @@ class Stats(google.protobuf.message.Message):
         ops: builtins.int = ...,
         bytes_sent: builtins.int = ...,
         bytes_received: builtins.int = ...,
+        variables: collections.abc.Mapping[builtins.str, global___Header] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "ops", b"ops", "tensors", b"tensors"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "ops", b"ops", "tensors", b"tensors", "variables", b"variables"]) -> None: ...
 
 global___Stats = Stats
 

@@ -56,6 +56,7 @@ def worker(
     listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: any port on loopback.")] = None,
     coordinator: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Register with this coordinator.")] = None,
     run: options.RunFlag = None,
+    memory_limit: Annotated[str | None, typer.Option(metavar="SIZE", help="For tensors, such as 8GiB.")] = None,
     advertise: Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="The address to register.")] = None,
     token_file: options.TokenFile = None,
     tls_ca: options.TlsCa = None,
@@ -74,7 +75,13 @@ def worker(
     secured = options.security(token_file, tls_ca, tls_cert, tls_key)
     run_until_signalled(
         lambda: eagerly.Server(
-            chosen, coordinator=coordinator, run=run, advertise=advertise, insecure=insecure, **secured
+            chosen,
+            coordinator=coordinator,
+            run=run,
+            advertise=advertise,
+            memory_limit=memory_limit,
+            insecure=insecure,
+            **secured,
         ),
         lambda started: print(f"Worker {server_defs.own_task(chosen)} listening on {started.address}", flush=True),
     )

@@ -4,30 +4,28 @@ import functools
 from collections.abc import Mapping
 from typing import Literal
 
-from eagerly.contexts.context import Context, disconnect
-from eagerly.contexts.discovery import await_workers
+from eagerly.contexts.context import Context
+from eagerly.contexts.discovery import await_workers, cluster_of, live_workers
+from eagerly.contexts.targets import Cluster, View
 from eagerly.processes.local_cluster import LocalCluster
-from eagerly.runtime.topology import LOCALHOST, Topology, local_places, places_of
-from eagerly.streams import failures
-from eagerly.streams.remote import RemoteStream
+from eagerly.runtime.scopes import CURRENT
 from eagerly_coordination.agent.blocking import Agent
+from eagerly_coordination.checks import checked_name
 from eagerly_core import environment, errors
-from eagerly_core.cluster import server_def as server_defs
-from eagerly_core.cluster.addresses import Address
-from eagerly_core.cluster.names import TaskName, check_job_sizes, describe_missing
-from eagerly_core.cluster.server_def import ServerDef
-from eagerly_core.cluster.spec import ClusterSpec, Jobs, addresses, require_known_ports
+from eagerly_core.cluster.names import check_job_sizes
 from eagerly_core.network import forks
 from eagerly_core.network.security import TLS, Credentials
 from eagerly_core.waiting import Deadline
+from eagerly_protos.worker_pb2 import Settings
 
 CONNECT_S = 60.0
-
-Target = LocalCluster | ClusterSpec | ServerDef | Jobs | str
+KEEP_ALIVE_S = 15.0
+# Placing an op may ask the registry, and must not wait long for it.
+_REGISTRY_PATIENCE_S = 2.0
 
 
 def connect(
-    target: Target | None = None,
+    target: LocalCluster | Cluster | str | None = None,
     *,
     token: str | None = None,
     tls: TLS | None = None,
@@ -36,76 +34,58 @@ def connect(
     placement: Literal["silent", "explicit"] = "silent",
     wait_for: Mapping[str, int] | None = None,
     timeout: float | None = CONNECT_S,
+    keep_alive: float = KEEP_ALIVE_S,
+    operation_timeout: float | None = None,
 ) -> Context:
-    """Connects to a cluster, or to the workers that have registered with the coordinator at an address.
+    """Connects to a cluster, or to the workers that register with the coordinator at an address.
 
-    `wait_for={"worker": 2}` waits until that many have. With `sync`, every op waits for its result and raises its
-    own error. With `placement="explicit"`, an op refuses inputs from another task in place of copying them.
+    `wait_for={"worker": 2}` needs that many workers; without it, a listed cluster needs them all. With `sync`, every
+    op waits for its result and raises its own error. With `placement="explicit"`, an op refuses inputs from another
+    task. A broken connection is resumed within `keep_alive` seconds, or for ever if that is 0. No op waits for a key
+    for longer than `operation_timeout`.
     """
     forks.claim_grpc()
-    if placement not in ("silent", "explicit"):
-        raise errors.InvalidArgumentError(f"placement is {placement!r}. Use 'silent' or 'explicit'.")
+    _check_arguments(placement, keep_alive)
     check_job_sizes(wait_for or {})
     deadline, coordinator = Deadline(timeout), environment.coordinator()
     if isinstance(target, LocalCluster):
-        coordinator, token, run = target.coordinator_address, token or target.token, run or target.run
-        target = target.spec
-    elif target is None or isinstance(target, str):
-        coordinator, target = target or coordinator or environment.DEFAULT_COORDINATOR, None
-    make_agent = functools.partial(_agent_at, coordinator, run, token, tls)
-    if target is None:
+        token, tls, run = token or target.token, tls or target.tls, run or target.run
+        target = target.coordinator_address
+    credentials, run = Credentials.resolve(token, tls), checked_name(environment.run(run), "run's name")
+    is_listed = not (target is None or isinstance(target, str))
+    if not is_listed:
+        coordinator = str(target or coordinator or environment.DEFAULT_COORDINATOR)
+    make_agent = functools.partial(_agent_at, coordinator, run, credentials)
+    members = {}
+    if target is None or isinstance(target, str):
         with make_agent(timeout) as agent:
-            target = await_workers(agent, wait_for or {}, deadline)
-    server_def = target if isinstance(target, ServerDef) else ServerDef(target, "")
-    own_task, config = server_defs.own_task(server_def) or LOCALHOST, server_defs.config(server_def)
-    require_known_ports(server_def.cluster, own_task)
-    workers = addresses(server_def.cluster)
-    if server_def.job_name:
-        workers.pop(own_task, None)
-    if LOCALHOST in workers:
-        raise errors.InvalidArgumentError(f"{LOCALHOST} is always the client itself. Give that job another name.")
-    streams = _open_streams(workers, Credentials.resolve(token, tls), deadline)
-    topology = Topology(
-        local_places(own_task, tuple(server_defs.device_names(config))),
-        is_sync=sync,
-        is_explicit=placement == "explicit",
-        is_soft=config.allow_soft_placement,
-        logs_placement=config.log_device_placement,
+            members = await_workers(agent, wait_for or {}, deadline)
+        target, wait_for = cluster_of(live_workers(members)), wait_for or {}
+    view = View(target)
+    limit_s = Deadline(operation_timeout or view.config.operation_timeout_in_ms / 1000 or None).timeout
+    settings = Settings(run=run, keep_alive=keep_alive, operation_timeout=limit_s, trusted_ca=credentials.trusted_ca())
+    context = Context(
+        view, credentials, settings, functools.partial(make_agent, CONNECT_S), sync, placement == "explicit"
     )
-    for task, stream in zip(workers, streams, strict=True):
-        topology.remote += places_of(task, stream.devices, stream, topology)
-    return Context(topology, streams, functools.partial(make_agent, CONNECT_S))
+    context._open(wait_for, deadline)
+    if not is_listed:
+        context._follow(functools.partial(make_agent, _REGISTRY_PATIENCE_S), members.values())
+    return context
 
 
-def _agent_at(address: str | None, run: str | None, token: str | None, tls: TLS | None, timeout: float | None) -> Agent:
+def _check_arguments(placement: str, keep_alive: float) -> None:
+    if placement not in ("silent", "explicit"):
+        raise errors.InvalidArgumentError(f"placement is {placement!r}. Use 'silent' or 'explicit'.")
+    if not (isinstance(keep_alive, int | float) and (keep_alive == 0 or 0.1 <= keep_alive <= 1e6)):
+        raise errors.InvalidArgumentError(f"keep_alive is {keep_alive!r}. Give seconds from 0.1 to 1,000,000, or 0.")
+    scope = CURRENT.get()
+    if scope.trace is not None or scope.request.job not in (None, "localhost"):
+        raise errors.FailedPreconditionError("Call connect() outside any traced function or worker's device scope.")
+
+
+def _agent_at(address: str | None, run: str, credentials: Credentials, timeout: float | None) -> Agent:
     if address is None:
         raise errors.FailedPreconditionError(
             f"This context has no coordinator. Connect to a coordinator's address, or set {environment.COORDINATOR}."
         )
-    return Agent(address, run=run, token=token, tls=tls, timeout=timeout)
-
-
-def _open_streams(
-    workers: Mapping[TaskName, Address], credentials: Credentials, deadline: Deadline
-) -> list[RemoteStream]:
-    siblings: dict[int, RemoteStream] = {}
-    streams = [RemoteStream(str(task), address, credentials, siblings) for task, address in workers.items()]
-
-    def missing() -> dict[str, str]:
-        return {it.task: f"at {it.address}: {it.trouble}" for it in streams if not it.settled.is_set()}
-
-    try:
-        for stream in streams:
-            any(map(stream.settled.wait, deadline.slices(lambda: describe_missing(missing()))))
-            if stream.loss:
-                raise failures.read(stream.loss)
-        if absent := missing():
-            raise errors.UnavailableError(
-                f"Cannot connect within {deadline.timeout:g} s to {describe_missing(absent)}. Check that each is "
-                "running, and its address.",
-                missing=absent,
-            )
-    except BaseException:
-        disconnect(streams)
-        raise
-    return streams
+    return Agent(address, run=run, token=credentials.token, tls=credentials.tls, timeout=timeout)

@@ -1,67 +1,64 @@
 """Context: what `connect` returns."""
 
 import atexit
-import dataclasses
+import contextlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Self
 
-from eagerly.runtime import scopes, topology
+from eagerly.contexts.following import Follower
+from eagerly.contexts.stats import StatsByTask, TaskStats
+from eagerly.contexts.targets import Cluster, View
+from eagerly.contexts.workers import Workers
+from eagerly.processes.local_cluster import LocalCluster
+from eagerly.runtime import caches, scopes, topology
 from eagerly.runtime.dispatch import drain, finish
 from eagerly.runtime.scopes import Device
-from eagerly.runtime.topology import Topology
+from eagerly.runtime.topology import LOCALHOST, Topology
 from eagerly.streams import failures
-from eagerly.streams.local import local_stream
-from eagerly.streams.remote import RemoteStream
+from eagerly.streams.local import Tenant, local_stream
+from eagerly.streams.remote import Family
+from eagerly.streams.stream import Stream
+from eagerly.tensors.variable import Variable, variables_on
 from eagerly_coordination.agent.blocking import Agent
-from eagerly_core.cluster.names import DeviceName, canonical_task
-from eagerly_core.errors import FailedPreconditionError, NotFoundError
+from eagerly_coordination.agent.results import Member
+from eagerly_core import errors
+from eagerly_core.cluster.names import DeviceName, TaskName, fold_tasks
+from eagerly_core.execution import programs
+from eagerly_core.execution.dialling import describe
 from eagerly_core.network import forks
-from eagerly_protos.worker_pb2 import Stats
+from eagerly_core.network.security import Credentials
+from eagerly_core.waiting import Deadline
+from eagerly_protos.worker_pb2 import Settings
 
-
-@dataclasses.dataclass(frozen=True)
-class TaskStats:
-    """What a task holds for this context, how many kernels it has run, and the tensor bytes that it has moved."""
-
-    tensors: int
-    bytes: int
-    ops: int
-    bytes_sent: int
-    bytes_received: int
-
-
-class StatsByTask(dict[str, TaskStats]):
-    """A dict by task name, which also takes any other spelling of a task, or a device."""
-
-    def __init__(self, found: Mapping[str, TaskStats], local_task: str) -> None:
-        super().__init__(found)
-        self._local_task = local_task
-
-    def __missing__(self, name: str) -> TaskStats:
-        is_local = DeviceName.parse(name)._replace(type=None, number=None).matches(DeviceName("localhost", 0, 0))
-        task = self._local_task if is_local else canonical_task(name)
-        if task not in self:
-            raise NotFoundError(f"There are no figures for {name!r}, only for {', '.join(self)}.")
-        return self[task]
+UPDATE_S = 10.0
 
 
 class Context:
     """A connection to workers. It is current from `connect` until it is closed, and then its remote tensors go."""
 
-    def __init__(self, devices: Topology, streams: list[RemoteStream], make_agent: Callable[[], Agent]) -> None:
-        self._topology = devices
-        self._streams = streams
+    def __init__(
+        self,
+        view: View,
+        credentials: Credentials,
+        settings: Settings,
+        make_agent: Callable[[], Agent],
+        is_sync: bool,
+        is_explicit: bool,
+    ) -> None:
+        self._view = view
         self._make_agent = make_agent
         self._agent: Agent | None = None
+        self._follower: Follower | None = None
         self._lock = threading.Lock()
         self._is_closed = False
         self._local = local_stream()
-        self._local_ops_before = drain([self._local]).get(self._local, Stats()).ops
-        if not topology.is_connected():
-            failures.read_all([self._local])  # They are from before this context, so not for its `sync` to raise.
-        topology.push(devices)
-        atexit.register(self._disconnect)
+        self._tenant = Tenant(settings.run, settings.operation_timeout, lambda: self.agent)
+        config = view.config
+        self._topology = Topology(
+            view.local, [], is_sync, is_explicit, config.allow_soft_placement, config.log_device_placement
+        )
+        self._workers = Workers(self._topology, Family(credentials, settings, view.may_talk, caches.clear_all))
 
     @property
     def agent(self) -> Agent:
@@ -72,34 +69,71 @@ class Context:
             return self._agent
 
     def devices(self) -> list[Device]:
-        """Every device, the local ones first."""
-        return list(map(scopes.device_at, self._topology.local + self._topology.remote))
+        """Every device that is not lost, the local ones first."""
+        self._workers.consult_registry()
+        return [scopes.device_at(it) for it in self._topology.local + self._topology.remote if not it.stream.loss]
 
     def device(self, name: str) -> Device:
         """This context's first device that matches the name. Like any device, it can open a `with` block."""
         self._check_open()
         return scopes.device_at(self._topology.candidates(DeviceName.parse(name))[0])
 
-    def sync(self) -> None:
+    def update(self, cluster: LocalCluster | Cluster, timeout: float | None = UPDATE_S) -> None:
+        """Adds, removes and replaces tasks. If a new one does not answer in time, it raises and changes nothing.
+
+        Work in flight is finished first. From then on the context keeps to this cluster, and follows no registry.
+        """
+        self._check_open()
+        view = View(cluster.spec if isinstance(cluster, LocalCluster) else cluster, self._view)
+        with self._follower.paused() if self._follower else contextlib.nullcontext():
+            self._workers.set(view.workers, None, Deadline(timeout))
+            self._stop_following()
+        self._view, self._topology.local = view, view.local
+        caches.clear_all()
+
+    def is_alive(self, task: str) -> bool:
+        """Whether the task answers now. It takes at most 2 s."""
+        self._check_open()
+        name = TaskName.parse(task)
+        if name in (LOCALHOST, self._view.own_task):
+            return True
+        self._workers.consult_registry()
+        stream = self._workers.streams.get(name)
+        if stream is None:
+            tasks = fold_tasks(map(str, self._workers.streams)) or "none"
+            raise errors.InvalidArgumentError(f"{name} is not in this cluster, whose workers are {tasks}.")
+        try:
+            return describe(stream.address, self._workers.family.credentials).task == stream.task
+        except errors.EagerlyError:
+            return False
+
+    def variables(self) -> dict[str, Variable]:
+        """The run's named variables, whoever made them. A name that is on several tasks has the device added."""
+        self._check_open()
+        found: dict[str, Variable] = {}
+        for device in self.devices():
+            if DeviceName.parse(device).number == 0:
+                for name, variable in variables_on(device).items():
+                    found[f"{name} on {device}" if name in found else name] = variable
+        return found
+
+    def sync(self, timeout: float | None = None) -> None:
         """Waits for all that was issued, and raises the first error that nobody has read. Each is raised once."""
         self._check_open()
-        finish([*self._streams, self._local])
+        finish(self._streams(), timeout=timeout)
 
     def stats(self) -> dict[str, TaskStats]:
         """Waits for all that was issued, and gives the figures of each task that is not lost."""
         self._check_open()
-        answers = drain([*self._streams, self._local], counting=True)
-        name, local = self._topology.local[0].name, answers[self._local]
-        local_task = f"/job:{name.job}/task:{name.task}"
+        family, streams = self._workers.family, list(self._workers.streams.values())
+        answers = drain([*streams, self._local], programs.SIZES)
+        local_task, local = str(self._view.own_task or LOCALHOST), answers[self._local]
         # The local engine serves every context, so this one's traffic is counted on its links.
-        sent = sum(stream.bytes_sent for stream in self._streams)
-        received = sum(stream.bytes_received for stream in self._streams)
-        found = {local_task: TaskStats(local.tensors, local.bytes, local.ops - self._local_ops_before, sent, received)}
-        for stream in self._streams:
-            if stats := answers.get(stream):
-                found[stream.task] = TaskStats(
-                    stats.tensors, stats.bytes, stats.ops, stats.bytes_sent, stats.bytes_received
-                )
+        ops = local.ops - self._local_ops_before
+        found = {local_task: TaskStats(local.tensors, local.bytes, ops, family.bytes_sent, family.bytes_received)}
+        for stream in streams:
+            if it := answers.get(stream):
+                found[stream.task] = TaskStats(it.tensors, it.bytes, it.ops, it.bytes_sent, it.bytes_received)
         return StatsByTask(found, local_task)
 
     def close(self) -> None:
@@ -109,9 +143,8 @@ class Context:
         """
         try:
             if not (self._is_closed or forks.is_forked()):
-                streams = [*self._streams, self._local]
-                drain(streams)
-                if error := failures.read_all(streams):
+                drain(self._streams())
+                if error := failures.read_all(self._streams()):
                     raise error
         finally:
             self._disconnect()
@@ -126,13 +159,34 @@ class Context:
             self._disconnect()
 
     def __repr__(self) -> str:
-        return f"<Context of {len(self._streams)} workers{', closed' if self._is_closed else ''}>"
+        return f"<Context of {len(self._workers.streams)} workers{', closed' if self._is_closed else ''}>"
+
+    def _open(self, wait_for: Mapping[str, int] | None, deadline: Deadline) -> None:
+        self._workers.set(self._view.workers, wait_for, deadline)
+        if not topology.is_connected():
+            drain([self._local])
+            failures.read_all([self._local])  # They are from before this context, so not for its `sync` to raise.
+        self._local_ops_before = self._local.engine.ops
+        self._local.tenants.append(self._tenant)
+        topology.push(self._topology)
+        atexit.register(self._disconnect)
+
+    def _follow(self, make_agent: Callable[[], Agent], known: Iterable[Member]) -> None:
+        self._follower = Follower(self._workers, make_agent, known)
+
+    def _stop_following(self) -> None:
+        follower, self._follower = self._follower, None
+        if follower is not None:
+            follower.stop()
+
+    def _streams(self) -> list[Stream]:
+        return [*self._workers.retired, *self._workers.streams.values(), self._local]
 
     def _check_open(self) -> None:
         if forks.is_forked():
             raise forks.forked_error()
         if self._is_closed:
-            raise FailedPreconditionError("This context is closed. Call eagerly.connect() again.")
+            raise errors.FailedPreconditionError("This context is closed. Call eagerly.connect() again.")
 
     def _disconnect(self) -> None:
         if forks.is_forked():
@@ -143,19 +197,8 @@ class Context:
             return
         atexit.unregister(self._disconnect)
         topology.remove(self._topology)
-        disconnect(self._streams)
+        self._local.tenants.remove(self._tenant)
+        self._workers.close()
+        self._stop_following()
         if self._agent is not None:
             self._agent.close()
-
-
-def disconnect(streams: list[RemoteStream]) -> None:
-    for stream in streams:
-        stream.close(
-            FailedPreconditionError(
-                f"The context that reached {stream.task} is closed, and its tensors there are gone. Read them, or "
-                "copy them to '/job:localhost', before it closes."
-            )
-        )
-    for stream in streams:
-        stream.join()
-    failures.read_all(streams)

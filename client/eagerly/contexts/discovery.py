@@ -13,8 +13,8 @@ from eagerly_core.errors import DeadlineExceededError
 from eagerly_core.waiting import Deadline
 
 
-def await_workers(agent: Agent, wanted: Mapping[str, int], deadline: Deadline) -> ClusterSpec:
-    """Waits until each job has at least so many workers, and returns all that there are."""
+def await_workers(agent: Agent, wanted: Mapping[str, int], deadline: Deadline) -> dict[str, Member]:
+    """Waits until each job has at least so many workers, and returns all members."""
     members = agent.members()
 
     def missing() -> dict[str, str]:
@@ -32,7 +32,7 @@ def await_workers(agent: Agent, wanted: Mapping[str, int], deadline: Deadline) -
             f"Missing: {describe_missing(absent)}.",
             missing=absent,
         )
-    return cluster_of(_workers(members))
+    return members
 
 
 def cluster_of(workers: Mapping[TaskName, str]) -> ClusterSpec:
@@ -42,13 +42,13 @@ def cluster_of(workers: Mapping[TaskName, str]) -> ClusterSpec:
     return ClusterSpec(jobs)
 
 
-def _workers(members: Mapping[str, Member]) -> dict[TaskName, str]:
+def live_workers(members: Mapping[str, Member]) -> dict[TaskName, str]:
     return {TaskName.parse(it.task): it.address for it in members.values() if it.state == "alive" and it.address}
 
 
 def _missing(members: Mapping[str, Member], wanted: Mapping[str, int]) -> dict[str, str]:
     """For a job that is short, the lowest task numbers that would make it up."""
-    workers = _workers(members)
+    workers = live_workers(members)
     counts, missing = Counter(task.job for task in workers), {}
     for job, size in wanted.items():
         absent = (task for index in itertools.count() if (task := TaskName(job, index)) not in workers)

@@ -11,6 +11,7 @@ from eagerly.runtime.dispatch import finish
 from eagerly.runtime.handles import Handle, Kind
 from eagerly.runtime.scopes import Scope
 from eagerly.runtime.topology import Place
+from eagerly.streams.sites import thread_tag
 from eagerly.streams.stream import LOCK, Lease, enter, next_id
 from eagerly_core.execution.programs import CALL
 
@@ -56,11 +57,12 @@ class PlacedFunction:
             outputs = [Handle(kind, part.place.stream) for kind in part.outputs]
             operands.append([part.lease, *[bring(values[at], part.place) for at in part.inputs], *outputs])
             values += outputs
+        tag = thread_tag() if self._is_sync else 0
         with LOCK:
             call = next_id()
             for part in self._parts:
                 part.place.stream.weigh(part.weight)
-            enter(self._streams, [(CALL, 0, call, len(each), *[it.id for it in each]) for each in operands])
+            enter(self._streams, [(CALL, tag, call, len(each), *[it.id for it in each]) for each in operands])
         if self._is_sync:
-            finish(self._streams)
+            finish(self._streams, tag)
         return [values[at] for at in self._outputs]

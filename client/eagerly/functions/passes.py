@@ -27,10 +27,10 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
 
 
 def prune(graph: Graph) -> Graph:
-    """Keeps what an output or an assignment needs."""
+    """Keeps what an output or a side effect needs."""
     needed, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
-        if node.result in needed or not node.operation.op.has_result:
+        if node.result in needed or (node.operation.op.stateful and node.operation.op.name != "read"):
             kept.append(node)
             needed.update(node.symbols)
     return Graph(graph.inputs, kept[::-1], graph.outputs)

@@ -6,7 +6,7 @@ from eagerly.functions.graph import Graph, Node, Symbol
 from eagerly.functions.placing import Placer
 from eagerly.runtime.topology import Place
 from eagerly.streams.stream import Stream, next_id
-from eagerly_core.errors import FailedPreconditionError
+from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.execution import programs
 from eagerly_core.ops.specs import Scalar
 from eagerly_protos import worker_pb2 as pb
@@ -41,9 +41,9 @@ class PartWriter:
 
     def send(self, symbol: Symbol, target: Stream) -> None:
         if not self.place.stream.reaches(target):
-            raise FailedPreconditionError(
-                f"This function spans {self.place.stream.label} and {target.label}, which are not in one open "
-                "context. Copy its inputs into one context first, with .to_device()."
+            raise InvalidArgumentError(
+                f"This function needs a value from {self.place.stream.label} on {target.label}, but device filters "
+                "hide them from each other, or they are in different contexts. Call it on a task that sees both."
             )
         self._add([programs.SEND, 0, symbol.id, 2, target.number, symbol.id], [symbol])
 

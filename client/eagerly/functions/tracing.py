@@ -14,11 +14,11 @@ from eagerly.runtime.operations import Operation
 from eagerly.runtime.scopes import CURRENT, Scope
 from eagerly.runtime.topology import Place
 from eagerly.streams.sites import caller_site
-from eagerly.streams.stream import checked_literal
 from eagerly.tensors.tensor import Tensor
 from eagerly.tensors.variable import Variable, variable_over
 from eagerly_core.cluster.names import DeviceName
 from eagerly_core.errors import ResourceExhaustedError
+from eagerly_core.execution.programs import checked_literal
 from eagerly_core.ops.specs import SCALAR_TYPES, Scalar
 
 MAX_NODES = 200_000

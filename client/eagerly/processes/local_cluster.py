@@ -21,6 +21,7 @@ from eagerly_core.cluster import server_def as server_defs
 from eagerly_core.cluster.names import TaskName, canonical_task, check_job_name, check_job_sizes, fold_tasks, tasks_of
 from eagerly_core.cluster.server_def import ServerDef
 from eagerly_core.cluster.spec import ClusterSpec, addresses
+from eagerly_core.network.security import TLS
 
 START_S = 120.0
 
@@ -39,12 +40,13 @@ class LocalCluster:
         self._listed = _list_tasks(jobs)
         self._token: str = server_options.pop("token", None) or secrets.token_urlsafe(24)
         self._run = environment.run(server_options.pop("run", None))
+        self._tls: TLS | None = server_options.get("tls")
         self._options = server_options
         self._members: dict[str, Member] = {}
         self._lock = threading.RLock()
         self._supervisor = Supervisor(self._spawn)
-        self._coordinator = Coordinator(token=self._token).start()
-        self._agent = Agent(self.coordinator_address, run=self._run, token=self._token)
+        self._coordinator = Coordinator(token=self._token, tls=self._tls).start()
+        self._agent = Agent(self.coordinator_address, run=self._run, token=self._token, tls=self._tls)
         threading.Thread(target=self._follow_members, name="eagerly-cluster", daemon=True).start()
         try:
             self._start(list(self._listed))
@@ -66,6 +68,10 @@ class LocalCluster:
     @property
     def token(self) -> str:
         return self._token
+
+    @property
+    def tls(self) -> TLS | None:
+        return self._tls
 
     @property
     def run(self) -> str:
@@ -144,13 +150,14 @@ class LocalCluster:
     def _spawn(self, task: str, on_exit: Callable[[Child], None]) -> Child:
         server_def = server_defs.for_task(self._template, TaskName.parse(task), self._listed[task])
         env = {
+            "GRPC_VERBOSITY": "ERROR",
             **share_of_cores(len(self._listed)),
             **python_environment(),
             environment.COORDINATOR: self.coordinator_address,
             environment.RUN: self._run,
             environment.TOKEN: self._token,
         }
-        options = json.dumps(self._options, default=os.fspath)
+        options = json.dumps(self._options, default=lambda it: vars(it) if isinstance(it, TLS) else os.fspath(it))
         command = python_command("eagerly.processes.worker_main", server_def.to_text(), options)
         return Child(command, env, lambda line: sys.stderr.write(f"[{task}] {line}"), on_exit)
 

@@ -54,7 +54,7 @@ def _upload(snapshot: Snapshot, place: Place) -> Handle:
 def _move(handle: Handle, place: Place) -> Handle:
     source, target, weight = handle.stream, place.stream, transfer_weight(handle.kind.spec)
     source.wait_for_room()
-    if not source.reaches(target):  # They are workers of two contexts, which may not even share a token.
+    if not source.reaches(target):  # Filters keep them apart, or they belong to two contexts.
         return _move(_move(handle, current_topology().local[0]), place)
     with LOCK:
         copy = Handle(kind_of(handle.kind.spec, place), target)

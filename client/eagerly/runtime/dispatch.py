@@ -13,11 +13,12 @@ from eagerly.runtime.placement import choose_place
 from eagerly.runtime.scopes import CURRENT, Scope
 from eagerly.runtime.topology import current_topology
 from eagerly.streams import failures
-from eagerly.streams.sites import BASES, caller_site
+from eagerly.streams.sites import BASES, caller_site, thread_tag
 from eagerly.streams.stream import LOCK, Stream, next_id
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
-from eagerly_core.execution.programs import SYNC
+from eagerly_core.execution.programs import NOTHING_MORE, SYNC
 from eagerly_core.ops.specs import SCALAR_TYPES
+from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Stats
 
 R = TypeVar("R", bound=Reference)
@@ -78,23 +79,23 @@ def dispatch(operation: Operation, *inputs: Any) -> Any:
     if plan is None:
         epoch = caches.epoch()
         plan = _plans.keep(key, Plan(operation, scope, operands), epoch)
-    stream = plan.stream
+    stream, tag = plan.stream, thread_tag() if plan.is_sync else 0
     if plan.needs_copies:
         operands = [it if type(it) in SCALAR_TYPES else bring(it, plan.place) for it in operands]
         if operation is COPY and operands[0].kind is plan.kind:
             if plan.is_sync:
-                finish([stream])
+                finish([stream], tag)
             return operands[0]
     stream.wait_for_room()
     result = Handle(plan.kind, stream) if plan.has_result else None
-    instruction = [plan.definition.id, caller_site(2), result.id if result else 0, len(operands)]
+    instruction = [plan.definition.id, caller_site(2) | tag, result.id if result else 0, len(operands)]
     with LOCK:
         for operand in operands:
             instruction.append(operand.id if type(operand) is Handle else stream.literal(operand))
         stream.ring()
         stream.words += instruction
     if plan.is_sync:
-        finish([stream])
+        finish([stream], tag)
     return result
 
 
@@ -129,20 +130,21 @@ def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R,
     return apply
 
 
-def drain(streams: Collection[Stream], *, counting: bool = False) -> dict[Stream, Stats]:
+def drain(streams: Collection[Stream], asking: int = NOTHING_MORE, timeout: float | None = None) -> dict[Stream, Stats]:
     """Waits until these tasks have done all that was issued. Those that are lost are left out of the result."""
-    waiters = {stream: stream.request(SYNC, int(counting)) for stream in streams}
-    outcomes = {stream: stream.wait(waiter, "the queued ops") for stream, waiter in waiters.items()}
+    deadline, outcomes = Deadline(timeout), {}
+    for stream, waiter in [(stream, stream.request(SYNC, asking)) for stream in streams]:
+        outcomes[stream] = stream.wait(waiter, "the queued ops", timeout and max(round(deadline.remaining, 1), 0.001))
     return {stream: outcome for stream, outcome in outcomes.items() if isinstance(outcome, Stats)}
 
 
-def finish(streams: Collection[Stream]) -> None:
+def finish(streams: Collection[Stream], tag: int = 0, timeout: float | None = None) -> None:
     """Drains the tasks, and raises if any of them had a failure, or lost work, that nobody has heard of."""
-    drain(streams)
+    drain(streams, timeout=timeout)
     for stream in streams:
         if stream.loss and stream.lost_work:
             stream.report_failure(stream.loss)
-    if error := failures.read_all(streams):
+    if error := failures.read_all(streams, tag):
         raise error
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from eagerly.runtime.handles import Kind
 from eagerly.runtime.operations import Operation
 from eagerly.runtime.topology import Place, Topology
+from eagerly.streams import failures
 from eagerly_core.cluster.names import DeviceName
 
 _log = logging.getLogger("eagerly")
@@ -18,8 +19,10 @@ def choose_place(operation: Operation, kinds: Sequence[Kind], request: DeviceNam
     if homes and (operation.is_pinned or request == DeviceName()):
         place = homes[0]
     else:
-        allowed = topology.candidates(request)
+        allowed = topology.candidates(request, for_use=True)
         place = next((home for home in homes if home in allowed), allowed[0])
+    if place.stream.loss:
+        raise failures.read(place.stream.loss)
     if topology.logs_placement:
         _log.warning("%s runs on %s", operation.op.name, place.name)
     return place

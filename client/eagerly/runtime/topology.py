@@ -1,7 +1,7 @@
 """The devices that a context offers, and which of them a name means."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from eagerly.runtime import caches
@@ -38,17 +38,24 @@ class Topology:
     is_explicit: bool = False
     is_soft: bool = False
     logs_placement: bool = False
+    is_closed: bool = False
+    refresh: Callable[[DeviceName, bool], None] = lambda *_: None
 
-    def candidates(self, request: DeviceName) -> list[Place]:
-        """The devices that a name could mean, of which there is at least one. With no task named, it is local."""
+    def candidates(self, request: DeviceName, *, for_use: bool = False) -> list[Place]:
+        """The devices that a name could mean, of which there is at least one. With no task named, it is local.
+
+        For use, a task that is lost is first dialled again, and is left out if there is another.
+        """
         is_local = request.job is None and request.task is None
+        if not is_local and not any(place.answers_to(request) for place in self.local):
+            self.refresh(request, for_use)
         pool = self.local if is_local else self.local + self.remote
         found = [place for place in pool if place.answers_to(request)]
         if not found and self.is_soft:
             found = [place for place in pool if place.answers_to(request._replace(type=None, number=None))]
         if not found:
             raise InvalidArgumentError(f"Unknown device {str(request)!r}. {self._advice(request, pool)}")
-        return found
+        return [place for place in found if not (for_use and place.stream.loss)] or found
 
     def _advice(self, request: DeviceName, pool: list[Place]) -> str:
         if on_task := [place for place in pool if place.answers_to(request._replace(type=None, number=None))]:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Collection
 
-from eagerly.streams.sites import describe_site
+from eagerly.streams.sites import describe_site, tag_of
 from eagerly_core.errors import EagerlyError, class_for
 from eagerly_protos.worker_pb2 import Failure
 
@@ -31,10 +31,24 @@ def read(failure: Failure) -> EagerlyError:
     return as_error(failure)
 
 
-def read_all(streams: Collection[object]) -> EagerlyError | None:
-    """One error for all that is unread from these streams: the first, with a note of the others."""
+def was_read(failure: Failure) -> bool:
+    return failure.id in _read
+
+
+def has_unread(stream: object) -> bool:
     with _lock:
-        found = [failure for failure, stream in _unread.values() if stream in streams]
+        return any(reporter is stream for _, reporter in _unread.values())
+
+
+def read_all(streams: Collection[object], tag: int = 0) -> EagerlyError | None:
+    """One error for all that is unread from these streams: the first, with a note of the others.
+
+    With a thread's tag, it leaves those of other threads' ops.
+    """
+    with _lock:
+        found = [
+            it for it, stream in _unread.values() if stream in streams and (not tag or tag_of(it.site) in (0, tag))
+        ]
     if not found:
         return None
     first, *others = map(read, found)

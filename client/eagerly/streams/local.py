@@ -1,25 +1,53 @@
 """The local task: the engine that workers use, on a thread of this process. It outlives every context."""
 
 import functools
+import math
 import threading
 import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from eagerly.streams.stream import LOCK, RELEASE_EVERY_S, Stream
-from eagerly_core.errors import InternalError
+from eagerly_core import environment
+from eagerly_core.errors import FailedPreconditionError, InternalError
 from eagerly_core.execution.programs import CLIENT
 from eagerly_core.execution.transfers import Delivery, Key
+from eagerly_core.ops.hosts import KeyStore
+from eagerly_core.ops.variables import NamedVariables
 from eagerly_protos.worker_pb2 import Abandon, Batch
 from eagerly_server.engine.engine import Engine
 
 _LABEL = "the local task"
 
 
+@dataclass(eq=False)
+class Tenant:
+    """What an open context lends to the local task's key ops and named variables."""
+
+    run: str
+    operation_timeout_s: float
+    keys: Callable[[], KeyStore]
+
+
 class LocalStream(Stream):
     def __init__(self) -> None:
+        self.tenants: list[Tenant] = []
+        self.variables = NamedVariables()
         self.engine = Engine(_LABEL, self)
         super().__init__(_LABEL, CLIENT, self.engine.queue)
         self._targets: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
         threading.Thread(target=self._work, name="eagerly-local", daemon=True).start()
+
+    @property
+    def run(self) -> str:
+        return self._tenant().run
+
+    @property
+    def operation_timeout_s(self) -> float:
+        return self._tenant().operation_timeout_s
+
+    def keys(self) -> KeyStore:
+        return self._tenant().keys()
 
     def post(self, key: Key, value: Delivery) -> None:
         self.engine.arrive(CLIENT, key, value)
@@ -37,6 +65,9 @@ class LocalStream(Stream):
         elif target := self._targets.get(peer):
             target.post(key, value)
 
+    def _tenant(self) -> Tenant:
+        return next(reversed(self.tenants), None) or Tenant(environment.run(), math.inf, _no_coordinator)
+
     def _next_batch(self) -> Batch | None:
         frame = self.cut()
         return None if frame is None else frame.batches[0]
@@ -47,6 +78,10 @@ class LocalStream(Stream):
         except Exception as error:
             self.lose(InternalError(f"The local task's engine stopped: {error!r}"))
             raise
+
+
+def _no_coordinator() -> KeyStore:
+    raise FailedPreconditionError("no context is open. Connect to a coordinator's address first")
 
 
 def local_stream() -> LocalStream:

@@ -3,12 +3,14 @@
 import linecache
 import os
 import sys
+import threading
 from types import CodeType, FrameType
 
 MAX_CODES = 100_000
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_OFFSET_BITS = 32
+_OFFSET_BITS = 24
+_TAG_SHIFT = 42
 
 _codes: dict[int, CodeType] = {}  # Held, so that their ids are never reused.
 BASES: dict[int, int] = {}  # By id, since hashing a code object reads all of it. A site is a base plus an offset.
@@ -29,9 +31,18 @@ def caller_site(skip: int) -> int:
     return 0
 
 
+def thread_tag() -> int:
+    """Bits to add to a site, by which a thread that waits for its op knows its own failure from another's."""
+    return (threading.get_native_id() % ((1 << 20) - 1) + 1) << _TAG_SHIFT
+
+
+def tag_of(site: int) -> int:
+    return site >> _TAG_SHIFT << _TAG_SHIFT
+
+
 def describe_site(site: int) -> str:
     """As a traceback would show it, or nothing for an unknown site."""
-    code, offset = _codes.get(site >> _OFFSET_BITS), site & ((1 << _OFFSET_BITS) - 1)
+    code, offset = _codes.get((site - tag_of(site)) >> _OFFSET_BITS), site & ((1 << _OFFSET_BITS) - 1)
     if code is None:
         return ""
     line = next((line for start, end, line in code.co_lines() if start <= offset < end), None) or code.co_firstlineno

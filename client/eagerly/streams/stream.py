@@ -11,6 +11,7 @@ from typing import Any
 
 from eagerly.streams import failures
 from eagerly_core import errors
+from eagerly_core.error_wire import encode_error
 from eagerly_core.execution import programs
 from eagerly_core.execution.transfers import Delivery, Key, new_failure
 from eagerly_core.network import forks
@@ -20,7 +21,6 @@ from eagerly_protos import worker_pb2 as pb
 
 RELEASE_EVERY_S = 0.2
 """A finalizer wakes nobody, so an idle sender looks for releases this often."""
-MAX_INTEGER_BITS = 1024
 
 LOCK = threading.RLock()
 next_id = itertools.count(programs.FIRST_ID).__next__
@@ -70,6 +70,17 @@ class Stream:
         self._progress = threading.Condition(LOCK)
         _streams.add(self)
 
+    @property
+    def trouble(self) -> str:
+        """Why it cannot be reached at the moment, if so."""
+        return ""
+
+    @property
+    def has_news(self) -> bool:
+        return failures.has_unread(self) or (
+            self.loss is not None and self.lost_work and not failures.was_read(self.loss)
+        )
+
     def post(self, key: Key, value: Delivery) -> None:
         """Delivers a value from this process to the task."""
         raise NotImplementedError
@@ -99,7 +110,7 @@ class Stream:
 
     def literal(self, value: Scalar) -> int:
         """The operand for a scalar. Hold the lock from here until the instruction has entered."""
-        self._literals.append(checked_literal(value))
+        self._literals.append(programs.checked_literal(value))
         return -len(self._literals)
 
     def ring(self) -> None:
@@ -185,6 +196,11 @@ class Stream:
                     self.answer((0, number), self.loss)
             return self.loss
 
+    def restate_loss(self, error: errors.EagerlyError) -> None:
+        """For when the cause becomes clear later. It stays the same failure, read or unread."""
+        if self.loss is not None:
+            self.loss = pb.Failure(id=self.loss.id, error=encode_error(error))
+
     def _start_batch(self) -> None:
         self._frame = pb.Frame()
         self._batch = self._frame.batches.add()
@@ -196,7 +212,8 @@ class Stream:
 
         def describe() -> str:
             busy = sorted(other.label for other in list(_streams) if other.is_unsettled and other is not self)
-            return f"{subject} on {self.label}" + (f", which may depend on {', '.join(busy)}" if busy else "")
+            trouble = self.trouble and f" ({self.trouble})"
+            return f"{subject} on {self.label}{trouble}" + (f", which may depend on {', '.join(busy)}" if busy else "")
 
         yield from Deadline(timeout).slices(describe)
         raise errors.DeadlineExceededError(f"Timed out after {timeout:g} s waiting for {describe()}.")
@@ -211,12 +228,6 @@ def enter(streams: Sequence[Stream], instructions: Sequence[Sequence[int]]) -> N
         stream.ring()
     # Python looks for signals only between its own instructions, and this loop runs in C.
     list(map(list.extend, [stream.words for stream in streams], instructions))
-
-
-def checked_literal(value: Scalar) -> Scalar:
-    if type(value) is int and value.bit_length() > MAX_INTEGER_BITS:
-        raise errors.OutOfRangeError(f"An integer of {value.bit_length():,} bits does not fit in any dtype.")
-    return value
 
 
 def _after_fork() -> None:

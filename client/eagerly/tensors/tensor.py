@@ -269,14 +269,17 @@ class View(Tensor):
         return kind
 
     def _view(self, index: indexing.Index) -> Tensor:
-        return View(self._root, indexing.compose(self._index, index))
+        return type(self)(self._root, indexing.compose(self._index, index))
 
     def _write(self, value: Tensor) -> None:
-        self._root._write_at(self._index, value)
+        self._write_to_root(self._index, value)
 
     def _write_at(self, index: indexing.Index, value: Any) -> None:
         if range(0) not in index:
-            self._root._write_at(indexing.compose(self._index, index), value)
+            self._write_to_root(indexing.compose(self._index, index), value)
+
+    def _write_to_root(self, index: indexing.Index, value: Any) -> None:
+        self._root._write_at(index, value)
 
 
 def select(tensor: Tensor, index: indexing.Index) -> Any:

@@ -2,35 +2,64 @@
 
 from typing import Any, Self
 
-from eagerly.runtime.dispatch import dispatch
+from eagerly.runtime import scopes
+from eagerly.runtime.dispatch import dispatch, drain
 from eagerly.runtime.handles import Kind, Snapshot
-from eagerly.runtime.operations import operation
+from eagerly.runtime.operations import Operation, operation
+from eagerly.runtime.placement import choose_place
 from eagerly.runtime.scopes import CURRENT, Device
-from eagerly.tensors.tensor import Tensor, select
-from eagerly_core.errors import FailedPreconditionError
+from eagerly.runtime.topology import current_topology
+from eagerly.streams import failures
+from eagerly.tensors.tensor import Tensor, View, select
+from eagerly_core import errors
+from eagerly_core.execution import programs
 from eagerly_core.ops import indexing
+from eagerly_protos.worker_pb2 import Header
 
-_CREATE = operation("variable", anchors=True)
 _READ = operation("read", pinned=True)
 _READ_AS_OPERAND = operation("read", pinned=True, anchors=True)
 _ASSIGN, _ADD, _SUBTRACT = (operation(name, pinned=True) for name in ("assign", "assign_add", "assign_sub"))
+_CHECK, _DESTROY = operation("check", pinned=True), operation("destroy", pinned=True)
 
 
 class Variable(Tensor):
     """A tensor that functions can change. It keeps the dtype, the shape and the device that it is made with.
 
-    Reads and assignments run where it lives, each atomically and in the order in which they were issued.
+    Reads and assignments run where it lives, each atomically and in the order in which they were issued. With a
+    `name` it is made at once, is shared by all clients of the run, and lives until it is destroyed. If the name is
+    taken, `exist_ok` opens that variable in place of raising.
     """
 
-    __slots__ = ("_cell",)
+    __slots__ = ("_cell", "_name")
     _is_plain = False
 
-    def __init__(self, value: Any) -> None:
-        if CURRENT.get().trace is not None:
-            raise FailedPreconditionError(
-                "A traced function cannot create a Variable, since its Python runs only once. Create it outside."
-            )
-        self._cell = Tensor(dispatch(_CREATE, value if isinstance(value, Tensor) else Snapshot(value)))
+    def __init__(self, value: Any, *, name: str | None = None, exist_ok: bool = False) -> None:
+        _refuse_tracing("create")
+        if not isinstance(name, str | None):
+            raise errors.InvalidTypeError(f"A variable's name is a str, not {type(name).__name__}.")
+        create = operation("variable", anchors=True, name=name, exist_ok=bool(exist_ok))
+        self._cell = Tensor(dispatch(create, value if isinstance(value, Tensor) else Snapshot(value)))
+        self._name = name
+        if name is not None:
+            self._wait_for(_CHECK)
+
+    @staticmethod
+    def open(name: str, device: str) -> "Variable":
+        """The variable of that name on that device's task, which any client of the run may have made."""
+        _refuse_tracing("open")
+        with scopes.device(device):
+            headers = _list_named()
+            if name not in headers:
+                raise errors.NotFoundError(
+                    f"There is no variable {name!r} on {device}.{errors.suggest(str(name), headers)}"
+                )
+            variable = _open(name, headers[name])
+        variable._wait_for(_CHECK)
+        return variable
+
+    @property
+    def name(self) -> str | None:
+        return self._name
 
     @property
     def device(self) -> Device:
@@ -51,6 +80,11 @@ class Variable(Tensor):
     def assign_sub(self, value: Any) -> Self:
         dispatch(_SUBTRACT, self._cell, value)
         return self
+
+    def destroy(self) -> None:
+        """Frees it, and its name, for every client. Any later use fails with NotFoundError."""
+        _refuse_tracing("destroy")
+        self._wait_for(_DESTROY)
 
     def __iadd__(self, other: Any) -> Self:
         return self.assign_add(other)
@@ -73,8 +107,11 @@ class Variable(Tensor):
     def _kind(self) -> Kind:
         return self._cell._kind
 
+    def _wait_for(self, action: Operation) -> None:
+        Tensor(dispatch(action, self._cell)).numpy()
+
     def _view(self, index: indexing.Index) -> Tensor:
-        return Tensor(select(self, index))
+        return _Slice(self, index)
 
     def _write(self, value: Tensor) -> None:
         self.assign(value)
@@ -84,7 +121,49 @@ class Variable(Tensor):
         dispatch(operation("assign_item", pinned=True, pattern=pattern), self._cell, value, *starts)
 
 
-def variable_over(cell: Tensor) -> Variable:
+class _Slice(View):
+    """Part of a variable as it was read. A write goes to the variable, and then that part is read again."""
+
+    __slots__ = ()
+
+    @property
+    def _handle(self) -> Any:
+        return self._selected
+
+    def _write_to_root(self, index: indexing.Index, value: Any) -> None:
+        super()._write_to_root(index, value)
+        if CURRENT.get().trace is self._scope.trace:
+            self._selected = select(self._root, self._index)
+
+
+def variable_over(cell: Tensor, name: str | None = None) -> Variable:
     variable = Variable.__new__(Variable)
-    variable._cell = cell
+    variable._cell, variable._name = cell, name
     return variable
+
+
+def variables_on(device: Device) -> dict[str, Variable]:
+    with device:
+        return {name: _open(name, header) for name, header in sorted(_list_named().items())}
+
+
+def _list_named() -> dict[str, Header]:
+    """Those of the current scope's task."""
+    scope = CURRENT.get()
+    stream = choose_place(_READ, [], scope.request, scope.topology or current_topology()).stream
+    answers = drain([stream], programs.VARIABLES)
+    if stream.loss:
+        raise failures.read(stream.loss)
+    return dict(answers[stream].variables)
+
+
+def _open(name: str, header: Header) -> Variable:
+    find = operation("open", anchors=True, name=name, shape=tuple(header.shape), dtype=header.dtype)
+    return variable_over(Tensor(dispatch(find)), name)
+
+
+def _refuse_tracing(verb: str) -> None:
+    if CURRENT.get().trace is not None:
+        raise errors.FailedPreconditionError(
+            f"A traced function cannot {verb} a Variable, since its Python runs only once. {verb.title()} it outside."
+        )

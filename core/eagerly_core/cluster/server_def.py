@@ -7,7 +7,7 @@ from google.protobuf import text_format
 
 from eagerly_core.cluster import formats
 from eagerly_core.cluster.addresses import Address
-from eagerly_core.cluster.names import TaskName, fold_numbers
+from eagerly_core.cluster.names import DeviceName, TaskName, fold_numbers
 from eagerly_core.cluster.spec import ClusterSpec, Jobs, addresses
 from eagerly_core.errors import InvalidArgumentError, suggest
 from eagerly_protos import cluster_pb2
@@ -80,6 +80,7 @@ class ServerDef:
         message = self._message = description.rest
         message.job_name, message.task_index = _checked_task(self._cluster, description)
         _check_options(message)
+        device_filters(self)
         message.ClearField("cluster")
         jobs = {job: message.cluster.job.add(name=job) for job in self._cluster.as_dict()}
         for task, address in addresses(self._cluster).items():
@@ -102,12 +103,23 @@ def for_task(template: ServerDef | None, task: TaskName, address: str) -> Server
 def as_task(server_def: ServerDef, job: str, index: int) -> ServerDef:
     """The same cluster and configuration, as another of its tasks sees them."""
     message = cluster_pb2.ServerDef.FromString(server_def.to_bytes())
+    if (job, index) != (message.job_name, message.task_index):
+        message.ClearField("port")  # It was the other task's.
     message.job_name, message.task_index = job, formats.read_index(index, "The task's index")
     return ServerDef.from_bytes(message.SerializeToString())
 
 
 def config(server_def: ServerDef) -> cluster_pb2.Config:
     return server_def._message.default_session_config
+
+
+def device_filters(server_def: ServerDef) -> dict[TaskName, list[DeviceName]]:
+    """For each task that has filters, the names of the devices that it may see."""
+    return {
+        TaskName(job.name, index): list(map(DeviceName.parse, task.device_filters))
+        for job in server_def._message.cluster_device_filters.jobs
+        for index, task in job.tasks.items()
+    }
 
 
 def device_names(config: cluster_pb2.Config) -> list[str]:
@@ -152,6 +164,7 @@ def _check_options(message: cluster_pb2.ServerDef) -> None:
     settings = message.default_session_config
     for field, value, least, most in (
         ("port", message.port, 0, 65535),
+        ("operation_timeout_in_ms", settings.operation_timeout_in_ms, 0, 10**12),
         ("device_count for CPU", settings.device_count.get("CPU", 1), 1, MAX_CPU_DEVICES),
     ):
         if not least <= value <= most:

@@ -5,13 +5,15 @@ of those below. An operand is the id of a value, or -n for the program's nth lit
 A negative word in place of a code releases that id, be it a value's, a definition's or a part's.
 """
 
+import itertools
 import json
 import struct
 from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from eagerly_core.ops.specs import Scalar, Spec
+from eagerly_core.errors import InvalidArgumentError, OutOfRangeError
+from eagerly_core.ops.specs import SCALAR_TYPES, Scalar, Spec
 from eagerly_core.ops.table import Attributes
 from eagerly_protos.worker_pb2 import Program
 
@@ -22,9 +24,11 @@ RECEIVE = 2
 CALL = 3
 """Operands: part, its inputs, then ids for its outputs. The result is the call's id, the same on every task."""
 SYNC = 4
-"""Operand: 1 to count what is stored. Sends the client Stats under the result's id, once all before is done."""
+"""Sends the client Stats under the result's id, once all before is done. Its operand says what they are to hold."""
+NOTHING_MORE, SIZES, VARIABLES = range(3)
 
 FIRST_ID = 16
+EVERY_ID = 2**63 - 1
 HEADER_WORDS = 4
 CLIENT = 0
 """The peer number of the client's process."""
@@ -46,14 +50,24 @@ def pack(program: Program, words: Sequence[int], literals: Sequence[Scalar]) -> 
         program.literals = _encode_literals(literals)
 
 
+def checked_literal(value: Scalar) -> Scalar:
+    if type(value) is int and not -(2**63) <= value < 2**64:
+        raise OutOfRangeError(
+            f"An integer of {value.bit_length():,} bits fits in no integer dtype. Write it as a float."
+        )
+    return value
+
+
 def unpack_words(program: Program) -> list[int]:
     return array("q", program.words).tolist()
 
 
-def unpack_literals(program: Program) -> dict[int, Any]:
+def unpack_literals(program: Program) -> dict[int, Scalar]:
     """The literals by the operands that stand for them."""
-    values = json.loads(program.literals) if program.literals else ()
-    return {-at: complex(*value) if type(value) is list else value for at, value in enumerate(values, 1)}
+    values = [complex(*it) if type(it) is list else it for it in json.loads(program.literals or "[]")]
+    if not SCALAR_TYPES.issuperset(map(type, values)):
+        raise InvalidArgumentError("A literal is not a number")
+    return dict(zip(itertools.count(-1, -1), map(checked_literal, values)))
 
 
 def pack_attributes(attributes: Attributes) -> str:

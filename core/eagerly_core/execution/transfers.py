@@ -31,7 +31,7 @@ def frames_for(key: Key, value: Delivery) -> bytes | Iterator[bytes]:
         return _frame(call=call, id=number, failure=value)
     if isinstance(value, Stats):
         return _frame(call=call, id=number, stats=value)
-    header = _header(value.dtype, value.shape)
+    header = header_for(value.dtype, value.shape)
     if value.nbytes <= CHUNK_BYTES:
         return _frame(call=call, id=number, tensor=header, data=value.tobytes())
     data = _bytes_of(np.ascontiguousarray(value))
@@ -42,48 +42,61 @@ def frames_for(key: Key, value: Delivery) -> bytes | Iterator[bytes]:
 
 
 class Inbox:
-    """Assembles the chunks of one link. Raises InvalidArgumentError for any that make no sense."""
+    """Assembles the chunks of one link, which carries one long transfer at a time.
 
-    def __init__(self, on_delivery: Callable[[Key, Delivery], object]) -> None:
+    Raises InvalidArgumentError for chunks that make no sense. `allocate` may refuse, with MemoryError.
+    """
+
+    def __init__(
+        self, on_delivery: Callable[[Key, Delivery], object], allocate: Callable[[Shape, DType], Array] = np.empty
+    ) -> None:
         self._on_delivery = on_delivery
-        self._unfinished: dict[Key, tuple[Array, memoryview] | None] = {}
+        self._allocate = allocate
+        self._key: Key | None = None
+        self._array: Array | None = None  # None while the rest of a refused tensor is passed over.
+        self._missing_bytes = 0
 
     def take(self, chunks: Iterable[Chunk]) -> None:
         for chunk in chunks:
             key, start = (chunk.call, chunk.id), chunk.WhichOneof("start")
             try:
                 if start == "tensor":
-                    self._begin(key, chunk)
-                elif start is not None:
+                    self._begin(key, chunk.tensor, chunk.data)
+                elif start is None:
+                    self._fill(key, chunk.data)
+                else:
                     self._on_delivery(key, getattr(chunk, start))
-                elif (unfinished := self._unfinished[key]) is not None:
-                    self._fill(key, *unfinished, chunk.data)
             except (KeyError, ValueError, OverflowError):
                 raise errors.InvalidArgumentError(
                     f"The tensor {chunk.id} has an unknown dtype, no header, or a shape that disagrees with its bytes"
                 ) from None
 
-    def _begin(self, key: Key, chunk: Chunk) -> None:
-        header, data = chunk.tensor, chunk.data
-        shape, dtype = header.shape[:], DTYPES[header.dtype]
-        if math.prod(shape) * dtype.itemsize == len(data):
+    def _begin(self, key: Key, header: Header, data: bytes) -> None:
+        shape, dtype = tuple(header.shape[:]), DTYPES[header.dtype]
+        size_bytes = math.prod(shape) * dtype.itemsize
+        if size_bytes == len(data):
             self._on_delivery(key, np.ndarray(shape, dtype, bytearray(data)))
             return
+        if self._key is not None or len(data) != CHUNK_BYTES:
+            raise ValueError
+        self._key, self._missing_bytes = key, size_bytes
         try:
-            array = np.empty(shape, dtype)
+            self._array = self._allocate(shape, dtype)
         except MemoryError as error:
-            self._unfinished[key] = None
             self._on_delivery(key, new_failure(errors.ResourceExhaustedError(f"Cannot receive a tensor: {error}")))
-        else:
-            self._fill(key, array, _bytes_of(array), data)
+        self._fill(key, data)
 
-    def _fill(self, key: Key, array: Array, room: memoryview, data: bytes) -> None:
-        room[: len(data)] = data
-        if len(data) < len(room):
-            self._unfinished[key] = array, room[len(data) :]
-        else:
-            self._unfinished.pop(key, None)
-            self._on_delivery(key, array)
+    def _fill(self, key: Key, data: bytes) -> None:
+        if key != self._key or len(data) != min(self._missing_bytes, CHUNK_BYTES):
+            raise ValueError
+        array = self._array
+        if array is not None:
+            _bytes_of(array)[-self._missing_bytes :][: len(data)] = data
+        self._missing_bytes -= len(data)
+        if not self._missing_bytes:
+            self._key = self._array = None
+            if array is not None:
+                self._on_delivery(key, array)
 
 
 def _bytes_of(array: Array) -> memoryview:
@@ -91,7 +104,7 @@ def _bytes_of(array: Array) -> memoryview:
 
 
 @functools.lru_cache(1024)
-def _header(dtype: DType, shape: Shape) -> Header:
+def header_for(dtype: DType, shape: Shape) -> Header:
     return Header(dtype=DTYPE_NAMES[dtype], shape=shape)
 
 

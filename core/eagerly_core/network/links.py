@@ -36,9 +36,7 @@ class GrpcLink:
         credentials: Credentials,
         silence_s: float,
     ) -> None:
-        forks.claim_grpc()
-        target, tls, settings = f"dns:///{address}", credentials.for_channel(), options.for_channel(silence_s)
-        self._channel = grpc.secure_channel(target, tls, settings) if tls else grpc.insecure_channel(target, settings)
+        self._channel = _open_channel(address, credentials, silence_s)
 
         # As the deserialiser, the handler runs on the thread that polls the channel. That saves a hand-over
         # between threads, which is an eighth of a round trip.
@@ -73,6 +71,22 @@ class GrpcLink:
         self._call.cancel()
 
 
+def call_once(address: Address, method: str, request: bytes, credentials: Credentials, timeout_s: float) -> bytes:
+    with _open_channel(address, credentials, options.WORKER_SILENCE_S) as channel:
+        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
+        try:
+            return call(request, timeout=timeout_s, metadata=credentials.metadata)
+        except grpc.RpcError as error:
+            raise _translate(error) from None
+
+
+def _open_channel(address: Address, credentials: Credentials, silence_s: float) -> grpc.Channel:
+    forks.claim_grpc()
+    target, tls, settings = f"dns:///{address}", credentials.for_channel(), options.for_channel(silence_s)
+    return grpc.secure_channel(target, tls, settings) if tls else grpc.insecure_channel(target, settings)
+
+
 def _translate(error: grpc.RpcError) -> EagerlyError:
     error_class = UnavailableError if error.code() in _BROKEN else class_for(error.code().value[0])
-    return error_class((error.details() or error.code().name).rstrip("."))
+    details = (error.details() or error.code().name).rstrip(".")
+    return error_class(details.removeprefix("failed to connect to all addresses; last error: "))

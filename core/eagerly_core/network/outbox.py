@@ -1,5 +1,6 @@
 """What waits to be sent on a link. Putting never blocks, and a small frame never waits behind a long transfer."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
@@ -16,31 +17,33 @@ class Outbox:
         self._pull = pull
         self._every_s = every_s
         self._transfers = deque[Iterator[bytes]]()
-        self._is_closed = False
+        self.is_closed = False
         self.queue: SimpleQueue[Sendable | None] = SimpleQueue()
         """Putting None wakes the link."""
 
     def put(self, item: Sendable) -> None:
-        if not self._is_closed:
+        if not self.is_closed:
             self.queue.put(item)
 
     def close(self) -> None:
         """Ends the iteration, and drops what is unsent."""
-        self._is_closed = True
+        self.is_closed = True
+        self._transfers = deque()
+        with contextlib.suppress(Empty):
+            while True:
+                self.queue.get_nowait()
         self.queue.put(None)
 
     def __iter__(self) -> Iterator[bytes]:
-        while not self._is_closed:
-            frame = self._gather()
-            if frame and not self._is_closed:
+        while not self.is_closed:
+            frame = self.gather()
+            if frame and not self.is_closed:
                 yield frame
-        self._transfers.clear()
-        while not self.queue.empty():
-            self.queue.get()
 
-    def _gather(self) -> bytes:
-        queue, frames, size = self.queue, [], 0
-        should_wait = not self._transfers
+    def gather(self) -> bytes:
+        """Waits until the link is woken, and merges what there is to send, which may be nothing."""
+        queue, transfers, frames, size = self.queue, self._transfers, [], 0
+        should_wait = not transfers
         while size < MERGE_BYTES and (should_wait or not queue.empty()):
             should_wait = False
             try:
@@ -51,12 +54,12 @@ class Outbox:
                 frames.append(item)
                 size += len(item)
             elif item is not None:
-                self._transfers.append(item)
+                transfers.append(item)
         if pulled := self._pull():
             frames.append(pulled)
-        if self._transfers:
-            if piece := next(self._transfers[0], None):
+        if transfers:
+            if piece := next(transfers[0], None):
                 frames.append(piece)
             else:
-                self._transfers.popleft()
+                transfers.popleft()
         return b"".join(frames)

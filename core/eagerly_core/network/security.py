@@ -1,8 +1,10 @@
 """The token and TLS, and the rule for where a server may listen."""
 
+import codecs
 import hmac
 import os
 import re
+import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,12 +37,15 @@ class Credentials:
 
     token: str | None = field(repr=False)
     tls: TLS | None
+    lent_ca: bytes = b""  # Checks servers in place of a `ca` of our own.
 
     @staticmethod
     def resolve(token: str | None, tls: TLS | None) -> "Credentials":
         token = environment.token(token)
         if token is not None and not re.fullmatch(r"[!-~]{1,1024}", token):
             raise InvalidArgumentError("A token is 1 to 1,024 printable ASCII characters, with no spaces.")
+        if not isinstance(tls, TLS | None):
+            raise InvalidArgumentError(f"tls is {tls!r}. Give eagerly.TLS(ca=..., cert=..., key=...), or None.")
         return Credentials(token, tls)
 
     @property
@@ -54,7 +59,13 @@ class Credentials:
     def for_channel(self) -> grpc.ChannelCredentials | None:
         if self.tls is None:
             return None
-        return grpc.ssl_channel_credentials(_read(self.tls.ca), _read(self.tls.key), _read(self.tls.cert))
+        roots, cert = self.trusted_ca(), _read(self.tls.cert)
+        if cert and not roots:  # Its peers may share its self-signed certificate.
+            roots = cert + b"\n" + (_read(ssl.get_default_verify_paths().cafile) or b"")
+        return grpc.ssl_channel_credentials(roots or None, _read(self.tls.key), cert)
+
+    def trusted_ca(self) -> bytes:
+        return (self.tls and _read(self.tls.ca)) or self.lent_ca
 
     def for_server(self) -> grpc.ServerCredentials | None:
         if self.tls is None:
@@ -75,6 +86,9 @@ class Credentials:
 
 def _read(path: PemFile) -> bytes | None:
     try:
-        return None if path is None else Path(path).read_bytes()
+        pem = None if path is None else Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise InvalidArgumentError(f"Cannot read the TLS file {path}: {error.strerror}.") from None
+    if pem is not None and b"-----BEGIN " not in pem:
+        raise InvalidArgumentError(f"The TLS file {path} is not PEM. Give the file that has a '-----BEGIN' line.")
+    return pem

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import grpc
+from google.protobuf import descriptor_pool
 from grpc_reflection.v1alpha import reflection
 
 from eagerly_core.cluster.addresses import Address
@@ -49,9 +50,13 @@ def _try_binding(address: Address) -> None:
 
 
 def add_service(server: grpc.Server | grpc.aio.Server, name: str, **methods: Callable[..., Any]) -> None:
-    """Serves two-way streaming methods that take and give raw bytes, and describes them by reflection."""
+    """Serves methods that take and give raw bytes, and describes them by reflection."""
+    described = descriptor_pool.Default().FindServiceByName(name).methods_by_name
     handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-        method: grpc.stream_stream_rpc_method_handler(behaviour) for method, behaviour in methods.items()
+        method: grpc.stream_stream_rpc_method_handler(behaviour)
+        if described[method].client_streaming
+        else grpc.unary_unary_rpc_method_handler(behaviour)
+        for method, behaviour in methods.items()
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
     reflection.enable_server_reflection([name, HEALTH_SERVICE, reflection.SERVICE_NAME], server)

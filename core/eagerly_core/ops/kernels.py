@@ -1,43 +1,12 @@
 """The kernels that are not just a NumPy function. None may change an operand, since results can share memory."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from eagerly_core.ops.indexing import Pattern, join
 from eagerly_core.ops.specs import Array, Scalar, Shape
-
-
-class Cell:
-    """A variable. An assignment replaces the array, so what was read before stays as it was."""
-
-    __slots__ = ("array",)
-
-    def __init__(self, array: Array) -> None:
-        self.array = array
-
-    @property
-    def nbytes(self) -> int:
-        return self.array.nbytes
-
-    def read(self) -> Array:
-        return self.array
-
-    def assign(self, value: Array | Scalar) -> None:
-        self.array = np.full(self.array.shape, value, self.array.dtype)
-
-    def assign_add(self, value: Array | Scalar) -> None:
-        self.array = np.add(self.array, value).astype(self.array.dtype, copy=False)
-
-    def assign_sub(self, value: Array | Scalar) -> None:
-        self.array = np.subtract(self.array, value).astype(self.array.dtype, copy=False)
-
-    def assign_item(self, value: Array | Scalar, *starts: int, pattern: Pattern) -> None:
-        self.array = setitem(self.array, value, *starts, pattern=pattern)
-
-
-def identity(x: Array) -> Array:
-    return x
 
 
 def full(value: Array | Scalar, *, shape: Shape, dtype: str) -> Array:
@@ -49,7 +18,9 @@ def full_like(x: Array, value: Array | Scalar, *, dtype: str) -> Array:
 
 
 def arange(start: float, stop: float, step: float, *, shape: Shape, dtype: str) -> Array:
-    return np.arange(start, stop, step, dtype=dtype).reshape(shape)
+    if (max(math.ceil((stop - start) / step), 0),) != shape:  # Checked first, since the shape is what was budgeted.
+        raise ValueError(f"the range does not have the shape {shape}")
+    return np.arange(start, stop, step, dtype=dtype)
 
 
 def linspace(start: complex, stop: complex, *, shape: Shape, dtype: str, endpoint: bool) -> Array:

@@ -15,6 +15,10 @@ def given(*_: Shape, shape: Shape, **__: Any) -> Shape:
     return shape
 
 
+def scalar(*_: Shape) -> Shape:
+    return ()
+
+
 def first(x: Shape, *_: Shape, **__: Any) -> Shape:
     return x
 

@@ -1,21 +1,31 @@
-"""The meaning of each instruction."""
+"""The meaning of each instruction. A program that makes no sense raises, which ends its context."""
 
 import functools
+import threading
 from collections.abc import Callable
+from time import monotonic
 from typing import Any, Protocol
 
 from eagerly_core import errors
 from eagerly_core.execution import programs
 from eagerly_core.execution.programs import CALL, CLIENT, HEADER_WORDS, RECEIVE, SEND, SYNC
-from eagerly_core.execution.transfers import Delivery, Key, new_failure
+from eagerly_core.execution.transfers import Delivery, Key, header_for, new_failure
+from eagerly_core.ops.hosts import Host
+from eagerly_core.ops.table import Subject
+from eagerly_core.ops.variables import Cell
 from eagerly_protos import worker_pb2 as pb
+from eagerly_server.engine import limits
+from eagerly_server.engine.budgets import Budget
 from eagerly_server.engine.jobs import Promise, Scheduler
 from eagerly_server.engine.receives import Receives
 from eagerly_server.engine.scopes import Definition, Definitions, Part, Scope
 
+Activity = tuple[Definition, float]
+"""An op, and when it began."""
 
-class Surroundings(Protocol):
-    """What the engine needs from outside. No method may block."""
+
+class Surroundings(Host, Protocol):
+    """What the engine needs from outside. None of these methods may block."""
 
     def send(self, peer: int, key: Key, value: Delivery) -> None: ...
 
@@ -24,21 +34,33 @@ class Surroundings(Protocol):
     def report_finished(self, weight: int) -> None: ...
 
 
+class Loop(Protocol):
+    def post(self, action: Callable[[], object]) -> None:
+        """From any thread: has the engine's thread run the action."""
+
+    def await_event(self) -> None:
+        """Waits for one posted action, such as an arrival, and runs it."""
+
+
 class StoppedError(Exception):
     """Ends a batch whose context has closed."""
 
 
 class Interpreter:
-    def __init__(self, task: str, surroundings: Surroundings) -> None:
+    def __init__(self, task: str, surroundings: Surroundings, budget: Budget | None, loop: Loop) -> None:
         self._task = task
         self._surroundings = surroundings
+        self._budget = budget
+        self._loop = loop
         self.scheduler = Scheduler()
         self.receives = Receives(self.scheduler)
-        self._scope = Scope(Definitions())
+        self.scope = Scope(self._new_definitions())
+        self.running: Activity | None = None
+        self.errand: Activity | None = None
+        self.ops = self._bytes_sent = self._bytes_received = self._part_bytes = 0
         self._parts: dict[int, Part] = {}
-        self._last_effect: Any = None
+        self._last_effect: Promise | None = None
         self._is_stopped = False
-        self._ops = self._bytes_sent = self._bytes_received = 0
         self._built_in: dict[int, Callable[[Scope, int, int, list[int]], None]] = {
             SEND: self._send,
             RECEIVE: self._receive,
@@ -47,28 +69,44 @@ class Interpreter:
         }
 
     def run_batch(self, batch: pb.Batch) -> None:
-        scope, program = self._scope, batch.program
+        scope, program = self.scope, batch.program
         scope.definitions.add(program.definitions)
-        for part in batch.parts:
-            self._parts[part.id] = Part(part)
+        for message in batch.parts:
+            part = self._parts[message.id] = Part(message, self._new_definitions())
+            self._part_bytes += part.size_bytes
         if program.literals:  # They overwrite those of earlier batches, which parked jobs have already looked up.
             scope.values.update(programs.unpack_literals(program))
         self._run(scope, programs.unpack_words(program))
+        if (
+            len(scope.values) + len(scope.others) > limits.MAX_VALUES
+            or len(scope.definitions.all) > limits.MAX_DEFINITIONS
+            or self._part_bytes > limits.MAX_PART_BYTES
+        ):
+            raise errors.ResourceExhaustedError(
+                f"The context is past its limit of {limits.MAX_VALUES:,} tensors, {limits.MAX_DEFINITIONS:,} defined "
+                f"ops or {limits.MAX_PART_BYTES >> 20} MiB of functions"
+            )
 
     def stop(self) -> None:
         """From any thread. Takes effect after the kernel that is running."""
         self._is_stopped = True
-        self._scope.definitions.pure.clear()  # Sends the loop down its slow path, which looks at the flag.
+        # This sends the loop down its slow path, which looks at the flag.
+        for definitions in (self.scope.definitions, *[part.definitions for part in list(self._parts.values())]):
+            definitions.pure.clear()
+            definitions.binary.clear()
 
     def clear(self) -> None:
         """Frees every value now. An idle worker might not collect cycles for hours."""
-        self._scope, self._last_effect = Scope(Definitions()), None
+        self.scope, self._last_effect = Scope(self._new_definitions()), None
         self.scheduler.clear()
         self.receives.clear()
 
+    def _new_definitions(self) -> Definitions:
+        return Definitions(self._surroundings, self._budget)
+
     def _run(self, scope: Scope, words: list[int]) -> None:
         """The hot loop. It assumes a pure op whose operands are all there, and leaves the rest to `_run_slowly`."""
-        values, kernels = scope.values, scope.definitions.pure
+        values, find_binary, find_pure = scope.values, scope.definitions.binary.get, scope.definitions.pure.get
         at, end = 0, len(words)
         while at < end:
             code = words[at]
@@ -79,17 +117,22 @@ class Interpreter:
                 continue
             count = words[at + 3]
             start, at = at, at + HEADER_WORDS + count
-            if code in kernels:
-                try:
-                    if count == 2:
-                        values[words[start + 2]] = kernels[code](values[words[at - 2]], values[words[at - 1]])
-                    else:
-                        values[words[start + 2]] = kernels[code](*[values[it] for it in words[at - count : at]])
-                    self._ops += 1
+            if count < 0 or at > end:
+                raise errors.InvalidArgumentError("The program is cut short")
+            try:
+                if count == 2 and (definition := find_binary(code)):
+                    self.running = definition, monotonic()
+                    values[words[start + 2]] = definition.kernel(values[words[at - 2]], values[words[at - 1]])
+                    self.ops += 1
                     continue
-                except Exception:
-                    pass
-            self._run_slowly(scope, code, words[start + 1], words[start + 2], words[at - count : at])
+                if (definition := find_pure(code)) and count in definition.op.operand_counts:
+                    self.running = definition, monotonic()
+                    values[words[start + 2]] = definition.kernel(*[values[it] for it in words[at - count : at]])
+                    self.ops += 1
+                    continue
+            except Exception:
+                pass
+            self._run_slowly(scope, code, words[start + 1] | scope.site, words[start + 2], words[at - count : at])
 
     def _run_slowly(self, scope: Scope, code: int, site: int, result: int, operands: list[int]) -> None:
         if self._is_stopped:
@@ -97,43 +140,73 @@ class Interpreter:
         if code in self._built_in:
             self._built_in[code](scope, site, result, operands)
             return
-        definition = scope.definitions.all[code]
+        definition = scope.definitions.all.get(code)
+        if definition is None or len(operands) not in definition.op.operand_counts:
+            raise errors.InvalidArgumentError(f"The code {code} names no op of {len(operands)} operands")
         values = [scope.look_up(it) for it in operands]
         weight = HEADER_WORDS + len(operands)
         if definition.op.stateful:
-            action = functools.partial(self._compute_in_turn, definition, site)
-            outcome = self._last_effect = self.scheduler.run(action, [self._last_effect, *values], weight)
-            if type(outcome) is not Promise:
-                self._last_effect = None
+            outcome = self._run_in_turn(definition, site, values, weight)
+            self._last_effect = outcome if type(outcome) is Promise else None
         else:
             outcome = self.scheduler.run(functools.partial(self._compute, definition, site), values, weight)
         if result:
             scope.bind(result, outcome)
+        # What is parked waits only for instructions that were issued earlier, so this cannot deadlock.
+        while self.scheduler.holds_too_much:
+            self.running = None
+            self._loop.await_event()
 
-    def _compute_in_turn(self, definition: Definition, site: int, _earlier_effect: Any, *operands: Any) -> Any:
-        return self._compute(definition, site, *operands)
+    def _run_in_turn(self, definition: Definition, site: int, operands: list[Any], weight: int) -> Any:
+        """After the previous side effect, whose failure is not this one's concern."""
+        awaited = [self._last_effect, *operands]
+        if definition.op.subject is not Subject.COORDINATOR:
+            return self.scheduler.run(lambda _, *ready: self._compute(definition, site, *ready), awaited, weight)
+        answer = Promise()
+
+        def run_errand(*ready: Any) -> None:
+            self.errand = definition, monotonic()
+            outcome = self._outcome(definition, site, ready)
+            self.errand = None
+            self._loop.post(lambda: self.scheduler.fulfil(answer, outcome))
+
+        def start(_: Any, *ready: Any) -> None:
+            threading.Thread(target=run_errand, args=ready, name="eagerly-errand", daemon=True).start()
+
+        self.ops += 1
+        self.scheduler.run(start, awaited, 0)
+        return self.scheduler.run(lambda outcome: outcome, [answer], weight)
 
     def _compute(self, definition: Definition, site: int, *operands: Any) -> Any:
+        if self._is_stopped:
+            raise StoppedError
+        self.running = definition, monotonic()
+        self.ops += 1
+        outcome = self._outcome(definition, site, operands)
+        return outcome if definition.op.has_result else None
+
+    def _outcome(self, definition: Definition, site: int, operands: tuple[Any, ...]) -> Any:
         for operand in operands:
             if type(operand) is pb.Failure:
                 return operand
-        if self._is_stopped:
-            raise StoppedError
         try:
-            self._ops += 1
+            for at, operand in enumerate(operands):
+                if (type(operand) is Cell) != (at == 0 and definition.op.subject is Subject.VARIABLE):
+                    raise TypeError("it was given a variable for a value, or a value for a variable")
             return definition.kernel(*operands)
         except Exception as error:
-            return self._fail(definition.op.name, error, site)
+            return self._fail(definition.label, error, site, definition.op.subject is Subject.COORDINATOR)
 
-    def _fail(self, what: str, error: Exception, site: int) -> pb.Failure:
-        failure = new_failure(_error_class(error)(f"{what} failed on {self._task}: {error}"), site)
+    def _fail(self, what: str, error: Exception, site: int, communicates: bool = False) -> pb.Failure:
+        failure = new_failure(_error_class(error, communicates)(f"{what} failed on {self._task}: {error}"), site)
         self._surroundings.report_failure(failure)
         return failure
 
     def _release(self, scope: Scope, number: int) -> None:
-        if scope.unready.pop(number, None) is None and scope is self._scope:
+        if scope.others.pop(number, None) is None and scope is self.scope:
             scope.definitions.remove(number)
-            self._parts.pop(number, None)
+            if part := self._parts.pop(number, None):
+                self._part_bytes -= part.size_bytes
 
     def _send(self, scope: Scope, site: int, result: int, operands: list[int]) -> None:
         peer, source = operands
@@ -146,29 +219,34 @@ class Interpreter:
     def _deliver(self, peer: int, key: Key, site: int, value: Any) -> None:
         try:
             self._surroundings.send(peer, key, value)
-        except MemoryError as error:
+        except Exception as error:
             self._surroundings.send(peer, key, self._fail("A copy", error, site))
         else:
             self._bytes_sent += getattr(value, "nbytes", 0)
 
-    def _receive(self, scope: Scope, _: int, result: int, operands: list[int]) -> None:
+    def _receive(self, scope: Scope, site: int, result: int, operands: list[int]) -> None:
         peer, weight = operands
-        scope.bind(
-            result,
-            self.scheduler.run(self._accept, [self.receives.expect(peer, (scope.call, result))], weight),
-        )
+        arrival = self.receives.expect(peer, (scope.call, result))
+        scope.bind(result, self.scheduler.run(functools.partial(self._accept, site), [arrival], weight))
 
-    def _accept(self, value: Any) -> Any:
+    def _accept(self, site: int, value: Any) -> Any:
         if type(value) is pb.Failure:
             self._surroundings.report_failure(value)  # It may have arisen on the way, where nobody reports.
-        else:
-            self._bytes_received += value.nbytes
+            return value
+        self._bytes_received += value.nbytes
+        try:
+            if self._budget is not None:
+                self._budget.accept(value)
+        except MemoryError as error:
+            return self._fail("A copy", error, site)
         return value
 
-    def _call(self, scope: Scope, _: int, call: int, operands: list[int]) -> None:
-        part = self._parts[operands[0]]
+    def _call(self, scope: Scope, site: int, call: int, operands: list[int]) -> None:
+        part = self._parts.get(operands[0])
+        if part is None or scope is not self.scope:
+            raise errors.InvalidArgumentError("A call names no part, or is itself inside a part")
         inputs, outputs = operands[1 : 1 + len(part.inputs)], operands[1 + len(part.inputs) :]
-        inner = Scope(part.definitions, call)
+        inner = Scope(part.definitions, call, site)
         inner.values.update(part.literals)
         for ours, theirs in zip(inputs, part.inputs, strict=True):
             inner.bind(theirs, scope.look_up(ours))
@@ -178,20 +256,23 @@ class Interpreter:
 
     def _sync(self, scope: Scope, _: int, result: int, operands: list[int]) -> None:
         def answer() -> None:
-            sizes = scope.sizes_bytes() if operands[0] else []
-            stats = pb.Stats(
-                tensors=len(sizes),
-                bytes=sum(sizes),
-                ops=self._ops,
-                bytes_sent=self._bytes_sent,
-                bytes_received=self._bytes_received,
-            )
+            stats = pb.Stats(ops=self.ops, bytes_sent=self._bytes_sent, bytes_received=self._bytes_received)
+            if operands == [programs.SIZES]:
+                sizes = scope.sizes_bytes()
+                stats.tensors, stats.bytes = len(sizes), sum(sizes)
+            elif operands == [programs.VARIABLES]:
+                for (run, name), cell in self._surroundings.variables.cells.copy().items():
+                    if run == self._surroundings.run:
+                        stats.variables[name].CopyFrom(header_for(*cell.spec))
             self._surroundings.send(CLIENT, (0, result), stats)
 
         self.scheduler.after_all(answer)
 
 
-def _error_class(error: Exception) -> type[errors.EagerlyError]:
+def _error_class(error: Exception, communicates: bool) -> type[errors.EagerlyError]:
+    if isinstance(error, errors.EagerlyError):
+        # From any other op, it would read as if this task were the one that is unavailable.
+        return errors.InternalError if isinstance(error, errors.UnavailableError) and not communicates else type(error)
     if isinstance(error, MemoryError):
         return errors.ResourceExhaustedError
     if isinstance(error, IndexError | OverflowError):

@@ -4,6 +4,11 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from eagerly_core.errors import ResourceExhaustedError
+from eagerly_server.engine import limits
+
 PENDING: Any = object()
 
 
@@ -30,18 +35,31 @@ class Job:
 class Scheduler:
     def __init__(self) -> None:
         self.parked_weight = 0
+        self._held: dict[int, int] = {}  # How many parked jobs hold each large array, by its id.
+        self._held_bytes = 0
         self._parked: OrderedDict[Job, None] = OrderedDict()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._parked
+
+    @property
+    def holds_too_much(self) -> bool:
+        return self._held_bytes > limits.MAX_HELD_BYTES and len(self._held) > limits.MIN_HELD_ARRAYS
 
     def run(self, action: Callable[..., Any], operands: Sequence[Any], weight: int) -> Any:
         """Returns what the action returns for the operands' values, or a promise of it. Actions do not raise."""
         awaited = [it for it in operands if type(it) is Promise and it.value is PENDING]
         if not awaited:
             return action(*map(settled, operands))
+        if len(self._parked) >= limits.MAX_PARKED:
+            raise ResourceExhaustedError(f"The context has over {limits.MAX_PARKED:,} ops that are waiting")
         job = Job(action, operands, len(awaited), weight)
         for promise in awaited:
             promise.jobs.append(job)
         self._parked[job] = None
         self.parked_weight += weight
+        self._count_held(operands, 1)
         return job.result
 
     def after_all(self, action: Callable[[], None]) -> None:
@@ -57,6 +75,7 @@ class Scheduler:
         while ready:
             job = ready.popleft()
             operands, job.operands = job.operands, ()
+            self._count_held(operands, -1)
             ready += _settle(job.result, job.action(*map(settled, operands)))
             self._retire(job)
 
@@ -64,6 +83,15 @@ class Scheduler:
         for job in self._parked:
             job.operands = ()
         self._parked.clear()
+
+    def _count_held(self, operands: Sequence[Any], change: int) -> None:
+        for operand in operands:
+            if type(operand) is np.ndarray and operand.nbytes >= limits.SMALL_BYTES:
+                before = self._held.pop(id(operand), 0)
+                if before + change:
+                    self._held[id(operand)] = before + change
+                if 0 in (before, before + change):
+                    self._held_bytes += change * operand.nbytes
 
     def _retire(self, job: Job) -> None:
         earlier = self._before(job) if job.followers else None

@@ -1,9 +1,12 @@
 """Where a transfer meets the instruction that receives it, whichever comes first."""
 
+import time
 from typing import Any
 
+from eagerly_core.errors import ResourceExhaustedError
 from eagerly_core.execution.transfers import Key
 from eagerly_protos.worker_pb2 import Abandon, Failure
+from eagerly_server.engine import limits
 from eagerly_server.engine.jobs import Promise, Scheduler
 
 
@@ -11,7 +14,7 @@ class Receives:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._arrived: dict[Key, Any] = {}
-        self._awaited: dict[Key, tuple[int, Promise]] = {}
+        self._awaited: dict[Key, tuple[int, Promise, float]] = {}
         self._abandoned: dict[int, Abandon] = {}
 
     def expect(self, source: int, key: Key) -> Any:
@@ -21,21 +24,27 @@ class Receives:
         if failure := self._failure(source, key):
             return failure
         promise = Promise()
-        self._awaited[key] = source, promise
+        self._awaited[key] = source, promise, time.monotonic()
         return promise
 
     def arrive(self, source: int, key: Key, value: Any) -> None:
         if key in self._awaited:
             self._scheduler.fulfil(self._awaited.pop(key)[1], value)
         elif not self._failure(source, key):
+            if len(self._arrived) >= limits.MAX_UNCLAIMED_TRANSFERS:
+                raise ResourceExhaustedError("The context was sent too many tensors that no instruction receives")
             self._arrived[key] = value
 
     def abandon(self, notice: Abandon) -> None:
         if notice.below >= self._abandoned.get(notice.source, notice).below:
             self._abandoned[notice.source] = notice
-        for key, (source, _) in list(self._awaited.items()):
+        for key, (source, *_) in list(self._awaited.items()):
             if failure := self._failure(source, key):
                 self.arrive(source, key, failure)
+
+    def waiting_since(self) -> float | None:
+        """From any thread: when the oldest receive that is still waiting began."""
+        return min((since for *_, since in self._awaited.copy().values()), default=None)
 
     def clear(self) -> None:
         self._arrived.clear()

@@ -19,10 +19,12 @@ from eagerly_core.cluster.spec import addresses, require_known_ports
 from eagerly_core.errors import FailedPreconditionError, InvalidTypeError
 from eagerly_core.network import forks, options, serving
 from eagerly_core.network.security import TLS, Credentials
-from eagerly_protos.worker_pb2 import Welcome
+from eagerly_server.engine.budgets import Budget, parse_size
 from eagerly_server.serving.service import Service
+from eagerly_server.serving.worker import Worker
 
-MAX_STREAMS = 4096
+MAX_STREAMS = 8192
+DRAIN_S = 10.0
 _STOP_GRACE_S = 1.0
 
 
@@ -30,6 +32,7 @@ class Server:
     """A worker. It binds its own task's address in the ServerDef.
 
     With a `coordinator` it registers there, under the address `advertise` if others reach it by another name.
+    `memory_limit`, in bytes or like '8GiB', bounds the tensors of all its clients together.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class Server:
         coordinator: str | None = None,
         run: str | None = None,
         advertise: str | None = None,
+        memory_limit: int | str | None = None,
         token: str | None = None,
         tls: TLS | None = None,
         insecure: bool = False,
@@ -53,6 +57,7 @@ class Server:
         self._advertise = _parse_advertised(advertise)
         self._coordinator = environment.coordinator(coordinator)
         self._run = run
+        self._limit_bytes = None if memory_limit is None else parse_size(memory_limit)
         self._credentials = Credentials.resolve(token, tls)
         self._credentials.check_exposure(self._address, insecure)
         if self._coordinator is None:
@@ -76,7 +81,10 @@ class Server:
             import threadpoolctl
 
             threadpoolctl.threadpool_limits(config.intra_op_parallelism_threads)
-        self._server = self._listen(Welcome(task=self._task, devices=server_defs.device_names(config)))
+        budget = None if self._limit_bytes is None else Budget(self._limit_bytes)
+        devices, timeout_s = server_defs.device_names(config), config.operation_timeout_in_ms / 1000
+        self._service = Service(Worker(self._task, devices, self._credentials, self._coordinator, timeout_s, budget))
+        self._server = self._listen(self._service)
         self._stopped.clear()
         try:
             if self._coordinator is not None:
@@ -87,15 +95,14 @@ class Server:
         return self
 
     def stop(self) -> None:
-        """Leaves the registry and drops every client's context. Does nothing unless it is running."""
+        """Leaves the registry, gives the work that it has received 10 s to finish, and drops every context."""
         server, self._server = self._server, None
         registration, self._registration = self._registration, None
         if registration:
             registration.close()
         if server and not forks.is_forked():
-            stopped = server.stop(_STOP_GRACE_S)
-            self._service.stop()
-            stopped.wait()
+            self._service.stop(DRAIN_S)
+            server.stop(_STOP_GRACE_S).wait()
         self._stopped.set()
 
     def join(self, timeout: float | None = None) -> bool:
@@ -108,15 +115,16 @@ class Server:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def _listen(self, welcome: Welcome) -> grpc.Server:
+    def _listen(self, service: Service) -> grpc.Server:
         server = grpc.server(
             _ThreadPerCall(),
             interceptors=[_TokenCheck(self._credentials)],
             options=options.for_server(options.CLIENT_SILENCE_S),
             maximum_concurrent_rpcs=MAX_STREAMS,
         )
-        service = self._service = Service(welcome, self._credentials)
-        serving.add_service(server, execution.SERVICE, Execute=service.execute, Deliver=service.deliver)
+        serving.add_service(
+            server, execution.SERVICE, Execute=service.execute, Deliver=service.deliver, Describe=service.describe
+        )
         health_service = health.HealthServicer()
         health_service.set(execution.SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)

@@ -1,97 +1,140 @@
-"""The worker's two gRPC methods."""
+"""The worker's gRPC methods. A refusal travels as a call's last frame."""
 
-import contextlib
-import itertools
 import logging
 import threading
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Callable, Iterator
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from eagerly_core import errors
-from eagerly_core.execution.programs import CLIENT
+from eagerly_core.error_wire import encode_error
+from eagerly_core.execution.conversations import Conversation, RefusedError, parse
 from eagerly_core.network.protocol import check_protocol
-from eagerly_core.network.security import Credentials
-from eagerly_protos.worker_pb2 import Frame, Open, Welcome
+from eagerly_core.waiting import Deadline
+from eagerly_protos.worker_pb2 import Description, Frame, Open, Welcome
 from eagerly_server.serving.contexts import WorkerContext
+from eagerly_server.serving.worker import Worker
 
-MAX_STATUS_CHARACTERS = 1000
+MAX_CONTEXTS = 1024
+KEPT_ENDINGS = 4096
 
 _log = logging.getLogger("eagerly.worker")
 
 
 class Service:
-    def __init__(self, welcome: Welcome, credentials: Credentials) -> None:
-        self._welcome = welcome
-        self._credentials = credentials
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._lock = threading.Lock()
         self._contexts: dict[int, WorkerContext] = {}
+        self._endings: dict[int, errors.EagerlyError] = {}
+        self._is_stopping = False
 
-    def stop(self) -> None:
-        for context in list(self._contexts.values()):
-            context.close(errors.UnavailableError("the worker was stopped"))
+    def stop(self, drain_s: float) -> None:
+        with self._lock:
+            self._is_stopping = True
+        contexts, deadline = list(self._contexts.values()), Deadline(drain_s)
+        for context in contexts:
+            context.drain(deadline)
+        for context in contexts:
+            context.end(errors.UnavailableError("the worker was stopped"))
 
     def execute(self, requests: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
-        with _refusing(call):
-            opening, frames = _opened(requests)
-            number = opening.context
-            context = WorkerContext(self._welcome.task, self._credentials)
-            if self._contexts.setdefault(number, context) is not context:
-                context.close()
-                raise errors.AlreadyExistsError(f"The context {number:x} exists already")
+        try:
+            opening = _read_opening(requests)
+            context = self._find(opening, client=call.peer())
+            yield from self._converse(context, context.conversation, opening, requests, context.note_presence)
+        except errors.EagerlyError as error:
+            yield _refusal(error)
 
-        def serve_client() -> None:
+    def deliver(self, requests: Iterator[bytes], _: grpc.ServicerContext) -> Iterator[bytes]:
+        try:
+            opening = _read_opening(requests)
+            context = self._find(opening)
+            yield from self._converse(context, context.inlet(opening), opening, requests, lambda _: None)
+        except errors.EagerlyError as error:
+            yield _refusal(error)
+
+    def describe(self, _: bytes, __: grpc.ServicerContext) -> bytes:
+        worker = self._worker
+        cells = list(worker.variables.cells.copy().values())
+        return Description(
+            task=worker.task,
+            contexts=[context.describe() for context in list(self._contexts.values())],
+            variables=len(cells),
+            variable_bytes=sum(cell.nbytes for cell in cells),
+            memory_limit=worker.budget.limit_bytes if worker.budget else 0,
+        ).SerializeToString()
+
+    def _find(self, opening: Open, client: str | None = None) -> WorkerContext:
+        """Only a client can create a context."""
+        number = opening.context
+        with self._lock:
+            if opening.instance not in (0, self._worker.instance):
+                raise errors.AbortedError("it restarted")
+            if number in self._endings:
+                raise errors.copy(self._endings[number])
+            if number not in self._contexts:
+                if client is None or opening.instance:
+                    raise errors.AbortedError("it no longer has the context")
+                self._check_room()
+                context = WorkerContext(self._worker, opening.settings, client, lambda why: self._forget(number, why))
+                self._contexts[number] = context
+            return self._contexts[number]
+
+    def _check_room(self) -> None:
+        if self._is_stopping:
+            raise errors.UnavailableError("the worker is stopping")
+        if len(self._contexts) >= MAX_CONTEXTS:
+            raise errors.ResourceExhaustedError(f"it is at its limit of {MAX_CONTEXTS:,} contexts. Close some")
+
+    def _forget(self, number: int, why: errors.EagerlyError) -> None:
+        _log.info("The context %016x ended: %s", number, why)
+        with self._lock:
+            del self._contexts[number]
+            self._endings[number] = why
+            if len(self._endings) > KEPT_ENDINGS:
+                del self._endings[next(iter(self._endings))]
+
+    def _converse(
+        self,
+        context: WorkerContext,
+        conversation: Conversation,
+        opening: Open,
+        requests: Iterator[bytes],
+        note_presence: Callable[[bool], None],
+    ) -> Iterator[bytes]:
+        call, received = conversation.begin_call()
+        note_presence(True)
+
+        def read() -> None:
             try:
-                context.read(CLIENT, frames)
+                for data in requests:
+                    conversation.receive(call, data)
             except errors.EagerlyError as error:
-                context.close(error)
+                context.end(error)
+            except (grpc.RpcError, RefusedError):
+                pass
             finally:
-                context.close()
-                del self._contexts[number]
+                if conversation.end_call(call):
+                    note_presence(False)
 
-        context.tell(Frame(welcome=self._welcome))
-        threading.Thread(target=serve_client, name="eagerly-reader", daemon=True).start()
-        yield from context.outbox
-        if context.refusal:
-            _refuse(call, context.refusal)
-
-    def deliver(self, requests: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
-        with _refusing(call):
-            opening, frames = _opened(requests)
-            if context := self._contexts.get(opening.context):
-                context.on_close.add(call.cancel)
-                context.read(opening.source, frames)
-                context.on_close.discard(call.cancel)
-                return iter(())
-            raise errors.AbortedError("it no longer has this client's context")
+        threading.Thread(target=read, name="eagerly-reader", daemon=True).start()
+        worker = self._worker
+        welcome = Welcome(task=worker.task, devices=worker.devices, instance=worker.instance, received=received)
+        yield Frame(welcome=welcome).SerializeToString()
+        yield from conversation.outgoing(call, opening.received)
+        if context.ending:
+            raise errors.copy(context.ending)
 
 
-def _frames(requests: Iterator[bytes]) -> Iterator[Frame]:
+def _read_opening(requests: Iterator[bytes]) -> Open:
     try:
-        yield from map(Frame.FromString, requests)
-    except grpc.RpcError:
-        return
-    except DecodeError:
-        raise errors.InvalidArgumentError("The worker cannot decode a frame") from None
+        opening = parse(next(requests, b"")).open
+    except (grpc.RpcError, RefusedError):
+        raise errors.InvalidArgumentError("The call did not begin with `open`") from None
+    check_protocol(opening.protocol)
+    return opening
 
 
-def _opened(requests: Iterator[bytes]) -> tuple[Open, Iterator[Frame]]:
-    """How the stream opens, and all of its frames, since more may be merged into the first."""
-    frames = _frames(requests)
-    first = next(frames, Frame())
-    check_protocol(first.open.protocol)
-    return first.open, itertools.chain([first], frames)
-
-
-@contextlib.contextmanager
-def _refusing(call: grpc.ServicerContext) -> Iterator[None]:
-    try:
-        yield
-    except errors.EagerlyError as error:
-        _refuse(call, error)
-
-
-def _refuse(call: grpc.ServicerContext, error: errors.EagerlyError) -> NoReturn:
-    _log.info("Refused %s: %s", call.peer(), error)
-    call.abort(error.code, str(error)[:MAX_STATUS_CHARACTERS])
+def _refusal(error: errors.EagerlyError) -> bytes:
+    return Frame(refusal=encode_error(error)).SerializeToString()

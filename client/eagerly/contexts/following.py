@@ -1,0 +1,76 @@
+"""Keeps a context's workers in step with a coordinator's registry."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+
+from eagerly.contexts.workers import Workers
+from eagerly_coordination.agent.blocking import Agent
+from eagerly_coordination.agent.results import Member
+from eagerly_core import errors
+from eagerly_core.cluster.addresses import Address
+from eagerly_core.cluster.names import TaskName
+
+RETRY_S = 1.0
+
+
+class Follower:
+    """It outlasts the coordinator. Meanwhile the context keeps the workers that it has."""
+
+    def __init__(self, workers: Workers, make_agent: Callable[[], Agent], known: Iterable[Member]) -> None:
+        self._workers = workers
+        self._make_agent = make_agent
+        self._agent: Agent | None = None
+        self._stopped = threading.Event()
+        self._first_attempt = threading.Event()
+        self._noting = threading.Lock()
+        self._seen = {member.task: _age(member) for member in known}
+        workers.consult_registry = self._catch_up
+        threading.Thread(target=self._follow, name="eagerly-follower", daemon=True).start()
+
+    def paused(self) -> AbstractContextManager[object]:
+        return self._noting
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._workers.consult_registry = lambda: None
+        if self._agent is not None:
+            self._agent.close()
+
+    def _follow(self) -> None:
+        while True:
+            with contextlib.suppress(errors.EagerlyError), self._make_agent() as self._agent:
+                self._first_attempt.set()
+                if not self._stopped.is_set():
+                    for member in self._agent.watch_members():
+                        self._note(member)
+            self._first_attempt.set()
+            self._agent, self._seen = None, {}  # A coordinator that has lost its state counts incarnations anew.
+            if self._stopped.wait(RETRY_S):
+                return
+
+    def _catch_up(self) -> None:
+        """For an op that names a worker which has only just registered, ahead of the event."""
+        self._first_attempt.wait()
+        with contextlib.suppress(errors.EagerlyError):
+            for member in agent.members().values() if (agent := self._agent) else ():
+                self._note(member)
+
+    def _note(self, member: Member) -> None:
+        task = TaskName.parse(member.task)
+        with self._noting:
+            # Events and lists overtake each other.
+            if self._stopped.is_set() or not member.address or _age(member) <= self._seen.get(member.task, (0, False)):
+                return
+            self._seen[member.task] = _age(member)
+            if member.state == "alive":
+                self._workers.note_registered(task, Address.parse(member.address))
+            else:
+                self._workers.note_departed(
+                    task, "it left" if member.state == "left" else f"{member.state}: {member.error}"
+                )
+
+
+def _age(member: Member) -> tuple[int, bool]:
+    return member.incarnation, member.state != "alive"

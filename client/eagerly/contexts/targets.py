@@ -1,0 +1,51 @@
+"""A cluster as one client sees it: its own name and devices, and the workers that it may use."""
+
+import warnings
+
+from eagerly.contexts.workers import Listing
+from eagerly.runtime.topology import LOCALHOST, Place, local_places
+from eagerly_core.cluster import server_def as server_defs
+from eagerly_core.cluster.names import DeviceName, TaskName
+from eagerly_core.cluster.server_def import ServerDef
+from eagerly_core.cluster.spec import ClusterSpec, Jobs, addresses, require_known_ports
+from eagerly_core.errors import InvalidArgumentError
+from eagerly_protos.cluster_pb2 import Config
+
+Cluster = ClusterSpec | ServerDef | Jobs
+
+
+class View:
+    def __init__(self, cluster: Cluster, earlier: "View | None" = None) -> None:
+        """An update keeps the earlier view's filters and, unless it is a ServerDef, its own task too."""
+        server_def = cluster if isinstance(cluster, ServerDef) else ServerDef(cluster, "")
+        is_inherited = earlier is not None and not isinstance(cluster, ServerDef)
+        self.own_task: TaskName | None = (
+            earlier.own_task if earlier and is_inherited else server_defs.own_task(server_def)
+        )
+        self.config: Config = earlier.config if earlier else server_defs.config(server_def)
+        self.filters: dict[TaskName, list[DeviceName]] = (
+            earlier.filters if earlier else server_defs.device_filters(server_def)
+        )
+        if earlier and server_defs.device_filters(server_def) not in ({}, earlier.filters):
+            warnings.warn("Device filters are fixed by connect(), so those in this update are ignored.", stacklevel=3)
+        require_known_ports(server_def.cluster, self.own_task)
+        self.workers: Listing = {
+            task: address
+            for task, address in addresses(server_def.cluster).items()
+            if task != self.own_task and self._sees(self.own_task, task)
+        }
+        if LOCALHOST in self.workers:
+            raise InvalidArgumentError(f"{LOCALHOST} is always the client itself. Give that job another name.")
+
+    @property
+    def local(self) -> list[Place]:
+        return local_places(self.own_task or LOCALHOST, tuple(server_defs.device_names(self.config)))
+
+    def may_talk(self, one: str, other: str) -> bool:
+        first, second = TaskName.parse(one), TaskName.parse(other)
+        return self._sees(first, second) and self._sees(second, first)
+
+    def _sees(self, viewer: TaskName | None, task: TaskName) -> bool:
+        filters = self.filters.get(viewer) if viewer else None
+        name = DeviceName(task.job, 0, task.number)
+        return not filters or any(it._replace(type=None, number=None).matches(name) for it in filters)

@@ -1,0 +1,102 @@
+"""A worker's limit on the bytes in tensors, shared by all of its contexts. With no limit, none of this runs."""
+
+import functools
+import re
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from eagerly_core.errors import InvalidArgumentError, ResourceExhaustedError
+from eagerly_core.ops.specs import Array, DType, Shape, Spec
+from eagerly_core.ops.table import Attributes, Kernel, Op, Operand
+from eagerly_core.ops.variables import Cell
+
+ARRIVING_BYTES = 256 << 20
+"""Transfers run ahead of the releases that make room for them, so those on their way get this beyond the limit."""
+
+
+class Account:
+    """Bytes that are counted for as long as their arrays live."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self._used_bytes = 0
+        self._arrays: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._lock = threading.RLock()  # A collection can bring a callback while this thread holds it.
+
+    def reserve(self, size_bytes: int) -> None:
+        with self._lock:
+            if size_bytes > 0 and self._used_bytes + size_bytes > self.limit_bytes:
+                raise ResourceExhaustedError(
+                    f"it needs {size_bytes:,} bytes, and {self._used_bytes:,} of the worker's memory_limit of "
+                    f"{self.limit_bytes:,} are in use. Drop tensors, or raise the limit"
+                )
+            self._used_bytes += size_bytes
+
+    def charge(self, array: Any, reserved_bytes: int = 0) -> None:
+        """Counts the memory behind an array, unless it is counted already, in place of a reservation."""
+        with self._lock:
+            self.reserve(-reserved_bytes)
+            owner = array.base if isinstance(getattr(array, "base", None), np.ndarray) else array
+            if isinstance(owner, np.ndarray) and (key := id(owner)) not in self._arrays:
+                self.reserve(owner.nbytes)
+                self._arrays[key] = weakref.ref(owner, lambda _: self.forget(key)), owner.nbytes
+
+    def forget(self, key: int) -> None:
+        with self._lock:
+            _, size_bytes = self._arrays.pop(key, (None, 0))
+            self._used_bytes -= size_bytes
+
+
+class Budget:
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self._stored = Account(limit_bytes)
+        self._arriving = Account(limit_bytes + ARRIVING_BYTES)
+
+    def allocate(self, shape: Shape, dtype: DType) -> Array:
+        """Room for a transfer, which the engine must then `accept`."""
+        Account(self.limit_bytes).reserve(Spec(dtype, shape).size_bytes)
+        array = np.empty(shape, dtype)  # It takes no memory until it is filled.
+        self._arriving.charge(array)
+        return array
+
+    def accept(self, array: Array) -> None:
+        self._arriving.forget(id(array))
+        self._stored.charge(array)
+
+    def guard(self, op: Op, kernel: Kernel, attributes: Attributes) -> Kernel:
+        """The kernel, made to refuse a result that does not fit before any of it is allocated."""
+
+        @functools.lru_cache(64)
+        def result_bytes(*operands: Operand) -> int:
+            return 0 if op.is_view else op.infer(operands, attributes).size_bytes
+
+        def guarded(*operands: Any) -> Any:
+            reserved_bytes, result = result_bytes(*map(_describe, operands)), None
+            self._stored.reserve(reserved_bytes)
+            try:
+                result = kernel(*operands)
+                if op.name == "broadcast_to":  # Or a later op could turn these few bytes into any number.
+                    result = result.copy()
+            finally:
+                self._stored.charge(result, reserved_bytes)
+            return result
+
+        return guarded
+
+
+def parse_size(size: int | str) -> int:
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]*)?) ?(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    size_bytes = match and float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    if not size_bytes or not 1 <= size_bytes < 2**63:
+        raise InvalidArgumentError(f"memory_limit is {size!r}. Give a number of bytes, or a size like '8GiB'.")
+    return int(size_bytes)
+
+
+def _describe(operand: Any) -> Operand:
+    if isinstance(operand, Cell):
+        return operand.spec
+    return Spec(operand.dtype, operand.shape) if isinstance(operand, np.ndarray | np.generic) else type(operand)

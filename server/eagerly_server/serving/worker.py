@@ -1,0 +1,20 @@
+"""What all of a worker's contexts share."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from eagerly_core.network.security import Credentials
+from eagerly_core.ops.variables import NamedVariables
+from eagerly_server.engine.budgets import Budget
+
+
+@dataclass(frozen=True)
+class Worker:
+    task: str
+    devices: list[str]
+    credentials: Credentials
+    coordinator: str | None
+    operation_timeout_s: float  # 0 for none.
+    budget: Budget | None
+    variables: NamedVariables = field(default_factory=NamedVariables)
+    instance: int = field(default_factory=lambda: secrets.randbits(64) | 1)
