@@ -5,9 +5,11 @@ protocol, with a connection for each agent; its own cost is in the time, so the 
 """
 
 import contextlib
+import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.harness import contestants, in_turns, print_table, verdict
+from benchmarks.harness import contestants, in_turns, print_table, seconds_each, verdict
 
 SYSTEMS = OURS, XLA, TORCH = "eagerly_store", "xla_store", "torch_store"
 HEADINGS = ["work", "eagerly", "XLA", "TCPStore", "target"]
@@ -78,12 +80,21 @@ def crowds():
         yield row(work, many, form, within(NEAR_LINEAR, many[0], 10 * few[0], "linear"))
 
 
-def real_crowd():
-    with services(1000, OURS, XLA) as (_, clients, addresses):
-        ask_each(clients, "join", addresses, 1000)
-        meeting = in_turns(clients, "agents_barrier")
-    work = "a barrier of 1,000, own clients on threads of one process"
-    yield row(work, meeting, "{:.3f} s", within(1.5, *meeting, "XLA's"))
+def real_crowd(size=1000, processes=20):
+    """An Agent has three threads, and CPython bogs down with thousands, so several processes share them."""
+
+    def measure(system):
+        with (
+            services(size, system) as (_, _, (address,)),
+            contestants(*[[system]] * processes) as clients,
+            ThreadPoolExecutor(processes) as pool,
+        ):
+            list(pool.map(lambda at: clients[at].ask("join", address, size, at, processes), range(processes)))
+            meet = lambda: list(pool.map(lambda it: it.ask("agents_barrier"), clients))  # noqa: E731
+            return statistics.median([seconds_each(meet, 1) for _ in range(8)][1:])
+
+    meeting = list(map(measure, (OURS, XLA)))
+    yield row("a barrier of 1,000, own clients in 20 processes", meeting, "{:.3f} s", within(1.5, *meeting, "XLA's"))
 
 
 def durable_writes():
@@ -109,4 +120,4 @@ def listing():
 
 def main():
     parts = (increments, crowds, real_crowd, durable_writes, listing)
-    print_table(HEADINGS, [each for part in parts for each in part()])
+    print_table(HEADINGS, (each for part in parts for each in part()))

@@ -1,6 +1,7 @@
 """Each system runs in a process of its own, and they take turns, so that a noisy minute hits them all alike."""
 
 import contextlib
+import itertools
 import json
 import os
 import statistics
@@ -88,7 +89,7 @@ def require(condition, complaint):
 
 
 def print_table(headings, rows):
-    for row in (headings, ["---"] * len(headings), *rows):
+    for row in itertools.chain([headings, ["---"] * len(headings)], rows):
         print("| " + " | ".join(row) + " |", flush=True)
 
 

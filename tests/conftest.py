@@ -1,3 +1,4 @@
+import contextlib
 import os
 import threading
 
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import eagerly as eg
+from eagerly_core.network.ports import Claim
 from tests.support.processes import Processes
 
 settings.register_profile(
@@ -29,10 +31,39 @@ def ctx(cluster):
         yield context
 
 
-@pytest.fixture(params=[False, True], ids=["async", "sync"])
-def either_mode(request, cluster):
-    with eg.connect(cluster, sync=request.param) as context:
+@pytest.fixture
+def either_mode(cluster, sync):
+    with eg.connect(cluster, sync=sync) as context:
         yield context
+
+
+@pytest.fixture(params=[False, True], ids=["async", "sync"])
+def sync(request):
+    return request.param
+
+
+@pytest.fixture
+def fixed_address():
+    """For a server that must come back where it was."""
+    with contextlib.closing(Claim()) as claim:
+        yield claim.address
+
+
+@pytest.fixture
+def keep():
+    """Enters what it is given, until the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def serve(keep):
+    """Starts workers in this process, which is far quicker than a process each."""
+
+    def start(index=0, job="worker", address="127.0.0.1:0", **options):
+        return keep(eg.Server(eg.ServerDef({job: {index: address}}, job, index), **options))
+
+    return start
 
 
 @pytest.fixture

@@ -52,9 +52,11 @@ class Member:
                 return
 
 
-def join(address, size):
+def join(address, size, first=0, step=1):
     start = time.perf_counter()
-    agents.extend(eg.Agent(address, task=f"/job:worker/task:{index}", jobs={"worker": size}) for index in range(size))
+    agents.extend(
+        eg.Agent(address, task=f"/job:worker/task:{index}", jobs={"worker": size}) for index in range(first, size, step)
+    )
     return time.perf_counter() - start
 
 

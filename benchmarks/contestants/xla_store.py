@@ -82,8 +82,8 @@ def on_every_client(action):
     return time.perf_counter() - start
 
 
-def join(address, size):
-    clients.extend(make_client(address, index) for index in range(size))
+def join(address, size, first=0, step=1):
+    clients.extend(make_client(address, index) for index in range(first, size, step))
     return on_every_client(lambda client: client.connect())
 
 

@@ -168,3 +168,15 @@ def test_check_prints_the_tasks_or_the_mistake(processes, tmp_path):
     assert good.returncode == 0 and b"* /job:worker/task:2  127.0.0.1:2224" in good.stdout
     assert bad.returncode == 1 and bad.stderr.startswith(b"error: cluster.worker[1] is 'a:0'")
     assert absent.returncode == 1 and b"Cannot read absent: No such file" in absent.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ('cluster { job { name: "a" tasks { value: "h:1" } tasks { key: 0 value: "h:2" } } }', "the same key"),
+        ('{"cluster": {"a": ["h:1", "h:2"]}, "task": {"type": "a", "id": 1}}', "'id' but no index"),
+    ],
+)
+def test_a_slip_that_would_pick_the_wrong_task_is_refused(text, complaint):
+    with pytest.raises(eg.errors.InvalidArgumentError, match=complaint):
+        eg.ServerDef.from_bytes(text.encode())

@@ -1,25 +1,16 @@
 import contextlib
 
-import portpicker
 import pytest
 
 import eagerly as eg
-from tests.coordination.relay import Relay
 from tests.coordination.staging import task
+from tests.support.relay import Relay
 
 
 @pytest.fixture
 def relay(coordinator):
     with Relay(coordinator.address) as started:
         yield started
-
-
-@pytest.fixture
-def fixed_address():
-    """For a coordinator that must come back where it was."""
-    port = portpicker.pick_unused_port()
-    yield f"127.0.0.1:{port}"
-    portpicker.return_port(port)
 
 
 class Site:

@@ -6,8 +6,8 @@ import pytest
 
 import eagerly as eg
 from eagerly import errors
-from tests.coordination.relay import Relay
 from tests.coordination.staging import arrive, await_waiters, coordinator_process, failure, task, together, waiters
+from tests.support.relay import Relay
 from tests.support.waiting import Background, eventually
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from eagerly import errors
 from eagerly_coordination import limits
-from tests.coordination.relay import Relay
 from tests.coordination.staging import member_process, task
+from tests.support.relay import Relay
 from tests.support.waiting import Background, eventually
 
 MIB = b"x" * (1 << 20)

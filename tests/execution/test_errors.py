@@ -83,7 +83,6 @@ def test_an_allocation_that_cannot_be_met_is_an_error(ctx):
         xp.broadcast_to(xp.ones(1, device=W0), (1 << 57,)).numpy()
 
 
-@pytest.mark.parametrize("sync", [False, True])
 def test_a_context_can_close_with_work_queued_and_its_tensors_then_say_so(cluster, sync):
     with eg.connect(cluster, sync=sync) as ctx, eg.device(W0):
         square = xp.ones((100, 100))

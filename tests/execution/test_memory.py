@@ -44,7 +44,7 @@ def test_an_idle_client_still_delivers_its_releases(own_cluster):
 def test_a_killed_clients_context_is_freed(own_cluster, processes):
     client = processes.script(
         f"""
-        ctx = eg.connect({own_cluster.spec.as_dict()})
+        ctx = eg.connect({own_cluster.spec.as_dict()}, keep_alive=0.5)
         large = eg.xp.ones(200 << 20, dtype=eg.xp.int8, device="{W0}")
         ctx.sync()
         print("holding")

@@ -18,7 +18,6 @@ def test_with_no_context_ops_run_locally():
         x.to_device(W0)
 
 
-@pytest.mark.parametrize("sync", [False, True])
 def test_a_client_can_be_task_0_of_the_cluster(sync):
     spec = eg.ClusterSpec.local({"worker": 2})
     with eg.Server(eg.ServerDef(spec, "worker", 1)), eg.connect(eg.ServerDef(spec, "worker", 0), sync=sync) as ctx:
@@ -74,7 +73,6 @@ def test_an_unplaced_op_runs_beside_its_variable_or_its_largest_input(ctx):
     assert (small + np.ones(1000)).device == xp.zeros_like(small).device == cpu(W0)
 
 
-@pytest.mark.parametrize("sync", [False, True])
 def test_explicit_placement_runs_on_copies_and_refuses_to_make_them(cluster, sync):
     with eg.connect(cluster, placement="explicit", sync=sync) as ctx:
         x = xp.asarray(M)

@@ -142,3 +142,11 @@ def test_assignments_from_many_threads_all_count(ctx):
     for thread in [Background(lambda: [counter.assign_add(one * 1) for _ in range(300)]) for _ in range(4)]:
         thread.result()
     assert int(counter) == 1200
+
+
+def test_a_write_to_a_variables_slice_reaches_the_variable():
+    variable = eg.Variable(np.zeros((2, 2)))
+    row = variable[0]
+    row += 1
+    variable[1][0] = 5
+    assert_equals(variable, [[1.0, 1.0], [5.0, 0.0]])

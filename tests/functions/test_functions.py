@@ -1,7 +1,10 @@
 """Functions within and across tasks."""
 
 import collections
+import dataclasses
 import gc
+import pickle
+import types
 import weakref
 
 import numpy as np
@@ -230,3 +233,58 @@ def test_a_random_program_gives_the_same_traced_eagerly_and_in_plain_python(ctx,
         results = [body(xp.asarray(start)) for start in (2, 3)]
         assert [list(map(int, each)) for each in results] == expected
         assert int(variable) == cell[0]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Layer:
+    weights: object
+    scale: float
+
+
+@eg.function
+def doubled(x):
+    return x * 2
+
+
+def test_dataclasses_and_namespaces_are_structures_and_other_mutable_arguments_are_refused():
+    apply = eg.function(lambda layer, more: Layer(layer.weights * layer.scale + more.bias["b"], 1.0))
+    for value in (1.0, 5.0):
+        more = types.SimpleNamespace(bias=collections.defaultdict(list, b=xp.asarray(value)))
+        assert float(apply(Layer(xp.asarray(value), 2.0), more).weights) == 3 * value
+    with pytest.raises(eg.errors.InvalidArgumentError, match="cannot take a set"):
+        doubled({1})
+
+
+def test_changes_that_a_trace_would_get_wrong_are_refused():
+    @eg.function
+    def bump(x, y):
+        x += 1
+        return y + 0
+
+    x = xp.zeros(2)
+    for arguments in [(x, x), (x, x[:1]), (np.zeros(2), x)]:
+        with pytest.raises(eg.errors.InvalidArgumentError, match="changes an argument in place"):
+            bump(*arguments)
+    with pytest.raises(eg.errors.FailedPreconditionError, match="cannot change a list"):
+        eg.function(lambda state: state.update(x=state["x"] + 1))({"x": x})
+    assert_equals(x, [0.0, 0.0])
+
+
+def test_a_captured_tensor_that_the_python_read_is_watched_for_changes():
+    at = xp.asarray(0)
+    pick = eg.function(lambda x: x * int(at))
+    assert int(pick(xp.asarray(7))) == 0
+    at += 2
+    assert int(pick(xp.asarray(7))) == 14
+
+
+def test_a_function_that_names_a_contexts_device_follows_that_name_to_the_next_context(cluster):
+    moved = eg.function(lambda x: x.to_device(device))
+    for _ in range(2):
+        with eg.connect(cluster) as ctx:
+            device = ctx.device(W0)
+            assert int(moved(xp.asarray(3))) == 3
+
+
+def test_a_function_pickles_by_its_name():
+    assert pickle.loads(pickle.dumps(doubled)) is doubled

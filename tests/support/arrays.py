@@ -1,5 +1,7 @@
 import numpy as np
 
+import eagerly as eg
+
 LOCAL = "/job:localhost"
 W0, W1, W2 = (f"/job:worker/task:{index}" for index in range(3))
 
@@ -18,3 +20,13 @@ def assert_equals(tensor, expected):
     expected = np.asarray(expected)
     assert (tensor.dtype, tensor.shape) == (expected.dtype, expected.shape)
     np.testing.assert_array_equal(tensor.numpy(timeout=60), expected, strict=True)
+
+
+def check_product(device):
+    with eg.device(device):
+        assert_equals(eg.xp.asarray(M) @ M, MM)
+
+
+def listing(*servers, job="worker"):
+    """A cluster of these servers or relays, in which None leaves a gap."""
+    return {job: {index: it.address for index, it in enumerate(servers) if it is not None}}

@@ -1,5 +1,6 @@
 """The `eagerly` command."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -35,6 +36,7 @@ def _root(
 
 
 def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or it logs every connection that is cut.
     try:
         app(prog_name="eagerly")
     except EagerlyError as error:

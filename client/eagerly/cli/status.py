@@ -4,21 +4,28 @@ import json
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 
 import typer
+from rich.filesize import decimal
 
 from eagerly.cli import options
 from eagerly.cli.output import duration, printable, show, table
 from eagerly_coordination.agent import requests
 from eagerly_coordination.agent.connection import Connection
 from eagerly_coordination.agent.results import state_of
+from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.names import describe_missing, fold_tasks
 from eagerly_core.error_wire import decode_missing
+from eagerly_core.errors import EagerlyError
+from eagerly_core.execution.dialling import describe
+from eagerly_core.network.security import Credentials
 from eagerly_protos.coordination_pb2 import Member, RunStatus
 
 REFRESH_S = 1.0
 MAX_MEMBER_ROWS = 100
+ASKING_AT_ONCE = 64
 
 Document = dict[str, Any]
 
@@ -29,9 +36,10 @@ def status(
     as_json: options.Json = False,
     watch: Annotated[bool, typer.Option("--watch", help="Print it again every second.")] = False,
 ) -> None:
-    """Show a run's members, its recent deaths, and who is waiting for what."""
+    """Show a run's members, its recent deaths, what its workers hold and do, and who is waiting for what."""
     while True:
         document = _document(connection.ask(requests.status()))
+        document["workers"] = _workers(document["members"], connection.credentials)
         if as_json:
             print(json.dumps(document), flush=True)
         else:
@@ -68,6 +76,27 @@ def _document(run: RunStatus) -> Document:
     }
 
 
+def _workers(members: list[Document], credentials: Credentials) -> list[Document]:
+    def ask(member: Document) -> Document:
+        try:
+            it = describe(Address.parse(member["address"]), credentials)
+        except EagerlyError as error:
+            return {"task": member["task"], "error": str(error), "contexts": []}
+        fields = ("client", "run", "connected", "tensors", "bytes", "op", "op_age")
+        return {
+            "task": member["task"],
+            "error": None,
+            "contexts": [{name: getattr(context, name) for name in fields} for context in it.contexts],
+            "variables": it.variables,
+            "bytes": it.variable_bytes + sum(context.bytes for context in it.contexts),
+            "memory_limit": it.memory_limit or None,
+        }
+
+    workers = [it for it in members if it["state"] == "alive" and it["address"]]
+    with ThreadPoolExecutor(ASKING_AT_ONCE) as pool:
+        return list(pool.map(ask, workers))
+
+
 def _tables(run: Document) -> Iterator[object]:
     alive = sum(it["state"] == "alive" for it in run["members"])
     yield printable(
@@ -82,6 +111,11 @@ def _tables(run: Document) -> Iterator[object]:
         "Members": (
             ["task", "state", "for", "incarnation", "address", "version"],
             _member_rows(run["members"]),
+        ),
+        "Workers": (["task", "contexts", "variables", "memory"], list(map(_worker_row, run["workers"]))),
+        "Contexts": (
+            ["task", "client", "run", "tensors", "memory", "op", "for"],
+            [_context_row(worker["task"], it) for worker in run["workers"] for it in worker["contexts"]],
         ),
         "Recent deaths": (
             ["task", "incarnation", "ago", "reason"],
@@ -124,6 +158,19 @@ def _member_rows(members: list[Document]) -> list[tuple[Any, ...]]:
     for it in members:
         groups.setdefault((it["state"], it["version"]), []).append(it["task"])
     return [(fold_tasks(tasks), state, "", "", "", version) for (state, version), tasks in groups.items()]
+
+
+def _worker_row(it: Document) -> tuple[Any, ...]:
+    if it["error"]:
+        return it["task"], "?", "?", f"does not answer: {it['error']}"
+    limit = f" of {decimal(it['memory_limit'])}" if it["memory_limit"] else ""
+    return it["task"], len(it["contexts"]), it["variables"], decimal(it["bytes"]) + limit
+
+
+def _context_row(task: str, it: Document) -> tuple[Any, ...]:
+    client = it["client"] + ("" if it["connected"] else " (away)")
+    activity = (it["op"], duration(it["op_age"])) if it["op"] else ("idle", "")
+    return task, client, it["run"], it["tensors"], decimal(it["bytes"]), *activity
 
 
 def _who(wait: Document) -> str:

@@ -94,7 +94,7 @@ class Context:
     def is_alive(self, task: str) -> bool:
         """Whether the task answers now. It takes at most 2 s."""
         self._check_open()
-        name = TaskName.parse(task)
+        name = LOCALHOST if DeviceName.parse(task).job == LOCALHOST.job else TaskName.parse(task)
         if name in (LOCALHOST, self._view.own_task):
             return True
         self._workers.consult_registry()

@@ -25,7 +25,7 @@ class Follower:
         self._stopped = threading.Event()
         self._first_attempt = threading.Event()
         self._noting = threading.Lock()
-        self._seen = {member.task: _age(member) for member in known}
+        self._seen = {member.task: member for member in known}
         workers.consult_registry = self._catch_up
         threading.Thread(target=self._follow, name="eagerly-follower", daemon=True).start()
 
@@ -61,9 +61,10 @@ class Follower:
         task = TaskName.parse(member.task)
         with self._noting:
             # Events and lists overtake each other.
-            if self._stopped.is_set() or not member.address or _age(member) <= self._seen.get(member.task, (0, False)):
+            last = self._seen.get(member.task)
+            if self._stopped.is_set() or not member.address or member == last or (last and _age(member) < _age(last)):
                 return
-            self._seen[member.task] = _age(member)
+            self._seen[member.task] = member
             if member.state == "alive":
                 self._workers.note_registered(task, Address.parse(member.address))
             else:

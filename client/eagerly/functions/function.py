@@ -1,6 +1,7 @@
 """The `function` decorator, and its caches."""
 
 import functools
+import sys
 import threading
 import warnings
 import weakref
@@ -14,9 +15,10 @@ from eagerly.runtime import caches
 from eagerly.runtime.dispatch import refuse_symbols
 from eagerly.runtime.handles import Handle, Kind
 from eagerly.runtime.scopes import CURRENT, Scope
-from eagerly.tensors.tensor import Tensor
+from eagerly.tensors.tensor import Tensor, View
 from eagerly.tensors.variable import Variable
-from eagerly_core.errors import InvalidTypeError
+from eagerly.xp.arguments import tensor
+from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,15 +42,19 @@ class Function(Generic[P, R]):
         scope = CURRENT.get()
         if scope.trace is not None:
             return self._fn(*args, **kwargs)
-        tensors: list[Tensor] = []
-        structure = flatten((args, kwargs), tensors)
-        handles = [(it._cell if isinstance(it, Variable) else it)._handle for it in tensors]
+        leaves: list[Any] = []
+        structure = flatten((args, kwargs), leaves)
+        handles = [(it._cell if isinstance(it, Variable) else tensor(it))._handle for it in leaves]
         key = structure, scope, *[handle.kind for handle in handles]
-        placed = self._placed.get(key) or self._place(key, structure, handles, scope)
+        placed = self._placed.get(key)
+        if placed is None or placed.trace.is_stale:
+            placed = self._place(key, structure, handles, scope)
+        if placed.trace.changed_arguments:
+            _check_changeable(leaves, placed.trace)
         outputs = map(Tensor, placed.call(handles))
         result: R = rebuild(placed.trace.result, outputs)
         for at in placed.trace.changed_arguments:
-            tensors[at]._write(next(outputs))
+            leaves[at]._write(next(outputs))
         return result
 
     def __get__(self, instance: object, _: type | None = None) -> "Function[..., R]":
@@ -59,24 +65,29 @@ class Function(Generic[P, R]):
             if id(instance) not in self._methods:
                 self._methods[id(instance)] = Function(_weakly_bound(self._fn, instance))
                 weakref.finalize(instance, self._methods.pop, id(instance))
-            return functools.partial(_call_holding, instance, self._methods[id(instance)])  # type: ignore[return-value]
+            return _Method(instance, self._methods[id(instance)])  # type: ignore[return-value]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Function, (self._fn,)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name where the plain function would be, since that name now belongs to this."""
+        name = getattr(self, "__qualname__", "")
+        module: Any = None if self.__module__ == "__main__" else sys.modules.get(self.__module__)
+        is_named = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self
+        return name if is_named else (Function, (self._fn,))
 
     def _place(self, key: Hashable, structure: Hashable, handles: list[Handle], scope: Scope) -> PlacedFunction:
         refuse_symbols(handles)
         kinds = [handle.kind for handle in handles]
         with self._lock:
             epoch = caches.epoch()
-            placed = self._placed.get(key) or PlacedFunction(self._trace(structure, kinds, scope), kinds, scope)
+            placed = self._placed.get(key)
+            if placed is None or placed.trace.is_stale:
+                placed = PlacedFunction(self._trace(structure, kinds, scope), kinds, scope)
             return self._placed.keep(key, placed, epoch)
 
     def _trace(self, structure: Hashable, kinds: Sequence[Kind], scope: Scope) -> Trace:
         signature = structure, *[(kind.spec, kind.is_anchored) for kind in kinds]
         known = self._traces.pop(signature, None)
-        # What was captured on a task that is gone may have been made again, under the same Python name.
-        if known is None or any(isinstance(it._handle, Handle) and it._handle.stream.loss for it in known.captures):
+        if known is None or known.is_stale or known.is_orphaned:
             known = trace(self._fn, structure, kinds, scope)
             self._count_trace()
         if not known.saw_devices:
@@ -106,10 +117,36 @@ def function(fn: Callable[P, R]) -> Function[P, R]:
     return Function(fn)
 
 
+class _Method:
+    """Keeps its instance alive, as a bound method does."""
+
+    def __init__(self, instance: object, traced: Function[..., Any]) -> None:
+        self.__self__ = instance
+        self._traced = traced
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._traced(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._traced, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.__self__, self.__name__)
+
+
 def _weakly_bound(fn: Callable[..., R], instance: object) -> Callable[..., R]:
+    if not hasattr(instance, "__weakref__"):
+        raise InvalidTypeError(f"For a traced method, add '__weakref__' to the __slots__ of {type(instance).__name__}.")
     reference = weakref.ref(instance)
     return functools.wraps(fn)(lambda *args, **kwargs: fn(reference(), *args, **kwargs))
 
 
-def _call_holding(_instance: object, method: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
-    return method(*args, **kwargs)
+def _check_changeable(leaves: list[Any], traced: Trace) -> None:
+    """A trace takes its inputs to be separate, so a change to one would not show in another."""
+    owners = [id(it._root if isinstance(it, View) else it) for it in (*leaves, *traced.captures)]
+    for at in traced.changed_arguments:
+        if not isinstance(leaves[at], Tensor) or owners.count(owners[at]) > 1:
+            raise InvalidArgumentError(
+                "This function changes an argument in place, so that must be a tensor which shares nothing with its "
+                "other inputs. Pass xp.asarray(x, copy=True), or write `x = x + y` for `x += y`."
+            )

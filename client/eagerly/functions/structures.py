@@ -1,17 +1,19 @@
 """Arguments and results as a hashable structure, with the tensors taken out."""
 
-from collections.abc import Hashable, Iterator
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import tensor
-from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 
 MAX_DEPTH = 100
 
-_TENSOR = "tensor"
+_LEAF = "leaf"
 
 
 class Constant:
@@ -24,42 +26,69 @@ class Constant:
         if isinstance(value, float | complex):
             self._key: tuple[type, Any] = type(value), repr(value)
         else:
-            self._key = type(value), (value if isinstance(value, Hashable) else id(value))
+            self._key = type(value), value
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        try:
+            return hash(self._key)
+        except TypeError:
+            raise InvalidTypeError(
+                f"A traced function cannot take a {type(self.value).__name__}, since it could not tell when that "
+                "changes. Pass tensors, hashable values, and tuples, lists, dicts or dataclasses of those."
+            ) from None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Constant) and self._key == other._key
 
 
-def flatten(value: Any, tensors: list[Tensor], depth: int = 0) -> Any:
-    """Appends the tensors inside tuples, lists and dicts, with NumPy's arrays and scalars made tensors too."""
+def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Any:
+    """Appends the tensors, and NumPy's arrays and scalars, that are inside tuples, lists, dicts and dataclasses."""
     if isinstance(value, Tensor | np.ndarray | np.number | np.bool):
-        tensors.append(tensor(value))
-        return _TENSOR
+        leaves.append(value)
+        return _LEAF
     if depth > MAX_DEPTH:
         raise InvalidArgumentError(f"A function's arguments and results can be nested at most {MAX_DEPTH} deep.")
+    items: Iterable[Any]
+    layout: tuple[Any, Any, Any]
     if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_fields")):
-        return type(value), None, *[flatten(item, tensors, depth + 1) for item in value]
-    if isinstance(value, dict):
-        return (
-            type(value),
-            tuple(map(Constant, value)),
-            *[flatten(item, tensors, depth + 1) for item in value.values()],
-        )
-    return Constant(value)
+        layout, items = (_sequence, type(value), None), value
+    elif isinstance(value, dict):
+        make = (type(value), value.default_factory) if isinstance(value, defaultdict) else (type(value),)
+        layout, items = (_mapping, make, tuple(map(Constant, value))), value.values()
+    elif names := _attribute_names(value):
+        layout, items = (_record, type(value), names), [getattr(value, it) for it in names]
+    else:
+        return Constant(value)
+    return *layout, *[flatten(item, leaves, depth + 1) for item in items]
 
 
-def rebuild(structure: Any, tensors: Iterator[Tensor]) -> Any:
-    if structure is _TENSOR:
-        return next(tensors)
+def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
+    if structure is _LEAF:
+        return next(leaves)
     if isinstance(structure, Constant):
         return structure.value
-    container, keys, *children = structure
-    items = [rebuild(child, tensors) for child in children]
-    if keys is None:
-        return container(items) if container in (tuple, list) else container(*items)
-    mapping = container()
+    build, container, keys, *children = structure
+    return build(container, keys, [rebuild(child, leaves) for child in children])
+
+
+def _attribute_names(value: Any) -> tuple[str, ...]:
+    if not (type(value) is SimpleNamespace or dataclasses.is_dataclass(type(value))):
+        return ()
+    return tuple(vars(value) if hasattr(value, "__dict__") else [it.name for it in dataclasses.fields(value)])
+
+
+def _sequence(container: Any, _: Any, items: list[Any]) -> Any:
+    return container(items) if container in (tuple, list) else container(*items)
+
+
+def _mapping(make: Any, keys: Any, items: list[Any]) -> Any:
+    mapping = make[0](*make[1:])
     mapping.update({key.value: item for key, item in zip(keys, items, strict=True)})
     return mapping
+
+
+def _record(container: Any, names: Any, items: list[Any]) -> Any:
+    record = container.__new__(container)
+    for name, item in zip(names, items, strict=True):
+        object.__setattr__(record, name, item)
+    return record

@@ -1,23 +1,25 @@
 """Handles: the client's names for immutable values on tasks."""
 
-import weakref
 from typing import Any
 
 import numpy as np
 
+from eagerly.runtime import caches
 from eagerly.runtime.topology import Place
 from eagerly.streams.stream import Lease, Stream
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops.specs import DTYPE_NAMES, Spec, checked_spec
 
+MAX_KINDS = 20_000
+
 
 class Kind:
-    """All that dispatch needs to know of an operand. Equal kinds are one object, so a cache key hashes quickly.
+    """All that dispatch needs to know of an operand. It hashes by identity, so equal ones are shared where they can be.
 
     `place` is None for what is on no device yet. An anchored value is a variable's, and draws unplaced ops to it.
     """
 
-    __slots__ = ("__weakref__", "is_anchored", "place", "spec")
+    __slots__ = ("is_anchored", "place", "spec")
 
     def __init__(self, spec: Spec, place: Place | None, is_anchored: bool) -> None:
         self.spec = spec
@@ -25,12 +27,12 @@ class Kind:
         self.is_anchored = is_anchored
 
 
-_kinds: weakref.WeakValueDictionary[tuple[Spec, Place | None, bool], Kind] = weakref.WeakValueDictionary()
+_kinds: caches.Cache[tuple[Spec, Place | None, bool], Kind] = caches.Cache(MAX_KINDS)
 
 
 def kind_of(spec: Spec, place: Place | None, is_anchored: bool = False) -> Kind:
     key = spec, place, is_anchored
-    return _kinds.get(key) or _kinds.setdefault(key, Kind(*key))
+    return _kinds.get(key) or _kinds.keep(key, Kind(*key), caches.epoch())
 
 
 class Handle(Lease):

@@ -17,6 +17,8 @@ MAX_SCOPES = 10_000
 class Recorder(Protocol):
     def record(self, operation: "Operation", inputs: Sequence[Any], scope: "Scope") -> Any: ...
 
+    def note_read(self, value: Any) -> None: ...
+
 
 class Scope:
     """What has been asked for so far. A scope that is entered again is the same object, which keeps its plans."""
@@ -45,7 +47,11 @@ class Device(str):
 
     def __enter__(self) -> Self:
         outer = CURRENT.get()
-        CURRENT.set(_entered.get((outer, self, self._place)) or self._new_scope(outer))
+        try:
+            CURRENT.set(_entered.get((outer, self, self._place)) or self._new_scope(outer))
+        except BaseException:  # After a Ctrl-C here, `__exit__` is not called.
+            CURRENT.set(outer)
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:

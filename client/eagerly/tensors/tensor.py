@@ -98,6 +98,8 @@ class Tensor(Reference):
         handle = self._handle
         if type(handle) is not Handle:
             refuse_symbols([handle])
+        if trace := CURRENT.get().trace:
+            trace.note_read(self)
         return fetch(handle, timeout)
 
     def to_device(self, device: str, /, *, stream: None = None) -> "Tensor":

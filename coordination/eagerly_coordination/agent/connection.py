@@ -69,7 +69,7 @@ class Connection:
         self.incarnation = 0
         self.abandoned = deque[Exchange]()  # For finalizers, which may take no lock.
         self._addresses = addresses
-        self._credentials = credentials
+        self.credentials = credentials
         self._patience_s = Deadline(patience_s).timeout
         self._lock = threading.Lock()
         self._issued = 0
@@ -144,6 +144,10 @@ class Connection:
             self._end(errors.CancelledError("This agent is closed. Create a new one."))
             self._thread.join(FAREWELL_S)
 
+    def join(self) -> None:
+        """Waits until it is closed or evicted."""
+        self._thread.join()
+
     def _say_farewell(self, failure: BaseException | None) -> None:
         with contextlib.suppress(errors.EagerlyError):
             is_clean = failure is None or (isinstance(failure, SystemExit) and not failure.code)
@@ -200,7 +204,7 @@ class Connection:
             self.hello.unanswered[:] = self._unanswered
             outbox.put(Requests(hello=self.hello).SerializeToString())
             link = self._link = GrpcLink(
-                address, _ATTACH, iter(outbox), on_frame, self._credentials, options.COORDINATOR_SILENCE_S
+                address, _ATTACH, iter(outbox), on_frame, self.credentials, options.COORDINATOR_SILENCE_S
             )
         try:
             link.run()
@@ -278,6 +282,13 @@ class Connection:
             f"Gave up after {waited_s:.1f} s of waiting for {subject}: the coordinator at {self._where()} {why}. "
             "Check that it is running, and its address."
         )
+
+
+def own_member(addresses: Sequence[Address], hello: Hello) -> Connection | None:
+    """The connection of an Agent in this process that is that task of that run."""
+    wanted = addresses, hello.run, hello.task, ""
+    found = [it for it in list(_open) if (it._addresses, it.hello.run, it.hello.task, it.hello.address) == wanted]
+    return max(found, key=lambda it: it.incarnation or math.inf, default=None)
 
 
 @atexit.register

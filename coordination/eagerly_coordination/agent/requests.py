@@ -150,6 +150,10 @@ def report_error(error: BaseException | str) -> Question[None]:
     return Question(request, "the report of an error", _none)
 
 
+def advertise(address: str) -> Question[None]:
+    return Question(pb.Request(advertise=address), "the registration of an address", _none)
+
+
 def leave() -> pb.Request:
     return pb.Request(leave=_NOTHING)
 

@@ -70,6 +70,10 @@ class Registry:
         )
         self._publish(state_pb2.Member(member=member, agent=hello.agent))
 
+    def advertise(self, task: str, address: str) -> None:
+        self.records[task].member.address = address
+        self._publish(self.records[task])
+
     def depart(self, task: str, state: Member.State.ValueType, error: Error | None) -> None:
         record = self.records[task]
         record.member.state = state

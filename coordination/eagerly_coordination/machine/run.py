@@ -15,6 +15,7 @@ from eagerly_coordination.machine.locks import Locks
 from eagerly_coordination.machine.registry import Registry
 from eagerly_coordination.machine.roll_calls import RollCalls
 from eagerly_core import errors
+from eagerly_core.cluster.addresses import Address
 from eagerly_core.error_wire import decode_error, encode_error
 from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos import state_pb2
@@ -54,6 +55,7 @@ class Run:
             "watch": self._watch,
             "members": self._members,
             "report_error": self._report_error,
+            "advertise": self._advertise,
             "end": self._end,
         }
 
@@ -165,6 +167,11 @@ class Run:
         _fail_waits(caller, _own_failure(caller.task, error))
         self._depart(caller.task, pb.Member.FAILED, error)
         call.answer(pb.Reply(), remember=True)
+
+    def _advertise(self, call: Call, address: str) -> None:
+        call.caller.require_member("give an address")
+        self.registry.advertise(call.caller.task, address and str(Address.parse(address)))
+        call.answer(pb.Reply())
 
     def _watch(self, call: Call, command: pb.Watch) -> None:
         after = command.after if command.HasField("after") else None

@@ -112,7 +112,11 @@ def _describe(message: cluster_pb2.ServerDef) -> Description:
 
 def _read_text(text: str) -> Description:
     # The strict pass finds misspelt fields. It skips the config, of which we know only a few fields.
-    text_format.Parse(_blank_config(text), cluster_pb2.ServerDef())
+    strict_part = _blank_config(text)
+    message = text_format.Parse(strict_part, cluster_pb2.ServerDef())
+    entries = sum(len(job.tasks) for job in (*message.cluster.job, *message.cluster_device_filters.jobs))
+    if _TEXT_TOKEN.findall(strict_part).count("value") > entries:  # The parser keeps the last of equal keys.
+        raise InvalidArgumentError("Two tasks of one job have the same key. Give each its own.")
     return _describe(text_format.Parse(text, cluster_pb2.ServerDef(), allow_unknown_field=True))
 
 
@@ -166,7 +170,7 @@ def _read_tf_config(document: dict[str, Any]) -> Description:
     task = document.get("task") or {}
     if not isinstance(task, dict) or (task and not task.get("type")):
         raise InvalidArgumentError(f'task is {task!r}. Write it like {{"type": "worker", "index": 0}}.')
-    if "index" not in task and (misspelt := [key for key in task if suggest(key, ["index", "task_index"])]):
+    if "index" not in task and (misspelt := [key for key in task if key not in ("type", "trial", "cloud")]):
         raise InvalidArgumentError(f"task has {misspelt[0]!r} but no index. Did you mean 'index'?")
     return Description(document["cluster"], task.get("type", ""), task.get("index", 0), ("task.type", "task.index"))
 

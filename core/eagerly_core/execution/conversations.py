@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from google.protobuf.message import DecodeError
 
 from eagerly_core.error_wire import decode_error
-from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.errors import EagerlyError, InvalidArgumentError
 from eagerly_core.network.outbox import Outbox
 from eagerly_protos.worker_pb2 import Frame
 
@@ -22,10 +22,11 @@ _FRAME_OVERHEAD_BYTES = 1 << 12  # Makes small frames count too.
 _WANTS_ACKNOWLEDGEMENT = Frame(wants_acknowledgement=True).SerializeToString()
 
 
-class RefusedError(Exception):
+class RefusedError(EagerlyError):
     """The other end has said that there is nothing to resume."""
 
     def __init__(self, frame: Frame) -> None:
+        super().__init__(frame.refusal.message)
         self.error = decode_error(frame.refusal)
 
 

@@ -9,8 +9,6 @@ from typing import Any, NoReturn, Self
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from eagerly_coordination.agent import joining
-from eagerly_coordination.agent.connection import Connection
 from eagerly_core import environment, execution
 from eagerly_core.cluster import server_def as server_defs
 from eagerly_core.cluster.addresses import Address
@@ -20,6 +18,7 @@ from eagerly_core.errors import FailedPreconditionError, InvalidTypeError
 from eagerly_core.network import forks, options, serving
 from eagerly_core.network.security import TLS, Credentials
 from eagerly_server.engine.budgets import Budget, parse_size
+from eagerly_server.serving.registration import Registration
 from eagerly_server.serving.service import Service
 from eagerly_server.serving.worker import Worker
 
@@ -63,7 +62,7 @@ class Server:
         if self._coordinator is None:
             require_known_ports(server_def.cluster, server_defs.own_task(server_def))
         self._server: grpc.Server | None = None
-        self._registration: Connection | None = None
+        self._registration: Registration | None = None
         self._stopped = threading.Event()
         self._stopped.set()
 
@@ -88,7 +87,8 @@ class Server:
         self._stopped.clear()
         try:
             if self._coordinator is not None:
-                self._registration = self._register(self._coordinator)
+                address = str(self._advertised())
+                self._registration = Registration(self._coordinator, self._run, self._task, address, self._credentials)
         except BaseException:
             self.stop()
             raise
@@ -131,11 +131,6 @@ class Server:
         self._address = serving.bind(server, self._address, self._credentials)
         server.start()
         return server
-
-    def _register(self, coordinator: str) -> Connection:
-        hello = joining.hello(self._run, self._task, address=str(self._advertised()))
-        where = joining.parse_addresses(coordinator)
-        return joining.await_welcome(Connection(where, hello, self._credentials, joining.PATIENCE_S))
 
     def _advertised(self) -> Address:
         listed = {str(task): at for task, at in addresses(self._server_def.cluster).items()}[self._task]

@@ -8,7 +8,7 @@ import grpc
 
 from eagerly_core import errors
 from eagerly_core.error_wire import encode_error
-from eagerly_core.execution.conversations import Conversation, RefusedError, parse
+from eagerly_core.execution.conversations import Conversation, parse
 from eagerly_core.network.protocol import check_protocol
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Description, Frame, Open, Welcome
@@ -112,7 +112,7 @@ class Service:
                     conversation.receive(call, data)
             except errors.EagerlyError as error:
                 context.end(error)
-            except (grpc.RpcError, RefusedError):
+            except grpc.RpcError:
                 pass
             finally:
                 if conversation.end_call(call):
@@ -130,7 +130,7 @@ class Service:
 def _read_opening(requests: Iterator[bytes]) -> Open:
     try:
         opening = parse(next(requests, b"")).open
-    except (grpc.RpcError, RefusedError):
+    except grpc.RpcError:
         raise errors.InvalidArgumentError("The call did not begin with `open`") from None
     check_protocol(opening.protocol)
     return opening

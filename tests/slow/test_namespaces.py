@@ -1,0 +1,93 @@
+"""The main job on three hosts of its own making, over mutual TLS. It needs iproute2, nftables and `unshare`."""
+
+import sys
+from pathlib import Path
+
+from tests.support.certificates import issue
+
+HOSTS = """
+set -e
+mount -t tmpfs none /run
+ip link set lo up
+ip link add hub type bridge
+ip address add 10.77.0.1/24 dev hub
+ip link set hub up
+for n in 2 3; do
+    ip netns add host$n
+    ip link add port$n type veth peer name eth0 netns host$n
+    ip link set port$n master hub up
+    ip -n host$n address add 10.77.0.$n/24 dev eth0
+    ip -n host$n link set eth0 up
+    ip -n host$n link set lo up
+done
+exec "$@"
+"""
+
+JOB = """
+import subprocess, sys
+import eagerly as eg
+from eagerly import xp
+from tests.support.arrays import *
+from tests.support.waiting import eventually
+
+tls = eg.TLS("ca.pem", "cert.pem", "key.pem")
+
+def nft(rules):
+    subprocess.run(["ip", "netns", "exec", "host3", "nft", rules], check=True)
+
+def part():
+    nft("table inet cut { chain in { type filter hook input priority 0; policy drop; }; }")
+
+def heal():
+    nft("delete table inet cut")
+
+@eg.function
+def step(x):
+    with eg.device(W1):
+        calls.assign_add(1)
+        y = x @ x
+    with eg.device(LOCAL):
+        return y + 1
+
+with eg.Coordinator("10.77.0.1:0", tls=tls, heartbeat_timeout=2) as coordinator:
+    for index in range(2):
+        flags = f"--job worker --task {index} --listen 10.77.0.{index + 2}:2222 --coordinator {coordinator.address}"
+        files = "--tls-ca ca.pem --tls-cert cert.pem --tls-key key.pem"
+        subprocess.Popen(f"ip netns exec host{index + 2} {sys.executable} -m eagerly worker {flags} {files}".split())
+    with eg.connect(coordinator.address, tls=tls, wait_for={"worker": 2}, keep_alive=8) as ctx:
+        x, calls = xp.asarray(M, device=W0), eg.Variable(xp.asarray(0, device=W1))
+        assert_equals(step(x), MM + 1)
+
+        part()
+        delayed = step(x + 0)
+        try:
+            delayed.numpy(timeout=1)
+        except TimeoutError as error:
+            print("waited:", error)
+        check_product(W0)
+        heal()
+        assert_equals(delayed, MM + 1)
+        assert int(calls) == 2
+
+        part()
+        try:
+            step(x + 0).numpy()
+        except eg.errors.UnavailableError as error:
+            print("lost:", error)
+        check_product(W0)
+        heal()
+        eventually(lambda: ctx.agent.members()[W1].state == "alive")
+        calls = eg.Variable(xp.asarray(0, device=W1))
+        assert_equals(step(x), MM + 1)
+        print("healed")
+"""
+
+
+def test_the_main_job_goes_through_a_short_partition_and_recovers_from_a_long_one(processes):
+    issue(processes.folder, "10.77.0.1", "10.77.0.2", "10.77.0.3")
+    isolated = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c", HOSTS, "-"]
+    job = processes.start(*isolated, sys.executable, "-c", JOB, PYTHONPATH=str(Path(__file__).parents[2]))
+    job.expect("waited: .*/job:worker/task:1 at 10.77.0.3:2222")
+    job.expect("lost: .*/job:worker/task:1 at 10.77.0.3:2222")
+    job.expect("healed")
+    assert job.finish() == 0, job.output
