@@ -114,7 +114,8 @@ def _read_text(text: str) -> Description:
     # The strict pass finds misspelt fields. It skips the config, of which we know only a few fields.
     strict_part = _blank_config(text)
     message = text_format.Parse(strict_part, cluster_pb2.ServerDef())
-    entries = sum(len(job.tasks) for job in (*message.cluster.job, *message.cluster_device_filters.jobs))
+    jobs: list[Any] = [*message.cluster.job, *message.cluster_device_filters.jobs]
+    entries = sum(len(job.tasks) for job in jobs)
     if _TEXT_TOKEN.findall(strict_part).count("value") > entries:  # The parser keeps the last of equal keys.
         raise InvalidArgumentError("Two tasks of one job have the same key. Give each its own.")
     return _describe(text_format.Parse(text, cluster_pb2.ServerDef(), allow_unknown_field=True))
