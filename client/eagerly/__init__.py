@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 from eagerly_core import VERSION
 
 if TYPE_CHECKING:
-    from eagerly import errors, keys, testing, xp
+    from eagerly import errors, keys, nn, random, testing, xp
     from eagerly.contexts.connecting import connect
     from eagerly.contexts.context import Context
+    from eagerly.extending.custom_ops import op
+    from eagerly.extending.python_calls import call
     from eagerly.functions.function import function
     from eagerly.processes.local_cluster import LocalCluster
     from eagerly.runtime.scopes import device
@@ -39,11 +41,15 @@ __all__ = [
     "ServerDef",
     "Tensor",
     "Variable",
+    "call",
     "connect",
     "device",
     "errors",
     "function",
     "keys",
+    "nn",
+    "op",
+    "random",
     "testing",
     "xp",
 ]
@@ -60,9 +66,11 @@ _HOMES = {
     "TLS": "eagerly_core.network.security",
     "Tensor": "eagerly.tensors.tensor",
     "Variable": "eagerly.tensors.variable",
+    "call": "eagerly.extending.python_calls",
     "connect": "eagerly.contexts.connecting",
     "device": "eagerly.runtime.scopes",
     "function": "eagerly.functions.function",
+    "op": "eagerly.extending.custom_ops",
 }
 
 

@@ -134,6 +134,17 @@ def class_for(code: int) -> type[EagerlyError]:
     return _CLASSES.get(code, UnknownError)
 
 
+def class_like(error: BaseException, default: type[EagerlyError]) -> type[EagerlyError]:
+    """Our class for an exception from a kernel."""
+    if isinstance(error, EagerlyError):
+        return type(error)
+    if isinstance(error, MemoryError):
+        return ResourceExhaustedError
+    if isinstance(error, IndexError | OverflowError):
+        return OutOfRangeError
+    return InvalidArgumentError if isinstance(error, ValueError | TypeError) else default
+
+
 def copy(error: EagerlyError) -> EagerlyError:
     """For an error that is raised many times: each raise needs a traceback of its own."""
     return type(error)(str(error), missing=error.missing)

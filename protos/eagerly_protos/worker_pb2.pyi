@@ -335,18 +335,31 @@ class Definition(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     OP_FIELD_NUMBER: builtins.int
     ATTRIBUTES_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
+    REUSES_FIELD_NUMBER: builtins.int
+    WIDENS_FIELD_NUMBER: builtins.int
     id: builtins.int
     op: builtins.str
+    """A row of the op table, or "module:function"."""
     attributes: builtins.str
     """A JSON object."""
+    device: builtins.str
+    """Such as "GPU:0", or nothing for the CPU."""
+    reuses: builtins.bool
+    """Its result is large, so it is worth looking for an operand to overwrite."""
+    widens: builtins.bool
+    """It computes on operands of half precision."""
     def __init__(
         self,
         *,
         id: builtins.int = ...,
         op: builtins.str = ...,
         attributes: builtins.str = ...,
+        device: builtins.str = ...,
+        reuses: builtins.bool = ...,
+        widens: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "id", b"id", "op", b"op"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "device", b"device", "id", b"id", "op", b"op", "reuses", b"reuses", "widens", b"widens"]) -> None: ...
 
 global___Definition = Definition
 

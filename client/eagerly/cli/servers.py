@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -56,6 +57,9 @@ def worker(
     listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: any port on loopback.")] = None,
     coordinator: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Register with this coordinator.")] = None,
     run: options.RunFlag = None,
+    backend: Annotated[str, typer.Option(metavar="numpy|torch", help="What computes.")] = "numpy",
+    imports: Annotated[list[str] | None, typer.Option("--import", metavar="MODULE", help="It holds your ops.")] = None,
+    allow_python: Annotated[bool, typer.Option("--allow-python", help="Let clients run any code.")] = False,
     memory_limit: Annotated[str | None, typer.Option(metavar="SIZE", help="For tensors, such as 8GiB.")] = None,
     advertise: Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="The address to register.")] = None,
     token_file: options.TokenFile = None,
@@ -69,6 +73,8 @@ def worker(
     With --server-def, --job and --task pick another of the file's tasks, so one file serves a whole cluster.
     """
     log_to_stderr()
+    if imports:
+        sys.path.append(os.getcwd())
     chosen = _choose_server_def(server_def, job, task, listen)
     if listen is None and server_defs.listen_address(chosen).port == 0:  # Only a registry can tell others its port.
         coordinator = environment.coordinator(coordinator) or environment.DEFAULT_COORDINATOR
@@ -79,6 +85,9 @@ def worker(
             coordinator=coordinator,
             run=run,
             advertise=advertise,
+            backend=backend,
+            imports=imports or (),
+            allow_python=allow_python,
             memory_limit=memory_limit,
             insecure=insecure,
             **secured,

@@ -7,7 +7,7 @@ from eagerly.functions.placing import Placer
 from eagerly.functions.splitting import split
 from eagerly.functions.tracing import Trace
 from eagerly.runtime.copies import bring
-from eagerly.runtime.dispatch import finish
+from eagerly.runtime.dispatch import finish, measure, unshared
 from eagerly.runtime.handles import Handle, Kind
 from eagerly.runtime.scopes import Scope
 from eagerly.runtime.topology import Place
@@ -48,9 +48,10 @@ class PlacedFunction:
         self._streams = [writer.place.stream for writer in writers]
         self._outputs = [positions[symbol] for symbol in graph.outputs]
         self._is_sync = placer.topology.is_sync
+        self._unmeasured = {positions[symbol] for symbol in graph.outputs if not symbol.kind.spec.is_known}
 
     def call(self, arguments: list[Handle]) -> list[Handle]:
-        values = arguments + [capture._handle for capture in self.trace.captures]
+        values = list(map(unshared, arguments + [capture._handle for capture in self.trace.captures]))
         operands = []
         for part in self._parts:
             part.place.stream.wait_for_room()
@@ -65,4 +66,6 @@ class PlacedFunction:
             enter(self._streams, [(CALL, tag, call, len(each), *[it.id for it in each]) for each in operands])
         if self._is_sync:
             finish(self._streams, tag)
+        for at in self._unmeasured:
+            measure(values[at])
         return [values[at] for at in self._outputs]

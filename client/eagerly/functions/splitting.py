@@ -5,7 +5,7 @@ from collections import defaultdict
 from eagerly.functions.graph import Graph, Node, Symbol
 from eagerly.functions.placing import Placer
 from eagerly.runtime.topology import Place
-from eagerly.streams.stream import Stream, next_id
+from eagerly.streams.stream import Definition, Stream, next_id
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.execution import programs
 from eagerly_core.ops.specs import Scalar
@@ -20,19 +20,21 @@ class PartWriter:
         self.weight = 0
         self._instructions: list[list[int]] = []
         self._last_uses: dict[Symbol, int] = {}
-        self._definitions: dict[tuple[str, str], int] = {}
+        self._definitions: dict[Definition, int] = {}
         self._literals: list[Scalar] = []
 
     def has(self, symbol: Symbol) -> bool:
         return symbol in self._last_uses
 
-    def compute(self, node: Node) -> None:
+    def compute(self, node: Node, place: Place) -> None:
         operation, operands = node.operation, []
         for operand in node.operands:
             if not isinstance(operand, Symbol):
                 self._literals.append(operand)
             operands.append(operand.id if isinstance(operand, Symbol) else -len(self._literals))
-        code = self._definitions.setdefault((operation.op.name, operation.packed_attributes), next_id())
+        code = self._definitions.setdefault(
+            operation.definition(node.operands, node.result.kind.spec, place), next_id()
+        )
         result = [node.result] if operation.op.has_result else []
         self._add(
             [code, node.site, node.result.id if result else 0, len(operands), *operands],
@@ -57,8 +59,8 @@ class PartWriter:
             if symbol not in self.outputs:
                 self._instructions[at].append(-symbol.id)
         part = pb.Part(inputs=[it.id for it in self.inputs], outputs=[it.id for it in self.outputs])
-        for (op, attributes), code in self._definitions.items():
-            part.program.definitions.add(id=code, op=op, attributes=attributes)
+        for definition, code in self._definitions.items():
+            part.program.definitions.add(id=code, **definition._asdict())
         programs.pack(part.program, [word for words in self._instructions for word in words], self._literals)
         return part
 
@@ -84,7 +86,7 @@ def split(graph: Graph, placer: Placer) -> list[PartWriter]:
                 part.inputs[symbol] = None
             elif not part.has(symbol):
                 part.receive(symbol, placer.place_of(symbol).stream)
-        part.compute(node)
+        part.compute(node, place)
         for target in consumers[node.result]:
             if target is not place.stream:
                 part.send(node.result, target)

@@ -41,7 +41,7 @@ class Trace:
 
     @property
     def is_stale(self) -> bool:
-        return bool(self.reads) and any(it._handle.id != number for it, number in self.reads)
+        return bool(self.reads) and any(it._handle.id != was or it._handle.kind.is_shared for it, was in self.reads)
 
     @property
     def is_orphaned(self) -> bool:

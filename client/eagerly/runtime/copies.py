@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from eagerly.runtime.handles import Handle, Snapshot, kind_of
+from eagerly.runtime.handles import Handle, Kind, Snapshot, kind_of
 from eagerly.runtime.topology import Place, current_topology
 from eagerly.streams import failures
 from eagerly.streams.local import LocalStream
-from eagerly.streams.stream import LOCK, enter
+from eagerly.streams.stream import LOCK, Stream, enter
 from eagerly_core.execution.programs import CLIENT, RECEIVE, SEND, transfer_weight
 from eagerly_core.ops.specs import Array
 from eagerly_protos.worker_pb2 import Failure
@@ -17,12 +17,18 @@ def bring(value: Handle | Snapshot, place: Place) -> Handle:
     target = place.stream
     if isinstance(value, Handle) and value.stream is target:
         return value
-    mirrors = value.mirrors = value.mirrors or {}
-    mirror = mirrors.get(target)
-    if mirror is None or mirror.id < target.mirrors_valid_from:
+    mirror = find_mirror(value, target)
+    if mirror is None:
         target.wait_for_room()
-        mirror = mirrors[target] = _upload(value, place) if isinstance(value, Snapshot) else _move(value, place)
+        mirror = upload(value.array, value.kind, place) if isinstance(value, Snapshot) else _move(value, place)
+        if not value.kind.is_shared:
+            value.mirrors = {**(value.mirrors or {}), target: mirror}
     return mirror
+
+
+def find_mirror(value: Handle | Snapshot, target: Stream) -> Handle | None:
+    mirror = value.mirrors.get(target) if value.mirrors else None
+    return mirror if mirror is not None and mirror.id >= target.mirrors_valid_from else None
 
 
 def fetch(handle: Handle, timeout: float | None) -> Array:
@@ -34,18 +40,24 @@ def fetch(handle: Handle, timeout: float | None) -> Array:
 
 
 def try_fetch(handle: Handle, timeout: float | None) -> Array | Failure:
-    stream = handle.stream
-    outcome = stream.wait(stream.request(SEND, CLIENT, handle.id), "a tensor", timeout)
+    outcome = look_at(handle, timeout)
     if isinstance(outcome, Failure):
         return outcome
-    return np.array(outcome, order="C") if isinstance(stream, LocalStream) else np.asarray(outcome)
+    return np.array(outcome, order="C") if isinstance(handle.stream, LocalStream) else outcome
 
 
-def _upload(snapshot: Snapshot, place: Place) -> Handle:
-    target, weight = place.stream, transfer_weight(snapshot.kind.spec)
-    copy = Handle(kind_of(snapshot.kind.spec, place), target)
+def look_at(handle: Handle, timeout: float | None) -> Array | Failure:
+    """For a local value, this is the engine's own array."""
+    stream = handle.stream
+    outcome = stream.wait(stream.request(SEND, CLIENT, handle.id), "a tensor", timeout)
+    return outcome if isinstance(outcome, Failure) else np.asarray(outcome)
+
+
+def upload(array: Array, kind: Kind, place: Place) -> Handle:
+    target, weight = place.stream, transfer_weight(kind.spec)
+    copy = Handle(kind_of(kind.spec, place), target)
     with LOCK:
-        target.post((0, copy.id), snapshot.array)
+        target.post((0, copy.id), array)
         target.weigh(weight)
         enter([target], [(RECEIVE, 0, copy.id, 2, CLIENT, weight)])
     return copy

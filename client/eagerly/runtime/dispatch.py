@@ -1,14 +1,15 @@
 """The one point that every op passes: it is recorded into a trace, or entered into its task's stream."""
 
+import json
 from collections.abc import Callable, Collection, Sequence
 from sys import _getframe
 from types import MethodType
 from typing import Any, TypeVar
 
 from eagerly.runtime import caches
-from eagerly.runtime.copies import bring
+from eagerly.runtime.copies import bring, fetch, find_mirror
 from eagerly.runtime.handles import Handle, Kind, Reference, Snapshot, kind_of
-from eagerly.runtime.operations import COPY, Operation
+from eagerly.runtime.operations import COPY, DETACH, MEASURE, Operation, operation
 from eagerly.runtime.placement import choose_place
 from eagerly.runtime.scopes import CURRENT, Scope
 from eagerly.runtime.topology import current_topology
@@ -17,7 +18,7 @@ from eagerly.streams.sites import BASES, caller_site, thread_tag
 from eagerly.streams.stream import LOCK, Stream, next_id
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 from eagerly_core.execution.programs import NOTHING_MORE, SYNC
-from eagerly_core.ops.specs import SCALAR_TYPES
+from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, SCALAR_TYPES, Spec, checked_spec
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Stats
 
@@ -29,7 +30,18 @@ MAX_PLANS = 10_000
 class Plan:
     """What was decided for an operation on operands of certain kinds, in a certain scope."""
 
-    __slots__ = ("definition", "has_result", "is_direct", "is_sync", "kind", "needs_copies", "place", "stream")
+    __slots__ = (
+        "definition",
+        "has_result",
+        "is_direct",
+        "is_sync",
+        "kind",
+        "needs_copies",
+        "needs_measuring",
+        "place",
+        "reads_shared",
+        "stream",
+    )
 
     def __init__(self, operation: Operation, scope: Scope, operands: Sequence[Any]) -> None:
         kinds = [it.kind for it in operands if type(it) not in SCALAR_TYPES]
@@ -43,7 +55,9 @@ class Plan:
         self.is_sync = (self.place.topology or topology).is_sync
         elsewhere: list[Kind] = [it for it in kinds if it.place is None or it.place.stream is not self.stream]
         self.needs_copies = bool(elsewhere)
-        self.is_direct = not (self.needs_copies or self.is_sync)
+        self.needs_measuring = not spec.is_known and operation is not MEASURE
+        self.reads_shared = any(it.is_shared for it in kinds)
+        self.is_direct = not (self.needs_copies or self.is_sync or self.needs_measuring or self.reads_shared)
         if topology.is_explicit and operation is not COPY:
             for kind in elsewhere:
                 if kind.place is not None:
@@ -51,7 +65,7 @@ class Plan:
                         f"{operation.op.name} runs on {self.place.name}, but an input is on {kind.place.name}, and "
                         "this context has placement='explicit'. Copy the input first, with .to_device()."
                     )
-        self.definition = self.stream.define(operation.op.name, operation.packed_attributes)
+        self.definition = self.stream.define(operation.definition(operands, spec, self.place))
 
 
 _plans: caches.Cache[tuple[Any, ...], Plan] = caches.Cache(MAX_PLANS)
@@ -81,8 +95,9 @@ def dispatch(operation: Operation, *inputs: Any) -> Any:
         plan = _plans.keep(key, Plan(operation, scope, operands), epoch)
     stream, tag = plan.stream, thread_tag() if plan.is_sync else 0
     if plan.needs_copies:
+        is_first_copy = operation is COPY and not plan.reads_shared and find_mirror(operands[0], stream) is None
         operands = [it if type(it) in SCALAR_TYPES else bring(it, plan.place) for it in operands]
-        if operation is COPY and operands[0].kind is plan.kind:
+        if is_first_copy and operands[0].kind is plan.kind:
             if plan.is_sync:
                 finish([stream], tag)
             return operands[0]
@@ -94,9 +109,37 @@ def dispatch(operation: Operation, *inputs: Any) -> Any:
             instruction.append(operand.id if type(operand) is Handle else stream.literal(operand))
         stream.ring()
         stream.words += instruction
+    if plan.is_direct:
+        return result
+    if plan.reads_shared:  # Its other owner may change it as soon as this returns.
+        if result and operation is not DETACH and plan.kind.spec.is_known and not plan.kind.spec.parts:
+            result = dispatch(DETACH, Reference(result))
+        drain([stream])
     if plan.is_sync:
         finish([stream], tag)
+    if result and plan.needs_measuring:
+        measure(result)
     return result
+
+
+def measure(handle: Handle) -> None:
+    """Waits for a value whose shape depends on data, and corrects its kind."""
+    found = json.loads(fetch(dispatch(MEASURE, Reference(handle)), None).tobytes())
+    specs = tuple([checked_spec(dtype, tuple(shape)) for dtype, shape in found])
+    handle.kind = kind_of(Spec(DTYPES["bool"], (), specs) if handle.kind.spec.parts else specs[0], handle.kind.place)
+
+
+def unbundle(bundle: Any) -> list[Any]:
+    """The results of an op that has several."""
+    return [
+        dispatch(operation("pick", pinned=True, at=at, shape=it.shape, dtype=DTYPE_NAMES[it.dtype]), Reference(bundle))
+        for at, it in enumerate(bundle.kind.spec.parts)
+    ]
+
+
+def unshared(handle: Any) -> Any:
+    """For what keeps a value, or may pass it on as it is."""
+    return dispatch(DETACH, Reference(handle)) if handle.kind.is_shared else handle
 
 
 def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R, Any], R]:
@@ -108,7 +151,7 @@ def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R,
     current_scope, find_plan, find_base, new = CURRENT.get, _plans.get, BASES.get, object.__new__
 
     def apply(x: R, y: Any) -> R:
-        if type(x) is type(y) and x._is_plain:
+        if type(x) is type(y) and getattr(x, "_is_plain", False):
             left, right = x._handle, y._handle
             plan = find_plan((operation, current_scope(), left.kind, right.kind))
             if plan is not None and plan.is_direct:

@@ -8,7 +8,7 @@ from eagerly.runtime import caches
 from eagerly.runtime.topology import Place
 from eagerly.streams.stream import Lease, Stream
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
-from eagerly_core.ops.specs import DTYPE_NAMES, Spec, checked_spec
+from eagerly_core.ops.specs import DTYPE_NAMES, Spec, category, checked_spec
 
 MAX_KINDS = 20_000
 
@@ -17,21 +17,23 @@ class Kind:
     """All that dispatch needs to know of an operand. It hashes by identity, so equal ones are shared where they can be.
 
     `place` is None for what is on no device yet. An anchored value is a variable's, and draws unplaced ops to it.
+    A shared one is in memory that another library has too, and may change between two ops.
     """
 
-    __slots__ = ("is_anchored", "place", "spec")
+    __slots__ = ("is_anchored", "is_shared", "place", "spec")
 
-    def __init__(self, spec: Spec, place: Place | None, is_anchored: bool) -> None:
+    def __init__(self, spec: Spec, place: Place | None, is_anchored: bool, is_shared: bool = False) -> None:
         self.spec = spec
         self.place = place
         self.is_anchored = is_anchored
+        self.is_shared = is_shared
 
 
-_kinds: caches.Cache[tuple[Spec, Place | None, bool], Kind] = caches.Cache(MAX_KINDS)
+_kinds: caches.Cache[tuple[Spec, Place | None, bool, bool], Kind] = caches.Cache(MAX_KINDS)
 
 
-def kind_of(spec: Spec, place: Place | None, is_anchored: bool = False) -> Kind:
-    key = spec, place, is_anchored
+def kind_of(spec: Spec, place: Place | None, is_anchored: bool = False, is_shared: bool = False) -> Kind:
+    key = spec, place, is_anchored, is_shared
     return _kinds.get(key) or _kinds.keep(key, Kind(*key), caches.epoch())
 
 
@@ -56,7 +58,7 @@ class Snapshot:
         except (ValueError, TypeError, OverflowError) as error:
             error_class = InvalidTypeError if isinstance(error, TypeError) else InvalidArgumentError
             raise error_class(f"Cannot make a tensor from this {type(data).__name__}: {error}") from error
-        if array.dtype.kind not in "biufc":
+        if category(array.dtype) not in "biufc":
             raise InvalidTypeError(
                 f"Cannot make a tensor from this {type(data).__name__}, whose dtype would be {array.dtype}. "
                 "A tensor holds booleans or numbers."

@@ -5,11 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from eagerly.runtime.topology import Place
+from eagerly.streams.stream import Definition
 from eagerly_core.execution.programs import pack_attributes
-from eagerly_core.ops.specs import SCALAR_TYPES, Spec
-from eagerly_core.ops.table import OPS, Attributes, Op
+from eagerly_core.ops.op import Attributes, Op
+from eagerly_core.ops.specs import SCALAR_TYPES, Operand, Spec
+from eagerly_core.ops.table import OPS
 
 MAX_OPERATIONS = 10_000
+REUSE_FROM_BYTES = 128 << 10
+"""Below this, a new buffer costs less than the search for one to overwrite."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -17,14 +22,17 @@ class Operation:
     op: Op
     attributes: Attributes
     packed_attributes: str
-    is_pinned: bool  # Runs where its first operand lives, whatever the scope.
-    anchors: bool  # Its result stands for a variable.
+    is_pinned: bool = False  # Runs where its first operand lives, whatever the scope.
+    anchors: bool = False  # Its result stands for a variable.
 
     def infer(self, operands: Sequence[Any]) -> Spec:
         """The result's spec, from scalars and anything that has a kind."""
-        return self.op.infer(
-            [type(it) if type(it) in SCALAR_TYPES else it.kind.spec for it in operands], self.attributes
-        )
+        return self.op.infer(_described(operands), self.attributes)
+
+    def definition(self, operands: Sequence[Any], result: Spec, place: Place) -> Definition:
+        op, device = self.op, "" if place.name.type == "CPU" else f"{place.name.type}:{place.name.number}"
+        reuses = bool(op.is_elementwise or op.in_place) and (op.stateful or result.size_bytes >= REUSE_FROM_BYTES)
+        return Definition(op.name, self.packed_attributes, device, reuses, op.widens(_described(operands)))
 
 
 @functools.lru_cache(MAX_OPERATIONS, typed=True)
@@ -33,4 +41,11 @@ def operation(name: str, /, *, pinned: bool = False, anchors: bool = False, **at
     return Operation(OPS[name], attributes, pack_attributes(attributes), pinned, anchors)
 
 
+def _described(operands: Sequence[Any]) -> list[Operand]:
+    return [type(it) if type(it) in SCALAR_TYPES else it.kind.spec for it in operands]
+
+
 COPY = operation("identity")
+DETACH = operation("copy", pinned=True)
+"""Gives a value whose memory nothing else has."""
+MEASURE = operation("measure", pinned=True)

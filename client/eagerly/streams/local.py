@@ -15,6 +15,7 @@ from eagerly_core.execution.transfers import Delivery, Key
 from eagerly_core.ops.hosts import KeyStore
 from eagerly_core.ops.variables import NamedVariables
 from eagerly_protos.worker_pb2 import Abandon, Batch
+from eagerly_server.backends.base import Backend
 from eagerly_server.engine.engine import Engine
 
 _LABEL = "the local task"
@@ -32,7 +33,7 @@ class Tenant:
 class LocalStream(Stream):
     def __init__(self) -> None:
         self.tenants: list[Tenant] = []
-        self.variables = NamedVariables()
+        self.variables, self.backend, self.allows_python = NamedVariables(), Backend(), True
         self.engine = Engine(_LABEL, self)
         super().__init__(_LABEL, CLIENT, self.engine.queue)
         self._targets: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from queue import SimpleQueue
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from eagerly.streams import failures
 from eagerly_core import errors
@@ -42,6 +42,16 @@ class Lease:
         self.__del__ = MethodType(stream.release, -self.id)
 
 
+class Definition(NamedTuple):
+    """The fields of the message, but for its id."""
+
+    op: str
+    attributes: str
+    device: str
+    reuses: bool
+    widens: bool
+
+
 class Waiter(Latch[Delivery]):
     __slots__ = ("covers_work",)
     covers_work: bool  # Work was issued between the previous waiter and this one.
@@ -64,7 +74,7 @@ class Stream:
         self.lost_work = False  # It was lost with work that may not have been done.
         self.mirrors_valid_from = 0
         self._start_batch()
-        self._definitions: weakref.WeakValueDictionary[tuple[str, str], Lease] = weakref.WeakValueDictionary()
+        self._definitions: weakref.WeakValueDictionary[Definition, Lease] = weakref.WeakValueDictionary()
         self._issued = self._finished = 0
         self._waiters: dict[int, Waiter] = {}
         self._progress = threading.Condition(LOCK)
@@ -92,13 +102,13 @@ class Stream:
     def abandon(self, notice: pb.Abandon) -> None:
         raise NotImplementedError
 
-    def define(self, op: str, attributes: str) -> Lease:
+    def define(self, definition: Definition) -> Lease:
         with LOCK:
-            lease = self._definitions.get((op, attributes))
+            lease = self._definitions.get(definition)
             if lease is None:
                 lease = Lease(self)
-                self._batch.program.definitions.add(id=lease.id, op=op, attributes=attributes)
-                self._definitions[op, attributes] = lease
+                self._batch.program.definitions.add(id=lease.id, **definition._asdict())
+                self._definitions[definition] = lease
             return lease
 
     def register(self, part: pb.Part) -> Lease:

@@ -11,17 +11,28 @@ import numpy as np
 from eagerly.runtime.copies import fetch, try_fetch
 from eagerly.runtime.dispatch import binary, dispatch, refuse_symbols
 from eagerly.runtime.handles import Handle, Kind, Reference
-from eagerly.runtime.operations import COPY, operation
+from eagerly.runtime.operations import COPY, DETACH, operation
 from eagerly.runtime.scopes import CURRENT, Device, device_at
 from eagerly.runtime.scopes import device as device_scope
+from eagerly.streams.local import LocalStream
+from eagerly.tensors import dlpack, indices
+from eagerly.tensors.indices import Index
 from eagerly_core import errors
-from eagerly_core.ops import indexing
-from eagerly_core.ops.specs import DTYPE_NAMES, Array, DType, Shape
+from eagerly_core.ops import dtypes, indexing
+from eagerly_core.ops.specs import DTYPE_NAMES, UNKNOWN, Array, DType, Shape
+from eagerly_core.ops.table import OPS
 
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 MAX_SHOWN_ELEMENTS = 1000
 REPR_TIMEOUT_S = 1.0
 
 Operator = Callable[["Tensor", Any], "Tensor"]
+
+_OPERATOR_NAMES = """
+    add bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor divide equal floor_divide greater
+    greater_equal less less_equal matmul multiply not_equal pow remainder subtract
+"""
+_OPERATORS_BY_UFUNC = {OPS[name].kernel: operation(name) for name in _OPERATOR_NAMES.split()}
 
 
 def _unary(name: str) -> Callable[["Tensor"], "Tensor"]:
@@ -56,7 +67,7 @@ class Tensor(Reference):
     """
 
     __slots__ = ()
-    __array_priority__ = 100  # NumPy's operators then leave `array + tensor` to us.
+    __array_priority__ = 100  # SciPy's and pandas' operators then leave `theirs + tensor` to us.
 
     @property
     def dtype(self) -> DType:
@@ -72,7 +83,9 @@ class Tensor(Reference):
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        """None in a trace, if a length depends on data."""
+        size: int = UNKNOWN if UNKNOWN in self.shape else math.prod(self.shape)
+        return size
 
     @property
     def device(self) -> Device:
@@ -108,18 +121,22 @@ class Tensor(Reference):
             return Tensor(dispatch(COPY, self))
 
     def __getitem__(self, key: Any) -> "Tensor":
-        index = indexing.normalise(key, self.shape)
-        # As in NumPy, one element is a copy and a slice is a view.
+        index = indices.normalise(key, self.shape)
+        # As in NumPy, a slice is a view, and anything else is a copy.
         has_ellipsis = key is ... or (isinstance(key, tuple) and any(entry is ... for entry in key))
-        is_element = not has_ellipsis and all(isinstance(entry, int) for entry in index)
-        return Tensor(select(self, index)) if is_element or range(0) in index else self._view(index)
+        is_element = not has_ellipsis and all(type(entry) is int for entry in index)
+        if is_element or indices.is_advanced(index) or indices.is_empty(index):
+            return Tensor(select(self, index))
+        return self._view(index)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._write_at(indexing.normalise(key, self.shape), value)
+        self._write_at(indices.normalise(key, self.shape), value)
 
     def __len__(self) -> int:
         if not self.shape:
             raise errors.InvalidTypeError("A tensor with no dimensions has no length, and cannot be iterated over.")
+        if self.shape[0] is UNKNOWN:
+            raise errors.InvalidTypeError("This tensor's length depends on data, so a trace cannot know it.")
         return self.shape[0]
 
     def __iter__(self) -> Iterator["Tensor"]:
@@ -147,10 +164,42 @@ class Tensor(Reference):
             raise errors.InvalidArgumentError("A tensor becomes a NumPy array only by a copy. Leave out copy=False.")
         return np.asarray(self.numpy(), dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """`array + tensor` is a tensor. Any other use of a NumPy function reads the value, and gives an array."""
+        if method == "__call__" and not options and ufunc in _OPERATORS_BY_UFUNC:
+            return Tensor(dispatch(_OPERATORS_BY_UFUNC[ufunc], *inputs))
+        if any(isinstance(it, Tensor) for it in (*options.get("out", ()), *inputs[: method == "at"])):
+            raise errors.InvalidTypeError("NumPy cannot write into a tensor. Assign the result: x[...] = ...")
+        options = {name: it.numpy() if isinstance(it, Tensor) else it for name, it in options.items()}
+        return getattr(ufunc, method)(*[it.numpy() if isinstance(it, Tensor) else it for it in inputs], **options)
+
     def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
         from eagerly import xp
 
+        if api_version not in (None, *API_VERSIONS):
+            raise errors.InvalidArgumentError(f"api_version is {api_version!r}. Use one of {', '.join(API_VERSIONS)}.")
         return xp
+
+    def __dlpack__(
+        self,
+        *,
+        stream: None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Shares a local tensor's memory, until the tensor is next written. Any other is copied, if `copy` allows."""
+        if stream is not None or tuple(dl_device or dlpack.CPU) != dlpack.CPU:
+            raise dlpack.CannotShareError("A tensor is exported only to the CPU, and on no stream.")
+        memory = None if copy else self._lend()
+        if memory is None and copy is False:
+            raise dlpack.CannotShareError(
+                f"This {type(self).__name__} on {self.device} can be exported only as a copy. Leave out copy=False."
+            )
+        return dlpack.to_capsule(self.numpy() if memory is None else memory, max_version)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU
 
     def __reduce__(self) -> tuple[Any, ...]:
         from eagerly import xp
@@ -214,14 +263,24 @@ class Tensor(Reference):
             return "<pending>" if isinstance(error, TimeoutError) else "<failed>"
         return np.array2string(value, separator=", ", prefix=prefix) if isinstance(value, np.ndarray) else "<failed>"
 
-    def _view(self, index: indexing.Index) -> "Tensor":
+    def _lend(self) -> Array | None:
+        """The memory, from now on shared, of a tensor that can share it."""
+        refuse_symbols([self._handle])
+        if not isinstance(self._handle.stream, LocalStream) or CURRENT.get().trace is not None:
+            return None
+        if not self._kind.is_shared:
+            self._handle = dispatch(DETACH, self)  # Which copies a large one only if another tensor has its memory.
+            self._handle = dlpack.adopt(dlpack.memory_of(self._handle))
+        return dlpack.memory_of(self._handle)
+
+    def _view(self, index: Index) -> "Tensor":
         return View(self, index)
 
     def _update(self, result: "Tensor") -> Self:
         """Makes the result of an in-place operator this tensor's value."""
         ours, theirs = self._kind.spec, result._kind.spec
         if theirs != ours:
-            if theirs.shape != ours.shape or not np.can_cast(theirs.dtype, ours.dtype, "same_kind"):
+            if theirs.shape != ours.shape or not dtypes.fits(theirs.dtype, ours.dtype):
                 raise errors.InvalidTypeError(
                     f"An in-place operator cannot turn {ours} into {theirs}. Write `x = x + y` for `x += y`."
                 )
@@ -236,9 +295,9 @@ class Tensor(Reference):
             )
         self._handle = value._handle
 
-    def _write_at(self, index: indexing.Index, value: Any) -> None:
-        pattern, starts = indexing.split(index)
-        self._write(Tensor(dispatch(operation("setitem", pinned=True, pattern=pattern), self, value, *starts)))
+    def _write_at(self, index: Index, value: Any) -> None:
+        pattern, operands = indices.split(index)
+        self._write(Tensor(dispatch(operation("setitem", pinned=True, pattern=pattern), self, value, *operands)))
 
 
 class View(Tensor):
@@ -247,7 +306,7 @@ class View(Tensor):
     __slots__ = ("_index", "_root", "_root_id", "_scope", "_selected")
     _is_plain = False
 
-    def __init__(self, root: Tensor, index: indexing.Index) -> None:
+    def __init__(self, root: Tensor, index: Index) -> None:
         self._root = root
         self._index = index
         self._scope = CURRENT.get()
@@ -257,7 +316,7 @@ class View(Tensor):
     @property
     def _handle(self) -> Any:
         root_id = self._root._handle.id
-        if root_id != self._root_id:
+        if root_id != self._root_id or self._root._kind.is_shared:
             token = CURRENT.set(self._scope)
             try:
                 self._selected, self._root_id = select(self._root, self._index), root_id
@@ -270,20 +329,30 @@ class View(Tensor):
         kind: Kind = self._selected.kind
         return kind
 
-    def _view(self, index: indexing.Index) -> Tensor:
-        return type(self)(self._root, indexing.compose(self._index, index))
+    def _lend(self) -> Array | None:
+        whole = self._root._lend()
+        return None if whole is None else whole[(*indexing.join(*indices.split(self._index)), ...)]
+
+    def _view(self, index: Index) -> Tensor:
+        return type(self)(self._root, indices.compose(self._index, index))
 
     def _write(self, value: Tensor) -> None:
         self._write_to_root(self._index, value)
 
-    def _write_at(self, index: indexing.Index, value: Any) -> None:
-        if range(0) not in index:
-            self._write_to_root(indexing.compose(self._index, index), value)
+    def _write_at(self, index: Index, value: Any) -> None:
+        if indices.is_advanced(index):
+            changed = Tensor(self._handle)
+            changed._write_at(index, value)
+            self._write(changed)
+        elif not indices.is_empty(index):
+            self._write_to_root(indices.compose(self._index, index), value)
 
-    def _write_to_root(self, index: indexing.Index, value: Any) -> None:
+    def _write_to_root(self, index: Index, value: Any) -> None:
         self._root._write_at(index, value)
 
 
-def select(tensor: Tensor, index: indexing.Index) -> Any:
-    pattern, starts = indexing.split(index)
-    return dispatch(operation("getitem", pattern=pattern), tensor, *starts)
+def select(tensor: Tensor, index: Index) -> Any:
+    pattern, operands = indices.split(index)
+    return dispatch(
+        operation("gather" if indices.is_advanced(index) else "getitem", pattern=pattern), tensor, *operands
+    )

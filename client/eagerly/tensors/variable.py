@@ -3,17 +3,19 @@
 from typing import Any, Self
 
 from eagerly.runtime import scopes
-from eagerly.runtime.dispatch import dispatch, drain
+from eagerly.runtime.dispatch import dispatch, drain, unshared
 from eagerly.runtime.handles import Kind, Snapshot
 from eagerly.runtime.operations import Operation, operation
 from eagerly.runtime.placement import choose_place
 from eagerly.runtime.scopes import CURRENT, Device
 from eagerly.runtime.topology import current_topology
 from eagerly.streams import failures
+from eagerly.tensors import indices
+from eagerly.tensors.indices import Index
 from eagerly.tensors.tensor import Tensor, View, select
 from eagerly_core import errors
 from eagerly_core.execution import programs
-from eagerly_core.ops import indexing
+from eagerly_core.ops.specs import Array
 from eagerly_protos.worker_pb2 import Header
 
 _READ = operation("read", pinned=True)
@@ -38,7 +40,9 @@ class Variable(Tensor):
         if not isinstance(name, str | None):
             raise errors.InvalidTypeError(f"A variable's name is a str, not {type(name).__name__}.")
         create = operation("variable", anchors=True, name=name, exist_ok=bool(exist_ok))
-        self._cell = Tensor(dispatch(create, value if isinstance(value, Tensor) else Snapshot(value)))
+        self._cell = Tensor(
+            dispatch(create, Tensor(unshared(value._handle)) if isinstance(value, Tensor) else Snapshot(value))
+        )
         self._name = name
         if name is not None:
             self._wait_for(_CHECK)
@@ -110,15 +114,18 @@ class Variable(Tensor):
     def _wait_for(self, action: Operation) -> None:
         Tensor(dispatch(action, self._cell)).numpy()
 
-    def _view(self, index: indexing.Index) -> Tensor:
+    def _lend(self) -> Array | None:
+        return None
+
+    def _view(self, index: Index) -> Tensor:
         return _Slice(self, index)
 
     def _write(self, value: Tensor) -> None:
         self.assign(value)
 
-    def _write_at(self, index: indexing.Index, value: Any) -> None:
-        pattern, starts = indexing.split(index)
-        dispatch(operation("assign_item", pinned=True, pattern=pattern), self._cell, value, *starts)
+    def _write_at(self, index: Index, value: Any) -> None:
+        pattern, operands = indices.split(index)
+        dispatch(operation("assign_item", pinned=True, pattern=pattern), self._cell, value, *operands)
 
 
 class _Slice(View):
@@ -130,7 +137,7 @@ class _Slice(View):
     def _handle(self) -> Any:
         return self._selected
 
-    def _write_to_root(self, index: indexing.Index, value: Any) -> None:
+    def _write_to_root(self, index: Index, value: Any) -> None:
         super()._write_to_root(index, value)
         if CURRENT.get().trace is self._scope.trace:
             self._selected = select(self._root, self._index)

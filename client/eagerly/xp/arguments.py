@@ -1,20 +1,32 @@
-"""From what users pass to the plain values that attributes are made of."""
+"""From what users pass to ops, and to the plain values that their attributes are made of."""
 
 import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
+import numpy as np
+
 from eagerly.runtime import scopes
-from eagerly.runtime.dispatch import dispatch
+from eagerly.runtime.dispatch import dispatch, unbundle
 from eagerly.runtime.handles import Snapshot
-from eagerly.runtime.operations import COPY
+from eagerly.runtime.operations import COPY, operation
+from eagerly.runtime.topology import current_topology
 from eagerly.tensors.tensor import Tensor
-from eagerly_core.errors import InvalidTypeError
+from eagerly_core.cluster.names import DeviceName
+from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops.specs import Array
 
 Operand = Tensor | Array | complex
 Integers = SupportsIndex | Sequence[SupportsIndex]
+
+
+def run(name: str, /, *operands: Any, **attributes: Any) -> Tensor:
+    return Tensor(dispatch(operation(name, **attributes), *operands))
+
+
+def run_several(name: str, /, *operands: Any, **attributes: Any) -> list[Tensor]:
+    return list(map(Tensor, unbundle(dispatch(operation(name, **attributes), *operands))))
 
 
 def tensor(x: Any) -> Tensor:
@@ -36,3 +48,32 @@ def integers(values: Any, what: str) -> tuple[int, ...]:
 
 def placed(device: str | None) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if device is None else scopes.device(device)
+
+
+def axis_in(axis: Any, rank: int) -> int:
+    """Counted from the front."""
+    if not -rank <= (number := integer(axis, "An axis")) < rank:
+        raise BadAxisError(f"The axis {number} is out of range for a tensor of {rank} dimensions.")
+    return number % rank
+
+
+def only_axis(axis: int | None, x: Tensor, function: str) -> int:
+    """A tensor of one dimension need not name its axis."""
+    if axis is None and x.ndim != 1:
+        raise InvalidArgumentError(f"{function} needs an axis, since the shape is {x.shape}.")
+    return axis_in(axis or 0, x.ndim)
+
+
+def number(value: Any) -> Any:
+    return value if type(value) in (int, float, complex) else np.asarray(value).item()
+
+
+def is_on(x: Tensor, device: str | None) -> bool:
+    if device is None or x.device == device:
+        return True
+    place, scope = x.device._place, scopes.CURRENT.get()
+    return place is (scope.topology or current_topology()).candidates(DeviceName.parse(device).within(scope.request))[0]
+
+
+class BadAxisError(InvalidArgumentError, IndexError):
+    """Both, as NumPy's is."""

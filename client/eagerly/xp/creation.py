@@ -7,36 +7,57 @@ import numpy as np
 
 from eagerly.runtime.dispatch import dispatch
 from eagerly.runtime.handles import Snapshot
-from eagerly.runtime.operations import COPY, operation
+from eagerly.runtime.operations import COPY
 from eagerly.runtime.scopes import CURRENT, ROOT
+from eagerly.tensors import dlpack
 from eagerly.tensors.tensor import Tensor
 from eagerly.tensors.variable import Variable
-from eagerly.xp.arguments import Integers, integer, integers, placed, tensor
+from eagerly.xp.arguments import Integers, integer, integers, is_on, number, placed, run, tensor
 from eagerly.xp.dtypes import astype, float64
-from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.ops.specs import DType, dtype_name
+from eagerly.xp.manipulation import broadcast_to, reshape, stack
+from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+from eagerly_core.ops.kernels import range_length
+from eagerly_core.ops.specs import MAX_DIMENSIONS, DType, dtype_name
 
 
 def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = None, copy: bool | None = None) -> Tensor:
     """A tensor from a snapshot of an array, nested lists or a scalar. A tensor that needs no change is returned."""
-    if isinstance(obj, Tensor):
-        fits = (dtype is None or obj.dtype == dtype) and (device is None or obj.device == device)
-        if fits and not copy:
-            return obj.read() if isinstance(obj, Variable) else obj
+    if isinstance(obj, Tensor) and not copy and (dtype is None or obj.dtype == dtype) and is_on(obj, device):
+        return obj.read() if isinstance(obj, Variable) else obj
     if copy is False:
         raise InvalidArgumentError("This tensor cannot be made without a copy. Leave out copy=False.")
     with placed(device):
-        if not isinstance(obj, Tensor):
+        if isinstance(obj, Tensor):
+            made = Tensor(dispatch(COPY, obj))
+        elif _holds_tensors(obj):
+            made = stack([asarray(item) for item in obj])
+        else:
             return Tensor(dispatch(COPY, Snapshot(obj, None if dtype is None else dtype_name(dtype))))
-        moved = Tensor(dispatch(COPY, obj))
-        return moved if dtype is None else astype(moved, dtype, copy=False)
+        return made if dtype is None else astype(made, dtype, copy=False)
+
+
+def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """A tensor of another library's array. A local one shares its memory, until the tensor is next written."""
+    if not hasattr(x, "__dlpack__"):
+        raise _NoDLPackError(f"A {type(x).__name__} has no __dlpack__ method. Use xp.asarray.")
+    if isinstance(x, Tensor):
+        return asarray(x, device=device, copy=copy)
+    array = dlpack.from_producer(x, copy)
+    scope = CURRENT.get()
+    if not copy and scope.trace is None:
+        shared = Tensor(dlpack.adopt(array))
+        if is_on(shared, device or str(scope.request) or None):
+            return shared
+    if copy is False:
+        raise dlpack.CannotShareError("Only a local tensor, outside a trace, can share memory. Leave out copy=False.")
+    return asarray(array, device=device)
 
 
 def full(shape: Integers, fill_value: Any, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """A tensor with one value throughout. The dtype defaults to the value's."""
     if dtype is None:
         dtype = fill_value.dtype if isinstance(fill_value, Tensor) else np.asarray(fill_value).dtype
-    return _create("full", integers(shape, "A length"), dtype, device, fill_value)
+    return create("full", integers(shape, "A length"), dtype, device, fill_value)
 
 
 def zeros(shape: Integers, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
@@ -57,10 +78,11 @@ def empty(shape: Integers, *, dtype: DType | None = None, device: str | None = N
 def full_like(x: Tensor, /, fill_value: Any, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """`full`, with the shape of x and by default its dtype. Unless it is placed, it is made beside x."""
     x = tensor(x)
-    like = operation("full_like", dtype=dtype_name(x.dtype if dtype is None else dtype))
-    if device is None and CURRENT.get().request == ROOT.request:
-        return Tensor(dispatch(like, x, fill_value))
-    return full(x.shape, fill_value, dtype=like.attributes["dtype"], device=device)
+    chosen = x.dtype if dtype is None else dtype
+    if x.size is None or (device is None and CURRENT.get().request == ROOT.request):
+        with placed(device):
+            return run("full_like", x, fill_value, dtype=dtype_name(chosen))
+    return full(x.shape, fill_value, dtype=chosen, device=device)  # Which does not bring x to that device.
 
 
 def zeros_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
@@ -88,13 +110,11 @@ def arange(
     device: str | None = None,
 ) -> Tensor:
     """Evenly spaced values from `start` up to, and without, `stop`. With one argument, from 0 up to it."""
-    start, stop, step = map(_number, (0, start, step) if stop is None else (start, stop, step))
+    start, stop, step = map(number, (0, start, step) if stop is None else (start, stop, step))
     if step == 0 or not math.isfinite((stop - start) / step):
         raise InvalidArgumentError(f"There is no range from {start} to {stop} in steps of {step}.")
-    length = max(math.ceil((stop - start) / step), 0)
-    return _create(
-        "arange", (length,), type(start + stop + step) if dtype is None else dtype, device, start, stop, step
-    )
+    length = range_length(start, stop, step)
+    return create("arange", (length,), type(start + stop + step) if dtype is None else dtype, device, start, stop, step)
 
 
 def linspace(
@@ -108,9 +128,9 @@ def linspace(
     endpoint: bool = True,
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`."""
-    start, stop = _number(start), _number(stop)
+    start, stop = number(start), number(stop)
     chosen = type(start + stop + 0.0) if dtype is None else dtype
-    return _create("linspace", (integer(num, "num"),), chosen, device, start, stop, endpoint=bool(endpoint))
+    return create("linspace", (integer(num, "num"),), chosen, device, start, stop, endpoint=bool(endpoint))
 
 
 def eye(
@@ -124,13 +144,44 @@ def eye(
 ) -> Tensor:
     """A matrix with ones on the diagonal `k` places above the main one."""
     shape = integers((n_rows, n_rows if n_cols is None else n_cols), "A length")
-    return _create("eye", shape, float64 if dtype is None else dtype, device, k=integer(k, "k"))
+    return create("eye", shape, float64 if dtype is None else dtype, device, k=integer(k, "k"))
 
 
-def _create(name: str, shape: tuple[int, ...], dtype: Any, device: str | None, *operands: Any, **more: Any) -> Tensor:
+def meshgrid(*arrays: Tensor, indexing: str = "xy") -> tuple[Tensor, ...]:
+    """The coordinates of the grid that the vectors span. With 'xy', and not 'ij', the first two axes are swapped."""
+    if indexing not in ("xy", "ij"):
+        raise InvalidArgumentError(f"indexing is {indexing!r}. Use 'xy' or 'ij'.")
+    vectors, axes = list(map(tensor, arrays)), list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = axes[1::-1]
+    shape = [vectors[axis].size for axis in axes]
+    return tuple(
+        broadcast_to(reshape(vector, [vector.size if it == axis else 1 for it in range(len(axes))]), shape)
+        for vector, axis in zip(vectors, axes, strict=True)
+    )
+
+
+def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
+    """Each matrix with zeros above the diagonal that is `k` places above the main one."""
+    return run("tril", x, k=integer(k, "k"))
+
+
+def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
+    """Each matrix with zeros below the diagonal that is `k` places above the main one."""
+    return run("triu", x, k=integer(k, "k"))
+
+
+def create(name: str, shape: tuple[int, ...], dtype: Any, device: str | None, *operands: Any, **more: Any) -> Tensor:
     with placed(device):
-        return Tensor(dispatch(operation(name, shape=shape, dtype=dtype_name(dtype), **more), *operands))
+        return run(name, *operands, shape=shape, dtype=dtype_name(dtype), **more)
 
 
-def _number(value: Any) -> Any:
-    return value if type(value) in (int, float, complex) else np.asarray(value).item()
+def _holds_tensors(obj: Any, depth: int = 0) -> bool:
+    """These are stacked where they are, since reading each would wait, and would hide it from a trace or a tape."""
+    if not isinstance(obj, list | tuple) or depth > MAX_DIMENSIONS:
+        return isinstance(obj, Tensor)
+    return not set(map(type, obj)) <= {int, float, bool} and any(_holds_tensors(item, depth + 1) for item in obj)
+
+
+class _NoDLPackError(InvalidTypeError, AttributeError):
+    """The standard asks for an AttributeError."""

@@ -1,22 +1,48 @@
 """Dtypes, which are NumPy's, and casts."""
 
 import builtins
+import dataclasses
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from eagerly.runtime.dispatch import dispatch
-from eagerly.runtime.operations import operation
 from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import placed, tensor
-from eagerly_core.errors import InvalidTypeError
-from eagerly_core.ops.specs import DTYPES, DType, dtype_name
+from eagerly.xp.arguments import is_on, placed, run, tensor
+from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+from eagerly_core.ops.dtypes import promote
+from eagerly_core.ops.specs import DTYPES, SCALAR_TYPES, DType, Spec, category, dtype_name
 
 bool = DTYPES["bool"]
 int8, int16, int32, int64 = (DTYPES[f"int{bits}"] for bits in (8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (DTYPES[f"uint{bits}"] for bits in (8, 16, 32, 64))
 float16, float32, float64 = (DTYPES[f"float{bits}"] for bits in (16, 32, 64))
-complex64, complex128 = DTYPES["complex64"], DTYPES["complex128"]
+bfloat16, complex64, complex128 = DTYPES["bfloat16"], DTYPES["complex64"], DTYPES["complex128"]
+
+_KINDS = {
+    "bool": "b",
+    "signed integer": "i",
+    "unsigned integer": "u",
+    "integral": "iu",
+    "real floating": "f",
+    "complex floating": "c",
+    "numeric": "iufc",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class FloatInfo:
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    dtype: DType
+
+    @property
+    def tiny(self) -> float:
+        """NumPy's name for `smallest_normal`, which much code uses."""
+        return self.smallest_normal
 
 
 def astype(x: Tensor, dtype: DType, /, *, copy: builtins.bool = True, device: str | None = None) -> Tensor:
@@ -24,36 +50,47 @@ def astype(x: Tensor, dtype: DType, /, *, copy: builtins.bool = True, device: st
     x, name = tensor(x), dtype_name(dtype)
     if x.dtype.kind == "c" and DTYPES[name].kind not in "cb":
         raise InvalidTypeError(f"Casting {x.dtype} to {name} would drop the imaginary part. Take xp.real first.")
-    if not copy and x.dtype == name and (device is None or x.device == device):
+    if not copy and x.dtype == DTYPES[name] and is_on(x, device):
         return x
     with placed(device):
-        return Tensor(dispatch(operation("astype", dtype=name), x))
+        return run("identity", x) if x.dtype == DTYPES[name] else run("astype", x, dtype=name)
 
 
 def can_cast(from_: DType | Tensor, to: DType, /) -> builtins.bool:
     """Whether promotion can lead from the one dtype to the other."""
-    return np.can_cast(_dtype_of(from_), to)
+    return result_type(from_, to) == _dtype_of(to)
 
 
-def finfo(type: DType | Tensor, /) -> "np.finfo[Any]":
+def finfo(type: DType | Tensor, /) -> FloatInfo:
     """The limits of a floating dtype."""
-    return np.finfo(_dtype_of(type))
+    if category(dtype := _dtype_of(type)) not in "fc":
+        raise InvalidTypeError(f"finfo takes a floating dtype, not {dtype}. Use iinfo for integers.")
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return FloatInfo(info.bits, float(info.eps), float(info.max), float(info.min), float(info.tiny), info.dtype)
 
 
 def iinfo(type: DType | Tensor, /) -> "np.iinfo[Any]":
     """The limits of an integer dtype."""
-    return np.iinfo(_dtype_of(type))
+    if category(dtype := _dtype_of(type)) not in "iu":
+        raise InvalidTypeError(f"iinfo takes an integer dtype, not {dtype}. Use finfo for floats.")
+    return np.iinfo(dtype)
 
 
-def isdtype(dtype: DType, kind: Any) -> builtins.bool:
+def isdtype(dtype: DType, kind: DType | str | tuple[DType | str, ...]) -> builtins.bool:
     """Whether the dtype is of a kind, such as 'integral' or 'real floating', or of any in a tuple."""
-    return np.isdtype(dtype, kind)
+    if isinstance(kind, tuple):
+        return any(isdtype(dtype, each) for each in kind)
+    if not isinstance(kind, str):
+        return np.dtype(dtype) == np.dtype(kind)
+    if kind not in _KINDS:
+        raise InvalidArgumentError(f"kind is {kind!r}. Use a dtype, or one of {', '.join(map(repr, _KINDS))}.")
+    return category(np.dtype(dtype)) in _KINDS[kind]
 
 
 def result_type(*arrays_and_dtypes: Tensor | DType | complex) -> DType:
     """The dtype that these promote to."""
-    return np.result_type(*map(_dtype_of, arrays_and_dtypes))
+    return promote([type(it) if type(it) in SCALAR_TYPES else Spec(_dtype_of(it), ()) for it in arrays_and_dtypes])
 
 
-def _dtype_of(thing: Any) -> Any:
-    return thing.dtype if isinstance(thing, Tensor) else thing
+def _dtype_of(thing: Any) -> DType:
+    return DTYPES[dtype_name(thing.dtype if isinstance(thing, Tensor | np.ndarray | np.generic) else thing)]

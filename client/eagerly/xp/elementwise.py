@@ -1,12 +1,15 @@
 """Functions of each element. Operands broadcast, and any of them may be a Python scalar."""
 
-from typing import Any, Protocol
+import builtins
+import inspect
+from typing import Any, Protocol, cast
 
-from eagerly.runtime.dispatch import dispatch
+from eagerly.runtime.dispatch import binary, dispatch
 from eagerly.runtime.operations import operation
 from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import Operand, tensor
-from eagerly.xp.dtypes import astype
+from eagerly.xp.arguments import Operand, run, tensor
+from eagerly.xp.dtypes import astype, iinfo
+from eagerly_core.ops.specs import SCALAR_TYPES
 
 
 class Unary(Protocol):
@@ -21,7 +24,7 @@ def _unary(name: str, doc: str) -> Unary:
     op = operation(name)
 
     def function(x: Operand, /) -> Tensor:
-        return Tensor(dispatch(op, x))
+        return Tensor(dispatch(op, tensor(x)))
 
     _describe(function, name, doc)
     return function
@@ -30,11 +33,13 @@ def _unary(name: str, doc: str) -> Unary:
 def _binary(name: str, doc: str) -> Binary:
     op = operation(name)
 
-    def function(x1: Operand, x2: Operand, /) -> Tensor:
-        return Tensor(dispatch(op, x1, x2))
+    def general(x1: Any, x2: Any, /) -> Tensor:
+        return Tensor(dispatch(op, tensor(x1) if {type(x1), type(x2)} <= SCALAR_TYPES else x1, x2))
 
+    function: Any = binary(op, general)
+    function.__signature__ = inspect.signature(general)
     _describe(function, name, doc)
-    return function
+    return cast(Binary, function)
 
 
 def _describe(function: Any, name: str, doc: str) -> None:
@@ -113,11 +118,14 @@ subtract = _binary("subtract", "`x1 - x2`.")
 
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
     """x1 where the condition is true, and x2 elsewhere."""
-    return Tensor(dispatch(operation("where"), condition, x1, x2))
+    return run("where", tensor(condition), x1, x2)
 
 
 def clip(x: Tensor, /, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """Each element held within the bounds that are given, in the dtype of x."""
     x = tensor(x)
+    if x.dtype.kind in "iu":  # A bound that the dtype cannot hold binds nothing.
+        min = builtins.max(min, iinfo(x).min) if type(min) is int else min
+        max = builtins.min(max, iinfo(x).max) if type(max) is int else max
     above = x if min is None else maximum(x, min)
     return astype(above if max is None else minimum(above, max), x.dtype, copy=min is None and max is None)

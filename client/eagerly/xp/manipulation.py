@@ -1,58 +1,130 @@
 """Functions that rearrange elements. No result is a view: a write to it leaves its input as it was."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from eagerly.runtime.dispatch import dispatch
-from eagerly.runtime.operations import operation
-from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import Integers, Operand, integer, integers, tensor
-from eagerly_core.errors import InvalidArgumentError
+import numpy as np
+
+from eagerly.tensors import indices as indexing
+from eagerly.tensors.tensor import Tensor, select
+from eagerly.xp.arguments import Integers, Operand, axis_in, integer, integers, only_axis, run, tensor
+from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+from eagerly_core.ops.shapes import broadcast
+from eagerly_core.ops.specs import UNKNOWN, Shape
 
 
 def reshape(x: Tensor, /, shape: Integers, *, copy: bool | None = None) -> Tensor:
     """The same elements, in row-major order, in another shape. One length may be -1, to be worked out."""
-    return Tensor(dispatch(operation("reshape", shape=integers(shape, "A length")), tensor(x)))
+    return run("reshape", tensor(x), shape=integers(shape, "A length"))
 
 
 def permute_dims(x: Tensor, /, axes: Integers) -> Tensor:
     """The tensor with its axes in the given order."""
-    return Tensor(dispatch(operation("permute_dims", axes=integers(axes, "An axis")), x))
+    return run("permute_dims", tensor(x), axes=integers(axes, "An axis"))
+
+
+def moveaxis(x: Tensor, source: Integers, destination: Integers, /) -> Tensor:
+    """The tensor with some axes at new positions, and the others in their order."""
+    x = tensor(x)
+    moved, places = ([axis_in(it, x.ndim) for it in integers(axes, "An axis")] for axes in (source, destination))
+    if not len(moved) == len(set(moved)) == len(places) == len(set(places)):
+        raise InvalidArgumentError(f"Cannot move the axes {source} to {destination}. Give each axis one place.")
+    others, arriving = (it for it in range(x.ndim) if it not in moved), dict(zip(places, moved, strict=True))
+    return permute_dims(x, [arriving[at] if at in arriving else next(others) for at in range(x.ndim)])
 
 
 def broadcast_to(x: Tensor, /, shape: Integers) -> Tensor:
     """The tensor repeated to fill a shape."""
-    return Tensor(dispatch(operation("broadcast_to", shape=integers(shape, "A length")), x))
+    return run("broadcast_to", tensor(x), shape=integers(shape, "A length"))
+
+
+def broadcast_shapes(*shapes: Integers) -> Shape:
+    """The shape that tensors of these shapes broadcast to."""
+    try:
+        return broadcast(*[integers(shape, "A length") for shape in shapes])
+    except ValueError as error:
+        raise InvalidArgumentError(f"Cannot broadcast: {error}.") from None
+
+
+def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
+    """The tensors, each repeated to fill their common shape."""
+    tensors = list(map(tensor, arrays))
+    shape = broadcast_shapes(*[it.shape for it in tensors])
+    return tuple(broadcast_to(it, shape) for it in tensors)
 
 
 def expand_dims(x: Tensor, /, axis: Integers = 0) -> Tensor:
     """The tensor with an axis of length 1 at each given position of the result."""
-    return Tensor(dispatch(operation("expand_dims", axis=integers(axis, "An axis")), x))
+    x, axes = tensor(x), integers(axis, "An axis")
+    return run("expand_dims", x, axis=tuple([axis_in(it, x.ndim + len(axes)) for it in axes]))
 
 
 def squeeze(x: Tensor, /, axis: Integers) -> Tensor:
     """The tensor without the given axes, which must have length 1."""
-    return Tensor(dispatch(operation("squeeze", axis=integers(axis, "An axis")), x))
+    return run("squeeze", tensor(x), axis=integers(axis, "An axis"))
+
+
+def flip(x: Tensor, /, *, axis: Integers | None = None) -> Tensor:
+    """The tensor with the given axes, by default all, reversed."""
+    return run("flip", tensor(x), axis=None if axis is None else integers(axis, "An axis"))
+
+
+def roll(x: Tensor, /, shift: Integers, *, axis: Integers | None = None) -> Tensor:
+    """The elements moved round the given axes, or round the flattened tensor."""
+    axes = None if axis is None else integers(axis, "An axis")
+    return run("roll", tensor(x), shift=integers(shift, "A shift"), axis=axes)
+
+
+def tile(x: Tensor, repetitions: Integers, /) -> Tensor:
+    """The whole tensor, so many times along each axis."""
+    return run("tile", tensor(x), reps=integers(repetitions, "A count"))
+
+
+def repeat(x: Tensor, repeats: int | Tensor, /, *, axis: int | None = None) -> Tensor:
+    """Each element so many times, along an axis or in the flattened tensor. It waits for a tensor of counts."""
+    x = reshape(x, -1) if axis is None else tensor(x)
+    along, counts = axis_in(axis or 0, x.ndim), np.asarray(repeats)
+    if counts.dtype.kind not in "iu" or counts.min(initial=0) < 0:
+        raise InvalidArgumentError("repeats must be integers that are not negative.")
+    length = counts.item() * x.shape[along] if counts.size == 1 else int(counts.sum())
+    return run("repeat", x, counts.item() if counts.size == 1 else counts, axis=along, length=length)
 
 
 def concat(arrays: Sequence[Operand], /, *, axis: int | None = 0) -> Tensor:
     """The tensors joined along an axis or, for None, flattened and joined."""
-    return Tensor(dispatch(operation("concat", axis=None if axis is None else integer(axis, "axis")), *_some(arrays)))
+    return run("concat", *_some(arrays), axis=None if axis is None else integer(axis, "axis"))
 
 
 def stack(arrays: Sequence[Operand], /, *, axis: int = 0) -> Tensor:
     """The tensors joined along a new axis."""
-    return Tensor(dispatch(operation("stack", axis=integer(axis, "axis")), *_some(arrays)))
+    return run("stack", *_some(arrays), axis=integer(axis, "axis"))
+
+
+def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """The slices along an axis."""
+    x = tensor(x)
+    along = axis_in(axis, x.ndim)
+    if x.shape[along] is UNKNOWN:
+        raise InvalidTypeError("This axis has a length that depends on data, so a trace cannot unstack it.")
+    return tuple(part_along(x, along, at) for at in range(x.shape[along]))
 
 
 def take(x: Tensor, indices: Operand, /, *, axis: int | None = None) -> Tensor:
     """The slices at the given indices along an axis, which a tensor of one dimension need not name."""
     x = tensor(x)
-    if axis is None and x.ndim != 1:
-        raise InvalidArgumentError(f"take needs an axis, since the shape is {x.shape}.")
-    return Tensor(dispatch(operation("take", axis=integer(axis or 0, "axis")), x, indices))
+    return run("take", x, indices, axis=only_axis(axis, x, "take"))
 
 
-def _some(arrays: Sequence[Operand]) -> Sequence[Operand]:
+def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
+    """For each place in `indices`, the element of x that it names along the axis, as from `argsort`."""
+    return run("take_along_axis", x, indices, axis=integer(axis, "axis"))
+
+
+def part_along(x: Tensor, axis: int, key: int | slice) -> Tensor:
+    return Tensor(select(x, indexing.normalise((*[slice(None)] * axis, key), x.shape)))
+
+
+def _some(arrays: Sequence[Operand]) -> Sequence[Any]:
     if not len(arrays):
         raise InvalidArgumentError("There is nothing to join. Give at least one tensor.")
     return arrays

@@ -1,16 +1,44 @@
 """Products of matrices and vectors."""
 
-from eagerly.runtime.dispatch import dispatch
-from eagerly.runtime.operations import operation
+import math
+from collections.abc import Sequence
+
 from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import Operand, tensor
+from eagerly.xp.arguments import Operand, axis_in, integer, integers, run, tensor
+from eagerly.xp.manipulation import moveaxis, permute_dims, reshape
+from eagerly_core.errors import InvalidArgumentError
 
 
 def matmul(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 @ x2`."""
-    return Tensor(dispatch(operation("matmul"), x1, x2))
+    return run("matmul", x1, x2)
 
 
 def matrix_transpose(x: Tensor, /) -> Tensor:
     """The tensor with its last two axes swapped."""
     return tensor(x).mT
+
+
+def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
+    """The dot products of the vectors along an axis, with those of x1 conjugated."""
+    return run("vecdot", *[it if axis == -1 else moveaxis(it, axis, -1) for it in (x1, x2)])
+
+
+def tensordot(x1: Tensor, x2: Tensor, /, *, axes: int | tuple[Sequence[int], Sequence[int]] = 2) -> Tensor:
+    """The sum of products over the given axes of each, or over so many last axes of x1 and first axes of x2."""
+    x1, x2 = tensor(x1), tensor(x2)
+    if not isinstance(axes, tuple | list):
+        axes = list(range(-integer(axes, "axes"), 0)), list(range(axes))
+    (summed1, kept1), (summed2, kept2) = _divide_axes(x1, axes[0]), _divide_axes(x2, axes[1])
+    lengths, theirs = [x1.shape[it] for it in summed1], [x2.shape[it] for it in summed2]
+    if lengths != theirs:
+        raise InvalidArgumentError(f"tensordot cannot pair axes of the lengths {lengths} with {theirs}.")
+    rows, columns = [x1.shape[it] for it in kept1], [x2.shape[it] for it in kept2]
+    left = reshape(permute_dims(x1, kept1 + summed1), (math.prod(rows), math.prod(lengths)))
+    right = reshape(permute_dims(x2, summed2 + kept2), (math.prod(lengths), math.prod(columns)))
+    return reshape(left @ right, rows + columns)
+
+
+def _divide_axes(x: Tensor, axes: Sequence[int]) -> tuple[list[int], list[int]]:
+    summed = [axis_in(it, x.ndim) for it in integers(axes, "An axis")]
+    return summed, [it for it in range(x.ndim) if it not in summed]

@@ -2,24 +2,25 @@
 
 from typing import Any
 
-from eagerly.runtime.dispatch import dispatch
-from eagerly.runtime.operations import operation
 from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import Integers, integer, integers
+from eagerly.xp.arguments import Integers, axis_in, integer, integers, only_axis, run, tensor
+from eagerly.xp.dtypes import astype
 from eagerly.xp.elementwise import not_equal
-from eagerly_core.ops.specs import DType, dtype_name
+from eagerly.xp.manipulation import concat, part_along
+from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops.specs import DTYPES, HALVES, DType, dtype_name
 
 Axes = Integers | None
 
 
 def sum(x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor:
     """The sum. Small integers are widened unless `dtype` says otherwise."""
-    return _reduce("sum", x, axis, keepdims, dtype=None if dtype is None else dtype_name(dtype))
+    return _accumulate("sum", x, dtype, axis=_axes(axis), keepdims=bool(keepdims))
 
 
 def prod(x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor:
     """The product. Small integers are widened unless `dtype` says otherwise."""
-    return _reduce("prod", x, axis, keepdims, dtype=None if dtype is None else dtype_name(dtype))
+    return _accumulate("prod", x, dtype, axis=_axes(axis), keepdims=bool(keepdims))
 
 
 def mean(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -72,11 +73,50 @@ def count_nonzero(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) ->
     return sum(not_equal(x, 0), axis=axis, keepdims=keepdims)
 
 
+def cumulative_sum(
+    x: Tensor, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
+) -> Tensor:
+    """The running sum along an axis, which a tensor of one dimension need not name."""
+    along = only_axis(axis, x := tensor(x), "cumulative_sum")
+    return _accumulate("cumulative_sum", x, dtype, axis=along, include_initial=bool(include_initial))
+
+
+def cumulative_prod(
+    x: Tensor, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
+) -> Tensor:
+    """The running product along an axis, which a tensor of one dimension need not name."""
+    along = only_axis(axis, x := tensor(x), "cumulative_prod")
+    return _accumulate("cumulative_prod", x, dtype, axis=along, include_initial=bool(include_initial))
+
+
+def diff(
+    x: Tensor, /, *, axis: int = -1, n: int = 1, prepend: Tensor | None = None, append: Tensor | None = None
+) -> Tensor:
+    """Each element less the one before it, `n` times over."""
+    if integer(n, "n") < 0:
+        raise InvalidArgumentError(f"n is {n}, and cannot be negative.")
+    along = axis_in(axis, (x := tensor(x)).ndim)
+    x = concat([it for it in (prepend, x, append) if it is not None], axis=along)
+    for _ in range(n):
+        later, earlier = part_along(x, along, slice(1, None)), part_along(x, along, slice(-1))
+        x = later != earlier if x.dtype.kind == "b" else later - earlier
+    return x
+
+
+def _axes(axis: Axes) -> tuple[int, ...] | None:
+    return None if axis is None else integers(axis, "An axis")
+
+
 def _reduce(name: str, x: Tensor, axis: Axes, keepdims: bool, **more: Any) -> Tensor:
-    axes = None if axis is None else integers(axis, "An axis")
-    return Tensor(dispatch(operation(name, axis=axes, keepdims=bool(keepdims), **more), x))
+    return run(name, tensor(x), axis=_axes(axis), keepdims=bool(keepdims), **more)
+
+
+def _accumulate(name: str, x: Tensor, dtype: DType | None, **attributes: Any) -> Tensor:
+    chosen = None if dtype is None else dtype_name(dtype)
+    if chosen and DTYPES[chosen] in HALVES:  # Halves are summed in float32, and rounded once.
+        x, chosen = astype(x, DTYPES[chosen], copy=False), None
+    return run(name, tensor(x), dtype=chosen, **attributes)
 
 
 def _search(name: str, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
-    along = None if axis is None else integer(axis, "axis")
-    return Tensor(dispatch(operation(name, axis=along, keepdims=bool(keepdims)), x))
+    return run(name, tensor(x), axis=None if axis is None else integer(axis, "axis"), keepdims=bool(keepdims))

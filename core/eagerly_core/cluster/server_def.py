@@ -122,9 +122,10 @@ def device_filters(server_def: ServerDef) -> dict[TaskName, list[DeviceName]]:
     }
 
 
-def device_names(config: cluster_pb2.Config) -> list[str]:
+def device_names(config: cluster_pb2.Config, gpus: int = 0) -> list[str]:
     """The devices that a task with this configuration offers."""
-    return [f"CPU:{index}" for index in range(config.device_count.get("CPU", 1))]
+    counts = {"CPU": config.device_count.get("CPU", 1), "GPU": min(config.device_count.get("GPU", gpus), gpus)}
+    return [f"{kind}:{index}" for kind, count in counts.items() for index in range(count)]
 
 
 def listen_address(server_def: ServerDef) -> Address:

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagerly_core.errors import InvalidArgumentError, OutOfRangeError
+from eagerly_core.ops.op import Attributes
 from eagerly_core.ops.specs import SCALAR_TYPES, Scalar, Spec
-from eagerly_core.ops.table import Attributes
 from eagerly_protos.worker_pb2 import Program
 
 SEND = 1

@@ -52,6 +52,10 @@ class Credentials:
     def metadata(self) -> tuple[tuple[str, str], ...]:
         return (("authorization", f"Bearer {self.token}"),) if self.token else ()
 
+    @property
+    def knows_callers(self) -> bool:
+        return bool(self.token or (self.tls and self.tls.ca))
+
     def admits(self, metadata: Iterable[tuple[str, str | bytes]]) -> bool:
         shown = str(dict(metadata).get("authorization", ""))
         return not self.token or hmac.compare_digest(shown.encode(), f"Bearer {self.token}".encode())
@@ -76,7 +80,7 @@ class Credentials:
         return grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=ca is not None)
 
     def check_exposure(self, address: Address, insecure: bool) -> None:
-        protected = self.tls is not None and bool(self.token or self.tls.ca)
+        protected = self.tls is not None and self.knows_callers
         if not (address.is_loopback or protected or insecure):
             raise InvalidArgumentError(
                 f"Refusing to listen on {address}, beyond loopback, without protection. Give TLS together with a "

@@ -1,6 +1,8 @@
 """What the task that runs an op offers to kernels that need more than arrays."""
 
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+from eagerly_core.ops.specs import Operand
 
 if TYPE_CHECKING:
     from eagerly_core.ops.variables import NamedVariables
@@ -18,7 +20,19 @@ class KeyStore(Protocol):
     def increment(self, key: str, by: int) -> int: ...
 
 
+class Arrays(Protocol):
+    def describe(self, value: Any) -> Operand: ...
+
+    def to_host(self, value: Any) -> Any: ...
+
+
 class Host(Protocol):
+    @property
+    def backend(self) -> Arrays: ...
+
+    @property
+    def allows_python(self) -> bool: ...
+
     @property
     def run(self) -> str: ...
 

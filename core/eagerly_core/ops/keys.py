@@ -10,7 +10,7 @@ from eagerly_core.ops.specs import Array, Shape, checked_spec
 
 
 def insert(host: Host, value: Array, *, key: str, overwrite: bool, **_: Any) -> None:
-    host.keys().insert(key, value.tobytes(), overwrite=overwrite)
+    host.keys().insert(key, host.backend.to_host(value).tobytes(), overwrite=overwrite)
 
 
 def delete(host: Host, *, key: str, **_: Any) -> None:
@@ -29,4 +29,4 @@ def get(host: Host, *, key: str, shape: Shape, dtype: str, wait: bool, timeout: 
 
 
 def increment(host: Host, by: Any, *, key: str, **_: Any) -> Array:
-    return np.asarray(host.keys().increment(key, by), np.int64)
+    return np.asarray(host.keys().increment(key, host.backend.to_host(by)), np.int64)

@@ -1,12 +1,16 @@
-"""The families of shape rules. A rule takes its operands' shapes and the op's attributes, and raises ValueError."""
+"""The families of shape rules. A rule takes its operands' shapes and the op's attributes, and raises ValueError.
+
+An unknown length is taken to fit. A rule that cannot do without it raises TypeError, as arithmetic on None does.
+"""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from eagerly_core.ops.indexing import Pattern, selected_shape
-from eagerly_core.ops.specs import Shape
+from eagerly_core.ops.indexing import ARRAY, GAP, MASK, WHOLE, Pattern
+from eagerly_core.ops.specs import UNKNOWN, Shape
 
 Axes = int | tuple[int, ...] | None
 
@@ -15,25 +19,37 @@ def given(*_: Shape, shape: Shape, **__: Any) -> Shape:
     return shape
 
 
-def scalar(*_: Shape) -> Shape:
+def scalar(*_: Shape, **__: Any) -> Shape:
     return ()
+
+
+def unknown(*_: Shape) -> Shape:
+    return (UNKNOWN,)
+
+
+def unknowns(*_: Shape) -> list[Shape]:
+    return [(UNKNOWN,)]
 
 
 def first(x: Shape, *_: Shape, **__: Any) -> Shape:
     return x
 
 
+def along(x: Shape, *, axis: Axes, **_: Any) -> Shape:
+    _axes(axis, x)
+    return x
+
+
 def broadcast(*shapes: Shape, **_: Any) -> Shape:
-    rank = max(map(len, shapes))
+    rank = max(map(len, shapes), default=0)
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    lengths = [set(column) - {1} or {1} for column in columns]
-    if any(len(choices) > 1 for choices in lengths):
-        raise ValueError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast together")
-    return tuple(choices.pop() for choices in lengths)
+    complaint = f"the shapes {' and '.join(map(str, shapes[:8]))} do not broadcast together"
+    return tuple(_common(set(column) - {1} or {1}, complaint) for column in columns)
 
 
 def broadcast_to(x: Shape, *, shape: Shape, **_: Any) -> Shape:
-    if broadcast(x, shape) != shape:
+    pairs = zip(reversed(x), reversed(shape), strict=False)
+    if len(x) > len(shape) or any(ours not in (1, UNKNOWN) and theirs not in (ours, UNKNOWN) for ours, theirs in pairs):
         raise ValueError(f"the shape {x} does not broadcast to {shape}")
     return shape
 
@@ -49,16 +65,14 @@ def extremum(x: Shape, *, axis: Axes, keepdims: bool) -> Shape:
     return reduction(x, axis=axis, keepdims=keepdims)
 
 
-def matmul(left: Shape, right: Shape) -> Shape:
-    if not left or not right:
-        raise ValueError("both operands need at least one dimension; to scale, use *")
-    inner = right[-2:][0]
-    if left[-1] != inner:
-        raise ValueError(f"the inner dimensions {left[-1]} and {inner} do not match")
-    return broadcast(left[:-2], right[:-2]) + left[-2:-1] + right[-2:][1:]
+def cumulation(x: Shape, *, axis: int, include_initial: bool, **_: Any) -> Shape:
+    at = normalize_axis_index(axis, len(x))
+    return _with_length(x, at, _total([x[at], int(include_initial)]))
 
 
 def reshape(x: Shape, *, shape: Shape) -> Shape:
+    if UNKNOWN in x and shape.count(-1) <= 1:
+        return tuple(UNKNOWN if length == -1 else length for length in shape)
     size, known = math.prod(x), math.prod(length for length in shape if length != -1)
     full = tuple(size // known if length == -1 and known else length for length in shape)
     if shape.count(-1) > 1 or math.prod(full) != size or min(full, default=0) < 0:
@@ -84,20 +98,31 @@ def squeezing(x: Shape, *, axis: tuple[int, ...]) -> Shape:
     return reduction(x, axis=axis, keepdims=False)
 
 
+def tiling(x: Shape, *, reps: tuple[int, ...]) -> Shape:
+    rank = max(len(x), len(reps))
+    return tuple(map(math.prod, zip(((1,) * rank + x)[len(x) :], ((1,) * rank + reps)[len(reps) :], strict=True)))
+
+
+def repetition(x: Shape, repeats: Shape, *, axis: int, length: int) -> Shape:
+    at = normalize_axis_index(axis, len(x))
+    broadcast_to(repeats, shape=(x[at],))
+    return _with_length(x, at, length)
+
+
 def concatenation(*shapes: Shape, axis: int | None) -> Shape:
     if axis is None:
-        return (sum(map(math.prod, shapes)),)
+        return (_total(UNKNOWN if UNKNOWN in shape else math.prod(shape) for shape in shapes),)
     at = normalize_axis_index(axis, len(shapes[0]))
-    if len({(len(shape), shape[:at], shape[at + 1 :]) for shape in shapes}) > 1:
-        raise ValueError(f"the shapes may differ only along axis {axis}")
-    return (*shapes[0][:at], sum(shape[at] for shape in shapes), *shapes[0][at + 1 :])
+    rest = _alike(
+        [shape[:at] + (0,) * (at < len(shape)) + shape[at + 1 :] for shape in shapes], f"but along axis {axis}"
+    )
+    return _with_length(rest, at, _total(shape[at] for shape in shapes))
 
 
 def stacking(*shapes: Shape, axis: int) -> Shape:
-    if len(set(shapes)) > 1:
-        raise ValueError("the shapes must all be the same")
-    at = normalize_axis_index(axis, len(shapes[0]) + 1)
-    return (*shapes[0][:at], len(shapes), *shapes[0][at:])
+    shape = _alike(shapes, "in every axis")
+    at = normalize_axis_index(axis, len(shape) + 1)
+    return (*shape[:at], len(shapes), *shape[at:])
 
 
 def take(x: Shape, indices: Shape, *, axis: int) -> Shape:
@@ -105,17 +130,158 @@ def take(x: Shape, indices: Shape, *, axis: int) -> Shape:
     return x[:at] + indices + x[at + 1 :]
 
 
-def selection(*_: Shape, pattern: Pattern) -> Shape:
-    return selected_shape(pattern)
+def take_along(x: Shape, indices: Shape, *, axis: int) -> Shape:
+    if len(x) != len(indices):
+        raise ValueError("the indices need as many dimensions as the tensor")
+    return broadcast(_with_length(x, normalize_axis_index(axis, len(x)), 1), indices)
 
 
-def update(x: Shape, value: Shape, *_: Shape, pattern: Pattern | None = None, **__: Any) -> Shape:
-    target = x if pattern is None else selected_shape(pattern)
+def selection(_: Shape, *operands: Shape, pattern: Pattern) -> Shape:
+    """As in NumPy, the axes that arrays pick stand where the arrays do if those are adjacent, and else come first."""
+    rest, lengths, picked, positions = iter(operands), list[int](), list[Shape](), []
+    for position, entry in enumerate(pattern):
+        operand = () if entry is None or entry == GAP else next(rest)
+        if entry in ((), ARRAY, MASK):
+            picked.append((UNKNOWN,) if entry == MASK else operand)
+            positions.append((position, len(lengths)))
+        elif entry != GAP:
+            length = int(entry[0]) if entry else 1
+            lengths.append(UNKNOWN if length == WHOLE else length)
+    at = positions[0][1] if positions and positions[-1][0] - positions[0][0] < len(positions) else 0
+    return (*lengths[:at], *broadcast(*picked), *lengths[at:])
+
+
+def update(x: Shape, value: Shape, *index: Shape, pattern: Pattern | None = None, **_: Any) -> Shape:
+    target = x if pattern is None else selection(x, *index, pattern=pattern)
     while len(value) > len(target) and value[0] == 1 and pattern is not None:
         value = value[1:]
     broadcast_to(value, shape=target)
     return x
 
 
+def insertion(x: Shape, values: Shape, **_: Any) -> Shape:
+    if len(x) != 1:
+        raise ValueError("the sorted tensor must have one dimension")
+    return values
+
+
+def uniques(x: Shape) -> list[Shape]:
+    return [(UNKNOWN,), (UNKNOWN,), x, (UNKNOWN,)]
+
+
+def coordinates(x: Shape) -> list[Shape]:
+    if not x:
+        raise ValueError("it needs at least one dimension")
+    return [(UNKNOWN,)] * len(x)
+
+
+def matmul(left: Shape, right: Shape) -> Shape:
+    if not left or not right:
+        raise ValueError("both operands need at least one dimension; to scale, use *")
+    inner = right[-2:][0]
+    _common({left[-1], inner}, f"the inner dimensions {left[-1]} and {inner} do not match")
+    return broadcast(left[:-2], right[:-2]) + left[-2:-1] + right[-2:][1:]
+
+
+def vecdot(left: Shape, right: Shape) -> Shape:
+    matmul(left[-1:], right[-1:])
+    return broadcast(left[:-1], right[:-1])
+
+
+def matrices(x: Shape, **_: Any) -> Shape:
+    if len(x) < 2:
+        raise ValueError("it takes a matrix, or a stack of them")
+    return x
+
+
+def squares(x: Shape, **_: Any) -> Shape:
+    _common(set(matrices(x)[-2:]), "the matrices must be square")
+    return x
+
+
+def one_per_square(x: Shape) -> Shape:
+    return squares(x)[:-2]
+
+
+def two_per_square(x: Shape) -> list[Shape]:
+    return [one_per_square(x)] * 2
+
+
+def diagonal(x: Shape, *, offset: int) -> Shape:
+    *stack, rows, columns = matrices(x)
+    return (*stack, max(min(rows + min(offset, 0), columns - max(offset, 0)), 0))
+
+
+def eigenvalues(x: Shape) -> Shape:
+    return squares(x)[:-1]
+
+
+def eigenpairs(x: Shape) -> list[Shape]:
+    return [eigenvalues(x), x]
+
+
+def singular_values(x: Shape) -> Shape:
+    return diagonal(x, offset=0)
+
+
+def svd(x: Shape, *, full_matrices: bool) -> list[Shape]:
+    *stack, rows, columns = matrices(x)
+    left, right = (rows, columns) if full_matrices else (min(rows, columns),) * 2
+    return [(*stack, rows, left), singular_values(x), (*stack, right, columns)]
+
+
+def qr(x: Shape, *, mode: str) -> list[Shape]:
+    if mode not in ("reduced", "complete"):
+        raise ValueError(f"mode is {mode!r}, and must be 'reduced' or 'complete'")
+    *stack, rows, columns = matrices(x)
+    inner = rows if mode == "complete" else min(rows, columns)
+    return [(*stack, rows, inner), (*stack, inner, columns)]
+
+
+def solution(left: Shape, right: Shape) -> Shape:
+    return matmul(squares(left), right)
+
+
+def pseudo_inverse(x: Shape, tolerance: Shape) -> Shape:
+    *stack, rows, columns = matrices(x)
+    return (*broadcast_to(tolerance, shape=tuple(stack)), columns, rows)
+
+
+def spectrum(x: Shape, *, s: Shape, axes: tuple[int, ...], norm: str) -> Shape:
+    if norm not in ("backward", "ortho", "forward"):
+        raise ValueError(f"norm is {norm!r}, and must be 'backward', 'ortho' or 'forward'")
+    if min(s, default=0) < 1 or len(s) != len(axes):
+        raise ValueError(f"each of one or more axes needs a length above 0, and the lengths are {s}")
+    lengths = dict(zip(_axes(axes, x), s, strict=True))
+    return tuple(lengths.get(at, length) for at, length in enumerate(x))
+
+
+def half_spectrum(x: Shape, *, s: Shape, axes: tuple[int, ...], norm: str) -> Shape:
+    return _with_length(spectrum(x, s=s, axes=axes, norm=norm), axes[-1] % len(x), s[-1] // 2 + 1)
+
+
 def _axes(axis: Axes, x: Shape) -> tuple[int, ...]:
     return tuple(range(len(x))) if axis is None else normalize_axis_tuple(axis, len(x))
+
+
+def _with_length(x: Shape, at: int, length: int) -> Shape:
+    return (*x[:at], length, *x[at + 1 :])
+
+
+def _total(lengths: Iterable[int]) -> int:
+    listed = list(lengths)
+    total: int = UNKNOWN if UNKNOWN in listed else sum(listed)
+    return total
+
+
+def _common(lengths: set[int], complaint: str) -> int:
+    known = lengths - {UNKNOWN}
+    if len(known) > 1:
+        raise ValueError(complaint)
+    return (known or lengths).pop()
+
+
+def _alike(shapes: Iterable[Shape], where: str) -> Shape:
+    distinct, complaint = set(shapes), f"the shapes must be the same {where}"
+    _common(set(map(len, distinct)), complaint)
+    return tuple(_common(set(column), complaint) for column in zip(*distinct, strict=True))

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -13,14 +14,20 @@ DType = np.dtype[Any]
 Shape = tuple[int, ...]
 Scalar = bool | int | float | complex
 
+UNKNOWN: Any = None
+"""A length that depends on data. Outside a trace, the client learns it at once."""
+
 SCALAR_TYPES = frozenset({bool, int, float, complex})
 MAX_DIMENSIONS = 32
 
+BFLOAT16, FLOAT16, FLOAT32 = np.dtype(ml_dtypes.bfloat16), np.dtype("float16"), np.dtype("float32")
+HALVES = frozenset({BFLOAT16, FLOAT16})
 DTYPES: dict[str, DType] = {
     name: np.dtype(name)
     for name in (
         "bool",
         *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+        "bfloat16",
         *(f"float{bits}" for bits in (16, 32, 64)),
         *(f"complex{bits}" for bits in (64, 128)),
     )
@@ -30,29 +37,61 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Spec(NamedTuple):
+    """An op with several results gives one Bundle, whose spec has `parts` and no dtype or shape to speak of."""
+
     dtype: DType
     shape: Shape
+    parts: "tuple[Spec, ...]" = ()
 
     @property
     def size_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        """With 1 for each unknown length."""
+        if self.parts:
+            return sum(part.size_bytes for part in self.parts)
+        return math.prod([length for length in self.shape if length is not UNKNOWN]) * self.dtype.itemsize
+
+    @property
+    def is_known(self) -> bool:
+        return UNKNOWN not in self.shape and all(part.is_known for part in self.parts)
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return f"{self.dtype}{list(self.shape)}".replace("None", "?")
+
+
+Operand = Spec | type
+"""A tensor's spec, or the type of a Python scalar."""
+
+
+class Bundle(tuple[Any, ...]):
+    """The results of one op. They stay on its task, where `pick` takes them out."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self)
+
+
+def describe(value: Any) -> Operand:
+    return Spec(value.dtype, value.shape) if isinstance(value, np.ndarray | np.generic) else type(value)
+
+
+def category(dtype: DType) -> str:
+    """NumPy's letter for its kind, which NumPy does not know for bfloat16."""
+    return "f" if dtype == BFLOAT16 else dtype.kind
 
 
 def dtype_name(dtype: Any) -> str:
     """Takes anything that NumPy reads as a dtype."""
     try:
-        return DTYPE_NAMES[np.dtype(dtype).newbyteorder("=")]
+        found = np.dtype(dtype)
+        return DTYPE_NAMES[found if found.isnative else found.newbyteorder()]
     except (TypeError, KeyError):
         raise InvalidTypeError(f"A tensor cannot have the dtype {dtype!s}. Use one of {', '.join(DTYPES)}.") from None
 
 
 def checked_spec(dtype: Any, shape: Shape) -> Spec:
-    spec = Spec(DTYPES[dtype_name(dtype)], shape)
+    spec, lengths = Spec(DTYPES[dtype_name(dtype)], shape), list(filter(None, shape))
     if len(shape) > MAX_DIMENSIONS:
         raise InvalidArgumentError(f"A tensor has at most {MAX_DIMENSIONS} dimensions, not {len(shape)}.")
-    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) * spec.dtype.itemsize >= 2**63:
+    if min(lengths, default=0) < 0 or math.prod(lengths) * spec.dtype.itemsize >= 2**63:
         raise InvalidArgumentError(f"No tensor can have the shape {shape}: a length is negative, or it is too large.")
     return spec

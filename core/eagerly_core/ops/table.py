@@ -1,89 +1,23 @@
 """One row for each op: its kernel, its shape rule and its dtype rule.
 
-A kernel takes arrays and Python scalars by position, and the op's attributes by keyword.
+A kernel takes NumPy arrays and Python scalars by position, and the op's attributes by keyword. It defines the op
+for every backend.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
-from eagerly_core.ops import kernels, keys, shapes, variables
-from eagerly_core.ops.specs import Shape, Spec, checked_spec
+from eagerly_core.ops import dtypes, kernels, keys, neural, python, sampling, shapes, variables
+from eagerly_core.ops.dtypes import complex_, each, index, inexact, kept, named, of_reals, promoted, real
+from eagerly_core.ops.kernels import bundled
+from eagerly_core.ops.op import NONE, ONE, ONE_OR_MORE, THREE, TWO, TWO_OR_MORE, Kernel, Op, Subject
 from eagerly_core.ops.variables import Cell
 
-Kernel = Callable[..., Any]
-Attributes = Mapping[str, Any]
-Operand = Spec | type
-"""A tensor's spec, or the type of a Python scalar."""
-
-
-def _probed(kernel: Kernel, operands: Sequence[Operand], attributes: Attributes) -> Any:
-    """Runs the kernel on one element, so that NumPy's rules of promotion are written down only in NumPy."""
-    samples = [np.zeros((1,) * len(it.shape), it.dtype) if isinstance(it, Spec) else it() for it in operands]
-    # The correction has no bearing on the dtype, and NumPy warns if it uses up the one element.
-    with np.errstate(all="ignore"):
-        return kernel(*samples, **{name: it for name, it in attributes.items() if name != "correction"}).dtype
-
-
-def _named(_: Kernel, __: Sequence[Operand], attributes: Attributes) -> Any:
-    return attributes["dtype"]
-
-
-def _kept(_: Kernel, operands: Sequence[Operand], __: Attributes) -> Any:
-    return operands[0].dtype  # type: ignore[union-attr]
-
-
-def _kept_if_it_fits(kernel: Kernel, operands: Sequence[Operand], attributes: Attributes) -> Any:
-    dtype = _kept(kernel, operands, attributes)
-    if not np.can_cast(_probed(np.add, operands[:2], {}), dtype, "same_kind"):
-        raise TypeError(f"the value does not fit in {dtype}; convert it with xp.astype")
-    return dtype
-
-
-class Subject(Enum):
-    """What a kernel takes first. Any op but one on arrays keeps its place in the order of side effects."""
-
-    ARRAYS = auto()
-    VARIABLE = auto()  # Its first operand.
-    HOST = auto()  # The task's Host, ahead of the operands.
-    COORDINATOR = auto()  # The Host too. The kernel may wait, so it runs on a thread of its own.
-
-
-@dataclass(frozen=True)
-class Op:
-    """A worker refuses other operands and attributes than these, since NumPy's functions would take `out`."""
-
-    name: str
-    kernel: Kernel
-    operand_counts: range
-    attribute_names: str
-    shape_rule: Callable[..., Shape]
-    dtype_rule: Callable[[Kernel, Sequence[Operand], Attributes], Any] = _probed
-    subject: Subject = Subject.ARRAYS
-    has_result: bool = True
-    is_view: bool = False  # Its result is no larger than its first operand, and as a rule shares its memory.
-
-    @property
-    def stateful(self) -> bool:
-        return self.subject is not Subject.ARRAYS
-
-    def infer(self, operands: Sequence[Operand], attributes: Attributes) -> Spec:
-        try:
-            shape = self.shape_rule(*(it.shape if isinstance(it, Spec) else () for it in operands), **attributes)
-            return checked_spec(self.dtype_rule(self.kernel, operands, attributes), shape)
-        except (TypeError, ValueError) as error:
-            inputs = ", ".join(str(it) if isinstance(it, Spec) else it.__name__ for it in operands[:8])
-            error_class = InvalidTypeError if isinstance(error, TypeError) else InvalidArgumentError
-            raise error_class(f"Cannot run {self.name}({inputs}): {str(error).rstrip('.')}.") from None
-
-
 _UNARY = """
-    abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp expm1 floor imag isfinite isinf isnan
-    log log10 log1p log2 logical_not negative positive real reciprocal round sign signbit sin sinh sqrt square tan
+    abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp expm1 floor isfinite isinf isnan
+    log log10 log1p log2 logical_not negative positive reciprocal round sign signbit sin sinh sqrt square tan
     tanh trunc
 """
 _BINARY = """
@@ -92,68 +26,137 @@ _BINARY = """
     minimum multiply nextafter not_equal pow remainder subtract
 """
 
-MAX_OPERANDS = 100_000
 
-NONE, ONE, TWO, THREE = (range(count, count + 1) for count in range(4))
-ONE_OR_MORE, TWO_OR_MORE = range(1, MAX_OPERANDS), range(2, MAX_OPERANDS)
-
-
-def _numpy(names: str, *row: Any) -> list[Op]:
-    return [Op(name, getattr(np, name), *row) for name in names.split()]
+def _from(module: Any, names: str, *row: Any, **more: Any) -> list[Op]:
+    return [Op(name, getattr(module, name), *row, **more) for name in names.split()]
 
 
-def _view(name: str, kernel: Kernel, counts: range, attribute_names: str, shape_rule: Callable[..., Shape]) -> Op:
-    return Op(name, kernel, counts, attribute_names, shape_rule, _kept, is_view=True)
+def _view(name: str, kernel: Kernel, counts: range, attribute_names: str, shape_rule: Callable[..., Any]) -> Op:
+    return Op(name, kernel, counts, attribute_names, shape_rule, kept, is_view=True)
 
 
-def _assignment(name: str, counts: range = TWO, attribute_names: str = "") -> Op:
-    kernel = getattr(Cell, name)
-    return Op(name, kernel, counts, attribute_names, shapes.update, _kept_if_it_fits, Subject.VARIABLE, False)
+def _write(name: str, in_place: Kernel, counts: range, attribute_names: str, **more: Any) -> Op:
+    return Op(name, kernels.on_a_copy(in_place), counts, attribute_names, shapes.update, in_place=in_place, **more)
+
+
+def _assignment(name: str, in_place: Kernel, counts: range = TWO, attribute_names: str = "") -> Op:
+    return _write(
+        name, in_place, counts, attribute_names, dtype_rule=dtypes.assigned, subject=Subject.CONTENT, has_result=False
+    )
+
+
+def _random(name: str, counts: range) -> Op:
+    return Op(f"random_{name}", getattr(sampling, name), counts, "shape dtype", shapes.given, named)
 
 
 def _key(name: str, counts: range, attribute_names: str, *, has_result: bool = True) -> Op:
     kernel, names = getattr(keys, name), f"key shape dtype {attribute_names}"
-    return Op(f"key_{name}", kernel, counts, names, shapes.given, _named, Subject.COORDINATOR, has_result)
+    return Op(f"key_{name}", kernel, counts, names, shapes.given, named, Subject.ERRAND, has_result)
 
+
+_ELEMENTWISE = [
+    *_from(np, _UNARY, ONE, "", shapes.broadcast),
+    *_from(np, "real imag", ONE, "", shapes.first, is_view=True),
+    *_from(np, _BINARY, TWO, "", shapes.broadcast),
+    *_from(np, "where", THREE, "", shapes.broadcast),
+    *_from(kernels, "astype", ONE, "dtype", shapes.first, named),
+]
+_REDUCTIONS = [
+    *_from(np, "all any mean", ONE, "axis keepdims", shapes.reduction),
+    *_from(np, "prod sum", ONE, "axis keepdims dtype", shapes.reduction),
+    *_from(np, "std var", ONE, "axis keepdims correction", shapes.reduction),
+    *_from(np, "argmax argmin max min", ONE, "axis keepdims", shapes.extremum),
+    *_from(np, "cumulative_prod cumulative_sum", ONE, "axis dtype include_initial", shapes.cumulation),
+]
+_CREATION = [
+    *_from(kernels, "full", ONE, "shape dtype", shapes.broadcast_to, dtypes.filled),
+    *_from(kernels, "full_like", TWO, "dtype", shapes.update, dtypes.filled),
+    *_from(kernels, "arange", THREE, "shape dtype", shapes.given, named),
+    *_from(kernels, "linspace", TWO, "shape dtype endpoint", shapes.given, named),
+    *_from(kernels, "eye", NONE, "shape dtype k", shapes.given, named),
+    *(_random(name, THREE) for name in ("uniform", "normal", "integers")),
+    _random("permutation", ONE),
+    Op("entropy", sampling.entropy, NONE, "", shapes.scalar, dtypes.fixed("uint64"), Subject.HOST),
+]
+_MANIPULATION = [
+    _view("identity", np.asarray, ONE, "", shapes.first),
+    _view("reshape", kernels.reshape, ONE, "shape", shapes.reshape),
+    _view("permute_dims", np.permute_dims, ONE, "axes", shapes.permutation),
+    _view("expand_dims", np.expand_dims, ONE, "axis", shapes.expansion),
+    _view("squeeze", np.squeeze, ONE, "axis", shapes.squeezing),
+    _view("flip", np.flip, ONE, "axis", shapes.along),
+    _view("diagonal", np.linalg.diagonal, ONE, "offset", shapes.diagonal),
+    _view("getitem", kernels.getitem, ONE_OR_MORE, "pattern", shapes.selection),
+    Op("gather", kernels.getitem, TWO_OR_MORE, "pattern", shapes.selection, kept),
+    _write("setitem", kernels.set_item, TWO_OR_MORE, "pattern", dtype_rule=dtypes.stored),
+    *_from(kernels, "copy", ONE, "", shapes.first, kept, in_place=kernels.compact),
+    *_from(np, "broadcast_to", ONE, "shape", shapes.broadcast_to, kept),
+    *_from(np, "roll", ONE, "shift axis", shapes.along, kept),
+    *_from(np, "tile", ONE, "reps", shapes.tiling, kept),
+    *_from(np, "tril triu", ONE, "k", shapes.matrices, kept),
+    *_from(kernels, "repeat", TWO, "axis length", shapes.repetition, dtypes.indexed),
+    *_from(kernels, "concat", ONE_OR_MORE, "axis", shapes.concatenation, promoted),
+    *_from(kernels, "stack", ONE_OR_MORE, "axis", shapes.stacking, promoted),
+    *_from(kernels, "take", TWO, "axis", shapes.take, dtypes.indexed),
+    *_from(np, "take_along_axis", TWO, "axis", shapes.take_along, dtypes.indexed),
+]
+_SEARCHING = [
+    *_from(kernels, "sort argsort", ONE, "axis descending", shapes.along),
+    *_from(np, "searchsorted", TWO, "side", shapes.insertion, index),
+    *_from(np, "isin", TWO, "", shapes.first, dtypes.fixed("bool")),
+    *_from(kernels, "unique_values", ONE, "", shapes.unknown, promoted),
+    Op("unique_all", bundled(np.unique_all), ONE, "", shapes.uniques, each(promoted, index, index, index)),
+    Op("nonzero", bundled(np.nonzero), ONE, "", shapes.coordinates, index),
+]
+_LINEAR_ALGEBRA = [
+    *_from(np, "matmul", TWO, "", shapes.matmul),
+    *_from(np, "vecdot", TWO, "", shapes.vecdot),
+    *_from(np.linalg, "cholesky", ONE, "upper", shapes.squares, inexact),
+    *_from(np.linalg, "inv", ONE, "", shapes.squares, inexact),
+    *_from(np.linalg, "matrix_power", ONE, "n", shapes.squares, promoted),
+    *_from(np.linalg, "det", ONE, "", shapes.one_per_square, inexact),
+    *_from(np.linalg, "eigvalsh", ONE, "", shapes.eigenvalues, real),
+    *_from(kernels, "eigvals", ONE, "", shapes.eigenvalues, complex_),
+    *_from(kernels, "eig", ONE, "", shapes.eigenpairs, complex_),
+    *_from(np.linalg, "svdvals", ONE, "", shapes.singular_values, real),
+    *_from(np.linalg, "solve", TWO, "", shapes.solution, inexact),
+    *_from(kernels, "pinv", TWO, "", shapes.pseudo_inverse, dtypes.first_inexact),
+    *_from(np.linalg, "vector_norm", ONE, "axis keepdims ord", shapes.reduction, real),
+    Op("eigh", bundled(np.linalg.eigh), ONE, "", shapes.eigenpairs, each(real, inexact)),
+    Op("qr", bundled(np.linalg.qr), ONE, "mode", shapes.qr, inexact),
+    Op("slogdet", bundled(np.linalg.slogdet), ONE, "", shapes.two_per_square, each(inexact, real)),
+    Op("svd", bundled(np.linalg.svd), ONE, "full_matrices", shapes.svd, each(inexact, real, inexact)),
+    *_from(np.fft, "fftn ifftn", ONE, "s axes norm", shapes.spectrum, complex_),
+    *_from(np.fft, "rfftn", ONE, "s axes norm", shapes.half_spectrum, of_reals(complex_)),
+    *_from(np.fft, "irfftn", ONE, "s axes norm", shapes.spectrum, real),
+]
+_NEURAL = [
+    *_from(neural, "relu", ONE, "", shapes.first, of_reals(dtypes.probed)),
+    *_from(neural, "sigmoid", ONE, "", shapes.first, dtypes.floating),
+    *_from(neural, "gelu", ONE, "approximate", shapes.first, dtypes.floating),
+    *_from(neural, "softmax log_softmax", ONE, "axis", shapes.along, dtypes.floating),
+    *_from(neural, "standardise", ONE, "axis eps", shapes.along, dtypes.floating),
+]
+_RUNTIME = [
+    Op("pick", kernels.pick, ONE, "at shape dtype", shapes.given, named, is_view=True),
+    Op("measure", kernels.measure, ONE, "", shapes.unknown, dtypes.fixed("uint8"), is_view=True),
+    Op("call", python.call, ONE_OR_MORE, "", shapes.unknowns, dtypes.fixed("uint8"), Subject.ERRAND),
+    Op("variable", variables.create, ONE, "name exist_ok", shapes.first, kept, Subject.HOST, is_view=True),
+    Op("open", variables.find, NONE, "name shape dtype", shapes.given, named, Subject.HOST, is_view=True),
+    Op("read", Cell.read, ONE, "", shapes.first, kept, Subject.VARIABLE, is_view=True),
+    *_from(Cell, "check destroy", ONE, "", shapes.scalar, kept, Subject.VARIABLE),
+    _assignment("assign", kernels.fill),
+    _assignment("assign_add", kernels.add_to),
+    _assignment("assign_sub", kernels.subtract_from),
+    _assignment("assign_item", kernels.set_item, TWO_OR_MORE, "pattern"),
+    _key("insert", ONE, "overwrite", has_result=False),
+    _key("delete", NONE, "", has_result=False),
+    _key("get", NONE, "wait timeout"),
+    _key("increment", ONE, ""),
+]
 
 OPS = {
     op.name: op
-    for op in (
-        *_numpy(_UNARY, ONE, "", shapes.broadcast),
-        *_numpy(_BINARY, TWO, "", shapes.broadcast),
-        *_numpy("where", THREE, "", shapes.broadcast),
-        *_numpy("all any mean", ONE, "axis keepdims", shapes.reduction),
-        *_numpy("prod sum", ONE, "axis keepdims dtype", shapes.reduction),
-        *_numpy("std var", ONE, "axis keepdims correction", shapes.reduction),
-        *_numpy("argmax argmin max min", ONE, "axis keepdims", shapes.extremum),
-        *_numpy("matmul", TWO, "", shapes.matmul),
-        *_numpy("broadcast_to", ONE, "shape", shapes.broadcast_to, _kept),
-        Op("full", kernels.full, ONE, "shape dtype", shapes.broadcast_to, _named),
-        Op("full_like", kernels.full_like, TWO, "dtype", shapes.update, _named),
-        Op("arange", kernels.arange, THREE, "shape dtype", shapes.given, _named),
-        Op("linspace", kernels.linspace, TWO, "shape dtype endpoint", shapes.given, _named),
-        Op("eye", kernels.eye, NONE, "shape dtype k", shapes.given, _named),
-        Op("astype", kernels.astype, ONE, "dtype", shapes.first, _named),
-        Op("concat", kernels.concat, ONE_OR_MORE, "axis", shapes.concatenation),
-        Op("stack", kernels.stack, ONE_OR_MORE, "axis", shapes.stacking),
-        Op("take", kernels.take, TWO, "axis", shapes.take),
-        Op("setitem", kernels.setitem, TWO_OR_MORE, "pattern", shapes.update, _kept),
-        _view("getitem", kernels.getitem, ONE_OR_MORE, "pattern", shapes.selection),
-        _view("identity", np.asarray, ONE, "", shapes.first),
-        _view("reshape", kernels.reshape, ONE, "shape", shapes.reshape),
-        _view("permute_dims", np.permute_dims, ONE, "axes", shapes.permutation),
-        _view("expand_dims", np.expand_dims, ONE, "axis", shapes.expansion),
-        _view("squeeze", np.squeeze, ONE, "axis", shapes.squeezing),
-        Op("variable", variables.create, ONE, "name exist_ok", shapes.first, _kept, Subject.HOST, is_view=True),
-        Op("open", variables.find, NONE, "name shape dtype", shapes.given, _named, Subject.HOST, is_view=True),
-        Op("read", Cell.read, ONE, "", shapes.first, _kept, Subject.VARIABLE, is_view=True),
-        Op("check", Cell.check, ONE, "", shapes.scalar, _kept, Subject.VARIABLE),
-        Op("destroy", Cell.destroy, ONE, "", shapes.scalar, _kept, Subject.VARIABLE),
-        *map(_assignment, ("assign", "assign_add", "assign_sub")),
-        _assignment("assign_item", TWO_OR_MORE, "pattern"),
-        _key("insert", ONE, "overwrite", has_result=False),
-        _key("delete", NONE, "", has_result=False),
-        _key("get", NONE, "wait timeout"),
-        _key("increment", ONE, ""),
-    )
+    for family in (_ELEMENTWISE, _REDUCTIONS, _CREATION, _MANIPULATION, _SEARCHING, _LINEAR_ALGEBRA, _NEURAL, _RUNTIME)
+    for op in family
 }

@@ -2,70 +2,55 @@
 
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from eagerly_core import errors
-from eagerly_core.ops import kernels
 from eagerly_core.ops.hosts import Host
-from eagerly_core.ops.indexing import Pattern
-from eagerly_core.ops.specs import DTYPES, Array, Scalar, Shape, Spec
+from eagerly_core.ops.specs import DTYPES, Array, Shape, Spec
 
 MAX_NAMED_VARIABLES = 100_000
 MAX_NAME_CHARACTERS = 1024
 
 
 class Cell:
-    """A variable. An assignment replaces the array, so what was read before stays as it was."""
+    """A variable. An assignment writes in place only if nothing else holds the array, so what was read stays."""
 
-    __slots__ = ("_array", "_lock", "_on_destroy", "spec")
+    __slots__ = ("_array", "_lock", "_on_destroy", "nbytes", "spec")
 
-    def __init__(self, array: Array, on_destroy: Callable[[], object] | None = None) -> None:
-        self._array: Array | None = array
-        self._lock = threading.Lock()  # Each client's engine has its own thread.
+    def __init__(self, array: Any, spec: Spec, on_destroy: Callable[[], object] | None = None) -> None:
+        self._array = array
+        self._lock = threading.RLock()  # Each client's engine has its own thread.
         self._on_destroy = on_destroy
-        self.spec = Spec(array.dtype, array.shape)
+        self.spec = spec
+        self.nbytes = spec.size_bytes
 
-    @property
-    def nbytes(self) -> int:
-        return 0 if self._array is None else self.spec.size_bytes
-
-    def read(self) -> Array:
-        array = self._array
-        if array is None:
-            raise errors.NotFoundError("the variable has been destroyed")
-        return array
+    def read(self) -> Any:
+        with self._lock:
+            if self._array is None:
+                raise errors.NotFoundError("the variable has been destroyed")
+            return self._array
 
     def check(self) -> Array:
         """Gives the client something small to wait for."""
-        return np.zeros((), self.read().dtype)
+        self.read()
+        return np.zeros((), self.spec.dtype)
 
     def destroy(self) -> Array:
         with self._lock:
-            receipt, self._array = self.check(), None
+            receipt, self._array, self.nbytes = self.check(), None, 0
         if self._on_destroy is not None:
             self._on_destroy()
         return receipt
 
-    def assign(self, value: Array | Scalar) -> Array:
-        return self._replace(lambda old: np.full(old.shape, value, old.dtype))
-
-    def assign_add(self, value: Array | Scalar) -> Array:
-        return self._replace(lambda old: np.add(old, value))
-
-    def assign_sub(self, value: Array | Scalar) -> Array:
-        return self._replace(lambda old: np.subtract(old, value))
-
-    def assign_item(self, value: Array | Scalar, *starts: int, pattern: Pattern) -> Array:
-        return self._replace(lambda old: kernels.setitem(old, value, *starts, pattern=pattern))
-
-    def _replace(self, change: Callable[[Array], Array]) -> Array:
+    def update(self, compute: Callable[[list[Any]], Any], operands: list[Any]) -> None:
         with self._lock:
-            changed = np.asarray(change(self.read()), self.spec.dtype)
-            if changed.shape != self.spec.shape:  # Other clients rely on it.
-                raise errors.InvalidArgumentError(f"a variable of {self.spec} cannot take the shape {changed.shape}")
-            self._array = changed
-            return changed
+            held, self._array = [self.read(), *operands], None
+            try:
+                held[0] = compute(held)
+            finally:
+                self._array = held[0]
 
 
 class NamedVariables:
@@ -74,7 +59,7 @@ class NamedVariables:
         self.cells: dict[tuple[str, str], Cell] = {}
         """By run and name."""
 
-    def create(self, run: str, name: str, value: Array, exist_ok: bool) -> Cell:
+    def create(self, run: str, name: str, value: Any, spec: Spec, exist_ok: bool) -> Cell:
         if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_CHARACTERS):
             raise errors.InvalidArgumentError(f"a variable's name is a str of 1 to {MAX_NAME_CHARACTERS:,} characters")
         with self._lock:
@@ -83,12 +68,12 @@ class NamedVariables:
                     raise errors.ResourceExhaustedError(
                         f"it is at its limit of {MAX_NAMED_VARIABLES:,} named variables"
                     )
-                self.cells[run, name] = Cell(value, lambda: self.cells.pop((run, name)))
+                self.cells[run, name] = Cell(value, spec, lambda: self.cells.pop((run, name)))
             elif not exist_ok:
                 raise errors.AlreadyExistsError(
                     f"the variable {name!r} exists already. To share it, pass exist_ok=True"
                 )
-            return self.find(run, name, Spec(value.dtype, value.shape))
+            return self.find(run, name, spec)
 
     def find(self, run: str, name: str, spec: Spec) -> Cell:
         cell = self.cells.get((run, name))
@@ -99,8 +84,11 @@ class NamedVariables:
         return cell
 
 
-def create(host: Host, value: Array, *, name: str | None, exist_ok: bool) -> Cell:
-    return Cell(value) if name is None else host.variables.create(host.run, name, value, exist_ok)
+def create(host: Host, value: Any, *, name: str | None, exist_ok: bool) -> Cell:
+    spec = host.backend.describe(value)
+    if not isinstance(spec, Spec):
+        raise TypeError("a variable holds a tensor")
+    return Cell(value, spec) if name is None else host.variables.create(host.run, name, value, spec, exist_ok)
 
 
 def find(host: Host, *, name: str, shape: Shape, dtype: str) -> Cell:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.errors import InvalidArgumentError, ResourceExhaustedError
+from eagerly_core.ops.op import Attributes, Kernel, Op, Subject
 from eagerly_core.ops.specs import Array, DType, Shape, Spec
-from eagerly_core.ops.table import Attributes, Kernel, Op, Operand
-from eagerly_core.ops.variables import Cell
+from eagerly_server.backends.base import Backend
 
 ARRIVING_BYTES = 256 << 20
 """Transfers run ahead of the releases that make room for them, so those on their way get this beyond the limit."""
@@ -35,23 +35,23 @@ class Account:
                 )
             self._used_bytes += size_bytes
 
-    def charge(self, array: Any, reserved_bytes: int = 0) -> None:
-        """Counts the memory behind an array, unless it is counted already, in place of a reservation."""
+    def charge(self, owners: list[Any], reserved_bytes: int = 0) -> None:
+        """Counts arrays that own their memory, unless they are counted already, in place of a reservation."""
         with self._lock:
             self.reserve(-reserved_bytes)
-            owner = array.base if isinstance(getattr(array, "base", None), np.ndarray) else array
-            if isinstance(owner, np.ndarray) and (key := id(owner)) not in self._arrays:
-                self.reserve(owner.nbytes)
-                self._arrays[key] = weakref.ref(owner, lambda _: self.forget(key)), owner.nbytes
+            for owner in owners:
+                if (key := id(owner)) not in self._arrays:
+                    self.reserve(owner.nbytes)
+                    self._arrays[key] = weakref.ref(owner, functools.partial(self.forget, key)), owner.nbytes
 
-    def forget(self, key: int) -> None:
+    def forget(self, key: int, _: object = None) -> None:
         with self._lock:
-            _, size_bytes = self._arrays.pop(key, (None, 0))
-            self._used_bytes -= size_bytes
+            self._used_bytes -= self._arrays.pop(key, (None, 0))[1]
 
 
 class Budget:
-    def __init__(self, limit_bytes: int) -> None:
+    def __init__(self, limit_bytes: int, backend: Backend) -> None:
+        self._backend = backend
         self.limit_bytes = limit_bytes
         self._stored = Account(limit_bytes)
         self._arriving = Account(limit_bytes + ARRIVING_BYTES)
@@ -60,29 +60,26 @@ class Budget:
         """Room for a transfer, which the engine must then `accept`."""
         Account(self.limit_bytes).reserve(Spec(dtype, shape).size_bytes)
         array = np.empty(shape, dtype)  # It takes no memory until it is filled.
-        self._arriving.charge(array)
+        self._arriving.charge([array])
         return array
 
-    def accept(self, array: Array) -> None:
+    def accept(self, array: Array, adopted: Any) -> None:
         self._arriving.forget(id(array))
-        self._stored.charge(array)
+        self._stored.charge(self._backend.owners(adopted))
 
     def guard(self, op: Op, kernel: Kernel, attributes: Attributes) -> Kernel:
         """The kernel, made to refuse a result that does not fit before any of it is allocated."""
-
-        @functools.lru_cache(64)
-        def result_bytes(*operands: Operand) -> int:
-            return 0 if op.is_view else op.infer(operands, attributes).size_bytes
+        infer, is_free = self._backend.inference(op, attributes), op.is_view or op.subject is Subject.VARIABLE
 
         def guarded(*operands: Any) -> Any:
-            reserved_bytes, result = result_bytes(*map(_describe, operands)), None
+            reserved_bytes, result = 0 if is_free else infer(operands).size_bytes, None
             self._stored.reserve(reserved_bytes)
             try:
                 result = kernel(*operands)
                 if op.name == "broadcast_to":  # Or a later op could turn these few bytes into any number.
-                    result = result.copy()
+                    result = self._backend.copy(result)
             finally:
-                self._stored.charge(result, reserved_bytes)
+                self._stored.charge(self._backend.owners(result), reserved_bytes)
             return result
 
         return guarded
@@ -94,9 +91,3 @@ def parse_size(size: int | str) -> int:
     if not size_bytes or not 1 <= size_bytes < 2**63:
         raise InvalidArgumentError(f"memory_limit is {size!r}. Give a number of bytes, or a size like '8GiB'.")
     return int(size_bytes)
-
-
-def _describe(operand: Any) -> Operand:
-    if isinstance(operand, Cell):
-        return operand.spec
-    return Spec(operand.dtype, operand.shape) if isinstance(operand, np.ndarray | np.generic) else type(operand)

@@ -10,21 +10,21 @@ from eagerly_core import errors
 from eagerly_core.execution import programs
 from eagerly_core.execution.programs import CALL, CLIENT, HEADER_WORDS, RECEIVE, SEND, SYNC
 from eagerly_core.execution.transfers import Delivery, Key, header_for, new_failure
-from eagerly_core.ops.hosts import Host
-from eagerly_core.ops.table import Subject
+from eagerly_core.ops.op import Subject
 from eagerly_core.ops.variables import Cell
 from eagerly_protos import worker_pb2 as pb
 from eagerly_server.engine import limits
 from eagerly_server.engine.budgets import Budget
+from eagerly_server.engine.definitions import Definition, Definitions, Task
 from eagerly_server.engine.jobs import Promise, Scheduler
 from eagerly_server.engine.receives import Receives
-from eagerly_server.engine.scopes import Definition, Definitions, Part, Scope
+from eagerly_server.engine.scopes import Part, Scope
 
 Activity = tuple[Definition, float]
 """An op, and when it began."""
 
 
-class Surroundings(Host, Protocol):
+class Surroundings(Task, Protocol):
     """What the engine needs from outside. None of these methods may block."""
 
     def send(self, peer: int, key: Key, value: Delivery) -> None: ...
@@ -132,11 +132,13 @@ class Interpreter:
                     continue
             except Exception:
                 pass
-            self._run_slowly(scope, code, words[start + 1] | scope.site, words[start + 2], words[at - count : at])
+            self._run_slowly(scope, words, start, at)
 
-    def _run_slowly(self, scope: Scope, code: int, site: int, result: int, operands: list[int]) -> None:
+    def _run_slowly(self, scope: Scope, words: list[int], start: int, end: int) -> None:
         if self._is_stopped:
             raise StoppedError
+        code, site, result, _, *operands = words[start:end]
+        site |= scope.site
         if code in self._built_in:
             self._built_in[code](scope, site, result, operands)
             return
@@ -145,6 +147,11 @@ class Interpreter:
             raise errors.InvalidArgumentError(f"The code {code} names no op of {len(operands)} operands")
         values = [scope.look_up(it) for it in operands]
         weight = HEADER_WORDS + len(operands)
+        # Operands that are released next are let go of first, so that the kernel may find that it has them alone.
+        while definition.overwrite and end < len(words) and words[end] < 0:
+            if -words[end] in operands and scope.values.pop(-words[end], None) is None:
+                scope.others.pop(-words[end], None)
+            end += 1
         if definition.op.stateful:
             outcome = self._run_in_turn(definition, site, values, weight)
             self._last_effect = outcome if type(outcome) is Promise else None
@@ -160,24 +167,24 @@ class Interpreter:
     def _run_in_turn(self, definition: Definition, site: int, operands: list[Any], weight: int) -> Any:
         """After the previous side effect, whose failure is not this one's concern."""
         awaited = [self._last_effect, *operands]
-        if definition.op.subject is not Subject.COORDINATOR:
-            return self.scheduler.run(lambda _, *ready: self._compute(definition, site, *ready), awaited, weight)
+        if definition.op.subject is not Subject.ERRAND:
+            return self.scheduler.run(lambda ready: self._compute(definition, site, ready[1:]), awaited, weight)
         answer = Promise()
 
-        def run_errand(*ready: Any) -> None:
+        def run_errand(ready: list[Any]) -> None:
             self.errand = definition, monotonic()
-            outcome = self._outcome(definition, site, ready)
+            outcome = [self._outcome(definition, site, ready)]
             self.errand = None
-            self._loop.post(lambda: self.scheduler.fulfil(answer, outcome))
+            self._loop.post(lambda: self.scheduler.fulfil(answer, outcome.pop()))
 
-        def start(_: Any, *ready: Any) -> None:
-            threading.Thread(target=run_errand, args=ready, name="eagerly-errand", daemon=True).start()
+        def start(ready: list[Any]) -> None:
+            threading.Thread(target=run_errand, args=[ready[1:]], name="eagerly-errand", daemon=True).start()
 
         self.ops += 1
         self.scheduler.run(start, awaited, 0)
-        return self.scheduler.run(lambda outcome: outcome, [answer], weight)
+        return self.scheduler.run(list.pop, [answer], weight)
 
-    def _compute(self, definition: Definition, site: int, *operands: Any) -> Any:
+    def _compute(self, definition: Definition, site: int, operands: list[Any]) -> Any:
         if self._is_stopped:
             raise StoppedError
         self.running = definition, monotonic()
@@ -185,20 +192,24 @@ class Interpreter:
         outcome = self._outcome(definition, site, operands)
         return outcome if definition.op.has_result else None
 
-    def _outcome(self, definition: Definition, site: int, operands: tuple[Any, ...]) -> Any:
-        for operand in operands:
-            if type(operand) is pb.Failure:
-                return operand
+    def _outcome(self, definition: Definition, site: int, operands: list[Any]) -> Any:
+        types, subject = list(map(type, operands)), definition.op.subject
+        if pb.Failure in types:
+            return operands[types.index(pb.Failure)]
         try:
-            for at, operand in enumerate(operands):
-                if (type(operand) is Cell) != (at == 0 and definition.op.subject is Subject.VARIABLE):
-                    raise TypeError("it was given a variable for a value, or a value for a variable")
-            return definition.kernel(*operands)
+            if Cell in types[1:] or (types[:1] == [Cell]) != (subject in (Subject.VARIABLE, Subject.CONTENT)):
+                raise TypeError("it was given a variable for a value, or a value for a variable")
+            if subject is Subject.CONTENT:
+                return operands[0].update(definition.compute, operands[1:])
+            return definition.compute(operands)
         except Exception as error:
-            return self._fail(definition.label, error, site, definition.op.subject is Subject.COORDINATOR)
+            return self._fail(definition.label, error, site, communicates=definition.op.name.startswith("key_"))
 
     def _fail(self, what: str, error: Exception, site: int, communicates: bool = False) -> pb.Failure:
-        failure = new_failure(_error_class(error, communicates)(f"{what} failed on {self._task}: {error}"), site)
+        error_class = errors.class_like(error, errors.InternalError)
+        if error_class is errors.UnavailableError and not communicates:  # It would read as if this task were.
+            error_class = errors.InternalError
+        failure = new_failure(error_class(f"{what} failed on {self._task}: {error}"), site)
         self._surroundings.report_failure(failure)
         return failure
 
@@ -211,35 +222,37 @@ class Interpreter:
     def _send(self, scope: Scope, site: int, result: int, operands: list[int]) -> None:
         peer, source = operands
         if source in scope.values:
-            self._deliver(peer, (scope.call, result), site, scope.values[source])
+            self._deliver(peer, (scope.call, result), site, [scope.values[source]])
         else:
             deliver = functools.partial(self._deliver, peer, (scope.call, result), site)
             self.scheduler.run(deliver, [scope.look_up(source)], HEADER_WORDS)
 
-    def _deliver(self, peer: int, key: Key, site: int, value: Any) -> None:
+    def _deliver(self, peer: int, key: Key, site: int, operands: list[Any]) -> None:
         try:
-            self._surroundings.send(peer, key, value)
+            self._surroundings.send(peer, key, self._surroundings.backend.to_host(operands[0]))
         except Exception as error:
             self._surroundings.send(peer, key, self._fail("A copy", error, site))
         else:
-            self._bytes_sent += getattr(value, "nbytes", 0)
+            self._bytes_sent += getattr(operands[0], "nbytes", 0)
 
     def _receive(self, scope: Scope, site: int, result: int, operands: list[int]) -> None:
         peer, weight = operands
         arrival = self.receives.expect(peer, (scope.call, result))
         scope.bind(result, self.scheduler.run(functools.partial(self._accept, site), [arrival], weight))
 
-    def _accept(self, site: int, value: Any) -> Any:
+    def _accept(self, site: int, operands: list[Any]) -> Any:
+        (value,) = operands
         if type(value) is pb.Failure:
             self._surroundings.report_failure(value)  # It may have arisen on the way, where nobody reports.
             return value
         self._bytes_received += value.nbytes
         try:
+            adopted = self._surroundings.backend.adopt(value)
             if self._budget is not None:
-                self._budget.accept(value)
+                self._budget.accept(value, adopted)
         except MemoryError as error:
             return self._fail("A copy", error, site)
-        return value
+        return adopted
 
     def _call(self, scope: Scope, site: int, call: int, operands: list[int]) -> None:
         part = self._parts.get(operands[0])
@@ -263,20 +276,7 @@ class Interpreter:
             elif operands == [programs.VARIABLES]:
                 for (run, name), cell in self._surroundings.variables.cells.copy().items():
                     if run == self._surroundings.run:
-                        stats.variables[name].CopyFrom(header_for(*cell.spec))
+                        stats.variables[name].CopyFrom(header_for(cell.spec.dtype, cell.spec.shape))
             self._surroundings.send(CLIENT, (0, result), stats)
 
         self.scheduler.after_all(answer)
-
-
-def _error_class(error: Exception, communicates: bool) -> type[errors.EagerlyError]:
-    if isinstance(error, errors.EagerlyError):
-        # From any other op, it would read as if this task were the one that is unavailable.
-        return errors.InternalError if isinstance(error, errors.UnavailableError) and not communicates else type(error)
-    if isinstance(error, MemoryError):
-        return errors.ResourceExhaustedError
-    if isinstance(error, IndexError | OverflowError):
-        return errors.OutOfRangeError
-    if isinstance(error, ValueError | TypeError):
-        return errors.InvalidArgumentError
-    return errors.InternalError

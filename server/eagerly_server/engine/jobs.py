@@ -4,12 +4,14 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from eagerly_core.errors import ResourceExhaustedError
+from eagerly_core.ops.variables import Cell
 from eagerly_server.engine import limits
 
 PENDING: Any = object()
+
+Action = Callable[[list[Any]], Any]
+"""It gets the only list of its operands, so that it can tell whether anything else holds one."""
 
 
 class Promise:
@@ -23,7 +25,7 @@ class Promise:
 class Job:
     __slots__ = ("action", "followers", "missing", "operands", "result", "weight")
 
-    def __init__(self, action: Callable[..., Any], operands: Sequence[Any], missing: int, weight: int) -> None:
+    def __init__(self, action: Action, operands: list[Any], missing: int, weight: int) -> None:
         self.action = action
         self.operands = operands
         self.missing = missing
@@ -47,11 +49,12 @@ class Scheduler:
     def holds_too_much(self) -> bool:
         return self._held_bytes > limits.MAX_HELD_BYTES and len(self._held) > limits.MIN_HELD_ARRAYS
 
-    def run(self, action: Callable[..., Any], operands: Sequence[Any], weight: int) -> Any:
+    def run(self, action: Action, operands: list[Any], weight: int) -> Any:
         """Returns what the action returns for the operands' values, or a promise of it. Actions do not raise."""
         awaited = [it for it in operands if type(it) is Promise and it.value is PENDING]
         if not awaited:
-            return action(*map(settled, operands))
+            operands[:] = map(settled, operands)
+            return action(operands)
         if len(self._parked) >= limits.MAX_PARKED:
             raise ResourceExhaustedError(f"The context has over {limits.MAX_PARKED:,} ops that are waiting")
         job = Job(action, operands, len(awaited), weight)
@@ -74,19 +77,20 @@ class Scheduler:
         del promise, value  # A chain over large arrays must not hold its first one to the end.
         while ready:
             job = ready.popleft()
-            operands, job.operands = job.operands, ()
-            self._count_held(operands, -1)
-            ready += _settle(job.result, job.action(*map(settled, operands)))
+            self._count_held(job.operands, -1)
+            job.operands[:] = map(settled, job.operands)
+            ready += _settle(job.result, job.action(job.operands))
+            job.operands.clear()
             self._retire(job)
 
     def clear(self) -> None:
         for job in self._parked:
-            job.operands = ()
+            job.operands.clear()
         self._parked.clear()
 
     def _count_held(self, operands: Sequence[Any], change: int) -> None:
         for operand in operands:
-            if type(operand) is np.ndarray and operand.nbytes >= limits.SMALL_BYTES:
+            if getattr(operand, "nbytes", 0) >= limits.SMALL_BYTES and type(operand) is not Cell:
                 before = self._held.pop(id(operand), 0)
                 if before + change:
                     self._held[id(operand)] = before + change

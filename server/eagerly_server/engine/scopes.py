@@ -1,58 +1,13 @@
 """What the ids in a program stand for."""
 
-import functools
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
-from eagerly_core import VERSION
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.execution import programs
-from eagerly_core.ops.hosts import Host
-from eagerly_core.ops.specs import DTYPES
-from eagerly_core.ops.table import OPS, TWO, Kernel, Op, Subject
 from eagerly_core.ops.variables import Cell
 from eagerly_protos import worker_pb2 as pb
-from eagerly_server.engine.budgets import Budget
+from eagerly_server.engine.definitions import Definitions
 from eagerly_server.engine.jobs import Promise, settled
-
-
-class Definition(NamedTuple):
-    op: Op
-    kernel: Kernel
-    label: str
-
-
-class Definitions:
-    def __init__(self, host: Host, budget: Budget | None) -> None:
-        self._host = host
-        self._budget = budget
-        self.all: dict[int, Definition] = {}
-        # The ops that may run out of turn, for the hot loop.
-        self.pure: dict[int, Definition] = {}
-        self.binary: dict[int, Definition] = {}
-
-    def add(self, messages: Iterable[pb.Definition]) -> None:
-        for message in messages:
-            definition = self.all[message.id] = self._define(message)
-            if not definition.op.stateful:
-                (self.binary if definition.op.operand_counts == TWO else self.pure)[message.id] = definition
-
-    def remove(self, number: int) -> None:
-        for table in (self.all, self.pure, self.binary):
-            table.pop(number, None)
-
-    def _define(self, message: pb.Definition) -> Definition:
-        op, attributes = OPS.get(message.op), programs.unpack_attributes(message.attributes)
-        if op is None:
-            raise InvalidArgumentError(f"eagerly {VERSION} has no op {message.op[:100]!r}. Upgrade this worker")
-        if not attributes.keys() <= set(op.attribute_names.split()):
-            raise InvalidArgumentError(f"{op.name} takes no attributes but: {op.attribute_names or 'none'}")
-        if attributes.get("dtype") not in (None, *DTYPES):
-            raise InvalidArgumentError(f"A tensor cannot have the dtype {str(attributes['dtype'])[:100]!r}")
-        ahead = [self._host] if op.subject in (Subject.HOST, Subject.COORDINATOR) else []
-        kernel = functools.partial(op.kernel, *ahead, **attributes) if attributes or ahead else op.kernel
-        label = f"{op.name} {str(attributes['key'])[:100]!r}" if "key" in attributes else op.name
-        return Definition(op, self._budget.guard(op, kernel, attributes) if self._budget else kernel, label)
 
 
 class Scope:

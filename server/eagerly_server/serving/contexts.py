@@ -26,7 +26,7 @@ class WorkerContext:
         self, worker: Worker, settings: Settings, client: str, on_end: Callable[[errors.EagerlyError], None]
     ) -> None:
         self.run = settings.run
-        self.variables = worker.variables
+        self.variables, self.backend, self.allows_python = worker.variables, worker.backend, worker.allows_python
         self.operation_timeout_s = min(settings.operation_timeout or math.inf, worker.operation_timeout_s or math.inf)
         self.ending: errors.EagerlyError | None = None
         self._worker = worker

@@ -1,8 +1,9 @@
 """Server: a worker's options, start and stop."""
 
+import importlib
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any, NoReturn, Self
 
@@ -14,9 +15,10 @@ from eagerly_core.cluster import server_def as server_defs
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.server_def import ServerDef
 from eagerly_core.cluster.spec import addresses, require_known_ports
-from eagerly_core.errors import FailedPreconditionError, InvalidTypeError
+from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 from eagerly_core.network import forks, options, serving
 from eagerly_core.network.security import TLS, Credentials
+from eagerly_server.backends import open_backend
 from eagerly_server.engine.budgets import Budget, parse_size
 from eagerly_server.serving.registration import Registration
 from eagerly_server.serving.service import Service
@@ -31,7 +33,8 @@ class Server:
     """A worker. It binds its own task's address in the ServerDef.
 
     With a `coordinator` it registers there, under the address `advertise` if others reach it by another name.
-    `memory_limit`, in bytes or like '8GiB', bounds the tensors of all its clients together.
+    `backend` is 'numpy' or 'torch'. `imports` names the modules that hold your ops. `allow_python` lets clients run
+    any code. `memory_limit`, in bytes or like '8GiB', bounds the tensors of all its clients together.
     """
 
     def __init__(
@@ -41,6 +44,9 @@ class Server:
         coordinator: str | None = None,
         run: str | None = None,
         advertise: str | None = None,
+        backend: str = "numpy",
+        imports: Sequence[str] = (),
+        allow_python: bool = False,
         memory_limit: int | str | None = None,
         token: str | None = None,
         tls: TLS | None = None,
@@ -59,6 +65,11 @@ class Server:
         self._limit_bytes = None if memory_limit is None else parse_size(memory_limit)
         self._credentials = Credentials.resolve(token, tls)
         self._credentials.check_exposure(self._address, insecure)
+        if allow_python and not self._credentials.knows_callers:
+            raise InvalidArgumentError("allow_python lets clients run any code, so it needs a token or a TLS ca.")
+        self._allows_python = bool(allow_python)
+        self._backend = open_backend(backend)
+        _import_all([imports] if isinstance(imports, str) else imports)
         if self._coordinator is None:
             require_known_ports(server_def.cluster, server_defs.own_task(server_def))
         self._server: grpc.Server | None = None
@@ -80,9 +91,18 @@ class Server:
             import threadpoolctl
 
             threadpoolctl.threadpool_limits(config.intra_op_parallelism_threads)
-        budget = None if self._limit_bytes is None else Budget(self._limit_bytes)
-        devices, timeout_s = server_defs.device_names(config), config.operation_timeout_in_ms / 1000
-        self._service = Service(Worker(self._task, devices, self._credentials, self._coordinator, timeout_s, budget))
+        self._service = Service(
+            Worker(
+                self._task,
+                server_defs.device_names(config, self._backend.count_gpus()),
+                self._credentials,
+                self._coordinator,
+                config.operation_timeout_in_ms / 1000,
+                None if self._limit_bytes is None else Budget(self._limit_bytes, self._backend),
+                self._backend,
+                self._allows_python,
+            )
+        )
         self._server = self._listen(self._service)
         self._stopped.clear()
         try:
@@ -136,6 +156,14 @@ class Server:
         listed = {str(task): at for task, at in addresses(self._server_def.cluster).items()}[self._task]
         host, port = self._advertise or listed
         return Address(socket.gethostname() if Address(host, port).is_wildcard else host, port or self._address.port)
+
+
+def _import_all(modules: Sequence[str]) -> None:
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise InvalidArgumentError(f"Cannot import {module!r}: {error}. Put it on this worker's path.") from error
 
 
 def _parse_advertised(text: str | None) -> Address | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from eagerly_core.network.security import Credentials
 from eagerly_core.ops.variables import NamedVariables
+from eagerly_server.backends.base import Backend
 from eagerly_server.engine.budgets import Budget
 
 
@@ -16,5 +17,7 @@ class Worker:
     coordinator: str | None
     operation_timeout_s: float  # 0 for none.
     budget: Budget | None
+    backend: Backend
+    allows_python: bool
     variables: NamedVariables = field(default_factory=NamedVariables)
     instance: int = field(default_factory=lambda: secrets.randbits(64) | 1)

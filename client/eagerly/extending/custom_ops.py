@@ -1,0 +1,83 @@
+"""`@op`: a NumPy kernel with its shape rule."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+from eagerly.runtime.dispatch import dispatch, unbundle
+from eagerly.runtime.operations import MAX_OPERATIONS, Operation
+from eagerly.tensors.tensor import Tensor
+from eagerly.xp.arguments import integer
+from eagerly_core.errors import InvalidTypeError
+from eagerly_core.execution.programs import pack_attributes, unpack_attributes
+from eagerly_core.ops import dtypes, python, shapes
+from eagerly_core.ops.op import Op
+from eagerly_core.ops.specs import UNKNOWN, DType, Operand, Shape
+
+Kernel = Callable[..., Any]
+
+
+class CustomOp:
+    def __init__(self, kernel: Kernel, shape: Callable[..., Any] | None, dtype: Any) -> None:
+        functools.update_wrapper(self, kernel, updated=())
+        # A second definition under one name, as from a factory or a notebook, is another op.
+        first = f"{kernel.__module__}:{kernel.__qualname__}"
+        names = itertools.chain([first], (f"{first}#{number}" for number in itertools.count(2)))
+        name = next(name for name in names if name not in python.CUSTOM_OPS)
+        self._op = python.define(name, kernel, _shape_rule(shape) if shape else shapes.broadcast, _dtype_rule(dtype))
+
+    def __call__(self, *operands: Any, **attributes: Any) -> Any:
+        try:
+            packed = pack_attributes(attributes)
+        except (TypeError, ValueError) as error:
+            raise InvalidTypeError(
+                f"An op's keywords are numbers, strings, None and sequences of those ({error}). Pass tensors by "
+                "position."
+            ) from None
+        result = dispatch(_operation(self._op, packed), *operands)
+        return tuple(map(Tensor, unbundle(result))) if result.kind.spec.parts else Tensor(result)
+
+    def __reduce__(self) -> str:
+        return self._op.name.partition(":")[2]
+
+
+@overload
+def op(kernel: Kernel, /, *, shape: Callable[..., Any] | None = None, dtype: Any = None) -> CustomOp: ...
+@overload
+def op(*, shape: Callable[..., Any] | None = None, dtype: Any = None) -> Callable[[Kernel], CustomOp]: ...
+def op(kernel: Kernel | None = None, /, *, shape: Callable[..., Any] | None = None, dtype: Any = None) -> Any:
+    """Makes an op of a function on NumPy arrays, from a module that the workers import.
+
+    Its positional arguments are tensors or scalars, and its keywords plain values. `shape` gets their shapes and the
+    keywords, and gives the result's shape, or a list of shapes for several results. `dtype` is a dtype, a list of
+    them, or a function of the arguments' dtypes. By default, shapes broadcast and dtypes promote.
+    """
+    if not all(it is None or callable(it) for it in (kernel, shape)):
+        raise InvalidTypeError("Write @op or @op(shape=...), where shape is a function of the arguments' shapes.")
+    return functools.partial(op, shape=shape, dtype=dtype) if kernel is None else CustomOp(kernel, shape, dtype)
+
+
+@functools.lru_cache(MAX_OPERATIONS)
+def _operation(custom: Op, packed_attributes: str) -> Operation:
+    return Operation(custom, unpack_attributes(packed_attributes), packed_attributes)
+
+
+def _shape_rule(rule: Callable[..., Any]) -> Callable[..., Shape | list[Shape]]:
+    def plain(shape: Sequence[Any]) -> Shape:
+        return tuple([UNKNOWN if length is None else integer(length, "A length") for length in shape])
+
+    def checked(*operands: Shape, **attributes: Any) -> Shape | list[Shape]:
+        found = rule(*operands, **attributes)
+        return list(map(plain, found)) if found and isinstance(found[0], tuple | list) else plain(found)
+
+    return checked
+
+
+def _dtype_rule(dtype: Any) -> dtypes.Rule:
+    def rule(_: Any, operands: Sequence[Operand], __: Any) -> DType | list[DType]:
+        is_function = callable(dtype) and not isinstance(dtype, type)
+        found = dtype(*[dtypes.promote([it]) for it in operands]) if is_function else dtype
+        return list(found) if isinstance(found, tuple | list) else found
+
+    return dtypes.promoted if dtype is None else rule

@@ -1,0 +1,48 @@
+"""`call`: any Python function on a task, with its tensors passed and kept there."""
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from eagerly.runtime.dispatch import dispatch, unbundle
+from eagerly.runtime.operations import operation
+from eagerly.runtime.scopes import CURRENT
+from eagerly.tensors.tensor import Tensor
+from eagerly_core.errors import FailedPreconditionError, InvalidTypeError
+from eagerly_core.ops.python import Slot, map_leaves
+
+
+def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Runs `fn` where an op on these tensors would run, and waits for it. A worker needs `allow_python`.
+
+    Tensors arrive as read-only NumPy arrays. The arrays and numbers that it returns, also in tuples, lists and dicts,
+    become tensors on that task. Anything else comes back by pickling.
+    """
+    if CURRENT.get().trace is not None:
+        raise FailedPreconditionError("A traced function cannot use call(), whose results have no rule. Use @op.")
+    if not callable(fn):
+        raise InvalidTypeError(f"call() takes something to call, not {fn!r}.")
+    pickler = _Pickler(payload := io.BytesIO())
+    try:
+        pickler.dump((fn, args, kwargs))
+    except (TypeError, AttributeError, pickle.PicklingError) as error:
+        raise InvalidTypeError(f"call() cannot pickle this function or its arguments: {error}.") from error
+    bundle = dispatch(operation("call"), np.frombuffer(payload.getbuffer(), np.uint8), *pickler.tensors)
+    skeleton, *tensors = map(Tensor, unbundle(bundle))
+    return map_leaves(pickle.loads(skeleton.numpy().data), lambda it: tensors[it.at] if type(it) is Slot else it)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[Tensor] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not isinstance(value, Tensor):
+            return None
+        self.tensors.append(value)
+        return len(self.tensors) - 1

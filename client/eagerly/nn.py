@@ -1,0 +1,64 @@
+"""The pieces of neural nets that the array API lacks."""
+
+from typing import Literal
+
+from eagerly import xp
+from eagerly.tensors.tensor import Tensor
+from eagerly.xp.arguments import Integers, Operand, integer, integers, run, tensor
+from eagerly_core.errors import InvalidArgumentError
+
+__all__ = ["cross_entropy", "gelu", "layer_norm", "log_softmax", "relu", "sigmoid", "softmax"]
+
+
+def relu(x: Tensor, /) -> Tensor:
+    """x where it is above 0, and 0 elsewhere."""
+    return run("relu", tensor(x))
+
+
+def sigmoid(x: Tensor, /) -> Tensor:
+    """`1 / (1 + exp(-x))`, without overflow."""
+    return run("sigmoid", tensor(x))
+
+
+def gelu(x: Tensor, /, *, approximate: bool = False) -> Tensor:
+    """x times the chance that a standard normal number is below it. `approximate` is the tanh form of GPT-2."""
+    return run("gelu", tensor(x), approximate=bool(approximate))
+
+
+def softmax(x: Tensor, /, axis: int = -1) -> Tensor:
+    """`exp(x)`, scaled to add up to 1 along an axis, without overflow."""
+    return run("softmax", tensor(x), axis=integer(axis, "axis"))
+
+
+def log_softmax(x: Tensor, /, axis: int = -1) -> Tensor:
+    """The logarithm of `softmax`, accurate where that is tiny."""
+    return run("log_softmax", tensor(x), axis=integer(axis, "axis"))
+
+
+def layer_norm(
+    x: Tensor, /, weight: Operand | None = None, bias: Operand | None = None, *, axis: Integers = -1, eps: float = 1e-5
+) -> Tensor:
+    """x with mean 0 and variance 1 along the given axes, times `weight`, plus `bias`."""
+    standard = run("standardise", tensor(x), axis=integers(axis, "An axis"), eps=float(eps))
+    scaled = standard if weight is None else standard * weight
+    return scaled if bias is None else scaled + bias
+
+
+def cross_entropy(logits: Tensor, labels: Operand, /, *, reduction: Literal["mean", "sum", "none"] = "mean") -> Tensor:
+    """The loss for scores along the last axis. Labels are class numbers, or probabilities in the scores' shape."""
+    if reduction not in ("mean", "sum", "none"):
+        raise InvalidArgumentError(f"reduction is {reduction!r}. Use 'mean', 'sum' or 'none'.")
+    logs, labels = log_softmax(logits), tensor(labels)
+    are_classes = xp.isdtype(labels.dtype, "integral") and labels.ndim != logs.ndim
+    if labels.shape != (logs.shape[:-1] if are_classes else logs.shape):
+        raise InvalidArgumentError(
+            f"For logits of shape {logs.shape}, give integer labels of shape {logs.shape[:-1]} or probabilities of "
+            f"the same shape, not {labels.dtype} of shape {labels.shape}."
+        )
+    if are_classes:
+        # A negative label would count from the end, so it is moved out of range, where it fails.
+        classes = xp.where(labels < 0, logs.shape[-1], xp.astype(labels, xp.int64, copy=False))
+        losses = -xp.squeeze(xp.take_along_axis(logs, xp.expand_dims(classes, -1)), -1)
+    else:
+        losses = -xp.sum(xp.where(labels == 0, 0, logs) * labels, axis=-1)
+    return losses if reduction == "none" else xp.mean(losses) if reduction == "mean" else xp.sum(losses)

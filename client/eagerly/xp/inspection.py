@@ -1,0 +1,36 @@
+"""What this namespace offers, for libraries that ask."""
+
+from typing import Any
+
+from eagerly.runtime.scopes import CURRENT, Device, device_at
+from eagerly.runtime.topology import current_topology
+from eagerly.xp.dtypes import complex128, float64, int64, isdtype
+from eagerly_core.ops.specs import DTYPES, HALVES, MAX_DIMENSIONS, DType
+
+
+class Info:
+    """The standard's inspection API."""
+
+    def capabilities(self) -> dict[str, Any]:
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_DIMENSIONS}
+
+    def default_device(self) -> Device:
+        """Where a tensor would be made now."""
+        scope = CURRENT.get()
+        return device_at((scope.topology or current_topology()).candidates(scope.request)[0])
+
+    def devices(self) -> tuple[Device, ...]:
+        topology = current_topology()
+        return tuple(device_at(it) for it in topology.local + topology.remote if not it.stream.loss)
+
+    def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
+        return {"real floating": float64, "complex floating": complex128, "integral": int64, "indexing": int64}
+
+    def dtypes(self, *, device: str | None = None, kind: str | tuple[str, ...] | None = None) -> dict[str, DType]:
+        """The standard's own, as it requires, so without float16 and bfloat16."""
+        return {name: it for name, it in DTYPES.items() if it not in HALVES and (kind is None or isdtype(it, kind))}
+
+
+def __array_namespace_info__() -> Info:
+    """The devices, dtypes and capabilities of this namespace."""
+    return Info()

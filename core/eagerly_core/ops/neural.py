@@ -1,0 +1,54 @@
+"""The kernels of `eagerly.nn`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from eagerly_core.ops.specs import Array
+
+# Formula 7.1.26 of Abramowitz and Stegun, which gives erfc to within 1.5e-7: enough for float32.
+_ERFC_SCALE = 0.3275911
+_ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+
+
+def relu(x: Array) -> Any:
+    return np.maximum(x, 0)
+
+
+def sigmoid(x: Array) -> Any:
+    small = np.exp(-np.abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def normal_cdf(x: Array) -> Any:
+    """NumPy has no error function."""
+    z = x * -math.sqrt(0.5)
+    if x.dtype == np.float64:
+        return np.fromiter(map(math.erfc, z.flat), float, z.size).reshape(z.shape) / 2
+    t, total = 1 / (1 + _ERFC_SCALE * np.abs(z)), np.zeros_like(z)
+    for term in _ERFC_TERMS:
+        total = (total + term) * t
+    tail = total * np.exp(-z * z) / 2
+    return np.where(x < 0, tail, 1 - tail)
+
+
+def gelu(x: Array, *, approximate: bool) -> Any:
+    if approximate:
+        return x * 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return x * normal_cdf(x)
+
+
+def softmax(x: Array, *, axis: int) -> Any:
+    odds = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return odds / odds.sum(axis, keepdims=True)
+
+
+def log_softmax(x: Array, *, axis: int) -> Any:
+    shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+def standardise(x: Array, *, axis: tuple[int, ...], eps: float) -> Any:
+    centred = x - x.mean(axis, keepdims=True)
+    return centred / np.sqrt((centred * centred).mean(axis, keepdims=True) + eps)

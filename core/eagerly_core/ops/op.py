@@ -1,0 +1,83 @@
+"""What a row of the op table holds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+from eagerly_core.ops import dtypes
+from eagerly_core.ops.specs import BFLOAT16, DTYPES, FLOAT16, Operand, Shape, Spec, checked_spec
+
+Kernel = Callable[..., Any]
+Attributes = Mapping[str, Any]
+
+MAX_OPERANDS = 100_000
+
+NONE, ONE, TWO, THREE = (range(count, count + 1) for count in range(4))
+ANY_NUMBER, ONE_OR_MORE, TWO_OR_MORE = (range(count, MAX_OPERANDS) for count in range(3))
+
+
+class Subject(Enum):
+    """What a kernel takes first. Any op but one on arrays keeps its place in the order of side effects."""
+
+    ARRAYS = auto()
+    VARIABLE = auto()  # Its first operand.
+    CONTENT = auto()  # The value of its first operand, a variable, which the result replaces.
+    HOST = auto()  # The task's Host, ahead of the operands.
+    ERRAND = auto()  # The Host too. The kernel may wait, so it runs on a thread of its own.
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """A worker refuses other operands and attributes than these, since NumPy's functions would take `out`."""
+
+    name: str
+    kernel: Kernel
+    operand_counts: range
+    attribute_names: str
+    shape_rule: Callable[..., Shape | list[Shape]]  # A list for several results.
+    dtype_rule: dtypes.Rule = dtypes.probed
+    subject: Subject = Subject.ARRAYS
+    has_result: bool = True
+    is_view: bool = False  # Its result is no larger than its first operand, and may share its memory.
+    in_place: Kernel | None = None  # Does the same, over its first operand.
+    is_custom: bool = False
+
+    @property
+    def stateful(self) -> bool:
+        return self.subject is not Subject.ARRAYS
+
+    @property
+    def is_elementwise(self) -> bool:
+        return isinstance(self.kernel, np.ufunc) and self.kernel.signature is None
+
+    def widens(self, operands: Sequence[Operand]) -> bool:
+        """Whether NumPy must compute it in float32, as it lacks or is very slow at most things in half precision."""
+        present = {it.dtype for it in operands if isinstance(it, Spec)}
+        is_needed = BFLOAT16 in present or (FLOAT16 in present and not self.is_elementwise)
+        return is_needed and self.dtype_rule not in dtypes.MOVING and not (self.stateful or self.is_custom)
+
+    def infer(self, operands: Sequence[Operand], attributes: Attributes) -> Spec:
+        try:
+            shape = self.shape_rule(*(it.shape if isinstance(it, Spec) else () for it in operands), **attributes)
+            if self.widens(operands):
+                dtype = dtypes.with_bfloat16(lambda plain: self.dtype_rule(self.kernel, plain, attributes), operands)
+            else:
+                dtype = self.dtype_rule(self.kernel, operands, attributes)
+            if not isinstance(shape, list):
+                return checked_spec(dtype, shape)
+            each = dtype if isinstance(dtype, list) else [dtype] * len(shape)
+            return Spec(DTYPES["bool"], (), tuple(map(checked_spec, each, shape)))
+        except (TypeError, ValueError) as error:
+            raise self._refusal(operands, error) from (error if self.is_custom else None)
+
+    def _refusal(self, operands: Sequence[Operand], error: Exception) -> InvalidArgumentError:
+        inputs = ", ".join(str(it) if isinstance(it, Spec) else it.__name__ for it in operands[:8])
+        reason = str(error).rstrip(".")
+        if "NoneType" in reason and "?" in inputs:
+            reason = "it needs a length that depends on data, which a trace cannot know. Use xp.where, not a mask"
+        error_class = InvalidTypeError if isinstance(error, TypeError) else InvalidArgumentError
+        return error_class(f"Cannot run {self.name}({inputs}): {reason}.")

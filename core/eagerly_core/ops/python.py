@@ -1,0 +1,122 @@
+"""Users' own code on a task: their ops, and calls of pickled functions. It gets NumPy arrays that it cannot change."""
+
+import importlib
+import io
+import pickle
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from eagerly_core import errors
+from eagerly_core.ops import dtypes, shapes
+from eagerly_core.ops.hosts import Host
+from eagerly_core.ops.op import ANY_NUMBER, Op
+from eagerly_core.ops.specs import DTYPE_NAMES, SCALAR_TYPES, UNKNOWN, Array, Bundle, Spec, describe
+
+MAX_TRACEBACK_CHARACTERS = 100_000
+
+CUSTOM_OPS: dict[str, Op] = {}
+"""By `module:function`."""
+
+
+class Slot(NamedTuple):
+    """Stands for a tensor in what a call returns."""
+
+    at: int
+
+
+def define(name: str, fn: Callable[..., Any], shape_rule: Callable[..., Any], dtype_rule: dtypes.Rule) -> Op:
+    def kernel(*operands: Any, **attributes: Any) -> Any:
+        promised = op.infer(list(map(describe, operands)), attributes)
+        result = _run(lambda: fn(*map(_read_only, operands), **attributes))
+        if not promised.parts:
+            return _as_promised(result, promised)
+        return Bundle(_as_promised(*pair) for pair in zip(result, promised.parts, strict=True))
+
+    op = CUSTOM_OPS[name] = Op(name, kernel, ANY_NUMBER, "", shape_rule, dtype_rule, is_custom=True)
+    return op
+
+
+def find(name: str, may_import: bool) -> Op:
+    """An op that is not here fails when it runs, since that is the worker's lack and no fault of the program."""
+    module, trouble = name.partition(":")[0], f"Start the worker with --import {name.partition(':')[0]}"
+    if module == "__main__":
+        trouble = "Move it out of the main script into a module, or use eagerly.call"
+    elif name not in CUSTOM_OPS and may_import:
+        try:
+            _run(lambda: importlib.import_module(module))
+        except errors.EagerlyError as error:
+            trouble = f"Importing {module} raised {error}"
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise errors.NotFoundError(f"it does not have this op. {trouble}")
+
+    return CUSTOM_OPS.get(name) or Op(name, refuse, ANY_NUMBER, "", shapes.scalar, dtypes.index, is_custom=True)
+
+
+def call(host: Host, payload: Any, *operands: Any) -> Bundle:
+    """Gives the pickled result, with slots for its arrays, and then the arrays."""
+    import cloudpickle
+
+    if not host.allows_python:
+        raise errors.PermissionDeniedError("it runs no Python from clients. Start it with --allow-python and a token")
+    arrays: list[Array] = []
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, at: int) -> Any:
+            return _read_only(host.backend.to_host(operands[at]))
+
+    def unpickle_and_call() -> bytes:
+        fn, args, kwargs = Unpickler(io.BytesIO(host.backend.to_host(payload))).load()
+        skeleton = map_leaves(fn(*args, **kwargs), take_out)
+        return bytes(cloudpickle.dumps(skeleton))
+
+    def take_out(leaf: Any) -> Any:
+        is_array = type(leaf) in SCALAR_TYPES or hasattr(leaf, "__dlpack__") or isinstance(leaf, np.generic)
+        if not is_array or np.asarray(leaf).dtype not in DTYPE_NAMES:
+            return leaf
+        arrays.append(np.asarray(leaf).copy())  # The function may keep it, and change it later.
+        return Slot(len(arrays) - 1)
+
+    return Bundle((np.frombuffer(_run(unpickle_and_call), np.uint8), *arrays))
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    if type(value) is dict:
+        return {key: map_leaves(item, change) for key, item in value.items()}
+    if type(value) in (tuple, list) or (hasattr(value, "_make") and type(value) is not Slot):
+        return getattr(value, "_make", type(value))(map_leaves(item, change) for item in value)
+    return change(value)
+
+
+def _run(action: Callable[[], Any]) -> Any:
+    try:
+        return action()
+    except BaseException as error:  # SystemExit too, which must not end the engine.
+        frames = error.__traceback__
+        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
+            frames = frames.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames))[-MAX_TRACEBACK_CHARACTERS:]
+        message = f"{type(error).__name__}, on that task:\n{text.rstrip()}".encode(errors="backslashreplace").decode()
+        raise errors.class_like(error, errors.UnknownError)(message) from None
+
+
+def _read_only(operand: Any) -> Any:
+    if type(operand) in SCALAR_TYPES:
+        return operand
+    view = np.asarray(operand).view()
+    view.flags.writeable = False
+    return view
+
+
+def _as_promised(result: Any, promised: Spec) -> Array:
+    array = np.asarray(result)
+    pairs = zip(promised.shape, array.shape, strict=False)
+    has_shape = array.ndim == len(promised.shape) and all(length in (UNKNOWN, real) for length, real in pairs)
+    if not has_shape or array.dtype not in DTYPE_NAMES or not dtypes.fits(array.dtype, promised.dtype):
+        raise errors.InvalidArgumentError(
+            f"it gave {describe(array)} where its rules said {promised}. Correct shape= or dtype= in its @op"
+        )
+    return array.astype(promised.dtype)  # A copy, since the kernel may keep it.

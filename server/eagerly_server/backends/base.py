@@ -1,0 +1,88 @@
+"""The NumPy backend, whose methods are the seam that any other overrides."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from eagerly_core.ops import specs
+from eagerly_core.ops.op import Attributes, Kernel, Op
+from eagerly_core.ops.specs import FLOAT32, HALVES, Array, Bundle, Operand, Spec
+
+Inference = Callable[[Sequence[Any]], Spec]
+
+
+class Backend:
+    def count_gpus(self) -> int:
+        return 0
+
+    def adopt(self, array: Array) -> Any:
+        return array
+
+    def to_host(self, value: Any) -> Any:
+        """One of this backend's arrays as NumPy's, and anything else as it is."""
+        return value
+
+    def describe(self, value: Any) -> Operand:
+        return specs.describe(value)
+
+    def copy(self, value: Any) -> Any:
+        return value.copy()
+
+    def owners(self, value: Any) -> list[Any]:
+        """The arrays whose memory a result keeps alive."""
+        if type(value) is Bundle:
+            return [owner for part in value for owner in self.owners(part)]
+        if not isinstance(value, np.ndarray):
+            return []
+        return [value.base if isinstance(value.base, np.ndarray) else value]
+
+    def kernel(self, op: Op, attributes: Attributes, device: str, widens: bool) -> Kernel:
+        kernel = functools.partial(op.kernel, **attributes) if attributes else op.kernel
+        return _widened(op, kernel, self.inference(op, attributes)) if widens else kernel
+
+    def overwriter(self, op: Op, attributes: Attributes) -> Callable[[list[Any]], Any] | None:
+        """Computes the result in the memory of an operand that only the list holds, or else gives None."""
+        if not (op.is_elementwise or op.in_place):
+            return None
+        infer = self.inference(op, attributes)
+
+        def overwrite(operands: list[Any]) -> Any:
+            if op.in_place:
+                return op.in_place(*operands, **attributes) if _is_private(operands, 0) else None
+            for at in range(len(operands)):
+                if _is_private(operands, at) and self.describe(operands[at]) == infer(operands):
+                    return op.kernel(*operands, out=operands[at])
+            return None
+
+        return overwrite
+
+    def inference(self, op: Op, attributes: Attributes) -> Inference:
+        """Gives the spec of the result for these values."""
+        infer = functools.lru_cache(64)(lambda *operands: op.infer(operands, attributes))
+        return lambda values: infer(*map(self.describe, values))
+
+
+def _is_private(operands: list[Any], at: int) -> bool:
+    """Whatever could see the memory holds a reference: a view, an export, an id, a variable or a pending send."""
+    if type(operands[at]) is not np.ndarray or not (operands[at].flags.owndata and operands[at].flags.writeable):
+        return False
+    holders = list(map(id, operands)).count(id(operands[at]))
+    return sys.getrefcount(operands[at]) == holders + 1
+
+
+def _widened(op: Op, kernel: Kernel, infer: Inference) -> Kernel:
+    def widened(*operands: Any) -> Any:
+        spec, halves = infer(operands), [it.dtype for it in operands if getattr(it, "dtype", None) in HALVES]
+        if op.name == "nextafter":  # Its step is that of the result's dtype.
+            return kernel(*[np.asarray(it, spec.dtype) for it in operands])
+        # As in NumPy, a Python float takes the precision of the tensor beside it.
+        rounded = [np.asarray(it, halves[0]) if type(it) is float and op.is_elementwise else it for it in operands]
+        result = kernel(*[it.astype(FLOAT32) if getattr(it, "dtype", None) in HALVES else it for it in rounded])
+        if spec.parts:
+            return Bundle(np.asarray(it, part.dtype) for it, part in zip(result, spec.parts, strict=True))
+        return np.asarray(result, spec.dtype)
+
+    return widened

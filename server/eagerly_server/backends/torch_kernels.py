@@ -1,0 +1,115 @@
+"""torch's kernel for each op that has one: array-api-compat's function of the same name, or a line of glue."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from array_api_compat import torch as xp
+from torch.nn import functional
+
+from eagerly_core.ops.indexing import ARRAY, join
+from eagerly_core.ops.table import OPS
+
+CREATING = frozenset({"full", "eye"})
+
+_BY_NAME = {
+    xp: """
+        all any argmax argmin argsort broadcast_to cumulative_prod cumulative_sum flip isin matmul max mean min nonzero
+        permute_dims prod reshape roll round searchsorted sort squeeze std sum tril triu var vecdot where
+    """,
+    xp.linalg: """
+        cholesky det diagonal eig eigh eigvals eigvalsh inv matrix_power qr slogdet solve svd svdvals vector_norm
+    """,
+    xp.fft: "fftn ifftn irfftn rfftn",
+    torch: "relu sigmoid real imag",
+}
+
+
+def _within(indices: Any, length: int) -> Any:
+    """On a GPU, an index that is out of range would break the device for every client."""
+    indices = indices.to(torch.int64)
+    if indices.numel() and not -length <= int(indices.min()) <= int(indices.max()) < length:
+        raise IndexError("an index is out of range")
+    return torch.where(indices < 0, indices + length, indices)
+
+
+def _index(x: Any, operands: tuple[Any, ...], pattern: Any) -> tuple[Any, ...]:
+    entries, axis = list(join(pattern, operands)), 0
+    has_arrays = any(isinstance(it, torch.Tensor) for it in entries)
+    for at, entry in enumerate(entries):
+        if entry is ... or (isinstance(entry, torch.Tensor) and not entry.ndim and pattern[at] != ARRAY):
+            raise IndexError("it orders the axes of this index otherwise")
+        if pattern[at] == ARRAY or (has_arrays and type(entry) is int):
+            entries[at] = _within(torch.as_tensor(entry, device=x.device), x.shape[axis])
+        axis += 0 if entry is None else entry.ndim if getattr(entry, "dtype", None) is torch.bool else 1
+    lengths = [it.shape for it, kind in zip(entries, pattern, strict=True) if kind in (ARRAY, ()) and has_arrays]
+    if any(lengths) or "mask" in pattern:  # torch takes a 0-d tensor as an integer, which NumPy does not.
+        entries = [it.reshape(1) if isinstance(it, torch.Tensor) and not it.ndim else it for it in entries]
+    return tuple(entries)
+
+
+def _getitem(x: Any, *operands: Any, pattern: Any) -> Any:
+    return x[_index(x, operands, pattern)]
+
+
+def _setitem(x: Any, value: Any, *operands: Any, pattern: Any) -> Any:
+    changed = x.clone(memory_format=torch.contiguous_format)
+    changed[_index(x, operands, pattern)] = _like(x, value)
+    return changed
+
+
+def _like(x: Any, value: Any) -> Any:
+    if type(value) is int and not x.is_floating_point() and not x.is_complex() and value < torch.iinfo(x.dtype).min:
+        raise OverflowError("it would wrap around")
+    return (
+        value.to(x.dtype) if isinstance(value, torch.Tensor) else torch.full((), value, dtype=x.dtype, device=x.device)
+    )
+
+
+def _full(value: Any, *, shape: Any, dtype: Any, device: Any) -> Any:
+    return _like(torch.empty((), dtype=dtype, device=device), value).expand(shape).clone()
+
+
+def _expand_dims(x: Any, *, axis: tuple[int, ...]) -> Any:
+    for at in sorted(it % (x.ndim + len(axis)) for it in axis):
+        x = x.unsqueeze(at)
+    return x
+
+
+def _take(x: Any, indices: Any, *, axis: int) -> Any:
+    return x[(*[slice(None)] * (axis % x.ndim), _within(torch.as_tensor(indices), x.shape[axis]))]
+
+
+def _standardise(x: Any, *, axis: tuple[int, ...], eps: float) -> Any:
+    variance, mean = torch.var_mean(x, axis, correction=0, keepdim=True)
+    return (x - mean) * torch.rsqrt(variance + eps)
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(xp, name) for name, op in OPS.items() if op.is_elementwise},
+    **{name: getattr(module, name) for module, names in _BY_NAME.items() for name in names.split()},
+    "identity": lambda x: x,
+    "copy": torch.clone,
+    "astype": lambda x, dtype: x.to(dtype),
+    "full": _full,
+    "full_like": lambda x, value, dtype: _full(value, shape=x.shape, dtype=dtype, device=x.device),
+    "eye": lambda shape, dtype, k, device: xp.eye(*shape, k=k, dtype=dtype, device=device),
+    "concat": lambda *arrays, axis: xp.concat(arrays, axis=axis),
+    "stack": lambda *arrays, axis: torch.stack(arrays, axis),
+    "expand_dims": _expand_dims,
+    "tile": lambda x, reps: torch.tile(x, reps),
+    "take": _take,
+    "take_along_axis": lambda x, indices, axis: torch.take_along_dim(x, _within(indices, x.shape[axis]), axis),
+    "getitem": _getitem,
+    "gather": _getitem,
+    "setitem": _setitem,
+    "assign_item": _setitem,
+    "assign": lambda x, value: _like(x, value).expand(x.shape).clone(),
+    "assign_add": lambda x, value: x + _like(x, value),
+    "assign_sub": lambda x, value: x - _like(x, value),
+    "pinv": lambda x, rtol: torch.linalg.pinv(x, rtol=rtol.real),
+    "gelu": lambda x, approximate: functional.gelu(x, approximate="tanh" if approximate else "none"),
+    "softmax": lambda x, axis: torch.softmax(x, axis),
+    "log_softmax": lambda x, axis: torch.log_softmax(x, axis),
+    "standardise": _standardise,
+}
