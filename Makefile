@@ -13,6 +13,7 @@ test: .venv/installed
 
 test-slow: .venv-peers/installed
 	$(PEERS_BIN)/pytest tests/slow -o addopts=--strict-markers --timeout 900
+	$(PEERS_BIN)/pytest tests/ops --backend torch
 
 bench: .venv-peers/installed
 	$(PEERS_BIN)/python -m benchmarks $(ONLY)

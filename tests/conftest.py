@@ -2,11 +2,13 @@ import contextlib
 import os
 import threading
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 import eagerly as eg
 from eagerly_core.network.ports import Claim
+from tests.support.arrays import W0
 from tests.support.processes import Processes
 
 settings.register_profile(
@@ -18,10 +20,14 @@ for name in [name for name in os.environ if name.startswith("EAGERLY_") or name 
     del os.environ[name]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--backend", default="numpy", help="that of the shared cluster's workers")
+
+
 @pytest.fixture(scope="session")
-def cluster():
+def cluster(pytestconfig):
     """Shared, so no test may harm it. Each context on it starts empty."""
-    with eg.LocalCluster({"worker": 3}) as started:
+    with eg.LocalCluster({"worker": 3}, backend=pytestconfig.option.backend) as started:
         yield started
 
 
@@ -29,6 +35,12 @@ def cluster():
 def ctx(cluster):
     with eg.connect(cluster) as context:
         yield context
+
+
+@pytest.fixture
+def on_a_worker(ctx):
+    with eg.device(W0), np.errstate(all="ignore"):
+        yield
 
 
 @pytest.fixture

@@ -36,3 +36,10 @@ def test_a_block_in_the_docs_runs(block, processes):
     path.write_text(block)
     process = processes.start(sys.executable, *(["-m", "pytest"] if "def test_" in block else []), path)
     assert process.finish() == 0, process.output
+
+
+def test_the_estimators_example_fits_on_a_worker(processes):
+    process = processes.start(sys.executable, ROOT / "examples/estimators.py")
+    assert process.finish() == 0, process.output
+    assert float(re.search(r"held-out digits: ([\d.]+)%", process.output)[1]) > 90
+    assert "components are on /job:worker" in process.output

@@ -24,6 +24,10 @@ def resident(cluster):
     return psutil.Process(cluster.pid(W0)).memory_info().rss
 
 
+def peak(cluster):
+    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{cluster.pid(W0)}/status").read_text())[1]) * 1024
+
+
 def test_dropped_tensors_mirrors_and_variables_are_freed(ctx):
     x = xp.ones(10, device=W0)
     held = [x + 1, x.to_device(W1), eg.Variable(x)]
@@ -69,8 +73,17 @@ def test_a_chain_over_large_arrays_holds_only_a_few(is_parked):
         assert int(xp.asarray(1, device=W1 if source == W0 else W0)) == 1
         cluster.resume(source)
         ctx.sync()
-        peak = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{cluster.pid(W0)}/status").read_text())[1]) * 1024
-        assert peak - before < 4 * 40 * MB
+        assert peak(cluster) - before < 4 * 40 * MB
+
+
+def test_a_chain_of_200_ops_on_100_mb_peaks_under_400_mb():
+    with eg.LocalCluster({"worker": 1}) as cluster, eg.connect(cluster):
+        before = resident(cluster)
+        x = start = xp.ones(25_000_000, dtype=xp.float32, device=W0)
+        for _ in range(100):
+            x = xp.abs(x) + start
+        assert float(x[0]) == 101
+        assert peak(cluster) - before < 400e6
 
 
 def test_a_fast_client_blocks_until_a_slow_worker_catches_up(own_cluster):

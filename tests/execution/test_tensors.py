@@ -129,7 +129,7 @@ def test_a_variable_changes_where_it_lives_and_a_read_stays_as_it_was(either_mod
 
 def test_a_variable_keeps_its_shape_and_dtype():
     variable = eg.Variable([1, 2])
-    with pytest.raises(ValueError, match=r"\(3,\) and \(2,\) do not broadcast"):
+    with pytest.raises(ValueError, match=r"\(3,\) does not broadcast to \(2,\)"):
         variable.assign([1, 2, 3])
     with pytest.raises(TypeError, match="does not fit in int64"):
         variable.assign_add(0.5)
@@ -150,3 +150,37 @@ def test_a_write_to_a_variables_slice_reaches_the_variable():
     row += 1
     variable[1][0] = 5
     assert_equals(variable, [[1.0, 1.0], [5.0, 0.0]])
+
+
+def test_numpy_operators_give_tensors_and_numpy_functions_give_arrays(anywhere):
+    x, array = xp.asarray(M), M.copy()
+    assert all(isinstance(it, eg.Tensor) for it in (M + x, M @ x, np.float32(2) * x, x > M))
+    array += x
+    for found, expected in [(array, M * 2), (np.exp(x), np.exp(M)), (np.sum(x, axis=0), M.sum(0))]:
+        assert type(found) is np.ndarray
+        np.testing.assert_array_equal(found, expected)
+    with pytest.raises(TypeError, match="cannot write into a tensor"):
+        np.add(M, M, out=x)
+
+
+@pytest.mark.parametrize("misuse", [xp.sum, xp.exp, xp.linalg.det, xp.zeros_like, eg.Variable])
+def test_nothing_in_place_of_a_tensor_is_an_invalid_argument(misuse):
+    with pytest.raises(eg.errors.InvalidArgumentError, match="NoneType"):
+        misuse(None)
+
+
+def test_a_trace_works_with_lengths_that_depend_on_data_and_the_call_learns_them(anywhere):
+    seen = []
+
+    def model(x):
+        picked = x[:, x[0] > 1]
+        products = xp.ones((3, 2)) @ picked, picked.T @ picked
+        seen.append([it.shape for it in (x, picked, *products)])
+        return products
+
+    x = xp.reshape(xp.arange(8.0), (2, 4))
+    for eager, traced in zip(model(x), eg.function(model)(x), strict=True):
+        assert_equals(traced, eager.numpy())
+    assert seen == [[(2, 4), (2, 2), (3, 2), (2, 2)], [(2, 4), (2, None), (3, None), (None, None)]]
+    with pytest.raises(TypeError, match="depends on data"):
+        eg.function(lambda x: len(x[x > 1]))(x)

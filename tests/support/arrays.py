@@ -22,6 +22,17 @@ def assert_equals(tensor, expected):
     np.testing.assert_array_equal(tensor.numpy(timeout=60), expected, strict=True)
 
 
+def assert_close(tensor, expected):
+    """As `assert_equals`, but for rounding."""
+    expected, value = np.asarray(expected), tensor.numpy(timeout=60)
+    assert (tensor.dtype, tensor.shape) == (value.dtype, value.shape) == (expected.dtype, expected.shape)
+    if eg.xp.isdtype(value.dtype, ("bool", "integral")):
+        np.testing.assert_array_equal(value, expected)
+    else:
+        tolerance = eg.xp.finfo(value.dtype).eps ** 0.6
+        np.testing.assert_allclose(value.astype(complex), expected.astype(complex), tolerance, tolerance)
+
+
 def check_product(device):
     with eg.device(device):
         assert_equals(eg.xp.asarray(M) @ M, MM)

@@ -48,4 +48,4 @@ def _described(operands: Sequence[Any]) -> list[Operand]:
 COPY = operation("identity")
 DETACH = operation("copy", pinned=True)
 """Gives a value whose memory nothing else has."""
-MEASURE = operation("measure", pinned=True)
+MEASURE = operation("measure", pinned=True, dtype="uint8")

@@ -10,7 +10,7 @@ from eagerly.runtime.handles import Handle, kind_of
 from eagerly.runtime.topology import current_topology
 from eagerly.streams import failures
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.ops.specs import BFLOAT16, Array, checked_spec
+from eagerly_core.ops.specs import DTYPES, Array, checked_spec, is_bfloat16
 from eagerly_protos.worker_pb2 import Failure
 
 CPU = (1, 0)
@@ -30,7 +30,7 @@ class CannotShareError(InvalidArgumentError, BufferError):
 
 
 def to_capsule(array: Array, max_version: tuple[int, int] | None) -> Any:
-    if array.dtype != BFLOAT16:
+    if not is_bfloat16(array.dtype):
         return array.__dlpack__(max_version=max_version)
     capsule = array.view(np.uint16).__dlpack__(max_version=max_version)
     _dtype_fields(capsule)[0] = _BFLOAT
@@ -43,7 +43,7 @@ def from_producer(producer: Any, copy: bool | None) -> Array:
         array = np.from_dlpack(adapter, device="cpu", copy=False if copy is False else None)
     except (BufferError, RuntimeError, ValueError, TypeError) as error:
         raise CannotShareError(f"Cannot take this {type(producer).__name__} through DLPack: {error}") from error
-    return array.view(BFLOAT16) if adapter.was_bfloat16 else array
+    return array.view(DTYPES["bfloat16"]) if adapter.was_bfloat16 else array
 
 
 def adopt(array: Array) -> Handle:

@@ -9,8 +9,8 @@ from eagerly.xp.creation import (
     tril, triu, zeros, zeros_like,
 )  # fmt: skip
 from eagerly.xp.dtypes import (
-    astype, bfloat16, bool, can_cast, complex128, complex64, finfo, float16, float32, float64, iinfo, int16, int32,
-    int64, int8, isdtype, result_type, uint16, uint32, uint64, uint8,
+    astype, bool, can_cast, complex128, complex64, finfo, float16, float32, float64, iinfo, int16, int32, int64,
+    int8, isdtype, result_type, uint16, uint32, uint64, uint8,
 )  # fmt: skip
 from eagerly.xp.elementwise import (
     abs, acos, acosh, add, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_invert, bitwise_left_shift,
@@ -33,7 +33,10 @@ from eagerly.xp.reductions import (
 from eagerly.xp.searching import (
     argsort, isin, nonzero, searchsorted, sort, unique_all, unique_counts, unique_inverse, unique_values,
 )  # fmt: skip
+from eagerly_core.ops.specs import DTYPES as _DTYPES
+from eagerly_core.ops.specs import DType as _DType
 
+bfloat16: _DType
 __array_api_version__ = "2025.12"
 newaxis = None
 
@@ -56,3 +59,13 @@ __all__ = [
     "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "var", "vecdot", "where",
     "zeros", "zeros_like",
 ]  # fmt: skip
+
+
+def _load(name: str) -> _DType:
+    """bfloat16 is slow to load, so it waits for its first use."""
+    if name != "bfloat16":
+        raise AttributeError(f"module 'eagerly.xp' has no attribute {name!r}")
+    return _DTYPES[name]
+
+
+globals()["__getattr__"] = _load  # Out of sight of type checkers, which would take it that every name exists.

@@ -4,20 +4,19 @@ import builtins
 import dataclasses
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from eagerly.tensors.tensor import Tensor
 from eagerly.xp.arguments import is_on, placed, run, tensor
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops.dtypes import promote
-from eagerly_core.ops.specs import DTYPES, SCALAR_TYPES, DType, Spec, category, dtype_name
+from eagerly_core.ops.specs import DTYPES, SCALAR_TYPES, DType, Spec, category, dtype_name, is_bfloat16
 
 bool = DTYPES["bool"]
 int8, int16, int32, int64 = (DTYPES[f"int{bits}"] for bits in (8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (DTYPES[f"uint{bits}"] for bits in (8, 16, 32, 64))
 float16, float32, float64 = (DTYPES[f"float{bits}"] for bits in (16, 32, 64))
-bfloat16, complex64, complex128 = DTYPES["bfloat16"], DTYPES["complex64"], DTYPES["complex128"]
+complex64, complex128 = DTYPES["complex64"], DTYPES["complex128"]
 
 _KINDS = {
     "bool": "b",
@@ -65,7 +64,10 @@ def finfo(type: DType | Tensor, /) -> FloatInfo:
     """The limits of a floating dtype."""
     if category(dtype := _dtype_of(type)) not in "fc":
         raise InvalidTypeError(f"finfo takes a floating dtype, not {dtype}. Use iinfo for integers.")
-    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    if is_bfloat16(dtype):
+        largest = (2 - 2.0**-7) * 2.0**127
+        return FloatInfo(16, 2.0**-7, largest, -largest, 2.0**-126, dtype)
+    info = np.finfo(dtype)
     return FloatInfo(info.bits, float(info.eps), float(info.max), float(info.min), float(info.tiny), info.dtype)
 
 

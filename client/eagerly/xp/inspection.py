@@ -5,7 +5,7 @@ from typing import Any
 from eagerly.runtime.scopes import CURRENT, Device, device_at
 from eagerly.runtime.topology import current_topology
 from eagerly.xp.dtypes import complex128, float64, int64, isdtype
-from eagerly_core.ops.specs import DTYPES, HALVES, MAX_DIMENSIONS, DType
+from eagerly_core.ops.specs import DTYPES, MAX_DIMENSIONS, DType, is_half
 
 
 class Info:
@@ -28,7 +28,7 @@ class Info:
 
     def dtypes(self, *, device: str | None = None, kind: str | tuple[str, ...] | None = None) -> dict[str, DType]:
         """The standard's own, as it requires, so without float16 and bfloat16."""
-        return {name: it for name, it in DTYPES.items() if it not in HALVES and (kind is None or isdtype(it, kind))}
+        return {name: it for name, it in DTYPES.items() if not is_half(it) and (kind is None or isdtype(it, kind))}
 
 
 def __array_namespace_info__() -> Info:

@@ -8,7 +8,7 @@ from eagerly.xp.dtypes import astype
 from eagerly.xp.elementwise import not_equal
 from eagerly.xp.manipulation import concat, part_along
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.ops.specs import DTYPES, HALVES, DType, dtype_name
+from eagerly_core.ops.specs import DTYPES, DType, dtype_name, is_half
 
 Axes = Integers | None
 
@@ -113,7 +113,7 @@ def _reduce(name: str, x: Tensor, axis: Axes, keepdims: bool, **more: Any) -> Te
 
 def _accumulate(name: str, x: Tensor, dtype: DType | None, **attributes: Any) -> Tensor:
     chosen = None if dtype is None else dtype_name(dtype)
-    if chosen and DTYPES[chosen] in HALVES:  # Halves are summed in float32, and rounded once.
+    if chosen and is_half(DTYPES[chosen]):  # Halves are summed in float32, and rounded once.
         x, chosen = astype(x, DTYPES[chosen], copy=False), None
     return run(name, tensor(x), dtype=chosen, **attributes)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from eagerly_core.ops.specs import BFLOAT16, FLOAT16, FLOAT32, DType, Operand, Spec, category
+from eagerly_core.ops.specs import DTYPES, FLOAT16, FLOAT32, DType, Operand, Spec, category, is_bfloat16
 
 Rule = Callable[[Callable[..., Any], Sequence[Operand], Mapping[str, Any]], Any]
 
@@ -16,13 +16,13 @@ Rule = Callable[[Callable[..., Any], Sequence[Operand], Mapping[str, Any]], Any]
 def with_bfloat16(rule: Callable[[Sequence[Operand]], Any], operands: Sequence[Operand]) -> Any:
     """Applies a rule that knows nothing of bfloat16. That and float16 together give float32."""
     present = {it.dtype for it in operands if isinstance(it, Spec)}
-    if BFLOAT16 not in present:
+    if not any(map(is_bfloat16, present)):
         return rule(operands)
     stand_in = FLOAT32 if FLOAT16 in present else FLOAT16
     found = rule(
-        [it._replace(dtype=stand_in) if isinstance(it, Spec) and it.dtype == BFLOAT16 else it for it in operands]
+        [it._replace(dtype=stand_in) if isinstance(it, Spec) and is_bfloat16(it.dtype) else it for it in operands]
     )
-    restored = [BFLOAT16 if it == FLOAT16 else it for it in (found if isinstance(found, list) else [found])]
+    restored = [DTYPES["bfloat16"] if it == FLOAT16 else it for it in (found if isinstance(found, list) else [found])]
     return restored if isinstance(found, list) else restored[0]
 
 
@@ -51,7 +51,7 @@ def named(_: Any, operands: Sequence[Operand], attributes: Mapping[str, Any]) ->
 
 
 def filled(kernel: Any, operands: Sequence[Operand], attributes: Mapping[str, Any]) -> Any:
-    return _unless_imaginary_is_lost(operands[-1], np.dtype(attributes["dtype"]))
+    return _unless_imaginary_is_lost(operands[-1], DTYPES[attributes["dtype"]])
 
 
 def kept(_: Any, operands: Sequence[Operand], __: Any) -> Any:

@@ -114,7 +114,7 @@ def pick(bundle: Bundle, *, at: int, **_: Any) -> Any:
     return bundle[at]
 
 
-def measure(value: Any, name_of: Callable[[Any], str] = DTYPE_NAMES.__getitem__) -> Array:
+def measure(value: Any, name_of: Callable[[Any], str] = DTYPE_NAMES.__getitem__, **_: Any) -> Array:
     """The dtype and shape of a value, or of each in a bundle, as the bytes of JSON."""
     found = [(name_of(it.dtype), tuple(it.shape)) for it in (value if type(value) is Bundle else [value])]
     return np.frombuffer(json.dumps(found).encode(), np.uint8)

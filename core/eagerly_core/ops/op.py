@@ -9,7 +9,7 @@ import numpy as np
 
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops import dtypes
-from eagerly_core.ops.specs import BFLOAT16, DTYPES, FLOAT16, Operand, Shape, Spec, checked_spec
+from eagerly_core.ops.specs import DTYPES, FLOAT16, Operand, Shape, Spec, checked_spec, is_bfloat16
 
 Kernel = Callable[..., Any]
 Attributes = Mapping[str, Any]
@@ -57,7 +57,7 @@ class Op:
     def widens(self, operands: Sequence[Operand]) -> bool:
         """Whether NumPy must compute it in float32, as it lacks or is very slow at most things in half precision."""
         present = {it.dtype for it in operands if isinstance(it, Spec)}
-        is_needed = BFLOAT16 in present or (FLOAT16 in present and not self.is_elementwise)
+        is_needed = any(map(is_bfloat16, present)) or (FLOAT16 in present and not self.is_elementwise)
         return is_needed and self.dtype_rule not in dtypes.MOVING and not (self.stateful or self.is_custom)
 
     def infer(self, operands: Sequence[Operand], attributes: Attributes) -> Spec:

@@ -13,7 +13,7 @@ from eagerly_core import errors
 from eagerly_core.ops import dtypes, shapes
 from eagerly_core.ops.hosts import Host
 from eagerly_core.ops.op import ANY_NUMBER, Op
-from eagerly_core.ops.specs import DTYPE_NAMES, SCALAR_TYPES, UNKNOWN, Array, Bundle, Spec, describe
+from eagerly_core.ops.specs import SCALAR_TYPES, UNKNOWN, Array, Bundle, Spec, describe, is_supported
 
 MAX_TRACEBACK_CHARACTERS = 100_000
 
@@ -64,18 +64,14 @@ def call(host: Host, payload: Any, *operands: Any) -> Bundle:
         raise errors.PermissionDeniedError("it runs no Python from clients. Start it with --allow-python and a token")
     arrays: list[Array] = []
 
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, at: int) -> Any:
-            return _read_only(host.backend.to_host(operands[at]))
-
     def unpickle_and_call() -> bytes:
-        fn, args, kwargs = Unpickler(io.BytesIO(host.backend.to_host(payload))).load()
+        fn, args, kwargs = _Unpickler(*map(host.backend.to_host, (payload, *operands))).load()
         skeleton = map_leaves(fn(*args, **kwargs), take_out)
         return bytes(cloudpickle.dumps(skeleton))
 
     def take_out(leaf: Any) -> Any:
         is_array = type(leaf) in SCALAR_TYPES or hasattr(leaf, "__dlpack__") or isinstance(leaf, np.generic)
-        if not is_array or np.asarray(leaf).dtype not in DTYPE_NAMES:
+        if not is_array or not is_supported(np.asarray(leaf).dtype):
             return leaf
         arrays.append(np.asarray(leaf).copy())  # The function may keep it, and change it later.
         return Slot(len(arrays) - 1)
@@ -89,6 +85,15 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     if type(value) in (tuple, list) or (hasattr(value, "_make") and type(value) is not Slot):
         return getattr(value, "_make", type(value))(map_leaves(item, change) for item in value)
     return change(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, payload: Any, *arrays: Array) -> None:
+        super().__init__(io.BytesIO(payload))
+        self._arrays = arrays
+
+    def persistent_load(self, at: int) -> Any:
+        return _read_only(self._arrays[at])
 
 
 def _run(action: Callable[[], Any]) -> Any:
@@ -115,7 +120,7 @@ def _as_promised(result: Any, promised: Spec) -> Array:
     array = np.asarray(result)
     pairs = zip(promised.shape, array.shape, strict=False)
     has_shape = array.ndim == len(promised.shape) and all(length in (UNKNOWN, real) for length, real in pairs)
-    if not has_shape or array.dtype not in DTYPE_NAMES or not dtypes.fits(array.dtype, promised.dtype):
+    if not has_shape or not is_supported(array.dtype) or not dtypes.fits(array.dtype, promised.dtype):
         raise errors.InvalidArgumentError(
             f"it gave {describe(array)} where its rules said {promised}. Correct shape= or dtype= in its @op"
         )

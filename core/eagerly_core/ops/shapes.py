@@ -23,7 +23,7 @@ def scalar(*_: Shape, **__: Any) -> Shape:
     return ()
 
 
-def unknown(*_: Shape) -> Shape:
+def unknown(*_: Shape, **__: Any) -> Shape:
     return (UNKNOWN,)
 
 

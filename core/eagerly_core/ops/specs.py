@@ -3,7 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -20,20 +19,35 @@ UNKNOWN: Any = None
 SCALAR_TYPES = frozenset({bool, int, float, complex})
 MAX_DIMENSIONS = 32
 
-BFLOAT16, FLOAT16, FLOAT32 = np.dtype(ml_dtypes.bfloat16), np.dtype("float16"), np.dtype("float32")
-HALVES = frozenset({BFLOAT16, FLOAT16})
-DTYPES: dict[str, DType] = {
-    name: np.dtype(name)
-    for name in (
-        "bool",
-        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-        "bfloat16",
-        *(f"float{bits}" for bits in (16, 32, 64)),
-        *(f"complex{bits}" for bits in (64, 128)),
-    )
-}
+FLOAT16, FLOAT32 = np.dtype("float16"), np.dtype("float32")
+ALL_DTYPE_NAMES = (
+    "bool",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    "bfloat16",
+    *(f"float{bits}" for bits in (16, 32, 64)),
+    *(f"complex{bits}" for bits in (64, 128)),
+)
+
+
+class _DTypes(dict[str, DType]):
+    def __missing__(self, name: str) -> DType:
+        if name != "bfloat16":
+            raise KeyError(name)
+        import ml_dtypes  # It takes longer to load than all else in a worker, so it waits until it is needed.
+
+        return self.setdefault(name, np.dtype(ml_dtypes.bfloat16))
+
+
+class _DTypeNames(dict[DType, str]):
+    def __missing__(self, dtype: DType) -> str:
+        if not is_bfloat16(dtype):
+            raise KeyError(dtype)
+        return "bfloat16"
+
+
+DTYPES = _DTypes({name: np.dtype(name) for name in ALL_DTYPE_NAMES if name != "bfloat16"})
 # dtype.name is computed afresh on every use, which takes longer than a small op.
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+DTYPE_NAMES = _DTypeNames({dtype: name for name, dtype in DTYPES.items()})
 
 
 class Spec(NamedTuple):
@@ -74,18 +88,31 @@ def describe(value: Any) -> Operand:
     return Spec(value.dtype, value.shape) if isinstance(value, np.ndarray | np.generic) else type(value)
 
 
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def is_half(dtype: DType) -> bool:
+    return dtype == FLOAT16 or is_bfloat16(dtype)
+
+
+def is_supported(dtype: DType) -> bool:
+    return dtype in DTYPE_NAMES or is_bfloat16(dtype)
+
+
 def category(dtype: DType) -> str:
     """NumPy's letter for its kind, which NumPy does not know for bfloat16."""
-    return "f" if dtype == BFLOAT16 else dtype.kind
+    return "f" if is_bfloat16(dtype) else dtype.kind
 
 
 def dtype_name(dtype: Any) -> str:
     """Takes anything that NumPy reads as a dtype."""
     try:
-        found = np.dtype(dtype)
+        found = DTYPES[dtype] if type(dtype) is str and dtype == "bfloat16" else np.dtype(dtype)
         return DTYPE_NAMES[found if found.isnative else found.newbyteorder()]
     except (TypeError, KeyError):
-        raise InvalidTypeError(f"A tensor cannot have the dtype {dtype!s}. Use one of {', '.join(DTYPES)}.") from None
+        choices = ", ".join(ALL_DTYPE_NAMES)
+        raise InvalidTypeError(f"A tensor cannot have the dtype {dtype!s}. Use one of {choices}.") from None
 
 
 def checked_spec(dtype: Any, shape: Shape) -> Spec:

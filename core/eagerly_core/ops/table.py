@@ -139,7 +139,7 @@ _NEURAL = [
 ]
 _RUNTIME = [
     Op("pick", kernels.pick, ONE, "at shape dtype", shapes.given, named, is_view=True),
-    Op("measure", kernels.measure, ONE, "", shapes.unknown, dtypes.fixed("uint8"), is_view=True),
+    Op("measure", kernels.measure, ONE, "dtype", shapes.unknown, named, is_view=True),
     Op("call", python.call, ONE_OR_MORE, "", shapes.unknowns, dtypes.fixed("uint8"), Subject.ERRAND),
     Op("variable", variables.create, ONE, "name exist_ok", shapes.first, kept, Subject.HOST, is_view=True),
     Op("open", variables.find, NONE, "name shape dtype", shapes.given, named, Subject.HOST, is_view=True),

@@ -9,7 +9,7 @@ import numpy as np
 
 from eagerly_core.ops import specs
 from eagerly_core.ops.op import Attributes, Kernel, Op
-from eagerly_core.ops.specs import FLOAT32, HALVES, Array, Bundle, Operand, Spec
+from eagerly_core.ops.specs import FLOAT32, Array, Bundle, Operand, Spec, is_half
 
 Inference = Callable[[Sequence[Any]], Spec]
 
@@ -75,12 +75,12 @@ def _is_private(operands: list[Any], at: int) -> bool:
 
 def _widened(op: Op, kernel: Kernel, infer: Inference) -> Kernel:
     def widened(*operands: Any) -> Any:
-        spec, halves = infer(operands), [it.dtype for it in operands if getattr(it, "dtype", None) in HALVES]
+        spec, halves = infer(operands), [it.dtype for it in operands if is_half(getattr(it, "dtype", FLOAT32))]
         if op.name == "nextafter":  # Its step is that of the result's dtype.
             return kernel(*[np.asarray(it, spec.dtype) for it in operands])
         # As in NumPy, a Python float takes the precision of the tensor beside it.
         rounded = [np.asarray(it, halves[0]) if type(it) is float and op.is_elementwise else it for it in operands]
-        result = kernel(*[it.astype(FLOAT32) if getattr(it, "dtype", None) in HALVES else it for it in rounded])
+        result = kernel(*[it.astype(FLOAT32) if is_half(getattr(it, "dtype", FLOAT32)) else it for it in rounded])
         if spec.parts:
             return Bundle(np.asarray(it, part.dtype) for it, part in zip(result, spec.parts, strict=True))
         return np.asarray(result, spec.dtype)

@@ -14,11 +14,21 @@ import torch
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops import dtypes, kernels
 from eagerly_core.ops.op import Attributes, Kernel, Op
-from eagerly_core.ops.specs import BFLOAT16, DTYPE_NAMES, DTYPES, SCALAR_TYPES, Array, Bundle, Operand, Spec, category
+from eagerly_core.ops.specs import (
+    ALL_DTYPE_NAMES,
+    DTYPES,
+    SCALAR_TYPES,
+    Array,
+    Bundle,
+    Operand,
+    Spec,
+    category,
+    is_bfloat16,
+)
 from eagerly_server.backends.base import Backend
 from eagerly_server.backends.torch_kernels import CREATING, KERNELS
 
-_TO_TORCH = {dtype: getattr(torch, name) for name, dtype in DTYPES.items()}
+_TO_TORCH = {DTYPES[name]: getattr(torch, name) for name in ALL_DTYPE_NAMES}
 _FROM_TORCH: dict[Any, Any] = {theirs: ours for ours, theirs in _TO_TORCH.items()}
 
 _log = logging.getLogger("eagerly.worker")
@@ -30,7 +40,7 @@ class TorchBackend(Backend):
 
     def adopt(self, array: Array) -> Any:
         usable = np.require(array, requirements=["C", "W"])
-        if usable.dtype == BFLOAT16:
+        if is_bfloat16(usable.dtype):
             return torch.from_numpy(usable.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(usable)
 
@@ -58,7 +68,7 @@ class TorchBackend(Backend):
 
     def kernel(self, op: Op, attributes: Attributes, device: str, widens: bool) -> Kernel:
         if op.name in ("pick", "measure"):
-            more: Attributes = {"name_of": lambda dtype: DTYPE_NAMES[_FROM_TORCH.get(dtype, dtype)]}
+            more: Attributes = {"name_of": lambda dtype: str(dtype).removeprefix("torch.")}
             return functools.partial(op.kernel, **(more if op.kernel is kernels.measure else attributes))
         target, infer = self._device(device), self.inference(op, attributes)
         on_host, native = super().kernel(op, attributes, device, widens), KERNELS.get(op.name)

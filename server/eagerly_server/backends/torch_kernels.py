@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from array_api_compat import torch as xp
+from array_api_compat.torch import fft, linalg
 from torch.nn import functional
 
 from eagerly_core.ops.indexing import ARRAY, join
@@ -17,10 +18,10 @@ _BY_NAME = {
         all any argmax argmin argsort broadcast_to cumulative_prod cumulative_sum flip isin matmul max mean min nonzero
         permute_dims prod reshape roll round searchsorted sort squeeze std sum tril triu var vecdot where
     """,
-    xp.linalg: """
+    linalg: """
         cholesky det diagonal eig eigh eigvals eigvalsh inv matrix_power qr slogdet solve svd svdvals vector_norm
     """,
-    xp.fft: "fftn ifftn irfftn rfftn",
+    fft: "fftn ifftn irfftn rfftn",
     torch: "relu sigmoid real imag",
 }
 

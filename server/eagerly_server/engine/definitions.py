@@ -10,7 +10,7 @@ from eagerly_core.execution import programs
 from eagerly_core.ops import python
 from eagerly_core.ops.hosts import Host
 from eagerly_core.ops.op import TWO, Attributes, Kernel, Op, Subject
-from eagerly_core.ops.specs import DTYPES
+from eagerly_core.ops.specs import dtype_name
 from eagerly_core.ops.table import OPS
 from eagerly_protos import worker_pb2 as pb
 from eagerly_server.backends.base import Backend
@@ -74,6 +74,6 @@ class Definitions:
             raise InvalidArgumentError(f"eagerly {VERSION} has no op {name[:100]!r}. Upgrade this worker")
         if not attributes.keys() <= set(op.attribute_names.split()):
             raise InvalidArgumentError(f"{op.name} takes no attributes but: {op.attribute_names or 'none'}")
-        if attributes.get("dtype") not in (None, *DTYPES):
-            raise InvalidArgumentError(f"A tensor cannot have the dtype {str(attributes['dtype'])[:100]!r}")
+        if attributes.get("dtype") is not None:
+            dtype_name(str(attributes["dtype"])[:100])
         return op

@@ -174,6 +174,7 @@ class Interpreter:
         def run_errand(ready: list[Any]) -> None:
             self.errand = definition, monotonic()
             outcome = [self._outcome(definition, site, ready)]
+            ready.clear()  # Before any later op looks for a buffer that nothing holds.
             self.errand = None
             self._loop.post(lambda: self.scheduler.fulfil(answer, outcome.pop()))
 

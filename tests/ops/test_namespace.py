@@ -1,7 +1,9 @@
-"""Every op against NumPy: the value, and the dtype and shape that the client infers without asking."""
+"""The namespace beside NumPy, on arguments that fit and on those that do not."""
 
+import inspect
 import operator
 
+import array_api_strict as strict
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,21 +12,18 @@ from hypothesis.extra import numpy as arrays
 
 import eagerly as eg
 from eagerly import xp
-from eagerly.xp import elementwise
-from tests.support.arrays import W0, M, assert_equals
+from eagerly_core.ops.table import OPS
+from tests.support.arrays import M, assert_close, assert_equals
 
 DTYPES = [xp.bool, xp.int8, xp.uint8, xp.int32, xp.int64, xp.float32, xp.float64, xp.complex64]
-ELEMENTWISE = [name for name in xp.__all__ if hasattr(elementwise, name) and name not in ("where", "clip", "astype")]
+ELEMENTWISE = [name for name in xp.__all__ if name in OPS and OPS[name].is_elementwise] + ["real", "imag", "round"]
 REDUCTIONS = ["all", "any", "argmax", "argmin", "count_nonzero", "max", "mean", "min", "prod", "std", "sum", "var"]
 BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
 
 shapes = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
 
 
-@pytest.fixture(autouse=True)
-def on_a_worker(ctx):
-    with eg.device(W0), np.errstate(all="ignore"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_a_worker")
 
 
 def sample(shape, dtype=xp.float64):
@@ -40,7 +39,7 @@ def check(function, *inputs, **options):
         with pytest.raises(eg.errors.EagerlyError):
             function(xp, *tensors, **options)
     else:
-        assert_equals(function(xp, *tensors, **options), expected)
+        assert_close(function(xp, *tensors, **options), expected)
 
 
 def named(name):
@@ -62,18 +61,18 @@ def test_elementwise(name):
 def test_operators_take_tensors_arrays_and_scalars_on_either_side(name):
     apply, x, y = getattr(operator, f"__{name}__"), sample((2, 3), xp.int32) + 1, sample(3, xp.int8) + 1
     for other in (y, y[0], 2):
-        assert_equals(apply(xp.asarray(x), other), apply(x, other))
-        assert_equals(apply(other, xp.asarray(x)), apply(other, x))
+        assert_close(apply(xp.asarray(x), other), apply(x, other))
+        assert_close(apply(other, xp.asarray(x)), apply(other, x))
     for _ in range(2):
-        assert_equals(apply(xp.asarray(x), xp.asarray(y)), apply(x, y))
+        assert_close(apply(xp.asarray(x), xp.asarray(y)), apply(x, y))
 
 
 def test_comparisons_and_unary_operators():
     x = sample(4, xp.int32)
     for apply in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge):
-        assert_equals(apply(xp.asarray(x), 1), apply(x, 1))
+        assert_close(apply(xp.asarray(x), 1), apply(x, 1))
     for apply in (operator.neg, operator.pos, operator.abs, operator.invert):
-        assert_equals(apply(xp.asarray(x)), apply(x))
+        assert_close(apply(xp.asarray(x)), apply(x))
 
 
 def test_scalars_keep_their_type_and_bits():
@@ -155,3 +154,75 @@ def test_selection_and_casts():
 def test_what_is_not_numbers_is_refused(bad):
     with pytest.raises(eg.errors.InvalidArgumentError, match="Cannot make a tensor"):
         xp.asarray(bad)
+
+
+@given(st.data(), arrays.array_shapes(min_dims=1, max_dims=4, min_side=1, max_side=3), st.booleans())
+def test_advanced_indexing_reads_and_writes(data, shape, as_tensors):
+    x, key = sample(shape), []
+    for length in shape:
+        positions = st.integers(-length, length - 1)
+        picks = arrays.arrays(np.int32, st.sampled_from([(), (1,), (2,), (2, 1)]), elements=positions)
+        key += data.draw(st.lists(st.sampled_from([None, True]), max_size=1))
+        key.append(data.draw(positions | st.slices(length) | picks | arrays.arrays(bool, length)))
+    key.insert(data.draw(st.integers(0, len(key))), ...)
+    ours = tuple(xp.asarray(it) if as_tensors and isinstance(it, np.ndarray) else it for it in key)
+    tensor = xp.asarray(x)
+    try:
+        expected = x[tuple(key)]
+    except IndexError:
+        with pytest.raises(eg.errors.EagerlyError):
+            tensor[ours].numpy()
+        return
+    assert_equals(tensor[ours], expected)
+    tensor[ours] = x[tuple(key)] = -1
+    assert_equals(tensor, x)
+
+
+def test_masks_of_several_dimensions_and_writes_through_a_view():
+    x = sample((3, 4, 2))
+    tensor = xp.asarray(x)
+    assert_equals(tensor[tensor[..., 0] > 2], x[x[..., 0] > 2])
+    for each in (tensor, x):
+        row = each[1]
+        row[row > 2] *= -1
+        each[[0, 2], 1] = [[7], [8]]
+    assert_equals(tensor, x)
+
+
+@pytest.mark.parametrize("key", [[3], np.array([-3]), [True], 1.5, "a", np.array([0.5]), (0, 0, 0), (..., ...)])
+def test_a_bad_index_is_an_index_error_at_its_line(key):
+    with pytest.raises(IndexError) as caught:
+        xp.asarray(M)[key]
+    assert isinstance(caught.value, eg.errors.EagerlyError)
+
+
+def test_functions_that_are_made_of_several_ops():
+    x, y = sample((2, 3, 3)), sample((3, 3)) + np.eye(3)
+    check(named("tensordot"), x, y, axes=([2, 1], [0, 1]))
+    check(named("moveaxis"), x, (0, 1), (-1, 0))
+    check(named("isin"), np.arange(4), np.arange(2), invert=True)
+    check(named("diff"), x, n=2, axis=1)
+    check(lambda it, x: it.stack(it.unstack(x, axis=1)), x)
+    check(lambda it, x, y: it.stack(it.meshgrid(x[0], y[0, :2])), y, y)
+    check(lambda it, x, y: it.stack(it.broadcast_arrays(x, y)), x, y)
+    check(lambda it, x, y: it.linalg.cross(x, y), x, y)
+    check(lambda it, y: it.linalg.outer(y[0], y[1]) + it.linalg.trace(y) + it.linalg.matrix_rank(y), y)
+    for order in ("fro", "nuc", 1, -1, 2, -2, np.inf, -np.inf):
+        check(lambda it, x, order=order: it.linalg.matrix_norm(x, ord=order, keepdims=True), x)
+    for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft", "fftshift", "ifftshift"):
+        check(lambda it, x, name=name: getattr(it.fft, name)(x), x)
+    check(lambda it: it.concat([it.fft.fftfreq(5, d=0.5), it.fft.rfftfreq(6)]))
+
+
+def test_every_name_of_the_standard_is_here_with_its_signature_and_a_docstring():
+    for ours, theirs in [(xp, strict), (xp.linalg, strict.linalg), (xp.fft, strict.fft)]:
+        for name in theirs.__all__:
+            if "strict" in name.lower() or name in ("__version__", "Device"):
+                continue
+            function, model = getattr(ours, name), getattr(theirs, name)
+            if inspect.isfunction(model):
+                assert function.__doc__, name
+                assert list(inspect.signature(function).parameters) == list(inspect.signature(model).parameters), name
+    info = xp.__array_namespace_info__()
+    assert info.default_device() == xp.zeros(1).device in info.devices()
+    assert info.dtypes(kind="real floating") == {"float32": xp.float32, "float64": xp.float64}

@@ -1,0 +1,67 @@
+"""Every op in the table: the client's dtype and shape are the kernel's, and the value is array-api-strict's.
+
+Beyond the standard, as for half precision, the value is NumPy's.
+"""
+
+import array_api_strict as strict
+import numpy as np
+import pytest
+
+import eagerly as eg
+from eagerly import xp
+from eagerly_core.ops.table import OPS
+from tests.ops.cases import CASES, EVERY, Draw
+from tests.support.arrays import assert_close
+
+pytestmark = [pytest.mark.usefixtures("on_a_worker"), pytest.mark.filterwarnings("ignore")]
+
+SEEDS = range(2 * len(EVERY))
+
+
+def listed(result):
+    return list(result) if isinstance(result, tuple) else [result]
+
+
+def expected_of(case, seed):
+    """None where NumPy refuses too."""
+    try:
+        return [np.from_dlpack(it) for it in listed(case(strict, Draw(seed, strict.asarray)))]
+    except (TypeError, ValueError, IndexError, RuntimeError):
+        pass
+    seen = set()
+
+    def without_bfloat16(array):
+        """NumPy lacks it. On these inputs, float16 differs from it only by rounding."""
+        seen.add(array.dtype)
+        return array.astype(np.float16) if array.dtype == xp.bfloat16 else array
+
+    try:
+        results = listed(case(np, Draw(seed, without_bfloat16)))
+    except (TypeError, ValueError):
+        return None
+    if xp.bfloat16 not in seen:
+        return results
+    stand_in = xp.float32 if xp.float16 in seen else xp.bfloat16
+    return [it.astype(stand_in) if it.dtype == np.float16 else it for it in results]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_op_agrees_with_an_independent_implementation(name):
+    compared = 0
+    for seed in SEEDS:
+        expected = expected_of(CASES[name], seed)
+        if expected is None:
+            with pytest.raises(eg.errors.InvalidArgumentError):
+                CASES[name](xp, Draw(seed, xp.asarray))
+            continue
+        for tensor, array in zip(listed(CASES[name](xp, Draw(seed, xp.asarray))), expected, strict=True):
+            if tensor.dtype != xp.bfloat16 or np.isfinite(array).all():  # float16 overflows sooner.
+                assert_close(tensor, array)
+                compared += 1
+    assert compared > 5
+
+
+def test_no_op_on_arrays_lacks_a_case():
+    internal = {"copy", "pick", "measure"}
+    pure = {name for name, op in OPS.items() if not op.stateful and not name.startswith("random_")}
+    assert pure - internal == set(CASES)
