@@ -23,6 +23,9 @@ def main():
         compare("5,000 chained adds", in_turns(rivals, "chain", CHAIN), lambda it: f"{CHAIN / it:,.0f} ops/s", 25)
         compare("one op and its result", in_turns(rivals, "one_op", 500), lambda it: f"{it * 1e6:,.0f} µs", 2)
         compare("a function over three tasks", in_turns(rivals, "function", 300), lambda it: f"{it * 1e6:,.0f} µs", 2)
+        compare(
+            "a training step over two workers", in_turns(rivals, "training", 200), lambda it: f"{it * 1e6:,.0f} µs", 2
+        )
         theirs_mb = rivals[1].ask("worker_mb")
     medians = first_answers_s([OURS, THEIRS[0]], "one_op", 1, rounds=5)
     compare("two workers and a first result", medians, lambda it: f"{it:.2f} s", 10)

@@ -1,5 +1,5 @@
 import eagerly as eg
-from benchmarks.contestants.ops import serve_ops
+from benchmarks.contestants.ops import mlp_problem, serve_ops
 from eagerly import xp
 
 FIRST, SECOND = "/job:worker/task:0", "/job:worker/task:1"
@@ -15,6 +15,22 @@ def three_tasks(x):
         return y + 1
 
 
+@eg.function
+def train_step():
+    with eg.GradientTape() as tape:
+        with eg.device(FIRST):
+            hidden = eg.nn.relu(pixels @ weights[0])
+        with eg.device(SECOND):
+            loss = eg.nn.cross_entropy(hidden @ weights[1], labels)
+    for variable, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
+        variable.assign_sub(0.01 * gradient)
+    return loss
+
+
 with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster):
     ones = xp.ones((4, 4), dtype=xp.float32, device=FIRST)
-    serve_ops(ones, lambda: eg.device(FIRST), three_tasks, cluster.pid(FIRST))
+    pixels, labels, *weights = (
+        xp.asarray(it, device=at) for it, at in zip(mlp_problem(), [FIRST, SECOND] * 2, strict=True)
+    )
+    weights = list(map(eg.Variable, weights))
+    serve_ops(ones, lambda: eg.device(FIRST), three_tasks, cluster.pid(FIRST), train_step)

@@ -2,6 +2,8 @@
 
 import time
 
+import numpy as np
+
 from benchmarks.harness import require, seconds_each, serve
 
 
@@ -11,7 +13,16 @@ def resident_mb(pid=None):
     return psutil.Process(pid).memory_info().rss / 1e6
 
 
-def serve_ops(ones, on_first_worker, three_tasks, worker_pid):
+def mlp_problem():
+    """A batch of 32, and the weights of a net of 64, 64 and 10 units."""
+    random = np.random.default_rng(0)
+    pixels, first, second = (
+        random.normal(size=shape).astype(np.float32) / 8 for shape in [(32, 64), (64, 64), (64, 10)]
+    )
+    return pixels, random.integers(0, 10, 32), first, second
+
+
+def serve_ops(ones, on_first_worker, three_tasks, worker_pid, train_step):
     """`ones` lives on the first worker. `three_tasks` doubles there, squares on the second, and adds 1 locally."""
 
     def chain(length):
@@ -38,10 +49,16 @@ def serve_ops(ones, on_first_worker, three_tasks, worker_pid):
     def function(times):
         return checked(lambda: three_tasks(ones), 5, times)
 
+    def training(times):
+        losses = []
+        elapsed = seconds_each(lambda: losses.append(float(train_step().numpy())), times)
+        require(0 < losses[-1] < losses[0], losses)
+        return elapsed
+
     def worker_mb():
         return resident_mb(worker_pid)
 
     def client_mb():
         return resident_mb()
 
-    serve(chain, one_op, function, worker_mb, client_mb)
+    serve(chain, one_op, function, training, worker_mb, client_mb)

@@ -6,7 +6,7 @@ import sys
 
 import portpicker
 
-from benchmarks.contestants.ops import serve_ops
+from benchmarks.contestants.ops import mlp_problem, serve_ops
 
 FIRST, SECOND = "/job:worker/replica:0/task:0/device:CPU:0", "/job:worker/replica:0/task:1/device:CPU:0"
 SERVER = """
@@ -33,6 +33,22 @@ def three_tasks(x):
         return y + 1
 
 
+@tf.function
+def train_step():
+    with tf.GradientTape() as tape:
+        with tf.device(FIRST):
+            hidden = tf.nn.relu(pixels @ first)
+        with tf.device(SECOND):
+            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, hidden @ second))
+    for variable, gradient in zip([first, second], tape.gradient(loss, [first, second]), strict=True):
+        with tf.device(variable.device):
+            variable.assign_sub(0.01 * gradient)
+    return loss
+
+
+pixels, labels, first, second = mlp_problem()
 with tf.device(FIRST):
-    ones = tf.ones((4, 4), tf.float32)
-serve_ops(ones, lambda: tf.device(FIRST), three_tasks, servers[0].pid)
+    ones, pixels, first = tf.ones((4, 4), tf.float32), tf.identity(pixels), tf.Variable(first)
+with tf.device(SECOND):
+    labels, second = tf.identity(labels), tf.Variable(second)
+serve_ops(ones, lambda: tf.device(FIRST), three_tasks, servers[0].pid, train_step)

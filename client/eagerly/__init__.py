@@ -12,10 +12,19 @@ if TYPE_CHECKING:
     from eagerly import errors, keys, nn, random, testing, xp
     from eagerly.contexts.connecting import connect
     from eagerly.contexts.context import Context
+    from eagerly.devices.collectives import all_gather, all_reduce, broadcast
+    from eagerly.devices.custom import CustomDevice
+    from eagerly.devices.parallel import ParallelDevice
     from eagerly.extending.custom_ops import op
     from eagerly.extending.python_calls import call
-    from eagerly.functions.function import function
+    from eagerly.functions.control import cond, while_loop
+    from eagerly.functions.function import Function, function
+    from eagerly.functions.passes import register_pass
+    from eagerly.gradients.checking import check_gradients
+    from eagerly.gradients.registry import register_gradient
+    from eagerly.gradients.tape import GradientTape, stop_gradient
     from eagerly.processes.local_cluster import LocalCluster
+    from eagerly.runtime.cancellation import CancellationToken
     from eagerly.runtime.scopes import device
     from eagerly.tensors.tensor import Tensor
     from eagerly.tensors.variable import Variable
@@ -33,15 +42,25 @@ __all__ = [
     "TLS",
     "Agent",
     "AsyncAgent",
+    "CancellationToken",
     "ClusterSpec",
     "Context",
     "Coordinator",
+    "CustomDevice",
+    "Function",
+    "GradientTape",
     "LocalCluster",
+    "ParallelDevice",
     "Server",
     "ServerDef",
     "Tensor",
     "Variable",
+    "all_gather",
+    "all_reduce",
+    "broadcast",
     "call",
+    "check_gradients",
+    "cond",
     "connect",
     "device",
     "errors",
@@ -50,27 +69,45 @@ __all__ = [
     "nn",
     "op",
     "random",
+    "register_gradient",
+    "register_pass",
+    "stop_gradient",
     "testing",
+    "while_loop",
     "xp",
 ]
 
 _HOMES = {
     "Agent": "eagerly_coordination.agent.blocking",
     "AsyncAgent": "eagerly_coordination.agent.asynchronous",
+    "CancellationToken": "eagerly.runtime.cancellation",
     "ClusterSpec": "eagerly_core.cluster.spec",
     "Context": "eagerly.contexts.context",
     "Coordinator": "eagerly_coordination.serving.coordinator",
+    "CustomDevice": "eagerly.devices.custom",
+    "Function": "eagerly.functions.function",
+    "GradientTape": "eagerly.gradients.tape",
     "LocalCluster": "eagerly.processes.local_cluster",
+    "ParallelDevice": "eagerly.devices.parallel",
     "Server": "eagerly_server.serving.server",
     "ServerDef": "eagerly_core.cluster.server_def",
     "TLS": "eagerly_core.network.security",
     "Tensor": "eagerly.tensors.tensor",
     "Variable": "eagerly.tensors.variable",
+    "all_gather": "eagerly.devices.collectives",
+    "all_reduce": "eagerly.devices.collectives",
+    "broadcast": "eagerly.devices.collectives",
     "call": "eagerly.extending.python_calls",
+    "check_gradients": "eagerly.gradients.checking",
+    "cond": "eagerly.functions.control",
     "connect": "eagerly.contexts.connecting",
     "device": "eagerly.runtime.scopes",
     "function": "eagerly.functions.function",
     "op": "eagerly.extending.custom_ops",
+    "register_gradient": "eagerly.gradients.registry",
+    "register_pass": "eagerly.functions.passes",
+    "stop_gradient": "eagerly.gradients.tape",
+    "while_loop": "eagerly.functions.control",
 }
 
 

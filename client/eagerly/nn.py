@@ -50,7 +50,8 @@ def cross_entropy(logits: Tensor, labels: Operand, /, *, reduction: Literal["mea
         raise InvalidArgumentError(f"reduction is {reduction!r}. Use 'mean', 'sum' or 'none'.")
     logs, labels = log_softmax(logits), tensor(labels)
     are_classes = xp.isdtype(labels.dtype, "integral") and labels.ndim != logs.ndim
-    if labels.shape != (logs.shape[:-1] if are_classes else logs.shape):
+    wanted = logs.shape[:-1] if are_classes else logs.shape
+    if labels.ndim != len(wanted) or any(len({*pair} - {None}) > 1 for pair in zip(labels.shape, wanted, strict=True)):
         raise InvalidArgumentError(
             f"For logits of shape {logs.shape}, give integer labels of shape {logs.shape[:-1]} or probabilities of "
             f"the same shape, not {labels.dtype} of shape {labels.shape}."

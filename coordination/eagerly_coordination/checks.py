@@ -40,7 +40,10 @@ def checked_value(value: bytes | str) -> bytes:
         raise InvalidTypeError(
             f"A value is bytes or str, not {type(value).__name__}. Convert it, with str() or json.dumps()."
         )
-    data = value.encode(errors="surrogateescape") if isinstance(value, str) else bytes(value)
+    try:
+        data = value.encode(errors="surrogateescape") if isinstance(value, str) else bytes(value)
+    except UnicodeError:
+        raise InvalidArgumentError(f"The value {value[:40]!r} is not valid Unicode. Give bytes.") from None
     if len(data) > limits.MAX_VALUE_BYTES:
         raise ResourceExhaustedError(
             f"The value has {len(data):,} bytes, and the limit is {limits.MAX_VALUE_BYTES >> 20} MiB. "

@@ -35,6 +35,7 @@ class Frame(google.protobuf.message.Message):
     WANTS_ACKNOWLEDGEMENT_FIELD_NUMBER: builtins.int
     CLOSE_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
+    CANCELS_FIELD_NUMBER: builtins.int
     finished: builtins.int
     """To the client: how much of `Batch.issued` is done."""
     acknowledged: builtins.int
@@ -68,6 +69,10 @@ class Frame(google.protobuf.message.Message):
     def refusal(self) -> eagerly_protos.errors_pb2.Error:
         """From a worker: its last frame, after which there is nothing to resume."""
 
+    @property
+    def cancels(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Cancel]:
+        """To a worker."""
+
     def __init__(
         self,
         *,
@@ -83,9 +88,10 @@ class Frame(google.protobuf.message.Message):
         wants_acknowledgement: builtins.bool = ...,
         close: builtins.bool = ...,
         refusal: eagerly_protos.errors_pb2.Error | None = ...,
+        cancels: collections.abc.Iterable[global___Cancel] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["open", b"open", "refusal", b"refusal", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandons", b"abandons", "acknowledged", b"acknowledged", "batches", b"batches", "broken_links", b"broken_links", "chunks", b"chunks", "close", b"close", "failures", b"failures", "finished", b"finished", "open", b"open", "refusal", b"refusal", "wants_acknowledgement", b"wants_acknowledgement", "welcome", b"welcome"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abandons", b"abandons", "acknowledged", b"acknowledged", "batches", b"batches", "broken_links", b"broken_links", "cancels", b"cancels", "chunks", b"chunks", "close", b"close", "failures", b"failures", "finished", b"finished", "open", b"open", "refusal", b"refusal", "wants_acknowledgement", b"wants_acknowledgement", "welcome", b"welcome"]) -> None: ...
 
 global___Frame = Frame
 
@@ -373,6 +379,7 @@ class Part(google.protobuf.message.Message):
     PROGRAM_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
+    BODIES_FIELD_NUMBER: builtins.int
     id: builtins.int
     @property
     def program(self) -> global___Program: ...
@@ -380,6 +387,10 @@ class Part(google.protobuf.message.Message):
     def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def bodies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
+        """Of its branches and loops."""
+
     def __init__(
         self,
         *,
@@ -387,9 +398,10 @@ class Part(google.protobuf.message.Message):
         program: global___Program | None = ...,
         inputs: collections.abc.Iterable[builtins.int] | None = ...,
         outputs: collections.abc.Iterable[builtins.int] | None = ...,
+        bodies: collections.abc.Iterable[global___Part] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["program", b"program"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "inputs", b"inputs", "outputs", b"outputs", "program", b"program"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bodies", b"bodies", "id", b"id", "inputs", b"inputs", "outputs", b"outputs", "program", b"program"]) -> None: ...
 
 global___Part = Part
 
@@ -458,10 +470,13 @@ class Failure(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     SITE_FIELD_NUMBER: builtins.int
+    IS_SINGULAR_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The same wherever this failure spreads."""
     site: builtins.int
     """The client's number for the line that issued the op."""
+    is_singular: builtins.bool
+    """A matrix did not suit its decomposition."""
     @property
     def error(self) -> eagerly_protos.errors_pb2.Error: ...
     def __init__(
@@ -470,9 +485,10 @@ class Failure(google.protobuf.message.Message):
         id: builtins.int = ...,
         error: eagerly_protos.errors_pb2.Error | None = ...,
         site: builtins.int = ...,
+        is_singular: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "id", b"id", "site", b"site"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "id", b"id", "is_singular", b"is_singular", "site", b"site"]) -> None: ...
 
 global___Failure = Failure
 
@@ -549,6 +565,28 @@ class Abandon(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["below", b"below", "failure", b"failure", "source", b"source"]) -> None: ...
 
 global___Abandon = Abandon
+
+@typing.final
+class Cancel(google.protobuf.message.Message):
+    """What was issued under this token, and has not yet run, fails."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    token: builtins.int
+    @property
+    def failure(self) -> global___Failure: ...
+    def __init__(
+        self,
+        *,
+        token: builtins.int = ...,
+        failure: global___Failure | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "token", b"token"]) -> None: ...
+
+global___Cancel = Cancel
 
 @typing.final
 class BrokenLink(google.protobuf.message.Message):

@@ -184,3 +184,27 @@ def test_a_trace_works_with_lengths_that_depend_on_data_and_the_call_learns_them
     assert seen == [[(2, 4), (2, 2), (3, 2), (2, 2)], [(2, 4), (2, None), (3, None), (None, None)]]
     with pytest.raises(TypeError, match="depends on data"):
         eg.function(lambda x: len(x[x > 1]))(x)
+
+
+def test_a_write_through_an_old_slice_of_a_variable_changes_only_what_it_names(anywhere):
+    variable = eg.Variable(np.zeros((2, 2)))
+    row = variable[0]
+    variable.assign(1)
+    row[xp.asarray([True, False])] = 7
+    variable[:, 1] = 2
+    row += 1
+    assert_equals(variable, [[8.0, 3.0], [1.0, 2.0]])
+
+
+def test_a_reshape_without_a_copy_is_a_view(anywhere):
+    x = xp.arange(4)
+    square = xp.reshape(x, (2, 2), copy=False)
+    square[0][1] = 9
+    x += 1
+    assert_equals(x, [1, 10, 3, 4])
+    assert_equals(square, [[1, 10], [3, 4]])
+
+
+def test_a_singular_matrix_raises_numpys_own_error_too(anywhere):
+    with pytest.raises(np.linalg.LinAlgError):
+        xp.linalg.inv(xp.zeros((2, 2))).numpy()

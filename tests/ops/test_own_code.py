@@ -91,3 +91,10 @@ def test_a_call_refuses_a_trace_and_what_cannot_be_pickled():
         eg.function(lambda: eg.call(abs, 1))()
     with pytest.raises(TypeError, match="cannot pickle"):
         eg.call(print, threading.Lock())
+
+
+def test_user_code_that_would_wait_for_its_own_task_is_refused():
+    with pytest.raises(RuntimeError, match="Compute with NumPy"):
+        eg.op(lambda x: xp.exp(x))(M).numpy(timeout=30)
+    with pytest.raises(RuntimeError, match="Call the other directly"):
+        eg.call(lambda: eg.call(abs, 1))

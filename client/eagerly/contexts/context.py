@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Self
 
 from eagerly.contexts.following import Follower
-from eagerly.contexts.stats import StatsByTask, TaskStats
+from eagerly.contexts.stats import CacheStats, StatsByTask, TaskStats
 from eagerly.contexts.targets import Cluster, View
 from eagerly.contexts.workers import Workers
+from eagerly.functions.function import count_registered_parts
 from eagerly.processes.local_cluster import LocalCluster
 from eagerly.runtime import caches, scopes, topology
-from eagerly.runtime.dispatch import drain, finish
+from eagerly.runtime.dispatch import count_plans, drain, finish
 from eagerly.runtime.scopes import Device
 from eagerly.runtime.topology import LOCALHOST, Topology
 from eagerly.streams import failures
@@ -62,10 +63,14 @@ class Context:
 
     @property
     def agent(self) -> Agent:
-        """An agent of the coordinator, which is no member. Its calls are not ordered with queued ops."""
+        """An agent of the coordinator, which is no member, and is made anew after an eviction.
+
+        Its calls are not ordered with queued ops.
+        """
         with self._lock:
             self._check_open()
-            self._agent = self._agent or self._make_agent()
+            if self._agent is None or self._agent._connection.has_ended:
+                self._agent = self._make_agent()
             return self._agent
 
     def devices(self) -> list[Device]:
@@ -135,6 +140,19 @@ class Context:
             if it := answers.get(stream):
                 found[stream.task] = TaskStats(it.tensors, it.bytes, it.ops, it.bytes_sent, it.bytes_received)
         return StatsByTask(found, local_task)
+
+    def function_names(self) -> list[str]:
+        """Those of this process's traced functions that are still alive."""
+        return list(count_registered_parts())
+
+    def cache_stats(self) -> CacheStats:
+        """How much is cached now. It does not wait."""
+        kernels = sum(stream.definition_count for stream in self._streams())
+        return CacheStats(kernels, count_plans(), count_registered_parts(), self._local.engine.open_transfers)
+
+    def clear_caches(self) -> None:
+        """Drops every kernel, placement and registered part. Functions keep their traces, and stay callable."""
+        caches.clear_all()
 
     def close(self) -> None:
         """Waits for all that was issued, disconnects, and raises the first error that nobody has read.

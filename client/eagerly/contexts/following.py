@@ -68,8 +68,9 @@ class Follower:
             if member.state == "alive":
                 self._workers.note_registered(task, Address.parse(member.address))
             else:
+                has_left = member.state == "left"
                 self._workers.note_departed(
-                    task, "it left" if member.state == "left" else f"{member.state}: {member.error}"
+                    task, "it left" if has_left else f"{member.state}: {member.error}", has_left
                 )
 
 

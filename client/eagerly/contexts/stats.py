@@ -1,4 +1,4 @@
-"""What `Context.stats` returns."""
+"""What `Context.stats` and `Context.cache_stats` return."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -16,6 +16,16 @@ class TaskStats:
     ops: int
     bytes_sent: int
     bytes_received: int
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheStats:
+    """Ops defined on tasks, placements of ops, each function's registered parts, and open local transfers."""
+
+    kernels: int
+    placements: int
+    functions: dict[str, int]
+    open_transfers: int
 
 
 class StatsByTask(dict[str, TaskStats]):

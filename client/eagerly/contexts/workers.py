@@ -22,6 +22,9 @@ from eagerly_core.waiting import Deadline
 FIRST_CONTACT_S = 5.0
 """How long a worker that nobody insists on has to answer."""
 
+HAND_OVER_S = 5.0
+"""How long the others have to receive what a leaving worker has sent. They may be waiting for something else."""
+
 Listing = Mapping[TaskName, Address]
 
 
@@ -40,13 +43,20 @@ class Workers:
         with self._changing:
             new = {task: at for task, at in listing.items() if not self._has(task, at)}
             dialled = self._dial(new, required, deadline)
+            try:
+                self._finish_work_on(
+                    [it for task, it in self.streams.items() if task in new or task not in listing], deadline
+                )
+            except BaseException:
+                _give_up(dialled.values())
+                raise
             removed = [self.streams.pop(task) for task in self.streams.keys() - listing.keys()]
             replaced = self._install(dialled)
         if leaving := [stream for stream in (*removed, *replaced) if stream.is_connected]:
             # What they have sent is safe only once every task has received it.
             busy = [*leaving, *(it for it in self.streams.values() if it.is_connected), local_stream()]
             with contextlib.suppress(errors.DeadlineExceededError):
-                drain(busy, timeout=deadline.timeout)
+                drain(busy, timeout=min(deadline.timeout, HAND_OVER_S))
         for streams, what in ((removed, "removed"), (replaced, "replaced")):
             for stream in streams:
                 self._retire(
@@ -58,10 +68,10 @@ class Workers:
             if not self._topology.is_closed and not self._has(task, address):
                 self._redial({task: address})
 
-    def note_departed(self, task: TaskName, why: str) -> None:
-        """The coordinator's word counts only against a worker that we cannot reach either."""
+    def note_departed(self, task: TaskName, why: str, has_left: bool) -> None:
+        """A worker that the coordinator takes for dead may be frozen or cut off, so it has its keep-alive."""
         stream = self.streams.get(task)
-        if stream is not None and not stream.is_connected and not stream.loss:
+        if stream and not stream.is_connected and not stream.loss and (has_left or "refused" in stream.trouble):
             stream.close(errors.UnavailableError(f"Lost {stream.label}, and the tensors on it: {why}."))
             stream.hang_up()
 
@@ -103,6 +113,13 @@ class Workers:
         for stream in streams:
             stream.hang_up()
         failures.read_all([*self.streams.values(), *self.retired])
+
+    def _finish_work_on(self, leaving: list[RemoteStream], deadline: Deadline) -> None:
+        try:
+            drain([it for it in leaving if it.is_connected], timeout=deadline.timeout)
+        except errors.DeadlineExceededError as error:
+            if all(it.is_connected for it in leaving if not it.loss):  # One that has gone silent will never finish.
+                raise errors.DeadlineExceededError(f"{error} So the update changed nothing. Give it longer.") from None
 
     def _has(self, task: TaskName, address: Address) -> bool:
         stream = self.streams.get(task)

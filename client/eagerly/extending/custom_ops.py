@@ -1,10 +1,15 @@
 """`@op`: a NumPy kernel with its shape rule."""
 
 import functools
-import itertools
+import hashlib
+import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
+import numpy as np
+
+from eagerly.runtime import caches
 from eagerly.runtime.dispatch import dispatch, unbundle
 from eagerly.runtime.operations import MAX_OPERATIONS, Operation
 from eagerly.tensors.tensor import Tensor
@@ -21,15 +26,19 @@ Kernel = Callable[..., Any]
 class CustomOp:
     def __init__(self, kernel: Kernel, shape: Callable[..., Any] | None, dtype: Any) -> None:
         functools.update_wrapper(self, kernel, updated=())
-        # A second definition under one name, as from a factory or a notebook, is another op.
-        first = f"{kernel.__module__}:{kernel.__qualname__}"
-        names = itertools.chain([first], (f"{first}#{number}" for number in itertools.count(2)))
-        name = next(name for name in names if name not in python.CUSTOM_OPS)
-        self._op = python.define(name, kernel, _shape_rule(shape) if shape else shapes.broadcast, _dtype_rule(dtype))
+        self._defaults = kernel.__kwdefaults__ or {} if inspect.isfunction(kernel) else {}
+        name = f"{kernel.__module__}:{kernel.__name__}#{_fingerprint(kernel)}"
+        if name in python.CUSTOM_OPS:  # Its globals or its rules may be new, as in a notebook.
+            caches.clear_all()
+        self._op = python.define(
+            name, kernel, self._shape_rule(shape) if shape else shapes.broadcast, _dtype_rule(dtype)
+        )
 
     def __call__(self, *operands: Any, **attributes: Any) -> Any:
         try:
-            packed = pack_attributes(attributes)
+            packed = pack_attributes(
+                {name: it.item() if isinstance(it, np.generic) else it for name, it in attributes.items()}
+            )
         except (TypeError, ValueError) as error:
             raise InvalidTypeError(
                 f"An op's keywords are numbers, strings, None and sequences of those ({error}). Pass tensors by "
@@ -38,8 +47,21 @@ class CustomOp:
         result = dispatch(_operation(self._op, packed), *operands)
         return tuple(map(Tensor, unbundle(result))) if result.kind.spec.parts else Tensor(result)
 
+    def _shape_rule(self, rule: Callable[..., Any]) -> Callable[..., Shape | list[Shape]]:
+        def plain(shape: Sequence[Any]) -> Shape:
+            return tuple([UNKNOWN if length is None else integer(length, "A length") for length in shape])
+
+        named = inspect.signature(rule).parameters
+        defaults = {name: it for name, it in self._defaults.items() if name in named}
+
+        def checked(*operands: Shape, **attributes: Any) -> Shape | list[Shape]:
+            found = rule(*operands, **defaults | attributes)
+            return list(map(plain, found)) if found and isinstance(found[0], tuple | list) else plain(found)
+
+        return checked
+
     def __reduce__(self) -> str:
-        return self._op.name.partition(":")[2]
+        return str(getattr(self, "__qualname__"))  # noqa: B009
 
 
 @overload
@@ -63,15 +85,18 @@ def _operation(custom: Op, packed_attributes: str) -> Operation:
     return Operation(custom, unpack_attributes(packed_attributes), packed_attributes)
 
 
-def _shape_rule(rule: Callable[..., Any]) -> Callable[..., Shape | list[Shape]]:
-    def plain(shape: Sequence[Any]) -> Shape:
-        return tuple([UNKNOWN if length is None else integer(length, "A length") for length in shape])
-
-    def checked(*operands: Shape, **attributes: Any) -> Shape | list[Shape]:
-        found = rule(*operands, **attributes)
-        return list(map(plain, found)) if found and isinstance(found[0], tuple | list) else plain(found)
-
-    return checked
+def _fingerprint(kernel: Kernel) -> str:
+    """Of its source and the plain values that it closes over, so that a worker never runs another op of that name."""
+    try:
+        source = inspect.getsource(kernel)
+    except (OSError, TypeError):
+        source = ""
+    closed_over = [
+        cell.cell_contents for cell in getattr(kernel, "__closure__", None) or () if ": empty>" not in repr(cell)
+    ]
+    values = [*closed_over, *(getattr(kernel, "__defaults__", None) or ()), getattr(kernel, "__kwdefaults__", None)]
+    described = [it.tobytes() if isinstance(it, np.ndarray) else re.sub(r" at 0x\w+", "", repr(it)) for it in values]
+    return hashlib.sha256(repr([source, described]).encode()).hexdigest()[:12]
 
 
 def _dtype_rule(dtype: Any) -> dtypes.Rule:

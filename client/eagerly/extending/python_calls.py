@@ -13,17 +13,19 @@ from eagerly.runtime.operations import operation
 from eagerly.runtime.scopes import CURRENT
 from eagerly.tensors.tensor import Tensor
 from eagerly_core.errors import FailedPreconditionError, InvalidTypeError
-from eagerly_core.ops.python import Slot, map_leaves
+from eagerly_core.ops.python import IN_USER_CODE, Slot, map_leaves
 
 
 def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Runs `fn` where an op on these tensors would run, and waits for it. A worker needs `allow_python`.
 
-    Tensors arrive as read-only NumPy arrays. The arrays and numbers that it returns, also in tuples, lists and dicts,
-    become tensors on that task. Anything else comes back by pickling.
+    Tensors arrive as read-only NumPy arrays. The NumPy arrays and numbers that it returns, also in tuples, lists and
+    dicts, become tensors on that task. Anything else comes back by pickling.
     """
     if CURRENT.get().trace is not None:
         raise FailedPreconditionError("A traced function cannot use call(), whose results have no rule. Use @op.")
+    if IN_USER_CODE.get():
+        raise FailedPreconditionError("A function that call() runs cannot use call(). Call the other directly.")
     if not callable(fn):
         raise InvalidTypeError(f"call() takes something to call, not {fn!r}.")
     pickler = _Pickler(payload := io.BytesIO())

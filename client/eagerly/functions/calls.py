@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from eagerly.functions.encoding import Encoder
+from eagerly.functions.passes import prune
 from eagerly.functions.placing import Placer
-from eagerly.functions.splitting import split
+from eagerly.functions.splitting import Part, split
 from eagerly.functions.tracing import Trace
+from eagerly.runtime.cancellation import cover
 from eagerly.runtime.copies import bring
 from eagerly.runtime.dispatch import finish, measure, unshared
 from eagerly.runtime.handles import Handle, Kind
@@ -16,7 +19,7 @@ from eagerly.streams.stream import LOCK, Lease, enter, next_id
 from eagerly_core.execution.programs import CALL
 
 
-class _Part(NamedTuple):
+class _Registered(NamedTuple):
     place: Place
     lease: Lease
     weight: int
@@ -24,46 +27,49 @@ class _Part(NamedTuple):
     outputs: list[Kind]
 
 
+def lay_out(trace: Trace, kinds: Sequence[Kind], scope: Scope) -> tuple[Placer, list[Part]]:
+    graph, placer = trace.graph, Placer(scope)
+    placer.kinds.update(zip(graph.inputs, [*kinds, *(it._handle.kind for it in trace.captures)], strict=True))
+    placer.place_graph(graph, graph.outputs)
+    return placer, split(prune(graph, is_placed=True), placer)
+
+
 class PlacedFunction:
     def __init__(self, trace: Trace, kinds: Sequence[Kind], scope: Scope) -> None:
         self.trace = trace
-        graph, placer = trace.graph, Placer(scope)
-        placer.kinds.update(zip(graph.inputs, [*kinds, *(it._handle.kind for it in trace.captures)], strict=True))
-        outputs = set(graph.outputs)
-        for node in graph.nodes:
-            placer.place(node, node.result in outputs)
-        writers = split(graph, placer)
-        values = [*graph.inputs, *(output for writer in writers for output in writer.outputs)]
+        graph, (placer, parts) = trace.graph, lay_out(trace, kinds, scope)
+        values = [*graph.inputs, *(output for part in parts for output in part.outputs)]
         positions = {symbol: at for at, symbol in enumerate(values)}
-        self._parts = [
-            _Part(
-                writer.place,
-                writer.place.stream.register(writer.finish()),
-                writer.weight,
-                [positions[symbol] for symbol in writer.inputs],
-                [placer.kinds[symbol] for symbol in writer.outputs],
+        self.parts = [
+            _Registered(
+                part.place,
+                part.place.stream.register(encoder.message),
+                encoder.weight,
+                [positions[symbol] for symbol in part.inputs],
+                [placer.kinds[symbol] for symbol in part.outputs],
             )
-            for writer in writers
+            for part, encoder in zip(parts, list(map(Encoder, parts)), strict=True)
         ]
-        self._streams = [writer.place.stream for writer in writers]
+        self._streams = [part.place.stream for part in parts]
         self._outputs = [positions[symbol] for symbol in graph.outputs]
         self._is_sync = placer.topology.is_sync
         self._unmeasured = {positions[symbol] for symbol in graph.outputs if not symbol.kind.spec.is_known}
 
     def call(self, arguments: list[Handle]) -> list[Handle]:
-        values = list(map(unshared, arguments + [capture._handle for capture in self.trace.captures]))
+        values = arguments + [capture._handle for capture in self.trace.captures]
+        values = [unshared(it) if it.kind.is_shared else it for it in values]
         operands = []
-        for part in self._parts:
+        for part in self.parts:
             part.place.stream.wait_for_room()
             outputs = [Handle(kind, part.place.stream) for kind in part.outputs]
             operands.append([part.lease, *[bring(values[at], part.place) for at in part.inputs], *outputs])
             values += outputs
         tag = thread_tag() if self._is_sync else 0
         with LOCK:
-            call = next_id()
-            for part in self._parts:
+            under, call = cover(self._streams), next_id()
+            for part in self.parts:
                 part.place.stream.weigh(part.weight)
-            enter(self._streams, [(CALL, tag, call, len(each), *[it.id for it in each]) for each in operands])
+            enter(self._streams, [(*under, CALL, tag, call, len(each), *[it.id for it in each]) for each in operands])
         if self._is_sync:
             finish(self._streams, tag)
         for at in self._unmeasured:

@@ -5,18 +5,22 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from eagerly.functions.calls import PlacedFunction
-from eagerly.functions.structures import flatten, rebuild
+from eagerly.functions import serialising
+from eagerly.functions.calls import PlacedFunction, lay_out
+from eagerly.functions.control import replay
+from eagerly.functions.explaining import Explanation
 from eagerly.functions.tracing import Trace, trace
 from eagerly.runtime import caches
+from eagerly.runtime.cancellation import cover
 from eagerly.runtime.dispatch import refuse_symbols
 from eagerly.runtime.handles import Handle, Kind
-from eagerly.runtime.scopes import CURRENT, Scope
+from eagerly.runtime.scopes import CURRENT, TAPES, Scope, setting
+from eagerly.tensors.structures import flatten, rebuild
 from eagerly.tensors.tensor import Tensor, View
-from eagerly.tensors.variable import Variable
 from eagerly.xp.arguments import tensor
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 
@@ -27,8 +31,12 @@ MAX_TRACES = 256
 MAX_PLACEMENTS = 1024
 TRACES_BEFORE_WARNING = 10
 
+_alive: "weakref.WeakValueDictionary[int, Function[..., Any]]" = weakref.WeakValueDictionary()
+
 
 class Function(Generic[P, R]):
+    """What `function` makes."""
+
     def __init__(self, fn: Callable[P, R]) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn = fn
@@ -37,25 +45,39 @@ class Function(Generic[P, R]):
         self._traces: dict[Hashable, Trace] = {}
         self._placed: caches.Cache[Hashable, PlacedFunction] = caches.Cache(MAX_PLACEMENTS)
         self._methods: dict[int, Function[..., R]] = {}
+        _alive[id(self)] = self
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         scope = CURRENT.get()
         if scope.trace is not None:
             return self._fn(*args, **kwargs)
-        leaves: list[Any] = []
-        structure = flatten((args, kwargs), leaves)
-        handles = [(it._cell if isinstance(it, Variable) else tensor(it))._handle for it in leaves]
+        structure, leaves, handles = _take_apart(args, kwargs, scope)
         key = structure, scope, *[handle.kind for handle in handles]
         placed = self._placed.get(key)
         if placed is None or placed.trace.is_stale:
             placed = self._place(key, structure, handles, scope)
         if placed.trace.changed_arguments:
             _check_changeable(leaves, placed.trace)
-        outputs = map(Tensor, placed.call(handles))
+        outputs = _replay(placed.trace, handles, scope) if TAPES.get() else map(Tensor, placed.call(handles))
         result: R = rebuild(placed.trace.result, outputs)
         for at in placed.trace.changed_arguments:
             leaves[at]._write(next(outputs))
         return result
+
+    def explain(self, *args: P.args, **kwargs: P.kwargs) -> Explanation:
+        """What a call with these arguments, in this scope, would have each task do. It runs nothing."""
+        traced, _, kinds = self._trace_for(args, kwargs)
+        return Explanation(traced.graph, *lay_out(traced, kinds, CURRENT.get()))
+
+    def to_bytes(self, *args: P.args, **kwargs: P.kwargs) -> bytes:
+        """The trace for arguments like these, with the values of the tensors that it captures."""
+        traced, structure, _ = self._trace_for(args, kwargs)
+        return serialising.dump(traced, structure, self._fn.__doc__)
+
+    @staticmethod
+    def from_bytes(data: bytes) -> "Function[..., Any]":
+        """The function that `to_bytes` wrote. It needs none of the Python that was traced."""
+        return Function(serialising.load(data))
 
     def __get__(self, instance: object, _: type | None = None) -> "Function[..., R]":
         """As a method, it has traces for each instance, which go when the instance does."""
@@ -75,8 +97,7 @@ class Function(Generic[P, R]):
         return name if is_named else (Function, (self._fn,))
 
     def _place(self, key: Hashable, structure: Hashable, handles: list[Handle], scope: Scope) -> PlacedFunction:
-        refuse_symbols(handles)
-        kinds = [handle.kind for handle in handles]
+        kinds = _kinds_of(handles)
         with self._lock:
             epoch = caches.epoch()
             placed = self._placed.get(key)
@@ -84,8 +105,13 @@ class Function(Generic[P, R]):
                 placed = PlacedFunction(self._trace(structure, kinds, scope), kinds, scope)
             return self._placed.keep(key, placed, epoch)
 
+    def _trace_for(self, args: Any, kwargs: Any) -> tuple[Trace, Hashable, list[Kind]]:
+        structure, _, handles = _take_apart(args, kwargs, scope := CURRENT.get())
+        with self._lock:
+            return self._trace(structure, kinds := _kinds_of(handles), scope), structure, kinds
+
     def _trace(self, structure: Hashable, kinds: Sequence[Kind], scope: Scope) -> Trace:
-        signature = structure, *[(kind.spec, kind.is_anchored) for kind in kinds]
+        signature: Any = structure, scope.custom, *[(kind.spec, kind.is_anchored) for kind in kinds]
         known = self._traces.pop(signature, None)
         if known is None or known.is_stale or known.is_orphaned:
             known = trace(self._fn, structure, kinds, scope)
@@ -115,6 +141,38 @@ def function(fn: Callable[P, R]) -> Function[P, R]:
     if not callable(fn):
         raise InvalidTypeError(f"function() takes something to call, not {fn!r}. Use it as a decorator.")
     return Function(fn)
+
+
+def count_registered_parts() -> dict[str, int]:
+    """By the name of every function that is alive."""
+    counts = Counter[str]()
+    for reference in _alive.valuerefs():
+        if (alive := reference()) is not None:
+            name = getattr(alive, "__name__", "function")
+            counts[name] += sum(len(placed.parts) for placed in list(alive._placed.values()))
+    return dict(sorted(counts.items()))
+
+
+def _take_apart(args: Any, kwargs: Any, scope: Scope) -> tuple[Hashable, list[Any], list[Handle]]:
+    if scope.custom:
+        with setting(CURRENT, scope.physical):
+            return _take_apart(args, kwargs, scope.physical)
+    leaves: list[Any] = []
+    structure = flatten((args, kwargs), leaves)
+    return structure, leaves, [tensor(it)._stored._handle for it in leaves]
+
+
+def _kinds_of(handles: list[Handle]) -> list[Kind]:
+    refuse_symbols(handles)
+    return [handle.kind for handle in handles]
+
+
+def _replay(traced: Trace, handles: list[Handle], scope: Scope) -> Iterator[Tensor]:
+    """An open tape needs the result of every op."""
+    cover([])
+    with setting(CURRENT, scope.physical):
+        inputs = [*map(Tensor, handles), *traced.captures]
+        return iter(replay(traced.graph, dict(zip(traced.graph.inputs, inputs, strict=True))))
 
 
 class _Method:

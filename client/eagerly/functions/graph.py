@@ -1,14 +1,28 @@
-"""A traced function as data."""
+"""A traced function as data. Nothing here can be changed: `replace` makes another."""
 
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
 
 from eagerly.runtime.handles import Kind
-from eagerly.runtime.operations import Operation
-from eagerly.runtime.topology import Place, Topology
+from eagerly.runtime.operations import Operation, checked_operation
+from eagerly.runtime.scopes import Device
+from eagerly.runtime.topology import Topology
+from eagerly.streams.sites import caller_site
 from eagerly.streams.stream import next_id
 from eagerly_core.cluster.names import DeviceName
-from eagerly_core.ops.specs import Scalar
+from eagerly_core.errors import OutOfRangeError
+from eagerly_core.ops import kernels, shapes
+from eagerly_core.ops.op import ONE_OR_MORE, Attributes, Op
+from eagerly_core.ops.specs import DType, Scalar, Shape
+
+COND, WHILE = (
+    Operation(Op(it, kernels.first, ONE_OR_MORE, "", shapes.first), {}, "{}") for it in ("cond", "while_loop")
+)
+"""A cond's input is its condition. A loop's inputs, and its body's outputs, are a condition and then the state."""
 
 
 @dataclass(eq=False, slots=True)
@@ -16,29 +30,115 @@ class Symbol:
     """Stands where a handle would, while a function is traced."""
 
     kind: Kind
-    locator: Callable[["Symbol"], Place]
+    trace: Any = None
     id: int = field(default_factory=next_id)
 
-    def locate(self) -> Place:
-        return self.locator(self)
-
-
-@dataclass(frozen=True, slots=True)
-class Node:
-    operation: Operation
-    operands: tuple[Symbol | Scalar, ...]
-    result: Symbol
-    request: DeviceName  # As named inside the function, to be completed from the scope of each call.
-    topology: Topology | None
-    site: int
+    @property
+    def dtype(self) -> DType:
+        return self.kind.spec.dtype
 
     @property
-    def symbols(self) -> list[Symbol]:
-        return [operand for operand in self.operands if isinstance(operand, Symbol)]
+    def shape(self) -> Shape:
+        return self.kind.spec.shape
+
+    def locate(self) -> Device:
+        found: Device = self.trace.locate(self)
+        return found
+
+    def __repr__(self) -> str:
+        return f"<{self.kind.spec}>"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False)
+class Node:
+    operation: Operation
+    inputs: tuple[Symbol | Scalar, ...]
+    outputs: tuple[Symbol, ...]
+    request: DeviceName  # As named inside the function, to be completed from the scope of each call.
+    topology: Topology | None
+    beside: Symbol | None  # Runs where that is, whatever the scope.
+    site: int
+    bodies: "tuple[Graph, ...]" = ()  # They may use any value from before this node.
+
+    @property
+    def op(self) -> str:
+        return self.operation.op.name
+
+    @property
+    def attributes(self) -> Attributes:
+        return MappingProxyType(self.operation.attributes)
+
+    @property
+    def device(self) -> str:
+        return str(self.request)
+
+    @functools.cached_property
+    def needs(self) -> list[Symbol]:
+        found = [it for it in self.inputs if isinstance(it, Symbol)]
+        return list(dict.fromkeys(found + [it for body in self.bodies for it in body.free]))
+
+    @functools.cached_property
+    def has_effects(self) -> bool:
+        own = self.operation.op.stateful and self.op != "read"
+        return own or any(node.has_effects for body in self.bodies for node in body.nodes)
+
+    def replace(
+        self,
+        *,
+        op: str | None = None,
+        attributes: Attributes | None = None,
+        inputs: Sequence[Symbol | Scalar] | None = None,
+        device: str | None = None,
+        bodies: "Sequence[Graph] | None" = None,
+    ) -> "Node":
+        """A node with the same outputs, which must keep their dtypes and shapes."""
+        changes: dict[str, Any] = {}
+        if op is not None or attributes is not None:
+            chosen, flags = self.attributes if attributes is None else attributes, self.operation
+            changes["operation"] = checked_operation(op or self.op, chosen, flags.is_pinned, flags.anchors)
+        if device is not None:
+            changes.update(request=DeviceName.parse(device), topology=None, beside=None)
+        changes.update({name: tuple(it) for name, it in [("inputs", inputs), ("bodies", bodies)] if it is not None})
+        return dataclasses.replace(self, **changes)
+
+    def with_input(self, at: int, value: Symbol | Scalar) -> "Node":
+        if not 0 <= at < len(self.inputs):
+            raise OutOfRangeError(f"This {self.op} has {len(self.inputs)} inputs, so it has none numbered {at}.")
+        return self.replace(inputs=[*self.inputs[:at], value, *self.inputs[at + 1 :]])
+
+    def __repr__(self) -> str:
+        return f"<{self.op}{self.inputs}>"
+
+
+@dataclass(frozen=True, eq=False)
 class Graph:
-    inputs: list[Symbol]
-    nodes: list[Node]  # In the order of the Python, which every task keeps.
-    outputs: list[Symbol]
+    inputs: tuple[Symbol, ...]
+    nodes: tuple[Node, ...]  # In the order of the Python, which every task keeps.
+    outputs: tuple[Symbol, ...]
+    name: str = ""
+
+    @functools.cached_property
+    def free(self) -> list[Symbol]:
+        """What a body uses from outside."""
+        own = {*self.inputs, *(it for node in self.nodes for it in node.outputs)}
+        used = [*(it for node in self.nodes for it in node.needs), *self.outputs]
+        return [it for it in dict.fromkeys(used) if it not in own]
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, with those in bodies."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+    def replace(self, **changes: Sequence[Any]) -> "Graph":
+        """A graph with other `nodes` or `outputs`."""
+        frozen: dict[str, Any] = {name: tuple(items) for name, items in changes.items()}
+        return dataclasses.replace(self, **frozen)
+
+    @staticmethod
+    def node(op: str, *inputs: Symbol | Scalar, **attributes: Any) -> Node:
+        """A new node, to put among the nodes."""
+        operation = checked_operation(op, attributes)
+        result = Symbol(Kind(operation.infer(inputs), None, False))
+        return Node(operation, inputs, (result,), DeviceName(), None, None, caller_site(0))

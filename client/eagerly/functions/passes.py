@@ -1,36 +1,96 @@
 """What is done to a graph once, on the caller, before it is placed."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any, Self
 
+from eagerly.functions.checking import check
 from eagerly.functions.graph import Graph, Symbol
-from eagerly.functions.structures import Constant
+from eagerly.tensors.structures import Constant
+from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+
+_registered: list["Pass"] = []
 
 
-def simplify(graph: Graph) -> Graph:
-    return prune(merge_common_subexpressions(graph))
+class Pass:
+    def __init__(self, rewrite: Callable[[Graph], Graph | None]) -> None:
+        self._rewrite = rewrite
+
+    def __call__(self, graph: Graph) -> Graph:
+        changed = self._rewrite(graph)
+        if changed is None:
+            return graph
+        try:
+            if not isinstance(changed, Graph):
+                raise InvalidArgumentError(f"it is a {type(changed).__name__}. Return graph.replace(...), or None")
+            check(changed)
+            if changed.inputs != graph.inputs or _specs(changed) != _specs(graph):
+                raise InvalidArgumentError("it must keep the inputs, and the dtype and shape of each output")
+        except InvalidArgumentError as error:
+            name = getattr(self._rewrite, "__name__", self._rewrite)
+            raise InvalidArgumentError(f"The pass {name} gave a bad graph for {graph.name}: {error}") from None
+        return changed
+
+    def remove(self) -> None:
+        """Later traces go without it."""
+        if self in _registered:
+            _registered.remove(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
 
 
-def merge_common_subexpressions(graph: Graph) -> Graph:
-    first_results: dict[Hashable, Symbol] = {}
-    merged: dict[Symbol, Symbol] = {}
-    nodes = []
-    for node in graph.nodes:
-        operands = tuple([merged.get(it, it) if isinstance(it, Symbol) else it for it in node.operands])
-        values = [it if isinstance(it, Symbol) else Constant(it) for it in operands]
-        key = node.operation, node.request, node.topology, *values
-        if node.operation.op.stateful or first_results.setdefault(key, node.result) is node.result:
-            nodes.append(dataclasses.replace(node, operands=operands))
-        else:
-            merged[node.result] = first_results[key]
-    return Graph(graph.inputs, nodes, [merged.get(output, output) for output in graph.outputs])
+def register_pass(rewrite: Callable[[Graph], Graph | None]) -> Pass:
+    """Has `rewrite` see each graph that is traced from now on, once, here, before it is placed.
+
+    It returns another graph, or None for the same. The result has `.remove()`, and can open a `with` block.
+    """
+    if not callable(rewrite):
+        raise InvalidTypeError(f"register_pass takes a function of a graph, not {rewrite!r}.")
+    _registered.append(added := Pass(rewrite))
+    return added
 
 
-def prune(graph: Graph) -> Graph:
-    """Keeps what an output or a side effect needs."""
+def run_passes(graph: Graph) -> Graph:
+    graph = prune(_merge_common_subexpressions(graph, {}), is_placed=False)
+    for each in list(_registered):
+        graph = each(graph)
+    return graph
+
+
+def prune(graph: Graph, is_placed: bool) -> Graph:
+    """Keeps what an output or a side effect needs and, until it is placed, whatever those run beside."""
     needed, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
-        if node.result in needed or (node.operation.op.stateful and node.operation.op.name != "read"):
+        if node.has_effects or not needed.isdisjoint(node.outputs):
+            inner = [it for body in node.bodies for it in body.walk()]
+            node = node.replace(bodies=[prune(body, is_placed) for body in node.bodies]) if node.bodies else node
             kept.append(node)
-            needed.update(node.symbols)
-    return Graph(graph.inputs, kept[::-1], graph.outputs)
+            needed.update(node.needs, [it.beside for it in (node, *inner) if it.beside and not is_placed])
+    return graph.replace(nodes=kept[::-1])
+
+
+def _merge_common_subexpressions(graph: Graph, merged: dict[Any, Symbol]) -> Graph:
+    first_results: dict[Hashable, Symbol] = {}
+    nodes = []
+    for node in graph.nodes:
+        node = dataclasses.replace(
+            node,
+            inputs=tuple([merged.get(it, it) for it in node.inputs]),
+            beside=merged.get(node.beside, node.beside),
+            bodies=tuple([_merge_common_subexpressions(body, merged) for body in node.bodies]),
+        )
+        values = [it if isinstance(it, Symbol) else Constant(it) for it in node.inputs]
+        key = node.operation, node.request, node.topology, node.beside, *values
+        if node.bodies or node.operation.op.stateful or first_results.setdefault(key, *node.outputs) in node.outputs:
+            nodes.append(node)
+        else:
+            merged[node.outputs[0]] = first_results[key]
+    return graph.replace(nodes=nodes, outputs=[merged.get(output, output) for output in graph.outputs])
+
+
+def _specs(graph: Graph) -> list[Hashable]:
+    return [output.kind.spec for output in graph.outputs]

@@ -1,6 +1,8 @@
 """Gives each op of a graph the device that it would have had eagerly, in the scope of the call."""
 
-from eagerly.functions.graph import Node, Symbol
+from collections.abc import Sequence
+
+from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
 from eagerly.runtime.handles import Kind, kind_of
 from eagerly.runtime.placement import choose_place
 from eagerly.runtime.scopes import Scope
@@ -14,12 +16,33 @@ class Placer:
         self._scope = scope
         self.topology = scope.topology or current_topology()
         self.kinds: dict[Symbol, Kind] = {}
-        """Holds the inputs' kinds first, and then each result's as it is placed."""
+        """Holds the inputs' kinds first, and then each result's as it is placed. A constant has no place."""
+        self.places: dict[Node, Place] = {}
+        """Pruning keeps the nodes that are here, and makes new ones only for branches and loops."""
+
+    def place_graph(self, graph: Graph, outputs: Sequence[Symbol] = ()) -> None:
+        pinned_outputs = set(outputs)
+        for node in graph.nodes:
+            self.place(node, not pinned_outputs.isdisjoint(node.outputs))
 
     def place(self, node: Node, is_output: bool = False) -> None:
+        if node.operation is COND:
+            self._place_branch(node)
+        elif node.operation is WHILE:
+            self._place_loop(node)
+        else:
+            self.places[node] = self._choose(node, is_output)
+            self._settle(node.outputs, [self.places[node]] * len(node.outputs), node.operation.anchors)
+
+    def place_of(self, symbol: Symbol) -> Place:
+        return self.kinds[symbol].place or self.topology.candidates(self._scope.request)[0]
+
+    def _choose(self, node: Node, is_output: bool = False) -> Place:
+        if node.beside and not node.operation.is_pinned and (place := self.kinds[node.beside].place):
+            return place
         request, topology = node.request.within(self._scope.request), node.topology or self.topology
         try:
-            place = choose_place(node.operation, [self.kinds[it] for it in node.symbols], request, topology)
+            place = choose_place(node.operation, [self.kinds[it] for it in node.needs], request, topology)
             if is_output and node.request.job is not None and not node.operation.is_pinned:
                 tasks = {it.stream for it in topology.candidates(request)}
                 if len(tasks) > 1:
@@ -29,9 +52,28 @@ class Placer:
                     )
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{error}\nThe op was traced here:\n{describe_site(node.site)}") from None
-        self.kinds[node.result] = kind_of(node.result.kind.spec, place, node.operation.anchors)
-
-    def place_of(self, symbol: Symbol) -> Place:
-        place = self.kinds[symbol].place
-        assert place is not None, "only a constant has no place, and it is never a tensor's value"
         return place
+
+    def _place_branch(self, node: Node) -> None:
+        """An output lives where a branch makes it, and on a worker if either does."""
+        for body in node.bodies:
+            self.place_graph(body)
+        homes = []
+        for pair in zip(*[body.outputs for body in node.bodies], strict=True):
+            places = [place for it in pair if (place := self.kinds[it].place)] or [self._choose(node)]
+            homes.append(max(places, key=lambda place: place.topology is not None))
+        self._settle(node.outputs, homes)
+
+    def _place_loop(self, node: Node) -> None:
+        """Each part of the state lives where the first turn leaves it. A constant starts where the loop is."""
+        (body,), starts = node.bodies, [self.kinds[it].place for it in node.inputs[1:] if isinstance(it, Symbol)]
+        self._settle(body.inputs, [place or self._choose(node) for place in starts])
+        self.place_graph(body)
+        homes = [self.kinds[it].place or self._choose(node) for it in body.outputs[1:]]
+        self._settle(body.inputs, homes)
+        self.place_graph(body)
+        self._settle(node.outputs, homes)
+
+    def _settle(self, symbols: Sequence[Symbol], places: Sequence[Place], is_anchored: bool = False) -> None:
+        for symbol, place in zip(symbols, places, strict=True):
+            self.kinds[symbol] = kind_of(symbol.kind.spec, place, is_anchored)

@@ -1,26 +1,27 @@
 """Runs a function's Python once, on symbols, and records its ops."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from eagerly.functions import passes
+from eagerly.functions.checking import check
 from eagerly.functions.graph import Graph, Node, Symbol
 from eagerly.functions.placing import Placer
-from eagerly.functions.structures import flatten, rebuild
-from eagerly.runtime.dispatch import refuse_symbols
-from eagerly.runtime.handles import Handle, Kind, Reference, Snapshot
-from eagerly.runtime.operations import Operation
-from eagerly.runtime.scopes import CURRENT, Scope
-from eagerly.runtime.topology import Place
+from eagerly.runtime.dispatch import refuse_symbols, resolve
+from eagerly.runtime.handles import Handle, Kind, Reference, Wrapped
+from eagerly.runtime.operations import COPY, Operation
+from eagerly.runtime.scopes import CURRENT, TAPES, Device, Scope, device_at, setting
 from eagerly.streams.sites import caller_site
+from eagerly.tensors.structures import Mode, flatten, rebuild
 from eagerly.tensors.tensor import Tensor
-from eagerly.tensors.variable import Variable, variable_over
+from eagerly.tensors.variable import variable_over
 from eagerly.xp.arguments import tensor
 from eagerly_core.cluster.names import DeviceName
-from eagerly_core.errors import FailedPreconditionError, ResourceExhaustedError
+from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from eagerly_core.execution.programs import checked_literal
-from eagerly_core.ops.specs import SCALAR_TYPES, Scalar
+from eagerly_core.ops.specs import SCALAR_TYPES, Spec
 
 MAX_NODES = 200_000
 
@@ -47,28 +48,38 @@ class Trace:
     def is_orphaned(self) -> bool:
         """What it names on a task that is gone may have been made again, under the same Python name."""
         return any(isinstance(it._handle, Handle) and it._handle.stream.loss for it in self.captures) or any(
-            node.topology and node.topology.is_closed for node in self.graph.nodes
+            node.topology and node.topology.is_closed for node in self.graph.walk()
         )
 
 
 def trace(fn: Callable[..., Any], structure: Hashable, kinds: Sequence[Kind], scope: Scope) -> Trace:
-    recorder = _Recorder(scope)
+    recorder = Recorder(scope)
     symbols = [recorder.add_input(kind) for kind in kinds]
     arguments = list(map(Tensor, symbols))
     passed = [variable_over(it) if kind.is_anchored else it for it, kind in zip(arguments, kinds, strict=True)]
     results: list[Any] = []
-    token = CURRENT.set(Scope(DeviceName(), None, recorder, None))
-    try:
-        args, kwargs = rebuild(structure, iter(passed))
-        result = flatten(fn(*args, **kwargs), results)
+    inner = Scope(DeviceName(), None, recorder, None)
+    with setting(CURRENT, inner), setting(TAPES, ()):
+        with device_at(scope.custom) if scope.custom else contextlib.nullcontext():
+            args, kwargs = rebuild(structure, iter(passed))
+            result = flatten(fn(*args, **kwargs), results, Mode.READ)
         _check_containers((args, kwargs), structure, passed)
         changed = [at for at, argument in enumerate(arguments) if argument._handle is not symbols[at]]
-        values = [it.read() if isinstance(it, Variable) else it for it in results] + [arguments[at] for at in changed]
-        outputs = [recorder.symbol_for(tensor(it)) for it in values]
-    finally:
-        CURRENT.reset(token)
-    graph = passes.simplify(Graph(recorder.inputs, recorder.nodes, outputs))
-    return Trace(graph, recorder.captures, result, changed, recorder.saw_devices, recorder.reads)
+        outputs = tuple([resolve(tensor(it), inner) for it in results + [arguments[at] for at in changed]])
+    graph = Graph(tuple(recorder.inputs), tuple(recorder.nodes), outputs, getattr(fn, "__name__", "function"))
+    if any(node.bodies for node in graph.nodes):
+        _check_bodies(graph)
+    return Trace(passes.run_passes(graph), recorder.captures, result, changed, recorder.saw_devices, recorder.reads)
+
+
+def _check_bodies(graph: Graph) -> None:
+    try:
+        check(graph)
+    except InvalidArgumentError as error:
+        raise FailedPreconditionError(
+            "A tensor that was made or changed inside cond or while_loop can leave it only by being returned. "
+            f"In {graph.name}, {error}"
+        ) from None
 
 
 def _check_containers(arguments: Any, structure: Hashable, passed: list[Tensor]) -> None:
@@ -80,53 +91,79 @@ def _check_containers(arguments: Any, structure: Hashable, passed: list[Tensor])
         )
 
 
-class _Recorder:
+class Recorder:
     def __init__(self, scope: Scope) -> None:
         self.inputs: list[Symbol] = []
-        self.nodes: list[Node] = []
+        self.nodes: list[Node] = []  # Those of the body that is being traced.
         self.captures: list[Reference] = []
         self.saw_devices = False
         self.reads: list[tuple[Reference, int]] = []
         self._captured: dict[int, Symbol] = {}
         self._placer = Placer(scope)
-        self._placed = 0
+        self._unplaced: list[Node] = []  # They are placed now only if the Python asks where a tensor is.
+        self._count = 0
+
+    def new_symbol(self, spec: Spec, is_anchored: bool = False) -> Symbol:
+        # A kind of its own, so that a symbol which leaks out of its trace matches no plan.
+        return Symbol(Kind(spec, None, is_anchored), self)
 
     def add_input(self, kind: Kind) -> Symbol:
-        # A kind of its own, so that a symbol which leaks out of its trace matches no plan.
-        symbol = Symbol(Kind(kind.spec, None, kind.is_anchored), self._locate)
-        self.inputs.append(symbol)
+        self.inputs.append(symbol := self.new_symbol(kind.spec, kind.is_anchored))
         self._placer.kinds[symbol] = kind
         return symbol
 
-    def record(self, operation: Operation, inputs: Sequence[Any], scope: Scope) -> Symbol:
-        if len(self.nodes) >= MAX_NODES:
-            raise ResourceExhaustedError(f"A function can have at most {MAX_NODES:,} ops. Move its outer loop outside.")
-        operands: tuple[Symbol | Scalar, ...] = tuple(
-            [checked_literal(it) if type(it) in SCALAR_TYPES else self.symbol_for(it) for it in inputs]
-        )
-        spec = operation.infer(operands)
-        result = Symbol(Kind(spec, None, operation.anchors), self._locate)
-        self.nodes.append(Node(operation, operands, result, scope.request, scope.topology, caller_site(0)))
+    def stand_in(self, start: Symbol) -> Symbol:
+        """For a loop's state, which is at first where it starts."""
+        symbol = self.new_symbol(start.kind.spec)
+        self._unplaced.append(Node(COPY, (start,), (symbol,), DeviceName(), None, start, 0))
+        return symbol
+
+    def record(self, operation: Operation, operands: Sequence[Any], scope: Scope) -> Symbol:
+        inputs = [checked_literal(it) if type(it) in SCALAR_TYPES else it for it in operands]
+        result = self.new_symbol(operation.infer(inputs), operation.anchors)
+        self.add(operation, inputs, [result] if operation.op.has_result else [], scope)
         return result
+
+    def add(
+        self, operation: Operation, inputs: Sequence[Any], outputs: Sequence[Symbol], scope: Scope, *bodies: Graph
+    ) -> Node:
+        self._count += 1
+        if self._count > MAX_NODES:
+            raise ResourceExhaustedError(f"A function can have at most {MAX_NODES:,} ops. Use eg.while_loop.")
+        node = Node(
+            operation,
+            tuple(inputs),
+            tuple(outputs),
+            scope.request,
+            scope.topology,
+            scope.beside,
+            caller_site(0),
+            bodies,
+        )
+        self.nodes.append(node)
+        self._unplaced.append(node)
+        return node
 
     def note_read(self, value: Reference) -> None:
         self.reads.append((value, value._handle.id))
 
-    def symbol_for(self, value: Any) -> Symbol:
-        if not isinstance(value, Reference):
-            return self.symbol_for(Tensor(value if type(value) is Snapshot else Snapshot(value)))
-        handle = value._handle
-        if isinstance(handle, Symbol) and handle.locator == self._locate:
+    def symbol_for(self, value: Any, handle: Any) -> Any:
+        if getattr(handle, "trace", None) is self:
+            return handle
+        if type(handle) is Wrapped:  # Its components are captured, so it must not change.
+            if isinstance(value, Reference):
+                self.note_read(value)
             return handle
         refuse_symbols([handle])
-        if id(value) not in self._captured:
-            self._captured[id(value)] = self.add_input(handle.kind)
-            self.captures.append(value)
-        return self._captured[id(value)]
+        source = value if isinstance(value, Reference) else Tensor(handle)
+        if id(source) not in self._captured:
+            self._captured[id(source)] = self.add_input(handle.kind)
+            self.captures.append(source)
+        return self._captured[id(source)]
 
-    def _locate(self, symbol: Symbol) -> Place:
+    def locate(self, symbol: Symbol) -> Device:
         self.saw_devices = True
-        for node in self.nodes[self._placed :]:
+        for node in self._unplaced:
             self._placer.place(node)
-        self._placed = len(self.nodes)
-        return self._placer.place_of(symbol)
+        self._unplaced.clear()
+        return device_at(self._placer.place_of(symbol))

@@ -1,4 +1,8 @@
-"""The one point that every op passes: it is recorded into a trace, or entered into its task's stream."""
+"""The one point that every op passes.
+
+A custom device may take it, and then issues ops of its own. Else it is recorded into a trace or entered into its task's
+stream, and any open tape is told.
+"""
 
 import json
 from collections.abc import Callable, Collection, Sequence
@@ -7,17 +11,19 @@ from types import MethodType
 from typing import Any, TypeVar
 
 from eagerly.runtime import caches
+from eagerly.runtime.cancellation import cover
 from eagerly.runtime.copies import bring, fetch, find_mirror
-from eagerly.runtime.handles import Handle, Kind, Reference, Snapshot, kind_of
+from eagerly.runtime.handles import Handle, Kind, Reference, Snapshot, Wrapped, kind_of
 from eagerly.runtime.operations import COPY, DETACH, MEASURE, Operation, operation
 from eagerly.runtime.placement import choose_place
-from eagerly.runtime.scopes import CURRENT, Scope
+from eagerly.runtime.scopes import CURRENT, ROOT, TAPES, Executor, Scope
 from eagerly.runtime.topology import current_topology
 from eagerly.streams import failures
 from eagerly.streams.sites import BASES, caller_site, thread_tag
 from eagerly.streams.stream import LOCK, Stream, next_id
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 from eagerly_core.execution.programs import NOTHING_MORE, SYNC
+from eagerly_core.ops.op import Subject
 from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, SCALAR_TYPES, Spec, checked_spec
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Stats
@@ -74,8 +80,35 @@ _plans: caches.Cache[tuple[Any, ...], Plan] = caches.Cache(MAX_PLANS)
 def dispatch(operation: Operation, *inputs: Any) -> Any:
     """Returns the result's handle or, in a trace, its symbol. Inputs are tensors, Python scalars or array-likes."""
     scope = CURRENT.get()
-    if scope.trace is not None:
-        return scope.trace.record(operation, inputs, scope)
+    tapes = TAPES.get()
+    if not (scope.intercepts or tapes):
+        return _issue(operation, inputs, scope)
+    operands = [resolve(it, scope) for it in inputs]
+    if executor := scope.custom or _first_owner(operands):
+        return executor._route(operation, operands, scope)
+    result = scope.trace.record(operation, operands, scope) if scope.trace else _issue(operation, operands, scope)
+    for tape in tapes:
+        tape._record(operation, operands, result)
+    return result
+
+
+def resolve(value: Any, scope: Scope) -> Any:
+    """What an op in this scope gets for an input: a scalar, a snapshot, a handle, a symbol or a wrapped value."""
+    if type(value) in SCALAR_TYPES:
+        return value
+    handle = value._handle if isinstance(value, Reference) else _as_operand(value)
+    return scope.trace.symbol_for(value, handle) if scope.trace else handle
+
+
+def _as_operand(value: Any) -> Any:
+    return value if type(getattr(value, "kind", None)) is Kind else Snapshot(value)
+
+
+def _first_owner(operands: Sequence[Any]) -> Executor | None:
+    return next((it.owner for it in operands if type(it) is Wrapped), None)
+
+
+def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
     signature: list[Any] = [operation, scope]
     operands = []
     for operand in inputs:
@@ -85,12 +118,14 @@ def dispatch(operation: Operation, *inputs: Any) -> Any:
         elif type(operand) in SCALAR_TYPES:
             signature.append(type(operand))
         else:
-            operand = operand if type(operand) is Snapshot else Snapshot(operand)
+            operand = _as_operand(operand)
             signature.append(operand.kind)
         operands.append(operand)
     key = tuple(signature)
     plan = _plans.get(key)
     if plan is None:
+        if executor := _first_owner(operands):
+            return executor._route(operation, operands, scope)
         epoch = caches.epoch()
         plan = _plans.keep(key, Plan(operation, scope, operands), epoch)
     stream, tag = plan.stream, thread_tag() if plan.is_sync else 0
@@ -107,13 +142,15 @@ def dispatch(operation: Operation, *inputs: Any) -> Any:
     with LOCK:
         for operand in operands:
             instruction.append(operand.id if type(operand) is Handle else stream.literal(operand))
+        if operation.op.subject is Subject.ERRAND:
+            instruction[:0] = cover([stream])
         stream.ring()
         stream.words += instruction
     if plan.is_direct:
         return result
     if plan.reads_shared:  # Its other owner may change it as soon as this returns.
         if result and operation is not DETACH and plan.kind.spec.is_known and not plan.kind.spec.parts:
-            result = dispatch(DETACH, Reference(result))
+            result = _issue(DETACH, [result], scope)
         drain([stream])
     if plan.is_sync:
         finish([stream], tag)
@@ -124,7 +161,7 @@ def dispatch(operation: Operation, *inputs: Any) -> Any:
 
 def measure(handle: Handle) -> None:
     """Waits for a value whose shape depends on data, and corrects its kind."""
-    found = json.loads(fetch(dispatch(MEASURE, Reference(handle)), None).tobytes())
+    found = json.loads(fetch(_issue(MEASURE, [handle], ROOT), None).tobytes())
     specs = tuple([checked_spec(dtype, tuple(shape)) for dtype, shape in found])
     handle.kind = kind_of(Spec(DTYPES["bool"], (), specs) if handle.kind.spec.parts else specs[0], handle.kind.place)
 
@@ -132,14 +169,14 @@ def measure(handle: Handle) -> None:
 def unbundle(bundle: Any) -> list[Any]:
     """The results of an op that has several."""
     return [
-        dispatch(operation("pick", pinned=True, at=at, shape=it.shape, dtype=DTYPE_NAMES[it.dtype]), Reference(bundle))
+        dispatch(operation("pick", pinned=True, at=at, shape=it.shape, dtype=DTYPE_NAMES[it.dtype]), bundle)
         for at, it in enumerate(bundle.kind.spec.parts)
     ]
 
 
 def unshared(handle: Any) -> Any:
     """For what keeps a value, or may pass it on as it is."""
-    return dispatch(DETACH, Reference(handle)) if handle.kind.is_shared else handle
+    return dispatch(DETACH, handle) if handle.kind.is_shared else handle
 
 
 def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R, Any], R]:
@@ -148,13 +185,13 @@ def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R,
     That is two plain tensors with a direct plan. It is the hot path, so it calls no Python and takes no lock: its
     one `extend` is atomic, and if Ctrl-C comes before the bell, the idle sender finds the instruction anyway.
     """
-    current_scope, find_plan, find_base, new = CURRENT.get, _plans.get, BASES.get, object.__new__
+    current_scope, open_tapes, find_plan, find_base, new = CURRENT.get, TAPES.get, _plans.get, BASES.get, object.__new__
 
     def apply(x: R, y: Any) -> R:
         if type(x) is type(y) and getattr(x, "_is_plain", False):
             left, right = x._handle, y._handle
             plan = find_plan((operation, current_scope(), left.kind, right.kind))
-            if plan is not None and plan.is_direct:
+            if plan is not None and plan.is_direct and not open_tapes():
                 stream, frame = plan.stream, _getframe(1)
                 base = find_base(id(frame.f_code))
                 if base and len(stream.words) < stream.room:
@@ -171,6 +208,10 @@ def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R,
         return general(x, y)
 
     return apply
+
+
+def count_plans() -> int:
+    return len(_plans)
 
 
 def drain(streams: Collection[Stream], asking: int = NOTHING_MORE, timeout: float | None = None) -> dict[Stream, Stats]:
@@ -195,5 +236,6 @@ def refuse_symbols(operands: Sequence[Any]) -> None:
     if any(type(it) not in (Handle, Snapshot, *SCALAR_TYPES) for it in operands):
         raise FailedPreconditionError(
             "This tensor was made while a function was being traced, and has no value. Inside the function, use "
-            "xp.where in place of Python's `if`, and return the tensor in place of reading or storing it."
+            "eg.cond or xp.where in place of Python's `if`, and eg.while_loop in place of `while`. Return the tensor "
+            "in place of reading or storing it."
         )

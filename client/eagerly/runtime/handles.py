@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from eagerly.runtime import caches
+from eagerly.runtime.scopes import CURRENT, Device, Executor, device_at
 from eagerly.runtime.topology import Place
-from eagerly.streams.stream import Lease, Stream
+from eagerly.streams.stream import Lease, Stream, next_id
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops.specs import DTYPE_NAMES, Spec, category, checked_spec
 
@@ -69,6 +70,22 @@ class Snapshot:
         self.array = array.astype(spec.dtype, copy=False)
         self.kind = kind_of(spec, None)
         self.mirrors: dict[Stream, Handle] | None = None
+
+
+class Wrapped:
+    """Stands where a handle would, for a value on a custom device. The payload is that device's own affair."""
+
+    __slots__ = ("id", "kind", "owner", "payload", "trace")
+
+    def __init__(self, kind: Kind, owner: Executor, payload: Any) -> None:
+        self.id = next_id()
+        self.kind = kind
+        self.owner = owner
+        self.payload = payload
+        self.trace = CURRENT.get().trace
+
+    def locate(self) -> Device:
+        return device_at(self.owner)
 
 
 class Reference:

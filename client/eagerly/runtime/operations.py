@@ -7,10 +7,11 @@ from typing import Any
 
 from eagerly.runtime.topology import Place
 from eagerly.streams.stream import Definition
-from eagerly_core.execution.programs import pack_attributes
+from eagerly_core.execution.programs import pack_attributes, unpack_attributes
 from eagerly_core.ops.op import Attributes, Op
+from eagerly_core.ops.python import CUSTOM_OPS
 from eagerly_core.ops.specs import SCALAR_TYPES, Operand, Spec
-from eagerly_core.ops.table import OPS
+from eagerly_core.ops.table import OPS, checked_op
 
 MAX_OPERATIONS = 10_000
 REUSE_FROM_BYTES = 128 << 10
@@ -39,6 +40,14 @@ class Operation:
 def operation(name: str, /, *, pinned: bool = False, anchors: bool = False, **attributes: Any) -> Operation:
     """Attributes must be plain: None, bool, int, float, str, and tuples of None, int and such tuples."""
     return Operation(OPS[name], attributes, pack_attributes(attributes), pinned, anchors)
+
+
+def checked_operation(name: str, attributes: Attributes, pinned: bool = False, anchors: bool = False) -> Operation:
+    """For a name and attributes that a user's pass or a file gave."""
+    packed = pack_attributes(dict(attributes))
+    return Operation(
+        CUSTOM_OPS.get(name) or checked_op(name, attributes), unpack_attributes(packed), packed, pinned, anchors
+    )
 
 
 def _described(operands: Sequence[Any]) -> list[Operand]:

@@ -13,8 +13,11 @@ _log = logging.getLogger("eagerly")
 
 
 def choose_place(operation: Operation, kinds: Sequence[Kind], request: DeviceName, topology: Topology) -> Place:
-    """Among the devices that the request allows: beside a variable, else the largest input, else the first."""
-    by_pull = sorted(kinds, key=lambda kind: (not kind.is_anchored, -kind.spec.size_bytes))
+    """Among the devices that the request allows: beside a variable, else the largest input, else the first.
+
+    Between inputs of one size, a worker's wins, so that its data stays off the client.
+    """
+    by_pull = sorted(kinds, key=lambda kind: (not kind.is_anchored, -kind.spec.size_bytes, _is_local(kind)))
     homes = [kind.place for kind in (kinds[:1] if operation.is_pinned else by_pull) if kind.place is not None]
     if homes and (operation.is_pinned or request == DeviceName()):
         place = homes[0]
@@ -26,3 +29,7 @@ def choose_place(operation: Operation, kinds: Sequence[Kind], request: DeviceNam
     if topology.logs_placement:
         _log.warning("%s runs on %s", operation.op.name, place.name)
     return place
+
+
+def _is_local(kind: Kind) -> bool:
+    return kind.place is None or kind.place.topology is None

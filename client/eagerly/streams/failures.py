@@ -3,8 +3,10 @@
 import threading
 from collections.abc import Collection
 
+import numpy as np
+
 from eagerly.streams.sites import describe_site, tag_of
-from eagerly_core.errors import EagerlyError, class_for
+from eagerly_core.errors import EagerlyError, InvalidArgumentError, class_for
 from eagerly_protos.worker_pb2 import Failure
 
 MAX_KEPT = 10_000
@@ -59,4 +61,9 @@ def read_all(streams: Collection[object], tag: int = 0) -> EagerlyError | None:
 
 def as_error(failure: Failure) -> EagerlyError:
     site = describe_site(failure.site)
-    return class_for(failure.error.code)(failure.error.message + (site and f"\nThe op was issued here:\n{site}"))
+    error_class = _LinAlgError if failure.is_singular else class_for(failure.error.code)
+    return error_class(failure.error.message + (site and f"\nThe op was issued here:\n{site}"))
+
+
+class _LinAlgError(InvalidArgumentError, np.linalg.LinAlgError):
+    """Array code catches NumPy's."""

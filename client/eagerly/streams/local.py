@@ -7,14 +7,14 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from eagerly.streams.stream import LOCK, RELEASE_EVERY_S, Stream
+from eagerly.streams.stream import LOCK, RELEASE_EVERY_S, Stream, Waiter
 from eagerly_core import environment
 from eagerly_core.errors import FailedPreconditionError, InternalError
 from eagerly_core.execution.programs import CLIENT
 from eagerly_core.execution.transfers import Delivery, Key
 from eagerly_core.ops.hosts import KeyStore
 from eagerly_core.ops.variables import NamedVariables
-from eagerly_protos.worker_pb2 import Abandon, Batch
+from eagerly_protos.worker_pb2 import Abandon, Batch, Cancel
 from eagerly_server.backends.base import Backend
 from eagerly_server.engine.engine import Engine
 
@@ -37,7 +37,8 @@ class LocalStream(Stream):
         self.engine = Engine(_LABEL, self)
         super().__init__(_LABEL, CLIENT, self.engine.queue)
         self._targets: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
-        threading.Thread(target=self._work, name="eagerly-local", daemon=True).start()
+        self._thread = threading.Thread(target=self._work, name="eagerly-local", daemon=True)
+        self._thread.start()
 
     @property
     def run(self) -> str:
@@ -50,6 +51,11 @@ class LocalStream(Stream):
     def keys(self) -> KeyStore:
         return self._tenant().keys()
 
+    def request(self, code: int, *operands: int) -> Waiter:
+        if threading.current_thread() is self._thread:
+            raise FailedPreconditionError("An op's kernel cannot wait for a tensor. Compute with NumPy inside it")
+        return super().request(code, *operands)
+
     def post(self, key: Key, value: Delivery) -> None:
         self.engine.arrive(CLIENT, key, value)
 
@@ -59,6 +65,9 @@ class LocalStream(Stream):
 
     def abandon(self, notice: Abandon) -> None:
         self.engine.abandon(notice)
+
+    def cancel(self, notice: Cancel) -> None:
+        self.engine.cancel(notice)
 
     def send(self, peer: int, key: Key, value: Delivery) -> None:
         if peer == CLIENT:

@@ -81,6 +81,9 @@ class RemoteStream(Stream):
     def abandon(self, notice: pb.Abandon) -> None:
         self._outbox.put(pb.Frame(abandons=[notice]).SerializeToString())
 
+    def cancel(self, notice: pb.Cancel) -> None:
+        self._outbox.put(pb.Frame(cancels=[notice]).SerializeToString())
+
     def close(self, error: errors.EagerlyError) -> None:
         """From now on, whatever needs this task raises the error, or the one that came first. Then call `hang_up`."""
         with LOCK:

@@ -102,6 +102,13 @@ class Stream:
     def abandon(self, notice: pb.Abandon) -> None:
         raise NotImplementedError
 
+    def cancel(self, notice: pb.Cancel) -> None:
+        raise NotImplementedError
+
+    @property
+    def definition_count(self) -> int:
+        return len(self._definitions)
+
     def define(self, definition: Definition) -> Lease:
         with LOCK:
             lease = self._definitions.get(definition)

@@ -10,9 +10,9 @@ import numpy as np
 
 from eagerly.runtime.copies import fetch, try_fetch
 from eagerly.runtime.dispatch import binary, dispatch, refuse_symbols
-from eagerly.runtime.handles import Handle, Kind, Reference
-from eagerly.runtime.operations import COPY, DETACH, operation
-from eagerly.runtime.scopes import CURRENT, Device, device_at
+from eagerly.runtime.handles import Handle, Kind, Reference, Wrapped
+from eagerly.runtime.operations import COPY, DETACH, Operation, operation
+from eagerly.runtime.scopes import CURRENT, TAPES, Device, Executor, device_at, setting
 from eagerly.runtime.scopes import device as device_scope
 from eagerly.streams.local import LocalStream
 from eagerly.tensors import dlpack, indices
@@ -25,6 +25,8 @@ from eagerly_core.ops.table import OPS
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 MAX_SHOWN_ELEMENTS = 1000
 REPR_TIMEOUT_S = 1.0
+RAGGED: Shape = (UNKNOWN,)
+"""By its identity, the shape of a parallel tensor whose components differ in rank."""
 
 Operator = Callable[["Tensor", Any], "Tensor"]
 
@@ -32,6 +34,7 @@ _OPERATOR_NAMES = """
     add bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor divide equal floor_divide greater
     greater_equal less less_equal matmul multiply not_equal pow remainder subtract
 """
+_ANY = operation("any", axis=None, keepdims=False)
 _OPERATORS_BY_UFUNC = {OPS[name].kernel: operation(name) for name in _OPERATOR_NAMES.split()}
 
 
@@ -51,13 +54,17 @@ def _operators(name: str) -> tuple[Operator, Operator, Operator]:
     return (
         _binary(name),
         lambda self, other: Tensor(dispatch(op, other, self)),
-        lambda self, other: self._update(Tensor(dispatch(pinned, self, other))),
+        lambda self, other: self._update(pinned, other),
     )
 
 
 def _equality(name: str) -> Callable[["Tensor", Any], Any]:
     compare = _binary(name)
-    return lambda self, other: NotImplemented if other is None or isinstance(other, str) else compare(self, other)
+    return lambda self, other: compare(self, other) if _is_array_like(other) else NotImplemented
+
+
+def _is_array_like(value: Any) -> bool:
+    return isinstance(value, Reference | int | float | complex | list | tuple) or hasattr(value, "__array__")
 
 
 class Tensor(Reference):
@@ -75,7 +82,10 @@ class Tensor(Reference):
 
     @property
     def shape(self) -> Shape:
-        return self._kind.spec.shape
+        shape = self._kind.spec.shape
+        if shape is RAGGED:
+            raise errors.InvalidArgumentError("This tensor has no shape, since its components differ in rank.")
+        return shape
 
     @property
     def ndim(self) -> int:
@@ -83,13 +93,14 @@ class Tensor(Reference):
 
     @property
     def size(self) -> int:
-        """None in a trace, if a length depends on data."""
-        size: int = UNKNOWN if UNKNOWN in self.shape else math.prod(self.shape)
+        """None if a length is not known: it depends on data in a trace, or differs between components."""
+        size: int = UNKNOWN if UNKNOWN in self._kind.spec.shape else math.prod(self.shape)
         return size
 
     @property
     def device(self) -> Device:
-        return device_at(self._kind.place or self._handle.locate())
+        place = self._kind.place
+        return device_at(place) if place else self._handle.locate()
 
     @property
     def T(self) -> "Tensor":
@@ -109,13 +120,15 @@ class Tensor(Reference):
     def numpy(self, timeout: float | None = None) -> Array:
         """Waits for the value, and returns a copy of it. Raises the error of any op that it depends on."""
         handle = self._handle
+        if type(handle) is Wrapped:
+            return Tensor.numpy(handle.owner._export(handle), timeout)
         if type(handle) is not Handle:
             refuse_symbols([handle])
         if trace := CURRENT.get().trace:
             trace.note_read(self)
         return fetch(handle, timeout)
 
-    def to_device(self, device: str, /, *, stream: None = None) -> "Tensor":
+    def to_device(self, device: str | Executor, /, *, stream: None = None) -> "Tensor":
         """A copy on that device. Between two workers, the data goes straight from one to the other."""
         with device_scope(device):
             return Tensor(dispatch(COPY, self))
@@ -141,6 +154,15 @@ class Tensor(Reference):
 
     def __iter__(self) -> Iterator["Tensor"]:
         return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return _is_array_like(value) and bool(Tensor(dispatch(_ANY, self == value)))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._item(), digits)
+
+    def __divmod__(self, other: Any) -> tuple["Tensor", "Tensor"]:
+        return self // other, self % other
 
     def __bool__(self) -> bool:
         return bool(self._item())
@@ -192,6 +214,8 @@ class Tensor(Reference):
         if stream is not None or tuple(dl_device or dlpack.CPU) != dlpack.CPU:
             raise dlpack.CannotShareError("A tensor is exported only to the CPU, and on no stream.")
         memory = None if copy else self._lend()
+        if memory is not None and copy is None and min(memory.strides, default=0) < 0:
+            memory = None  # torch aborts the process on a negative stride.
         if memory is None and copy is False:
             raise dlpack.CannotShareError(
                 f"This {type(self).__name__} on {self.device} can be exported only as a copy. Leave out copy=False."
@@ -218,7 +242,9 @@ class Tensor(Reference):
     def __repr__(self) -> str:
         name, place = "Tensor" if isinstance(self, View) else type(self).__name__, self._kind.place
         if place is None:
-            return f"{name}(<traced>, shape={self.shape}, dtype={self.dtype})"
+            handle = self._handle
+            shown = f"{handle.payload!r}, device='{handle.owner.name}'" if type(handle) is Wrapped else "<traced>"
+            return f"{name}({shown}, shape={self._kind.spec.shape}, dtype={self.dtype})"
         return f"{name}({self._preview(f'{name}(')}, shape={self.shape}, dtype={self.dtype}, device='{place.name}')"
 
     __abs__, __neg__, __pos__ = _unary("abs"), _unary("negative"), _unary("positive")
@@ -246,6 +272,11 @@ class Tensor(Reference):
         kind: Kind = self._handle.kind
         return kind
 
+    @property
+    def _stored(self) -> "Tensor":
+        """What holds its handle. For a variable, that is its cell."""
+        return self
+
     def _item(self) -> Any:
         if self.size != 1:
             raise errors.InvalidTypeError(
@@ -265,8 +296,7 @@ class Tensor(Reference):
 
     def _lend(self) -> Array | None:
         """The memory, from now on shared, of a tensor that can share it."""
-        refuse_symbols([self._handle])
-        if not isinstance(self._handle.stream, LocalStream) or CURRENT.get().trace is not None:
+        if not isinstance(getattr(self._handle, "stream", None), LocalStream) or CURRENT.get().trace or TAPES.get():
             return None
         if not self._kind.is_shared:
             self._handle = dispatch(DETACH, self)  # Which copies a large one only if another tensor has its memory.
@@ -276,8 +306,9 @@ class Tensor(Reference):
     def _view(self, index: Index) -> "Tensor":
         return View(self, index)
 
-    def _update(self, result: "Tensor") -> Self:
-        """Makes the result of an in-place operator this tensor's value."""
+    def _update(self, op: Operation, other: Any) -> Self:
+        """An in-place operator."""
+        result = Tensor(dispatch(op, self, other))
         ours, theirs = self._kind.spec, result._kind.spec
         if theirs != ours:
             if theirs.shape != ours.shape or not dtypes.fits(theirs.dtype, ours.dtype):
@@ -289,7 +320,7 @@ class Tensor(Reference):
         return self
 
     def _write(self, value: "Tensor") -> None:
-        if type(value._handle) is not type(self._handle):
+        if getattr(value._handle, "trace", None) is not getattr(self._handle, "trace", None):
             raise errors.FailedPreconditionError(
                 "A traced function cannot change a tensor that it captured. Pass it as an argument, or use a Variable."
             )
@@ -317,17 +348,17 @@ class View(Tensor):
     def _handle(self) -> Any:
         root_id = self._root._handle.id
         if root_id != self._root_id or self._root._kind.is_shared:
-            token = CURRENT.set(self._scope)
-            try:
-                self._selected, self._root_id = select(self._root, self._index), root_id
-            finally:
-                CURRENT.reset(token)
+            with setting(CURRENT, self._scope):
+                self._selected, self._root_id = self._derive(), root_id
         return self._selected
 
     @property
     def _kind(self) -> Kind:
         kind: Kind = self._selected.kind
         return kind
+
+    def _derive(self) -> Any:
+        return select(self._root, self._index)
 
     def _lend(self) -> Array | None:
         whole = self._root._lend()
@@ -349,6 +380,30 @@ class View(Tensor):
 
     def _write_to_root(self, index: Index, value: Any) -> None:
         self._root._write_at(index, value)
+
+
+class Reshaped(View):
+    """A view of all of its root, in another shape."""
+
+    __slots__ = ()
+
+    def __init__(self, root: Tensor, first: Tensor) -> None:
+        self._root, self._scope, self._root_id, self._selected = root, CURRENT.get(), root._handle.id, first._handle
+
+    def _derive(self) -> Any:
+        return dispatch(operation("reshape", shape=self.shape), self._root)
+
+    def _lend(self) -> None:
+        return None
+
+    def _view(self, index: Index) -> Tensor:
+        return View(self, index)
+
+    def _write(self, value: Tensor) -> None:
+        self._root._write(Tensor(dispatch(operation("reshape", pinned=True, shape=self._root.shape), value)))
+
+    def _write_at(self, index: Index, value: Any) -> None:
+        Tensor._write_at(self, index, value)
 
 
 def select(tensor: Tensor, index: Index) -> Any:

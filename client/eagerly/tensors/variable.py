@@ -2,6 +2,8 @@
 
 from typing import Any, Self
 
+import numpy as np
+
 from eagerly.runtime import scopes
 from eagerly.runtime.dispatch import dispatch, drain, unshared
 from eagerly.runtime.handles import Kind, Snapshot
@@ -12,6 +14,7 @@ from eagerly.runtime.topology import current_topology
 from eagerly.streams import failures
 from eagerly.tensors import indices
 from eagerly.tensors.indices import Index
+from eagerly.tensors.structures import components
 from eagerly.tensors.tensor import Tensor, View, select
 from eagerly_core import errors
 from eagerly_core.execution import programs
@@ -111,8 +114,13 @@ class Variable(Tensor):
     def _kind(self) -> Kind:
         return self._cell._kind
 
+    @property
+    def _stored(self) -> Tensor:
+        return self._cell
+
     def _wait_for(self, action: Operation) -> None:
-        Tensor(dispatch(action, self._cell)).numpy()
+        for receipt in components(Tensor(dispatch(action, self._cell))):
+            receipt.numpy()
 
     def _lend(self) -> Array | None:
         return None
@@ -136,6 +144,21 @@ class _Slice(View):
     @property
     def _handle(self) -> Any:
         return self._selected
+
+    def _write_at(self, index: Index, value: Any) -> None:
+        """An advanced index goes to the variable as positions, so that no other element is written."""
+        if not indices.is_advanced(index):
+            return super()._write_at(index, value)
+        shape = self._root.shape
+        spread = operation("broadcast_to", shape=shape)
+        grids = [Tensor(dispatch(spread, counts)) for counts in np.indices(shape, sparse=True)]
+        positions = [Tensor(select(Tensor(select(grid, self._index)), index)) for grid in grids]
+        return self._write_to_root(indices.normalise(tuple(positions), shape), value)
+
+    def _update(self, op: Operation, other: Any) -> Self:
+        if CURRENT.get().trace is self._scope.trace:
+            self._selected = select(self._root, self._index)
+        return super()._update(op, other)
 
     def _write_to_root(self, index: Index, value: Any) -> None:
         super()._write_to_root(index, value)

@@ -13,7 +13,6 @@ from eagerly.runtime.handles import Snapshot
 from eagerly.runtime.operations import COPY, operation
 from eagerly.runtime.topology import current_topology
 from eagerly.tensors.tensor import Tensor
-from eagerly_core.cluster.names import DeviceName
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops.specs import Array
 
@@ -71,8 +70,9 @@ def number(value: Any) -> Any:
 def is_on(x: Tensor, device: str | None) -> bool:
     if device is None or x.device == device:
         return True
-    place, scope = x.device._place, scopes.CURRENT.get()
-    return place is (scope.topology or current_topology()).candidates(DeviceName.parse(device).within(scope.request))[0]
+    with scopes.device(device):
+        scope = scopes.CURRENT.get()
+    return x.device._target is (scope.custom or (scope.topology or current_topology()).candidates(scope.request)[0])
 
 
 class BadAxisError(InvalidArgumentError, IndexError):

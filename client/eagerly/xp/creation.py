@@ -23,7 +23,7 @@ from eagerly_core.ops.specs import MAX_DIMENSIONS, DType, dtype_name
 def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = None, copy: bool | None = None) -> Tensor:
     """A tensor from a snapshot of an array, nested lists or a scalar. A tensor that needs no change is returned."""
     if isinstance(obj, Tensor) and not copy and (dtype is None or obj.dtype == dtype) and is_on(obj, device):
-        return obj.read() if isinstance(obj, Variable) else obj
+        return obj.read() if isinstance(obj, Variable) and copy is None else obj
     if copy is False:
         raise InvalidArgumentError("This tensor cannot be made without a copy. Leave out copy=False.")
     with placed(device):

@@ -83,10 +83,10 @@ def isdtype(dtype: DType, kind: DType | str | tuple[DType | str, ...]) -> builti
     if isinstance(kind, tuple):
         return any(isdtype(dtype, each) for each in kind)
     if not isinstance(kind, str):
-        return np.dtype(dtype) == np.dtype(kind)
+        return _any_dtype(dtype) == _any_dtype(kind)
     if kind not in _KINDS:
         raise InvalidArgumentError(f"kind is {kind!r}. Use a dtype, or one of {', '.join(map(repr, _KINDS))}.")
-    return category(np.dtype(dtype)) in _KINDS[kind]
+    return category(_any_dtype(dtype)) in _KINDS[kind]
 
 
 def result_type(*arrays_and_dtypes: Tensor | DType | complex) -> DType:
@@ -96,3 +96,7 @@ def result_type(*arrays_and_dtypes: Tensor | DType | complex) -> DType:
 
 def _dtype_of(thing: Any) -> DType:
     return DTYPES[dtype_name(thing.dtype if isinstance(thing, Tensor | np.ndarray | np.generic) else thing)]
+
+
+def _any_dtype(dtype: Any) -> DType:
+    return DTYPES[dtype] if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)

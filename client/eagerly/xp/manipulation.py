@@ -1,4 +1,4 @@
-"""Functions that rearrange elements. No result is a view: a write to it leaves its input as it was."""
+"""Functions that rearrange elements. A write to a result leaves its input as it was, unless `copy=False`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from eagerly.tensors import indices as indexing
-from eagerly.tensors.tensor import Tensor, select
+from eagerly.tensors.tensor import Reshaped, Tensor, select
 from eagerly.xp.arguments import Integers, Operand, axis_in, integer, integers, only_axis, run, tensor
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops.shapes import broadcast
@@ -14,8 +14,12 @@ from eagerly_core.ops.specs import UNKNOWN, Shape
 
 
 def reshape(x: Tensor, /, shape: Integers, *, copy: bool | None = None) -> Tensor:
-    """The same elements, in row-major order, in another shape. One length may be -1, to be worked out."""
-    return run("reshape", tensor(x), shape=integers(shape, "A length"))
+    """The same elements, in row-major order, in another shape. One length may be -1, to be worked out.
+
+    With `copy=False` it is a view of x.
+    """
+    result = run("reshape", x := tensor(x), shape=integers(shape, "A length"))
+    return Reshaped(x, result) if copy is False else result
 
 
 def permute_dims(x: Tensor, /, axes: Integers) -> Tensor:

@@ -2,13 +2,14 @@
 
 import builtins
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from eagerly_coordination.agent import requests
 from eagerly_coordination.agent.joining import WAIT_S, AgentBase, await_welcome
 from eagerly_coordination.agent.results import Event, Member, read_event, read_member
 from eagerly_coordination.agent.watches import Watch
+from eagerly_core.errors import EagerlyError
 
 
 class Agent(AgentBase):
@@ -52,8 +53,11 @@ class Agent(AgentBase):
         fence = self._connection.ask(question)
         try:
             yield fence
-        finally:
-            self._connection.ask(requests.unlock(question))
+        except BaseException:
+            with suppress(EagerlyError):  # The block's own exception says more.
+                self._connection.ask(requests.unlock(question))
+            raise
+        self._connection.ask(requests.unlock(question))
 
     def barrier(self, name: str, *, tasks: Iterable[str] | None = None, timeout: float | None = WAIT_S) -> None:
         """Waits until `tasks`, by default all, have arrived. An error's `.missing` says who did not, and why."""

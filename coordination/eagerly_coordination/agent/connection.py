@@ -85,6 +85,10 @@ class Connection:
         _open.add(self)
         self._thread.start()
 
+    @property
+    def has_ended(self) -> bool:
+        return self._final is not None
+
     def ask(self, question: Question[T], patience_s: float | None = None) -> T:
         """Blocks this thread until the answer comes. `patience_s` replaces the connection's own."""
         outcome = Latch[Outcome]()

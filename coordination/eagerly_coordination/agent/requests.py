@@ -110,7 +110,9 @@ def unlock(taken: Question[int]) -> Question[None]:
 
 
 def barrier(name: str, tasks: Iterable[str] | None, timeout: float | None) -> Question[None]:
-    named = [] if tasks is None or isinstance(tasks, str) else [canonical_task(task) for task in tasks]
+    named = (
+        [] if isinstance(tasks, str) or not isinstance(tasks, Iterable) else [canonical_task(task) for task in tasks]
+    )
     if tasks is not None and not named:
         raise errors.InvalidArgumentError(
             f"tasks is {tasks!r}. List the tasks that meet here, like ['/job:worker/task:0'], or give None for all."

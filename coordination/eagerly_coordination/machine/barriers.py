@@ -28,6 +28,7 @@ class Round:
     is_everyone: bool
     opened: float
     alarm: Alarm | None = None
+    is_reopened: bool = False  # By an arrival that came again, so whose was first is not known.
     arrivals: dict[str, list[Call]] = field(default_factory=dict)
     gave_up: set[str] = field(default_factory=set)
 
@@ -118,7 +119,7 @@ class Barriers:
         call.hold(
             f"waiting at the barrier {current.name!r}",
             lambda: self._withdraw(call, current),
-            None if is_first else lambda: self._give_up(call, current),
+            None if is_first and not call.is_resent else lambda: self._give_up(call, current),
         )
         self.open[current.name] = current
         current.arrivals.setdefault(task, []).append(call)
@@ -127,6 +128,8 @@ class Barriers:
             self._finish(current, None)
         elif is_first and self._has_lost_somebody(current):
             self._fail(current, errors.InternalError, "cannot complete")
+        elif is_first and call.is_resent:
+            current.is_reopened = True
         elif is_first and call.timeout is not None:
             current.alarm = self._clock.after(
                 call.timeout, lambda: self._fail(current, errors.DeadlineExceededError, "timed out")
@@ -147,6 +150,10 @@ class Barriers:
 
     def _give_up(self, call: Call, current: Round) -> None:
         """This caller's own time is up before the round's. The round goes on without it."""
+        others = (it for calls in current.arrivals.values() for it in calls if it is not call)
+        if current.is_reopened and call.is_resent and not any(it.is_resent for it in others):
+            self._fail(current, errors.DeadlineExceededError, "timed out")
+            return
         current.gave_up.add(call.caller.task)
         # Remembered, since an arrival that came again would open a round of its own and fail it for the others.
         call.fail(self._error(current, errors.DeadlineExceededError, "timed out", current.absent), remember=True)

@@ -22,6 +22,7 @@ class Caller:
         self.welcomed = 0
         self.last_attempt = 0
         self.last_number = 0
+        self.issued_before = 0  # The number of its last request before this stream.
         self.expiry: Alarm | None = None
         self.waits: dict[int, Call] = {}
         self.remembered: dict[int, Reply] = {}
@@ -70,6 +71,10 @@ class Call:
         self.activity = ""
         self._on_withdraw: Callable[[], object] | None = None
         self._alarm: Alarm | None = None
+
+    @property
+    def is_resent(self) -> bool:
+        return self.number <= self.caller.issued_before
 
     def check_room_to_wait(self) -> None:
         if len(self.caller.waits) >= limits.MAX_WAITS_PER_AGENT:

@@ -68,6 +68,7 @@ class Machine:
         if not hello.welcomed:
             caller.welcome(hello.attempt)
         caller.stream, caller.last_attempt, caller.last_number = stream, hello.attempt, 0
+        caller.issued_before = hello.issued if hello.welcomed else 0
         caller.forget([number for number in caller.remembered.keys() - hello.unanswered if number <= hello.issued])
         record = self._runs[caller.run].registry.records.get(caller.task)
         caller.send(pb.Reply(integer=record.member.incarnation if record else 0))

@@ -26,6 +26,15 @@ CALL = 3
 SYNC = 4
 """Sends the client Stats under the result's id, once all before is done. Its operand says what they are to hold."""
 NOTHING_MORE, SIZES, VARIABLES = range(3)
+BRANCH = 5
+"""In a part. Operands: two bodies, a condition, their inputs, then ids for their outputs. The result only names it."""
+LOOP = 6
+"""In a part. Operands: a body, its inputs, then ids for the final state. The result only names it.
+
+The inputs are a condition, the state and whatever else the body reads. Its outputs are the next condition and state.
+"""
+UNDER = 7
+"""Operands: the tokens that can cancel the next instruction, which is a call or an op that may wait."""
 
 FIRST_ID = 16
 EVERY_ID = 2**63 - 1

@@ -89,4 +89,6 @@ def _open_channel(address: Address, credentials: Credentials, silence_s: float) 
 def _translate(error: grpc.RpcError) -> EagerlyError:
     error_class = UnavailableError if error.code() in _BROKEN else class_for(error.code().value[0])
     details = (error.details() or error.code().name).rstrip(".")
+    if "Socket closed" in details and "failed to connect" in details:
+        details += "; if that server uses TLS, check tls= and the client's certificate"
     return error_class(details.removeprefix("failed to connect to all addresses; last error: "))

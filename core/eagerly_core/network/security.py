@@ -64,6 +64,7 @@ class Credentials:
         if self.tls is None:
             return None
         roots, cert = self.trusted_ca(), _read(self.tls.cert)
+        _check_pair(self.tls)
         if cert and not roots:  # Its peers may share its self-signed certificate.
             roots = cert + b"\n" + (_read(ssl.get_default_verify_paths().cafile) or b"")
         return grpc.ssl_channel_credentials(roots or None, _read(self.tls.key), cert)
@@ -86,6 +87,16 @@ class Credentials:
                 f"Refusing to listen on {address}, beyond loopback, without protection. Give TLS together with a "
                 "token or a CA for client certificates. On a network that you trust, pass insecure=True (--insecure)."
             )
+
+
+def _check_pair(tls: TLS) -> None:
+    try:
+        if tls.cert is not None:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(tls.cert, tls.key, password="")
+    except OSError as error:
+        raise InvalidArgumentError(
+            f"The TLS key {tls.key} does not go with the certificate {tls.cert}: {error}."
+        ) from None
 
 
 def _read(path: PemFile) -> bytes | None:

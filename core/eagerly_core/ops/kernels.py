@@ -132,6 +132,15 @@ def set_item(x: Array, value: Array | Scalar, *operands: Any, pattern: Pattern) 
     return x
 
 
+def add_at(x: Array, value: Array, *operands: Any, pattern: Pattern) -> Array:
+    np.add.at(x, join(pattern, operands), value)
+    return x
+
+
+def first(x: Array, *_: Any) -> Array:
+    return x
+
+
 def fill(x: Array, value: Array | Scalar) -> Array:
     x[...] = value
     return x

@@ -5,6 +5,7 @@ import io
 import pickle
 import traceback
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -18,7 +19,10 @@ from eagerly_core.ops.specs import SCALAR_TYPES, UNKNOWN, Array, Bundle, Spec, d
 MAX_TRACEBACK_CHARACTERS = 100_000
 
 CUSTOM_OPS: dict[str, Op] = {}
-"""By `module:function`."""
+"""By `module:function#fingerprint`."""
+
+IN_USER_CODE = ContextVar("eagerly.in_user_code", default=False)
+"""A call from inside a call would wait behind it for ever."""
 
 
 class Slot(NamedTuple):
@@ -33,6 +37,10 @@ def define(name: str, fn: Callable[..., Any], shape_rule: Callable[..., Any], dt
         result = _run(lambda: fn(*map(_read_only, operands), **attributes))
         if not promised.parts:
             return _as_promised(result, promised)
+        if not isinstance(result, tuple | list) or len(result) != len(promised.parts):
+            raise errors.InvalidArgumentError(
+                f"it must give a tuple of {len(promised.parts)} arrays, as its shape= says"
+            )
         return Bundle(_as_promised(*pair) for pair in zip(result, promised.parts, strict=True))
 
     op = CUSTOM_OPS[name] = Op(name, kernel, ANY_NUMBER, "", shape_rule, dtype_rule, is_custom=True)
@@ -49,6 +57,9 @@ def find(name: str, may_import: bool) -> Op:
             _run(lambda: importlib.import_module(module))
         except errors.EagerlyError as error:
             trouble = f"Importing {module} raised {error}"
+
+    if any(known.startswith(name.partition("#")[0] + "#") for known in CUSTOM_OPS):
+        trouble = "It has another version of it. Give both the same code, and restart the worker"
 
     def refuse(*_: Any, **__: Any) -> NoReturn:
         raise errors.NotFoundError(f"it does not have this op. {trouble}")
@@ -70,8 +81,9 @@ def call(host: Host, payload: Any, *operands: Any) -> Bundle:
         return bytes(cloudpickle.dumps(skeleton))
 
     def take_out(leaf: Any) -> Any:
-        is_array = type(leaf) in SCALAR_TYPES or hasattr(leaf, "__dlpack__") or isinstance(leaf, np.generic)
-        if not is_array or not is_supported(np.asarray(leaf).dtype):
+        if not (type(leaf) in (np.ndarray, *SCALAR_TYPES) or isinstance(leaf, np.generic)):
+            return leaf  # A subclass, such as a masked array, would lose its meaning.
+        if not is_supported(np.asarray(leaf).dtype):
             return leaf
         arrays.append(np.asarray(leaf).copy())  # The function may keep it, and change it later.
         return Slot(len(arrays) - 1)
@@ -97,6 +109,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _run(action: Callable[[], Any]) -> Any:
+    token = IN_USER_CODE.set(True)
     try:
         return action()
     except BaseException as error:  # SystemExit too, which must not end the engine.
@@ -106,6 +119,8 @@ def _run(action: Callable[[], Any]) -> Any:
         text = "".join(traceback.format_exception(type(error), error, frames))[-MAX_TRACEBACK_CHARACTERS:]
         message = f"{type(error).__name__}, on that task:\n{text.rstrip()}".encode(errors="backslashreplace").decode()
         raise errors.class_like(error, errors.UnknownError)(message) from None
+    finally:
+        IN_USER_CODE.reset(token)
 
 
 def _read_only(operand: Any) -> Any:

@@ -30,4 +30,5 @@ def permutation(seed: Any, *, shape: Shape, dtype: str) -> Array:
 
 
 def _generator(seed: Any) -> "np.random.Generator":
-    return np.random.default_rng([number % 2**64 for number in np.ravel(seed).tolist()])
+    numbers = np.array([np.size(seed), *(number % 2**64 for number in np.ravel(seed).tolist())], np.uint64)
+    return np.random.default_rng(numbers.view(np.uint32))

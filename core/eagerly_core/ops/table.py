@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from eagerly_core import VERSION
+from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops import dtypes, kernels, keys, neural, python, sampling, shapes, variables
 from eagerly_core.ops.dtypes import complex_, each, index, inexact, kept, named, of_reals, promoted, real
 from eagerly_core.ops.kernels import bundled
-from eagerly_core.ops.op import NONE, ONE, ONE_OR_MORE, THREE, TWO, TWO_OR_MORE, Kernel, Op, Subject
+from eagerly_core.ops.op import NONE, ONE, ONE_OR_MORE, THREE, TWO, TWO_OR_MORE, Attributes, Kernel, Op, Subject
+from eagerly_core.ops.specs import dtype_name
 from eagerly_core.ops.variables import Cell
 
 _UNARY = """
@@ -89,6 +92,7 @@ _MANIPULATION = [
     _view("getitem", kernels.getitem, ONE_OR_MORE, "pattern", shapes.selection),
     Op("gather", kernels.getitem, TWO_OR_MORE, "pattern", shapes.selection, kept),
     _write("setitem", kernels.set_item, TWO_OR_MORE, "pattern", dtype_rule=dtypes.stored),
+    _write("add_at", kernels.add_at, TWO_OR_MORE, "pattern", dtype_rule=dtypes.stored),
     *_from(kernels, "copy", ONE, "", shapes.first, kept, in_place=kernels.compact),
     *_from(np, "broadcast_to", ONE, "shape", shapes.broadcast_to, kept),
     *_from(np, "roll", ONE, "shift axis", shapes.along, kept),
@@ -132,12 +136,14 @@ _LINEAR_ALGEBRA = [
 ]
 _NEURAL = [
     *_from(neural, "relu", ONE, "", shapes.first, of_reals(dtypes.probed)),
-    *_from(neural, "sigmoid", ONE, "", shapes.first, dtypes.floating),
+    *_from(neural, "sigmoid normal_cdf", ONE, "", shapes.first, dtypes.floating),
     *_from(neural, "gelu", ONE, "approximate", shapes.first, dtypes.floating),
     *_from(neural, "softmax log_softmax", ONE, "axis", shapes.along, dtypes.floating),
     *_from(neural, "standardise", ONE, "axis eps", shapes.along, dtypes.floating),
 ]
 _RUNTIME = [
+    _view("after", kernels.first, ONE_OR_MORE, "", shapes.first),
+    _view("stop_gradient", kernels.first, ONE, "", shapes.first),
     Op("pick", kernels.pick, ONE, "at shape dtype", shapes.given, named, is_view=True),
     Op("measure", kernels.measure, ONE, "dtype", shapes.unknown, named, is_view=True),
     Op("call", python.call, ONE_OR_MORE, "", shapes.unknowns, dtypes.fixed("uint8"), Subject.ERRAND),
@@ -160,3 +166,15 @@ OPS = {
     for family in (_ELEMENTWISE, _REDUCTIONS, _CREATION, _MANIPULATION, _SEARCHING, _LINEAR_ALGEBRA, _NEURAL, _RUNTIME)
     for op in family
 }
+
+
+def checked_op(name: str, attributes: Attributes) -> Op:
+    """For a name and attributes from outside."""
+    op = OPS.get(name)
+    if op is None:
+        raise InvalidArgumentError(f"eagerly {VERSION} has no op {name[:100]!r}. If it is newer, upgrade")
+    if not attributes.keys() <= set(op.attribute_names.split()):
+        raise InvalidArgumentError(f"{op.name} takes no attributes but: {op.attribute_names or 'none'}")
+    if attributes.get("dtype") is not None:
+        dtype_name(str(attributes["dtype"])[:100])
+    return op

@@ -16,7 +16,7 @@ CREATING = frozenset({"full", "eye"})
 _BY_NAME = {
     xp: """
         all any argmax argmin argsort broadcast_to cumulative_prod cumulative_sum flip isin matmul max mean min nonzero
-        permute_dims prod reshape roll round searchsorted sort squeeze std sum tril triu var vecdot where
+        permute_dims prod reshape roll round sort squeeze std sum tril triu var vecdot where
     """,
     linalg: """
         cholesky det diagonal eig eigh eigvals eigvalsh inv matrix_power qr slogdet solve svd svdvals vector_norm
@@ -86,10 +86,32 @@ def _standardise(x: Any, *, axis: tuple[int, ...], eps: float) -> Any:
     return (x - mean) * torch.rsqrt(variance + eps)
 
 
+def _pow(base: Any, exponent: Any) -> Any:
+    if not (exponent.is_floating_point() or exponent.is_complex()) and bool((exponent < 0).any()):
+        raise ValueError("an integer to a negative power is no integer")
+    return torch.pow(base, exponent)
+
+
+def _searchsorted(x: Any, values: Any, *, side: str) -> Any:
+    if x.is_floating_point() and bool(x[-1:].isnan().any()):
+        raise ValueError("it searches wrongly among NaNs")
+    return torch.searchsorted(x.contiguous(), values.contiguous(), side=side)
+
+
+def _accumulated(x: Any, value: Any, sign: int) -> Any:
+    """Rounded once."""
+    return torch.add(x, value if isinstance(value, torch.Tensor) else _like(x, value), alpha=sign).to(x.dtype)
+
+
 KERNELS: dict[str, Callable[..., Any]] = {
     **{name: getattr(xp, name) for name, op in OPS.items() if op.is_elementwise},
     **{name: getattr(module, name) for module, names in _BY_NAME.items() for name in names.split()},
+    "pow": _pow,
+    "searchsorted": _searchsorted,
     "identity": lambda x: x,
+    "stop_gradient": lambda x: x,
+    "after": lambda x, *_: x,
+    "normal_cdf": torch.special.ndtr,
     "copy": torch.clone,
     "astype": lambda x, dtype: x.to(dtype),
     "full": _full,
@@ -106,8 +128,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "setitem": _setitem,
     "assign_item": _setitem,
     "assign": lambda x, value: _like(x, value).expand(x.shape).clone(),
-    "assign_add": lambda x, value: x + _like(x, value),
-    "assign_sub": lambda x, value: x - _like(x, value),
+    "assign_add": lambda x, value: _accumulated(x, value, 1),
+    "assign_sub": lambda x, value: _accumulated(x, value, -1),
     "pinv": lambda x, rtol: torch.linalg.pinv(x, rtol=rtol.real),
     "gelu": lambda x, approximate: functional.gelu(x, approximate="tanh" if approximate else "none"),
     "softmax": lambda x, axis: torch.softmax(x, axis),

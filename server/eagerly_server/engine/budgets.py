@@ -73,6 +73,8 @@ class Budget:
 
         def guarded(*operands: Any) -> Any:
             reserved_bytes, result = 0 if is_free else infer(operands).size_bytes, None
+            if op.name == "nonzero":  # Of the results whose size depends on data, only this can dwarf its input.
+                reserved_bytes *= int(np.count_nonzero(self._backend.to_host(operands[0])))
             self._stored.reserve(reserved_bytes)
             try:
                 result = kernel(*operands)

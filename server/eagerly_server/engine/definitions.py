@@ -4,14 +4,11 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
-from eagerly_core import VERSION
-from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.execution import programs
 from eagerly_core.ops import python
 from eagerly_core.ops.hosts import Host
-from eagerly_core.ops.op import TWO, Attributes, Kernel, Op, Subject
-from eagerly_core.ops.specs import dtype_name
-from eagerly_core.ops.table import OPS
+from eagerly_core.ops.op import TWO, Kernel, Op, Subject
+from eagerly_core.ops.table import checked_op
 from eagerly_protos import worker_pb2 as pb
 from eagerly_server.backends.base import Backend
 from eagerly_server.engine.budgets import Budget
@@ -54,7 +51,8 @@ class Definitions:
 
     def _define(self, message: pb.Definition) -> Definition:
         attributes, backend, overwrite = programs.unpack_attributes(message.attributes), self._task.backend, None
-        op = self._find(message.op, attributes)
+        name = message.op[:1000]
+        op = python.find(name, self._task.allows_python) if ":" in name else checked_op(name, attributes)
         if op.subject in (Subject.ARRAYS, Subject.CONTENT):
             kernel = backend.kernel(op, attributes, message.device, message.widens)
             if message.reuses and not message.widens:
@@ -65,15 +63,3 @@ class Definitions:
             )
         label = f"{op.name} {str(attributes['key'])[:100]!r}" if "key" in attributes else op.name
         return Definition(op, self._budget.guard(op, kernel, attributes) if self._budget else kernel, overwrite, label)
-
-    def _find(self, name: str, attributes: Attributes) -> Op:
-        if ":" in name:
-            return python.find(name[:1000], self._task.allows_python)
-        op = OPS.get(name)
-        if op is None:
-            raise InvalidArgumentError(f"eagerly {VERSION} has no op {name[:100]!r}. Upgrade this worker")
-        if not attributes.keys() <= set(op.attribute_names.split()):
-            raise InvalidArgumentError(f"{op.name} takes no attributes but: {op.attribute_names or 'none'}")
-        if attributes.get("dtype") is not None:
-            dtype_name(str(attributes["dtype"])[:100])
-        return op

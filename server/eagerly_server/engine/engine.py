@@ -13,7 +13,7 @@ import numpy as np
 from eagerly_core.errors import ResourceExhaustedError
 from eagerly_core.execution.programs import WINDOW
 from eagerly_core.execution.transfers import Key
-from eagerly_protos.worker_pb2 import Abandon, Batch, Description
+from eagerly_protos.worker_pb2 import Abandon, Batch, Cancel, Description
 from eagerly_server.engine import limits
 from eagerly_server.engine.budgets import Budget
 from eagerly_server.engine.interpreter import Interpreter, StoppedError, Surroundings
@@ -34,6 +34,10 @@ class Engine:
     @property
     def ops(self) -> int:
         return self._interpreter.ops
+
+    @property
+    def open_transfers(self) -> int:
+        return len(self._interpreter.receives)
 
     def submit(self, batch: Batch, size_bytes: int) -> None:
         """From one thread at a time."""
@@ -57,6 +61,9 @@ class Engine:
 
     def abandon(self, notice: Abandon) -> None:
         self.queue.put(functools.partial(self._interpreter.receives.abandon, notice))
+
+    def cancel(self, notice: Cancel) -> None:
+        self._interpreter.cancel(notice)
 
     def drain(self, timeout_s: float) -> None:
         """Waits until nothing is queued or parked."""

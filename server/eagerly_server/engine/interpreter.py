@@ -6,19 +6,21 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 
+import numpy as np
+
 from eagerly_core import errors
 from eagerly_core.execution import programs
-from eagerly_core.execution.programs import CALL, CLIENT, HEADER_WORDS, RECEIVE, SEND, SYNC
+from eagerly_core.execution.programs import BRANCH, CALL, CLIENT, HEADER_WORDS, LOOP, RECEIVE, SEND, SYNC, UNDER
 from eagerly_core.execution.transfers import Delivery, Key, header_for, new_failure
 from eagerly_core.ops.op import Subject
 from eagerly_core.ops.variables import Cell
 from eagerly_protos import worker_pb2 as pb
-from eagerly_server.engine import limits
+from eagerly_server.engine import control, limits
 from eagerly_server.engine.budgets import Budget
 from eagerly_server.engine.definitions import Definition, Definitions, Task
-from eagerly_server.engine.jobs import Promise, Scheduler
+from eagerly_server.engine.jobs import Promise, Scheduler, Tokens
 from eagerly_server.engine.receives import Receives
-from eagerly_server.engine.scopes import Part, Scope
+from eagerly_server.engine.scopes import Order, Part, Scope
 
 Activity = tuple[Definition, float]
 """An op, and when it began."""
@@ -54,29 +56,34 @@ class Interpreter:
         self._loop = loop
         self.scheduler = Scheduler()
         self.receives = Receives(self.scheduler)
-        self.scope = Scope(self._new_definitions())
+        self.scope = Scope(self._new_definitions(), {}, Order())
         self.running: Activity | None = None
         self.errand: Activity | None = None
         self.ops = self._bytes_sent = self._bytes_received = self._part_bytes = 0
-        self._parts: dict[int, Part] = {}
-        self._last_effect: Promise | None = None
+        self._cancelled: dict[int, pb.Failure] = {}
+        self._next_tokens: Tokens = ()
         self._is_stopped = False
         self._built_in: dict[int, Callable[[Scope, int, int, list[int]], None]] = {
             SEND: self._send,
             RECEIVE: self._receive,
-            CALL: self._call,
+            CALL: lambda scope, site, call, operands: control.call(
+                self, scope, site, call, operands, self._take_tokens()
+            ),
             SYNC: self._sync,
+            BRANCH: functools.partial(control.branch, self),
+            LOOP: functools.partial(control.loop, self),
+            UNDER: self._note_tokens,
         }
 
     def run_batch(self, batch: pb.Batch) -> None:
         scope, program = self.scope, batch.program
         scope.definitions.add(program.definitions)
         for message in batch.parts:
-            part = self._parts[message.id] = Part(message, self._new_definitions())
+            part = scope.parts[message.id] = Part(message, self._new_definitions)
             self._part_bytes += part.size_bytes
         if program.literals:  # They overwrite those of earlier batches, which parked jobs have already looked up.
             scope.values.update(programs.unpack_literals(program))
-        self._run(scope, programs.unpack_words(program))
+        self.run(scope, programs.unpack_words(program))
         if (
             len(scope.values) + len(scope.others) > limits.MAX_VALUES
             or len(scope.definitions.all) > limits.MAX_DEFINITIONS
@@ -91,20 +98,45 @@ class Interpreter:
         """From any thread. Takes effect after the kernel that is running."""
         self._is_stopped = True
         # This sends the loop down its slow path, which looks at the flag.
-        for definitions in (self.scope.definitions, *[part.definitions for part in list(self._parts.values())]):
+        in_parts = [it for part in list(self.scope.parts.values()) for it in part.all_definitions()]
+        for definitions in (self.scope.definitions, *in_parts):
             definitions.pure.clear()
             definitions.binary.clear()
 
     def clear(self) -> None:
         """Frees every value now. An idle worker might not collect cycles for hours."""
-        self.scope, self._last_effect = Scope(self._new_definitions()), None
+        self.scope = Scope(self._new_definitions(), {}, Order())
         self.scheduler.clear()
         self.receives.clear()
+
+    def cancel(self, notice: pb.Cancel) -> None:
+        """From any thread. It reaches a loop at its next turn."""
+        self._cancelled[notice.token] = notice.failure
+        if len(self._cancelled) > limits.KEPT_CANCELLATIONS:
+            del self._cancelled[next(iter(self._cancelled))]
+        self.post(lambda: self.scheduler.cancel(notice.token, notice.failure) and self.cancellation((notice.token,)))
+
+    def cancellation(self, tokens: Tokens) -> pb.Failure | None:
+        """The failure for what is about to run under these tokens, if any. It is reported, like any other."""
+        for token in tokens:
+            if failure := self._cancelled.get(token):
+                self._surroundings.report_failure(failure)
+                return failure
+        return None
+
+    def send(self, peer: int, key: Key, value: Delivery) -> None:
+        self._surroundings.send(peer, key, value)
+
+    def post(self, action: Callable[[], object]) -> None:
+        self._loop.post(action)
+
+    def is_true(self, condition: Any) -> bool:
+        return bool(self._surroundings.backend.to_host(condition))
 
     def _new_definitions(self) -> Definitions:
         return Definitions(self._surroundings, self._budget)
 
-    def _run(self, scope: Scope, words: list[int]) -> None:
+    def run(self, scope: Scope, words: list[int]) -> None:
         """The hot loop. It assumes a pure op whose operands are all there, and leaves the rest to `_run_slowly`."""
         values, find_binary, find_pure = scope.values, scope.definitions.binary.get, scope.definitions.pure.get
         at, end = 0, len(words)
@@ -152,38 +184,54 @@ class Interpreter:
             if -words[end] in operands and scope.values.pop(-words[end], None) is None:
                 scope.others.pop(-words[end], None)
             end += 1
+        tokens = scope.tokens or self._take_tokens()
         if definition.op.stateful:
-            outcome = self._run_in_turn(definition, site, values, weight)
-            self._last_effect = outcome if type(outcome) is Promise else None
+            outcome = self._run_in_turn(definition, site, values, weight, scope.order, tokens)
         else:
-            outcome = self.scheduler.run(functools.partial(self._compute, definition, site), values, weight)
+            outcome = self.scheduler.run(functools.partial(self._compute, definition, site), values, weight, tokens)
         if result:
             scope.bind(result, outcome)
-        # What is parked waits only for instructions that were issued earlier, so this cannot deadlock.
-        while self.scheduler.holds_too_much:
+        # What is parked waits only for earlier instructions, so this cannot deadlock. A body may run out of turn.
+        while self.scheduler.holds_too_much and not scope.salt:
             self.running = None
             self._loop.await_event()
 
-    def _run_in_turn(self, definition: Definition, site: int, operands: list[Any], weight: int) -> Any:
+    def _run_in_turn(
+        self, definition: Definition, site: int, operands: list[Any], weight: int, order: Order, tokens: Tokens
+    ) -> Any:
         """After the previous side effect, whose failure is not this one's concern."""
-        awaited = [self._last_effect, *operands]
-        if definition.op.subject is not Subject.ERRAND:
-            return self.scheduler.run(lambda ready: self._compute(definition, site, ready[1:]), awaited, weight)
-        answer = Promise()
+        previous, answer = order.last, Promise()
+
+        def compute(ready: list[Any]) -> Any:
+            return self.cancellation(tokens) or self._compute(definition, site, ready[1:])
 
         def run_errand(ready: list[Any]) -> None:
             self.errand = definition, monotonic()
-            outcome = [self._outcome(definition, site, ready)]
+            outcome = [self.cancellation(tokens) or self._outcome(definition, site, ready)]
             ready.clear()  # Before any later op looks for a buffer that nothing holds.
             self.errand = None
-            self._loop.post(lambda: self.scheduler.fulfil(answer, outcome.pop()))
+            self.post(lambda: self.scheduler.fulfil(answer, outcome.pop()))
 
         def start(ready: list[Any]) -> None:
             threading.Thread(target=run_errand, args=[ready[1:]], name="eagerly-errand", daemon=True).start()
 
-        self.ops += 1
-        self.scheduler.run(start, awaited, 0)
-        return self.scheduler.run(list.pop, [answer], weight)
+        if definition.op.subject is Subject.ERRAND:
+            self.ops += 1
+            self.scheduler.run(start, [previous, *operands], 0, tokens)
+            outcome = self.scheduler.run(list.pop, [answer], weight, tokens)
+        else:
+            outcome = self.scheduler.run(compute, [previous, *operands], weight, tokens)
+        # Being cancelled must not let later side effects overtake earlier ones.
+        last = self.scheduler.run(list.clear, [previous, outcome], 0) if tokens else outcome
+        order.last = last if type(last) is Promise else None
+        return outcome
+
+    def _note_tokens(self, _: Scope, __: int, ___: int, operands: list[int]) -> None:
+        self._next_tokens = tuple(operands)
+
+    def _take_tokens(self) -> Tokens:
+        tokens, self._next_tokens = self._next_tokens, ()
+        return tokens
 
     def _compute(self, definition: Definition, site: int, operands: list[Any]) -> Any:
         if self._is_stopped:
@@ -211,22 +259,23 @@ class Interpreter:
         if error_class is errors.UnavailableError and not communicates:  # It would read as if this task were.
             error_class = errors.InternalError
         failure = new_failure(error_class(f"{what} failed on {self._task}: {error}"), site)
+        failure.is_singular = isinstance(error, np.linalg.LinAlgError)
         self._surroundings.report_failure(failure)
         return failure
 
     def _release(self, scope: Scope, number: int) -> None:
         if scope.others.pop(number, None) is None and scope is self.scope:
             scope.definitions.remove(number)
-            if part := self._parts.pop(number, None):
+            if part := scope.parts.pop(number, None):
                 self._part_bytes -= part.size_bytes
 
     def _send(self, scope: Scope, site: int, result: int, operands: list[int]) -> None:
         peer, source = operands
         if source in scope.values:
-            self._deliver(peer, (scope.call, result), site, [scope.values[source]])
+            self._deliver(peer, scope.key(result), site, [scope.values[source]])
         else:
-            deliver = functools.partial(self._deliver, peer, (scope.call, result), site)
-            self.scheduler.run(deliver, [scope.look_up(source)], HEADER_WORDS)
+            deliver = functools.partial(self._deliver, peer, scope.key(result), site)
+            self.scheduler.run(deliver, [scope.look_up(source)], HEADER_WORDS, scope.tokens)
 
     def _deliver(self, peer: int, key: Key, site: int, operands: list[Any]) -> None:
         try:
@@ -238,8 +287,8 @@ class Interpreter:
 
     def _receive(self, scope: Scope, site: int, result: int, operands: list[int]) -> None:
         peer, weight = operands
-        arrival = self.receives.expect(peer, (scope.call, result))
-        scope.bind(result, self.scheduler.run(functools.partial(self._accept, site), [arrival], weight))
+        arrival = self.receives.expect(peer, scope.key(result))
+        scope.bind(result, self.scheduler.run(functools.partial(self._accept, site), [arrival], weight, scope.tokens))
 
     def _accept(self, site: int, operands: list[Any]) -> Any:
         (value,) = operands
@@ -254,19 +303,6 @@ class Interpreter:
         except MemoryError as error:
             return self._fail("A copy", error, site)
         return adopted
-
-    def _call(self, scope: Scope, site: int, call: int, operands: list[int]) -> None:
-        part = self._parts.get(operands[0])
-        if part is None or scope is not self.scope:
-            raise errors.InvalidArgumentError("A call names no part, or is itself inside a part")
-        inputs, outputs = operands[1 : 1 + len(part.inputs)], operands[1 + len(part.inputs) :]
-        inner = Scope(part.definitions, call, site)
-        inner.values.update(part.literals)
-        for ours, theirs in zip(inputs, part.inputs, strict=True):
-            inner.bind(theirs, scope.look_up(ours))
-        self._run(inner, part.words)
-        for ours, theirs in zip(outputs, part.outputs, strict=True):
-            scope.bind(ours, inner.look_up(theirs))
 
     def _sync(self, scope: Scope, _: int, result: int, operands: list[int]) -> None:
         def answer() -> None:

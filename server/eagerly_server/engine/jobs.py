@@ -10,6 +10,8 @@ from eagerly_server.engine import limits
 
 PENDING: Any = object()
 
+Tokens = tuple[int, ...]
+
 Action = Callable[[list[Any]], Any]
 """It gets the only list of its operands, so that it can tell whether anything else holds one."""
 
@@ -23,13 +25,14 @@ class Promise:
 
 
 class Job:
-    __slots__ = ("action", "followers", "missing", "operands", "result", "weight")
+    __slots__ = ("action", "followers", "missing", "operands", "result", "tokens", "weight")
 
-    def __init__(self, action: Action, operands: list[Any], missing: int, weight: int) -> None:
+    def __init__(self, action: Action, operands: list[Any], missing: int, weight: int, tokens: Tokens) -> None:
         self.action = action
         self.operands = operands
         self.missing = missing
         self.weight = weight
+        self.tokens = tokens
         self.result = Promise()
         self.followers: list[Callable[[], None]] = []
 
@@ -40,6 +43,8 @@ class Scheduler:
         self._held: dict[int, int] = {}  # How many parked jobs hold each large array, by its id.
         self._held_bytes = 0
         self._parked: OrderedDict[Job, None] = OrderedDict()
+        self._ready = deque[Job]()
+        self._is_running = False
 
     @property
     def is_idle(self) -> bool:
@@ -49,7 +54,7 @@ class Scheduler:
     def holds_too_much(self) -> bool:
         return self._held_bytes > limits.MAX_HELD_BYTES and len(self._held) > limits.MIN_HELD_ARRAYS
 
-    def run(self, action: Action, operands: list[Any], weight: int) -> Any:
+    def run(self, action: Action, operands: list[Any], weight: int, tokens: Tokens = ()) -> Any:
         """Returns what the action returns for the operands' values, or a promise of it. Actions do not raise."""
         awaited = [it for it in operands if type(it) is Promise and it.value is PENDING]
         if not awaited:
@@ -57,7 +62,7 @@ class Scheduler:
             return action(operands)
         if len(self._parked) >= limits.MAX_PARKED:
             raise ResourceExhaustedError(f"The context has over {limits.MAX_PARKED:,} ops that are waiting")
-        job = Job(action, operands, len(awaited), weight)
+        job = Job(action, operands, len(awaited), weight, tokens)
         for promise in awaited:
             promise.jobs.append(job)
         self._parked[job] = None
@@ -73,20 +78,43 @@ class Scheduler:
             action()
 
     def fulfil(self, promise: Promise, value: Any) -> None:
-        ready = deque(_settle(promise, value))
+        self._ready += _settle(promise, value)
         del promise, value  # A chain over large arrays must not hold its first one to the end.
-        while ready:
-            job = ready.popleft()
+        self._run_ready()
+
+    def forward(self, promise: Promise, source: Any) -> None:
+        """Fulfils the promise with a value, or with what another one comes to."""
+        self.run(lambda ready: self.fulfil(promise, ready.pop()), [source], 0)
+
+    def cancel(self, token: int, failure: Any) -> bool:
+        """Runs the token's parked jobs now, with the failure for every operand. Returns whether there were any."""
+        jobs = [job for job in self._parked if token in job.tokens]
+        for job in jobs:
             self._count_held(job.operands, -1)
-            job.operands[:] = map(settled, job.operands)
-            ready += _settle(job.result, job.action(job.operands))
-            job.operands.clear()
-            self._retire(job)
+            job.operands[:], job.missing = [failure] * len(job.operands), -1  # So no promise makes it ready again.
+        self._ready += jobs
+        self._run_ready()
+        return bool(jobs)
 
     def clear(self) -> None:
         for job in self._parked:
             job.operands.clear()
         self._parked.clear()
+        self._ready.clear()
+
+    def _run_ready(self) -> None:
+        """An action may fulfil promises too. Their jobs join the queue, so that a long chain needs no deep stack."""
+        if self._is_running:
+            return
+        self._is_running = True
+        while self._ready:
+            job = self._ready.popleft()
+            self._count_held(job.operands, -1)
+            job.operands[:] = map(settled, job.operands)
+            self._ready += _settle(job.result, job.action(job.operands))
+            job.operands.clear()
+            self._retire(job)
+        self._is_running = False
 
     def _count_held(self, operands: Sequence[Any], change: int) -> None:
         for operand in operands:

@@ -7,6 +7,7 @@ MAX_PARKED = 1_000_000
 MAX_UNCLAIMED_TRANSFERS = 1_000_000
 MAX_QUEUED_BYTES = 512 << 20
 MAX_PEERS = 100_000
+KEPT_CANCELLATIONS = 100_000
 
 # The engine stops running ahead of parked ops while they hold more than this, in more than so many large arrays.
 MAX_HELD_BYTES = 128 << 20

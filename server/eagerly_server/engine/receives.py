@@ -17,6 +17,9 @@ class Receives:
         self._awaited: dict[Key, tuple[int, Promise, float]] = {}
         self._abandoned: dict[int, Abandon] = {}
 
+    def __len__(self) -> int:
+        return len(self._arrived) + len(self._awaited)
+
     def expect(self, source: int, key: Key) -> Any:
         """The value, a failure, or a promise of one of them."""
         if key in self._arrived:

@@ -99,7 +99,7 @@ class WorkerContext:
         coordinator, credentials = self._worker.coordinator, self._worker.credentials
         if coordinator is None:
             raise errors.FailedPreconditionError("it has no coordinator. Start it with --coordinator")
-        if self._agent is None:  # Key ops run one at a time.
+        if self._agent is None or self._agent._connection.has_ended:  # Key ops run one at a time.
             self._agent = Agent(coordinator, run=self.run, token=credentials.token, tls=credentials.tls)
             if self.ending:
                 self._agent.close()
@@ -135,6 +135,8 @@ class WorkerContext:
             self._engine.abandon(notice)
             if notice.below == EVERY_ID:
                 self._forget(notice.source)
+        for cancel in frame.cancels:
+            self._engine.cancel(cancel)
         if frame.close:
             self.end(errors.AbortedError("the context has been closed"))
 

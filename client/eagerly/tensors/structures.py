@@ -1,15 +1,18 @@
-"""Arguments and results as a hashable structure, with the tensors taken out."""
+"""Nested arguments and results as a hashable structure, with the tensors taken out."""
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum, auto
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from eagerly.runtime.handles import Kind, Wrapped
 from eagerly.tensors.tensor import Tensor
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+from eagerly_core.ops.specs import Spec
 
 MAX_DEPTH = 100
 
@@ -26,7 +29,7 @@ class Constant:
         if isinstance(value, float | complex):
             self._key: tuple[type, Any] = type(value), repr(value)
         else:
-            self._key = type(value), value
+            self._key = type(value), id(value) if isinstance(value, Tensor) else value
 
     def __hash__(self) -> int:
         try:
@@ -41,8 +44,21 @@ class Constant:
         return isinstance(other, Constant) and self._key == other._key
 
 
-def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Any:
+class Mode(Enum):
+    OPEN = auto()  # A tensor on a custom device is a container, and a variable there is a constant.
+    READ = auto()  # The same, but every variable is read.
+    WHOLE = auto()  # Every tensor is a leaf.
+
+
+def flatten(value: Any, leaves: list[Any], mode: Mode = Mode.OPEN, depth: int = 0) -> Any:
     """Appends the tensors, and NumPy's arrays and scalars, that are inside tuples, lists, dicts and dataclasses."""
+    if isinstance(value, Tensor):
+        if mode is Mode.READ and value._kind.is_anchored:
+            value = value.read()  # type: ignore[attr-defined]
+        if not value._kind.place and mode is not Mode.WHOLE and type(handle := value._stored._handle) is Wrapped:
+            if handle.kind.is_anchored:
+                return Constant(value)
+            return _wrapped, handle.owner, handle.kind.spec, flatten(handle.payload, leaves, Mode.OPEN, depth + 1)
     if isinstance(value, Tensor | np.ndarray | np.number | np.bool):
         leaves.append(value)
         return _LEAF
@@ -59,7 +75,7 @@ def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Any:
         layout, items = (_record, type(value), names), [getattr(value, it) for it in names]
     else:
         return Constant(value)
-    return *layout, *[flatten(item, leaves, depth + 1) for item in items]
+    return *layout, *[flatten(item, leaves, mode, depth + 1) for item in items]
 
 
 def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
@@ -69,6 +85,23 @@ def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
         return structure.value
     build, container, keys, *children = structure
     return build(container, keys, [rebuild(child, leaves) for child in children])
+
+
+def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
+    leaves: list[Any] = []
+    return rebuild(flatten(value, leaves, Mode.WHOLE), map(change, leaves))
+
+
+def components(value: Any) -> list[Tensor]:
+    """The ordinary tensors in a structure, with those that a custom device holds. For a variable, that is its cell."""
+    leaves: list[Any] = []
+    flatten(value, leaves, Mode.WHOLE)
+    stored = [it._stored for it in leaves if isinstance(it, Tensor)]
+    return [part for it in stored for part in (components(it._handle.payload) if type(it._handle) is Wrapped else [it])]
+
+
+def _wrapped(owner: Any, spec: Spec, items: list[Any]) -> Tensor:
+    return Tensor(Wrapped(Kind(spec, None, False), owner, items[0]))
 
 
 def _attribute_names(value: Any) -> tuple[str, ...]:

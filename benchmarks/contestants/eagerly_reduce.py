@@ -1,0 +1,17 @@
+import eagerly as eg
+from benchmarks.harness import require, seconds_each, serve
+from eagerly import xp
+
+
+def all_reduce(times):
+    def once():
+        ends = workers.unpack(eg.all_reduce(ones)[:: ones.size - 1])
+        require(all((it.numpy() == 2).all() for it in ends), ends)
+
+    return seconds_each(once, times)
+
+
+with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster):
+    workers = eg.ParallelDevice(["/job:worker/task:0", "/job:worker/task:1"])
+    ones = xp.ones(16 << 20, dtype=xp.float32, device=workers)
+    serve(all_reduce)

@@ -1,0 +1,1 @@
+"""Devices that are made of others: the seam, the parallel device, and its collectives."""

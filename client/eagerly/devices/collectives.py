@@ -1,0 +1,98 @@
+"""Collectives over a parallel tensor's components.
+
+They are made of ordinary ops and copies. So the bytes go straight between workers, they can be traced and
+differentiated, and one component's failure reaches every result as the first cause.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from eagerly import xp
+from eagerly.devices.parallel import ParallelDevice
+from eagerly.runtime.scopes import CURRENT, Device, setting
+from eagerly.tensors.tensor import Tensor
+from eagerly.xp.arguments import integer
+from eagerly.xp.manipulation import part_along
+from eagerly_core.errors import InvalidArgumentError
+
+RING_FROM_BYTES = 256 << 10
+DIRECT_UP_TO_COMPONENTS = 3
+
+_COMBINERS: dict[str, Any] = {"sum": xp.add, "mean": xp.add, "prod": xp.multiply, "min": xp.minimum, "max": xp.maximum}
+
+
+def all_reduce(t: Tensor, op: Literal["sum", "mean", "prod", "min", "max"] = "sum") -> Tensor:
+    """Gives every component the same reduction, bit for bit, of all of them."""
+    if op not in _COMBINERS:
+        raise InvalidArgumentError(f"op is {op!r}. Use one of {', '.join(map(repr, _COMBINERS))}.")
+    parallel, parts = _components(t, "all_reduce")
+    if len({part.shape for part in parts}) > 1:
+        raise InvalidArgumentError(f"all_reduce needs one shape, and the components have {[it.shape for it in parts]}.")
+
+    def finish(total: Tensor) -> Tensor:
+        return total / len(parts) if op == "mean" else total
+
+    def reduce(_: int) -> Tensor:
+        return finish(functools.reduce(_COMBINERS[op], map(_here, parts)))
+
+    if parts[0].size is not None and parts[0]._kind.spec.size_bytes >= RING_FROM_BYTES:
+        with setting(CURRENT, CURRENT.get().physical):
+            return parallel.wrap(_ring(parallel.devices, parts, _COMBINERS[op], finish))
+    if len(parts) <= DIRECT_UP_TO_COMPONENTS:
+        return parallel.wrap(parallel._on_each(reduce))
+    with parallel.devices[0]:
+        total = reduce(0)
+    return parallel.wrap(parallel.copy_in(total))
+
+
+def all_gather(t: Tensor, axis: int = 0) -> Tensor:
+    """Gives every component all of them, joined along an axis. Scalars become a vector."""
+    parallel, parts = _components(t, "all_gather")
+    join = xp.concat if parts[0].ndim else xp.stack
+    return parallel.wrap(parallel._on_each(lambda _: join(list(map(_here, parts)), axis=axis)))
+
+
+def broadcast(t: Tensor, source: int = 0) -> Tensor:
+    """Gives every component the value of the one numbered `source`."""
+    parallel, parts = _components(t, "broadcast")
+    if not 0 <= integer(source, "source") < len(parts):
+        raise InvalidArgumentError(f"source is {source}, and the components are numbered from 0 to {len(parts) - 1}.")
+    return parallel.wrap(parallel.copy_in(parts[source]))
+
+
+def _components(t: Tensor, collective: str) -> tuple[ParallelDevice, list[Tensor]]:
+    """Fresh ones, so that the copies that other tasks get of them go when the collective is done."""
+    parallel = getattr(t._stored._handle, "owner", None) if isinstance(t, Tensor) else None
+    if not isinstance(parallel, ParallelDevice):
+        raise InvalidArgumentError(f"{collective} takes a tensor on a ParallelDevice. Make one with its .pack().")
+    return parallel, parallel.unpack(t)
+
+
+def _here(part: Tensor) -> Tensor:
+    return xp.asarray(part, copy=True)
+
+
+def _ring(
+    devices: Sequence[Device], parts: list[Tensor], combine: Any, finish: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, ...]:
+    """Each piece goes round once to be reduced, and once more to be shared. No link carries twice the tensor."""
+    count, size, shape = len(parts), parts[0].size, parts[0].shape
+    spans = list(itertools.pairwise(size * at // count for at in range(count + 1)))
+    pieces = []
+    for each, part in zip(devices, parts, strict=True):
+        with each:
+            flat = xp.reshape(part, -1)
+            pieces.append([part_along(flat, 0, slice(*span)) for span in spans])
+    for step, (at, each) in itertools.product(range(1, 2 * count - 1), enumerate(devices)):
+        piece = (at - step) % count
+        with each:
+            arrived = _here(pieces[at - 1][piece])
+            total = combine(arrived, pieces[at][piece]) if step < count else arrived
+            pieces[at][piece] = finish(total) if step == count - 1 else total
+    results = []
+    for each, own in zip(devices, pieces, strict=True):
+        with each:
+            results.append(xp.reshape(xp.concat(own) if count > 1 else finish(own[0]), shape))
+    return tuple(results)

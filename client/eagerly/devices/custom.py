@@ -1,0 +1,162 @@
+"""CustomDevice: a device whose ops are Python on the client, which issues other ops."""
+
+import functools
+from collections.abc import Sequence
+from types import MappingProxyType
+from typing import Any
+
+from eagerly.runtime import caches
+from eagerly.runtime.dispatch import dispatch
+from eagerly.runtime.handles import Kind, Snapshot, Wrapped
+from eagerly.runtime.operations import COPY, MAX_OPERATIONS, Operation
+from eagerly.runtime.scopes import CURRENT, CUSTOM_DEVICES, Scope, setting
+from eagerly.runtime.topology import current_topology
+from eagerly.tensors.structures import Mode, flatten
+from eagerly.tensors.tensor import RAGGED, Tensor
+from eagerly.xp.arguments import tensor
+from eagerly_core import errors
+from eagerly_core.cluster.names import DeviceName
+from eagerly_core.ops.specs import SCALAR_TYPES, UNKNOWN, Operand, Spec
+
+
+class PendingOp:
+    """What `execute` is to do. Calling it on tensors and scalars runs it in the current scope."""
+
+    def __init__(self, operation: Operation) -> None:
+        self._operation = operation
+        self.name = operation.op.name
+        self.attributes = MappingProxyType(operation.attributes)
+
+    def __call__(self, *inputs: Any) -> Tensor | None:
+        result = dispatch(self._operation, *inputs)
+        return Tensor(result) if self._operation.op.has_result else None
+
+
+class CustomDevice:
+    """Subclass it, and use it through `device(...)`. As it stands, it passes everything through.
+
+    A tensor on it wraps a *value* of your choice, best made of tensors in tuples, lists, dicts or dataclasses, which
+    tapes and traced functions can follow. The hooks run in the scope around the device's own.
+    """
+
+    attracts_ops = True
+    """Whether it takes an op that has an input on it, and is not placed there."""
+
+    def __init__(self, name: str) -> None:
+        """`name` is a full one, such as '/job:localhost/replica:0/task:0/device:CUSTOM:0'."""
+        self._name, topology = DeviceName.parse(name), current_topology()
+        if None in self._name:
+            raise errors.InvalidArgumentError(
+                f"A custom device needs a full name, such as '/job:localhost/replica:0/task:0/device:CUSTOM:0', "
+                f"not {name!r}."
+            )
+        is_physical = any(place.answers_to(self._name) for place in topology.local + topology.remote)
+        if is_physical or CUSTOM_DEVICES.setdefault(self._name, self) is not self:
+            raise errors.AlreadyExistsError(f"There is a device {self.name} already. Choose another name, or close it.")
+
+    @property
+    def name(self) -> str:
+        return str(self._name)
+
+    def copy_in(self, tensor: Tensor) -> Any:
+        """The value for a tensor that comes from elsewhere."""
+        return Tensor(dispatch(COPY, tensor))
+
+    def copy_out(self, value: Any) -> Tensor:
+        """The tensor for a value that is read, or that an op elsewhere uses."""
+        return tensor(value)
+
+    def execute(self, op: PendingOp, *inputs: Any) -> Any:
+        """The value of an op's result, from values and Python scalars. The op has `.name` and `.attributes`."""
+        return op(*inputs)
+
+    def wrap(self, value: Any) -> Tensor:
+        """A tensor on this device, with the dtype and shape of the tensors or arrays in the value."""
+        return Tensor(Wrapped(Kind(common_spec(value), None, False), self, value))
+
+    def unwrap(self, tensor: Tensor) -> Any:
+        handle = tensor._handle if isinstance(tensor, Tensor) else None
+        if type(handle) is not Wrapped or handle.owner is not self:
+            raise errors.InvalidArgumentError(f"This is not a tensor on {self.name}.")
+        return handle.payload
+
+    def close(self) -> None:
+        """Frees its name."""
+        if CUSTOM_DEVICES.get(self._name) is self:
+            del CUSTOM_DEVICES[self._name]
+            caches.clear_all()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    def _export(self, wrapped: Wrapped) -> Tensor:
+        with setting(CURRENT, CURRENT.get().physical):
+            return self.copy_out(wrapped.payload)
+
+    def _route(self, operation: Operation, operands: Sequence[Any], scope: Scope) -> Any:
+        target = _target_of(operation, operands, scope)
+        with setting(CURRENT, scope.physical):
+            if target is None:
+                return dispatch(operation, *[it.owner._export(it) if type(it) is Wrapped else it for it in operands])
+            return target._run(operation, operands)
+
+    def _run(self, operation: Operation, operands: Sequence[Any]) -> Wrapped | None:
+        values = [it if type(it) in SCALAR_TYPES else self._value_of(it) for it in operands]
+        is_arrival = operation is COPY and getattr(operands[0], "owner", None) is not self
+        value = values[0] if is_arrival else self.execute(PendingOp(operation), *values)
+        if not operation.op.has_result:
+            return None
+        described: list[Any] = [type(it) if type(it) in SCALAR_TYPES else it.kind.spec for it in operands]
+        spec = _inferred(operation, *described)
+        return Wrapped(Kind(spec or common_spec(value), None, operation.anchors), self, value)
+
+    def _value_of(self, operand: Any) -> Any:
+        if type(operand) is Wrapped and operand.owner is self:
+            return operand.payload
+        return self.copy_in(Tensor(dispatch(COPY, operand) if type(operand) is Snapshot else operand))
+
+
+def common_spec(value: Any) -> Spec:
+    leaves: list[Any] = []
+    flatten(value, leaves, Mode.WHOLE)
+    return _merged([it._kind.spec if isinstance(it, Tensor) else Spec(it.dtype, it.shape) for it in leaves])
+
+
+def _merged(specs: Sequence[Spec]) -> Spec:
+    if len({(it.dtype, len(it.parts)) for it in specs}) != 1:
+        raise errors.InvalidTypeError(
+            f"A tensor has one dtype, and its value holds {', '.join(map(str, specs)) or 'no tensor'}."
+        )
+    if len({len(it.shape) for it in specs}) > 1 or any(it.shape is RAGGED for it in specs):
+        return Spec(specs[0].dtype, RAGGED)
+    shape = tuple(
+        [column[0] if len(set(column)) == 1 else UNKNOWN for column in zip(*[it.shape for it in specs], strict=True)]
+    )
+    return Spec(specs[0].dtype, shape, tuple(map(_merged, zip(*[it.parts for it in specs], strict=True))))
+
+
+@functools.lru_cache(MAX_OPERATIONS)
+def _inferred(operation: Operation, *operands: Operand) -> Spec | None:
+    """None where only the value can tell."""
+    if not all(it.is_known for it in operands if isinstance(it, Spec)):
+        return None
+    spec = operation.op.infer(operands, operation.attributes)
+    return spec if spec.is_known else None
+
+
+def _target_of(operation: Operation, operands: Sequence[Any], scope: Scope) -> Any:
+    """The custom device that is to run the op, or None for a physical one."""
+    owners = list(dict.fromkeys(it.owner for it in operands if type(it) is Wrapped))
+    if operation.is_pinned:
+        return getattr(operands[0], "owner", None)
+    if scope.custom or scope.beside or scope.request != DeviceName():
+        return scope.custom
+    if len(owners) > 1:
+        raise errors.InvalidArgumentError(
+            f"{operation.op.name} has inputs on both {owners[0].name} and {owners[1].name}. Place it on one of them."
+        )
+    if not getattr(owners[0], "attracts_ops", True):
+        raise errors.InvalidArgumentError(
+            f"{operation.op.name} has an input on {owners[0].name}, which takes only ops that are placed there."
+        )
+    return owners[0]

@@ -1,0 +1,179 @@
+"""`cond` and `while_loop`. Eagerly they are Python's `if` and `while`. In a trace, the tasks decide for themselves."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
+from eagerly.functions.tracing import Recorder
+from eagerly.gradients.tape import GradientTape
+from eagerly.runtime.cancellation import cover
+from eagerly.runtime.dispatch import dispatch, resolve
+from eagerly.runtime.handles import Snapshot
+from eagerly.runtime.operations import operation
+from eagerly.runtime.scopes import CURRENT, TAPES, Device, beside, device_at, setting
+from eagerly.tensors.structures import Mode, components, flatten, rebuild
+from eagerly.tensors.tensor import Tensor
+from eagerly.xp.arguments import tensor
+from eagerly.xp.creation import zeros_like
+from eagerly.xp.dtypes import astype
+from eagerly.xp.manipulation import reshape
+from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+from eagerly_core.ops.python import map_leaves
+from eagerly_core.ops.specs import DTYPES, SCALAR_TYPES
+
+T = TypeVar("T")
+
+_SAME, _READ = operation("identity", pinned=True), operation("read", pinned=True)
+
+
+def cond(condition: Tensor | bool, if_true: Callable[..., T], if_false: Callable[..., T], /, *operands: Any) -> T:
+    """`if_true(*operands)` or `if_false(*operands)`. In a trace both must give one structure, dtype and shape."""
+    scope = CURRENT.get()
+    if not isinstance(scope.trace, Recorder) or not isinstance(condition, Tensor):
+        return (if_true if condition else if_false)(*operands)
+    choice = _condition(condition)
+    (first, structure), (second, other) = (
+        _trace_body(scope.trace, (), functools.partial(it, *operands)) for it in (if_true, if_false)
+    )
+    _require_alike("The branches of cond give", structure, first.outputs, other, second.outputs)
+    outputs = [scope.trace.new_symbol(it.kind.spec) for it in first.outputs]
+    _add(scope.trace, COND, [choice], outputs, first, second)
+    return cast(T, rebuild(structure, map(Tensor, outputs)))
+
+
+def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: T, /) -> T:
+    """While `condition(state)`, makes `body(state)` the state. A tuple or a list is passed as several arguments.
+
+    Numbers in the state become tensors. In a trace, the body must keep its structure, dtypes and shapes.
+    """
+    recorder, is_several = CURRENT.get().trace, type(state) in (tuple, list)
+
+    def test(now: Any) -> Any:
+        return condition(*now) if is_several else condition(now)
+
+    def advance(now: Any) -> Any:
+        after = body(*now) if is_several else body(now)
+        return type(now)(after if isinstance(after, tuple | list) else [after]) if is_several else after
+
+    if not isinstance(recorder, Recorder):
+        state = _with_tensors(state)
+        while test(state):
+            cover([])
+            state = _with_tensors(advance(state))
+        return state
+    structure, starts = _symbols_in(state)
+    first = _condition(test(rebuild(structure, map(Tensor, starts))))
+    inputs = tuple(map(recorder.stand_in, starts))
+
+    def turn() -> list[Tensor]:
+        after, symbols = _symbols_in(advance(rebuild(structure, map(Tensor, inputs))))
+        _require_alike("The state of while_loop is", structure, starts, after, symbols)
+        return list(map(Tensor, [_condition(test(rebuild(structure, map(Tensor, symbols)))), *symbols]))
+
+    outputs = [recorder.new_symbol(it.kind.spec) for it in starts]
+    _add(recorder, WHILE, [first, *starts], outputs, _trace_body(recorder, inputs, turn)[0])
+    return cast(T, rebuild(structure, map(Tensor, outputs)))
+
+
+def replay(graph: Graph, values: dict[Symbol, Any]) -> list[Tensor]:
+    """Issues a graph's ops one by one, so that a tape or another trace sees them. A symbol with no value stays."""
+
+    def value_of(operand: Any) -> Any:
+        return (values[operand] if operand in values else Tensor(operand)) if isinstance(operand, Symbol) else operand
+
+    for node in graph.nodes:
+        with _scope_of(node, value_of):
+            results = _replay_node(node, list(map(value_of, node.inputs)), values)
+        values.update(zip(node.outputs, results, strict=False))
+    return [Tensor(dispatch(_SAME, value_of(output))) for output in graph.outputs]
+
+
+def _replay_node(node: Node, inputs: list[Any], values: dict[Symbol, Any]) -> Sequence[Tensor]:
+    def run(body: Graph, *state: Tensor) -> list[Tensor]:
+        return replay(body, {**values, **dict(zip(body.inputs, state, strict=True))})
+
+    if node.operation is COND:
+        return cond(inputs[0], *[functools.partial(run, body) for body in node.bodies])
+    if node.operation is WHILE:
+        return while_loop(lambda goes_on, *_: goes_on, lambda _, *state: run(node.bodies[0], *state), inputs)[1:]
+    if node.op == "read" and not inputs[0]._kind.is_anchored:  # It was given the value that was read.
+        return inputs
+    return [Tensor(dispatch(node.operation, *inputs))]
+
+
+def _scope_of(node: Node, value_of: Callable[[Any], Any]) -> Any:
+    if node.beside:
+        return beside(resolve(value_of(node.beside), CURRENT.get()))
+    return device_at(node.topology.candidates(node.request)[0]) if node.topology else Device(node.request)
+
+
+def _with_tensors(value: T) -> T:
+    return cast(T, map_leaves(value, lambda it: tensor(it) if type(it) in SCALAR_TYPES else it))
+
+
+def _symbols_in(value: Any) -> tuple[Any, list[Symbol]]:
+    """A number stays a constant, which has no device of its own to draw a loop away from its other values."""
+    leaves, scope = list[Any](), CURRENT.get()
+    as_operand: Callable[[Any], Any] = tensor if scope.custom else lambda it: Tensor(Snapshot(it))
+    structure = flatten(
+        map_leaves(value, lambda it: as_operand(it) if type(it) in SCALAR_TYPES else it), leaves, Mode.READ
+    )
+    return structure, [resolve(it, scope) for it in leaves]
+
+
+def _condition(value: Any) -> Symbol:
+    """On a parallel device, the first component decides for all."""
+    found = components(tensor(value))[0]
+    if found.size != 1:
+        raise InvalidTypeError(
+            f"A condition is one value, and this has the shape {found.shape}. Reduce it with xp.all."
+        )
+    symbol: Symbol = resolve(found, CURRENT.get())
+    if symbol.kind.spec.dtype == DTYPES["bool"] and not symbol.shape:
+        return symbol
+    with beside(symbol):
+        return _condition(reshape(astype(found, DTYPES["bool"]), ()))
+
+
+def _trace_body(recorder: Recorder, inputs: tuple[Symbol, ...], fn: Callable[[], Any]) -> tuple[Graph, Any]:
+    outer, recorder.nodes = recorder.nodes, []
+    try:
+        with setting(TAPES, ()):
+            structure, outputs = _symbols_in(fn())
+        return Graph(inputs, tuple(recorder.nodes), tuple(outputs)), structure
+    finally:
+        recorder.nodes = outer
+
+
+def _require_alike(subject: str, first: Any, ours: Sequence[Symbol], second: Any, theirs: Sequence[Symbol]) -> None:
+    if first != second or [it.kind.spec for it in ours] != [it.kind.spec for it in theirs]:
+        one, other = rebuild(first, iter(ours)), rebuild(second, iter(theirs))
+        raise InvalidArgumentError(f"{subject} {one} and then {other}. Give both one structure, dtype and shape.")
+
+
+def _add(recorder: Recorder, control: Any, inputs: list[Symbol], outputs: list[Symbol], *bodies: Graph) -> None:
+    tapes, free = TAPES.get(), dict.fromkeys(it for body in bodies for it in body.free)
+    # Each variable is read here too, since the backward pass runs a branch again and must see it as it was.
+    values = {it: Tensor(dispatch(_READ, it) if it.kind.is_anchored else it) for it in free} if tapes else {}
+    node = recorder.add(control, inputs, outputs, CURRENT.get(), *bodies)
+    rule = functools.partial(_branch_gradient, node, values) if control is COND and not node.has_effects else None
+    for tape in tapes:
+        name = node.op if control is WHILE else "a cond with side effects"
+        cast(GradientTape, tape)._record_construct(
+            name, [*(it._handle for it in values.values()), *inputs], outputs, rule
+        )
+
+
+def _branch_gradient(node: Node, values: dict[Symbol, Tensor], seeds: Sequence[Tensor], *_: Any) -> list[Any]:
+    sources = list(values.values())
+
+    def backward(body: Graph) -> list[Tensor]:
+        with GradientTape() as tape:
+            tape.watch(sources)
+            outputs = replay(body, dict(values))
+        found = tape._backpropagate(outputs, list(seeds), sources)
+        return [zeros_like(source) if it is None else it for it, source in zip(found, sources, strict=True)]
+
+    branches = [functools.partial(backward, body) for body in node.bodies]
+    return [*cond(Tensor(node.inputs[0]), *branches), None]

@@ -1,0 +1,80 @@
+"""A task's part of a function as a program."""
+
+from collections.abc import Sequence
+
+from eagerly.functions.graph import COND, Symbol
+from eagerly.functions.splitting import Compute, Construct, Part, Receive, Send
+from eagerly.streams.stream import Definition, next_id
+from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.execution import programs
+from eagerly_core.ops.specs import Scalar
+from eagerly_protos import worker_pb2 as pb
+
+
+class Encoder:
+    def __init__(self, part: Part) -> None:
+        self.message = pb.Part(id=next_id(), inputs=_ids(part.inputs), outputs=_ids(part.outputs))
+        self.weight = 0
+        self._stream = part.place.stream
+        self._instructions: list[list[int]] = []
+        self._last_uses: dict[Symbol, int] = {}
+        self._definitions: dict[Definition, int] = {}
+        self._literals: list[Scalar] = []
+        for step in part.steps:
+            if isinstance(step, Compute):
+                self._compute(step)
+            elif isinstance(step, Send):
+                self._send(step)
+            elif isinstance(step, Receive):
+                self._receive(step)
+            else:
+                self._construct(step)
+        self._finish(set(part.outputs))
+
+    def _compute(self, step: Compute) -> None:
+        node, operands = step.node, []
+        for operand in node.inputs:
+            if not isinstance(operand, Symbol):
+                self._literals.append(programs.checked_literal(operand))
+            operands.append(operand.id if isinstance(operand, Symbol) else -len(self._literals))
+        spec = node.outputs[0].kind.spec if node.outputs else node.operation.infer(node.inputs)
+        code = self._definitions.setdefault(node.operation.definition(node.inputs, spec, step.place), next_id())
+        self._add(code, node.site, sum(_ids(node.outputs)), operands, [*node.needs, *node.outputs])
+
+    def _send(self, step: Send) -> None:
+        target = step.target.place.stream
+        if not self._stream.reaches(target):
+            raise InvalidArgumentError(
+                f"This function needs a value from {self._stream.label} on {target.label}, but device filters "
+                "hide them from each other, or they are in different contexts. Call it on a task that sees both."
+            )
+        self._add(programs.SEND, 0, step.transfer.id, [target.number, step.value.id], [step.value])
+
+    def _receive(self, step: Receive) -> None:
+        weight = programs.transfer_weight(step.transfer.kind.spec)
+        self.weight += weight
+        self._add(programs.RECEIVE, 0, step.transfer.id, [step.source.place.stream.number, weight], [step.transfer])
+
+    def _construct(self, step: Construct) -> None:
+        bodies, symbols = [Encoder(body) for body in step.bodies], step.inputs + step.outputs
+        self.message.bodies.extend(body.message for body in bodies)
+        self.weight += max(body.weight for body in bodies)
+        code = programs.BRANCH if step.node.operation is COND else programs.LOOP
+        self._add(code, step.node.site, step.number, [*(body.message.id for body in bodies), *_ids(symbols)], symbols)
+
+    def _add(self, code: int, site: int, result: int, operands: list[int], symbols: list[Symbol]) -> None:
+        self._last_uses.update(dict.fromkeys(symbols, len(self._instructions)))
+        self._instructions.append([code, site, result, len(operands), *operands])
+        self.weight += programs.HEADER_WORDS + len(operands)
+
+    def _finish(self, outputs: set[Symbol]) -> None:
+        for symbol, at in self._last_uses.items():
+            if symbol not in outputs:
+                self._instructions[at].append(-symbol.id)
+        for definition, code in self._definitions.items():
+            self.message.program.definitions.add(id=code, **definition._asdict())
+        programs.pack(self.message.program, [word for words in self._instructions for word in words], self._literals)
+
+
+def _ids(symbols: Sequence[Symbol]) -> list[int]:
+    return [symbol.id for symbol in symbols]

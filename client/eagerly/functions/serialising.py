@@ -1,0 +1,166 @@
+"""A trace as bytes: JSON, with a version. Loading it runs no code, and checks every op."""
+
+import base64
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from eagerly.functions.checking import check
+from eagerly.functions.control import replay
+from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
+from eagerly.functions.tracing import Trace
+from eagerly.runtime.handles import Kind, Snapshot
+from eagerly.runtime.operations import checked_operation
+from eagerly.tensors.structures import flatten, rebuild
+from eagerly.tensors.tensor import Tensor
+from eagerly.xp.arguments import tensor
+from eagerly_core import errors
+from eagerly_core.cluster.names import DeviceName
+from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, Spec, checked_spec
+
+FORMAT = "eagerly function"
+VERSION = 1
+_CONTROLS = {it.op.name: it for it in (COND, WHILE)}
+_PLACEHOLDER = np.zeros(())
+
+
+def dump(trace: Trace, structure: Any, description: str | None) -> bytes:
+    if trace.changed_arguments or any(it._handle.kind.is_anchored for it in trace.captures):
+        raise errors.FailedPreconditionError(
+            "A function that captures a variable, or changes an argument in place, cannot be serialised. "
+            "Pass the variable as an argument, and return new values."
+        )
+    values = [it._handle.array if type(it._handle) is Snapshot else Tensor(it._handle).numpy() for it in trace.captures]
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "name": trace.graph.name,
+        "description": description,
+        "arguments": _dump_value(rebuild(structure, iter(lambda: ..., None))),
+        "result": _dump_value(rebuild(trace.result, iter(lambda: ..., None))),
+        "constants": [base64.b64encode(value.tobytes()).decode() for value in values],
+        "graph": _dump_graph(trace.graph, {}),
+    }
+    return json.dumps(document).encode()
+
+
+def load(data: bytes) -> Callable[..., Any]:
+    try:
+        document = json.loads(data)
+        if document["format"] != FORMAT:
+            raise ValueError("it is something else")
+        if document["version"] > VERSION:
+            raise errors.FailedPreconditionError(
+                f"This function has format version {document['version']}, and we read up to {VERSION}. Upgrade eagerly."
+            )
+        return _rebuild_function(document)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise errors.InvalidArgumentError(f"These bytes are not a serialised function: {error}.") from None
+
+
+def _rebuild_function(document: Any) -> Callable[..., Any]:
+    graph = _load_graph(document["graph"], [])
+    check(graph)
+    parameters, results = list[Any](), list[Any]()
+    structure = flatten(_load_value(document["arguments"]), parameters)
+    result = flatten(_load_value(document["result"]), results)
+    constants = [
+        Tensor(Snapshot(np.frombuffer(base64.b64decode(text), symbol.dtype).reshape(symbol.shape)))
+        for text, symbol in zip(document["constants"], graph.inputs[len(parameters) :], strict=True)
+    ]
+    if len(results) != len(graph.outputs):
+        raise ValueError("its result does not fit its graph")
+
+    def loaded(*args: Any, **kwargs: Any) -> Any:
+        leaves: list[Any] = []
+        is_alike = flatten((args, kwargs), leaves) == structure
+        inputs = [tensor(it)._stored for it in leaves]
+        if not is_alike or any(
+            (it._kind.spec, it._kind.is_anchored) != (symbol.kind.spec, symbol.kind.is_anchored)
+            for it, symbol in zip(inputs, graph.inputs, strict=False)
+        ):
+            wanted, keywords = rebuild(structure, iter(graph.inputs))
+            raise errors.InvalidArgumentError(
+                f"{loaded.__name__} was serialised for the arguments {wanted} and {keywords}."
+            )
+        return rebuild(result, iter(replay(graph, dict(zip(graph.inputs, inputs + constants, strict=True)))))
+
+    loaded.__name__ = loaded.__qualname__ = document["name"]
+    loaded.__doc__ = document["description"]
+    return loaded
+
+
+def _dump_graph(graph: Graph, numbers: dict[Symbol, int]) -> Any:
+    """Values are numbered in the order in which they are made."""
+
+    def define(symbols: tuple[Symbol, ...]) -> list[Any]:
+        numbers.update({symbol: len(numbers) + at for at, symbol in enumerate(symbols)})
+        return [[_dump_spec(it.kind.spec), it.kind.is_anchored] for it in symbols]
+
+    def dump_node(node: Node) -> Any:
+        return {
+            "op": node.op,
+            "attributes": dict(node.attributes),
+            "pinned": node.operation.is_pinned,
+            "device": node.device,
+            "beside": node.beside and numbers[node.beside],
+            "inputs": [numbers[it] if isinstance(it, Symbol) else _dump_value(it) for it in node.inputs],
+            "bodies": [_dump_graph(body, numbers) for body in node.bodies],
+            "outputs": define(node.outputs),
+        }
+
+    inputs, nodes = define(graph.inputs), list(map(dump_node, graph.nodes))
+    return {"inputs": inputs, "nodes": nodes, "outputs": [numbers[it] for it in graph.outputs]}
+
+
+def _load_graph(stored: Any, symbols: list[Symbol]) -> Graph:
+    def define(kinds: Any) -> tuple[Symbol, ...]:
+        made = tuple([Symbol(Kind(_load_spec(spec), None, bool(is_anchored))) for spec, is_anchored in kinds])
+        symbols.extend(made)
+        return made
+
+    def load_node(node: Any) -> Node:
+        inputs = tuple([symbols[it] if type(it) is int else _load_value(it) for it in node["inputs"]])
+        beside = None if node["beside"] is None else symbols[node["beside"]]
+        bodies = tuple([_load_graph(body, symbols) for body in node["bodies"]])
+        outputs = define(node["outputs"])
+        anchors = any(it.kind.is_anchored for it in outputs)
+        operation = _CONTROLS.get(node["op"]) or checked_operation(
+            node["op"], node["attributes"], node["pinned"], anchors
+        )
+        return Node(operation, inputs, outputs, DeviceName.parse(node["device"]), None, beside, 0, bodies)
+
+    inputs, nodes = define(stored["inputs"]), tuple(map(load_node, stored["nodes"]))
+    return Graph(inputs, nodes, tuple([symbols[it] for it in stored["outputs"]]))
+
+
+def _dump_spec(spec: Spec) -> Any:
+    return [DTYPE_NAMES[spec.dtype], spec.shape, list(map(_dump_spec, spec.parts))]
+
+
+def _load_spec(stored: Any) -> Spec:
+    return checked_spec(DTYPES[stored[0]], tuple(stored[1]))._replace(parts=tuple(map(_load_spec, stored[2])))
+
+
+def _dump_value(value: Any) -> Any:
+    if value is ...:
+        return ["tensor"]
+    if value is None or type(value) in (bool, int, float, str):
+        return ["plain", value]
+    if type(value) is complex:
+        return ["complex", value.real, value.imag]
+    if type(value) in (tuple, list, dict):
+        return [type(value).__name__, *map(_dump_value, value.items() if type(value) is dict else value)]
+    raise errors.InvalidTypeError(
+        f"A function that takes or gives a {type(value).__name__} cannot be serialised. Use tuples, lists and dicts."
+    )
+
+
+def _load_value(stored: Any) -> Any:
+    tag, *items = stored
+    if tag in ("tensor", "plain", "complex"):
+        return _PLACEHOLDER if tag == "tensor" else items[0] if tag == "plain" else complex(*items)
+    containers: dict[str, Any] = {"tuple": tuple, "list": list, "dict": dict}
+    return containers[tag](map(_load_value, items))

@@ -1,0 +1,7 @@
+"""The rules of the table's ops. In each, `g` is the gradient of the result `y`. They are made of ops, so they nest."""
+
+from eagerly.gradients.registry import RULES
+from eagerly.gradients.rules import elementwise, linalg, manipulation, reductions
+
+for _family in (elementwise, linalg, manipulation, reductions):
+    RULES.update(_family.RULES)

@@ -1,0 +1,137 @@
+"""Rules for products and linear algebra. The gradient for a symmetric matrix is symmetric."""
+
+from typing import Any
+
+from eagerly import xp
+from eagerly.gradients.registry import Rule, each
+from eagerly.xp import linalg
+from eagerly_core.errors import InvalidArgumentError
+
+
+def _matmul_by_left(g: Any, _: Any, a: Any, b: Any) -> Any:
+    if b.ndim == 1:
+        return xp.expand_dims(g, -1) * b
+    return xp.squeeze(b @ xp.expand_dims(g, -1), -1) if a.ndim == 1 else g @ b.mT
+
+
+def _matmul_by_right(g: Any, _: Any, a: Any, b: Any) -> Any:
+    if b.ndim == 1:
+        return xp.expand_dims(g, -1) * a
+    return xp.expand_dims(a, -1) * xp.expand_dims(g, -2) if a.ndim == 1 else a.mT @ g
+
+
+def _solve(g: Any, y: Any, a: Any, b: Any) -> Any:
+    columns, solution = (xp.expand_dims(it, -1) if b.ndim == 1 else it for it in (g, y))
+    by_b = linalg.solve(a.mT, columns)
+    return lambda: -by_b @ solution.mT, xp.squeeze(by_b, -1) if b.ndim == 1 else by_b
+
+
+def _matrix_power(g: Any, _: Any, x: Any, *, n: int) -> Any:
+    """The corner of a power of [[x.mT, g], [0, x.mT]] is the sum that is needed."""
+    side, transposed = x.shape[-1], x.mT
+    rows = [xp.concat([transposed, g], axis=-1), xp.concat([xp.zeros_like(x), transposed], axis=-1)]
+    return linalg.matrix_power(xp.concat(rows, axis=-2), n)[..., :side, side:]
+
+
+def _real_only(name: str, rule: Rule) -> Rule:
+    def checked(g: Any, y: Any, x: Any, *more: Any, **attributes: Any) -> Any:
+        if x.dtype.kind == "c":
+            raise InvalidArgumentError(f"The op {name} has a gradient only for real matrices.")
+        return rule(g, y, x, *more, **attributes)
+
+    return checked
+
+
+def _symmetric(x: Any) -> Any:
+    return (x + x.mT) / 2
+
+
+def _as_columns(scales: Any) -> Any:
+    return xp.expand_dims(scales, -2)
+
+
+def _diagonal_matrix(values: Any) -> Any:
+    return _as_columns(values) * xp.eye(values.shape[-1], dtype=values.dtype)
+
+
+def _inverse_unless_zero(x: Any) -> Any:
+    return xp.where(x == 0, 0, 1 / xp.where(x == 0, 1, x))
+
+
+def _inverse_gaps(values: Any) -> Any:
+    return _inverse_unless_zero(_as_columns(values) - xp.expand_dims(values, -1))
+
+
+def _cholesky(g: Any, y: Any, _: Any, *, upper: bool) -> Any:
+    g, lower = (g.mT, y.mT) if upper else (g, y)
+    inner, inverse = xp.tril(lower.mT @ g), linalg.inv(lower)
+    return _symmetric(inverse.mT @ (inner - _diagonal_matrix(linalg.diagonal(inner)) / 2) @ inverse)
+
+
+def _eigh(g: Any, y: Any, _: Any) -> Any:
+    values, vectors = y
+    return _symmetric(vectors @ (_diagonal_matrix(g[0]) + _inverse_gaps(values) * (vectors.mT @ g[1])) @ vectors.mT)
+
+
+def _eigenvalues(g: Any, _: Any, x: Any) -> Any:
+    vectors = linalg.eigh(x).eigenvectors
+    return (vectors * _as_columns(g)) @ vectors.mT
+
+
+def _singular_values(g: Any, _: Any, x: Any) -> Any:
+    u, _, vh = linalg.svd(x, full_matrices=False)
+    return (u * _as_columns(g)) @ vh
+
+
+def _svd(g: Any, y: Any, x: Any, *, full_matrices: bool) -> Any:
+    """The further vectors of full matrices are arbitrary, and pass no gradient on."""
+    s, rank = y[1], y[1].shape[-1]
+    (u, by_u), (v, by_v) = ([it[..., :rank] for it in pair] for pair in [(y[0], g[0]), (y[2].mT, g[2].mT)])
+    gaps, left, right = _inverse_gaps(s * s), u.mT @ by_u, v.mT @ by_v
+    inner = gaps * ((left - left.mT) * _as_columns(s) + xp.expand_dims(s, -1) * (right - right.mT))
+    inverse = _as_columns(_inverse_unless_zero(s))
+    outer = ((by_u - u @ left) * inverse) @ v.mT + (u * inverse) @ (by_v - v @ right).mT
+    return u @ (inner + _diagonal_matrix(g[1])) @ v.mT + outer
+
+
+def _qr(g: Any, y: Any, x: Any, *, mode: str) -> Any:
+    q, r = y
+    if r.shape[-2] != r.shape[-1]:
+        raise InvalidArgumentError(
+            "The op qr has a gradient only where R is square: for a tall matrix, in reduced mode."
+        )
+    inner = r @ g[1].mT - g[0].mT @ q
+    return linalg.solve(r, (g[0] + q @ (xp.tril(inner) + xp.tril(inner, k=-1).mT)).mT).mT
+
+
+def _pseudo_inverse(g: Any, y: Any, x: Any, _: Any) -> Any:
+    left, right = g.mT @ y @ y.mT, y.mT @ y @ g.mT
+    return [left - x @ y @ left + right - right @ y @ x - y.mT @ g @ y.mT, None]
+
+
+def _per_matrix(values: Any) -> Any:
+    return xp.expand_dims(values, (-2, -1))
+
+
+_FOR_REAL_MATRICES: dict[str, Rule] = {
+    "cholesky": _cholesky,
+    "eigh": _eigh,
+    "eigvalsh": _eigenvalues,
+    "pinv": _pseudo_inverse,
+    "qr": _qr,
+    "slogdet": lambda g, y, x: _per_matrix(g[1]) * linalg.inv(x).mT,
+    "svd": _svd,
+    "svdvals": _singular_values,
+}
+
+RULES: dict[str, Rule | None] = {
+    **{name: _real_only(name, rule) for name, rule in _FOR_REAL_MATRICES.items()},
+    "det": lambda g, y, x: _per_matrix(g * y) * linalg.inv(x).mT,
+    "inv": lambda g, y, x: -y.mT @ g @ y.mT,
+    "matmul": each(_matmul_by_left, _matmul_by_right),
+    "matrix_power": _matrix_power,
+    "solve": _solve,
+    "vecdot": each(
+        lambda g, y, a, b: xp.conj(xp.expand_dims(g, -1) * b), lambda g, y, a, b: xp.expand_dims(g, -1) * xp.conj(a)
+    ),
+}
