@@ -50,7 +50,7 @@ NONSENSE = {
     "a truncated header": (batch(20, 0), "malformed"),
     "half a word": (pb.Frame(batches=[pb.Batch(program=pb.Program(words=b"1234"))]), "malformed"),
     "a literal that is text": (batch(SYNC, 0, 30, 0, literals='["a"]'), "not a number"),
-    "a cast to objects": (batch(_20=("astype", {"dtype": "object"})), "dtype 'object'"),
+    "a cast to objects": (batch(_20=("astype", {"dtype": "object"})), "dtype object"),
     "a tensor of objects": (tensor("object", [1], bytes(8)), "unknown dtype"),
     "too few bytes": (tensor("int8", [9], bytes(8)), "disagrees with its bytes"),
     "too many bytes": (tensor("int8", [7], bytes(8)), "disagrees with its bytes"),

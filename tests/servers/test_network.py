@@ -149,7 +149,7 @@ def test_a_forked_child_raises_at_once_and_leaves_its_parent_unharmed(cluster, p
         """,
         EAGERLY_TOKEN=cluster.token,
     )
-    assert output.count("refused: True") == 6 and output.endswith("parent: 2.0 None\n")
+    assert output == "refused: True\n" * 6 + "parent: 2.0 None\n"
 
 
 def test_fifty_starts_and_stops_on_one_port_leak_nothing(processes):

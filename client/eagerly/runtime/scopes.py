@@ -120,7 +120,7 @@ def device(name: str | Executor) -> Device:
         return name
     if not isinstance(name, str) and hasattr(name, "_route"):
         return device_at(name)
-    DeviceName.parse(name)
+    DeviceName.parse(name)  # type: ignore[arg-type]
     return Device(name)
 
 

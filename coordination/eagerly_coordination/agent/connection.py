@@ -80,6 +80,7 @@ class Connection:
         self._lost_at = time.monotonic()
         self._trouble = "no answer"
         self._final: errors.EagerlyError | None = None
+        self._is_leaving = False
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._stay_connected, name="eagerly-agent", daemon=True)
         _open.add(self)
@@ -145,7 +146,7 @@ class Connection:
             if self.hello.welcomed and not self._final:
                 self._say_farewell(failure)
         finally:
-            self._end(errors.CancelledError("This agent is closed. Create a new one."))
+            self._end(_closed())
             self._thread.join(FAREWELL_S)
 
     def join(self) -> None:
@@ -157,6 +158,7 @@ class Connection:
             is_clean = failure is None or (isinstance(failure, SystemExit) and not failure.code)
             if failure is not None and not is_clean and self.hello.task:
                 self.submit(Exchange(requests.report_error(failure).request, None, lambda _: None))
+            self._is_leaving = True
             self.submit(Exchange(requests.leave(), None, lambda _: self._ended.set()))
             # A coordinator that has been away for long is not worth waiting for.
             away_s = 0.0 if self._outbox else time.monotonic() - self._lost_at
@@ -264,6 +266,7 @@ class Connection:
                 self.withdraw(self.abandoned.popleft())
 
     def _end(self, error: errors.EagerlyError) -> None:
+        error = _closed() if self._is_leaving else error  # The dismissal that follows a farewell is no eviction.
         with self._lock:
             self._final = self._final or error
             unanswered, self._unanswered = self._unanswered, {}
@@ -286,6 +289,10 @@ class Connection:
             f"Gave up after {waited_s:.1f} s of waiting for {subject}: the coordinator at {self._where()} {why}. "
             "Check that it is running, and its address."
         )
+
+
+def _closed() -> errors.EagerlyError:
+    return errors.CancelledError("This agent is closed. Create a new one.")
 
 
 def own_member(addresses: Sequence[Address], hello: Hello) -> Connection | None:

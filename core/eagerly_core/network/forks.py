@@ -11,6 +11,8 @@ def claim_grpc() -> None:
     """Call before anything that uses gRPC, or waits for a thread that does."""
     global _grpc_process
     if _grpc_process is None:
+        # gRPC's own handlers for a fork restart its threads in the child, and at times abort it.
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         _grpc_process = os.getpid()
     elif is_forked():
         raise forked_error()
