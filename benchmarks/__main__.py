@@ -3,7 +3,7 @@ import os
 import platform
 import sys
 
-SUITES = ["execution", "all_reduce", "large_ops", "memory", "coordination", "testing"]
+SUITES = ["execution", "all_reduce", "large_ops", "generation", "memory", "coordination", "testing"]
 
 chosen = sys.argv[1:] or SUITES
 if unknown := set(chosen) - set(SUITES):

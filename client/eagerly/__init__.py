@@ -10,6 +10,8 @@ from eagerly_core import VERSION
 
 if TYPE_CHECKING:
     from eagerly import errors, keys, nn, random, testing, xp
+    from eagerly.checkpoints.loading import CheckpointReader, load
+    from eagerly.checkpoints.saving import save
     from eagerly.contexts.connecting import connect
     from eagerly.contexts.context import Context
     from eagerly.devices.collectives import all_gather, all_reduce, broadcast
@@ -43,6 +45,7 @@ __all__ = [
     "Agent",
     "AsyncAgent",
     "CancellationToken",
+    "CheckpointReader",
     "ClusterSpec",
     "Context",
     "Coordinator",
@@ -66,11 +69,13 @@ __all__ = [
     "errors",
     "function",
     "keys",
+    "load",
     "nn",
     "op",
     "random",
     "register_gradient",
     "register_pass",
+    "save",
     "stop_gradient",
     "testing",
     "while_loop",
@@ -81,6 +86,7 @@ _HOMES = {
     "Agent": "eagerly_coordination.agent.blocking",
     "AsyncAgent": "eagerly_coordination.agent.asynchronous",
     "CancellationToken": "eagerly.runtime.cancellation",
+    "CheckpointReader": "eagerly.checkpoints.loading",
     "ClusterSpec": "eagerly_core.cluster.spec",
     "Context": "eagerly.contexts.context",
     "Coordinator": "eagerly_coordination.serving.coordinator",
@@ -103,9 +109,11 @@ _HOMES = {
     "connect": "eagerly.contexts.connecting",
     "device": "eagerly.runtime.scopes",
     "function": "eagerly.functions.function",
+    "load": "eagerly.checkpoints.loading",
     "op": "eagerly.extending.custom_ops",
     "register_gradient": "eagerly.gradients.registry",
     "register_pass": "eagerly.functions.passes",
+    "save": "eagerly.checkpoints.saving",
     "stop_gradient": "eagerly.gradients.tape",
     "while_loop": "eagerly.functions.control",
 }

@@ -181,3 +181,13 @@ def test_gradients_pass_through_components_broadcasts_and_collectives(pair, wrap
 
     by_weight, by_shared, by_x = wrap(step)(pair.pack([3.0, 4.0]), xp.asarray(10.0))
     assert (values(pair, by_weight), float(by_shared), values(pair, by_x)) == ([30, 40], 14, [40, 40])
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, eg.function], ids=["eager", "traced"])
+def test_the_first_components_condition_decides(pair, wrap):
+    assert values(pair, wrap(lambda x: eg.cond(x > 0, lambda: x * 2, lambda: x))(pair.pack([1, -1]))) == [2, -2]
+
+
+@pytest.mark.parametrize("value", [np.int8(100), np.float16(40000)])
+def test_a_mean_does_not_overflow(pair, value):
+    assert values(pair, eg.all_reduce(pair.pack([value, value]), "mean")) == [value, value]

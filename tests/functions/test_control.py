@@ -21,6 +21,12 @@ def failing(x):
     return xp.take(xp.stack([x]), xp.asarray(5)) > 0
 
 
+def leaking(x):
+    made = []
+    eg.cond(x > 0, lambda: made.append(x + 1), lambda: None)
+    return made
+
+
 def test_eagerly_they_are_pythons_own():
     assert int(collatz_steps(6)) == 8
 
@@ -120,7 +126,8 @@ def test_thousands_of_waiting_branches_need_no_deep_stack(ctx):
         (lambda x: eg.cond(x > 0, lambda: x, lambda: x * 0.5), r"int64.*float64.*one structure"),
         (lambda x: eg.cond(xp.ones(2), lambda: x, lambda: x), "one value"),
         (lambda x: eg.while_loop(lambda x: x < 3, lambda x: (x, x), x), "state of while_loop"),
-        (lambda x: eg.cond(x > 0, lambda: x.__iadd__(1), lambda: x), "only by being returned"),
+        (lambda x: eg.cond(x > 0, lambda: x.__iadd__(1), lambda: x), "cannot change a tensor that it captured"),
+        (leaking, "only by being returned"),
     ],
 )
 def test_what_a_trace_cannot_decide_is_refused_with_advice(body, advice):

@@ -182,3 +182,44 @@ def test_a_loop_has_a_gradient_from_around_its_function_and_names_itself_from_in
     assert float(gradient(eg.function(cubed), 2.0)[0]) == 12
     with pytest.raises(eg.errors.InvalidArgumentError, match="no gradient for while_loop"):
         eg.function(lambda x: gradient(cubed, x))(xp.asarray(2.0))
+
+
+def test_equal_results_of_a_function_are_separate_sources():
+    found = gradient(lambda a, b: 2 * a + 3 * b, *eg.function(lambda: [xp.zeros(()), xp.zeros(())])())
+    assert list(map(float, found)) == [2, 3]
+
+
+def test_a_source_is_differentiated_as_it_was_watched_and_a_view_follows_it():
+    x = xp.asarray([3.0, 1.0])
+    earlier_view = x[:1]
+    with eg.GradientTape() as tape:
+        tape.watch(x)
+        loss = (x * earlier_view)[:1]
+        loss *= 3
+        x *= 2
+    np.from_dlpack(x)
+    assert_equals(tape.gradient(loss, x), [18.0, 0.0])
+
+
+def test_tensors_in_a_list_keep_their_gradients():
+    assert_equals(gradient(lambda x: x * [x[0], x[1]] + xp.sum([x[0], 1.0]), [1.0, 2.0])[0], [4.0, 4.0])
+
+
+def test_half_precision_counts_and_adds_up_in_single():
+    assert float(gradient(lambda x: xp.mean(x) * 1024, np.ones(2**17, np.float16))[0][0]) == 2**-7
+    assert float(gradient(lambda x: x[[0] * 1024], xp.ones(1, dtype=xp.bfloat16))[0][0]) == 1024
+
+
+def test_a_tape_is_asked_where_it_recorded():
+    variable = eg.Variable(1.0)
+    with eg.GradientTape() as tape:
+        y = variable * 2
+    with pytest.raises(RuntimeError, match="both inside a traced function"):
+        eg.function(lambda y: tape.gradient(y, variable))(y)
+
+
+def test_a_branch_differentiates_only_what_is_watched():
+    def step(x, data):
+        return gradient(lambda x: eg.cond(x > 0, lambda: x * xp.sum(abs(xp.fft.rfft(data))), lambda: x), x)[0]
+
+    assert float(eg.function(step)(xp.asarray(1.0), xp.ones(4))) == 4

@@ -11,11 +11,12 @@ from typing import Any, Literal
 
 from eagerly import xp
 from eagerly.devices.parallel import ParallelDevice
-from eagerly.runtime.scopes import CURRENT, Device, setting
+from eagerly.runtime.scopes import CURRENT, Device, device, setting
 from eagerly.tensors.tensor import Tensor
 from eagerly.xp.arguments import integer
 from eagerly.xp.manipulation import part_along
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops.specs import category, is_half
 
 RING_FROM_BYTES = 256 << 10
 DIRECT_UP_TO_COMPONENTS = 3
@@ -28,6 +29,10 @@ def all_reduce(t: Tensor, op: Literal["sum", "mean", "prod", "min", "max"] = "su
     if op not in _COMBINERS:
         raise InvalidArgumentError(f"op is {op!r}. Use one of {', '.join(map(repr, _COMBINERS))}.")
     parallel, parts = _components(t, "all_reduce")
+    if op == "mean" and (is_half(t.dtype) or category(t.dtype) in "biu"):  # Their sum could overflow.
+        with device(parallel):
+            mean = all_reduce(xp.astype(t, xp.float32 if is_half(t.dtype) else xp.float64), op)
+            return xp.astype(mean, t.dtype) if is_half(t.dtype) else mean
     if len({part.shape for part in parts}) > 1:
         raise InvalidArgumentError(f"all_reduce needs one shape, and the components have {[it.shape for it in parts]}.")
 

@@ -1,6 +1,7 @@
 """`cond` and `while_loop`. Eagerly they are Python's `if` and `while`. In a trace, the tasks decide for themselves."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -10,10 +11,11 @@ from eagerly.gradients.tape import GradientTape
 from eagerly.runtime.cancellation import cover
 from eagerly.runtime.dispatch import dispatch, resolve
 from eagerly.runtime.handles import Snapshot
-from eagerly.runtime.operations import operation
+from eagerly.runtime.operations import TWIN, operation
 from eagerly.runtime.scopes import CURRENT, TAPES, Device, beside, device_at, setting
-from eagerly.tensors.structures import Mode, components, flatten, rebuild
+from eagerly.tensors.structures import Mode, components, flatten, map_tensors, rebuild
 from eagerly.tensors.tensor import Tensor
+from eagerly.tensors.variable import Variable
 from eagerly.xp.arguments import tensor
 from eagerly.xp.creation import zeros_like
 from eagerly.xp.dtypes import astype
@@ -24,14 +26,14 @@ from eagerly_core.ops.specs import DTYPES, SCALAR_TYPES
 
 T = TypeVar("T")
 
-_SAME, _READ = operation("identity", pinned=True), operation("read", pinned=True)
+_READ = operation("read", pinned=True)
 
 
 def cond(condition: Tensor | bool, if_true: Callable[..., T], if_false: Callable[..., T], /, *operands: Any) -> T:
     """`if_true(*operands)` or `if_false(*operands)`. In a trace both must give one structure, dtype and shape."""
     scope = CURRENT.get()
     if not isinstance(scope.trace, Recorder) or not isinstance(condition, Tensor):
-        return (if_true if condition else if_false)(*operands)
+        return (if_true if _is_true(condition) else if_false)(*operands)
     choice = _condition(condition)
     (first, structure), (second, other) = (
         _trace_body(scope.trace, (), functools.partial(it, *operands)) for it in (if_true, if_false)
@@ -57,22 +59,21 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: T
         return type(now)(after if isinstance(after, tuple | list) else [after]) if is_several else after
 
     if not isinstance(recorder, Recorder):
-        state = _with_tensors(state)
-        while test(state):
+        state = map_tensors(_with_tensors(state), _own)
+        while _is_true(test(state)):
             cover([])
             state = _with_tensors(advance(state))
         return state
     structure, starts = _symbols_in(state)
     first = _condition(test(rebuild(structure, map(Tensor, starts))))
-    inputs = tuple(map(recorder.stand_in, starts))
 
-    def turn() -> list[Tensor]:
-        after, symbols = _symbols_in(advance(rebuild(structure, map(Tensor, inputs))))
+    def turn(*inputs: Tensor) -> list[Tensor]:
+        after, symbols = _symbols_in(advance(rebuild(structure, iter(inputs))))
         _require_alike("The state of while_loop is", structure, starts, after, symbols)
         return list(map(Tensor, [_condition(test(rebuild(structure, map(Tensor, symbols)))), *symbols]))
 
     outputs = [recorder.new_symbol(it.kind.spec) for it in starts]
-    _add(recorder, WHILE, [first, *starts], outputs, _trace_body(recorder, inputs, turn)[0])
+    _add(recorder, WHILE, [first, *starts], outputs, _trace_body(recorder, starts, turn)[0])
     return cast(T, rebuild(structure, map(Tensor, outputs)))
 
 
@@ -86,7 +87,7 @@ def replay(graph: Graph, values: dict[Symbol, Any]) -> list[Tensor]:
         with _scope_of(node, value_of):
             results = _replay_node(node, list(map(value_of, node.inputs)), values)
         values.update(zip(node.outputs, results, strict=False))
-    return [Tensor(dispatch(_SAME, value_of(output))) for output in graph.outputs]
+    return [Tensor(dispatch(TWIN, value_of(output))) for output in graph.outputs]
 
 
 def _replay_node(node: Node, inputs: list[Any], values: dict[Symbol, Any]) -> Sequence[Tensor]:
@@ -108,6 +109,16 @@ def _scope_of(node: Node, value_of: Callable[[Any], Any]) -> Any:
     return device_at(node.topology.candidates(node.request)[0]) if node.topology else Device(node.request)
 
 
+def _is_true(condition: Any) -> bool:
+    """On a parallel device, the first component decides for all."""
+    return bool(components(_own(condition))[0] if isinstance(condition, Tensor) else condition)
+
+
+def _own(start: Any) -> Any:
+    """As in a trace, a change to the state is none to the tensor that it started from."""
+    return Tensor(dispatch(TWIN, start)) if isinstance(start, Tensor) else start
+
+
 def _with_tensors(value: T) -> T:
     return cast(T, map_leaves(value, lambda it: tensor(it) if type(it) in SCALAR_TYPES else it))
 
@@ -123,8 +134,7 @@ def _symbols_in(value: Any) -> tuple[Any, list[Symbol]]:
 
 
 def _condition(value: Any) -> Symbol:
-    """On a parallel device, the first component decides for all."""
-    found = components(tensor(value))[0]
+    found = components(value.read() if isinstance(value, Variable) else tensor(value))[0]
     if found.size != 1:
         raise InvalidTypeError(
             f"A condition is one value, and this has the shape {found.shape}. Reduce it with xp.all."
@@ -136,14 +146,15 @@ def _condition(value: Any) -> Symbol:
         return _condition(reshape(astype(found, DTYPES["bool"]), ()))
 
 
-def _trace_body(recorder: Recorder, inputs: tuple[Symbol, ...], fn: Callable[[], Any]) -> tuple[Graph, Any]:
-    outer, recorder.nodes = recorder.nodes, []
+def _trace_body(recorder: Recorder, starts: Sequence[Symbol], fn: Callable[..., Any]) -> tuple[Graph, Any]:
+    outer, recorder.nodes, recorder.body = (recorder.nodes, recorder.body), [], object()
     try:
+        inputs = tuple(map(recorder.stand_in, starts))
         with setting(TAPES, ()):
-            structure, outputs = _symbols_in(fn())
+            structure, outputs = _symbols_in(fn(*map(Tensor, inputs)))
         return Graph(inputs, tuple(recorder.nodes), tuple(outputs)), structure
     finally:
-        recorder.nodes = outer
+        recorder.nodes, recorder.body = outer
 
 
 def _require_alike(subject: str, first: Any, ours: Sequence[Symbol], second: Any, theirs: Sequence[Symbol]) -> None:
@@ -159,14 +170,16 @@ def _add(recorder: Recorder, control: Any, inputs: list[Symbol], outputs: list[S
     node = recorder.add(control, inputs, outputs, CURRENT.get(), *bodies)
     rule = functools.partial(_branch_gradient, node, values) if control is COND and not node.has_effects else None
     for tape in tapes:
-        name = node.op if control is WHILE else "a cond with side effects"
+        name = node.op if control is WHILE else "a cond with side effects or unseeded draws"
         cast(GradientTape, tape)._record_construct(
             name, [*(it._handle for it in values.values()), *inputs], outputs, rule
         )
 
 
-def _branch_gradient(node: Node, values: dict[Symbol, Tensor], seeds: Sequence[Tensor], *_: Any) -> list[Any]:
-    sources = list(values.values())
+def _branch_gradient(
+    node: Node, values: dict[Symbol, Tensor], seeds: Sequence[Tensor], *_: Any, needed: list[bool]
+) -> list[Any]:
+    sources = list(itertools.compress(values.values(), needed))
 
     def backward(body: Graph) -> list[Tensor]:
         with GradientTape() as tape:
@@ -176,4 +189,5 @@ def _branch_gradient(node: Node, values: dict[Symbol, Tensor], seeds: Sequence[T
         return [zeros_like(source) if it is None else it for it, source in zip(found, sources, strict=True)]
 
     branches = [functools.partial(backward, body) for body in node.bodies]
-    return [*cond(Tensor(node.inputs[0]), *branches), None]
+    found = iter(cond(Tensor(node.inputs[0]), *branches))
+    return [next(found) if is_needed else None for is_needed in needed]

@@ -31,6 +31,7 @@ class Symbol:
 
     kind: Kind
     trace: Any = None
+    body: object = None  # The trace's, a branch's or a loop's, as it was made.
     id: int = field(default_factory=next_id)
 
     @property

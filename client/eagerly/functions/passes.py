@@ -5,8 +5,11 @@ from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 from eagerly.functions.checking import check
-from eagerly.functions.graph import Graph, Symbol
+from eagerly.functions.graph import Graph, Node, Symbol
+from eagerly.runtime.handles import Kind
+from eagerly.runtime.operations import TWIN
 from eagerly.tensors.structures import Constant
+from eagerly_core.cluster.names import DeviceName
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 
 _registered: list["Pass"] = []
@@ -58,7 +61,18 @@ def run_passes(graph: Graph) -> Graph:
     graph = prune(_merge_common_subexpressions(graph, {}), is_placed=False)
     for each in list(_registered):
         graph = each(graph)
-    return graph
+    return _with_distinct_outputs(graph)
+
+
+def _with_distinct_outputs(graph: Graph) -> Graph:
+    """A tape tells tensors apart by their handles, so no result may share one with another, or with an input."""
+    taken, nodes, outputs = set(graph.inputs), list(graph.nodes), []
+    for output in graph.outputs:
+        outputs.append(Symbol(Kind(output.kind.spec, None, False)) if output in taken else output)
+        if output in taken:
+            nodes.append(Node(TWIN, (output,), (outputs[-1],), DeviceName(), None, None, 0))
+        taken.add(output)
+    return graph.replace(nodes=nodes, outputs=outputs)
 
 
 def prune(graph: Graph, is_placed: bool) -> Graph:

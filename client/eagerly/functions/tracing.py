@@ -86,8 +86,8 @@ def _check_containers(arguments: Any, structure: Hashable, passed: list[Tensor])
     leaves: list[Any] = []
     if flatten(arguments, leaves) != structure or any(now is not was for now, was in zip(leaves, passed, strict=True)):
         raise FailedPreconditionError(
-            "A traced function cannot change a list, dict or dataclass that it is given, since it gets a copy. "
-            "Return the new values."
+            "A traced function cannot change a list, dict, dataclass or parallel tensor that it is given, "
+            "since it gets a copy. Return the new values."
         )
 
 
@@ -95,6 +95,7 @@ class Recorder:
     def __init__(self, scope: Scope) -> None:
         self.inputs: list[Symbol] = []
         self.nodes: list[Node] = []  # Those of the body that is being traced.
+        self.body = object()
         self.captures: list[Reference] = []
         self.saw_devices = False
         self.reads: list[tuple[Reference, int]] = []
@@ -105,7 +106,7 @@ class Recorder:
 
     def new_symbol(self, spec: Spec, is_anchored: bool = False) -> Symbol:
         # A kind of its own, so that a symbol which leaks out of its trace matches no plan.
-        return Symbol(Kind(spec, None, is_anchored), self)
+        return Symbol(Kind(spec, None, is_anchored), self, self.body)
 
     def add_input(self, kind: Kind) -> Symbol:
         self.inputs.append(symbol := self.new_symbol(kind.spec, kind.is_anchored))

@@ -1,7 +1,7 @@
 """The backward pass over a tape's entries. Each backward op runs where its forward op ran."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from eagerly import xp
@@ -48,16 +48,30 @@ class Backward:
             gradients = [totals.get(it) if it in self._kept else totals.pop(it, None) for it in entry.results]
             on_a_path.difference_update(entry.results)
             if any(it is not None for it in gradients) and not on_a_path.isdisjoint(entry.operands):
-                for operand, gradient in _differentiate(entry, gradients, on_a_path):
-                    _accumulate(totals, operand, gradient)
+                with _minding_unknown_lengths(entry):
+                    for operand, gradient in _differentiate(entry, gradients, on_a_path):
+                        _accumulate(totals, operand, gradient)
         return [_moved(totals[it], it) if it in totals else None for it in self._sources]
+
+
+@contextlib.contextmanager
+def _minding_unknown_lengths(entry: Entry) -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        if all(type(it) in SCALAR_TYPES or it.kind.spec.is_known for it in entry.operands):
+            raise
+        raise errors.InvalidTypeError(
+            f"The gradient of {entry.name} needs a length that depends on data, which a trace cannot know. Use "
+            "xp.where in place of a mask, or put the tape around the function."
+        ) from error
 
 
 def _differentiate(entry: Entry, gradients: list[Any], on_a_path: set[Any]) -> list[tuple[Any, Tensor]]:
     if entry.rule is BY_NAME and entry.name not in RULES:
+        remedy = "Give it one with eg.register_gradient" if entry.place else "Put the tape around the traced function"
         raise errors.InvalidArgumentError(
-            f"There is no gradient for {entry.name}. Give an op one with eg.register_gradient, or keep it off the path "
-            "with eg.stop_gradient."
+            f"There is no gradient for {entry.name}. {remedy}, or keep it off the path with eg.stop_gradient."
         )
     rule = RULES[entry.name] if entry.rule is BY_NAME else entry.rule
     if rule is None:
@@ -69,7 +83,8 @@ def _differentiate(entry: Entry, gradients: list[Any], on_a_path: set[Any]) -> l
     with beside(entry.place) if entry.place else contextlib.nullcontext():
         whole = [filled(result, 0) if it is None else it for it, result in zip(gradients, entry.results, strict=True)]
         given, made = (tuple(whole), tuple(results)) if entry.has_several else (whole[0], results[0])
-        found = rule(given, made, *inputs, **entry.attributes)
+        attributes = entry.attributes if entry.place else {"needed": [it in on_a_path for it in entry.operands]}
+        found = rule(given, made, *inputs, **attributes)
         found = found if isinstance(found, tuple | list) else [found]
         if len(found) != len(inputs):
             raise errors.InternalError(

@@ -29,10 +29,13 @@ class GradientTape:
         self._entries: list[Entry] = []
         self._watched: set[Any] = set()
         self._bundles: dict[Any, Entry] = {}
+        self._as_watched: dict[int, tuple[Tensor, Any]] = {}  # A tensor may change in place afterwards.
+        self._trace = CURRENT.get().trace
 
     def __enter__(self) -> Self:
         if self in TAPES.get():
             raise errors.FailedPreconditionError("This tape is recording already. To nest, make another.")
+        self._trace = CURRENT.get().trace
         TAPES.set((*TAPES.get(), self))
         return self
 
@@ -41,7 +44,10 @@ class GradientTape:
 
     def watch(self, tensors: Any) -> None:
         """Takes a tensor, or tuples, lists, dicts and dataclasses of them. Only floating dtypes have gradients."""
-        self._watched.update(filter(_is_differentiable, map(_handle_of, _parts(tensors, "watch"))))
+        for part in _parts(tensors, "watch"):
+            if _is_differentiable(handle := _handle_of(part)):
+                self._watched.add(handle)
+                self._as_watched[id(part)] = part, handle
 
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
         """The gradient of the sum of the targets, weighted by `output_gradients`, in the structure of the sources.
@@ -50,12 +56,19 @@ class GradientTape:
         """
         if self._is_used_up:
             raise errors.InternalError("This tape has given its gradient. For several, use persistent=True.")
+        if self._trace is not CURRENT.get().trace:
+            raise errors.FailedPreconditionError(
+                "Record a tape and ask it in one place: both inside a traced function, or both outside."
+            )
         targets, wanted = _parts(target, "target"), _parts(sources, "sources")
         with setting(CURRENT, CURRENT.get().physical):
             seeds = [None] * len(targets) if output_gradients is None else _seeds(output_gradients, targets)
             self._is_used_up = not self._is_persistent
             found = iter(map(_conjugate, self._backpropagate(targets, seeds, wanted)))
             return map_tensors(sources, lambda source: _assemble(source, found.__next__))
+
+    def _watches(self, handle: Any) -> bool:
+        return handle in self._watched
 
     def _record(self, operation: Operation, operands: Sequence[Any], result: Any) -> None:
         name, watched = operation.op.name, self._watched
@@ -82,10 +95,10 @@ class GradientTape:
             self._entries.append(Entry(name, operands, results, {}, None, True, rule or BY_NAME))
 
     def _backpropagate(self, targets: list[Tensor], seeds: Sequence[Any], sources: list[Tensor]) -> list[Tensor | None]:
-        wanted = list(map(_handle_of, sources))
+        wanted = [self._as_watched[id(it)][1] if id(it) in self._as_watched else _handle_of(it) for it in sources]
         backward = Backward(list(self._entries), self._watched, wanted)
         if not self._is_persistent:  # So that each value goes as soon as the backward pass is done with it.
-            self._entries, self._watched, self._bundles = [], set(), {}
+            self._entries, self._watched, self._bundles, self._as_watched = [], set(), {}, {}
         for handle, seed in zip(map(_handle_of, targets), seeds, strict=True):
             if _is_differentiable(handle):
                 backward.seed(handle, seed)

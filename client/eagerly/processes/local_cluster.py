@@ -32,7 +32,7 @@ class LocalCluster:
     """Starts at once, and runs until it is closed or this process ends.
 
     `jobs` gives the number of workers in each job, or is a ServerDef whose every task is started at its address.
-    Other arguments go to each worker's `Server`, with `allow_python` on unless it is given.
+    Other arguments go to each worker's `Server`, which by default has `allow_python` and all of this user's files.
     """
 
     def __init__(self, jobs: Mapping[str, int] | ServerDef, **server_options: Any) -> None:
@@ -41,7 +41,7 @@ class LocalCluster:
         self._token: str = server_options.pop("token", None) or secrets.token_urlsafe(24)
         self._run = environment.run(server_options.pop("run", None))
         self._tls: TLS | None = server_options.get("tls")
-        self._options = {"allow_python": True, **server_options}
+        self._options = {"allow_python": True, "data_roots": ["*"], **server_options}
         self._members: dict[str, Member] = {}
         self._lock = threading.RLock()
         self._supervisor = Supervisor(self._spawn)

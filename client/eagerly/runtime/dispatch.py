@@ -24,13 +24,15 @@ from eagerly.streams.stream import LOCK, Stream, next_id
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 from eagerly_core.execution.programs import NOTHING_MORE, SYNC
 from eagerly_core.ops.op import Subject
-from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, SCALAR_TYPES, Spec, checked_spec
+from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, MAX_DIMENSIONS, SCALAR_TYPES, Spec, checked_spec
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Stats
 
 R = TypeVar("R", bound=Reference)
 
 MAX_PLANS = 10_000
+
+_STACK = operation("stack", axis=0)
 
 
 class Plan:
@@ -101,7 +103,16 @@ def resolve(value: Any, scope: Scope) -> Any:
 
 
 def _as_operand(value: Any) -> Any:
-    return value if type(getattr(value, "kind", None)) is Kind else Snapshot(value)
+    if type(getattr(value, "kind", None)) is Kind:
+        return value
+    return dispatch(_STACK, *value) if holds_tensors(value) else Snapshot(value)
+
+
+def holds_tensors(value: Any, depth: int = 0) -> bool:
+    """Such a list is stacked, since reading each tensor would wait, and would hide it from a trace or a tape."""
+    if not isinstance(value, list | tuple) or depth > MAX_DIMENSIONS:
+        return depth > 0 and isinstance(value, Reference)
+    return not set(map(type, value)) <= SCALAR_TYPES and any(holds_tensors(item, depth + 1) for item in value)
 
 
 def _first_owner(operands: Sequence[Any]) -> Executor | None:

@@ -75,7 +75,7 @@ class Snapshot:
 class Wrapped:
     """Stands where a handle would, for a value on a custom device. The payload is that device's own affair."""
 
-    __slots__ = ("id", "kind", "owner", "payload", "trace")
+    __slots__ = ("body", "id", "kind", "owner", "payload", "trace")
 
     def __init__(self, kind: Kind, owner: Executor, payload: Any) -> None:
         self.id = next_id()
@@ -83,6 +83,7 @@ class Wrapped:
         self.owner = owner
         self.payload = payload
         self.trace = CURRENT.get().trace
+        self.body = getattr(self.trace, "body", None)
 
     def locate(self) -> Device:
         return device_at(self.owner)

@@ -55,6 +55,8 @@ def _described(operands: Sequence[Any]) -> list[Operand]:
 
 
 COPY = operation("identity")
+TWIN = operation("identity", pinned=True)
+"""Gives another handle to a value, where it is."""
 DETACH = operation("copy", pinned=True)
 """Gives a value whose memory nothing else has."""
 MEASURE = operation("measure", pinned=True, dtype="uint8")

@@ -27,6 +27,8 @@ class Recorder(Protocol):
 
 
 class Tape(Protocol):
+    def _watches(self, handle: Any) -> bool: ...
+
     def _record(self, operation: "Operation", operands: Sequence[Any], result: Any) -> None: ...
 
 

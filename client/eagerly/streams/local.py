@@ -12,6 +12,7 @@ from eagerly_core import environment
 from eagerly_core.errors import FailedPreconditionError, InternalError
 from eagerly_core.execution.programs import CLIENT
 from eagerly_core.execution.transfers import Delivery, Key
+from eagerly_core.files.urls import ANYWHERE, Roots
 from eagerly_core.ops.hosts import KeyStore
 from eagerly_core.ops.variables import NamedVariables
 from eagerly_protos.worker_pb2 import Abandon, Batch, Cancel
@@ -34,6 +35,7 @@ class LocalStream(Stream):
     def __init__(self) -> None:
         self.tenants: list[Tenant] = []
         self.variables, self.backend, self.allows_python = NamedVariables(), Backend(), True
+        self.data_roots = Roots(ANYWHERE)
         self.engine = Engine(_LABEL, self)
         super().__init__(_LABEL, CLIENT, self.engine.queue)
         self._targets: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()

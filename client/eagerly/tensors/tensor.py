@@ -11,7 +11,7 @@ import numpy as np
 from eagerly.runtime.copies import fetch, try_fetch
 from eagerly.runtime.dispatch import binary, dispatch, refuse_symbols
 from eagerly.runtime.handles import Handle, Kind, Reference, Wrapped
-from eagerly.runtime.operations import COPY, DETACH, Operation, operation
+from eagerly.runtime.operations import COPY, DETACH, TWIN, Operation, operation
 from eagerly.runtime.scopes import CURRENT, TAPES, Device, Executor, device_at, setting
 from eagerly.runtime.scopes import device as device_scope
 from eagerly.streams.local import LocalStream
@@ -231,7 +231,7 @@ class Tensor(Reference):
         return xp.asarray, (self.numpy(),)
 
     def __copy__(self) -> "Tensor":
-        return Tensor(dispatch(operation("identity", pinned=True), self))
+        return Tensor(dispatch(TWIN, self))
 
     def __deepcopy__(self, _: object) -> "Tensor":
         return self.__copy__()
@@ -317,12 +317,15 @@ class Tensor(Reference):
                 )
             result = Tensor(dispatch(operation("astype", pinned=True, dtype=DTYPE_NAMES[ours.dtype]), result))
         self._write(result)
+        if TAPES.get():
+            self._stored._handle  # noqa: B018  A view must follow the write while the tape is open.
         return self
 
     def _write(self, value: "Tensor") -> None:
-        if getattr(value._handle, "trace", None) is not getattr(self._handle, "trace", None):
+        if getattr(value._handle, "body", None) is not getattr(self._handle, "body", None):
             raise errors.FailedPreconditionError(
-                "A traced function cannot change a tensor that it captured. Pass it as an argument, or use a Variable."
+                "A traced function, branch or loop body cannot change a tensor that it captured. Pass that in as an "
+                "argument or as the loop's state, or use a Variable."
             )
         self._handle = value._handle
 
@@ -346,10 +349,11 @@ class View(Tensor):
 
     @property
     def _handle(self) -> Any:
-        root_id = self._root._handle.id
-        if root_id != self._root_id or self._root._kind.is_shared:
+        root, tapes = self._root._handle, TAPES.get()
+        is_unrecorded = any(tape._watches(root) and not tape._watches(self._selected) for tape in tapes)
+        if root.id != self._root_id or is_unrecorded or (root.kind.is_shared and not tapes):
             with setting(CURRENT, self._scope):
-                self._selected, self._root_id = self._derive(), root_id
+                self._selected, self._root_id = self._derive(), root.id
         return self._selected
 
     @property

@@ -14,7 +14,7 @@ from eagerly.runtime.operations import COPY, operation
 from eagerly.runtime.topology import current_topology
 from eagerly.tensors.tensor import Tensor
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
-from eagerly_core.ops.specs import Array
+from eagerly_core.ops.specs import SCALAR_TYPES, Array
 
 Operand = Tensor | Array | complex
 Integers = SupportsIndex | Sequence[SupportsIndex]
@@ -29,7 +29,7 @@ def run_several(name: str, /, *operands: Any, **attributes: Any) -> list[Tensor]
 
 
 def tensor(x: Any) -> Tensor:
-    return x if isinstance(x, Tensor) else Tensor(dispatch(COPY, Snapshot(x)))
+    return x if isinstance(x, Tensor) else Tensor(dispatch(COPY, Snapshot(x) if type(x) in SCALAR_TYPES else x))
 
 
 def integer(value: Any, what: str) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from eagerly.runtime.dispatch import dispatch
+from eagerly.runtime.dispatch import dispatch, holds_tensors
 from eagerly.runtime.handles import Snapshot
 from eagerly.runtime.operations import COPY
 from eagerly.runtime.scopes import CURRENT, ROOT
@@ -14,10 +14,10 @@ from eagerly.tensors.tensor import Tensor
 from eagerly.tensors.variable import Variable
 from eagerly.xp.arguments import Integers, integer, integers, is_on, number, placed, run, tensor
 from eagerly.xp.dtypes import astype, float64
-from eagerly.xp.manipulation import broadcast_to, reshape, stack
+from eagerly.xp.manipulation import broadcast_to, reshape
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops.kernels import range_length
-from eagerly_core.ops.specs import MAX_DIMENSIONS, DType, dtype_name
+from eagerly_core.ops.specs import DType, dtype_name
 
 
 def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = None, copy: bool | None = None) -> Tensor:
@@ -27,12 +27,9 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = Non
     if copy is False:
         raise InvalidArgumentError("This tensor cannot be made without a copy. Leave out copy=False.")
     with placed(device):
-        if isinstance(obj, Tensor):
-            made = Tensor(dispatch(COPY, obj))
-        elif _holds_tensors(obj):
-            made = stack([asarray(item) for item in obj])
-        else:
+        if not (isinstance(obj, Tensor) or holds_tensors(obj)):
             return Tensor(dispatch(COPY, Snapshot(obj, None if dtype is None else dtype_name(dtype))))
+        made = Tensor(dispatch(COPY, obj))
         return made if dtype is None else astype(made, dtype, copy=False)
 
 
@@ -174,13 +171,6 @@ def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
 def create(name: str, shape: tuple[int, ...], dtype: Any, device: str | None, *operands: Any, **more: Any) -> Tensor:
     with placed(device):
         return run(name, *operands, shape=shape, dtype=dtype_name(dtype), **more)
-
-
-def _holds_tensors(obj: Any, depth: int = 0) -> bool:
-    """These are stacked where they are, since reading each would wait, and would hide it from a trace or a tape."""
-    if not isinstance(obj, list | tuple) or depth > MAX_DIMENSIONS:
-        return isinstance(obj, Tensor)
-    return not set(map(type, obj)) <= {int, float, bool} and any(_holds_tensors(item, depth + 1) for item in obj)
 
 
 class _NoDLPackError(InvalidTypeError, AttributeError):

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Protocol
 
+from eagerly_core.files.urls import Roots
 from eagerly_core.ops.specs import Operand
 
 if TYPE_CHECKING:
@@ -32,6 +33,9 @@ class Host(Protocol):
 
     @property
     def allows_python(self) -> bool: ...
+
+    @property
+    def data_roots(self) -> Roots: ...
 
     @property
     def run(self) -> str: ...

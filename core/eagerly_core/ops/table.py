@@ -11,7 +11,7 @@ import numpy as np
 
 from eagerly_core import VERSION
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.ops import dtypes, kernels, keys, neural, python, sampling, shapes, variables
+from eagerly_core.ops import dtypes, kernels, keys, neural, python, sampling, shapes, shards, variables
 from eagerly_core.ops.dtypes import complex_, each, index, inexact, kept, named, of_reals, promoted, real
 from eagerly_core.ops.kernels import bundled
 from eagerly_core.ops.op import NONE, ONE, ONE_OR_MORE, THREE, TWO, TWO_OR_MORE, Attributes, Kernel, Op, Subject
@@ -155,6 +155,8 @@ _RUNTIME = [
     _assignment("assign_add", kernels.add_to),
     _assignment("assign_sub", kernels.subtract_from),
     _assignment("assign_item", kernels.set_item, TWO_OR_MORE, "pattern"),
+    Op("save", shards.write, ONE_OR_MORE, "url shape dtype", shapes.given, named, Subject.ERRAND),
+    Op("load", shards.read, NONE, "name pieces shape dtype", shapes.given, named, Subject.ERRAND),
     _key("insert", ONE, "overwrite", has_result=False),
     _key("delete", NONE, "", has_result=False),
     _key("get", NONE, "wait timeout"),

@@ -252,7 +252,9 @@ class Interpreter:
                 return operands[0].update(definition.compute, operands[1:])
             return definition.compute(operands)
         except Exception as error:
-            return self._fail(definition.label, error, site, communicates=definition.op.name.startswith("key_"))
+            return self._fail(
+                definition.label, error, site, communicates=subject is Subject.ERRAND and definition.op.name != "call"
+            )
 
     def _fail(self, what: str, error: Exception, site: int, communicates: bool = False) -> pb.Failure:
         error_class = errors.class_like(error, errors.InternalError)

@@ -27,6 +27,7 @@ class WorkerContext:
     ) -> None:
         self.run = settings.run
         self.variables, self.backend, self.allows_python = worker.variables, worker.backend, worker.allows_python
+        self.data_roots = worker.data_roots
         self.operation_timeout_s = min(settings.operation_timeout or math.inf, worker.operation_timeout_s or math.inf)
         self.ending: errors.EagerlyError | None = None
         self._worker = worker

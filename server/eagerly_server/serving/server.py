@@ -16,6 +16,7 @@ from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.server_def import ServerDef
 from eagerly_core.cluster.spec import addresses, require_known_ports
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
+from eagerly_core.files.urls import Location, Roots
 from eagerly_core.network import forks, options, serving
 from eagerly_core.network.security import TLS, Credentials
 from eagerly_server.backends import open_backend
@@ -33,8 +34,9 @@ class Server:
     """A worker. It binds its own task's address in the ServerDef.
 
     With a `coordinator` it registers there, under the address `advertise` if others reach it by another name.
-    `backend` is 'numpy' or 'torch'. `imports` names the modules that hold your ops. `allow_python` lets clients run
-    any code. `memory_limit`, in bytes or like '8GiB', bounds the tensors of all its clients together.
+    `backend` is 'numpy' or 'torch'. `imports` names the modules that hold your ops. Checkpoints must lie under one
+    of `data_roots`, where '*' is anywhere. `allow_python` lets clients run any code.
+    `memory_limit`, in bytes or like '8GiB', bounds the tensors of all its clients together.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Server:
         advertise: str | None = None,
         backend: str = "numpy",
         imports: Sequence[str] = (),
+        data_roots: Sequence[Location] = (),
         allow_python: bool = False,
         memory_limit: int | str | None = None,
         token: str | None = None,
@@ -68,6 +71,7 @@ class Server:
         if allow_python and not self._credentials.knows_callers:
             raise InvalidArgumentError("allow_python lets clients run any code, so it needs a token or a TLS ca.")
         self._allows_python = bool(allow_python)
+        self._data_roots = Roots(data_roots)
         self._backend = open_backend(backend)
         _import_all([imports] if isinstance(imports, str) else imports)
         if self._coordinator is None:
@@ -101,6 +105,7 @@ class Server:
                 None if self._limit_bytes is None else Budget(self._limit_bytes, self._backend),
                 self._backend,
                 self._allows_python,
+                self._data_roots,
             )
         )
         self._server = self._listen(self._service)

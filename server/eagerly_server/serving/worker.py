@@ -3,6 +3,7 @@
 import secrets
 from dataclasses import dataclass, field
 
+from eagerly_core.files.urls import Roots
 from eagerly_core.network.security import Credentials
 from eagerly_core.ops.variables import NamedVariables
 from eagerly_server.backends.base import Backend
@@ -19,5 +20,6 @@ class Worker:
     budget: Budget | None
     backend: Backend
     allows_python: bool
+    data_roots: Roots
     variables: NamedVariables = field(default_factory=NamedVariables)
     instance: int = field(default_factory=lambda: secrets.randbits(64) | 1)

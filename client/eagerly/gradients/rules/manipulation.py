@@ -9,6 +9,7 @@ import numpy as np
 
 from eagerly import xp
 from eagerly.gradients.registry import Rule, each
+from eagerly.gradients.rules.reductions import widened
 from eagerly.tensors import indices
 from eagerly.xp.arguments import run
 from eagerly.xp.manipulation import part_along
@@ -25,7 +26,8 @@ def _select(x: Any, index: Any, pattern: Pattern) -> Any:
 
 def _scattered(g: Any, _: Any, x: Any, *index: Any, pattern: Pattern) -> Any:
     """Only an array of indices can name an element twice."""
-    return run("add_at" if ARRAY in pattern else "setitem", xp.zeros_like(x), g, *index, pattern=pattern)
+    name, g = ("add_at", widened(g)) if ARRAY in pattern else ("setitem", g)
+    return run(name, xp.zeros_like(x, dtype=g.dtype), g, *index, pattern=pattern)
 
 
 def _added_at(g: Any, x: Any, key: Any) -> Any:

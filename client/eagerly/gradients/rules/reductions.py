@@ -6,6 +6,7 @@ from typing import Any
 from eagerly import xp
 from eagerly.gradients.registry import Rule
 from eagerly.xp.manipulation import part_along
+from eagerly_core.ops.specs import is_half
 
 Axes = tuple[int, ...] | None
 
@@ -15,9 +16,14 @@ def _kept(reduced: Any, axis: Axes, keepdims: bool) -> Any:
     return reduced if keepdims or axis is None else xp.expand_dims(reduced, axis)
 
 
+def widened(x: Any) -> Any:
+    """Half precision can neither count nor add up many things."""
+    return xp.astype(x, xp.float32) if is_half(x.dtype) else x
+
+
 def _count(x: Any, axis: Axes) -> Any:
     if x.size is None:
-        return xp.sum(xp.ones_like(x), axis=axis, keepdims=True)
+        return xp.sum(xp.ones_like(widened(x)), axis=axis, keepdims=True)
     return x.size if axis is None else math.prod(x.shape[at] for at in axis)
 
 
@@ -29,7 +35,7 @@ def _extremum(g: Any, y: Any, x: Any, *, axis: Axes, keepdims: bool) -> Any:
 
 def _variance(g: Any, _: Any, x: Any, *, axis: Axes, keepdims: bool, correction: float) -> Any:
     deviations = xp.conj(x - xp.mean(x, axis=axis, keepdims=True))
-    return _kept(g, axis, keepdims) * deviations * 2 / (_count(x, axis) - correction)
+    return _kept(widened(g), axis, keepdims) * deviations * 2 / (_count(x, axis) - correction)
 
 
 def _deviation(g: Any, y: Any, x: Any, **options: Any) -> Any:
@@ -80,7 +86,7 @@ RULES: dict[str, Rule | None] = {
     "cumulative_prod": _running_product,
     "cumulative_sum": _running_sum,
     "max": _extremum,
-    "mean": lambda g, y, x, axis, keepdims: _kept(g, axis, keepdims) / _count(x, axis),
+    "mean": lambda g, y, x, axis, keepdims: _kept(widened(g), axis, keepdims) / _count(x, axis),
     "min": _extremum,
     "prod": _product,
     "std": _deviation,

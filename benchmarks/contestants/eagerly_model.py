@@ -1,0 +1,6 @@
+import eagerly as eg
+from benchmarks.contestants.models import LENGTH, serve_model, weights_path
+from examples.generate import Model
+
+with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster):
+    serve_model(Model(weights_path(), LENGTH).generate)

@@ -1,0 +1,52 @@
+"""What a checkpoint of any format holds, and where."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from eagerly_core import errors
+from eagerly_core.files import access
+from eagerly_core.files.access import File
+from eagerly_core.ops.shards import Piece
+from eagerly_core.ops.specs import Spec
+
+MAX_INDEX_BYTES = 256 << 20
+
+
+class Stored(NamedTuple):
+    spec: Spec
+    pieces: tuple[Piece, ...]
+
+
+@dataclass
+class Catalogue:
+    tensors: dict[str, Stored | str] = field(default_factory=dict)
+    """For a tensor that we cannot hold, the name of its dtype."""
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+def read_index(file: File, offset: int = 0, length: int | None = None) -> bytes:
+    size = file.size if length is None else length
+    if size > MAX_INDEX_BYTES:
+        raise ValueError(f"its index would have {size:,} bytes, and the limit is {MAX_INDEX_BYTES >> 20} MiB")
+    return access.read(file, offset, size)
+
+
+def require(url: str) -> File:
+    file = access.find(url)
+    if file is None:
+        raise errors.DataLossError(f"{url} is missing, though the checkpoint's index names it.")
+    return file
+
+
+@contextlib.contextmanager
+def parsing(file: File, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, DecodeError) as error:
+        if isinstance(error, errors.EagerlyError) and not isinstance(error, ValueError):
+            raise
+        raise errors.DataLossError(f"{file.url} is damaged, or is not {what}: {str(error).rstrip('.')}.") from None

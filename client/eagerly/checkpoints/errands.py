@@ -1,0 +1,58 @@
+"""Waiting for what the tasks do to files."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+from eagerly.runtime.cancellation import CancellationToken
+from eagerly.runtime.copies import try_fetch
+from eagerly.runtime.scopes import CURRENT, TAPES, setting
+from eagerly.streams import failures
+from eagerly.tensors.tensor import Tensor
+from eagerly_core.errors import FailedPreconditionError
+from eagerly_protos.worker_pb2 import Failure
+
+BAR_AFTER_S = 0.5
+
+
+@contextlib.contextmanager
+def all_or_nothing(verb: str) -> Iterator[list[Tensor]]:
+    """Gives a list for the block's receipts. If the block raises, the rest is cancelled and no error is left unread."""
+    if CURRENT.get().trace is not None:
+        raise FailedPreconditionError(f"A traced function cannot {verb} a checkpoint. Do that outside it.")
+    receipts: list[Tensor] = []
+    with CancellationToken() as token, setting(TAPES, ()):
+        try:
+            yield receipts
+        except BaseException as error:
+            token.cancel()
+            failures.read(token._notice.failure if token._notice else Failure())
+            for receipt in receipts if isinstance(error, Exception) else ():
+                if isinstance(outcome := try_fetch(receipt._handle, None), Failure):
+                    failures.read(outcome)
+            raise
+
+
+def wait_with_progress(receipts: Sequence[Tensor], sizes_bytes: Sequence[int], label: str) -> None:
+    """A terminal gets a bar, once the wait has been long."""
+    began, progress = time.monotonic(), None
+    with contextlib.ExitStack() as stack:
+        for at, receipt in enumerate(receipts):
+            if progress is None and sys.stderr.isatty() and not _arrives_by(receipt, began + BAR_AFTER_S):
+                from rich.console import Console
+                from rich.progress import DownloadColumn, Progress
+
+                columns = *Progress.get_default_columns(), DownloadColumn()
+                progress = stack.enter_context(Progress(*columns, console=Console(stderr=True), transient=True))
+                bar = progress.add_task(label, total=sum(sizes_bytes), completed=sum(sizes_bytes[:at]))
+            receipt.numpy()
+            if progress is not None:
+                progress.advance(bar, sizes_bytes[at])
+
+
+def _arrives_by(receipt: Tensor, moment: float) -> bool:
+    if (left_s := moment - time.monotonic()) > 0:
+        with contextlib.suppress(TimeoutError):
+            return try_fetch(receipt._handle, left_s) is not None
+    return False

@@ -1,0 +1,128 @@
+"""`load` and CheckpointReader, for every format that we read."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from eagerly.checkpoints import native, safetensors, tensorflow
+from eagerly.checkpoints.catalogue import Catalogue, Stored
+from eagerly.checkpoints.errands import all_or_nothing, wait_with_progress
+from eagerly.runtime.dispatch import dispatch
+from eagerly.runtime.operations import COPY, MEASURE, operation
+from eagerly.tensors.structures import components
+from eagerly.tensors.tensor import Tensor
+from eagerly.xp.arguments import placed
+from eagerly_core import errors
+from eagerly_core.files import access, urls
+from eagerly_core.files.access import File
+from eagerly_core.files.urls import Location
+from eagerly_core.ops.specs import DTYPE_NAMES, DType, Shape
+
+Devices = str | Mapping[str, str] | Callable[[str], str | None] | None
+
+MAX_ATTEMPTS = 5
+
+# What to add to a URL, in order, to find an index, and how to read a file by the end of its name.
+_SUFFIXES = [
+    "", f"/{native.INDEX}", ".index", "/model.safetensors.index.json", "/model.safetensors", "/checkpoint",
+    "/variables/variables.index",
+]  # fmt: skip
+_FORMATS: dict[str, Callable[[File], Catalogue]] = {
+    native.INDEX: native.read,
+    ".json": safetensors.read_sharded,
+    ".index": tensorflow.read,
+    "/checkpoint": tensorflow.read_latest,
+    "": safetensors.read_file,
+}
+
+
+class CheckpointReader:
+    """What a checkpoint holds: one of ours, a safetensors file, a Hugging Face model's folder, or TensorFlow's prefix.
+
+    Opening it reads only its index and headers.
+    """
+
+    def __init__(self, url: Location) -> None:
+        self._index = _find_index(urls.normalise(url))
+        self._catalogue = next(read for end, read in _FORMATS.items() if self._index.url.endswith(end))(self._index)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self._catalogue.metadata
+
+    def names(self) -> list[str]:
+        return sorted(self._catalogue.tensors)
+
+    def shape(self, name: str) -> Shape:
+        return self._stored(name).spec.shape
+
+    def dtype(self, name: str) -> DType:
+        return self._stored(name).spec.dtype
+
+    def read(self, name: str) -> Tensor:
+        """The tensor, on the current scope's device."""
+        return self._read([name], None)[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._catalogue.tensors
+
+    def __len__(self) -> int:
+        return len(self._catalogue.tensors)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names())
+
+    def __repr__(self) -> str:
+        return f"<CheckpointReader of {len(self):,} tensors, at {self._index.url}>"
+
+    def _stored(self, name: str) -> Stored:
+        found = self._catalogue.tensors.get(name)
+        if found is None:
+            raise errors.NotFoundError(f"{self._index.url} has no tensor {name!r}.{errors.suggest(str(name), self)}")
+        if isinstance(found, str):
+            raise errors.UnimplementedError(f"{name!r} has the dtype {found}, which we lack. Leave it out with names=.")
+        return found
+
+    def _read(self, names: list[str], devices: Devices) -> dict[str, Tensor]:
+        stored, tensors, sizes_bytes = {name: self._stored(name) for name in names}, {}, []
+        homes = {name: _device_for(name, devices) for name in names}
+        with all_or_nothing("load") as receipts:
+            # In the files' own order, so that each block that is fetched is used up.
+            for name, (spec, pieces) in sorted(stored.items(), key=lambda item: item[1].pieces[0][:2]):
+                read = operation("load", name=name, pieces=pieces, shape=spec.shape, dtype=DTYPE_NAMES[spec.dtype])
+                with placed(homes[name]):
+                    tensors[name] = Tensor(dispatch(COPY, dispatch(read)))  # Which takes it to a GPU.
+                for part in components(tensors[name]):
+                    receipts.append(Tensor(dispatch(MEASURE, part)))
+                    sizes_bytes.append(spec.size_bytes)
+            wait_with_progress(receipts, sizes_bytes, "Loading")
+        return {name: tensors[name] for name in names}
+
+
+def load(url: Location, *, names: Iterable[str] | None = None, devices: Devices = None) -> dict[str, Tensor]:
+    """The tensors of any checkpoint that CheckpointReader opens, by default all. Each task reads its own.
+
+    `devices` is a device, a dict of them by name, or a function of the name. The default is the current scope's.
+    """
+    wanted, attempts = None if names is None else [names] if isinstance(names, str) else list(names), 0
+    while True:
+        index, attempts = _find_index(urls.normalise(url)), attempts + 1
+        try:
+            reader = CheckpointReader(index.url)
+            return reader._read(reader.names() if wanted is None else wanted, devices)
+        except (errors.NotFoundError, errors.DataLossError, errors.AbortedError):
+            if attempts == MAX_ATTEMPTS or access.find(index.url) == index:  # Else a save has replaced it meanwhile.
+                raise
+
+
+def _find_index(url: str) -> File:
+    found = next(filter(None, (access.find(url + suffix) for suffix in _SUFFIXES)), None)
+    if found is None:
+        raise errors.NotFoundError(
+            f"There is no checkpoint at {url}. Give a folder that eagerly.save wrote, a safetensors file, a model's "
+            "folder, or a TensorFlow checkpoint's prefix."
+        )
+    return found
+
+
+def _device_for(name: str, devices: Devices) -> str | None:
+    return devices.get(name) if isinstance(devices, Mapping) else devices(name) if callable(devices) else devices

@@ -1,0 +1,88 @@
+"""Our own format: safetensors shards, and an index whose publication makes them a checkpoint."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from eagerly.checkpoints.catalogue import Catalogue, Stored, parsing, read_index, require
+from eagerly_core import VERSION, errors
+from eagerly_core.files import access, urls
+from eagerly_core.files.access import File
+from eagerly_core.ops.shards import Piece, checksum
+from eagerly_core.ops.specs import DTYPE_NAMES, Spec, checked_spec
+
+INDEX = "eagerly.index.json"
+FORMAT_VERSION = 1
+
+_FIRST_LINE = b'{"crc32c": "%08x",\n'
+
+
+class Shard(NamedTuple):
+    name: str
+    header: bytes
+    specs: Mapping[str, Spec]
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.header) + sum(spec.size_bytes for spec in self.specs.values())
+
+
+def index_for(shards: list[Shard], checksums: list[list[int]], metadata: Mapping[str, Any]) -> bytes:
+    document: dict[str, Any] = {"version": FORMAT_VERSION, "metadata": metadata, "shards": {}, "tensors": {}}
+    for shard, sums in zip(shards, checksums, strict=True):
+        offset = len(shard.header)
+        document["shards"][shard.name] = {
+            "size": shard.size_bytes,
+            "header_size": offset,
+            "header_crc32c": checksum(shard.header),
+        }
+        for (name, spec), crc in zip(shard.specs.items(), sums, strict=True):
+            document["tensors"][name] = {
+                "shard": shard.name,
+                "offset": offset,
+                "dtype": DTYPE_NAMES[spec.dtype],
+                "shape": spec.shape,
+                "crc32c": crc,
+            }
+            offset += spec.size_bytes
+    rest = json.dumps(document, indent=1).encode().removeprefix(b"{\n") + b"\n"
+    return _FIRST_LINE % checksum(rest) + rest
+
+
+def read_document(index: File) -> Any:
+    with parsing(index, "a checkpoint's index"):
+        data = read_index(index)
+        rest = data.partition(b"\n")[2]
+        stated = re.match(rb'\s*"version": ([0-9]+)', rest)
+        newer = (
+            f"It has format version {int(stated[1])}, and eagerly {VERSION} reads up to {FORMAT_VERSION}"
+            if stated and int(stated[1]) > FORMAT_VERSION
+            else ""
+        )
+        if data != _FIRST_LINE % checksum(rest) + rest:
+            raise ValueError(f"it fails its checksum. {newer}".strip())
+        if newer:
+            raise errors.FailedPreconditionError(f"Cannot read {index.url}. {newer}. Upgrade eagerly.")
+        return json.loads(data)
+
+
+def read(index: File) -> Catalogue:
+    document, folder = read_document(index), index.url.rpartition("/")[0]
+    with parsing(index, "a checkpoint's index"):
+        for name, shard in document["shards"].items():
+            _check_shard(require(urls.join(folder, name)), shard)
+        found = Catalogue(metadata=document["metadata"])
+        for name, entry in document["tensors"].items():
+            spec, url = checked_spec(entry["dtype"], tuple(entry["shape"])), urls.join(folder, entry["shard"])
+            found.tensors[name] = Stored(
+                spec, (Piece(url, entry["offset"], (0,) * len(spec.shape), spec.shape, entry["crc32c"]),)
+            )
+        return found
+
+
+def _check_shard(file: File, expected: Any) -> None:
+    if file.size != expected["size"]:
+        raise errors.DataLossError(f"{file.url} has {file.size:,} bytes, and was written with {expected['size']:,}.")
+    if checksum(access.read(file, 0, expected["header_size"])) != expected["header_crc32c"]:
+        raise errors.DataLossError(f"{file.url} is damaged: its header fails its checksum.")

@@ -1,0 +1,69 @@
+"""The safetensors format: a header's length, the header as JSON, and then the tensors' bytes."""
+
+import json
+import operator
+from collections.abc import Mapping
+
+from eagerly.checkpoints.catalogue import Catalogue, Stored, parsing, read_index, require
+from eagerly_core.files import access, urls
+from eagerly_core.files.access import File
+from eagerly_core.ops.shards import Piece
+from eagerly_core.ops.specs import DTYPE_NAMES, Spec, checked_spec
+
+METADATA = "__metadata__"
+_LENGTH_BYTES = 8
+_OURS = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+}
+_THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
+
+
+def header_for(specs: Mapping[str, Spec]) -> bytes:
+    """With its length. The format has no complex128, so that goes as pairs of float64."""
+    entries, end = {}, 0
+    for name, spec in specs.items():
+        dtype, start, end = _THEIRS.get(DTYPE_NAMES[spec.dtype]), end, end + spec.size_bytes
+        entries[name] = {
+            "dtype": dtype or "F64",
+            "shape": spec.shape if dtype else (*spec.shape, 2),
+            "data_offsets": (start, end),
+        }
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+
+def read_file(file: File) -> Catalogue:
+    with parsing(file, "a safetensors file"):
+        length = int.from_bytes(access.read(file, 0, _LENGTH_BYTES), "little")
+        entries = json.loads(read_index(file, _LENGTH_BYTES, length))
+        found, end = Catalogue(metadata=dict(entries.pop(METADATA, None) or {})), _LENGTH_BYTES + length
+        reached = 0
+        for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            start, stop = map(operator.index, entry["data_offsets"])
+            found.tensors[name] = str(entry["dtype"])
+            if entry["dtype"] in _OURS:
+                spec = checked_spec(_OURS[entry["dtype"]], tuple(map(operator.index, entry["shape"])))
+                piece = Piece(file.url, end + start, (0,) * len(spec.shape), spec.shape, None, file.version)
+                found.tensors[name] = Stored(spec, (piece,))
+            if start != reached or (entry["dtype"] in _OURS and stop - start != spec.size_bytes):
+                raise ValueError(f"the offsets of {name!r} do not fit")
+            reached = stop
+        if end + reached != file.size:
+            raise ValueError(f"it has {file.size:,} bytes, and its header says {end + reached:,}")
+        return found
+
+
+def read_sharded(index: File) -> Catalogue:
+    """Hugging Face's index, which names the file of each tensor."""
+    with parsing(index, "an index of safetensors files"):
+        document, folder = json.loads(read_index(index)), index.url.rpartition("/")[0]
+        homes = document["weight_map"]
+        shards = {name: read_file(require(urls.join(folder, name))) for name in sorted(set(homes.values()))}
+        return Catalogue(
+            {name: shards[home].tensors[name] for name, home in homes.items()}, dict(document.get("metadata", {}))
+        )

@@ -1,0 +1,145 @@
+"""TensorFlow's tensor bundle. Its index is a LevelDB table of protobuf records, one for each tensor or slice."""
+
+import io
+import math
+import re
+from collections.abc import Iterator
+
+from eagerly.checkpoints.catalogue import Catalogue, Stored, parsing, read_index, require
+from eagerly_core import errors
+from eagerly_core.files import urls
+from eagerly_core.files.access import File
+from eagerly_core.ops.shards import Piece, checksum
+from eagerly_core.ops.specs import Shape, Spec, checked_spec
+from eagerly_protos.bundle_pb2 import Entry, Header
+
+_MAGIC = bytes.fromhex("57fb808b247547db")
+_FOOTER_BYTES = 48
+_CRC_MASK = 0xA282EAD8
+_CONSUMER_VERSION = 1
+
+_DTYPES = {
+    1: "float32",
+    2: "float64",
+    3: "int32",
+    4: "uint8",
+    5: "int16",
+    6: "int8",
+    8: "complex64",
+    9: "int64",
+    10: "bool",
+    14: "bfloat16",
+    17: "uint16",
+    18: "complex128",
+    19: "float16",
+    22: "uint32",
+    23: "uint64",
+    11: "int8",
+    12: "uint8",
+    13: "int32",
+    15: "int16",
+    16: "uint16",  # Quantised.
+}
+_NOT_NUMBERS = {7, 20, 21}  # Strings, resources and variants.
+
+
+def read(index: File) -> Catalogue:
+    with parsing(index, "the index of a TensorFlow checkpoint"):
+        records = dict(_table(read_index(index)))
+        header, found = Header.FromString(records.pop(b"")), Catalogue()
+        if header.is_big_endian or header.version.min_consumer > _CONSUMER_VERSION:
+            raise errors.UnimplementedError(f"{index.url} is big-endian, or of a newer format than we can read.")
+        prefix = index.url.removesuffix(".index")
+        shards = [f"{prefix}.data-{number:05}-of-{header.shards:05}" for number in range(header.shards)]
+        for key, record in records.items():
+            entry = Entry.FromString(record)
+            if key.startswith(b"\0") or entry.dtype in _NOT_NUMBERS:
+                continue
+            if entry.dtype not in _DTYPES:
+                found.tensors[key.decode()] = f"TensorFlow's number {entry.dtype}"
+                continue
+            spec = checked_spec(_DTYPES[entry.dtype], _shape(entry))
+            slices = [
+                (Entry.FromString(records[_slice_key(key, it)]), [at.start for at in it.extents]) for it in entry.slices
+            ]
+            pieces = tuple(
+                [_piece(part, start, spec, shards) for part, start in slices or [(entry, [0] * len(spec.shape))]]
+            )
+            if sum(math.prod(piece.shape) for piece in pieces) != math.prod(spec.shape):
+                raise ValueError(f"the slices of {key.decode()!r} do not cover it")
+            found.tensors[key.decode()] = Stored(spec, pieces)
+        for url in {piece.url for it in found.tensors.values() if isinstance(it, Stored) for piece in it.pieces}:
+            require(url)
+        return found
+
+
+def read_latest(state: File) -> Catalogue:
+    """From the file `checkpoint`, which names the latest in its folder."""
+    with parsing(state, "a TensorFlow checkpoint's state"):
+        (prefix,) = re.findall(r'^model_checkpoint_path: "(?:.*/)?(.*)"', read_index(state).decode(), re.MULTILINE)
+    return read(require(urls.join(state.url.rpartition("/")[0], f"{prefix}.index")))
+
+
+def _shape(entry: Entry) -> Shape:
+    return tuple([axis.length for axis in entry.shape.axes])
+
+
+def _piece(entry: Entry, start: list[int], whole: Spec, shards: list[str]) -> Piece:
+    shape = _shape(entry)
+    is_inside = all(0 <= at <= at + it <= limit for at, it, limit in zip(start, shape, whole.shape, strict=True))
+    if not is_inside or entry.size != Spec(whole.dtype, shape).size_bytes:
+        raise ValueError("a tensor's size does not fit its shape")
+    return Piece(shards[entry.shard], entry.offset, tuple(start), shape, _unmasked(entry.masked_crc32c))
+
+
+def _table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    if len(data) < _FOOTER_BYTES or not data.endswith(_MAGIC):
+        raise ValueError("it does not end as a table does")
+    footer = io.BytesIO(data[-_FOOTER_BYTES : -len(_MAGIC)])
+    _, handles = list(_block(data, footer)), list(_block(data, footer))
+    if any(footer.read()):
+        raise ValueError("its footer is not padded with zeros")
+    for _, handle in handles:
+        yield from _block(data, io.BytesIO(handle))
+
+
+def _block(data: bytes, handle: io.BytesIO) -> Iterator[tuple[bytes, bytes]]:
+    """Each key shares a start with the one before. After the records come restart points, a type and a checksum."""
+    start = _varint(handle)
+    end = start + _varint(handle)
+    if checksum(data[start : end + 1]) != _unmasked(int.from_bytes(data[end + 1 : end + 5], "little")) or data[end]:
+        raise ValueError("a block fails its checksum, or is compressed")
+    length = end - start - 4 * (int.from_bytes(data[end - 4 : end], "little") + 1)
+    records, key = io.BytesIO(data[start:end]), b""
+    while records.tell() < length:
+        shared, own, value_bytes = _varint(records), _varint(records), _varint(records)
+        key = key[:shared] + records.read(own)
+        yield key, records.read(value_bytes)
+
+
+def _varint(stream: io.BytesIO) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        (byte,) = stream.read(1)
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value
+    raise ValueError("a number is too long")
+
+
+def _unmasked(crc: int) -> int:
+    rotated = (crc - _CRC_MASK) % 2**32
+    return (rotated >> 17 | rotated << 15) % 2**32
+
+
+def _slice_key(name: bytes, part: Entry.Slice) -> bytes:
+    """In TensorFlow's order-preserving code: 0, the name, the rank, and each axis's start and length."""
+    rank = bytes([1, len(part.extents)] if part.extents else [0])
+    numbers = [number for it in part.extents for number in (it.start, it.length if it.HasField("length") else -1)]
+    return b"\0" + name.replace(b"\0", b"\0\xff") + b"\0\1" + rank + b"".join(map(_ordered, numbers))
+
+
+def _ordered(number: int) -> bytes:
+    """Two's complement in n bytes, with the top n bits flipped."""
+    size = max(number, ~number).bit_length() // 7 + 1
+    return (number % (1 << 8 * size) ^ ((1 << size) - 1) << 7 * size).to_bytes(size)

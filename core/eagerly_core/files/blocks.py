@@ -1,0 +1,130 @@
+"""A cache of aligned blocks, for stores where each request is slow.
+
+fsspec's block caches belong to one open file. They share no bound, merge no fetches, and never notice a change.
+"""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from eagerly_core.errors import InternalError, OutOfRangeError
+
+Fetcher = Callable[[str, int, int], bytes]
+"""Takes a URL, an offset and a length, and gives fewer bytes only at the end of the file."""
+
+MAX_SIGNATURES = 10_000
+
+
+@dataclass(eq=False)
+class _Block:
+    born: float
+    data: bytes | None = None
+    fetching: threading.Lock = field(default_factory=threading.Lock)
+
+
+class BlockCache:
+    """For any number of threads. A `max_age_s` of 0 means for ever."""
+
+    def __init__(
+        self,
+        fetch: Fetcher,
+        block_bytes: int,
+        capacity_bytes: int,
+        max_age_s: float = 0,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._fetch = fetch
+        self._block_bytes = block_bytes
+        self._capacity_bytes = capacity_bytes
+        self._max_age_s = max_age_s
+        self._clock = clock
+        self._lock = threading.RLock()
+        self._blocks = OrderedDict[tuple[str, int], _Block]()  # The least recently used come first.
+        self._signatures: dict[str, str] = {}
+        self._sweeper: threading.Timer | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        with self._lock:
+            return sum(len(block.data or b"") for block in self._blocks.values())
+
+    def read(self, url: str, offset: int, length: int) -> bytes:
+        if not length:
+            return b""
+        if not self._block_bytes or length > self._capacity_bytes:
+            return self._fetch(url, offset, length)
+        pieces = []
+        for start in range(offset - offset % self._block_bytes, offset + length, self._block_bytes):
+            data = self._block(url, start)
+            if offset >= start + len(data):
+                raise OutOfRangeError(f"{url} ends at byte {start + len(data):,}, before the offset {offset:,}")
+            pieces.append(memoryview(data)[max(offset - start, 0) : offset + length - start])
+            if len(data) < self._block_bytes:
+                break
+        return b"".join(pieces)
+
+    def validate(self, url: str, signature: str) -> bool:
+        """False, having dropped the file's blocks, if it had another signature."""
+        with self._lock:
+            is_same = self._signatures.pop(url, signature) == signature
+            if not is_same:
+                self.remove(url)
+            self._signatures[url] = signature
+            if len(self._signatures) > MAX_SIGNATURES:
+                self.remove(next(iter(self._signatures)))
+            return is_same
+
+    def remove(self, url: str) -> None:
+        with self._lock:
+            self._signatures.pop(url, None)
+            self._drop_blocks(url)
+
+    def flush(self) -> None:
+        with self._lock:
+            self._blocks.clear()
+
+    def _block(self, url: str, start: int) -> bytes:
+        key = url, start
+        with self._lock:
+            if key in self._blocks and self._is_stale(self._blocks[key]):
+                self._drop_blocks(url)
+            block = self._blocks.setdefault(key, _Block(self._clock()))
+            self._blocks.move_to_end(key)
+            while len(self._blocks) > max(self._capacity_bytes // self._block_bytes, 1):
+                self._blocks.popitem(last=False)
+            self._arm_sweeper()
+        with block.fetching:  # If one thread's fetch fails, the next makes its own.
+            if block.data is None:
+                data = self._fetch(url, start, self._block_bytes)
+                if len(data) < self._block_bytes:
+                    self._check_is_last(url, start)
+                block.data = data
+            return block.data
+
+    def _check_is_last(self, url: str, start: int) -> None:
+        with self._lock:
+            if any(other == url and at > start and block.data for (other, at), block in self._blocks.items()):
+                self._drop_blocks(url)
+                raise InternalError(f"{url} ended near byte {start:,}, though later bytes were read. Read it again")
+
+    def _drop_blocks(self, url: str) -> None:
+        for key in [key for key in self._blocks if key[0] == url]:
+            del self._blocks[key]
+
+    def _is_stale(self, block: _Block) -> bool:
+        return 0 < self._max_age_s < self._clock() - block.born
+
+    def _arm_sweeper(self) -> None:
+        if self._max_age_s and self._blocks and self._sweeper is None:
+            self._sweeper = threading.Timer(min(self._max_age_s / 4, 1.0), self._sweep)
+            self._sweeper.daemon = True
+            self._sweeper.start()
+
+    def _sweep(self) -> None:
+        with self._lock:
+            for url in {url for (url, _), block in self._blocks.items() if self._is_stale(block)}:
+                self._drop_blocks(url)
+            self._sweeper = None
+            self._arm_sweeper()

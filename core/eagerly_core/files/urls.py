@@ -1,0 +1,61 @@
+"""One spelling for each file, and which files a task may touch."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+from urllib.parse import unquote
+
+from eagerly_core.errors import InvalidArgumentError, InvalidTypeError, PermissionDeniedError
+
+Location = str | os.PathLike[str]
+
+ANYWHERE = "*"
+
+
+def normalise(location: Location, *, may_be_bare: bool = False) -> str:
+    """An absolute path, or `scheme://host/path`, with no `.`, `..` or repeated slash."""
+    text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
+    if not isinstance(text, str):
+        raise InvalidTypeError(f"A path or URL is needed, not {location!r}.")
+    if not text or "\0" in text or "::" in re.sub(r"://\[[0-9a-fA-F:]+\]", "", text):
+        raise InvalidArgumentError(f"{text!r} is not a path or a plain URL. Chained URLs, with '::', are not taken.")
+    match = re.fullmatch(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/]*)(.*)", text, re.DOTALL)
+    if match is None or match[1].lower() in ("file", "local"):
+        return os.path.abspath(os.path.expanduser(text if match is None else match[2] + match[3]))
+    scheme, host, path = match[1].lower(), match[2], posixpath.normpath("/" + match[3].lstrip("/")).rstrip("/")
+    if scheme in ("gs", "gcs", "s3") and not host and not may_be_bare:
+        raise InvalidArgumentError(f"{text!r} names no bucket. Write {scheme}://BUCKET/PATH.")
+    return f"{scheme}://{host}{path}"
+
+
+def is_local(url: str) -> bool:
+    return url.startswith("/")
+
+
+def join(folder: str, name: str) -> str:
+    return normalise(f"{folder}/{name}")
+
+
+class Roots:
+    """Folders and URL prefixes. A bare scheme, such as `s3://`, is all of it."""
+
+    def __init__(self, locations: Location | Iterable[Location]) -> None:
+        listed = [locations] if isinstance(locations, str | os.PathLike) else list(locations)
+        self._is_unbounded = ANYWHERE in listed
+        self._roots = [normalise(it, may_be_bare=True) for it in listed if it != ANYWHERE]
+
+    def admit(self, location: str) -> str:
+        """The URL to use, if it lies under a root, wherever its links lead."""
+        url = normalise(location)
+        hides_a_way_up = not is_local(url) and ".." in re.split(r"[/\\]", unquote(url))
+        if self._is_unbounded or (not hides_a_way_up and any(_real(url).startswith(_real(it)) for it in self._roots)):
+            return url
+        raise PermissionDeniedError(
+            f"{url} is not under its data_roots, which are {', '.join(self._roots) or 'none'}. Use --data-root"
+        )
+
+
+def _real(url: str) -> str:
+    real = os.path.realpath(url) if is_local(url) else url
+    return real if real.endswith("/") else real + "/"

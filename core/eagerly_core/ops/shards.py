@@ -1,0 +1,66 @@
+"""The kernels by which a task writes and reads its own part of a checkpoint."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eagerly_core import errors
+from eagerly_core.files import access
+from eagerly_core.ops.hosts import Host
+from eagerly_core.ops.specs import DTYPES, Array, Shape
+
+
+class Piece(NamedTuple):
+    """A block of a tensor, whose elements lie in a file in row-major order."""
+
+    url: str
+    offset: int
+    start: Shape
+    shape: Shape
+    crc32c: int | None
+    version: str = ""  # With no checksum, that of the file that the offset was read from.
+
+
+def checksum(data: bytes | Array) -> int:
+    import google_crc32c
+
+    return int(google_crc32c.value(data if isinstance(data, bytes) else _bytes_of(data)))
+
+
+def write(host: Host, header: Any, *values: Any, url: str, **_: Any) -> Array:
+    """Gives the checksum of each value."""
+    checksums = []
+
+    def pieces() -> Iterator[bytes | memoryview]:
+        yield host.backend.to_host(header).tobytes()
+        for value in values:
+            array = np.asarray(host.backend.to_host(value), order="C")
+            checksums.append(checksum(array))
+            yield _bytes_of(array).data
+
+    access.write(host.data_roots.admit(url), pieces())
+    return np.array(checksums, np.uint32)
+
+
+def read(host: Host, *, name: str, pieces: tuple[Any, ...], shape: Shape, dtype: str) -> Array:
+    tensor = np.zeros(shape, DTYPES[dtype])
+    for piece in map(Piece._make, pieces):
+        file = access.find(host.data_roots.admit(piece.url))
+        if file is None:
+            raise errors.NotFoundError(f"it finds no {piece.url}. Every task must see the checkpoint at one path")
+        if piece.version not in ("", file.version):
+            raise errors.AbortedError(f"{piece.url} has changed since it was opened. Open it again")
+        spans: Any = [slice(at, at + length) for at, length in zip(piece.start, piece.shape, strict=True)]
+        place = tensor[tuple(spans) or ...]
+        block = place if place.flags.c_contiguous else np.empty_like(place, order="C")
+        access.read_into(file, piece.offset, _bytes_of(block).data)
+        if piece.crc32c is not None and piece.crc32c != checksum(block):
+            raise errors.DataLossError(f"{piece.url} is damaged: the tensor {name!r} fails its checksum")
+        if block is not place:
+            place[...] = block
+    return tensor
+
+
+def _bytes_of(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)

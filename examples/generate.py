@@ -1,0 +1,85 @@
+"""Generates text with DistilGPT2, half of its layers on each of two workers, which read them from the hub."""
+
+import re
+import sys
+
+import numpy as np
+from tokenizers import Tokenizer
+
+import eagerly as eg
+from eagerly import xp
+
+MODEL = "distilbert/distilgpt2"
+WEIGHTS = f"hf://{MODEL}/model.safetensors"
+FIRST, SECOND = "/job:worker/task:0", "/job:worker/task:1"
+LAYERS, HEADS, HEAD_WIDTH = 6, 12, 64
+
+
+def home(name):
+    layer = re.search(r"\.h\.(\d+)\.", name)
+    return SECOND if "ln_f" in name or (layer and int(layer[1]) >= LAYERS // 2) else FIRST
+
+
+class Model:
+    def __init__(self, url, length):
+        names = [name for name in eg.CheckpointReader(url) if not name.endswith(".attn.bias")]  # Those are only masks.
+        loaded = eg.load(url, names=names, devices=home)
+        self.weights = {name.removeprefix("transformer."): tensor for name, tensor in loaded.items()}
+        self.places, self.caches = xp.arange(length), []
+        for layer in range(LAYERS):
+            with eg.device(home(f".h.{layer}.")):
+                self.caches.append([eg.Variable(xp.zeros((HEADS, length, HEAD_WIDTH), dtype=xp.float32)) for _ in "kv"])
+
+    @eg.function
+    def step(self, token, position):
+        """The likeliest next token. Two vectors cross between the workers, and nothing goes through the client."""
+        with eg.device(FIRST):
+            x = self.weights["wte.weight"][token] + self.weights["wpe.weight"][position]
+        for layer in range(LAYERS):
+            with eg.device(home(f".h.{layer}.")):
+                x = x + self.attend(layer, self.norm(f"h.{layer}.ln_1", x), position)
+                hidden = self.dense(f"h.{layer}.mlp.c_fc", self.norm(f"h.{layer}.ln_2", x))
+                x = x + self.dense(f"h.{layer}.mlp.c_proj", eg.nn.gelu(hidden, approximate=True))
+        with eg.device(SECOND):
+            x = self.norm("ln_f", x)
+        with eg.device(FIRST):
+            return xp.argmax(self.weights["wte.weight"] @ x)
+
+    def attend(self, layer, x, position):
+        keys, values = self.caches[layer]
+        projected = xp.reshape(self.dense(f"h.{layer}.attn.c_attn", x), (3, HEADS, HEAD_WIDTH))
+        query, keys[:, position], values[:, position] = xp.unstack(projected)
+        scores = xp.where(self.places <= position, xp.vecdot(keys, query[:, None]) / HEAD_WIDTH**0.5, -xp.inf)
+        return self.dense(f"h.{layer}.attn.c_proj", xp.reshape(eg.nn.softmax(scores)[:, None] @ values, -1))
+
+    def dense(self, name, x):
+        return x @ self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]
+
+    def norm(self, name, x):
+        return eg.nn.layer_norm(x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"])
+
+    def generate(self, prompt, count):
+        """Every call is queued at once, since each takes the last one's token as it is, on the worker."""
+        tokens = [xp.asarray(token, device=FIRST) for token in prompt]
+        for position in range(len(prompt) + count - 1):
+            following = self.step(tokens[position], np.asarray(position))
+            if position == len(tokens) - 1:
+                tokens.append(following)
+        return map(int, tokens[len(prompt) :])
+
+
+def main(text="The quickest way to train a large model is", count=40):
+    tokenizer = Tokenizer.from_pretrained(MODEL)
+    prompt, made = tokenizer.encode(text).ids, []
+    with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster):
+        model = Model(WEIGHTS, len(prompt) + count)
+        print(text, end="")
+        for token in model.generate(prompt, count):
+            made.append(token)
+            print(tokenizer.decode([token]), end="", flush=True)
+    print()
+    return made
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:2])

@@ -1,0 +1,157 @@
+"""Checkpoints through crashes, from TensorFlow, in object stores and from the hub."""
+
+import os
+import random
+import sys
+import time
+import urllib.request
+
+import numpy as np
+import pytest
+
+import eagerly as eg
+from eagerly import xp
+from examples import generate
+from tests.ops.cases import EVERY
+from tests.support.arrays import W0, W1, assert_equals
+from tests.support.waiting import eventually
+
+SAVER = f"""
+with eg.connect(sys.argv[1]) as ctx:
+    step = int(eg.CheckpointReader(sys.argv[2]).metadata["step"])
+    while True:
+        step += 1
+        tensors = {{task: eg.xp.full(500_000, step, device=task) for task in ("{W0}", "{W1}", "/job:localhost")}}
+        eg.save(sys.argv[2], tensors, metadata={{"step": step}})
+        print("saved", step)
+"""
+
+
+def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint(processes, tmp_path):
+    chance, url = random.Random(0), tmp_path / "model"
+    eg.save(url, {}, metadata={"step": 0})
+    with eg.LocalCluster({"worker": 2}) as cluster:
+        for victim in ["client", W0, "client", W1] * 4:
+            client = processes.script(SAVER, cluster.coordinator_address, url, EAGERLY_TOKEN=cluster.token)
+            acknowledged = int(client.expect(r"saved (\d+)")[1])
+            time.sleep(chance.uniform(0, 0.1))  # The moment is what this test draws.
+            if victim == "client":
+                client.kill()
+            else:
+                cluster.restart(victim)
+                client.kill()
+            step, loaded = eg.CheckpointReader(url).metadata["step"], eg.load(url)
+            assert step >= acknowledged
+            assert [set(np.unique(it.numpy())) for it in loaded.values()] == [{step}] * 3
+
+
+TENSORFLOW = f"""
+import numpy as np, tensorflow as tf
+values = np.arange(24).reshape(2, 3, 4)
+variables = {{name: tf.Variable(tf.cast(values, name)) for name in {EVERY}}}
+variables |= {{f"many{{at}}" + "x" * 200: tf.Variable(at) for at in range(1500)}}
+tf.train.CheckpointManager(tf.train.Checkpoint(**variables, words=tf.Variable("text")), "objects", 1).save()
+whole = np.arange(20_000 * 6, dtype=np.float32).reshape(20_000, 6)
+slices = {{"0,70:-": whole[:70], "70,19930:0,2": whole[70:, :2], "70,19930:2,4": whole[70:, 2:]}}
+for at, (where, part) in enumerate(slices.items()):
+    tf.raw_ops.SaveV2(prefix=f"p{{at}}", tensor_names=["big"], shape_and_slices=[f"20000 6 {{where}}"], tensors=[part])
+tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=["p0", "p1", "p2"], destination_prefix="sliced")
+"""
+
+
+def test_what_tensorflow_wrote_reads_back_equal_and_its_damage_is_noticed(ctx, processes, tmp_path):
+    processes.output_of(TENSORFLOW)
+    for url in (tmp_path / "objects", tmp_path / "objects/ckpt-1"):
+        loaded = {name.partition("/")[0]: it for name, it in eg.load(url, devices=W0).items()}
+        assert len(loaded) == len(EVERY) + 1500 + 1
+        assert int(loaded["many1499" + "x" * 200]) == 1499
+        for name in EVERY:
+            assert_equals(loaded[name], np.arange(24).reshape(2, 3, 4).astype(getattr(xp, name)))
+    reader = eg.CheckpointReader(tmp_path / "sliced")
+    assert reader.names() == ["big"]
+    assert_equals(reader.read("big"), np.arange(20_000 * 6, dtype=np.float32).reshape(20_000, 6))
+    for path in tmp_path.glob("sliced.*"):
+        good = path.read_bytes()
+        places = range(len(good)) if path.suffix == ".index" else [0, len(good) - 1]
+        for damaged in [*(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in places), good[:-1]]:
+            path.write_bytes(damaged)
+            with pytest.raises(eg.errors.DataLossError, match=path.name):
+                eg.load(tmp_path / "sliced")
+        path.write_bytes(good)
+
+
+ROUND_TRIP = f"""
+import fsspec, numpy as np
+from safetensors.numpy import save
+root = sys.argv[1]
+system = fsspec.core.url_to_fs(root)[0]
+with eg.LocalCluster({{"worker": 2}}, data_roots=[root]) as cluster, eg.connect(cluster) as ctx:
+    for step in (1, 2):
+        tensors = {{"large": eg.xp.arange(3e6, device="{W0}") * step, "small": eg.xp.full(3, step, device="{W1}")}}
+        eg.save(root + "/run/model", tensors)
+        loaded = eg.load(root + "/run/model", devices={{"large": "{W1}", "small": "{W0}"}})
+        assert all(eg.xp.all(loaded[name] == tensors[name]) for name in tensors)
+        system.pipe_file(root + "/plain.safetensors", save({{"x": np.full(3, step)}}))
+        assert eg.load(root + "/plain.safetensors", devices="{W0}")["x"].numpy().tolist() == [step] * 3
+    assert ctx.stats()["/job:localhost"].bytes_received < 10_000
+    system.invalidate_cache()
+    names = system.find(root + "/run/model")
+    assert len(names) == 3, names
+    system.pipe_file(max(names), system.cat_file(max(names))[:-1] + b"x")
+    for url, error in [("/run/model", eg.errors.DataLossError), ("/absent", eg.errors.NotFoundError)]:
+        try:
+            eg.load(root + url, devices="{W0}")
+        except error as caught:
+            print(type(caught).__name__)
+"""
+
+
+def answers(request):
+    try:
+        return urllib.request.urlopen(request, timeout=5)
+    except OSError:
+        return None
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_an_object_store_holds_checkpoints_and_a_changed_object_is_read_afresh(processes, fixed_address, scheme):
+    endpoint, (host, port), programs = (
+        f"http://{fixed_address}",
+        fixed_address.split(":"),
+        os.path.dirname(sys.executable),
+    )
+    if scheme == "s3":
+        processes.start(f"{programs}/moto_server", "-H", host, "-p", port)
+        eventually(lambda: answers(urllib.request.Request(f"{endpoint}/bucket", method="PUT")))
+    else:
+        processes.start(
+            f"{programs}/gcp-storage-emulator", "start", "-H", host, "--port", port, "-M", "--default-bucket", "bucket"
+        )
+        eventually(lambda: answers(endpoint))
+    only_that_server = {
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "FSSPEC_S3_ENDPOINT_URL": endpoint,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "FSSPEC_GS_TOKEN": "anon",
+        "STORAGE_EMULATOR_HOST": endpoint,
+        "NO_GCE_CHECK": "true",
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    }
+    output = processes.output_of(ROUND_TRIP, f"{scheme}://bucket", **only_that_server)
+    assert output.endswith("DataLossError\nNotFoundError\n")
+
+
+def test_the_example_generates_the_tokens_that_transformers_does(processes, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    text = "A coordinator holds keys, and"
+    expected = processes.output_of(
+        f"""
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+        inputs = AutoTokenizer.from_pretrained("{generate.MODEL}")("{text}", return_tensors="pt")
+        model = AutoModelForCausalLM.from_pretrained("{generate.MODEL}")
+        print("tokens", model.generate(**inputs, max_new_tokens=30, do_sample=False)[0, -30:].tolist())
+        """
+    )
+    assert f"tokens {generate.main(text, 30)}" in expected
