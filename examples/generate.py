@@ -25,6 +25,8 @@ class Model:
         names = [name for name in eg.CheckpointReader(url) if not name.endswith(".attn.bias")]  # Those are only masks.
         loaded = eg.load(url, names=names, devices=home)
         self.weights = {name.removeprefix("transformer."): tensor for name, tensor in loaded.items()}
+        words = self.weights["wte.weight"]  # Scoring them is half of the work, so each worker takes half.
+        self.halves = {FIRST: words[: len(words) // 2], SECOND: words[len(words) // 2 :].to_device(SECOND)}
         self.places, self.caches = xp.arange(length), []
         for layer in range(LAYERS):
             with eg.device(home(f".h.{layer}.")):
@@ -32,7 +34,7 @@ class Model:
 
     @eg.function
     def step(self, token, position):
-        """The likeliest next token. Two vectors cross between the workers, and nothing goes through the client."""
+        """The likeliest next token."""
         with eg.device(FIRST):
             x = self.weights["wte.weight"][token] + self.weights["wpe.weight"][position]
         for layer in range(LAYERS):
@@ -42,8 +44,12 @@ class Model:
                 x = x + self.dense(f"h.{layer}.mlp.c_proj", eg.nn.gelu(hidden, approximate=True))
         with eg.device(SECOND):
             x = self.norm("ln_f", x)
+        scores = []
+        for worker, words in self.halves.items():
+            with eg.device(worker):
+                scores.append(words @ x)
         with eg.device(FIRST):
-            return xp.argmax(self.weights["wte.weight"] @ x)
+            return xp.argmax(xp.concat(scores))
 
     def attend(self, layer, x, position):
         keys, values = self.caches[layer]

@@ -199,7 +199,7 @@ class Request(google.protobuf.message.Message):
     @property
     def members(self) -> global___Nothing: ...
     @property
-    def alive_tasks(self) -> global___Nothing: ...
+    def alive_tasks(self) -> global___Tasks: ...
     @property
     def report_error(self) -> eagerly_protos.errors_pb2.Error: ...
     @property
@@ -228,7 +228,7 @@ class Request(google.protobuf.message.Message):
         cancel_barrier: global___Key | None = ...,
         wait_for_all: global___Nothing | None = ...,
         members: global___Nothing | None = ...,
-        alive_tasks: global___Nothing | None = ...,
+        alive_tasks: global___Tasks | None = ...,
         report_error: eagerly_protos.errors_pb2.Error | None = ...,
         leave: global___Nothing | None = ...,
         end: builtins.int = ...,
@@ -255,6 +255,24 @@ class Nothing(google.protobuf.message.Message):
     ) -> None: ...
 
 global___Nothing = Nothing
+
+@typing.final
+class Tasks(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: builtins.int
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """None means all."""
+
+    def __init__(
+        self,
+        *,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["names", b"names"]) -> None: ...
+
+global___Tasks = Tasks
 
 @typing.final
 class Key(google.protobuf.message.Message):
@@ -515,6 +533,7 @@ class Member(google.protobuf.message.Message):
     ERROR_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     SINCE_FIELD_NUMBER: builtins.int
+    ERROR_CODE_FIELD_NUMBER: builtins.int
     task: builtins.str
     state: global___Member.State.ValueType
     incarnation: builtins.int
@@ -523,6 +542,7 @@ class Member(google.protobuf.message.Message):
     version: builtins.str
     since: builtins.float
     """Seconds since 1970."""
+    error_code: builtins.int
     def __init__(
         self,
         *,
@@ -533,8 +553,9 @@ class Member(google.protobuf.message.Message):
         error: builtins.str = ...,
         version: builtins.str = ...,
         since: builtins.float = ...,
+        error_code: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "error", b"error", "incarnation", b"incarnation", "since", b"since", "state", b"state", "task", b"task", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "error", b"error", "error_code", b"error_code", "incarnation", b"incarnation", "since", b"since", "state", b"state", "task", b"task", "version", b"version"]) -> None: ...
 
 global___Member = Member
 

@@ -76,7 +76,7 @@ class Agent:
             {"lock": pb.Key(name="lock"), "timeout": timeout},
             {"barrier": pb.Arrival(name="b"), "timeout": timeout},
             {"barrier": pb.Arrival(name=random.choice("bc")), "timeout": timeout},
-            {"alive_tasks": pb.Nothing(), "timeout": timeout},
+            {"alive_tasks": pb.Tasks(), "timeout": timeout},
         ]
         return self.ask(now, **random.choice(choices))
 

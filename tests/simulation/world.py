@@ -83,7 +83,7 @@ class World:
             number, reply = outcome(agent, lock=pb.Key(name="lock"))
             assert reply and not reply.error.code, "a free lock was not granted"
             outcome(agent, end=number)
-        calls = [(agent, outcome(agent, alive_tasks=pb.Nothing())[0]) for agent in agents]
+        calls = [(agent, outcome(agent, alive_tasks=pb.Tasks())[0]) for agent in agents]
         for name in "bc":
             for agent in agents:
                 # The failures that it is owed come at once, and then its call joins the open round.

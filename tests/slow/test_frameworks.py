@@ -1,6 +1,10 @@
 """JAX and torch code needs only the marker."""
 
+import sys
+
 import pytest
+
+from tests.support.processes import EAGERLY
 
 
 @pytest.mark.multiprocess(worker=3)
@@ -19,11 +23,34 @@ def test_torch_joins_from_the_environment(task):
 
 
 @pytest.mark.multiprocess(worker=2, env={"JAX_PLATFORMS": "cpu"})
-def test_jax_joins_at_the_first_tasks_address(task):
+def test_jax_joins_from_the_tasks_options(task):
     import jax
 
-    address = task.cluster.as_dict()["worker"][0]
-    jax.distributed.initialize(
-        address, 2, task.index, cluster_detection_method="deactivate", coordinator_bind_address=address
-    )
+    jax.distributed.initialize(**task.jax_options)
     assert (jax.process_count(), jax.process_index()) == (2, task.index)
+    task.agent.barrier("its own agent is still a member")
+
+
+def test_the_launcher_starts_a_jax_job(processes):
+    code = """
+import os, jax
+rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+jax.distributed.initialize(num_processes=size, process_id=rank, cluster_detection_method="deactivate")
+print("devices", jax.device_count())
+"""
+    job = processes.start(*EAGERLY, "run", "-n", 2, "--", sys.executable, "-c", code, JAX_PLATFORMS="cpu")
+    assert (job.finish(), job.output.count("devices 2")) == (0, 2), job.output
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("name", ["jax.numpy", "tensorflow", "torch"])
+def test_we_work_in_one_process_with_a_framework_in_either_order(processes, name, is_first):
+    theirs = f"import {name} as theirs; print('theirs', float(theirs.ones(2)[0]))"
+    ours = """
+with eg.Coordinator(stock_listen="127.0.0.1:0", stock_jobs={"worker": 1}) as coordinator:
+    with eg.Server(eg.ServerDef({"worker": ["127.0.0.1:0"]}, "worker"), coordinator=coordinator.address):
+        with eg.connect(coordinator.address) as ctx:
+            print("ours", float(eg.xp.ones(2, dtype=eg.xp.bfloat16, device="/job:worker")[0]), ctx.agent.increment("a"))
+"""
+    output = processes.output_of("\n".join([theirs, ours] if is_first else [ours, theirs, ours]), JAX_PLATFORMS="cpu")
+    assert "theirs 1.0" in output and output.endswith("ours 1.0 1\n")

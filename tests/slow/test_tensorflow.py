@@ -1,5 +1,7 @@
 """Real TensorFlow reads what we write, and we read what it writes."""
 
+import json
+
 import pytest
 import tensorflow as tf
 from google.protobuf import json_format, text_format
@@ -52,3 +54,62 @@ def test_we_read_what_tensorflow_writes_and_keep_what_we_honour(write):
 def test_we_take_the_device_names_that_tensorflow_takes(name):
     ours = eg.xp.zeros(1, device=name).device
     assert DeviceSpecV2.from_string(ours).make_merged_spec(DeviceSpecV2.from_string(name)).to_string() == ours
+
+
+STOCK = """
+import json, tensorflow as tf
+from tensorflow.core.protobuf import tensorflow_server_pb2
+from tensorflow.python.eager import context
+from tensorflow.python.ops import collective_ops
+from tensorflow.core.protobuf.config_pb2 import ConfigProto
+
+cluster, index, ctx = json.loads(sys.argv[1]), int(sys.argv[2]), context.context()
+jobs = ConfigProto().experimental.coordination_config.coordinated_job_list
+jobs.add(name="worker", num_tasks=2)
+ctx.configure_coordination_service(
+    "standalone", "/job:coordinator/replica:0/task:0", heartbeat_timeout_in_ms=1000, coordinated_jobs=list(jobs)
+)
+ctx.configure_collective_ops(collective_leader="/job:worker/replica:0/task:0")
+ctx.enable_collective_ops(tensorflow_server_pb2.ServerDef(
+    cluster=tf.train.ClusterSpec(cluster).as_cluster_def(), job_name="worker", task_index=index, protocol="grpc",
+    default_session_config=ctx.config,
+))
+ctx.ensure_initialized()
+
+def states():
+    return [type(it).__name__ for it in ctx.get_task_states([("worker", 2)])]
+
+ctx.set_config_key_value(f"from/{index}", f"hello {index}")
+print("key", ctx.get_config_key_value(f"from/{1 - index}"), states())
+ctx.wait_at_barrier("read", 60_000)
+ctx.delete_config_key_value(f"from/{index}")
+print("sum", collective_ops.all_reduce_v2(tf.constant([index + 1.0]), 2, 1, 1).numpy())
+ctx.wait_at_barrier("summed", 60_000)
+if index == 1:
+    if sys.argv[3] == "report":
+        ctx.report_error_to_cluster(tf.errors.INVALID_ARGUMENT, "bad batch")
+        with eg.Agent(sys.argv[4]) as agent:
+            agent.get("seen")
+    else:
+        time.sleep(1.5)  # Long enough for its heartbeats to show their pace.
+    os._exit(0)
+try:
+    ctx.wait_at_barrier("never", 60_000)
+except tf.errors.OpError as error:
+    print("caught", type(error).__name__, states(), error.message, flush=True)
+ctx.set_config_key_value("seen", "yes")
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "state", "why"), [("report", "InvalidArgument", "bad batch"), ("die", "Unavailable", "no heartbeat")]
+)
+def test_stock_tensorflow_coordinates_through_us(processes, fault, state, why):
+    with eg.Coordinator(stock_listen="127.0.0.1:0", stock_jobs={"worker": 2}, heartbeat_timeout=3) as coordinator:
+        cluster = {**eg.ClusterSpec.local({"worker": 2}).as_dict(), "coordinator": [coordinator.stock_address]}
+        job = [processes.script(STOCK, json.dumps(cluster), index, fault, coordinator.address) for index in range(2)]
+        for index, process in enumerate(job):
+            process.expect(rf"key hello {1 - index} \['NoneType', 'NoneType'\]")
+            process.expect(r"sum \[3\.\]")
+        job[0].expect(rf"caught InternalError \['NoneType', '{state}Error'\].*task:1.*{why}")
+        assert [process.finish() for process in job] == [0, 0], job[0].output

@@ -27,6 +27,10 @@ def coordinator(
     state: Annotated[str, typer.Option(metavar="FILE|memory", help="Where to keep the state.")] = DEFAULT_STATE,
     run_ttl: Annotated[float | None, typer.Option(metavar="SECONDS", help="Remove a run after so long unused.")] = None,
     heartbeat_timeout: Annotated[float, typer.Option(metavar="SECONDS", help="A silent member is then dead.")] = 10,
+    stock_listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="For stock JAX and TensorFlow.")] = None,
+    stock_job: Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="Their job and its size.")] = None,
+    stock_run: Annotated[str | None, typer.Option(metavar="NAME", help="Their run, emptied after each launch.")] = None,
+    stock_strict: Annotated[bool, typer.Option("--stock-strict", help="One task's failure ends them all.")] = False,
     token_file: options.TokenFile = None,
     tls_ca: options.TlsCa = None,
     tls_cert: options.TlsCert = None,
@@ -37,6 +41,16 @@ def coordinator(
     log_to_stderr()
     secured = options.security(token_file, tls_ca, tls_cert, tls_key)
     kept = "memory" if state == "memory" else os.path.abspath(os.path.expanduser(state))
+
+    def announce(started: eagerly.Coordinator) -> None:
+        print(f"Coordinator listening on {started.address} with its state in {kept}", flush=True)
+        if started.stock_address:
+            run = environment.run(stock_run)
+            print(
+                f"Stock clients call {started.stock_address}. Their run, {run!r}, is emptied after each launch",
+                flush=True,
+            )
+
     run_until_signalled(
         lambda: eagerly.Coordinator(
             listen,
@@ -44,9 +58,13 @@ def coordinator(
             run_ttl=run_ttl,
             heartbeat_timeout=heartbeat_timeout,
             insecure=insecure,
+            stock_listen=stock_listen,
+            stock_jobs=options.job_sizes(stock_job or []),
+            stock_run=stock_run,
+            stock_strict=stock_strict,
             **secured,
         ),
-        lambda started: print(f"Coordinator listening on {started.address} with its state in {kept}", flush=True),
+        announce,
     )
 
 

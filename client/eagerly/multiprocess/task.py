@@ -1,6 +1,7 @@
 """Task: what a function gets to know of the process that it runs in."""
 
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,17 @@ class Task:
     incarnation: int
     agent: Agent
     cluster: ClusterSpec
+
+    @property
+    def jax_options(self) -> dict[str, Any]:
+        """For `jax.distributed.initialize(**task.jax_options)`."""
+        return {
+            "coordinator_address": os.environ["JAX_COORDINATOR_ADDRESS"],
+            "coordinator_bind_address": os.environ["JAX_COORDINATOR_BIND_ADDRESS"],
+            "num_processes": int(os.environ["WORLD_SIZE"]),
+            "process_id": int(os.environ["RANK"]),
+            "cluster_detection_method": "deactivate",
+        }
 
 
 def run_as_task(body: Callable[[Task], Any], agent: Agent) -> Any:

@@ -3,8 +3,10 @@
 import json
 import os
 import secrets
+import tempfile
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from eagerly.processes.supervisor import check_size
 from eagerly_coordination.agent.blocking import Agent
@@ -30,7 +32,7 @@ def checked_tasks(jobs: Mapping[str, int]) -> list[str]:
 
 
 class Launch:
-    """It starts a coordinator in this process, unless it is given one."""
+    """It starts a coordinator in this process. If it is given another, its own serves only JAX."""
 
     def __init__(self, jobs: Mapping[str, int], coordinator: str | None = None, token: str | None = None) -> None:
         self.tasks = checked_tasks(jobs)
@@ -38,9 +40,17 @@ class Launch:
         self.cluster = ClusterSpec.local(jobs)
         self._master = Claim()
         self.token = token if coordinator else token or secrets.token_urlsafe(24)
+        self._folder = tempfile.TemporaryDirectory(prefix="eagerly-")
+        self._jax_address = f"unix:{self._folder.name}/jax"  # JAX has no token, and only this user can open the folder.
+        # JAX's tasks are in a run of their own, since each may have an Agent too.
+        for_jax: dict[str, Any] = {
+            "stock_listen": self._jax_address,
+            "stock_jobs": {"jax": len(self.tasks)},
+            "stock_run": "jax",
+        }
         # A run goes with its last agent, which is ours.
-        self._own = None if coordinator else Coordinator(token=self.token, run_ttl=0).start()
-        self.address = self._own.address if self._own else str(coordinator)
+        self._own = Coordinator(token=self.token, run_ttl=0, **for_jax).start()
+        self.address = coordinator or self._own.address
         self.agent = self._declare_run()
 
     def start_afresh(self) -> None:
@@ -64,12 +74,14 @@ class Launch:
             "LOCAL_WORLD_SIZE": size,
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(self._master.port),
+            "JAX_COORDINATOR_ADDRESS": self._jax_address,
+            "JAX_COORDINATOR_BIND_ADDRESS": "127.0.0.1:0",  # For JAX's own service, which nobody then calls.
         }
 
     def close(self) -> None:
         self.agent.close()
-        if self._own:
-            self._own.stop()
+        self._own.stop()
+        self._folder.cleanup()
 
     def _declare_run(self) -> Agent:
         run = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"

@@ -138,9 +138,9 @@ def members() -> Question[dict[str, Member]]:
     return Question(pb.Request(members=_NOTHING), "the list of members", by_task)
 
 
-def alive_tasks(timeout: float | None) -> Question[list[str]]:
+def alive_tasks(timeout: float | None, among: Iterable[str] = ()) -> Question[list[str]]:
     subject = "all live tasks to call alive_tasks"
-    request = pb.Request(alive_tasks=_NOTHING)
+    request = pb.Request(alive_tasks=pb.Tasks(names=among))
     return Question(request, subject, lambda reply: list(decode_missing(reply.tasks)), Deadline(timeout))
 
 

@@ -87,11 +87,16 @@ class Machine:
                 if self._effects.write_count != writes:
                     self._effects.writers.append((stream, request.number))
 
-    def disconnect(self, stream: Stream) -> None:
+    def disconnect(self, stream: Stream, death: errors.EagerlyError | None = None) -> None:
+        """`death` is for an agent that is known never to come back."""
         caller = self._callers.get(stream.agent)
-        if caller is not None and caller.stream == stream:
-            caller.stream = None
-            caller.withdraw_waits()
+        if caller is None or caller.stream != stream:
+            return
+        caller.stream = None
+        caller.withdraw_waits()
+        if death is not None:
+            self._dismiss(caller, death)
+        else:
             self._await_return(caller, LENIENT_GRACE_S if self._clock.now < self._lenient_until else self._grace_s)
 
     def take_effects(self) -> Effects:

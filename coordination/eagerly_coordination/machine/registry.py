@@ -79,7 +79,7 @@ class Registry:
         record.member.state = state
         if error is not None:
             record.error.CopyFrom(error)
-            record.member.error = error.message
+            record.member.error, record.member.error_code = error.message, error.code
         self._publish(record)
         if error is not None:
             self.settings.deaths.append(abridged(record.member))

@@ -1,7 +1,5 @@
 """Waits that concern a run's whole membership: until all have registered, and until all alive have asked."""
 
-from collections import Counter
-
 from eagerly_coordination.machine.calls import Call
 from eagerly_coordination.machine.registry import Registry
 from eagerly_core import errors
@@ -14,8 +12,8 @@ class RollCalls:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self.waiting_for_all: dict[Call, None] = {}
-        self.asking_who_is_alive: dict[Call, None] = {}
-        self._calls_by_task = Counter[str]()
+        self.asking_who_is_alive: dict[frozenset[str], dict[str, list[Call]]] = {}
+        """By the tasks that are asked about, where none means all, and then by the task that asks."""
 
     def wait_for_all(self, call: Call, _: pb.Nothing) -> None:
         if not self._registry.expected:
@@ -30,31 +28,37 @@ class RollCalls:
         self.waiting_for_all[call] = None
         self.reconsider()
 
-    def alive_tasks(self, call: Call, _: pb.Nothing) -> None:
+    def alive_tasks(self, call: Call, command: pb.Tasks) -> None:
         call.caller.require_member("take part in alive_tasks")
+        among, task = frozenset(command.names), call.caller.task
+        if among and task not in among:
+            raise errors.InvalidArgumentError(f"{task} asks which of some tasks are alive, and must be one of them.")
 
         def give_up() -> None:
-            call.fail(self._error(errors.DeadlineExceededError, "Timed out in alive_tasks", self.yet_to_ask()))
+            call.fail(self._error(errors.DeadlineExceededError, "Timed out in alive_tasks", self.yet_to_ask(among)))
 
-        call.hold("waiting in alive_tasks", lambda: self._stop_asking(call), give_up)
-        self.asking_who_is_alive[call] = None
-        self._calls_by_task[call.caller.task] += 1
+        call.hold("waiting in alive_tasks", lambda: self._stop_asking(among, call), give_up)
+        self.asking_who_is_alive.setdefault(among, {}).setdefault(task, []).append(call)
         self.reconsider()
 
     def reconsider(self) -> None:
         """Call after every change of membership."""
         if self.waiting_for_all:
             self._reconsider_waiting_for_all()
-        if self._calls_by_task and len(self._calls_by_task) == len(self._registry.alive):
-            alive = encode_missing(dict.fromkeys(sorted(self._registry.alive, key=TaskName.parse), ""))
-            for call in list(self.asking_who_is_alive):
-                call.answer(pb.Reply(tasks=alive), remember=True)
+        for among, asking in list(self.asking_who_is_alive.items()):
+            if len(asking) == len(alive := self._alive(among)):
+                answer = encode_missing(dict.fromkeys(sorted(alive, key=TaskName.parse), ""))
+                for call in [call for calls in asking.values() for call in calls]:
+                    call.answer(pb.Reply(tasks=answer), remember=True)
 
     def unregistered(self) -> set[str]:
         return set(self._registry.expected - self._registry.records.keys())
 
-    def yet_to_ask(self) -> set[str]:
-        return self._registry.alive - self._calls_by_task.keys()
+    def yet_to_ask(self, among: frozenset[str]) -> set[str]:
+        return self._alive(among) - self.asking_who_is_alive[among].keys()
+
+    def _alive(self, among: frozenset[str]) -> set[str]:
+        return self._registry.alive & among if among else self._registry.alive
 
     def _reconsider_waiting_for_all(self) -> None:
         registry = self._registry
@@ -67,11 +71,13 @@ class RollCalls:
             for call in list(self.waiting_for_all):
                 call.answer(pb.Reply(), remember=True)
 
-    def _stop_asking(self, call: Call) -> None:
-        del self.asking_who_is_alive[call]
-        self._calls_by_task[call.caller.task] -= 1
-        if not self._calls_by_task[call.caller.task]:
-            del self._calls_by_task[call.caller.task]
+    def _stop_asking(self, among: frozenset[str], call: Call) -> None:
+        asking = self.asking_who_is_alive[among]
+        asking[call.caller.task].remove(call)
+        if not asking[call.caller.task]:
+            del asking[call.caller.task]
+        if not asking:
+            del self.asking_who_is_alive[among]
 
     def _error(self, error_class: type[errors.EagerlyError], what: str, absent: set[str]) -> errors.EagerlyError:
         missing = self._registry.explain(absent, len(self._registry.alive))

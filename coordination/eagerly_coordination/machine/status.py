@@ -40,8 +40,8 @@ def describe(run: Run, now: float) -> RunStatus:
     ]
     if roll_calls.waiting_for_all:
         barriers.append(wait("wait_for_all()", roll_calls.waiting_for_all, roll_calls.unregistered()))
-    if roll_calls.asking_who_is_alive:
-        barriers.append(wait("alive_tasks()", roll_calls.asking_who_is_alive, roll_calls.yet_to_ask()))
+    for among, asking in roll_calls.asking_who_is_alive.items():
+        barriers.append(wait("alive_tasks()", [calls[0] for calls in asking.values()], roll_calls.yet_to_ask(among)))
     return RunStatus(
         run=run.name,
         version=VERSION,

@@ -1,17 +1,22 @@
 """Coordinator: the server's options, start and stop."""
 
+import functools
 import math
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack
 from typing import Any, Self
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from eagerly_coordination import SERVICE
+from eagerly_coordination.checks import check_jobs, checked_name
 from eagerly_coordination.serving import loop
 from eagerly_coordination.serving.service import Service
+from eagerly_coordination.serving.streams import attach
 from eagerly_coordination.storage import open_storage
+from eagerly_core import environment
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 from eagerly_core.network import options, serving
@@ -28,6 +33,8 @@ class Coordinator:
     `run_ttl` seconds is removed.
 
     A member whose connection closes has 2 s to come back; one that goes silent is dead after `heartbeat_timeout`.
+
+    With `stock_listen`, it also serves stock JAX and TensorFlow, whose tasks are `stock_jobs`, in the run `stock_run`.
     """
 
     def __init__(
@@ -40,6 +47,10 @@ class Coordinator:
         token: str | None = None,
         tls: TLS | None = None,
         insecure: bool = False,
+        stock_listen: str | None = None,
+        stock_jobs: Mapping[str, int] | None = None,
+        stock_run: str | None = None,
+        stock_strict: bool = False,
     ) -> None:
         self._address = Address.parse(address, "The coordinator's address")
         self._credentials = Credentials.resolve(token, tls)
@@ -47,12 +58,19 @@ class Coordinator:
         self._heartbeat_timeout_s = _checked_seconds("heartbeat_timeout", heartbeat_timeout, 0.1, 86400)
         self._state = state
         self._run_ttl_s = None if run_ttl is None else _checked_seconds("run_ttl", run_ttl, 0)
-        self._running: tuple[grpc.aio.Server, Service] | None = None
+        self._stock_address = _checked_stock_address(stock_listen, stock_jobs, insecure)
+        self._stock = checked_name(environment.run(stock_run), "run's name"), dict(stock_jobs or {}), bool(stock_strict)
+        self._running: AsyncExitStack | None = None
 
     @property
     def address(self) -> str:
         """Where it listens. Once started, this has the real port."""
         return str(self._address)
+
+    @property
+    def stock_address(self) -> str | None:
+        """Where stock JAX and TensorFlow are to call."""
+        return None if self._stock_address is None else str(self._stock_address)
 
     def start(self) -> Self:
         if self._running:
@@ -64,7 +82,7 @@ class Coordinator:
         """Does nothing unless it is running."""
         running, self._running = self._running, None
         if running:
-            loop.run(self._stop(*running))
+            loop.run(running.aclose())
 
     def __enter__(self) -> Self:
         return self if self._running else self.start()
@@ -76,19 +94,21 @@ class Coordinator:
         # A silent stream is first closed by a ping's time-out, and then has the grace of any closed stream.
         grace_s = min(CLOSED_STREAM_GRACE_S, self._heartbeat_timeout_s / 2)
         service = Service(open_storage(self._state), grace_s, self._run_ttl_s)
-        try:
+        servers: list[grpc.aio.Server] = []
+        async with AsyncExitStack() as started:
+            started.push_async_callback(_stop, service, servers)
             await service.start()
-            self._running = await self._listen(service, grace_s), service
-        except BaseException:
-            await service.stop()
-            raise
+            servers.append(await self._listen(service, grace_s))
+            if self._stock_address is not None:
+                servers.append(await self._listen_for_stock_clients(service, self._stock_address))
+            self._running = started.pop_all()
 
     async def _listen(self, service: Service, grace_s: float) -> grpc.aio.Server:
         server = grpc.aio.server(
             interceptors=[_TokenCheck(self._credentials)],
             options=options.for_server(self._heartbeat_timeout_s - grace_s),
         )
-        serving.add_service(server, SERVICE, Attach=service.attach)
+        serving.add_service(server, SERVICE, Attach=functools.partial(attach, service))
         health_service = health.aio.HealthServicer()
         await health_service.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
@@ -96,9 +116,36 @@ class Coordinator:
         await server.start()
         return server
 
-    async def _stop(self, server: grpc.aio.Server, service: Service) -> None:
-        await service.stop()
+    async def _listen_for_stock_clients(self, service: Service, address: Address | str) -> grpc.aio.Server:
+        from eagerly_coordination.stock import job, listener
+
+        server, bound = await listener.listen(service, address, job.Settings(*self._stock, self._heartbeat_timeout_s))
+        self._stock_address = bound if isinstance(address, str) else Address.parse(bound)
+        return server
+
+
+async def _stop(service: Service, servers: list[grpc.aio.Server]) -> None:
+    await service.stop()
+    for server in servers:
         await server.stop(_STOP_GRACE_S)
+
+
+def _checked_stock_address(text: str | None, jobs: Mapping[str, int] | None, insecure: bool) -> Address | str | None:
+    check_jobs(jobs or {})
+    if (text is None) == any((jobs or {}).values()):
+        raise InvalidArgumentError(
+            "Stock clients need both an address and the size of their job, as in --stock-listen 127.0.0.1:7412 "
+            "--stock-job worker=4 (stock_listen= and stock_jobs=)."
+        )
+    if text is None or text.startswith("unix:"):
+        return text
+    address = Address.parse(text, "stock_listen")
+    if not (address.is_loopback or insecure):
+        raise InvalidArgumentError(
+            f"Stock clients carry no token and no TLS, so anybody who reaches {address} can use their run. On a "
+            "network that you trust, pass insecure=True (--insecure)."
+        )
+    return address
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):

@@ -1,27 +1,30 @@
-"""Drives the machine from gRPC streams and the clock. No reply leaves before the changes behind it are stored."""
+"""Drives the machine from agents' streams and the clock. No reply leaves before the changes behind it are stored."""
 
 import asyncio
 import logging
 import time
+from typing import Protocol
 
-import grpc
 from google.protobuf.message import DecodeError
 
 from eagerly_coordination.machine.effects import Effects, Stream
 from eagerly_coordination.machine.machine import Machine
-from eagerly_coordination.serving.outlet import Outlet
 from eagerly_coordination.storage import Storage
 from eagerly_core import errors
 from eagerly_core.error_wire import encode_error
 from eagerly_core.network.protocol import check_protocol
-from eagerly_protos.coordination_pb2 import Reply, Requests
+from eagerly_protos.coordination_pb2 import Hello, Reply, Requests
 
 TICK_S = 0.05
 RELOAD_EVERY_S = 1.0
 
 _log = logging.getLogger("eagerly.coordinator")
 
-Context = grpc.aio.ServicerContext[bytes, bytes]
+
+class Sink(Protocol):
+    """Where one stream's replies go. One with the number 0 and an error is its last."""
+
+    def put(self, reply: Reply, pushed: bool = False) -> None: ...
 
 
 class Service:
@@ -34,7 +37,7 @@ class Service:
         self._run_ttl_s = run_ttl_s
         # Reads like the time of day, for people, but never jumps.
         self._epoch = time.time() - time.monotonic()
-        self._outlets: dict[Stream, Outlet] = {}
+        self._outlets: dict[Stream, Sink] = {}
         self._committer: asyncio.Task[None] | None = None
         self._ticker: asyncio.TimerHandle | None = None
         self._stopping = False
@@ -49,55 +52,39 @@ class Service:
             self._ticker.cancel()
         if self._committer:
             await self._committer
-        for outlet in self._outlets.values():
-            outlet.hang_up(self._stopped())
+        self._hang_up(self._stopped())
         await self._storage.close()
 
-    async def attach(self, _: object, context: Context) -> None:
-        outlet = Outlet()
-        reader = asyncio.create_task(self._read(context, outlet))
-        try:
-            while (message := await outlet.take()) is not None:
-                await context.write(message)
-        except grpc.aio.InternalError:
-            pass  # The agent went away during a write.
-        finally:
-            reader.cancel()
-
-    async def _read(self, context: Context, outlet: Outlet) -> None:
-        stream = None
-        try:
-            while isinstance(data := await context.read(), bytes):
-                message = Requests.FromString(data)
-                if self._stopping:
-                    raise self._stopped()
-                self._advance()
-                if stream is None:
-                    stream = self._connect(message, outlet)
-                self._machine.receive(stream, message)
-                self._publish()
-                await outlet.room()
-        except DecodeError:
-            outlet.hang_up(errors.InvalidArgumentError("The coordinator cannot decode this agent's message."))
-        except errors.EagerlyError as error:
-            outlet.hang_up(error)
-        except grpc.aio.BaseError:
-            pass  # The agent went away during a read.
-        finally:
-            outlet.close()
-            if stream is not None:
-                del self._outlets[stream]
-                self._advance()
-                self._machine.disconnect(stream)
-
-    def _connect(self, message: Requests, outlet: Outlet) -> Stream:
-        check_protocol(message.hello.protocol)
-        stream = Stream(message.hello.agent, message.hello.attempt)
+    def connect(self, hello: Hello, sink: Sink) -> Stream:
+        check_protocol(hello.protocol)
+        stream = Stream(hello.agent, hello.attempt)
         if stream in self._outlets:
             raise errors.InvalidArgumentError("Each stream of an agent needs an attempt number of its own.")
-        self._outlets[stream] = outlet
-        self._machine.connect(message.hello)
+        self._admit_input()
+        self._outlets[stream] = sink
+        self._machine.connect(hello)
         return stream
+
+    def receive(self, stream: Stream, message: Requests) -> None:
+        self._admit_input()
+        self._machine.receive(stream, message)
+        self._publish()
+
+    def disconnect(self, stream: Stream, death: errors.EagerlyError | None = None) -> None:
+        if self._outlets.pop(stream, None) is not None:
+            self._advance()
+            self._machine.disconnect(stream, death)
+            if death is not None and not self._stopping:
+                self._publish()
+
+    def _admit_input(self) -> None:
+        if self._stopping:
+            raise self._stopped()
+        self._advance()
+
+    def _hang_up(self, error: errors.EagerlyError) -> None:
+        for outlet in list(self._outlets.values()):
+            outlet.put(Reply(error=encode_error(error)))
 
     def _tick(self) -> None:
         self._ticker = asyncio.get_running_loop().call_later(TICK_S, self._tick)
@@ -151,8 +138,7 @@ class Service:
         for stream, number in lost.writers:
             if outlet := self._outlets.get(stream):
                 outlet.put(Reply(number=number, error=encode_error(error)))
-        for outlet in self._outlets.values():
-            outlet.hang_up(errors.UnavailableError(f"the coordinator went back to its stored state: {error}"))
+        self._hang_up(errors.UnavailableError(f"the coordinator went back to its stored state: {error}"))
 
     async def _load(self) -> None:
         records = await self._storage.load()

@@ -1,0 +1,32 @@
+"""torchrun's rendezvous back end `eagerly`. Every launcher loads this, so it imports little until it is used."""
+
+import secrets
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote
+
+import eagerly
+
+
+def find_handler() -> Callable[[Any], Any]:
+    return _create_handler
+
+
+def _create_handler(parameters: Any) -> Any:
+    from torch.distributed.elastic.rendezvous import c10d_rendezvous_backend, dynamic_rendezvous
+
+    from eagerly.torch.store import Store
+
+    class Backend(c10d_rendezvous_backend.C10dRendezvousBackend):  # type: ignore[misc]
+        name = "eagerly"
+
+    files = {name: parameters.get(f"tls_{name}") for name in ("ca", "cert", "key")}
+    tls = eagerly.TLS(**files) if any(files.values()) else None
+    agent = eagerly.Agent(parameters.endpoint or None, run=parameters.get("run"), tls=tls)
+    directory = f"torchrun/{quote(parameters.run_id, safe='')}"
+    with agent.lock(directory):
+        if not agent.list(f"{directory}/launchers"):  # What is here is from a job that has ended.
+            agent.delete(directory)
+        agent.insert(f"{directory}/launchers/{secrets.token_hex(8)}", "", ephemeral=True)
+    store = Store(agent, f"{directory}/store")
+    return dynamic_rendezvous.create_handler(store, Backend(store, parameters.run_id), parameters)

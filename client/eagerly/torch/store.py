@@ -1,0 +1,135 @@
+"""torch.distributed.Store, as an agent's keys."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING
+from urllib.parse import quote, unquote
+
+from torch import distributed
+
+if TYPE_CHECKING:
+    from eagerly_coordination.agent.blocking import Agent
+
+Value = bytes | str
+
+_QUEUES = "%queues"  # No escaped key looks like this.
+
+_alive: list["Store"] = []
+"""torch keeps only the C++ half of a store, and calls into a Python half that would be gone."""
+
+
+class Store(distributed.Store):  # type: ignore[misc]
+    """Its keys lie in the directory `prefix`. torch's keys are flat, so a slash in one is escaped as in a URL."""
+
+    def __init__(self, agent: "Agent", prefix: str = "") -> None:
+        super().__init__()
+        self._agent = agent
+        self._prefix = prefix
+        _alive[:] = [self, *(it for it in _alive if not it._agent._connection.has_ended)]
+
+    def set(self, key: str, value: Value) -> None:
+        self._agent.insert(self._path(key), value, overwrite=True)
+
+    def get(self, key: str) -> bytes:
+        with _timing_out():
+            return self._agent.get(self._path(key), self._seconds(None))
+
+    def add(self, key: str, amount: int) -> int:
+        return self._agent.increment(self._path(key), amount)
+
+    def append(self, key: str, value: Value) -> None:
+        while True:
+            old = self._agent.try_get(self._path(key))
+            if self._agent.compare_and_swap(self._path(key), old, (old or b"") + _bytes(value)):
+                return
+
+    def compare_set(self, key: str, expected_value: Value, desired_value: Value) -> bytes:
+        """Gives what the key then holds or, if it is still absent, what was expected."""
+        while True:
+            old = self._agent.try_get(self._path(key))
+            if (old or b"") != _bytes(expected_value):
+                return _bytes(expected_value) if old is None else old
+            if self._agent.compare_and_swap(self._path(key), old, desired_value):
+                return _bytes(desired_value)
+
+    def check(self, keys: Sequence[str]) -> bool:
+        return all(self._agent.try_get(self._path(key)) is not None or self.queue_len(key) for key in keys)
+
+    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
+        seconds, began = self._seconds(timeout), time.monotonic()
+        with _timing_out():
+            for key in keys:
+                self._agent.get(self._path(key), seconds and max(began + seconds - time.monotonic(), 0.001))
+
+    def delete_key(self, key: str) -> bool:
+        return bool(self._agent.delete(self._path(key)))
+
+    def list_keys(self) -> list[str]:
+        depth = len(list(filter(None, self._prefix.split("/"))))
+        below = [key.split("/")[depth:] for key in self._agent.list(self._prefix)]
+        return ["" if name == "%" else unquote(name) for name, *deeper in below if not deeper]
+
+    def num_keys(self) -> int:
+        return len(self.list_keys())
+
+    def multi_get(self, keys: Sequence[str]) -> list[bytes]:
+        return list(map(self.get, keys))
+
+    def multi_set(self, keys: Sequence[str], values: Sequence[Value]) -> None:
+        for key, value in list(zip(keys, values, strict=True)):
+            self.set(key, value)
+
+    def has_extended_api(self) -> bool:
+        return True
+
+    def clone(self) -> "Store":
+        """An agent serves any number of threads, so only the time-out is the clone's own."""
+        other = Store(self._agent, self._prefix)
+        other.set_timeout(self.timeout)
+        return other
+
+    def queue_push(self, key: str, value: Value) -> None:
+        place = self._agent.increment(f"{self._queue(key)}/pushed")
+        self._agent.insert(f"{self._queue(key)}/items/{place:020}", value)
+
+    def queue_pop(self, key: str, block: bool = True) -> bytes:
+        """Whoever deletes an item has it."""
+        items = f"{self._queue(key)}/items"
+        if not block:
+            for item, value in self._agent.list(items).items():
+                if self._agent.delete(item):
+                    return value
+            raise distributed.QueueEmptyError(f"The queue {key!r} is empty.")
+        with _timing_out(), self._agent.watch(items, timeout=self._seconds(None)) as events:
+            return next(it.value for it in events if it.value is not None and self._agent.delete(it.key))
+
+    def queue_len(self, key: str) -> int:
+        return len(self._agent.list(f"{self._queue(key)}/items"))
+
+    def _path(self, key: str) -> str:
+        return f"{self._prefix}/{_escaped(key)}"
+
+    def _queue(self, key: str) -> str:
+        return f"{self._prefix}/{_QUEUES}/{_escaped(key)}"
+
+    def _seconds(self, timeout: timedelta | None) -> float | None:
+        """To torch, 0 means no limit."""
+        return (self.timeout if timeout is None else timeout).total_seconds() or None
+
+
+def _escaped(key: str) -> str:
+    return quote(key, safe=" :,=@+") or "%"
+
+
+def _bytes(value: Value) -> bytes:
+    return value.encode() if isinstance(value, str) else bytes(value)
+
+
+@contextlib.contextmanager
+def _timing_out() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError as error:
+        raise distributed.DistStoreError(str(error)) from None

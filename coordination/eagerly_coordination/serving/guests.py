@@ -1,0 +1,91 @@
+"""An agent on the coordinator's own loop, for those who speak another protocol."""
+
+import asyncio
+import contextlib
+import itertools
+import secrets
+from collections.abc import Callable
+from typing import TypeVar
+
+from eagerly_coordination.agent import requests
+from eagerly_coordination.agent.requests import Question
+from eagerly_coordination.serving.service import Service
+from eagerly_core import errors
+from eagerly_core.error_wire import decode_error, encode_error
+from eagerly_core.network.protocol import PROTOCOL
+from eagerly_protos.coordination_pb2 import Hello, Reply, Request, Requests
+
+T = TypeVar("T")
+
+
+class Guest:
+    """It has one stream, and ends with that."""
+
+    def __init__(self, service: Service, hello: Hello, on_end: Callable[[], object] = lambda: None) -> None:
+        hello.protocol, hello.agent, hello.attempt = PROTOCOL, secrets.token_hex(16), 1
+        self.ending: errors.EagerlyError | None = None
+        self._service = service
+        self._on_end = on_end
+        self._numbers = itertools.count(1)
+        self._listeners: dict[int, Callable[[Reply], object]] = {}
+        self._parts: dict[int, Reply] = {}
+        self._received: list[int] = []
+        self._stream = service.connect(hello, self)
+
+    async def ask(self, question: Question[T]) -> T:
+        """Cancelling it withdraws the wait."""
+        answer = asyncio.get_running_loop().create_future()
+        if question.deadline is not None and question.deadline.is_finite:
+            question.request.timeout = question.deadline.remaining
+        number = self.submit(question.request, lambda reply: None if answer.done() else answer.set_result(reply))
+        try:
+            reply: Reply = await answer
+        except asyncio.CancelledError:
+            with contextlib.suppress(errors.EagerlyError):
+                self.submit(Request(end=number), None)
+            raise
+        finally:
+            self._listeners.pop(number, None)
+        return question.read(decode_error(reply.error) if reply.HasField("error") else reply)
+
+    def submit(self, request: Request, listener: Callable[[Reply], object] | None) -> int:
+        """The listener hears every reply, and must not call the service."""
+        if self.ending:
+            raise errors.copy(self.ending)
+        request.number = next(self._numbers)
+        if listener is not None:
+            self._listeners[request.number] = listener
+        received, self._received = self._received, []
+        self._service.receive(self._stream, Requests(requests=[request], received=received))
+        return request.number
+
+    def leave(self) -> None:
+        with contextlib.suppress(errors.EagerlyError):
+            self.submit(requests.leave(), None)
+
+    def die(self, why: errors.EagerlyError) -> None:
+        self._service.disconnect(self._stream, why)
+        self._end(why)
+
+    def put(self, reply: Reply, pushed: bool = False) -> None:
+        if not reply.number:
+            if reply.HasField("error"):
+                self._end(decode_error(reply.error))
+            return
+        if earlier := self._parts.pop(reply.number, None):
+            reply = Reply(number=reply.number, partial=reply.partial, events=[*earlier.events, *reply.events])
+        if reply.remembered:
+            self._received.append(reply.number)
+        if reply.partial:
+            self._parts[reply.number] = reply
+        elif listener := self._listeners.get(reply.number):
+            listener(reply)
+
+    def _end(self, why: errors.EagerlyError) -> None:
+        if self.ending is None:
+            self.ending = why
+            for listener in list(self._listeners.values()):
+                listener(Reply(error=encode_error(why)))
+            loop = asyncio.get_running_loop()
+            loop.call_soon(self._service.disconnect, self._stream)
+            loop.call_soon(self._on_end)

@@ -1,0 +1,51 @@
+"""The listener for stock clients. They carry no credentials, so it serves nothing but their one run."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from eagerly_coordination.serving.service import Service
+from eagerly_coordination.stock.job import Job, Settings
+from eagerly_coordination.stock.tensorflow import TensorFlow
+from eagerly_coordination.stock.xla import Xla
+from eagerly_core.cluster.addresses import Address
+from eagerly_core.errors import EagerlyError
+from eagerly_core.network import options, serving
+from eagerly_core.network.security import Credentials
+
+MAX_ERROR_CHARACTERS = 2000  # An error travels in a header, which clients cap at 8 KiB.
+_HEAD_START_S = 1.0  # Our own time-out says who is missing, and the client's does not.
+
+
+async def listen(service: Service, address: Address | str, settings: Settings) -> tuple[grpc.aio.Server, str]:
+    """A string is a `unix:` address."""
+    job, server = Job(service, settings), grpc.aio.server(options=options.for_server(settings.heartbeat_timeout_s))
+    await job.host()
+    for face in (Xla(job), TensorFlow(job)):
+        methods = {
+            name: _handler(method) for name, method in inspect.getmembers(face, inspect.ismethod) if name[0].isupper()
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(face.SERVICE, methods)])
+    if isinstance(address, str):
+        server.add_insecure_port(address)
+    else:
+        address = serving.bind(server, address, Credentials(None, None))
+    await server.start()
+    return server, str(address)
+
+
+def _handler(method: Callable[..., Awaitable[Any]]) -> "grpc.RpcMethodHandler[Any, Any]":
+    request_parameter, *wants_time = inspect.signature(method).parameters.values()
+
+    async def handle(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
+        left_s = context.time_remaining()
+        try:
+            return await method(request, *[left_s and max(left_s - _HEAD_START_S, left_s / 2) for _ in wants_time])
+        except EagerlyError as error:
+            await context.abort(error.code, str(error)[:MAX_ERROR_CHARACTERS])
+
+    return grpc.unary_unary_rpc_method_handler(
+        handle, request_parameter.annotation.FromString, lambda response: response.SerializeToString()
+    )

@@ -1,0 +1,77 @@
+"""What the two protocols do alike."""
+
+from collections.abc import Iterable
+
+from eagerly_coordination.agent import requests
+from eagerly_coordination.serving.guests import Guest
+from eagerly_coordination.stock.job import Client, Job
+from eagerly_core import errors
+from eagerly_protos import stock_pb2 as pb
+from eagerly_protos.coordination_pb2 import Request
+from eagerly_protos.errors_pb2 import Error
+
+EMPTY = pb.Empty()
+
+
+async def insert(guest: Guest, entry: pb.Entry, overwrite: bool) -> pb.Empty:
+    await guest.ask(requests.insert(entry.key, entry.value, overwrite, ephemeral=False))
+    return EMPTY
+
+
+async def get(guest: Guest, key: str) -> pb.Found:
+    return _found(key, await guest.ask(requests.get(key, None)))
+
+
+async def try_get(guest: Guest, key: str) -> pb.Found:
+    value = await guest.ask(requests.try_get(key))
+    if value is None:
+        raise errors.NotFoundError(f"There is no key {key!r}.")
+    return _found(key, value)
+
+
+async def increment(guest: Guest, key: str, by: int) -> pb.Found:
+    return _found(key, b"%d" % await guest.ask(requests.increment(key, by)))
+
+
+async def list_keys(guest: Guest, key: str) -> pb.Directory:
+    found = await guest.ask(requests.list_keys(key))
+    return pb.Directory(key=key, entries=[pb.Entry(key=name, value=value) for name, value in found.items()])
+
+
+async def delete(guest: Guest, key: str) -> pb.Empty:
+    await guest.ask(requests.delete(key))
+    return EMPTY
+
+
+async def barrier(client: Client, name: str, tasks: list[str], timeout_ms: int, counter: int) -> pb.Passed:
+    """Our rounds do what their counter does."""
+    await client.guest.ask(requests.barrier(name, tasks or None, max(timeout_ms, 1) / 1000))
+    return pb.Passed(counter=counter)
+
+
+async def cancel_barrier(client: Client, name: str) -> pb.Empty:
+    await client.guest.ask(requests.cancel_barrier(name))
+    return EMPTY
+
+
+async def heartbeat(job: Job, client: Client) -> pb.Greeting:
+    client.beat(job.settings.heartbeat_timeout_s)
+    await job.check(client)
+    return pb.Greeting(service=job.incarnation)
+
+
+async def report(client: Client, code: int, message: str) -> pb.Empty:
+    question = requests.report_error("")
+    question.request.MergeFrom(Request(report_error=Error(code=code, message=message)))
+    await client.guest.ask(question)
+    return EMPTY
+
+
+async def alive_among(job: Job, client: Client, tasks: Iterable[str]) -> list[Client]:
+    among = set(tasks)
+    alive = await client.guest.ask(requests.alive_tasks(None, () if among == set(job.tasks) else among))
+    return list(map(job.find, alive))
+
+
+def _found(key: str, value: bytes) -> pb.Found:
+    return pb.Found(entry=pb.Entry(key=key, value=value))

@@ -1,0 +1,97 @@
+"""xla.coordination.CoordinationService, which JAX calls. Its tasks are numbers, counted through the declared jobs."""
+
+from collections.abc import Iterable
+
+from eagerly_coordination.agent import requests
+from eagerly_coordination.serving.guests import Guest
+from eagerly_coordination.stock import shared
+from eagerly_coordination.stock.job import Client, Job
+from eagerly_core import errors
+from eagerly_protos import stock_pb2 as common
+from eagerly_protos import stock_xla_pb2 as pb
+
+_AWAITED_FOR_LIFE = "RECEIVED_PREEMPTION_NOTICE"
+
+
+class Xla:
+    SERVICE = "xla.coordination.CoordinationService"
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._numbers = {task: number for number, task in enumerate(job.tasks)}
+
+    async def RegisterTask(self, request: pb.Register, time_left_s: float | None) -> common.Greeting:
+        client = await self._job.register(self._names([request.task])[0], request.incarnation, "JAX")
+        client.open_polls += 1
+        try:
+            await client.guest.ask(requests.wait_for_all(time_left_s))
+        except BaseException:
+            client.die("it gave up waiting for the others to register")
+            raise
+        finally:
+            client.open_polls -= 1
+        return common.Greeting(service=self._job.incarnation)
+
+    async def Heartbeat(self, request: pb.Plain) -> common.Greeting:
+        return await shared.heartbeat(self._job, self._client(request.caller))
+
+    async def PollForError(self, request: pb.Plain) -> None:
+        await self._job.poll(self._client(request.caller))
+
+    async def ReportErrorToService(self, request: pb.Report) -> common.Empty:
+        return await shared.report(self._client(request.caller), request.code, request.message)
+
+    async def ShutdownTask(self, request: pb.Plain) -> common.Empty:
+        self._job.leave(self._client(request.caller))
+        return shared.EMPTY
+
+    async def WatchTasks(self, request: pb.Watch) -> pb.States:
+        found = await self._job.states(self._job.tasks, request.version)
+        states = [pb.States.State(**{**it._asdict(), "task": self._numbers[it.task]}) for it in found]
+        return pb.States(states=states, version=self._job.version)
+
+    async def InsertKeyValue(self, request: pb.Insert) -> common.Empty:
+        return await shared.insert(self._guest(request.caller), request.entry, request.overwrite)
+
+    async def GetKeyValue(self, request: pb.Key) -> common.Found:
+        # That one is not what a task is held up by, so it must not be given as the reason.
+        guest = await self._job.host() if request.key == _AWAITED_FOR_LIFE else self._guest(request.caller)
+        return await shared.get(guest, request.key)
+
+    async def TryGetKeyValue(self, request: pb.Key) -> common.Found:
+        return await shared.try_get(self._guest(request.caller), request.key)
+
+    async def IncrementKeyValue(self, request: pb.Key) -> common.Found:
+        return await shared.increment(self._guest(request.caller), request.key, request.by)
+
+    async def GetKeyValueDir(self, request: pb.Key) -> common.Directory:
+        return await shared.list_keys(self._guest(request.caller), request.key)
+
+    async def DeleteKeyValue(self, request: pb.Key) -> common.Empty:
+        return await shared.delete(self._guest(request.caller), request.key)
+
+    async def Barrier(self, request: pb.Barrier) -> common.Passed:
+        client, tasks = self._client(request.caller), self._names(request.tasks)
+        return await shared.barrier(client, request.name, tasks, request.timeout_ms, request.counter)
+
+    async def CancelBarrier(self, request: pb.CancelBarrier) -> common.Empty:
+        return await shared.cancel_barrier(self._client(request.caller), request.name)
+
+    async def GetAliveTasks(self, request: pb.AskAlive) -> pb.Alive:
+        alive = await shared.alive_among(self._job, self._client(request.caller), self._names(request.tasks))
+        return pb.Alive(tasks=[self._numbers[it.task] for it in alive], incarnations=[it.incarnation for it in alive])
+
+    def _client(self, caller: pb.Caller) -> Client:
+        return self._job.find(caller.incarnation)
+
+    def _guest(self, caller: pb.Caller) -> Guest:
+        return self._client(caller).guest
+
+    def _names(self, numbers: Iterable[int]) -> list[str]:
+        tasks = self._job.tasks
+        for number in numbers:
+            if not 0 <= number < len(tasks):
+                raise errors.InvalidArgumentError(
+                    f"There is no process {number}: this coordinator expects {len(tasks)}. Check its --stock-job."
+                )
+        return [tasks[number] for number in numbers]
