@@ -16,7 +16,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-for name in [name for name in os.environ if name.startswith("EAGERLY_") or name == "TF_CONFIG"]:
+for name in [
+    name for name in os.environ if name.startswith(("EAGERLY_", "SLURM_", "KUBERNETES_")) or name == "TF_CONFIG"
+]:
     del os.environ[name]
 
 

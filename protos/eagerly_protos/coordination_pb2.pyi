@@ -164,6 +164,7 @@ class Request(google.protobuf.message.Message):
     LIST_RUNS_FIELD_NUMBER: builtins.int
     REMOVE_RUN_FIELD_NUMBER: builtins.int
     ADVERTISE_FIELD_NUMBER: builtins.int
+    FORGET_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Rises, from 1."""
     timeout: builtins.float
@@ -172,6 +173,8 @@ class Request(google.protobuf.message.Message):
     """Ends what the request of that number began: a wait, a watch or a held lock."""
     advertise: builtins.str
     """The member's address from now on, or nothing."""
+    forget: builtins.str
+    """Dismisses the other agents whose ids start so, and forgets that they were members."""
     @property
     def insert(self) -> global___Insert: ...
     @property
@@ -236,13 +239,14 @@ class Request(google.protobuf.message.Message):
         list_runs: global___Nothing | None = ...,
         remove_run: global___RemoveRun | None = ...,
         advertise: builtins.str = ...,
+        forget: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "get", b"get", "increment", b"increment", "insert", b"insert", "leave", b"leave", "list", b"list", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "get", b"get", "increment", b"increment", "insert", b"insert", "leave", b"leave", "list", b"list", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "number", b"number", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "watch", b"watch"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "increment", b"increment", "insert", b"insert", "leave", b"leave", "list", b"list", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "increment", b"increment", "insert", b"insert", "leave", b"leave", "list", b"list", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "number", b"number", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "watch", b"watch"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_timeout", b"_timeout"]) -> typing.Literal["timeout"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["command", b"command"]) -> typing.Literal["insert", "get", "try_get", "list", "delete", "increment", "compare_and_swap", "watch", "lock", "barrier", "cancel_barrier", "wait_for_all", "members", "alive_tasks", "report_error", "leave", "end", "status", "list_runs", "remove_run", "advertise"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["command", b"command"]) -> typing.Literal["insert", "get", "try_get", "list", "delete", "increment", "compare_and_swap", "watch", "lock", "barrier", "cancel_barrier", "wait_for_all", "members", "alive_tasks", "report_error", "leave", "end", "status", "list_runs", "remove_run", "advertise", "forget"] | None: ...
 
 global___Request = Request
 

@@ -203,3 +203,49 @@ class MissedRounds(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["count", b"count"]) -> None: ...
 
 global___MissedRounds = MissedRounds
+
+@typing.final
+class Commit(google.protobuf.message.Message):
+    """In etcd, an entry of the log: runs to drop, and then records to write or, with no data, to delete."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Record(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        RUN_FIELD_NUMBER: builtins.int
+        KIND_FIELD_NUMBER: builtins.int
+        NAME_FIELD_NUMBER: builtins.int
+        DATA_FIELD_NUMBER: builtins.int
+        run: builtins.str
+        kind: builtins.str
+        name: builtins.str
+        data: builtins.bytes
+        def __init__(
+            self,
+            *,
+            run: builtins.str = ...,
+            kind: builtins.str = ...,
+            name: builtins.str = ...,
+            data: builtins.bytes | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["_data", b"_data", "data", b"data"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_data", b"_data", "data", b"data", "kind", b"kind", "name", b"name", "run", b"run"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing.Literal["_data", b"_data"]) -> typing.Literal["data"] | None: ...
+
+    DROPPED_RUNS_FIELD_NUMBER: builtins.int
+    RECORDS_FIELD_NUMBER: builtins.int
+    @property
+    def dropped_runs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def records(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Commit.Record]: ...
+    def __init__(
+        self,
+        *,
+        dropped_runs: collections.abc.Iterable[builtins.str] | None = ...,
+        records: collections.abc.Iterable[global___Commit.Record] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dropped_runs", b"dropped_runs", "records", b"records"]) -> None: ...
+
+global___Commit = Commit

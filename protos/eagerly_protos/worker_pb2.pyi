@@ -8,8 +8,15 @@ import collections.abc
 import eagerly_protos.errors_pb2
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import sys
 import typing
+
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
@@ -520,13 +527,21 @@ class Stats(google.protobuf.message.Message):
     BYTES_SENT_FIELD_NUMBER: builtins.int
     BYTES_RECEIVED_FIELD_NUMBER: builtins.int
     VARIABLES_FIELD_NUMBER: builtins.int
+    NOW_FIELD_NUMBER: builtins.int
+    SPANS_FIELD_NUMBER: builtins.int
+    DROPPED_SPANS_FIELD_NUMBER: builtins.int
     tensors: builtins.int
     bytes: builtins.int
     ops: builtins.int
     bytes_sent: builtins.int
     bytes_received: builtins.int
+    now: builtins.float
+    """Seconds on the task's own clock, as are the spans'."""
+    dropped_spans: builtins.int
     @property
     def variables(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Header]: ...
+    @property
+    def spans(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Span]: ...
     def __init__(
         self,
         *,
@@ -536,10 +551,69 @@ class Stats(google.protobuf.message.Message):
         bytes_sent: builtins.int = ...,
         bytes_received: builtins.int = ...,
         variables: collections.abc.Mapping[builtins.str, global___Header] | None = ...,
+        now: builtins.float = ...,
+        spans: collections.abc.Iterable[global___Span] | None = ...,
+        dropped_spans: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "ops", b"ops", "tensors", b"tensors", "variables", b"variables"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "dropped_spans", b"dropped_spans", "now", b"now", "ops", b"ops", "spans", b"spans", "tensors", b"tensors", "variables", b"variables"]) -> None: ...
 
 global___Stats = Stats
+
+@typing.final
+class Span(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Lane:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _LaneEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Span._Lane.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        OP: Span._Lane.ValueType  # 0
+        ERRAND: Span._Lane.ValueType  # 1
+        SEND: Span._Lane.ValueType  # 2
+        RECEIVE: Span._Lane.ValueType  # 3
+
+    class Lane(_Lane, metaclass=_LaneEnumTypeWrapper): ...
+    OP: Span.Lane.ValueType  # 0
+    ERRAND: Span.Lane.ValueType  # 1
+    SEND: Span.Lane.ValueType  # 2
+    RECEIVE: Span.Lane.ValueType  # 3
+
+    LANE_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    SITE_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    CALL_FIELD_NUMBER: builtins.int
+    TRANSFER_FIELD_NUMBER: builtins.int
+    lane: global___Span.Lane.ValueType
+    name: builtins.str
+    start: builtins.float
+    end: builtins.float
+    site: builtins.int
+    bytes: builtins.int
+    peer: builtins.int
+    call: builtins.int
+    transfer: builtins.int
+    def __init__(
+        self,
+        *,
+        lane: global___Span.Lane.ValueType = ...,
+        name: builtins.str = ...,
+        start: builtins.float = ...,
+        end: builtins.float = ...,
+        site: builtins.int = ...,
+        bytes: builtins.int = ...,
+        peer: builtins.int = ...,
+        call: builtins.int = ...,
+        transfer: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "call", b"call", "end", b"end", "lane", b"lane", "name", b"name", "peer", b"peer", "site", b"site", "start", b"start", "transfer", b"transfer"]) -> None: ...
+
+global___Span = Span
 
 @typing.final
 class Abandon(google.protobuf.message.Message):

@@ -43,5 +43,11 @@ def state(tmp_path):
 
 
 @pytest.fixture
-def durable(site, state):
-    return site(state=state)
+def store(state):
+    """What `durable` keeps its state in. tests/slow/test_etcd.py runs the tests that use it on etcd too."""
+    return state
+
+
+@pytest.fixture
+def durable(site, store):
+    return site(state=store)

@@ -7,7 +7,7 @@ import eagerly as eg
 from eagerly_protos import stock_pb2 as common
 from eagerly_protos import stock_tensorflow_pb2 as tf
 from eagerly_protos import stock_xla_pb2 as xla
-from tests.support.waiting import PATIENCE_S
+from tests.support.waiting import PATIENCE_S, eventually
 
 TASKS = [tf.Task(job="worker", index=index) for index in range(2)]
 
@@ -126,3 +126,25 @@ def test_a_restarted_coordinator_forgets_the_launch_that_it_lost(start, tmp_path
     assert call("Heartbeat", tf.Heartbeat(incarnation=1)).code() == grpc.StatusCode.ABORTED
     register_tensorflow(call, 3)
     assert call("TryGetKeyValue", tf.Key(key="old")).code() == grpc.StatusCode.NOT_FOUND
+
+
+def test_a_launch_that_vanished_ends_when_all_of_its_tasks_have_successors_and_others_keep_their_keys(start):
+    coordinator, call = start()
+    with eg.Agent(coordinator.address) as bystander:
+        bystander.insert("mine", "1")
+        register_tensorflow(call)
+        call("IncrementKeyValue", tf.Key(key="old", by=1)).result()
+        for successor in [call("RegisterTask", tf.Register(task=task, incarnation=3 + task.index)) for task in TASKS]:
+            successor.result()
+        assert bystander.list() == {"mine": b"1"}
+
+
+def test_a_tensorflow_task_rejoins_a_launch_that_proves_alive_and_one_that_cannot_is_told_who_holds_it(start):
+    _, call = start()
+    register_tensorflow(call)
+    call("InsertKeyValue", tf.Insert(entry=common.Entry(key="kept"))).result()
+    refused = call("RegisterTask", xla.Register(task=1, incarnation=3), timeout=1.2)
+    assert "still running, in /job:worker/task:0" in refused.details()
+    successor = call("RegisterTask", tf.Register(task=TASKS[1], incarnation=4))
+    eventually(lambda: call("Heartbeat", tf.Heartbeat(incarnation=1)).result() is not None and successor.done())
+    assert (successor.code().name, call("TryGetKeyValue", tf.Key(key="kept")).code().name) == ("OK", "OK")

@@ -58,6 +58,7 @@ def test_a_job_runs_twice_on_one_coordinator_and_shows_in_the_command_line(proce
         for process in job:
             assert process.finish() == 0, process.output
             assert "gathered [0, 10, 20]" in process.output
+        assert processes.eagerly("kv", "rm", "go on", *flags).returncode == 0  # It is ours, so it has stayed.
 
 
 @pytest.mark.parametrize("is_strict", [False, True])

@@ -65,6 +65,8 @@ def test_threads_lose_no_append_and_share_no_item_of_a_queue(join):
     waiter = Background(distributed.PrefixStore("p", store).get, "late")
     store.set("p/late", "here")
     assert waiter.result() == b"here"
+    wrapped = distributed.PrefixStore("p", store)
+    assert (wrapped.num_keys(), wrapped.delete_key("late"), wrapped.num_keys()) == (2, True, 1)
 
 
 TRAIN = """

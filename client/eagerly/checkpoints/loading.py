@@ -60,7 +60,12 @@ class CheckpointReader:
 
     def read(self, name: str) -> Tensor:
         """The tensor, on the current scope's device."""
-        return self._read([name], None)[name]
+        try:
+            return self._read([name], None)[name]
+        except errors.NotFoundError:
+            if access.find(self._index.url) == self._index:
+                raise
+            raise errors.AbortedError(f"{self._index.url} has changed since it was opened. Open it again.") from None
 
     def __contains__(self, name: object) -> bool:
         return name in self._catalogue.tensors
@@ -84,6 +89,8 @@ class CheckpointReader:
 
     def _read(self, names: list[str], devices: Devices) -> dict[str, Tensor]:
         stored, tensors, sizes_bytes = {name: self._stored(name) for name in names}, {}, []
+        for name in devices.keys() - self._catalogue.tensors.keys() if isinstance(devices, Mapping) else ():
+            self._stored(name)  # Which refuses it, and suggests another spelling.
         homes = {name: _device_for(name, devices) for name in names}
         with all_or_nothing("load") as receipts:
             # In the files' own order, so that each block that is fetched is used up.

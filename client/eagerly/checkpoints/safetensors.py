@@ -40,6 +40,8 @@ def header_for(specs: Mapping[str, Spec]) -> bytes:
 def read_file(file: File) -> Catalogue:
     with parsing(file, "a safetensors file"):
         length = int.from_bytes(access.read(file, 0, _LENGTH_BYTES), "little")
+        if length > file.size:
+            raise ValueError(f"it has {file.size:,} bytes, and its header alone would need {length:,}")
         entries = json.loads(read_index(file, _LENGTH_BYTES, length))
         found, end = Catalogue(metadata=dict(entries.pop(METADATA, None) or {})), _LENGTH_BYTES + length
         reached = 0

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from eagerly.checkpoints.catalogue import Catalogue, Stored, parsing, read_index, require
 from eagerly_core import errors
-from eagerly_core.files import urls
+from eagerly_core.files import access, urls
 from eagerly_core.files.access import File
 from eagerly_core.ops.shards import Piece, checksum
 from eagerly_core.ops.specs import Shape, Spec, checked_spec
@@ -76,8 +76,13 @@ def read(index: File) -> Catalogue:
 def read_latest(state: File) -> Catalogue:
     """From the file `checkpoint`, which names the latest in its folder."""
     with parsing(state, "a TensorFlow checkpoint's state"):
-        (prefix,) = re.findall(r'^model_checkpoint_path: "(?:.*/)?(.*)"', read_index(state).decode(), re.MULTILINE)
-    return read(require(urls.join(state.url.rpartition("/")[0], f"{prefix}.index")))
+        (prefix,) = re.findall(r'^model_checkpoint_path: "(.*)"', read_index(state).decode(), re.MULTILINE)
+    folder = state.url.rpartition("/")[0]
+    if prefix.startswith("/") or "://" in prefix:  # The folder may have been moved since.
+        return read(
+            access.find(urls.normalise(f"{prefix}.index")) or require(f"{folder}/{prefix.rpartition('/')[2]}.index")
+        )
+    return read(require(urls.join(folder, f"{prefix}.index")))
 
 
 def _shape(entry: Entry) -> Shape:

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from eagerly.cli import check, keys, launcher, runs, servers, status
-from eagerly.cli.output import printable
 from eagerly_core import VERSION
 from eagerly_core.errors import EagerlyError
+from eagerly_core.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(servers.coordinator)

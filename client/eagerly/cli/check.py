@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from eagerly.cli.output import printable
 from eagerly_core import environment
 from eagerly_core.cluster.server_def import ServerDef, own_task
 from eagerly_core.cluster.spec import addresses, require_known_ports
+from eagerly_core.text import printable
 
 
 def check(

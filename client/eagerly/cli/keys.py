@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 
 from eagerly.cli import options
-from eagerly.cli.output import printable
 from eagerly_coordination.agent import requests
 from eagerly_coordination.agent.connection import Connection
 from eagerly_coordination.agent.results import read_event
 from eagerly_coordination.agent.watches import Watch
 from eagerly_coordination.limits import MAX_VALUE_BYTES
 from eagerly_core.errors import NotFoundError
+from eagerly_core.text import printable
 
 app = typer.Typer(no_args_is_help=True, help="Insert, read, list, delete and watch keys.")
 

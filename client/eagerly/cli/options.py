@@ -28,6 +28,7 @@ TlsCa = Annotated[Path | None, typer.Option(help="The PEM file of the CA that pe
 TlsCert = Annotated[Path | None, typer.Option(help="This process's certificate, as a PEM file.")]
 TlsKey = Annotated[Path | None, typer.Option(help="The certificate's private key, as a PEM file.")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback without TLS and a token.")]
+Http = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve /healthz and /metrics there.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -4,13 +4,10 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from eagerly_core.text import printable
+
 if TYPE_CHECKING:
     from rich.table import Table
-
-
-def printable(text: str | bytes) -> str:
-    decoded = text.decode(errors="backslashreplace") if isinstance(text, bytes) else text
-    return "".join(it if it.isprintable() else repr(it)[1:-1] for it in decoded)
 
 
 def table(title: str | None, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
@@ -33,13 +30,6 @@ def show(*renderables: object) -> None:
         for renderable in renderables:
             console.print(renderable, markup=False, highlight=False, emoji=False)
     print("\n".join(line.rstrip() for line in capture.get().splitlines()), flush=True)
-
-
-def duration(seconds: float) -> str:
-    for unit, length_s in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length_s:
-            return f"{seconds / length_s:.0f} {unit}"
-    return f"{max(seconds, 0):.0f} s"
 
 
 def log_to_stderr() -> None:

@@ -8,6 +8,7 @@ import typer
 from eagerly.cli import options, output
 from eagerly_coordination.agent import requests
 from eagerly_coordination.agent.connection import Connection
+from eagerly_core.text import duration
 
 app = typer.Typer(no_args_is_help=True, help="List and remove runs.")
 
@@ -28,7 +29,7 @@ def ls(connection: Connection, as_json: options.Json = False) -> None:
             run.keys,
             run.members,
             run.alive,
-            "in use" if seconds is None else output.duration(seconds),
+            "in use" if seconds is None else duration(seconds),
         )
         for run, seconds in zip(runs, idle, strict=True)
     ]

@@ -13,6 +13,7 @@ from eagerly.cli import options
 from eagerly.cli.output import log_to_stderr
 from eagerly.processes.foreground import run_until_signalled
 from eagerly_core import environment
+from eagerly_core.cluster import schedulers
 from eagerly_core.cluster import server_def as server_defs
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.names import TaskName
@@ -24,12 +25,13 @@ DEFAULT_STATE = "eagerly-state.db"
 
 def coordinator(
     listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = environment.DEFAULT_COORDINATOR,
-    state: Annotated[str, typer.Option(metavar="FILE|memory", help="Where to keep the state.")] = DEFAULT_STATE,
+    state: Annotated[str, typer.Option(metavar="FILE|memory|etcd://...", help="Where to keep it.")] = DEFAULT_STATE,
+    http: options.Http = None,
     run_ttl: Annotated[float | None, typer.Option(metavar="SECONDS", help="Remove a run after so long unused.")] = None,
     heartbeat_timeout: Annotated[float, typer.Option(metavar="SECONDS", help="A silent member is then dead.")] = 10,
     stock_listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="For stock JAX and TensorFlow.")] = None,
     stock_job: Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="Their job and its size.")] = None,
-    stock_run: Annotated[str | None, typer.Option(metavar="NAME", help="Their run, emptied after each launch.")] = None,
+    stock_run: Annotated[str | None, typer.Option(metavar="NAME", help="Their run.")] = None,
     stock_strict: Annotated[bool, typer.Option("--stock-strict", help="One task's failure ends them all.")] = False,
     token_file: options.TokenFile = None,
     tls_ca: options.TlsCa = None,
@@ -40,14 +42,15 @@ def coordinator(
     """Run a coordinator: keys, members and barriers."""
     log_to_stderr()
     secured = options.security(token_file, tls_ca, tls_cert, tls_key)
-    kept = "memory" if state == "memory" else os.path.abspath(os.path.expanduser(state))
+    kept = state if state == "memory" or "://" in state else os.path.abspath(os.path.expanduser(state))
 
     def announce(started: eagerly.Coordinator) -> None:
         print(f"Coordinator listening on {started.address} with its state in {kept}", flush=True)
+        _announce_http(started.http_address)
         if started.stock_address:
             run = environment.run(stock_run)
             print(
-                f"Stock clients call {started.stock_address}. Their run, {run!r}, is emptied after each launch",
+                f"Stock clients call {started.stock_address}. Their run is {run!r}",
                 flush=True,
             )
 
@@ -55,6 +58,7 @@ def coordinator(
         lambda: eagerly.Coordinator(
             listen,
             state=state,
+            http=http,
             run_ttl=run_ttl,
             heartbeat_timeout=heartbeat_timeout,
             insecure=insecure,
@@ -75,6 +79,7 @@ def worker(
     listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: any port on loopback.")] = None,
     coordinator: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Register with this coordinator.")] = None,
     run: options.RunFlag = None,
+    http: options.Http = None,
     backend: Annotated[str, typer.Option(metavar="numpy|torch", help="What computes.")] = "numpy",
     imports: Annotated[list[str] | None, typer.Option("--import", metavar="MODULE", help="It holds your ops.")] = None,
     data_root: Annotated[list[str] | None, typer.Option(metavar="URL", help="Allow checkpoints under it.")] = None,
@@ -87,7 +92,7 @@ def worker(
     tls_key: options.TlsKey = None,
     insecure: options.Insecure = False,
 ) -> None:
-    """Run a worker. With no flags, it is the task in $TF_CONFIG or $EAGERLY_TASK.
+    """Run a worker. With no flags, it is the task in $TF_CONFIG or $EAGERLY_TASK, or Slurm's or a StatefulSet's.
 
     With --server-def, --job and --task pick another of the file's tasks, so one file serves a whole cluster.
     """
@@ -98,12 +103,20 @@ def worker(
     if listen is None and server_defs.listen_address(chosen).port == 0:  # Only a registry can tell others its port.
         coordinator = environment.coordinator(coordinator) or environment.DEFAULT_COORDINATOR
     secured = options.security(token_file, tls_ca, tls_cert, tls_key)
+    if server_def is None and job is None and not (os.environ.get("TF_CONFIG") or environment.task()):
+        run = schedulers.run_name(run)
+
+    def announce(started: eagerly.Server) -> None:
+        print(f"Worker {server_defs.own_task(chosen)} listening on {started.address}", flush=True)
+        _announce_http(started.http_address)
+
     run_until_signalled(
         lambda: eagerly.Server(
             chosen,
             coordinator=coordinator,
             run=run,
             advertise=advertise,
+            http=http,
             backend=backend,
             imports=imports or (),
             data_roots=data_root or (),
@@ -112,7 +125,7 @@ def worker(
             insecure=insecure,
             **secured,
         ),
-        lambda started: print(f"Worker {server_defs.own_task(chosen)} listening on {started.address}", flush=True),
+        announce,
     )
 
 
@@ -142,6 +155,11 @@ def cluster(
     run_until_signalled(lambda: eagerly.LocalCluster(jobs, run=run, token=token), explain)
 
 
+def _announce_http(address: str | None) -> None:
+    if address is not None:
+        print(f"Serving HTTP on {address}", flush=True)
+
+
 def _choose_server_def(path: Path | None, job: str | None, index: int | None, listen: str | None) -> ServerDef:
     if path is not None or (job is None and os.environ.get("TF_CONFIG")):
         if listen is not None:
@@ -150,7 +168,9 @@ def _choose_server_def(path: Path | None, job: str | None, index: int | None, li
             )
         given = ServerDef.from_env() if path is None else ServerDef.from_file(path)
         return server_defs.as_task(given, job or given.job_name, given.task_index if index is None else index)
-    if job is None and (named := environment.task()):
+    if job is None and listen is None and not environment.task() and schedulers.task():
+        return ServerDef.from_env()
+    if job is None and (named := environment.task() or schedulers.task()):
         job, index = TaskName.parse(named)
     if job is None:
         raise InvalidArgumentError("Say which task this is: give --server-def FILE, or --job NAME, or set TF_CONFIG.")

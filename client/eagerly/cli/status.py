@@ -4,30 +4,18 @@ import json
 import sys
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.filesize import decimal
 
 from eagerly.cli import options
-from eagerly.cli.output import duration, printable, show, table
+from eagerly.cli.output import show, table
 from eagerly_coordination.agent import requests
 from eagerly_coordination.agent.connection import Connection
-from eagerly_coordination.agent.results import state_of
-from eagerly_core.cluster.addresses import Address
-from eagerly_core.cluster.names import describe_missing, fold_tasks
-from eagerly_core.error_wire import decode_missing
-from eagerly_core.errors import EagerlyError
-from eagerly_core.execution.dialling import describe
-from eagerly_core.network.security import Credentials
-from eagerly_protos.coordination_pb2 import Member, RunStatus
+from eagerly_coordination.monitoring import report
+from eagerly_core.text import printable
 
 REFRESH_S = 1.0
-MAX_MEMBER_ROWS = 100
-ASKING_AT_ONCE = 64
-
-Document = dict[str, Any]
 
 
 @options.with_connection
@@ -38,8 +26,8 @@ def status(
 ) -> None:
     """Show a run's members, its recent deaths, what its workers hold and do, and who is waiting for what."""
     while True:
-        document = _document(connection.ask(requests.status()))
-        document["workers"] = _workers(document["members"], connection.credentials)
+        document = report.document(connection.ask(requests.status()))
+        document["workers"] = report.workers(document["members"], connection.credentials)
         if as_json:
             print(json.dumps(document), flush=True)
         else:
@@ -51,129 +39,8 @@ def status(
         time.sleep(REFRESH_S)
 
 
-def _document(run: RunStatus) -> Document:
-    def member(it: Member) -> Document:
-        details = {name: getattr(it, name) or None for name in ("incarnation", "address", "version", "error")}
-        return {"task": it.task, "state": state_of(it), **details, "age": run.now - it.since}
-
-    def wait(it: RunStatus.Wait) -> Document:
-        return {"name": it.name, "waiters": list(it.waiters), "waited": it.waited}
-
-    return {
-        "run": run.run,
-        "version": run.version,
-        "recoverable": not run.strict,
-        "error": run.error or None,
-        "keys": run.keys,
-        "members": list(map(member, run.members)),
-        "unregistered": list(decode_missing(run.unregistered)),
-        "deaths": list(map(member, run.deaths)),
-        "barriers": [{**wait(it), "missing": decode_missing(it.missing)} for it in run.barriers],
-        "gets": list(map(wait, run.gets)),
-        "locks": [
-            {"name": it.name, "holder": it.holder, "fence": it.fence, "waiters": list(it.waiters)} for it in run.locks
-        ],
-    }
-
-
-def _workers(members: list[Document], credentials: Credentials) -> list[Document]:
-    def ask(member: Document) -> Document:
-        try:
-            it = describe(Address.parse(member["address"]), credentials)
-        except EagerlyError as error:
-            return {"task": member["task"], "error": str(error), "contexts": []}
-        fields = ("client", "run", "connected", "tensors", "bytes", "op", "op_age")
-        return {
-            "task": member["task"],
-            "error": None,
-            "contexts": [{name: getattr(context, name) for name in fields} for context in it.contexts],
-            "variables": it.variables,
-            "bytes": it.variable_bytes + sum(context.bytes for context in it.contexts),
-            "memory_limit": it.memory_limit or None,
-        }
-
-    workers = [it for it in members if it["state"] == "alive" and it["address"]]
-    with ThreadPoolExecutor(ASKING_AT_ONCE) as pool:
-        return list(pool.map(ask, workers))
-
-
-def _tables(run: Document) -> Iterator[object]:
-    alive = sum(it["state"] == "alive" for it in run["members"])
-    yield printable(
-        f"Run {run['run']!r} on eagerly {run['version']}: {alive:,} of {len(run['members']):,} members alive, "
-        f"{run['keys']:,} keys"
-    )
-    if run["error"]:
-        yield printable(run["error"])
-    if run["unregistered"]:
-        yield printable(f"Never registered: {fold_tasks(run['unregistered'])}")
-    sections = {
-        "Members": (
-            ["task", "state", "for", "incarnation", "address", "version"],
-            _member_rows(run["members"]),
-        ),
-        "Workers": (["task", "contexts", "variables", "memory"], list(map(_worker_row, run["workers"]))),
-        "Contexts": (
-            ["task", "client", "run", "tensors", "memory", "op", "for"],
-            [_context_row(worker["task"], it) for worker in run["workers"] for it in worker["contexts"]],
-        ),
-        "Recent deaths": (
-            ["task", "incarnation", "ago", "reason"],
-            [(it["task"], it["incarnation"], duration(it["age"]), it["error"]) for it in run["deaths"]],
-        ),
-        "Open barriers": (
-            ["name", "for", "waiting", "missing"],
-            [(it["name"], duration(it["waited"]), _who(it), describe_missing(it["missing"])) for it in run["barriers"]],
-        ),
-        "Blocked gets": (
-            ["key", "for", "waiting"],
-            [(it["name"], duration(it["waited"]), _who(it)) for it in run["gets"]],
-        ),
-        "Locks": (
-            ["name", "holder", "fence", "waiting"],
-            [(it["name"], it["holder"], it["fence"], _who(it)) for it in run["locks"]],
-        ),
-    }
-    for title, (headings, rows) in sections.items():
-        if rows:
-            yield ""
-            yield table(title, headings, rows)
-
-
-def _member_rows(members: list[Document]) -> list[tuple[Any, ...]]:
-    """One for each member or, in a large run, one for each state and version."""
-    if len(members) <= MAX_MEMBER_ROWS:
-        return [
-            (
-                it["task"],
-                it["state"],
-                duration(it["age"]),
-                it["incarnation"],
-                it["address"] or "",
-                it["version"],
-            )
-            for it in members
-        ]
-    groups: dict[tuple[str, str], list[str]] = {}
-    for it in members:
-        groups.setdefault((it["state"], it["version"]), []).append(it["task"])
-    return [(fold_tasks(tasks), state, "", "", "", version) for (state, version), tasks in groups.items()]
-
-
-def _worker_row(it: Document) -> tuple[Any, ...]:
-    if it["error"]:
-        return it["task"], "?", "?", f"does not answer: {it['error']}"
-    limit = f" of {decimal(it['memory_limit'])}" if it["memory_limit"] else ""
-    return it["task"], len(it["contexts"]), it["variables"], decimal(it["bytes"]) + limit
-
-
-def _context_row(task: str, it: Document) -> tuple[Any, ...]:
-    client = it["client"] + ("" if it["connected"] else " (away)")
-    activity = (it["op"], duration(it["op_age"])) if it["op"] else ("idle", "")
-    return task, client, it["run"], it["tensors"], decimal(it["bytes"]), *activity
-
-
-def _who(wait: Document) -> str:
-    tasks = [name for name in wait["waiters"] if name.startswith("/")]
-    others = [name for name in wait["waiters"] if not name.startswith("/")]
-    return ", ".join(filter(None, [fold_tasks(tasks), *others]))
+def _tables(run: report.Document) -> Iterator[object]:
+    yield from map(printable, report.headlines(run))
+    for title, headings, rows in report.sections(run):
+        yield ""
+        yield table(title, headings, rows)

@@ -2,10 +2,12 @@
 
 import atexit
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Self
 
+from eagerly.contexts import profiles
 from eagerly.contexts.following import Follower
 from eagerly.contexts.stats import CacheStats, StatsByTask, TaskStats
 from eagerly.contexts.targets import Cluster, View
@@ -26,8 +28,8 @@ from eagerly_coordination.agent.results import Member
 from eagerly_core import errors
 from eagerly_core.cluster.names import DeviceName, TaskName, fold_tasks
 from eagerly_core.execution import programs
-from eagerly_core.execution.dialling import describe
 from eagerly_core.network import forks
+from eagerly_core.network.describing import describe
 from eagerly_core.network.security import Credentials
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Settings
@@ -140,6 +142,11 @@ class Context:
             if it := answers.get(stream):
                 found[stream.task] = TaskStats(it.tensors, it.bytes, it.ops, it.bytes_sent, it.bytes_received)
         return StatsByTask(found, local_task)
+
+    def profile(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
+        """Records a `with` block's ops and transfers on every task, into a file that Perfetto opens."""
+        self._check_open()
+        return profiles.profile([self._local, *self._workers.streams.values()], path)
 
     def function_names(self) -> list[str]:
         """Those of this process's traced functions that are still alive."""

@@ -64,7 +64,7 @@ class Store(distributed.Store):  # type: ignore[misc]
                 self._agent.get(self._path(key), seconds and max(began + seconds - time.monotonic(), 0.001))
 
     def delete_key(self, key: str) -> bool:
-        return bool(self._agent.delete(self._path(key)))
+        return self._agent.try_get(self._path(key)) is not None and bool(self._agent.delete(self._path(key)))
 
     def list_keys(self) -> list[str]:
         depth = len(list(filter(None, self._prefix.split("/"))))
@@ -73,6 +73,8 @@ class Store(distributed.Store):  # type: ignore[misc]
 
     def num_keys(self) -> int:
         return len(self.list_keys())
+
+    deleteKey, getNumKeys = delete_key, num_keys  # torch's C++ looks for these two by such names.
 
     def multi_get(self, keys: Sequence[str]) -> list[bytes]:
         return list(map(self.get, keys))

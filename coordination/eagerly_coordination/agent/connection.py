@@ -35,6 +35,7 @@ T = TypeVar("T")
 Outcome = Reply | errors.EagerlyError
 
 MAX_BACKOFF_S = 0.5
+FIRST_ATTEMPT_S = 1.0
 FAREWELL_S = 3.0
 # The coordinator's own time-out says who is missing, so it gets a head start on ours.
 _SLACK_S = 2.0
@@ -191,7 +192,8 @@ class Connection:
 
     def _attend(self, address: Address) -> None:
         """Opens one stream, and reads it until it breaks."""
-        outbox = Outbox()
+        outbox, has_choice = Outbox(), len(self._addresses) > 1
+        silence_s = options.LEADER_SILENCE_S if has_choice else options.COORDINATOR_SILENCE_S
 
         def on_frame(frame: bytes) -> None:
             for reply in Replies.FromString(frame).replies:
@@ -209,9 +211,12 @@ class Connection:
             self.hello.issued = self._issued
             self.hello.unanswered[:] = self._unanswered
             outbox.put(Requests(hello=self.hello).SerializeToString())
-            link = self._link = GrpcLink(
-                address, _ATTACH, iter(outbox), on_frame, self.credentials, options.COORDINATOR_SILENCE_S
-            )
+            link = self._link = GrpcLink(address, _ATTACH, iter(outbox), on_frame, self.credentials, silence_s)
+        if has_choice:  # A frozen coordinator still takes connections, and pings begin only after its first answer.
+            patience_s = FIRST_ATTEMPT_S + (time.monotonic() - self._lost_at) / 10
+            watchdog = threading.Timer(patience_s, lambda: None if self._outbox else link.close())
+            watchdog.daemon = True
+            watchdog.start()
         try:
             link.run()
         except errors.UnimplementedError:

@@ -7,6 +7,7 @@ from eagerly_coordination.agent import requests
 from eagerly_coordination.agent.connection import Connection
 from eagerly_coordination.checks import check_jobs, checked_name
 from eagerly_core import environment
+from eagerly_core.cluster import schedulers
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.names import canonical_task
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
@@ -64,7 +65,9 @@ class AgentBase:
 
     @classmethod
     def from_env(cls, **options: Any) -> Self:
-        """Joins as the task that a launcher named. Takes any other argument of the constructor."""
+        """Joins as the task that a launcher or a scheduler named. Takes any argument of the constructor."""
+        if environment.task() is None and schedulers.task():
+            return cls(**{"task": schedulers.task(), "run": schedulers.run_name(None), **options})
         if environment.task() is None:
             raise FailedPreconditionError(
                 f"{environment.TASK} is not set. Start this program with `eagerly run`, or set it to a name like "

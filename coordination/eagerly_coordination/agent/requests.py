@@ -156,6 +156,10 @@ def advertise(address: str) -> Question[None]:
     return Question(pb.Request(advertise=address), "the registration of an address", _none)
 
 
+def forget(agent_prefix: str) -> Question[None]:
+    return Question(pb.Request(forget=agent_prefix), "the end of an earlier launch", _none)
+
+
 def leave() -> pb.Request:
     return pb.Request(leave=_NOTHING)
 

@@ -174,7 +174,8 @@ class Barriers:
         absent = current.absent
         for task in sorted((absent & self._registry.alive).union(also_owed) - current.gave_up):
             self._set_missed(current.name, task, self._missed.get(current.name, {}).get(task, 0) + 1)
-        self._finish(current, self._error(current, error_class, what, absent))
+        self._finish(current, error := self._error(current, error_class, what, absent))
+        self._effects.news.append((self._run, str(error)))
 
     def _error(
         self, current: Round, error_class: type[errors.EagerlyError], what: str, absent: set[str]

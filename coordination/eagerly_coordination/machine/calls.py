@@ -61,10 +61,11 @@ class Caller:
 class Call:
     """A handler answers a call at once, or holds it and answers later."""
 
-    __slots__ = ("_alarm", "_on_withdraw", "activity", "caller", "number", "started", "timeout")
+    __slots__ = ("_alarm", "_on_withdraw", "activity", "caller", "command", "number", "started", "timeout")
 
-    def __init__(self, caller: Caller, number: int, timeout: float | None) -> None:
+    def __init__(self, caller: Caller, number: int, command: str, timeout: float | None) -> None:
         self.caller = caller
+        self.command = command
         self.number = number
         self.timeout = timeout
         self.started = caller.clock.now
@@ -99,6 +100,7 @@ class Call:
             on_withdraw, self._on_withdraw = self._on_withdraw, None
             del self.caller.waits[self.number]
             self.caller.clock.cancel(self._alarm)
+            self.caller.effects.waits.append((self.command, self.caller.clock.now - self.started))
             on_withdraw()
 
     def answer(self, reply: Reply, *, remember: bool = False) -> None:

@@ -53,6 +53,9 @@ class Effects(NamedTuple):
     changes: Changes | None
     writers: list[tuple[Stream, int]]  # The requests that made the changes, to be refused if the commit fails.
     outgoing: list[Outgoing]
+    news: list[tuple[str, str]]  # For the log: a run, and what happened in it.
+    commands: list[str]  # For metrics, as are the commands that have finished waiting, with their seconds.
+    waits: list[tuple[str, float]]
 
 
 class Collector:
@@ -60,6 +63,9 @@ class Collector:
         self.write_count = 0
         self.writers: list[tuple[Stream, int]] = []
         self.outgoing: list[Outgoing] = []
+        self.news: list[tuple[str, str]] = []
+        self.commands: list[str] = []
+        self.waits: list[tuple[str, float]] = []
         self._changes = Changes()
 
     def store(self, run: str, kind: Kind, name: str, record: Message | None) -> None:
@@ -77,8 +83,15 @@ class Collector:
         self.write_count += 1
 
     def take(self) -> Effects:
-        effects = Effects(self._changes if self.write_count else None, self.writers, self.outgoing)
+        effects = Effects(
+            self._changes if self.write_count else None,
+            self.writers,
+            self.outgoing,
+            self.news,
+            self.commands,
+            self.waits,
+        )
         if self.write_count:
             self._changes = Changes()
-        self.write_count, self.writers, self.outgoing = 0, [], []
+        self.write_count, self.writers, self.outgoing, self.news, self.commands, self.waits = 0, [], [], [], [], []
         return effects

@@ -29,7 +29,7 @@ class Keys:
         self._effects = effects
         self._journal = journal
         self._entries: SortedDict[str, Entry] = SortedDict()
-        self._size_bytes = 0
+        self.size_bytes = 0
         self._ephemeral = defaultdict[str, set[str]](set)
         self.waiting = WaitingRooms()
 
@@ -111,7 +111,7 @@ class Keys:
     def _write(self, key: str, value: bytes, owner: str) -> None:
         old = self._entries.get(key)
         growth = len(checked_value(value)) + (-len(old.value) if old else len(key))
-        if self._size_bytes + growth > limits.MAX_BYTES_PER_RUN or (not old and len(self) >= limits.MAX_KEYS_PER_RUN):
+        if self.size_bytes + growth > limits.MAX_BYTES_PER_RUN or (not old and len(self) >= limits.MAX_KEYS_PER_RUN):
             raise errors.ResourceExhaustedError(
                 f"The run {self._run!r} is at its limit of {limits.MAX_KEYS_PER_RUN:,} keys or "
                 f"{limits.MAX_BYTES_PER_RUN >> 30} GiB. Delete the keys that are no longer needed."
@@ -131,12 +131,12 @@ class Keys:
 
     def _add(self, key: str, entry: Entry) -> None:
         self._entries[key] = entry
-        self._size_bytes += len(key) + len(entry.value)
+        self.size_bytes += len(key) + len(entry.value)
         if entry.owner:
             self._ephemeral[entry.owner].add(key)
 
     def _subtract(self, key: str, entry: Entry) -> None:
-        self._size_bytes -= len(key) + len(entry.value)
+        self.size_bytes -= len(key) + len(entry.value)
         if entry.owner:
             self._ephemeral[entry.owner].remove(key)
 

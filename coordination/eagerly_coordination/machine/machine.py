@@ -32,10 +32,11 @@ class Machine:
         self._grace_s = grace_s
         self._run_ttl_s = run_ttl_s
         self._lenient_until = now
-        self._runs: dict[str, Run] = {}
+        self.runs: dict[str, Run] = {}
         self._callers: dict[str, Caller] = {}
         self._handlers: dict[str, Handler] = {
             "leave": self._leave,
+            "forget": self._forget,
             "status": self._status,
             "list_runs": self._list_runs,
             "remove_run": self._remove_run,
@@ -70,7 +71,7 @@ class Machine:
         caller.stream, caller.last_attempt, caller.last_number = stream, hello.attempt, 0
         caller.issued_before = hello.issued if hello.welcomed else 0
         caller.forget([number for number in caller.remembered.keys() - hello.unanswered if number <= hello.issued])
-        record = self._runs[caller.run].registry.records.get(caller.task)
+        record = self.runs[caller.run].registry.records.get(caller.task)
         caller.send(pb.Reply(integer=record.member.incarnation if record else 0))
         if self._effects.write_count != writes:
             self._effects.writers.append((stream, 0))
@@ -107,7 +108,7 @@ class Machine:
         for run_name, kind, name, data in records:
             by_run[run_name][kind][name] = data
         for run_name, run_records in by_run.items():
-            run = self._runs[run_name] = Run(run_name, self._effects, self._clock)
+            run = self.runs[run_name] = Run(run_name, self._effects, self._clock)
             run.restore(run_records)
             self._callers |= run.callers
             self._tend_if_idle(run)
@@ -118,8 +119,9 @@ class Machine:
         if request.number in caller.remembered:
             caller.send(caller.remembered[request.number])
             return
-        call = Call(caller, request.number, request.timeout if request.HasField("timeout") else None)
         command = request.WhichOneof("command") or ""
+        call = Call(caller, request.number, command, request.timeout if request.HasField("timeout") else None)
+        self._effects.commands.append(command or "unknown")
         argument = getattr(request, command, None)
         try:
             if call.timeout is not None and not call.timeout >= 0:
@@ -129,7 +131,7 @@ class Machine:
             if command in self._handlers:
                 self._handlers[command](call, argument)
             else:
-                self._runs[caller.run].handle(call, command, argument)
+                self.runs[caller.run].handle(call, command, argument)
         except errors.EagerlyError as error:
             call.fail(error)
 
@@ -141,23 +143,23 @@ class Machine:
         checked_name(f"{hello.task} {hello.address} {hello.version}", "agent's description")
         if hello.task and hello.task != canonical_task(hello.task):
             raise errors.InvalidArgumentError(f"Spell the task {hello.task!r} as {canonical_task(hello.task)!r}.")
-        is_new_run = hello.run not in self._runs and hello.run != ADMINISTRATIVE_RUN
-        if len(self._callers) >= limits.MAX_AGENTS or (is_new_run and len(self._runs) >= limits.MAX_RUNS):
+        is_new_run = hello.run not in self.runs and hello.run != ADMINISTRATIVE_RUN
+        if len(self._callers) >= limits.MAX_AGENTS or (is_new_run and len(self.runs) >= limits.MAX_RUNS):
             raise errors.ResourceExhaustedError(
                 f"This coordinator is at its limit of {limits.MAX_AGENTS:,} agents or {limits.MAX_RUNS:,} runs. "
                 "Remove old runs with `eagerly runs rm`, or set --run-ttl."
             )
-        run = self._runs.get(hello.run) or Run(hello.run, self._effects, self._clock)
+        run = self.runs.get(hello.run) or Run(hello.run, self._effects, self._clock)
         if predecessor := run.vet(hello):
             self._dismiss(predecessor, errors.AbortedError("replaced by a new incarnation"), replaced=True)
-        self._runs[run.name] = run
+        self.runs[run.name] = run
         self._clock.cancel(run.expiry)
         run.idle_since = None
         caller = self._callers[hello.agent] = run.admit(hello)
         return caller
 
     def _unknown_agent(self, hello: pb.Hello) -> errors.EagerlyError:
-        record = self._runs[hello.run].registry.records.get(hello.task) if hello.run in self._runs else None
+        record = self.runs[hello.run].registry.records.get(hello.task) if hello.run in self.runs else None
         if record is None:
             why = "it was away too long, its run was removed, or the coordinator restarted without its state"
         elif record.agent != hello.agent:
@@ -182,7 +184,7 @@ class Machine:
     def _dismiss(self, caller: Caller, death: errors.EagerlyError | None, replaced: bool = False) -> None:
         self._hang_up(caller, _evicted(caller.task, str(death or "it left")))
         del self._callers[caller.id]
-        run = self._runs[caller.run]
+        run = self.runs[caller.run]
         run.remove(caller, death, replaced)
         self._tend_if_idle(run)
 
@@ -200,24 +202,34 @@ class Machine:
             self._hang_up(caller, _evicted(caller.task, f"the run {run.name!r} was removed"))
             del self._callers[caller.id]
         self._clock.cancel(run.expiry)
-        del self._runs[run.name]
+        del self.runs[run.name]
         self._effects.drop_run(run.name)
+        if not run.is_blank:
+            self._effects.news.append((run.name, "it was removed"))
 
     def _leave(self, call: Call, _: Any) -> None:
         call.answer(pb.Reply())
         self._dismiss(call.caller, None)
 
+    def _forget(self, call: Call, prefix: str) -> None:
+        run = self.runs[call.caller.run]
+        checked_name(prefix, "prefix")
+        for caller in [it for it in run.callers.values() if it.id.startswith(prefix) and it is not call.caller]:
+            self._dismiss(caller, None)
+        run.registry.forget_departed(prefix)
+        call.answer(pb.Reply(), remember=True)
+
     def _status(self, call: Call, _: Any) -> None:
-        call.answer(pb.Reply(status=status.describe(self._runs[call.caller.run], self._clock.now)))
+        call.answer(pb.Reply(status=status.describe(self.runs[call.caller.run], self._clock.now)))
 
     def _list_runs(self, call: Call, _: Any) -> None:
-        runs = [run for _, run in sorted(self._runs.items()) if not run.is_blank]
+        runs = [run for _, run in sorted(self.runs.items()) if not run.is_blank]
         call.answer(pb.Reply(runs=[status.summarise(run, self._clock.now) for run in runs]))
 
     def _remove_run(self, call: Call, command: pb.RemoveRun) -> None:
-        run = self._runs.get(command.name)
+        run = self.runs.get(command.name)
         if run is None or run.is_blank:
-            listed = [name for name, each in self._runs.items() if not each.is_blank]
+            listed = [name for name, each in self.runs.items() if not each.is_blank]
             raise errors.NotFoundError(f"There is no run {command.name!r}.{errors.suggest(command.name, listed)}")
         others = len(run.callers.keys() - {call.caller.id})
         if others and not command.force:

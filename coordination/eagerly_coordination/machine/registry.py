@@ -69,6 +69,7 @@ class Registry:
             version=hello.version,
         )
         self._publish(state_pb2.Member(member=member, agent=hello.agent))
+        self._effects.news.append((self._run, f"{hello.task} joined as incarnation {member.incarnation}"))
 
     def advertise(self, task: str, address: str) -> None:
         self.records[task].member.address = address
@@ -81,6 +82,7 @@ class Registry:
             record.error.CopyFrom(error)
             record.member.error, record.member.error_code = error.message, error.code
         self._publish(record)
+        self._effects.news.append((self._run, f"{task} is gone ({self._reason(task)})"))
         if error is not None:
             self.settings.deaths.append(abridged(record.member))
             del self.settings.deaths[: -limits.KEPT_DEATHS]
@@ -88,6 +90,14 @@ class Registry:
         # Expected tasks are bounded already, and forgetting one would make it look as if it never came.
         if not self.expected and len(self.departed) > limits.KEPT_DEPARTED_MEMBERS:
             self._forget_oldest_departed()
+
+    def forget_departed(self, agent_prefix: str) -> None:
+        """A strict run that they failed may be joined again."""
+        for task in [task for task in self.departed if self.records[task].agent.startswith(agent_prefix)]:
+            self._forget(task)
+            if self.settings.HasField("error") and not self.alive:
+                self.settings.ClearField("error")
+                self.store_settings()
 
     def everyone(self) -> Set[str]:
         """The declared tasks or, where none were declared, all that have registered and not left."""
@@ -105,8 +115,11 @@ class Registry:
         # A member that has failed and is still connected needs its record, to be told so.
         oldest = next((task for task in self.departed if self.records[task].agent not in self._callers), None)
         if oldest is not None:
-            del self.departed[oldest], self.records[oldest]
-            self._effects.store(self._run, Kind.MEMBER, oldest, None)
+            self._forget(oldest)
+
+    def _forget(self, task: str) -> None:
+        del self.departed[task], self.records[task]
+        self._effects.store(self._run, Kind.MEMBER, task, None)
 
     def _reason(self, task: str) -> str:
         record = self.records.get(task)

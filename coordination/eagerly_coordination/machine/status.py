@@ -1,6 +1,9 @@
 """What a run looks like to somebody who wonders why it is not moving."""
 
+import math
+from collections import Counter
 from collections.abc import Collection
+from typing import NamedTuple
 
 from eagerly_coordination.machine.calls import Call
 from eagerly_coordination.machine.registry import abridged
@@ -8,9 +11,10 @@ from eagerly_coordination.machine.run import Run
 from eagerly_core import VERSION
 from eagerly_core.cluster.names import TaskName
 from eagerly_core.error_wire import encode_missing
-from eagerly_protos.coordination_pb2 import RunStatus, RunSummary
+from eagerly_protos.coordination_pb2 import Member, RunStatus, RunSummary
 
 MAX_ROWS = 1000
+WAITING_COMMANDS = ("get", "lock", "barrier", "wait_for_all", "alive_tasks")
 
 
 def summarise(run: Run, now: float) -> RunSummary:
@@ -68,3 +72,28 @@ def describe(run: Run, now: float) -> RunStatus:
 
 def _labels(calls: Collection[Call]) -> list[str]:
     return list(dict.fromkeys(call.caller.label for call in calls))
+
+
+class Totals(NamedTuple):
+    runs: int
+    agents: int
+    keys: int
+    key_bytes: int
+    members: dict[str, int]
+    waits: dict[str, int]
+    oldest_wait: float
+
+
+def totals(runs: Collection[Run]) -> Totals:
+    states = Counter(record.member.state for run in runs for record in run.registry.records.values())
+    calls = [call for run in runs for caller in run.callers.values() for call in caller.waits.values() if call.activity]
+    commands = Counter(call.command for call in calls)
+    return Totals(
+        sum(not run.is_blank for run in runs),
+        sum(len(run.callers) for run in runs),
+        sum(len(run.keys) for run in runs),
+        sum(run.keys.size_bytes for run in runs),
+        {name.lower(): states[state] for name, state in Member.State.items() if state},
+        {command: commands[command] for command in WAITING_COMMANDS},
+        min((call.started for call in calls), default=math.inf),
+    )

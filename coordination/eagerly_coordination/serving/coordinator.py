@@ -29,8 +29,8 @@ _STOP_GRACE_S = 0.5
 class Coordinator:
     """Holds the keys, members and barriers of any number of runs.
 
-    `state` is the path of a SQLite file, or None to keep everything in memory. A run that has had no agent for
-    `run_ttl` seconds is removed.
+    `state` is the path of a SQLite file, 'etcd://host:port,.../prefix', or None to keep everything in memory. A run
+    that has had no agent for `run_ttl` seconds is removed. `http` is an address for metrics and the status page.
 
     A member whose connection closes has 2 s to come back; one that goes silent is dead after `heartbeat_timeout`.
 
@@ -47,6 +47,7 @@ class Coordinator:
         token: str | None = None,
         tls: TLS | None = None,
         insecure: bool = False,
+        http: str | None = None,
         stock_listen: str | None = None,
         stock_jobs: Mapping[str, int] | None = None,
         stock_run: str | None = None,
@@ -56,6 +57,7 @@ class Coordinator:
         self._credentials = Credentials.resolve(token, tls)
         self._credentials.check_exposure(self._address, insecure)
         self._heartbeat_timeout_s = _checked_seconds("heartbeat_timeout", heartbeat_timeout, 0.1, 86400)
+        self._http = self._credentials.checked_http(http, insecure)
         self._state = state
         self._run_ttl_s = None if run_ttl is None else _checked_seconds("run_ttl", run_ttl, 0)
         self._stock_address = _checked_stock_address(stock_listen, stock_jobs, insecure)
@@ -71,6 +73,10 @@ class Coordinator:
     def stock_address(self) -> str | None:
         """Where stock JAX and TensorFlow are to call."""
         return None if self._stock_address is None else str(self._stock_address)
+
+    @property
+    def http_address(self) -> str | None:
+        return None if self._http is None else str(self._http)
 
     def start(self) -> Self:
         if self._running:
@@ -101,6 +107,12 @@ class Coordinator:
             servers.append(await self._listen(service, grace_s))
             if self._stock_address is not None:
                 servers.append(await self._listen_for_stock_clients(service, self._stock_address))
+            if self._http is not None:
+                from eagerly_coordination.monitoring import site
+
+                website = site.serve(service, self._http, self._credentials)
+                self._http = website.address
+                started.callback(website.close)
             self._running = started.pop_all()
 
     async def _listen(self, service: Service, grace_s: float) -> grpc.aio.Server:

@@ -17,12 +17,14 @@ from eagerly_protos.coordination_pb2 import Hello, Reply, Request, Requests
 
 T = TypeVar("T")
 
+ID_PREFIX = "stock-"
+
 
 class Guest:
     """It has one stream, and ends with that."""
 
     def __init__(self, service: Service, hello: Hello, on_end: Callable[[], object] = lambda: None) -> None:
-        hello.protocol, hello.agent, hello.attempt = PROTOCOL, secrets.token_hex(16), 1
+        hello.protocol, hello.agent, hello.attempt = PROTOCOL, ID_PREFIX + secrets.token_hex(16), 1
         self.ending: errors.EagerlyError | None = None
         self._service = service
         self._on_end = on_end

@@ -3,20 +3,28 @@
 import asyncio
 import logging
 import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from google.protobuf.message import DecodeError
 
-from eagerly_coordination.machine.effects import Effects, Stream
+from eagerly_coordination.machine.effects import Effects, Record, Stream
 from eagerly_coordination.machine.machine import Machine
+from eagerly_coordination.machine.run import Run
+from eagerly_coordination.machine.status import WAITING_COMMANDS
 from eagerly_coordination.storage import Storage
 from eagerly_core import errors
 from eagerly_core.error_wire import encode_error
 from eagerly_core.network.protocol import check_protocol
+from eagerly_core.tallies import Tally
+from eagerly_core.text import printable
 from eagerly_protos.coordination_pb2 import Hello, Reply, Requests
 
 TICK_S = 0.05
 RELOAD_EVERY_S = 1.0
+MAX_NEWS_CHARACTERS = 1000
 
 _log = logging.getLogger("eagerly.coordinator")
 
@@ -27,11 +35,19 @@ class Sink(Protocol):
     def put(self, reply: Reply, pushed: bool = False) -> None: ...
 
 
+@dataclass
+class Figures:
+    requests: Counter[str] = field(default_factory=Counter)
+    waits: dict[str, Tally] = field(default_factory=lambda: {command: Tally() for command in WAITING_COMMANDS})
+    commits: Tally = field(default_factory=Tally)
+
+
 class Service:
     _machine: Machine
     _last_awake: float
 
     def __init__(self, storage: Storage, grace_s: float, run_ttl_s: float | None) -> None:
+        self.figures = Figures()
         self._storage = storage
         self._grace_s = grace_s
         self._run_ttl_s = run_ttl_s
@@ -40,18 +56,35 @@ class Service:
         self._outlets: dict[Stream, Sink] = {}
         self._committer: asyncio.Task[None] | None = None
         self._ticker: asyncio.TimerHandle | None = None
-        self._stopping = False
+        self._is_loaded = self._stopping = False
+        self._restore(())
+
+    @property
+    def now(self) -> float:
+        return self._epoch + time.monotonic()
+
+    @property
+    def is_leading(self) -> bool:
+        return self._is_loaded and self._storage.is_ours()
+
+    def runs(self) -> Mapping[str, Run]:
+        """To look at. They may be one commit ahead of the store."""
+        return self._machine.runs if self.is_leading else {}
 
     async def start(self) -> None:
-        await self._load()
+        await self._storage.check()
+        if not self._storage.is_shared:
+            await self._load()
         self._tick()
 
     async def stop(self) -> None:
         self._stopping = True
         if self._ticker:
             self._ticker.cancel()
-        if self._committer:
-            await self._committer
+        if committer := self._committer:
+            if not self._is_loaded:
+                committer.cancel()
+            await asyncio.wait([committer])
         self._hang_up(self._stopped())
         await self._storage.close()
 
@@ -80,6 +113,8 @@ class Service:
     def _admit_input(self) -> None:
         if self._stopping:
             raise self._stopped()
+        if self._storage.is_shared and not self.is_leading:
+            raise errors.UnavailableError("that coordinator is standing by")
         self._advance()
 
     def _hang_up(self, error: errors.EagerlyError) -> None:
@@ -92,7 +127,7 @@ class Service:
         self._publish()
 
     def _advance(self) -> None:
-        now = self._epoch + time.monotonic()
+        now = self.now
         self._machine.advance(now, after_stall=now - self._last_awake > max(self._grace_s, 4 * TICK_S))
         self._last_awake = now
 
@@ -106,14 +141,20 @@ class Service:
 
     async def _commit(self) -> None:
         try:
-            while (effects := self._machine.take_effects()).changes is not None:
+            while not self._stopping or self.is_leading:
+                effects, began = self._machine.take_effects(), time.monotonic()
                 try:
+                    if not self.is_leading:  # Another may have taken over, so even a read could be stale.
+                        raise errors.UnavailableError("This coordinator does not lead")
+                    if effects.changes is None:
+                        self._deliver(effects)
+                        return
                     await self._storage.commit(effects.changes)
                 except errors.EagerlyError as error:
                     await self._start_over(effects, error)
                 else:
+                    self.figures.commits.add(time.monotonic() - began)
                     self._deliver(effects)
-            self._deliver(effects)
         finally:
             self._committer = None
 
@@ -121,28 +162,46 @@ class Service:
         for stream, reply, pushed in effects.outgoing:
             if outlet := self._outlets.get(stream):
                 outlet.put(reply, pushed)
+        for command in effects.commands:
+            self.figures.requests[command] += 1
+        for command, seconds in effects.waits:
+            if command in WAITING_COMMANDS:
+                self.figures.waits[command].add(seconds)
+        for run, news in effects.news if effects.news and _log.isEnabledFor(logging.INFO) else ():
+            _log.info("In the run %r: %s", run, printable(news[:MAX_NEWS_CHARACTERS]))
 
     async def _start_over(self, lost: Effects, error: errors.EagerlyError) -> None:
         """The machine is ahead of the store. Goes back to the store, and has every agent ask again."""
-        _log.error("%s", error)
-        while True:
-            try:
-                await self._load()
-                break
-            except errors.EagerlyError as trouble:
-                _log.error("%s", trouble)
-                if self._stopping:
-                    self._machine.take_effects()
-                    return
-                await asyncio.sleep(RELOAD_EVERY_S)
-        for stream, number in lost.writers:
+        if self._is_loaded:
+            _log.error("%s", error)
+        # Where a write may have been made after all, only asking again can tell.
+        for stream, number in () if isinstance(error, errors.UnavailableError) else lost.writers:
             if outlet := self._outlets.get(stream):
                 outlet.put(Reply(number=number, error=encode_error(error)))
-        self._hang_up(errors.UnavailableError(f"the coordinator went back to its stored state: {error}"))
+        self._is_loaded, again = (
+            False,
+            errors.UnavailableError(f"the coordinator went back to its stored state: {error}"),
+        )
+        self._hang_up(again)
+        if self._storage.is_shared:
+            _log.info("Standing by")
+        while not self._stopping:
+            try:
+                await self._load()
+            except errors.EagerlyError as trouble:
+                _log.error("%s", trouble)
+                await asyncio.sleep(RELOAD_EVERY_S)
+            else:
+                self._hang_up(again)
+                _log.info("Leading" if self._storage.is_shared else "Serving again")
+                return
 
     async def _load(self) -> None:
-        records = await self._storage.load()
-        self._last_awake = self._epoch + time.monotonic()
+        self._restore(await self._storage.load())
+        self._is_loaded = True
+
+    def _restore(self, records: Iterable[Record]) -> None:
+        self._last_awake = self.now
         try:
             self._machine = Machine(records, self._last_awake, self._grace_s, self._run_ttl_s)
         except (DecodeError, KeyError) as error:

@@ -1,4 +1,4 @@
-"""The stock clients of one run: a guest for each task, and a fresh run for each launch."""
+"""The stock clients of one run: a guest for each task, and a fresh start for each launch."""
 
 import asyncio
 import contextlib
@@ -8,17 +8,16 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from eagerly_coordination.agent import requests
-from eagerly_coordination.serving.guests import Guest
+from eagerly_coordination.serving.guests import ID_PREFIX, Guest
 from eagerly_coordination.serving.service import Service
 from eagerly_core import errors
-from eagerly_core.cluster.names import tasks_of
+from eagerly_core.cluster.names import fold_tasks, tasks_of
 from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos import stock_pb2
 
 FIRST_HEARTBEATS_S = 60.0
 """How long a task may be silent until its heartbeats have shown their pace."""
 
-_LABEL = "stock "
 _STATES = {pb.Member.ALIVE: stock_pb2.CONNECTED, pb.Member.DEAD: stock_pb2.ERROR, pb.Member.FAILED: stock_pb2.ERROR}
 
 
@@ -44,17 +43,17 @@ class Client:
         self.task = task
         self.incarnation = incarnation
         self.guest = guest
-        self.has_left = False
+        self.has_left = self.was_reset = False
         self.open_polls = 0
-        self._last_beat: float | None = None
+        self.last_beat: float | None = None
         self._silence = asyncio.get_running_loop().call_later(FIRST_HEARTBEATS_S, self._expire, FIRST_HEARTBEATS_S)
 
     def beat(self, timeout_s: float) -> None:
         """Clients choose their own pace, and do not say what it is."""
         now = time.monotonic()
-        allowed_s = max(timeout_s, FIRST_HEARTBEATS_S if self._last_beat is None else 2 * (now - self._last_beat))
+        allowed_s = max(timeout_s, FIRST_HEARTBEATS_S if self.last_beat is None else 2 * (now - self.last_beat))
         self._silence.cancel()
-        self._last_beat, self._silence = now, asyncio.get_running_loop().call_later(allowed_s, self._expire, allowed_s)
+        self.last_beat, self._silence = now, asyncio.get_running_loop().call_later(allowed_s, self._expire, allowed_s)
 
     def die(self, why: str) -> None:
         if not self.has_left:
@@ -71,6 +70,7 @@ class Job:
         self.tasks = list(tasks_of(settings.jobs))
         self.incarnation = secrets.randbits(64)
         self.version = 1
+        self.successors = 0  # Registrations that wait for this launch to end.
         self.devices: dict[str, bytes] = {}
         self._service = service
         self._clients: dict[str, Client] = {}
@@ -82,26 +82,28 @@ class Job:
         self._chores: set[asyncio.Task[None]] = set()
 
     async def host(self) -> Guest:
-        """The guest that declares the run, and that stands for callers who do not say who they are."""
+        """The guest that declares the run, and owns the launch's keys. A new one ends all that the last one saw."""
         async with self._opening:
-            while self._host is None or self._host.ending:
-                self._host = host = Guest(self._service, self._hello())
-                self._members = {}
-                host.submit(requests.watch_members(), self._note_members)
-                await host.ask(requests.welcome())
-                is_stale = any(it.version.startswith(_LABEL) for it in self._members.values())
-                if is_stale:  # From before the coordinator restarted, which no stock client survives.
-                    await self._drop_run(host)
+            if self._host is None or self._host.ending or self._is_over():
+                self._clients, self._by_incarnation, self._members, self.devices = {}, {}, {}, {}
+                self._host = Guest(self._service, self._hello())
+                await self._host.ask(requests.forget(ID_PREFIX))
+                self._host.submit(requests.watch_members(), self._note_members)
+                self.announce()
             return self._host
 
-    async def register(self, task: str, incarnation: int, framework: str) -> Client:
-        while (earlier := self._clients.get(task)) and earlier.has_left and earlier.incarnation != incarnation:
-            await self._changed.wait()  # It belongs to the next launch, which must not meet this one's keys.
+    async def register(self, task: str, incarnation: int, framework: str, time_left_s: float | None) -> Client:
         await self.host()
         earlier = self._clients.get(task)
         if earlier and earlier.incarnation == incarnation and not earlier.guest.ending:
             return earlier
-        guest = Guest(self._service, self._hello(task=task, version=_LABEL + framework), self._reconsider)
+        if earlier and not earlier.was_reset:
+            earlier.die("another process registered as this task")
+            await self._await_turn(
+                earlier, may_rejoin=framework == "TensorFlow" and not earlier.has_left, time_left_s=time_left_s
+            )
+            await self.host()
+        guest = Guest(self._service, self._hello(task=task, version=framework), self._reconsider)
         client = Client(task, incarnation, guest)
         self._clients.setdefault(task, client)
         try:
@@ -165,27 +167,42 @@ class Job:
         if reply.events:
             self._members.update({event.member.task: event.member for event in reply.events})
             self.version += 1
-            self._announce()
+            self.announce()
 
-    def _announce(self) -> None:
+    def announce(self) -> None:
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
 
+    def _is_over(self) -> bool:
+        return bool(self._clients) and all(client.guest.ending for client in self._clients.values())
+
+    async def _await_turn(self, earlier: Client, may_rejoin: bool, time_left_s: float | None) -> None:
+        """A successor belongs to the next launch, which must not meet this one's keys, unless this one proves alive."""
+        came_at = time.monotonic()
+        self.successors += 1
+        try:
+            async with asyncio.timeout(time_left_s):
+                while self._clients.get(earlier.task) is earlier:
+                    if may_rejoin and any(
+                        (it.last_beat or 0) > came_at and not it.guest.ending for it in self._clients.values()
+                    ):
+                        return
+                    await self._changed.wait()
+        except TimeoutError:
+            running = fold_tasks([task for task, it in self._clients.items() if not it.guest.ending])
+            raise errors.DeadlineExceededError(
+                f"The earlier launch of this job is still running, in {running}. Stop it."
+            ) from None
+        finally:
+            self.successors -= 1
+
     def _reconsider(self) -> None:
-        self._announce()
-        if self._clients and all(client.guest.ending for client in self._clients.values()):
+        self.announce()
+        if self._is_over():
             chore = asyncio.create_task(self._start_afresh())
             self._chores.add(chore)
             chore.add_done_callback(self._chores.discard)
 
     async def _start_afresh(self) -> None:
         with contextlib.suppress(errors.EagerlyError):  # The coordinator is stopping.
-            async with self._opening:
-                if self._host and self._clients and all(client.guest.ending for client in self._clients.values()):
-                    await self._drop_run(self._host)
             await self.host()
-
-    async def _drop_run(self, host: Guest) -> None:
-        self._host, self._clients, self._by_incarnation, self.devices = None, {}, {}, {}
-        self._announce()
-        await host.ask(requests.remove_run(self.settings.run, force=True))

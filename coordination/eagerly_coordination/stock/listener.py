@@ -1,5 +1,6 @@
 """The listener for stock clients. They carry no credentials, so it serves nothing but their one run."""
 
+import contextlib
 import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -11,7 +12,7 @@ from eagerly_coordination.stock.job import Job, Settings
 from eagerly_coordination.stock.tensorflow import TensorFlow
 from eagerly_coordination.stock.xla import Xla
 from eagerly_core.cluster.addresses import Address
-from eagerly_core.errors import EagerlyError
+from eagerly_core.errors import EagerlyError, UnavailableError
 from eagerly_core.network import options, serving
 from eagerly_core.network.security import Credentials
 
@@ -22,7 +23,8 @@ _HEAD_START_S = 1.0  # Our own time-out says who is missing, and the client's do
 async def listen(service: Service, address: Address | str, settings: Settings) -> tuple[grpc.aio.Server, str]:
     """A string is a `unix:` address."""
     job, server = Job(service, settings), grpc.aio.server(options=options.for_server(settings.heartbeat_timeout_s))
-    await job.host()
+    with contextlib.suppress(UnavailableError):  # It is standing by, and declares the run when it is first called.
+        await job.host()
     for face in (Xla(job), TensorFlow(job)):
         methods = {
             name: _handler(method) for name, method in inspect.getmembers(face, inspect.ismethod) if name[0].isupper()

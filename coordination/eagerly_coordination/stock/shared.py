@@ -1,5 +1,6 @@
 """What the two protocols do alike."""
 
+import contextlib
 from collections.abc import Iterable
 
 from eagerly_coordination.agent import requests
@@ -13,8 +14,8 @@ from eagerly_protos.errors_pb2 import Error
 EMPTY = pb.Empty()
 
 
-async def insert(guest: Guest, entry: pb.Entry, overwrite: bool) -> pb.Empty:
-    await guest.ask(requests.insert(entry.key, entry.value, overwrite, ephemeral=False))
+async def insert(job: Job, entry: pb.Entry, overwrite: bool) -> pb.Empty:
+    await (await job.host()).ask(requests.insert(entry.key, entry.value, overwrite, ephemeral=True))
     return EMPTY
 
 
@@ -29,8 +30,11 @@ async def try_get(guest: Guest, key: str) -> pb.Found:
     return _found(key, value)
 
 
-async def increment(guest: Guest, key: str, by: int) -> pb.Found:
-    return _found(key, b"%d" % await guest.ask(requests.increment(key, by)))
+async def increment(job: Job, key: str, by: int) -> pb.Found:
+    host = await job.host()
+    with contextlib.suppress(errors.AlreadyExistsError):  # So that it goes with the launch.
+        await host.ask(requests.insert(key, b"0", overwrite=False, ephemeral=True))
+    return _found(key, b"%d" % await host.ask(requests.increment(key, by)))
 
 
 async def list_keys(guest: Guest, key: str) -> pb.Directory:
@@ -56,6 +60,8 @@ async def cancel_barrier(client: Client, name: str) -> pb.Empty:
 
 async def heartbeat(job: Job, client: Client) -> pb.Greeting:
     client.beat(job.settings.heartbeat_timeout_s)
+    if job.successors:
+        job.announce()
     await job.check(client)
     return pb.Greeting(service=job.incarnation)
 

@@ -15,8 +15,8 @@ class TensorFlow:
     def __init__(self, job: Job) -> None:
         self._job = job
 
-    async def RegisterTask(self, request: pb.Register) -> common.Greeting:
-        await self._job.register(_name(request.task), request.incarnation, "TensorFlow")
+    async def RegisterTask(self, request: pb.Register, time_left_s: float | None) -> common.Greeting:
+        await self._job.register(_name(request.task), request.incarnation, "TensorFlow", time_left_s)
         return common.Greeting(service=self._job.incarnation)
 
     async def Heartbeat(self, request: pb.Heartbeat) -> common.Greeting:
@@ -38,7 +38,9 @@ class TensorFlow:
         return shared.EMPTY
 
     async def ResetTask(self, request: pb.Plain) -> common.Empty:
-        self._client(request.task).guest.leave()  # Unlike one that has shut down, it comes back to this launch.
+        client = self._client(request.task)
+        client.was_reset = True  # Unlike one that has shut down, it comes back to this launch.
+        client.guest.leave()
         return shared.EMPTY
 
     async def ReportErrorToService(self, request: pb.Report) -> common.Empty:
@@ -55,7 +57,7 @@ class TensorFlow:
         return pb.States(states=map(_state, await self._job.states(tasks, request.version)), version=self._job.version)
 
     async def InsertKeyValue(self, request: pb.Insert) -> common.Empty:
-        return await shared.insert(await self._job.host(), request.entry, request.overwrite)
+        return await shared.insert(self._job, request.entry, request.overwrite)
 
     async def GetKeyValue(self, request: pb.Key) -> common.Found:
         return await shared.get(await self._job.host(), request.key)
@@ -64,7 +66,7 @@ class TensorFlow:
         return await shared.try_get(await self._job.host(), request.key)
 
     async def IncrementKeyValue(self, request: pb.Key) -> common.Found:
-        return await shared.increment(await self._job.host(), request.key, request.by)
+        return await shared.increment(self._job, request.key, request.by)
 
     async def GetKeyValueDir(self, request: pb.Key) -> common.Directory:
         return await shared.list_keys(await self._job.host(), request.key)

@@ -7,6 +7,7 @@ from eagerly_coordination.serving.guests import Guest
 from eagerly_coordination.stock import shared
 from eagerly_coordination.stock.job import Client, Job
 from eagerly_core import errors
+from eagerly_core.waiting import Deadline
 from eagerly_protos import stock_pb2 as common
 from eagerly_protos import stock_xla_pb2 as pb
 
@@ -21,10 +22,11 @@ class Xla:
         self._numbers = {task: number for number, task in enumerate(job.tasks)}
 
     async def RegisterTask(self, request: pb.Register, time_left_s: float | None) -> common.Greeting:
-        client = await self._job.register(self._names([request.task])[0], request.incarnation, "JAX")
+        deadline = Deadline(time_left_s)
+        client = await self._job.register(self._names([request.task])[0], request.incarnation, "JAX", time_left_s)
         client.open_polls += 1
         try:
-            await client.guest.ask(requests.wait_for_all(time_left_s))
+            await client.guest.ask(requests.wait_for_all(max(deadline.remaining, 0.001)))
         except BaseException:
             client.die("it gave up waiting for the others to register")
             raise
@@ -51,7 +53,7 @@ class Xla:
         return pb.States(states=states, version=self._job.version)
 
     async def InsertKeyValue(self, request: pb.Insert) -> common.Empty:
-        return await shared.insert(self._guest(request.caller), request.entry, request.overwrite)
+        return await shared.insert(self._job_of(request.caller), request.entry, request.overwrite)
 
     async def GetKeyValue(self, request: pb.Key) -> common.Found:
         # That one is not what a task is held up by, so it must not be given as the reason.
@@ -62,7 +64,7 @@ class Xla:
         return await shared.try_get(self._guest(request.caller), request.key)
 
     async def IncrementKeyValue(self, request: pb.Key) -> common.Found:
-        return await shared.increment(self._guest(request.caller), request.key, request.by)
+        return await shared.increment(self._job_of(request.caller), request.key, request.by)
 
     async def GetKeyValueDir(self, request: pb.Key) -> common.Directory:
         return await shared.list_keys(self._guest(request.caller), request.key)
@@ -83,6 +85,11 @@ class Xla:
 
     def _client(self, caller: pb.Caller) -> Client:
         return self._job.find(caller.incarnation)
+
+    def _job_of(self, caller: pb.Caller) -> Job:
+        """So that a process of an earlier launch writes nothing."""
+        self._client(caller)
+        return self._job
 
     def _guest(self, caller: pb.Caller) -> Guest:
         return self._client(caller).guest

@@ -14,12 +14,23 @@ class Storage(Protocol):
     def durable(self) -> bool:
         """Whether records outlive the process. If not, the coordinator does not bother to commit them."""
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether other coordinators use it too, of which one at a time leads."""
+
+    def is_ours(self) -> bool:
+        """Whether what was loaded is surely still the whole truth."""
+
+    async def check(self) -> None:
+        """Raises if a shared store cannot be reached, or is not one that we can use."""
+
     async def load(self) -> Iterable[Record]:
-        """Every record, as of the last commit that succeeded."""
+        """Every record, as of the last commit that succeeded. On a shared store it first waits to lead."""
 
     async def commit(self, changes: Changes) -> None:
         """Returns once all of the changes are durable, or raises an EagerlyError with none of them made.
 
+        Only after UnavailableError may they all have been made.
         The messages in `changes` may be altered as soon as this first yields, so serialise them before that.
         """
 
@@ -30,8 +41,12 @@ def open_storage(state: str | os.PathLike[str] | None) -> Storage:
     """Touches nothing until the first `load`."""
     if state is None or state == "memory":
         return MemoryStorage()
+    if isinstance(state, str) and state.startswith("etcd://"):
+        from eagerly_coordination.storage.etcd import EtcdStorage
+
+        return EtcdStorage(state)
     if "://" in os.fspath(state) or not state:
-        raise InvalidArgumentError(f"state is {state!r}. Give the path of a SQLite file, or 'memory'.")
+        raise InvalidArgumentError(f"state is {state!r}. Give the path of a SQLite file, 'memory' or 'etcd://...'.")
     from eagerly_coordination.storage.sqlite import SqliteStorage
 
     return SqliteStorage(state)

@@ -6,7 +6,13 @@ from eagerly_coordination.machine.effects import Changes, Record
 
 
 class MemoryStorage:
-    durable = False
+    durable = is_shared = False
+
+    def is_ours(self) -> bool:
+        return True
+
+    async def check(self) -> None:
+        pass
 
     async def load(self) -> Iterable[Record]:
         return ()

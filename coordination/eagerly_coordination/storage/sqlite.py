@@ -32,12 +32,18 @@ _LOCK_WAIT_S = 1.0
 
 
 class SqliteStorage:
-    durable = True
+    durable, is_shared = True, False
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.path.abspath(os.path.expanduser(path))
         self._database: sqlite3.Connection | None = None
         self._thread = ThreadPoolExecutor(1, "eagerly-storage")
+
+    def is_ours(self) -> bool:
+        return True
+
+    async def check(self) -> None:
+        pass
 
     async def load(self) -> Iterable[Record]:
         return await self._run(lambda: self._opened().execute("SELECT run, kind, name, data FROM records").fetchall())

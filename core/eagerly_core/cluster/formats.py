@@ -14,6 +14,7 @@ from typing import Any
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
+from eagerly_core.cluster import schedulers
 from eagerly_core.cluster.names import MAX_TASK_INDEX
 from eagerly_core.errors import InvalidArgumentError, NotFoundError, suggest
 from eagerly_protos import cluster_pb2
@@ -54,10 +55,13 @@ def reading_file(path: str | os.PathLike[str]) -> Iterator[Description]:
 @contextmanager
 def reading_environment() -> Iterator[Description]:
     text = os.environ.get("TF_CONFIG")
+    if not text and (scheduled := schedulers.read()):
+        yield Description({schedulers.JOB: scheduled[0]}, schedulers.JOB, scheduled[1])
+        return
     if not text:
         raise NotFoundError(
-            'TF_CONFIG is not set. Set it to JSON like {"cluster": {"worker": ["127.0.0.1:2222"]}, '
-            '"task": {"type": "worker", "index": 0}}.'
+            "TF_CONFIG is not set, nor is this a task of Slurm. Set it to JSON like "
+            '{"cluster": {"worker": ["127.0.0.1:2222"]}, "task": {"type": "worker", "index": 0}}.'
         )
     with _blaming("TF_CONFIG"):
         yield read(os.fsencode(text))

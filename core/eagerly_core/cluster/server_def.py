@@ -37,7 +37,7 @@ class ServerDef:
 
     @classmethod
     def from_env(cls) -> Self:
-        """Reads the environment variable TF_CONFIG."""
+        """Reads TF_CONFIG, or else Slurm's variables or a StatefulSet's host name."""
         with formats.reading_environment() as description:
             return cls.__new__(cls)._adopt(description)
 

@@ -44,7 +44,7 @@ class ClusterSpec:
 
     @classmethod
     def from_env(cls) -> Self:
-        """The cluster in the environment variable TF_CONFIG."""
+        """The cluster in TF_CONFIG, or else in Slurm's variables or a StatefulSet's host name."""
         with formats.reading_environment() as description:
             return cls(description.jobs)
 

@@ -3,4 +3,3 @@
 SERVICE = "eagerly.worker.Worker"
 EXECUTE = f"/{SERVICE}/Execute"
 DELIVER = f"/{SERVICE}/Deliver"
-DESCRIBE = f"/{SERVICE}/Describe"

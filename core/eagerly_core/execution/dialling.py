@@ -9,17 +9,15 @@ from typing import Protocol
 
 from eagerly_core import errors
 from eagerly_core.cluster.addresses import Address
-from eagerly_core.execution import DESCRIBE
 from eagerly_core.execution.conversations import Conversation, RefusedError, parse
 from eagerly_core.network import options
-from eagerly_core.network.links import GrpcLink, Link, call_once
+from eagerly_core.network.links import GrpcLink, Link
 from eagerly_core.network.protocol import PROTOCOL
 from eagerly_core.network.security import Credentials
-from eagerly_protos.worker_pb2 import Description, Frame, Open, Welcome
+from eagerly_protos.worker_pb2 import Frame, Open, Welcome
 
 REFUSED_GRACE_S = 2.0
 """Where nothing listens, the process is gone or a proxy is restarting, so the whole keep-alive is not waited out."""
-DESCRIBE_S = 2.0
 FIRST_ATTEMPT_S = 2.0
 MAX_BACKOFF_S = 0.25
 
@@ -136,8 +134,3 @@ class Dialler:
             watchdog.cancel()
             welcomes.put(None)
             conversation.end_call(call)
-
-
-def describe(address: Address, credentials: Credentials) -> Description:
-    request = Open(protocol=PROTOCOL).SerializeToString()
-    return Description.FromString(call_once(address, DESCRIBE, request, credentials, DESCRIBE_S))

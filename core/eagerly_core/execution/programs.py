@@ -25,7 +25,7 @@ CALL = 3
 """Operands: part, its inputs, then ids for its outputs. The result is the call's id, the same on every task."""
 SYNC = 4
 """Sends the client Stats under the result's id, once all before is done. Its operand says what they are to hold."""
-NOTHING_MORE, SIZES, VARIABLES = range(3)
+NOTHING_MORE, SIZES, VARIABLES, START_TIMELINE, END_TIMELINE = range(5)
 BRANCH = 5
 """In a part. Operands: two bodies, a condition, their inputs, then ids for their outputs. The result only names it."""
 LOOP = 6

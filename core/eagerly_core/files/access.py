@@ -118,6 +118,10 @@ def list_names(folder: str) -> list[str]:
         return [name.rpartition("/")[2] for name in system.ls(path, detail=False)]
 
 
+def cached_bytes() -> int:
+    return _cache.size_bytes
+
+
 @contextlib.contextmanager
 def _opened(url: str, verb: str) -> Iterator[tuple[Any, str]]:
     import fsspec

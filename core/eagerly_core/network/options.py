@@ -9,6 +9,8 @@ MAX_MESSAGE_BYTES = 64 << 20
 WORKER_SILENCE_S = 10.0
 CLIENT_SILENCE_S = 60.0
 COORDINATOR_SILENCE_S = 60.0
+LEADER_SILENCE_S = 3.0
+"""For an agent that has other coordinators to turn to."""
 
 
 def ping_interval_s(silence_s: float) -> float:
@@ -38,6 +40,11 @@ def for_channel(silence_s: float) -> Options:
         ("grpc.enable_retries", 0),  # It would buffer what we send; we know better what may be sent again.
         ("grpc.service_config_disable_resolution", 1),  # Saves a DNS query that some resolvers never answer.
     ]
+
+
+def for_standing_channel(silence_s: float) -> Options:
+    """For a channel that outlives its connections, and must be quick to find its server back."""
+    return [*for_channel(silence_s), ("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconnect_backoff_ms", 500)]
 
 
 def for_server(silence_s: float) -> Options:

@@ -80,6 +80,23 @@ class Credentials:
             raise InvalidArgumentError("A server's TLS needs cert and key (--tls-cert and --tls-key).")
         return grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=ca is not None)
 
+    def for_ssl_server(self, demand: ssl.VerifyMode) -> ssl.SSLContext | None:
+        """As `for_server`, for a plain socket. `demand` applies if there is a CA for clients."""
+        if self.tls is None:
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self.tls.cert or "", self.tls.key)
+        if ca := _read(self.tls.ca):
+            context.load_verify_locations(cadata=ca.decode("ascii", "ignore"))
+            context.verify_mode = demand
+        return context
+
+    def checked_http(self, text: str | None, insecure: bool) -> Address | None:
+        address = None if text is None else Address.parse(text, "http")
+        if address is not None:
+            self.check_exposure(address, insecure)
+        return address
+
     def check_exposure(self, address: Address, insecure: bool) -> None:
         protected = self.tls is not None and self.knows_callers
         if not (address.is_loopback or protected or insecure):

@@ -3,7 +3,7 @@
 import functools
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 from eagerly_core.errors import ResourceExhaustedError
 from eagerly_core.execution.programs import WINDOW
 from eagerly_core.execution.transfers import Key
+from eagerly_core.tallies import Tally
 from eagerly_protos.worker_pb2 import Abandon, Batch, Cancel, Description
 from eagerly_server.engine import limits
 from eagerly_server.engine.budgets import Budget
@@ -22,10 +23,13 @@ from eagerly_server.engine.interpreter import Interpreter, StoppedError, Surroun
 class Engine:
     """Any thread may call any method, and none but `serve`, `await_event` and `drain` blocks."""
 
-    def __init__(self, task: str, surroundings: Surroundings, budget: Budget | None = None) -> None:
+    def __init__(
+        self, task: str, surroundings: Surroundings, budget: Budget | None = None, batch_times: Tally | None = None
+    ) -> None:
         self.queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         """Putting None wakes the loop."""
         self._surroundings = surroundings
+        self._batch_times = batch_times or Tally()
         self._interpreter = Interpreter(task, surroundings, budget, self)
         self._batches = deque[tuple[Batch, int]]()
         self._issued = self._reported = self._submitted_bytes = self._started_bytes = 0
@@ -38,6 +42,15 @@ class Engine:
     @property
     def open_transfers(self) -> int:
         return len(self._interpreter.receives)
+
+    def counters(self) -> Counter[str]:
+        it = self._interpreter
+        return Counter(ops=it.ops, sent=it.bytes_sent, received=it.bytes_received)
+
+    def cached(self) -> Counter[str]:
+        return Counter(
+            kernels=len(self._interpreter.scope.definitions.all), functions=len(self._interpreter.scope.parts)
+        )
 
     def submit(self, batch: Batch, size_bytes: int) -> None:
         """From one thread at a time."""
@@ -126,7 +139,9 @@ class Engine:
 
     def _run(self, batch: Batch, size_bytes: int) -> None:
         self._started_bytes += size_bytes
+        began = time.monotonic()
         self._interpreter.run_batch(batch)
+        self._batch_times.add(time.monotonic() - began)
         self._issued = batch.issued
 
 

@@ -21,9 +21,13 @@ from eagerly_server.engine.definitions import Definition, Definitions, Task
 from eagerly_server.engine.jobs import Promise, Scheduler, Tokens
 from eagerly_server.engine.receives import Receives
 from eagerly_server.engine.scopes import Order, Part, Scope
+from eagerly_server.engine.timelines import Timeline
 
 Activity = tuple[Definition, float]
 """An op, and when it began."""
+
+
+_NO_DEFINITIONS: dict[int, Definition] = {}
 
 
 class Surroundings(Task, Protocol):
@@ -59,7 +63,8 @@ class Interpreter:
         self.scope = Scope(self._new_definitions(), {}, Order())
         self.running: Activity | None = None
         self.errand: Activity | None = None
-        self.ops = self._bytes_sent = self._bytes_received = self._part_bytes = 0
+        self.ops = self.bytes_sent = self.bytes_received = self._part_bytes = 0
+        self._timeline: Timeline | None = None
         self._cancelled: dict[int, pb.Failure] = {}
         self._next_tokens: Tokens = ()
         self._is_stopped = False
@@ -139,6 +144,8 @@ class Interpreter:
     def run(self, scope: Scope, words: list[int]) -> None:
         """The hot loop. It assumes a pure op whose operands are all there, and leaves the rest to `_run_slowly`."""
         values, find_binary, find_pure = scope.values, scope.definitions.binary.get, scope.definitions.pure.get
+        if self._timeline:
+            find_binary = find_pure = _NO_DEFINITIONS.get
         at, end = 0, len(words)
         while at < end:
             code = words[at]
@@ -207,7 +214,7 @@ class Interpreter:
 
         def run_errand(ready: list[Any]) -> None:
             self.errand = definition, monotonic()
-            outcome = [self.cancellation(tokens) or self._outcome(definition, site, ready)]
+            outcome = [self.cancellation(tokens) or self._outcome(definition, site, ready, tokens)]
             ready.clear()  # Before any later op looks for a buffer that nothing holds.
             self.errand = None
             self.post(lambda: self.scheduler.fulfil(answer, outcome.pop()))
@@ -241,10 +248,11 @@ class Interpreter:
         outcome = self._outcome(definition, site, operands)
         return outcome if definition.op.has_result else None
 
-    def _outcome(self, definition: Definition, site: int, operands: list[Any]) -> Any:
+    def _outcome(self, definition: Definition, site: int, operands: list[Any], tokens: Tokens = ()) -> Any:
         types, subject = list(map(type, operands)), definition.op.subject
         if pb.Failure in types:
             return operands[types.index(pb.Failure)]
+        began = monotonic()
         try:
             if Cell in types[1:] or (types[:1] == [Cell]) != (subject in (Subject.VARIABLE, Subject.CONTENT)):
                 raise TypeError("it was given a variable for a value, or a value for a variable")
@@ -252,9 +260,14 @@ class Interpreter:
                 return operands[0].update(definition.compute, operands[1:])
             return definition.compute(operands)
         except Exception as error:
-            return self._fail(
+            return self.cancellation(tokens) or self._fail(
                 definition.label, error, site, communicates=subject is Subject.ERRAND and definition.op.name != "call"
             )
+        finally:
+            if timeline := self._timeline:
+                timeline.add(
+                    pb.Span.ERRAND if subject is Subject.ERRAND else pb.Span.OP, definition.label, began, site=site
+                )
 
     def _fail(self, what: str, error: Exception, site: int, communicates: bool = False) -> pb.Failure:
         error_class = errors.class_like(error, errors.InternalError)
@@ -280,24 +293,34 @@ class Interpreter:
             self.scheduler.run(deliver, [scope.look_up(source)], HEADER_WORDS, scope.tokens)
 
     def _deliver(self, peer: int, key: Key, site: int, operands: list[Any]) -> None:
+        began, size_bytes = monotonic(), getattr(operands[0], "nbytes", 0)
         try:
             self._surroundings.send(peer, key, self._surroundings.backend.to_host(operands[0]))
         except Exception as error:
             self._surroundings.send(peer, key, self._fail("A copy", error, site))
         else:
-            self._bytes_sent += getattr(operands[0], "nbytes", 0)
+            self.bytes_sent += size_bytes
+            if self._timeline:
+                self._timeline.add(
+                    pb.Span.SEND, "send", began, bytes=size_bytes, peer=peer, call=key[0], transfer=key[1]
+                )
 
     def _receive(self, scope: Scope, site: int, result: int, operands: list[int]) -> None:
         peer, weight = operands
-        arrival = self.receives.expect(peer, scope.key(result))
-        scope.bind(result, self.scheduler.run(functools.partial(self._accept, site), [arrival], weight, scope.tokens))
+        arrival = self.receives.expect(peer, key := scope.key(result))
+        accept = functools.partial(self._accept, peer, key, site, monotonic())
+        scope.bind(result, self.scheduler.run(accept, [arrival], weight, scope.tokens))
 
-    def _accept(self, site: int, operands: list[Any]) -> Any:
+    def _accept(self, peer: int, key: Key, site: int, began: float, operands: list[Any]) -> Any:
         (value,) = operands
         if type(value) is pb.Failure:
             self._surroundings.report_failure(value)  # It may have arisen on the way, where nobody reports.
             return value
-        self._bytes_received += value.nbytes
+        self.bytes_received += value.nbytes
+        if self._timeline:
+            self._timeline.add(
+                pb.Span.RECEIVE, "receive", began, bytes=value.nbytes, peer=peer, call=key[0], transfer=key[1]
+            )
         try:
             adopted = self._surroundings.backend.adopt(value)
             if self._budget is not None:
@@ -308,7 +331,7 @@ class Interpreter:
 
     def _sync(self, scope: Scope, _: int, result: int, operands: list[int]) -> None:
         def answer() -> None:
-            stats = pb.Stats(ops=self.ops, bytes_sent=self._bytes_sent, bytes_received=self._bytes_received)
+            stats = pb.Stats(ops=self.ops, bytes_sent=self.bytes_sent, bytes_received=self.bytes_received)
             if operands == [programs.SIZES]:
                 sizes = scope.sizes_bytes()
                 stats.tensors, stats.bytes = len(sizes), sum(sizes)
@@ -316,6 +339,11 @@ class Interpreter:
                 for (run, name), cell in self._surroundings.variables.cells.copy().items():
                     if run == self._surroundings.run:
                         stats.variables[name].CopyFrom(header_for(cell.spec.dtype, cell.spec.shape))
+            elif operands == [programs.START_TIMELINE]:
+                self._timeline, stats.now = Timeline(), monotonic()
+            elif operands == [programs.END_TIMELINE] and self._timeline:
+                self._timeline.write_into(stats)
+                self._timeline = None
             self._surroundings.send(CLIENT, (0, result), stats)
 
         self.scheduler.after_all(answer)

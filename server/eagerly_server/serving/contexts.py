@@ -38,7 +38,7 @@ class WorkerContext:
         self._expiry: threading.Timer | None = None
         self._agent: Agent | None = None
         self._inlets: dict[int, tuple[int, Conversation]] = {}  # By source, with the link's number.
-        self._engine = Engine(worker.task, self, worker.budget)
+        self.engine = Engine(worker.task, self, worker.budget, worker.batch_times)
         self.conversation = Conversation(Outbox(), functools.partial(self._take, self._inbox(CLIENT)))
         self._peers = Peers(worker.task, settings, worker.credentials, lambda it: self._tell(Frame(broken_links=[it])))
         threading.Thread(target=self._work, name="eagerly-engine", daemon=True).start()
@@ -72,7 +72,7 @@ class WorkerContext:
 
     def drain(self, deadline: Deadline) -> None:
         """Finishes what has been received, and delivers its results."""
-        self._engine.drain(deadline.remaining)
+        self.engine.drain(deadline.remaining)
         self._peers.flush(deadline)
         if self.conversation.is_connected:
             self.conversation.flush(deadline.remaining)
@@ -84,13 +84,13 @@ class WorkerContext:
             self.ending = errors.copy(why)  # Without the traceback, whose frames hold tensors.
         self._on_end(self.ending)
         self.note_presence(False)
-        self._engine.stop()
+        self.engine.stop()
         self._peers.close()
         for conversation in (self.conversation, *(it for _, it in list(self._inlets.values()))):
             conversation.close()
 
     def describe(self) -> Description.Context:
-        description = self._engine.describe()
+        description = self.engine.describe()
         description.client, description.run = self._client, self.run
         description.connected = self.conversation.is_connected
         return description
@@ -123,7 +123,7 @@ class WorkerContext:
 
     def _inbox(self, source: int) -> Inbox:
         budget = self._worker.budget
-        return Inbox(functools.partial(self._engine.arrive, source), budget.allocate if budget else np.empty)
+        return Inbox(functools.partial(self.engine.arrive, source), budget.allocate if budget else np.empty)
 
     def _take(self, inbox: Inbox, frame: Frame) -> None:
         """Never waits for the engine."""
@@ -131,13 +131,13 @@ class WorkerContext:
         for batch in frame.batches:
             for peer in batch.peers:
                 self._peers.introduce(peer)
-            self._engine.submit(batch, batch.ByteSize())
+            self.engine.submit(batch, batch.ByteSize())
         for notice in frame.abandons:
-            self._engine.abandon(notice)
+            self.engine.abandon(notice)
             if notice.below == EVERY_ID:
                 self._forget(notice.source)
         for cancel in frame.cancels:
-            self._engine.cancel(cancel)
+            self.engine.cancel(cancel)
         if frame.close:
             self.end(errors.AbortedError("the context has been closed"))
 
@@ -151,7 +151,7 @@ class WorkerContext:
 
     def _work(self) -> None:
         try:
-            self._engine.serve()
+            self.engine.serve()
         except errors.EagerlyError as error:
             self.end(error)
         except Exception as error:

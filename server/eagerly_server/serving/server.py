@@ -5,7 +5,7 @@ import socket
 import threading
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -24,6 +24,9 @@ from eagerly_server.engine.budgets import Budget, parse_size
 from eagerly_server.serving.registration import Registration
 from eagerly_server.serving.service import Service
 from eagerly_server.serving.worker import Worker
+
+if TYPE_CHECKING:
+    from eagerly_core.network.web import Website
 
 MAX_STREAMS = 8192
 DRAIN_S = 10.0
@@ -46,6 +49,7 @@ class Server:
         coordinator: str | None = None,
         run: str | None = None,
         advertise: str | None = None,
+        http: str | None = None,
         backend: str = "numpy",
         imports: Sequence[str] = (),
         data_roots: Sequence[Location] = (),
@@ -68,6 +72,8 @@ class Server:
         self._limit_bytes = None if memory_limit is None else parse_size(memory_limit)
         self._credentials = Credentials.resolve(token, tls)
         self._credentials.check_exposure(self._address, insecure)
+        self._http = self._credentials.checked_http(http, insecure)
+        self._website: Website | None = None
         if allow_python and not self._credentials.knows_callers:
             raise InvalidArgumentError("allow_python lets clients run any code, so it needs a token or a TLS ca.")
         self._allows_python = bool(allow_python)
@@ -86,6 +92,10 @@ class Server:
         """Where it listens. Once started, this has the real port."""
         return str(self._address)
 
+    @property
+    def http_address(self) -> str | None:
+        return None if self._http is None else str(self._http)
+
     def start(self) -> Self:
         if self._server:
             raise FailedPreconditionError(f"{self._task} is already running, at {self.address}.")
@@ -96,7 +106,7 @@ class Server:
 
             threadpoolctl.threadpool_limits(config.intra_op_parallelism_threads)
         self._service = Service(
-            Worker(
+            worker := Worker(
                 self._task,
                 server_defs.device_names(config, self._backend.count_gpus()),
                 self._credentials,
@@ -111,6 +121,8 @@ class Server:
         self._server = self._listen(self._service)
         self._stopped.clear()
         try:
+            if self._http is not None:
+                self._serve_http(self._http, worker)
             if self._coordinator is not None:
                 address = str(self._advertised())
                 self._registration = Registration(self._coordinator, self._run, self._task, address, self._credentials)
@@ -128,6 +140,9 @@ class Server:
         if server and not forks.is_forked():
             self._service.stop(DRAIN_S)
             server.stop(_STOP_GRACE_S).wait()
+        website, self._website = self._website, None
+        if website and not forks.is_forked():
+            website.close()
         self._stopped.set()
 
     def join(self, timeout: float | None = None) -> bool:
@@ -156,6 +171,15 @@ class Server:
         self._address = serving.bind(server, self._address, self._credentials)
         server.start()
         return server
+
+    def _serve_http(self, address: Address, worker: Worker) -> None:
+        from eagerly_core.network.web import Website
+        from eagerly_server.serving import metrics
+
+        self._website = Website(
+            address, self._credentials, lambda: "serving", lambda: metrics.collect(self._service, worker)
+        )
+        self._http = self._website.address
 
     def _advertised(self) -> Address:
         listed = {str(task): at for task, at in addresses(self._server_def.cluster).items()}[self._task]

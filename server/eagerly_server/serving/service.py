@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 import grpc
@@ -10,6 +11,7 @@ from eagerly_core import errors
 from eagerly_core.error_wire import encode_error
 from eagerly_core.execution.conversations import Conversation, parse
 from eagerly_core.network.protocol import check_protocol
+from eagerly_core.text import printable
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Description, Frame, Open, Welcome
 from eagerly_server.serving.contexts import WorkerContext
@@ -28,6 +30,7 @@ class Service:
         self._contexts: dict[int, WorkerContext] = {}
         self._endings: dict[int, errors.EagerlyError] = {}
         self._is_stopping = False
+        self._past_counters = Counter[str]()
 
     def stop(self, drain_s: float) -> None:
         with self._lock:
@@ -55,6 +58,16 @@ class Service:
             yield _refusal(error)
 
     def describe(self, _: bytes, __: grpc.ServicerContext) -> bytes:
+        return self.description().SerializeToString()
+
+    def figures(self) -> Counter[str]:
+        """Counts since the start, and what is cached now."""
+        with self._lock:
+            return sum(
+                (it.engine.counters() + it.engine.cached() for it in self._contexts.values()), self._past_counters
+            )
+
+    def description(self) -> Description:
         worker = self._worker
         cells = list(worker.variables.cells.copy().values())
         return Description(
@@ -63,7 +76,7 @@ class Service:
             variables=len(cells),
             variable_bytes=sum(cell.nbytes for cell in cells),
             memory_limit=worker.budget.limit_bytes if worker.budget else 0,
-        ).SerializeToString()
+        )
 
     def _find(self, opening: Open, client: str | None = None) -> WorkerContext:
         """Only a client can create a context."""
@@ -79,6 +92,7 @@ class Service:
                 self._check_room()
                 context = WorkerContext(self._worker, opening.settings, client, lambda why: self._forget(number, why))
                 self._contexts[number] = context
+                _log.info("The context %016x began, for %s in the run %r", number, client, context.run[:100])
             return self._contexts[number]
 
     def _check_room(self) -> None:
@@ -88,9 +102,9 @@ class Service:
             raise errors.ResourceExhaustedError(f"it is at its limit of {MAX_CONTEXTS:,} contexts. Close some")
 
     def _forget(self, number: int, why: errors.EagerlyError) -> None:
-        _log.info("The context %016x ended: %s", number, why)
+        _log.info("The context %016x ended: %s", number, printable(str(why)))
         with self._lock:
-            del self._contexts[number]
+            self._past_counters += self._contexts.pop(number).engine.counters()
             self._endings[number] = why
             if len(self._endings) > KEPT_ENDINGS:
                 del self._endings[next(iter(self._endings))]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from eagerly_core.files.urls import Roots
 from eagerly_core.network.security import Credentials
 from eagerly_core.ops.variables import NamedVariables
+from eagerly_core.tallies import Tally
 from eagerly_server.backends.base import Backend
 from eagerly_server.engine.budgets import Budget
 
@@ -22,4 +23,5 @@ class Worker:
     allows_python: bool
     data_roots: Roots
     variables: NamedVariables = field(default_factory=NamedVariables)
+    batch_times: Tally = field(default_factory=Tally)
     instance: int = field(default_factory=lambda: secrets.randbits(64) | 1)

@@ -1,0 +1,1 @@
+"""What a coordinator shows of itself: the report on a run, the page, and metrics."""

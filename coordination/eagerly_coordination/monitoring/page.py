@@ -1,0 +1,91 @@
+"""The status page. It is plain HTML that loads nothing and runs no script, and every text in it is escaped."""
+
+import html
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+from urllib.parse import quote
+
+from eagerly_coordination.monitoring import report
+from eagerly_core.cluster.names import TaskName
+from eagerly_core.text import duration, printable
+from eagerly_protos.coordination_pb2 import RunSummary
+
+REFRESH_S = 2
+MAX_RUNS = 100
+MAX_CELLS = 10_000
+MAX_EVENTS = 10
+
+_STYLE = """
+:root { color-scheme: light dark; --line: #8884; }
+body { font: 14px/1.45 system-ui, sans-serif; margin: 0 auto; padding: 16px 24px; max-width: 1100px; }
+h1 { font-size: 20px; margin: 0; } h2 { font-size: 15px; margin: 22px 0 6px; } p { margin: 4px 0; }
+table { border-collapse: collapse; width: 100%; } th { text-align: left; font-weight: 500; opacity: .65; }
+th, td { padding: 3px 16px 3px 0; border-bottom: 1px solid var(--line); vertical-align: top; overflow-wrap: anywhere; }
+.grid { display: flex; flex-wrap: wrap; gap: 2px; margin-top: 8px; } .key { margin-right: 16px; }
+i { display: inline-block; width: 12px; height: 12px; border-radius: 2px; box-sizing: border-box; }
+.alive { background: #3a9d6e; } .late { background: #e8a317; } .left { background: #999; }
+.dead, .failed { background: #d33; border-radius: 50%; } .unregistered { border: 1px solid #999; }
+"""
+
+
+def render(runs: Sequence[RunSummary], run: report.Document | None, notice: str = "") -> str:
+    parts = [f"<p>{_text(notice)}</p>"] if notice else []
+    if run is not None:
+        parts += [*(f"<p>{_text(line)}</p>" for line in report.headlines(run)), _grid(run)]
+        # Who is waited for comes first, since that is what people come for.
+        for title, headings, rows in sorted(
+            [*report.sections(run), _events(run)], key=lambda it: it[0] != "Open barriers"
+        ):
+            parts.append(_table(title, headings, [map(_text, row) for row in rows]))
+    parts.append(
+        _table("Runs", ["name", "alive", "members", "keys", "unused for"], list(map(_run_row, runs[:MAX_RUNS])))
+    )
+    return (
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><meta http-equiv="refresh" content="{REFRESH_S}">'
+        f'<meta name="viewport" content="width=device-width"><title>eagerly</title><style>{_STYLE}</style>'
+        f"<h1>eagerly</h1>{''.join(parts)}</html>"
+    )
+
+
+def _grid(run: report.Document) -> str:
+    awaited = {task for barrier in run["barriers"] for task in barrier["missing"]}
+    states = dict.fromkeys(run["unregistered"], "unregistered")
+    for it in run["members"]:
+        states[it["task"]] = "late" if it["state"] == "alive" and it["task"] in awaited else it["state"]
+    key = "".join(
+        f'<span class="key"><i class="{it}"></i> {count:,} {it}</span>'
+        for it, count in Counter(states.values()).most_common()
+    )
+    tasks = sorted(states, key=TaskName.parse)[:MAX_CELLS]
+    cells = "".join(f'<i class="{states[task]}" title="{_text(task)}: {states[task]}"></i>' for task in tasks)
+    return f'<p>{key}</p><div class="grid">{cells}</div>'
+
+
+def _events(run: report.Document) -> report.Section:
+    verbs = {"alive": "joined", "dead": "died"}
+    latest = sorted(run["members"], key=lambda it: it["age"])[:MAX_EVENTS]
+    rows = [(duration(it["age"]), it["task"], verbs.get(it["state"], it["state"]), it["incarnation"]) for it in latest]
+    return "Recent events", ["ago", "task", "event", "incarnation"], rows
+
+
+def _run_row(run: RunSummary) -> list[str]:
+    link = f'<a href="?run={quote(run.name, safe="")}">{_text(run.name)}</a>'
+    return [
+        link,
+        f"{run.alive:,}",
+        f"{run.members:,}",
+        f"{run.keys:,}",
+        duration(run.idle) if run.HasField("idle") else "",
+    ]
+
+
+def _table(title: str, headings: Iterable[str], rows: Sequence[Iterable[str]]) -> str:
+    """The cells are HTML already."""
+    head = "".join(f"<th>{it}</th>" for it in headings)
+    body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
+    return f"<h2>{title}</h2><table><tr>{head}</tr>{body}</table>" if rows else ""
+
+
+def _text(value: Any) -> str:
+    return html.escape(printable(str(value)))

@@ -1,0 +1,75 @@
+"""The coordinator's HTTP side. It looks at the machine on the loop's thread, and draws on its own."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from eagerly_coordination.machine import status
+from eagerly_coordination.monitoring import page, report
+from eagerly_coordination.serving import loop
+from eagerly_coordination.serving.service import Service
+from eagerly_core.cluster.addresses import Address
+from eagerly_core.network.security import Credentials
+from eagerly_core.network.web import Website, family, histogram
+from eagerly_protos.coordination_pb2 import RunStatus, RunSummary
+
+T = TypeVar("T")
+
+MAX_WORKERS_ASKED = 64
+
+_STANDING_BY = "This coordinator is standing by. The one that leads has the runs."
+
+
+def serve(service: Service, address: Address, credentials: Credentials) -> Website:
+    def look(chosen: str | None) -> tuple[list[RunSummary], RunStatus | None]:
+        runs, now = service.runs(), service.now
+        summaries = sorted(
+            (status.summarise(it, now) for it in runs.values() if not it.is_blank), key=lambda it: (-it.alive, it.name)
+        )
+        run = runs.get(chosen or (summaries[0].name if summaries else ""))
+        return summaries, None if run is None else status.describe(run, now)
+
+    def draw(query: Mapping[str, str]) -> str:
+        summaries, run = _on_loop(lambda: look(query.get("run")))
+        if run is None:
+            absent = "There is no such run." if "run" in query else "There are no runs yet."
+            return page.render(summaries, None, absent if service.is_leading else _STANDING_BY)
+        document = report.document(run)
+        workers = [it for it in document["members"] if it["address"] and it["state"] == "alive"]
+        document["workers"] = report.workers(workers[:MAX_WORKERS_ASKED], credentials)
+        return page.render(summaries, document)
+
+    def health() -> str:
+        return _on_loop(lambda: "leading" if service.is_leading else "standing by")
+
+    return Website(address, credentials, health, lambda: _on_loop(lambda: list(_metrics(service))), draw)
+
+
+def _metrics(service: Service) -> Iterable[Metric]:
+    def gauge(name: str, help_text: str, value: float | Mapping[str, float], label: str = "") -> Metric:
+        return family(GaugeMetricFamily, f"eagerly_coordinator_{name}", help_text, value, label)
+
+    totals, figures = status.totals(service.runs().values()), service.figures
+    yield gauge("leading", "Whether this coordinator serves agents.", service.is_leading)
+    yield gauge("runs", "Runs that hold anything.", totals.runs)
+    yield gauge("agents", "Agents, members or not.", totals.agents)
+    yield gauge("keys", "Keys in all runs.", totals.keys)
+    yield gauge("key_bytes", "The size of all keys and values.", totals.key_bytes)
+    yield gauge("members", "Members of all runs.", totals.members, "state")
+    yield gauge("open_waits", "Requests that are waiting.", totals.waits, "command")
+    yield gauge(
+        "longest_wait_seconds", "The age of the oldest of those.", service.now - min(totals.oldest_wait, service.now)
+    )
+    yield family(
+        CounterMetricFamily, "eagerly_coordinator_requests", "Requests from agents.", figures.requests, "command"
+    )
+    yield histogram("eagerly_coordinator_wait_seconds", "How long requests waited.", figures.waits, "command")
+    yield histogram("eagerly_coordinator_commit_seconds", "How long commits to storage took.", figures.commits)
+
+
+def _on_loop(look: Callable[[], T]) -> T:
+    async def looking() -> T:
+        return look()
+
+    return loop.run(looking())

@@ -1,0 +1,76 @@
+"""Leading, by holding a key under an etcd lease."""
+
+import asyncio
+import contextlib
+import secrets
+import socket
+import time
+
+from eagerly_coordination.storage.etcd_client import EtcdClient
+from eagerly_core import errors
+from eagerly_protos import etcd_pb2 as pb
+
+LEASE_S = 5
+RENEW_EVERY_S = 0.5
+CAMPAIGN_EVERY_S = 0.2
+MARGIN_S = 0.5
+"""We count from before we asked, and stop this much early, in case our clock runs slower than etcd's."""
+
+_Equals, _Step = pb.Transaction.Equals, pb.Transaction.Step
+
+
+class Term:
+    """One attempt to lead. Once it has lapsed, it never holds again."""
+
+    def __init__(self, etcd: EtcdClient) -> None:
+        self._etcd = etcd
+        self._key = etcd.prefix + b"leader"
+        self._name = f"{socket.gethostname()} {secrets.token_hex(8)}".encode()
+        self._lease = 0
+        self._valid_until = 0.0
+        self._renewer: asyncio.Task[None] | None = None
+        self.fence = _Equals(target=_Equals.VALUE, key=self._key, value=self._name)
+        """The condition for every write."""
+
+    def holds(self) -> bool:
+        return time.monotonic() < self._valid_until
+
+    async def win(self) -> None:
+        """Waits for as long as another leads."""
+        asked_at = time.monotonic()
+        granted = await self._etcd.call("Lease/LeaseGrant", pb.AskLease(number=LEASE_S), pb.Lease, lambda: False)
+        self._lease, self._valid_until = granted.id, asked_at + granted.seconds - MARGIN_S
+        self._renewer = asyncio.create_task(self._renew())
+        claim = pb.Transaction(
+            conditions=[_Equals(target=_Equals.CREATED, key=self._key, created=0)],
+            then=[_Step(put=pb.Put(key=self._key, value=self._name, lease=self._lease))],
+            otherwise=[_Step(get=pb.Span(key=self._key))],
+        )
+        while self.holds():
+            outcome = await self._etcd.call("KV/Txn", claim, pb.Outcome, self.holds)
+            if outcome.held or outcome.results[0].found.pairs[0].value == self._name:
+                return
+            await asyncio.sleep(CAMPAIGN_EVERY_S)
+        raise errors.UnavailableError(f"Cannot keep a lease in {self._etcd.label}")
+
+    def lapse(self) -> None:
+        self._valid_until = 0.0
+
+    async def end(self) -> None:
+        """Lets the next leader in at once, if etcd can be reached."""
+        self.lapse()
+        if self._renewer is not None:
+            self._renewer.cancel()
+            with contextlib.suppress(errors.EagerlyError):
+                await self._etcd.call("Lease/LeaseRevoke", pb.AskLease(number=self._lease), pb.Lease, lambda: False)
+
+    async def _renew(self) -> None:
+        while self.holds():
+            asked_at = time.monotonic()
+            with contextlib.suppress(errors.EagerlyError):
+                lease = await self._etcd.call(
+                    "Lease/LeaseKeepAlive", pb.AskLease(number=self._lease), pb.Lease, self.holds, 2 * RENEW_EVERY_S
+                )
+                if self.holds():  # A lease that has expired is renewed without an error, for 0 s.
+                    self._valid_until = asked_at + lease.seconds - MARGIN_S
+            await asyncio.sleep(RENEW_EVERY_S)

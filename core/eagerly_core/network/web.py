@@ -1,0 +1,152 @@
+"""A server's HTTP side: /healthz for anybody, and /metrics and any page for those whom the server admits."""
+
+import base64
+import contextlib
+import itertools
+import socket
+import socketserver
+import ssl
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+import prometheus_client
+from prometheus_client.metrics_core import GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from eagerly_core import VERSION, errors
+from eagerly_core.cluster.addresses import Address
+from eagerly_core.network.security import Credentials
+from eagerly_core.tallies import BOUNDS_S, Tally
+
+MAX_CONNECTIONS = 64
+REQUEST_S = 10.0
+
+_TEXT = "text/plain; charset=utf-8"
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+class Website:
+    def __init__(
+        self,
+        address: Address,
+        credentials: Credentials,
+        health: Callable[[], str],
+        metrics: Callable[[], Iterable[Metric]],
+        page: Callable[[Mapping[str, str]], str] | None = None,
+    ) -> None:
+        self._credentials, self._health, self._metrics, self._page = credentials, health, metrics, page
+        self._registry = prometheus_client.CollectorRegistry()
+        self._registry.register(self)
+        prometheus_client.ProcessCollector(registry=self._registry)
+        try:
+            self._server = _Server(address, self, credentials.for_ssl_server(ssl.CERT_OPTIONAL))
+        except OSError as error:
+            raise errors.UnavailableError(
+                f"Cannot serve HTTP on {address}: {error.strerror}. Choose another address."
+            ) from None
+        self.address = Address(address.host, self._server.server_address[1])
+        threading.Thread(target=self._server.serve_forever, args=[0.05], name="eagerly-http", daemon=True).start()
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    def collect(self) -> Iterable[Metric]:
+        build = GaugeMetricFamily("eagerly_build_info", "The version that is running.", labels=["version"])
+        build.add_metric([VERSION], 1)
+        return [build, *self._metrics()]
+
+    def answer(self, target: str, authorization: str, has_certificate: bool) -> tuple[HTTPStatus, str, bytes]:
+        url, tls = urlsplit(target), self._credentials.tls
+        if url.path == "/healthz":
+            return HTTPStatus.OK, _TEXT, f"{self._health()}\n".encode()
+        if not self._credentials.admits([("authorization", _as_bearer(authorization))]) or (
+            tls and tls.ca and not has_certificate
+        ):
+            return HTTPStatus.UNAUTHORIZED, _TEXT, b"Give the token as the password, and any client certificate.\n"
+        if url.path == "/metrics":
+            return (
+                HTTPStatus.OK,
+                "text/plain; version=0.0.4; charset=utf-8",
+                prometheus_client.generate_latest(self._registry),
+            )
+        if url.path == "/" and self._page is not None:
+            return HTTPStatus.OK, "text/html; charset=utf-8", self._page(dict(parse_qsl(url.query))).encode()
+        return HTTPStatus.NOT_FOUND, _TEXT, b"Try /healthz or /metrics.\n"
+
+
+def family(kind: Any, name: str, help_text: str, value: float | Mapping[str, float], label: str = "") -> Metric:
+    """A counter or a gauge, with one label if it has several values."""
+    made = kind(name, help_text, labels=[label] if label else [])
+    for key, each in value.items() if isinstance(value, Mapping) else [("", value)]:
+        made.add_metric([key] if label else [], each)
+    return made  # type: ignore[no-any-return]
+
+
+def histogram(name: str, help_text: str, tallies: Tally | Mapping[str, Tally], label: str = "") -> Metric:
+    made = HistogramMetricFamily(name, help_text, labels=[label] if label else [])
+    for key, tally in tallies.items() if isinstance(tallies, Mapping) else [("", tallies)]:
+        buckets = zip([*(f"{it:g}" for it in BOUNDS_S), "+Inf"], itertools.accumulate(list(tally.counts)), strict=True)
+        made.add_metric([key] if label else [], list(buckets), tally.total_s)
+    return made
+
+
+def _as_bearer(authorization: str) -> str:
+    """A browser asks for a name and a password, and sends those."""
+    if authorization.startswith("Basic "):
+        with contextlib.suppress(ValueError):
+            return "Bearer " + base64.b64decode(authorization[6:]).decode().partition(":")[2]
+    return authorization
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+    block_on_close = False
+
+    def __init__(self, address: Address, site: Website, tls: ssl.SSLContext | None) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        self.site, self._tls, self._room = site, tls, threading.Semaphore(MAX_CONNECTIONS)
+        super().__init__((address.host, address.port), _Handler)
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self._room.acquire(blocking=False)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        try:
+            request.settimeout(REQUEST_S)
+            with (
+                contextlib.suppress(OSError),
+                self._tls.wrap_socket(request, server_side=True) if self._tls else request as link,
+            ):
+                _Handler(link, client_address, self)
+        finally:
+            self._room.release()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+
+    def do_GET(self) -> None:
+        has_certificate = isinstance(self.request, ssl.SSLSocket) and bool(self.request.getpeercert())
+        try:
+            status, content_type, body = self.server.site.answer(
+                self.path, self.headers.get("Authorization", ""), has_certificate
+            )
+        except errors.EagerlyError as error:
+            status, content_type, body = HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, f"{error}\n".encode()
+        self.send_response(status)
+        asks = {"WWW-Authenticate": 'Basic realm="eagerly"'} if status is HTTPStatus.UNAUTHORIZED else {}
+        for name, value in {**_HEADERS, **asks, "Content-Type": content_type, "Content-Length": str(len(body))}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass

@@ -1,0 +1,5 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [coordinator.yaml, workers.yaml]
+images:
+  - {name: eagerly, newName: eagerly, newTag: latest}  # Where you pushed it.

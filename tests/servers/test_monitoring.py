@@ -1,0 +1,129 @@
+import base64
+import json
+import logging
+import ssl
+import urllib.error
+import urllib.request
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import eagerly as eg
+from eagerly import xp
+from tests.coordination.staging import arrive, await_waiters, task
+from tests.support.arrays import LOCAL, W0, W1, M, listing
+from tests.support.certificates import issue
+from tests.support.waiting import Background, eventually
+
+HOSTILE = '<script>alert("x")</script>\x1b[2J'
+
+
+def get(server, path, scheme="http", context=None, **headers):
+    request = urllib.request.Request(f"{scheme}://{server.http_address}{path}", headers=headers)
+    with urllib.request.urlopen(request, timeout=30, context=context) as response:
+        return response.read().decode()
+
+
+def metrics(server):
+    families = text_string_to_metric_families(get(server, "/metrics"))
+    return {
+        " ".join([it.name.split("_", 2)[-1], *it.labels.values()]): it.value
+        for family in families
+        for it in family.samples
+    }
+
+
+def test_a_coordinators_counters_add_up_its_gauges_follow_and_its_histograms_sum(keep, tmp_path):
+    coordinator = keep(eg.Coordinator(http="127.0.0.1:0", state=tmp_path / "state.db"))
+    agent = keep(eg.Agent(coordinator.address, task=task(0)))
+    for more, total in [(1, 1), (5, 6)]:
+        for _ in range(more):
+            agent.insert(f"key/{agent.increment('n')}", "")
+        found = metrics(coordinator)
+        assert (found["requests_total increment"], found["keys"], found["members alive"]) == (total, total + 1, 1)
+    assert found["commit_seconds_count"] == found["commit_seconds_bucket +Inf"] >= 12
+    with pytest.raises(TimeoutError):
+        agent.get("absent", 0.2)
+    found = metrics(coordinator)
+    assert found["wait_seconds_sum get"] > 0.15 and (found["wait_seconds_count get"], found["open_waits get"]) == (1, 0)
+    assert [found[f"wait_seconds_bucket get {bound}"] for bound in ("0.1024", "26.2144")] == [0, 1]
+    assert not any("key/" in name or "default" in name for name in found)
+
+
+def test_a_workers_counters_outlast_its_contexts_and_each_server_has_its_own(serve):
+    worker, idle = serve(http="127.0.0.1:0"), serve(1, http="127.0.0.1:0")
+    for rounds in (1, 2):
+        with eg.connect(listing(worker)):
+            held = xp.asarray(M, device=W0) + 1
+            held.numpy()
+            found = metrics(worker)
+            assert (found["contexts"], found["memory_bytes tensors"], found["ops_total"]) == (1, 16, rounds)
+        eventually(lambda: metrics(worker)["contexts"] == 0)
+        found = metrics(worker)
+        assert [found[f"transferred_bytes_total {it}"] for it in ("sent", "received")] == [16 * rounds] * 2
+    assert (found["batch_seconds_count"] > 0, metrics(idle)["ops_total"], get(idle, "/healthz")) == (
+        True,
+        0,
+        "serving\n",
+    )
+    idle.stop()
+    with pytest.raises(OSError):
+        get(idle, "/healthz")
+
+
+def test_all_but_health_needs_the_token_and_any_client_certificate(keep, tmp_path):
+    tls = issue(tmp_path, "127.0.0.1")
+    coordinator = keep(eg.Coordinator(http="127.0.0.1:0", token="secret", tls=tls))
+    anonymous, known = (ssl.create_default_context(cafile=tls.ca) for _ in range(2))
+    known.load_cert_chain(tls.cert, tls.key)
+    assert get(coordinator, "/healthz", "https", anonymous) == "leading\n"
+    for path in ("/", "/metrics"):
+        for authorization in ("Bearer secret", f"Basic {base64.b64encode(b'anybody:secret').decode()}"):
+            assert "eagerly" in get(coordinator, path, "https", known, Authorization=authorization)
+        for context, authorization in [
+            (known, ""),
+            (known, "Bearer wrong"),
+            (known, "Basic !"),
+            (anonymous, "Bearer secret"),
+        ]:
+            with pytest.raises(urllib.error.HTTPError, match="401"):
+                get(coordinator, path, "https", context, Authorization=authorization)
+    with pytest.raises(ValueError, match="beyond loopback"):
+        eg.Coordinator(http="0.0.0.0:0")
+
+
+def test_the_page_says_who_is_missing_shows_no_values_and_keeps_names_as_text(keep, processes, caplog):
+    caplog.set_level(logging.INFO, "eagerly")
+    coordinator = keep(eg.Coordinator(http="127.0.0.1:0"))
+    assert "no runs yet" in get(coordinator, "/")
+    first, second = (
+        keep(eg.Agent(coordinator.address, run=HOSTILE, task=task(at), jobs={"worker": 3})) for at in (0, 1)
+    )
+    first.insert("password", "hunter2")
+    waits = arrive(first, HOSTILE), Background(second.get, HOSTILE.replace("/", ""))
+    await_waiters(first, HOSTILE.replace("/", ""))
+    page = get(coordinator, "/")
+    table = processes.eagerly("status", "--coordinator", coordinator.address, "--run", HOSTILE).stdout.decode()
+    assert "/job:worker/task:2 (never registered)" in page and "/job:worker/task:2 (never registered)" in table
+    assert "&lt;script&gt;" in page and "<script>alert" in table
+    assert not any(it in page for it in ("<script", "hunter2", "\x1b", "http:", "https:")) and "\x1b" not in table
+    second.report_error(HOSTILE + "\nforged line")
+    assert all(it.exception() for it in waits)
+    assert "task:1 is gone (failed: <script>" in caplog.text
+    assert all(it.getMessage().isprintable() for it in caplog.records)
+
+
+def test_a_profile_has_each_tasks_ops_and_transfers_in_order(ctx, tmp_path):
+    x = xp.ones((300, 300), device=W0)
+    with ctx.profile(tmp_path / "new" / "trace.json"):
+        eg.function(lambda x: xp.exp((x @ x).to_device(W1) * 0))(x).to_device(LOCAL)
+    x @ x
+    events = json.loads((tmp_path / "new" / "trace.json").read_text())["traceEvents"]
+    tasks = {it["pid"]: it["args"]["name"].split(" at ")[0] for it in events if it["name"] == "process_name"}
+    spans = {(tasks[it["pid"]], it["name"]): it for it in events if it["ph"] == "X"}
+    assert sum(it["name"] == "matmul" for it in events) == 1
+    assert "x @ x" in spans[W0, "matmul"]["args"]["line"]
+    assert 0 <= spans[W0, "matmul"]["ts"] < spans[W1, "exp"]["ts"]
+    assert spans[W1, "receive"]["args"]["bytes"] == spans["the local task", "receive"]["args"]["bytes"] == 720_000
+    starts, ends = ({it["id"] for it in events if it["ph"] == phase} for phase in "sf")
+    assert starts == ends and len(starts) == 2
