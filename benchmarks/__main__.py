@@ -1,14 +1,15 @@
 import importlib
 import os
-import platform
 import sys
 
-SUITES = ["execution", "all_reduce", "large_ops", "generation", "memory", "coordination", "testing"]
+from benchmarks import report
 
-chosen = sys.argv[1:] or SUITES
+USUAL = ["execution", "transfers", "scaling", "large_ops", "memory", "coordination", "testing"]
+SUITES = [*USUAL, "ten_thousand", "generation"]
+
+chosen = sys.argv[1:] or USUAL
 if unknown := set(chosen) - set(SUITES):
     sys.exit(f"Unknown suite {sorted(unknown)}. Choose from {SUITES}.")
-print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
+os.environ["EAGERLY_DIRECT"] = "1"
 for name in chosen:
-    print(f"\n## {name}\n", flush=True)
-    importlib.import_module(f"benchmarks.{name}").main()
+    report.run(name, importlib.import_module(f"benchmarks.{name}").TABLES)

@@ -5,119 +5,101 @@ protocol, with a connection for each agent; its own cost is in the time, so the 
 """
 
 import contextlib
+import os
 import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.harness import contestants, in_turns, print_table, seconds_each, verdict
+from benchmarks.contestants.measuring import seconds_each
+from benchmarks.harness import GRPC, OURS, ask_each, contestants, in_turns, on_both_links, only
+from benchmarks.report import faster, headline, megabytes, micros, millis, row, verdict, within
 
-SYSTEMS = OURS, XLA, TORCH = "eagerly_store", "xla_store", "torch_store"
-HEADINGS = ["work", "eagerly", "XLA", "TCPStore", "target"]
+PEERS = XLA, TORCH = "XLA", "TCPStore"
+COMMANDS = {**on_both_links("eagerly_store"), XLA: "xla_store", TORCH: "torch_store"}
 # Two medians of the same work differ by about this much.
 NOISE = 1.1
-NEAR_LINEAR = 1.5
 
 
 @contextlib.contextmanager
-def services(size, *systems):
-    """The servers, the clients' processes and the addresses. A system is a module, then its server's arguments."""
-    systems = [[system] if isinstance(system, str) else system for system in systems]
-    with (
-        contestants(*[[module, "server", str(size), *more] for module, *more in systems]) as servers,
-        contestants(*[[module] for module, *_ in systems]) as clients,
-    ):
-        yield servers, clients, [server.ask("address") for server in servers]
-
-
-def ask_each(rivals, measure, addresses, *arguments):
-    return [rival.ask(measure, address, *arguments) for rival, address in zip(rivals, addresses, strict=True)]
-
-
-def row(work, figures, form, target=""):
-    return [work, *map(form.format, figures), *[""] * (3 - len(figures)), target]
-
-
-def within(factor, ours, theirs, whose):
-    return verdict(f"{ours / theirs:.2f}x {whose}, for {factor:g}x", ours <= factor * theirs)
+def services(size, commands, **server_arguments):
+    """The servers, and for each a process of clients that knows its address."""
+    serving = {name: f"{it} server {size} {server_arguments.get(name, '')}" for name, it in commands.items()}
+    with contestants(serving) as servers:
+        addresses = ask_each(servers, "address")
+        with contestants({name: f"{it} clients {addresses[name]}" for name, it in commands.items()}) as clients:
+            yield servers, clients
 
 
 def increments():
-    with services(1, *SYSTEMS) as (_, clients, addresses):
-        ask_each(clients, "connect", addresses)
-        micros = [1e6 * seconds for seconds in in_turns(clients, "increment", 500, rounds=15)]
-    yield row("an increment, own clients", micros, "{:,.0f} µs", within(1.25, *micros[:2], "XLA's"))
+    with services(1, COMMANDS) as (_, clients):
+        seconds = in_turns(clients, "increment", 500, rounds=9)
+    targets = faster(2, seconds, XLA), within(2, seconds[OURS], seconds[TORCH], "TCPStore's time")
+    yield headline("an increment, own clients", seconds, micros, PEERS, *targets)
 
 
-def crowd(size, rounds, *systems):
-    """For each system: the time to register, a barrier's time, its server's CPU time, and the memory for it all."""
-    with services(size, *systems) as (servers, clients, addresses):
-        idle_mb = [server.ask("resident_mb") for server in servers]
-        registering = ask_each(clients, "register", addresses, size)
-        before_s = [server.ask("cpu_s") for server in servers]
+def crowd(size, commands, rounds):
+    """The time to register, a barrier's time, the server's CPU time for a barrier, and its memory for it all."""
+    with services(size, commands) as (servers, clients):
+        idle_mb = ask_each(servers, "resident_mb")
+        ask_each(clients, "ready")
+        registering = ask_each(clients, "register", size)
+        before_s = ask_each(servers, "cpu_s")
         meeting = in_turns(clients, "barrier", rounds=rounds)
-        cpu = [(server.ask("cpu_s") - it) / (rounds + 1) for server, it in zip(servers, before_s, strict=True)]
-        memory = [server.ask("resident_mb") - it for server, it in zip(servers, idle_mb, strict=True)]
-        for client in clients:
-            client.ask("check_barrier")
+        cpu = {name: (it - before_s[name]) / (rounds + 1) for name, it in ask_each(servers, "cpu_s").items()}
+        memory = {name: it - idle_mb[name] for name, it in ask_each(servers, "resident_mb").items()}
+        ask_each(clients, "check_barrier")
     return registering, meeting, cpu, memory
 
 
-def crowds():
-    small = registering, meeting, cpu, memory = crowd(1000, 9, *SYSTEMS)
-    yield row("1,000 register, light clients", registering, "{:.2f} s")
-    yield row("a barrier of 1,000, light clients", meeting, "{:.3f} s", within(1.5, *meeting[:2], "XLA's"))
-    yield row("the server's CPU time for it", cpu, "{:.3f} s")
-    yield row("the server's memory for 1,000", memory, "{:.0f} MB")
-    # One system at a time, since the pings of 10,000 idle agents would slow a rival's turn.
-    large = [[it for (it,) in measure] for measure in zip(*[crowd(10_000, 3, it) for it in SYSTEMS], strict=True)]
-    works = {
-        "10,000 register, light clients": "{:.2f} s",
-        "a barrier of 10,000, light clients": "{:.2f} s",
-        "the server's CPU time for that": "{:.2f} s",
-        "the server's memory for 10,000": "{:.0f} MB",
-    }
-    for (work, form), many, few in zip(works.items(), large, small, strict=True):
-        yield row(work, many, form, within(NEAR_LINEAR, many[0], 10 * few[0], "linear"))
+def light_crowd():
+    registering, meeting, cpu, memory = crowd(1000, COMMANDS, rounds=7)
+    yield row("1,000 register, light clients", registering, millis)
+    yield headline("a barrier of 1,000, light clients", meeting, millis, PEERS, faster(1, meeting, XLA))
+    yield row("the server's CPU time for it", cpu, millis)
+    yield row("the server's memory for 1,000", memory, megabytes)
 
 
 def real_crowd(size=1000, processes=20):
-    """An Agent has three threads, and CPython bogs down with thousands, so several processes share them."""
+    """An Agent has threads of its own, and CPython bogs down with thousands, so several processes share them."""
 
-    def measure(system):
-        with (
-            services(size, system) as (_, _, (address,)),
-            contestants(*[[system]] * processes) as clients,
-            ThreadPoolExecutor(processes) as pool,
-        ):
-            list(pool.map(lambda at: clients[at].ask("join", address, size, at, processes), range(processes)))
-            meet = lambda: list(pool.map(lambda it: it.ask("agents_barrier"), clients))  # noqa: E731
-            return statistics.median([seconds_each(meet, 1) for _ in range(8)][1:])
+    def measure(command):
+        with contestants({"server": f"{command} server {size}"}) as servers, ThreadPoolExecutor(processes) as pool:
+            joining = f"{command} clients {servers['server'].ask('address')}"
+            with contestants(dict.fromkeys(range(processes), joining)) as clients:
+                list(pool.map(lambda index: clients[index].ask("join", size, index, processes), clients))
+                meet = lambda: list(pool.map(lambda it: it.ask("agents_barrier"), clients.values()))  # noqa: E731
+                return statistics.median([seconds_each(meet, 1) for _ in range(8)][1:])
 
-    meeting = list(map(measure, (OURS, XLA)))
-    yield row("a barrier of 1,000, own clients in 20 processes", meeting, "{:.3f} s", within(1.5, *meeting, "XLA's"))
+    seconds = {name: measure(command) for name, command in only(COMMANDS, OURS, GRPC, XLA).items()}
+    target = within(1.5, seconds[OURS], seconds[XLA], "XLA's time")
+    yield row("a barrier of 1,000, own clients in 20 processes", seconds, millis, target)
 
 
 def durable_writes():
+    commands = dict.fromkeys(["memory", "durable"], COMMANDS[OURS])
     with (
         tempfile.TemporaryDirectory(dir=".") as folder,  # The system's own may be in memory.
-        services(64, OURS, [OURS, f"{folder}/state.db"]) as (_, clients, addresses),
+        services(64, commands, durable=f"{os.path.relpath(folder)}/state.db") as (_, clients),
     ):
-        ask_each(clients, "join", addresses, 64)
-        memory, durable = in_turns(clients, "writes_a_second", 40)
-    yield row("writes from 64 Agents, in memory", [memory], "{:,.0f}/s")
+        ask_each(clients, "join", 64)
+        memory, durable = in_turns(clients, "writes_a_second", 40, rounds=5).values()
+    yield row("writes from 64 Agents, in memory", {OURS: memory}, "{:,.0f}/s".format)
     target = verdict(f"{durable / memory:.2f}x in memory, for 0.5x", durable >= memory / 2)
-    yield row("writes from 64 Agents, durable", [durable], "{:,.0f}/s", target)
+    yield row("writes from 64 Agents, durable", {OURS: durable}, "{:,.0f}/s".format, target)
 
 
-def listing():
-    with services(1, OURS, OURS) as (_, clients, addresses):
-        for client, address, size in zip(clients, addresses, (1000, 1_000_000), strict=True):
-            client.ask("fill", address, size)
-        few, many = [1e6 * seconds for seconds in in_turns(clients, "list_small", 300, rounds=15)]
-    yield row("listing 10 keys among 1,000", [few], "{:,.0f} µs")
-    yield row("listing 10 keys among 1,000,000", [many], "{:,.0f} µs", within(NOISE, many, few, "that"))
+def listing(most=1_000_000):
+    with services(1, dict.fromkeys(["few", "many"], COMMANDS[OURS])) as (_, clients):
+        clients["few"].ask("fill", 1000)
+        clients["many"].ask("fill", most)
+        few, many = in_turns(clients, "list_small", 300, rounds=11).values()
+    yield row("listing 10 keys among 1,000", {OURS: few}, micros)
+    yield row(f"listing 10 keys among {most:,}", {OURS: many}, micros, within(NOISE, many, few, "that"))
 
 
-def main():
-    parts = (increments, crowds, real_crowd, durable_writes, listing)
-    print_table(HEADINGS, (each for part in parts for each in part()))
+def everything():
+    for part in (increments, light_crowd, real_crowd, durable_writes, listing):
+        yield from part()
+
+
+TABLES = [everything]

@@ -1,34 +1,64 @@
-"""Remote ops and functions on 4x4 float32, beside TensorFlow in the better of its two modes."""
+"""Remote ops and functions on 4x4 float32."""
 
-from benchmarks.harness import contestants, first_answers_s, in_turns, print_table, verdict
+from benchmarks.harness import (
+    GRPC,
+    OURS,
+    Contestant,
+    ask_each,
+    contestants,
+    first_answers_s,
+    in_turns,
+    on_both_links,
+    only,
+)
+from benchmarks.report import best_modes, faster, headline, megabytes, micros, millis, row, verdict
 
-OURS = ["eagerly_ops"]
-THEIRS = [["tensorflow_ops", "sync"], ["tensorflow_ops", "async"]]
+PEERS = TENSORFLOW, RPC, TENSORS, ACTORS = "TensorFlow", "torch RPC", "Monarch tensors", "Monarch actors"
+SYNC, ASYNC, SOCKET, NUMPY = f"{TENSORFLOW}/sync", f"{TENSORFLOW}/async", "a bare socket", "local NumPy"
+COMMANDS = {
+    **on_both_links("eagerly_ops"),
+    SYNC: "tensorflow_ops sync",
+    ASYNC: "tensorflow_ops async",
+    RPC: "torch_ops tcp",
+    TENSORS: "monarch_tensors",
+    ACTORS: "monarch_actors",
+    SOCKET: "socket_ops",
+    NUMPY: "numpy_ops",
+}
 CHAIN = 5000
 
 
-def main():
-    rows = []
+def ops():
+    with contestants(COMMANDS) as rivals:
+        ask_each(rivals, "one_op", 1)
+        idle_mb = best_modes(ask_each(only(rivals, OURS, GRPC, SYNC), "worker_mb"))
 
-    def compare(work, seconds, show, factor):
-        ours, theirs = seconds[0], min(seconds[1:])
-        rows.append(
-            [work, show(ours), show(theirs), f"{theirs / ours:.1f}x", verdict(f"{factor}x", theirs >= factor * ours)]
-        )
+        chaining = {name: rival for name, rival in rivals.items() if name != SOCKET}
+        seconds = best_modes(in_turns(chaining, "chain", CHAIN, rounds=3))
+        targets = faster(50, seconds, TENSORFLOW), faster(12, seconds, TENSORS, ACTORS)
+        yield headline("5,000 chained adds", seconds, lambda it: f"{CHAIN / it:,.0f} ops/s", PEERS, *targets)
 
-    with contestants(OURS, *THEIRS) as rivals:
-        for rival in rivals:
-            rival.ask("one_op", 1)
-        idle_mb = rivals[0].ask("worker_mb")
-        compare("5,000 chained adds", in_turns(rivals, "chain", CHAIN), lambda it: f"{CHAIN / it:,.0f} ops/s", 25)
-        compare("one op and its result", in_turns(rivals, "one_op", 500), lambda it: f"{it * 1e6:,.0f} µs", 2)
-        compare("a function over three tasks", in_turns(rivals, "function", 300), lambda it: f"{it * 1e6:,.0f} µs", 2)
-        compare(
-            "a training step over two workers", in_turns(rivals, "training", 200), lambda it: f"{it * 1e6:,.0f} µs", 2
-        )
-        theirs_mb = rivals[1].ask("worker_mb")
-    medians = first_answers_s([OURS, THEIRS[0]], "one_op", 1, rounds=5)
-    compare("two workers and a first result", medians, lambda it: f"{it:.2f} s", 10)
-    ratio = f"{theirs_mb / idle_mb:.1f}x"
-    rows.append(["an idle worker", f"{idle_mb:.0f} MB", f"{theirs_mb:.0f} MB", ratio, verdict("80 MB", idle_mb < 80)])
-    print_table(["work", "eagerly", "TensorFlow", "gain", "target"], rows)
+        seconds = best_modes(in_turns(rivals, "one_op", 200, rounds=5))
+        targets = faster(6, seconds, TENSORFLOW), faster(3, seconds, *PEERS)
+        yield headline("one op and its result", seconds, micros, PEERS, *targets)
+
+        tracing = only(rivals, OURS, GRPC, SYNC, ASYNC)
+        seconds = best_modes(in_turns(tracing, "function", 150, rounds=5))
+        yield headline("a function over three tasks", seconds, micros, PEERS, faster(5, seconds, TENSORFLOW))
+
+        seconds = best_modes(in_turns(tracing, "training", 100, rounds=5))
+        yield headline("a training step over two workers", seconds, micros, PEERS, faster(2, seconds, TENSORFLOW))
+
+    seconds = best_modes(first_answers_s(only(COMMANDS, OURS, GRPC, SYNC, RPC, TENSORS, ACTORS), "one_op", 1, rounds=3))
+    yield headline("two workers and a first result", seconds, millis, PEERS, faster(1, seconds, *PEERS))
+    yield row("an idle worker", idle_mb, megabytes, verdict("80 MB", idle_mb[OURS] < 80))
+
+
+def slow_link(delay_s=0.02):
+    with Contestant(f"eagerly_relayed {delay_s}") as ours:
+        seconds = in_turns({OURS: ours}, "chain", 1000, rounds=5)
+    work = f"1,000 chained adds through a relay that delays each way by {delay_s * 1e3:.0f} ms"
+    yield row(work, seconds, lambda it: f"{it / (2 * delay_s):.2f} round trips")
+
+
+TABLES = [ops, slow_link]

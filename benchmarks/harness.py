@@ -1,36 +1,63 @@
 """Each system runs in a process of its own, and they take turns, so that a noisy minute hits them all alike."""
 
 import contextlib
-import itertools
 import json
 import os
-import statistics
-import sys
+import tempfile
 import time
 from queue import SimpleQueue
 
+import numpy as np
+
+from benchmarks.contestants.measuring import ANSWER
 from eagerly.processes.children import Child, python_command, python_environment
 
-ANSWER = "answer: "
+OURS, GRPC = "eagerly", "eagerly, gRPC alone"
 PATIENCE_S = 600
+# The last contestant's threads may still spin.
+PAUSE_S = 0.1
+# No peer reports to anyone, looks for a cloud, or talks over anything but loopback.
+QUIET = {
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+    "NO_GCE_CHECK": "true",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "JAX_PLATFORMS": "cpu",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "OTEL_SDK_DISABLED": "true",
+    "ENABLE_OTEL_METRICS": "false",
+    "ENABLE_OTEL_TRACING": "false",
+    "ENABLE_RECORDER_TRACING": "false",
+    "ENABLE_SQLITE_TRACING": "false",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TP_SOCKET_IFNAME": "lo",
+}
 
 
 class Contestant:
-    """A module that calls `serve`. Its processes end with it."""
+    """A module that calls `serve`. Its processes and its temporary files end with it.
 
-    def __init__(self, module, *arguments):
-        self._answers = SimpleQueue()
+    As in a shell, the command may begin with `NAME=value`.
+    """
+
+    def __init__(self, command):
+        words, settings = command.split(), {}
+        while "=" in words[0]:
+            name, value = words.pop(0).split("=", 1)
+            settings[name] = value
+        self._command, self._answers, self._folder = command, SimpleQueue(), tempfile.TemporaryDirectory()
         theirs, self._orders = os.pipe()
-        env = {**python_environment(), "ORDERS_FD": str(theirs), "TF_CPP_MIN_LOG_LEVEL": "2"}
-        command = python_command(f"benchmarks.contestants.{module}", *arguments)
-        self._child = Child(command, env, self._hear, lambda _: self._answers.put(None), [theirs])
+        env = {**python_environment(), **QUIET, **settings, "ORDERS_FD": str(theirs), "TMPDIR": self._folder.name}
+        program = python_command(f"benchmarks.contestants.{words[0]}", *words[1:])
+        self._child = Child(program, env, self._hear, lambda _: self._answers.put(None), [theirs])
         os.close(theirs)
 
     def ask(self, measure, *arguments):
-        os.write(self._orders, json.dumps([measure, *arguments]).encode() + b"\n")
+        with contextlib.suppress(BrokenPipeError):  # It has died, and its output says why.
+            os.write(self._orders, json.dumps([measure, *arguments]).encode() + b"\n")
         answer = self._answers.get(timeout=PATIENCE_S)
         if answer is None:
-            raise RuntimeError(f"{measure} failed:\n{self._child.output}")
+            raise RuntimeError(f"{self._command} failed at {measure}:\n{self._child.output}")
         return json.loads(answer)
 
     def __enter__(self):
@@ -39,29 +66,35 @@ class Contestant:
     def __exit__(self, *_):
         self._child.kill()
         os.close(self._orders)
+        self._folder.cleanup()
 
     def _hear(self, line):
         if line.startswith(ANSWER):
             self._answers.put(line.removeprefix(ANSWER))
 
 
-def serve(*measures):
-    by_name = {measure.__name__: measure for measure in measures}
-    for order in open(int(os.environ["ORDERS_FD"])):  # noqa: SIM115
-        name, *arguments = json.loads(order)
-        print(f"\n{ANSWER}{json.dumps(by_name[name](*arguments))}", flush=True)
+def on_both_links(command):
+    return {OURS: f"EAGERLY_DIRECT=1 {command}", GRPC: f"EAGERLY_DIRECT=0 {command}"}
 
 
 @contextlib.contextmanager
-def contestants(*commands):
+def contestants(commands):
     with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(Contestant(*command)) for command in commands]
+        yield {name: stack.enter_context(Contestant(command)) for name, command in commands.items()}
 
 
-def in_turns(rivals, measure, *arguments, rounds=9):
+def only(rivals, *names):
+    return {name: rivals[name] for name in names}
+
+
+def ask_each(rivals, measure, *arguments):
+    return {name: rival.ask(measure, *arguments) for name, rival in rivals.items()}
+
+
+def in_turns(rivals, measure, *arguments, rounds):
     """Each one's median, after a round to warm up."""
-    results = [[rival.ask(measure, *arguments) for rival in rivals] for _ in range(rounds + 1)]
-    return [statistics.median(column) for column in zip(*results[1:], strict=True)]
+    ask_each(rivals, measure, *arguments)
+    return medians(rivals, lambda rival: rival.ask(measure, *arguments), rounds)
 
 
 def first_answers_s(commands, measure, *arguments, rounds):
@@ -69,29 +102,18 @@ def first_answers_s(commands, measure, *arguments, rounds):
 
     def once(command):
         start = time.perf_counter()
-        with Contestant(*command) as contestant:
+        with Contestant(command) as contestant:
             contestant.ask(measure, *arguments)
             return time.perf_counter() - start
 
-    return [statistics.median(column) for column in zip(*[map(once, commands) for _ in range(rounds)], strict=True)]
+    return medians(commands, once, rounds)
 
 
-def seconds_each(action, times):
-    start = time.perf_counter()
-    for _ in range(times):
-        action()
-    return (time.perf_counter() - start) / times
-
-
-def require(condition, complaint):
-    if not condition:
-        sys.exit(f"Wrong result: {complaint}")
-
-
-def print_table(headings, rows):
-    for row in itertools.chain([headings, ["---"] * len(headings)], rows):
-        print("| " + " | ".join(row) + " |", flush=True)
-
-
-def verdict(target, is_met):
-    return f"{target}: {'met' if is_met else 'MISSED'}"
+def medians(rivals, turn, rounds):
+    """A turn gives one figure, or a list of them."""
+    results = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, rival in rivals.items():
+            time.sleep(PAUSE_S)
+            results[name].append(turn(rival))
+    return {name: np.median(figures, axis=0) for name, figures in results.items()}

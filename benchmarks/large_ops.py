@@ -1,34 +1,27 @@
 """Large ops on a worker: a matmul beside NumPy in this process, and the memory that a chain takes."""
 
 import re
-import statistics
 from pathlib import Path
 
 import numpy as np
 
 import eagerly as eg
-from benchmarks.harness import print_table, require, seconds_each, verdict
+from benchmarks.contestants.measuring import require, seconds_each
+from benchmarks.harness import OURS, medians
+from benchmarks.report import megabytes, millis, row, verdict, within
 from eagerly import xp
 
-WORKER = "/job:worker/task:0"
+WORKER, NUMPY = "/job:worker/task:0", "local NumPy"
 
 
-def main():
+def large_ops():
     with eg.LocalCluster({"worker": 1}) as cluster, eg.connect(cluster), eg.device(WORKER):
         growth_mb = chain_growth_mb(Path(f"/proc/{cluster.pid(WORKER)}/status"))
-        ours, theirs = matmul_s()
-    print_table(
-        ["work", "eagerly", "NumPy", "target"],
-        [
-            [
-                "a 2,048-square float32 matmul",
-                f"{ours * 1e3:.0f} ms",
-                f"{theirs * 1e3:.0f} ms",
-                verdict("5%", ours <= 1.05 * theirs),
-            ],
-            ["200 ops on 100 MB, above idle", f"{growth_mb:.0f} MB", "", verdict("400 MB", growth_mb < 400)],
-        ],
+        seconds = matmul_s()
+    yield row(
+        "a 2,048-square float32 matmul", seconds, millis, within(1.05, seconds[OURS], seconds[NUMPY], "NumPy's time")
     )
+    yield row("200 ops on 100 MB, above idle", {OURS: growth_mb}, megabytes, verdict("400 MB", growth_mb < 400))
 
 
 def matmul_s():
@@ -39,10 +32,10 @@ def matmul_s():
         require(np.isclose(float((x @ x)[0, 0]), corner), "the product differs")
 
     # Five in a row, since the BLAS threads of one process spin for a while into the other's turn.
-    turns = [
-        [min(seconds_each(lambda x=x: multiply(x), 1) for _ in range(5)) for x in (remote, local)] for _ in range(9)
-    ]
-    return map(statistics.median, zip(*turns, strict=True))
+    def best_s(x):
+        return min(seconds_each(lambda: multiply(x), 1) for _ in range(5))
+
+    return medians({OURS: remote, NUMPY: local}, best_s, rounds=5)
 
 
 def chain_growth_mb(status):
@@ -55,3 +48,6 @@ def chain_growth_mb(status):
         x = xp.abs(x) + start
     require(float(x[-1]) == 101, "the sum differs")
     return read_mb("VmHWM") - idle_mb
+
+
+TABLES = [large_ops]

@@ -1,5 +1,5 @@
 import eagerly as eg
-from benchmarks.contestants.ops import mlp_problem, serve_ops
+from benchmarks.contestants.ops import Moves, chained, mlp_problem, serve_ops
 from eagerly import xp
 
 FIRST, SECOND = "/job:worker/task:0", "/job:worker/task:1"
@@ -27,10 +27,30 @@ def train_step():
     return loss
 
 
+def double(x):
+    with eg.device(x.device):
+        return x + x
+
+
+def last(x):
+    with eg.device(x.device):
+        return x[-1].numpy()
+
+
 with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster):
     ones = xp.ones((4, 4), dtype=xp.float32, device=FIRST)
     pixels, labels, *weights = (
         xp.asarray(it, device=at) for it, at in zip(mlp_problem(), [FIRST, SECOND] * 2, strict=True)
     )
     weights = list(map(eg.Variable, weights))
-    serve_ops(ones, lambda: eg.device(FIRST), three_tasks, cluster.pid(FIRST), train_step)
+    serve_ops(
+        on_first_worker=lambda: eg.device(FIRST),
+        add_up=lambda length: chained(ones, length).numpy(),
+        add=lambda: (ones + ones).numpy(),
+        three_tasks=lambda: three_tasks(ones).numpy(),
+        train_step=lambda: train_step().numpy(),
+        moves=Moves(
+            lambda x: xp.asarray(x, device=FIRST), lambda x: x.to_device(SECOND), eg.Tensor.numpy, double, last
+        ),
+        worker_pid=cluster.pid(FIRST),
+    )

@@ -1,18 +1,23 @@
 import asyncio
 import functools
 import itertools
+import os
+import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
 import eagerly as eg
+from benchmarks.contestants.measuring import require, seconds_each
 from benchmarks.contestants.stores import CHANNEL_OPTIONS, serve_store
-from benchmarks.harness import require, seconds_each
 from eagerly_coordination import SERVICE
 from eagerly_core.network.protocol import PROTOCOL
 from eagerly_protos import coordination_pb2 as pb
+from eagerly_protos.link_pb2 import Ask, Offer
 
+ATTACH, NEGOTIATE = f"/{SERVICE}/Attach", "/eagerly.link.Link/Negotiate"
+LENGTHS = struct.Struct("<II")
 SMALL = {f"small/{index}": b"value" for index in range(10)}
 agents, names = [], itertools.count()
 
@@ -27,15 +32,14 @@ class Member:
         self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
         task, jobs = f"/job:worker/task:{index}", {"worker": size}
         self._hello = pb.Hello(protocol=PROTOCOL, agent=str(index), attempt=1, run="crowd", task=task, jobs=jobs)
-        self._number = 0
+        self._host, self._number = address.rpartition(":")[0], 0
 
     async def connect(self):
         await self._channel.channel_ready()
+        self._call = self._channel.stream_stream(ATTACH)()
 
     async def register(self):
         """Returns once all have registered, as XLA's call does."""
-        attach = self._channel.stream_stream(f"/{SERVICE}/Attach", pb.Requests.SerializeToString, pb.Replies.FromString)
-        self._call = attach()
         await self._ask(self._hello, wait_for_all=pb.Nothing())
 
     async def barrier(self, _):
@@ -44,12 +48,37 @@ class Member:
     async def _ask(self, hello, **command):
         self._number += 1
         request = pb.Request(number=self._number, timeout=600, **command)
-        await self._call.write(pb.Requests(hello=hello, requests=[request], received=[self._number - 1]))
+        await self._write(pb.Requests(hello=hello, requests=[request], received=[self._number - 1]).SerializeToString())
         while True:
-            reply = (await self._call.read()).replies[-1]
-            require(not reply.HasField("error"), reply)
-            if reply.number == self._number:
-                return
+            for reply in pb.Replies.FromString(await self._read()).replies:
+                require(not reply.HasField("error"), reply)
+                if reply.number == self._number:
+                    return
+
+    async def _write(self, frame):
+        await self._call.write(frame)
+
+    async def _read(self):
+        return await self._call.read()
+
+
+class DirectMember(Member):
+    async def connect(self):
+        """The socket lives only as long as the call that offered it."""
+        await self._channel.channel_ready()
+        negotiate = self._channel.unary_stream(NEGOTIATE, Ask.SerializeToString, Offer.FromString)
+        self._call = negotiate(Ask(method=ATTACH))
+        offer = await self._call.read()
+        self._reader, self._writer = await asyncio.open_connection(self._host, offer.port)
+        await self._write(offer.ticket)
+        require(await self._read() == offer.countersign, "the countersign differs")
+
+    async def _write(self, frame):
+        self._writer.write(LENGTHS.pack(len(frame), 0) + frame)
+
+    async def _read(self):
+        size, _ = LENGTHS.unpack(await self._reader.readexactly(LENGTHS.size))
+        return await self._reader.readexactly(size)
 
 
 def join(address, size, first=0, step=1):
@@ -71,11 +100,11 @@ def on_every_agent(action):
     return time.perf_counter() - start, results
 
 
-def agents_barrier():
+def agents_barrier(_address):
     return on_every_agent(lambda agent: agent.barrier("step"))[0]
 
 
-def writes_a_second(each):
+def writes_a_second(_address, each):
     key = f"counter{next(names)}"
     elapsed, results = on_every_agent(lambda agent: [agent.increment(key) for _ in range(each)])
     total = each * len(agents)
@@ -97,13 +126,13 @@ def fill(address, size):
     return True
 
 
-def list_small(times):
+def list_small(_address, times):
     return seconds_each(lambda: require(agents[0].list("small") == SMALL, "the listing"), times)
 
 
 serve_store(
     start_server,
     lambda address: eg.Agent(address).increment,
-    Member,
+    Member if os.environ["EAGERLY_DIRECT"] == "0" else DirectMember,
     *(join, agents_barrier, writes_a_second, fill, list_small),
 )

@@ -1,5 +1,5 @@
 import eagerly as eg
-from benchmarks.harness import require, seconds_each, serve
+from benchmarks.contestants.measuring import require, seconds_each, serve
 
 JOBS = {"worker": 3}
 

@@ -4,17 +4,15 @@ import os
 import subprocess
 import sys
 
-import portpicker
 import torch
 from torch import distributed
 
-from benchmarks.harness import require, seconds_each, serve
+from benchmarks.contestants.measuring import require, seconds_each, serve
 
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-rank, port = (1, sys.argv[1]) if sys.argv[1:] else (0, portpicker.pick_unused_port())
+rank = 1 if sys.argv[1:] else 0
 if rank == 0:
-    subprocess.Popen([sys.executable, "-m", __spec__.name, str(port)])
-distributed.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    subprocess.Popen([sys.executable, "-m", __spec__.name, "1"])
+distributed.init_process_group("gloo", init_method=f"file://{os.environ['TMPDIR']}/rendezvous", rank=rank, world_size=2)
 
 
 def all_reduce(times):

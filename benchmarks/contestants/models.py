@@ -2,7 +2,7 @@
 
 from huggingface_hub import hf_hub_download
 
-from benchmarks.harness import seconds_each, serve
+from benchmarks.contestants.measuring import seconds_each, serve
 
 LENGTH = 44
 

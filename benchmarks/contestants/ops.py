@@ -1,16 +1,63 @@
 """The measures of remote execution, written once for any system."""
 
-import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import require, seconds_each, serve
+from benchmarks.contestants.measuring import require, resident_mb, seconds_each, serve, timed
 
 
-def resident_mb(pid=None):
-    import psutil
+class Moves(NamedTuple):
+    put: Callable  # From a NumPy array to a tensor on the first worker.
+    move: Callable  # From the first worker to the second.
+    get: Callable  # Back to NumPy.
+    double: Callable  # A new tensor on the same worker.
+    last: Callable  # Fetches the last element, and so waits for the tensor.
 
-    return psutil.Process(pid).memory_info().rss / 1e6
+
+def serve_ops(
+    *,
+    add_up=None,
+    add=None,
+    three_tasks=None,
+    train_step=None,
+    moves=None,
+    worker_pid=None,
+    on_first_worker=nullcontext,
+):
+    """A system gives what it has. The ops act on 4x4 ones that live on the first worker, and return NumPy arrays.
+
+    `add_up(length)` adds the ones that many times, op by op, and `add()` once. `three_tasks()` doubles them there,
+    squares on the second worker, and adds 1 locally.
+    """
+
+    def chain(length):
+        with on_first_worker():
+            return _checked(partial(add_up, length), length + 1, 1)
+
+    def one_op(times):
+        with on_first_worker():
+            return _checked(add, 2, times)
+
+    serve(
+        chain,
+        one_op,
+        function=partial(_checked, three_tasks, 5),
+        training=partial(_training, train_step),
+        transfers=lambda size, times=1: np.median([_transfers(moves, size) for _ in range(times)], axis=0).tolist(),
+        worker_mb=partial(resident_mb, worker_pid),
+        client_mb=resident_mb,
+    )
+
+
+def chained(ones, length):
+    total = ones
+    for _ in range(length):
+        total = total + ones
+    return total
 
 
 def mlp_problem():
@@ -22,43 +69,38 @@ def mlp_problem():
     return pixels, random.integers(0, 10, 32), first, second
 
 
-def serve_ops(ones, on_first_worker, three_tasks, worker_pid, train_step):
-    """`ones` lives on the first worker. `three_tasks` doubles there, squares on the second, and adds 1 locally."""
+def _checked(compute, expected, times):
+    results = []
+    elapsed = seconds_each(lambda: results.append(compute()), times)
+    require(all((result == expected).all() and result.shape == (4, 4) for result in results), results[0])
+    return elapsed
 
-    def chain(length):
-        start = time.perf_counter()
-        with on_first_worker():
-            total = ones
-            for _ in range(length):
-                total = total + ones
-        result = total.numpy()
-        elapsed = time.perf_counter() - start
-        require((result == length + 1).all(), result)
+
+def _training(train_step, times):
+    losses = []
+    elapsed = seconds_each(lambda: losses.append(float(train_step())), times)
+    require(0 < losses[-1] < losses[0], losses)
+    return elapsed
+
+
+def _transfers(moves, size):
+    """Seconds up, down and across. Each sends a tensor that has never been sent, so no mirror can stand in for it."""
+    array = np.random.default_rng().random(size // 4, np.float32)
+
+    def arrived(send, source, factor):
+        tensor = send(source)
+        require(moves.last(tensor) == factor * array[-1], "the last element differs")
+        return tensor
+
+    def fetch_s(tensor, factor):
+        elapsed, result = timed(moves.get, tensor)
+        require(np.array_equal(result, factor * array), "the copy differs")
         return elapsed
 
-    def checked(compute, expected, times):
-        results = []
-        elapsed = seconds_each(lambda: results.append(compute().numpy()), times)
-        require(all((result == expected).all() and result.shape == (4, 4) for result in results), results[0])
-        return elapsed
-
-    def one_op(times):
-        with on_first_worker():
-            return checked(lambda: ones + ones, 2, times)
-
-    def function(times):
-        return checked(lambda: three_tasks(ones), 5, times)
-
-    def training(times):
-        losses = []
-        elapsed = seconds_each(lambda: losses.append(float(train_step().numpy())), times)
-        require(0 < losses[-1] < losses[0], losses)
-        return elapsed
-
-    def worker_mb():
-        return resident_mb(worker_pid)
-
-    def client_mb():
-        return resident_mb()
-
-    serve(chain, one_op, function, training, worker_mb, client_mb)
+    up_s, tensor = timed(arrived, moves.put, array, 1)
+    tensor = arrived(moves.double, tensor, 2)
+    down_s = fetch_s(tensor, 2)
+    tensor = arrived(moves.double, tensor, 4)
+    across_s, tensor = timed(arrived, moves.move, tensor, 4)
+    fetch_s(moves.double(tensor), 8)
+    return up_s, down_s, across_s

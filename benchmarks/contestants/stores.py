@@ -1,16 +1,17 @@
 """The measures of a coordination service, written once for any system.
 
-`python -m benchmarks.contestants.X_store server SIZE` is the service, and without arguments it is the clients.
+`X_store server SIZE` is the service, and `X_store clients ADDRESS` is its clients.
 """
 
 import asyncio
+import functools
 import itertools
 import os
 import resource
 import sys
 import time
 
-from benchmarks.harness import require, seconds_each, serve
+from benchmarks.contestants.measuring import require, resident_mb, seconds_each, serve
 
 # Every agent of a crowd has a connection of its own, as it would in a job.
 CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0), ("grpc.enable_channelz", 0)]
@@ -22,51 +23,39 @@ def serve_store(start_server, make_counter, make_member, *more):
 
     `make_counter(address)` gives a function that increments a key through the system's own client.
     `make_member(address, index, size)` speaks its wire protocol: `connect`, `register` and `barrier(number)`.
+    Further measures take the address first.
     """
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    if sys.argv[1:]:
+    if sys.argv[1] == "server":
         _serve_server(*start_server(int(sys.argv[2]), *sys.argv[3:]))
     else:
-        serve(*_counting(make_counter), *_crowding(make_member), *more)
+        address = sys.argv[2]
+        others = {measure.__name__: functools.partial(measure, address) for measure in more}
+        serve(_counting(make_counter, address), *_crowding(make_member, address), ready=lambda: True, **others)
 
 
 def _serve_server(listening_on, _server):
-    import psutil
-
-    def address():
-        return listening_on
-
-    def resident_mb():
-        return psutil.Process().memory_info().rss / 1e6
-
-    def cpu_s():
-        return time.process_time()
-
-    serve(address, resident_mb, cpu_s)
+    serve(resident_mb, address=lambda: listening_on, cpu_s=time.process_time)
     os._exit(0)
 
 
-def _counting(make_counter):
-    counters, keys = [], itertools.count()
-
-    def connect(address):
-        counters.append(make_counter(address))
-        return True
+def _counting(make_counter, address):
+    connect, keys = functools.cache(make_counter), itertools.count()
 
     def increment(times):
-        key, results, counter = f"counter{next(keys)}", [], counters[0]
+        key, results, counter = f"counter{next(keys)}", [], connect(address)
         elapsed = seconds_each(lambda: results.append(counter(key)), times)
         require(results == list(range(1, times + 1)), results[:5])
         return elapsed
 
-    return connect, increment
+    return increment
 
 
-def _crowding(make_member):
+def _crowding(make_member, address):
     members, rounds, runner = [], itertools.count(), asyncio.Runner()
 
-    async def enter(address, size):
+    async def enter(size):
         gate = asyncio.Semaphore(CONNECTING_AT_ONCE)
 
         async def one(member):
@@ -91,8 +80,8 @@ def _crowding(make_member):
         await asyncio.gather(members[0].barrier(number), *early)
         return True
 
-    def register(address, size):
-        return runner.run(enter(address, size))
+    def register(size):
+        return runner.run(enter(size))
 
     def barrier():
         return runner.run(meet(next(rounds)))

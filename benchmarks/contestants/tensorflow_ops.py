@@ -6,7 +6,7 @@ import sys
 
 import portpicker
 
-from benchmarks.contestants.ops import mlp_problem, serve_ops
+from benchmarks.contestants.ops import Moves, chained, mlp_problem, serve_ops
 
 FIRST, SECOND = "/job:worker/replica:0/task:0/device:CPU:0", "/job:worker/replica:0/task:1/device:CPU:0"
 SERVER = """
@@ -46,9 +46,32 @@ def train_step():
     return loss
 
 
+def copy_to(device, x):
+    with tf.device(device):
+        return tf.identity(x)
+
+
+def double(x):
+    with tf.device(x.device):
+        return x + x
+
+
+def last(x):
+    with tf.device(x.device):
+        return tf.gather(x, x.shape[0] - 1).numpy()
+
+
 pixels, labels, first, second = mlp_problem()
 with tf.device(FIRST):
     ones, pixels, first = tf.ones((4, 4), tf.float32), tf.identity(pixels), tf.Variable(first)
 with tf.device(SECOND):
     labels, second = tf.identity(labels), tf.Variable(second)
-serve_ops(ones, lambda: tf.device(FIRST), three_tasks, servers[0].pid, train_step)
+serve_ops(
+    on_first_worker=lambda: tf.device(FIRST),
+    add_up=lambda length: chained(ones, length).numpy(),
+    add=lambda: (ones + ones).numpy(),
+    three_tasks=lambda: three_tasks(ones).numpy(),
+    train_step=lambda: train_step().numpy(),
+    moves=Moves(lambda x: copy_to(FIRST, x), lambda x: copy_to(SECOND, x), lambda x: x.numpy(), double, last),
+    worker_pid=servers[0].pid,
+)

@@ -6,7 +6,7 @@ import os
 
 from tensorflow.python.distribute import multi_process_lib, multi_process_runner, multi_worker_test_base
 
-from benchmarks.harness import require, seconds_each, serve
+from benchmarks.contestants.measuring import require, seconds_each, serve
 
 
 def body():

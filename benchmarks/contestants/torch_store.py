@@ -4,8 +4,8 @@ import asyncio
 import socket
 import struct
 
+from benchmarks.contestants.measuring import require
 from benchmarks.contestants.stores import serve_store
-from benchmarks.harness import require
 
 # From TCPStoreBackend.hpp, which torch installs.
 VALIDATE, BARRIER, MAGIC, STOP_WAITING = 0, 18, 0x3C85F7CE, b"\0"

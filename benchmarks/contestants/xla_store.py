@@ -87,7 +87,7 @@ def join(address, size, first=0, step=1):
     return on_every_client(lambda client: client.connect())
 
 
-def agents_barrier():
+def agents_barrier(_address):
     name = next(names)
     return on_every_client(lambda client: client.wait_at_barrier(name, 600_000))
 

@@ -1,0 +1,36 @@
+"""The headline ratios as bars on a log scale. A bar to the left of the line is a loss."""
+
+import math
+from html import escape
+
+WIDTH, ROW, TOP = 800, 26, 44
+LABELS, BARS = 270, 340
+
+
+def draw(leads):
+    """Each lead is the work, how many times as fast we are, and the peer."""
+    logs = [math.log(max(ratio, 0.01)) for _, ratio, _ in leads]
+    low, high = min([0, *logs]), max([1, *logs])
+    height = TOP + ROW * len(leads) + 24
+
+    def place(log):
+        return round(LABELS + BARS * (log - low) / (high - low))
+
+    level = place(0)
+    shapes = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" font-family="sans-serif" '
+        'font-size="13">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        '<text x="12" y="24" font-weight="bold">Times as fast as the best peer (log scale)</text>',
+        f'<path d="M{level} {TOP - 4}V{height - 24}" stroke="#555"/>',
+        f'<text x="{level}" y="{height - 8}" text-anchor="middle">1x</text>',
+    ]
+    for index, ((work, ratio, peer), log) in enumerate(zip(leads, logs, strict=True)):
+        top, (left, right) = TOP + ROW * index, sorted([level, place(log)])
+        colour = "#2a7ab9" if ratio >= 1 else "#c8553d"
+        shapes += [
+            f'<text x="{LABELS - 10}" y="{top + 14}" text-anchor="end">{escape(work)}</text>',
+            f'<rect x="{left}" y="{top}" width="{right - left}" height="18" fill="{colour}"/>',
+            f'<text x="{right + 6}" y="{top + 14}">{ratio:.2f}x {escape(peer)}</text>',
+        ]
+    return "\n".join([*shapes, "</svg>\n"])

@@ -1,0 +1,17 @@
+"""A worker behind a relay. Its argument is the relay's delay, in seconds each way."""
+
+import sys
+
+import eagerly as eg
+from benchmarks.contestants.ops import chained, serve_ops
+from eagerly import xp
+from tests.support.relay import Relay
+
+with (
+    eg.LocalCluster({"worker": 1}) as cluster,
+    Relay(cluster.spec.as_dict()["worker"][0], float(sys.argv[1])) as relay,
+    eg.connect({"worker": [relay.address]}, token=cluster.token, run=cluster.run),
+    eg.device("/job:worker/task:0"),
+):
+    ones = xp.ones((4, 4), dtype=xp.float32)
+    serve_ops(add_up=lambda length: chained(ones, length).numpy())

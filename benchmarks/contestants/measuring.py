@@ -1,0 +1,40 @@
+"""A contestant's side of the harness. It imports nothing of eagerly, so that no peer pays for loading us."""
+
+import json
+import os
+import sys
+import time
+
+ANSWER = "answer: "
+
+
+def serve(*measures, **by_name):
+    by_name |= {measure.__name__: measure for measure in measures}
+    for order in open(int(os.environ["ORDERS_FD"])):  # noqa: SIM115
+        name, *arguments = json.loads(order)
+        print(f"\n{ANSWER}{json.dumps(by_name[name](*arguments))}", flush=True)
+
+
+def timed(action, *arguments):
+    """Its seconds and its result."""
+    start = time.perf_counter()
+    result = action(*arguments)
+    return time.perf_counter() - start, result
+
+
+def seconds_each(action, times):
+    start = time.perf_counter()
+    for _ in range(times):
+        action()
+    return (time.perf_counter() - start) / times
+
+
+def resident_mb(pid=None):
+    import psutil
+
+    return psutil.Process(pid).memory_info().rss / 1e6
+
+
+def require(condition, complaint):
+    if not condition:
+        sys.exit(f"Wrong result: {complaint}")

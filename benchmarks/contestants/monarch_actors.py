@@ -1,0 +1,70 @@
+"""Monarch's actors, over TCP, holding NumPy arrays. An op is a message, and an actor's tensor is the last it made."""
+
+import numpy as np
+from monarch.actor import Actor, enable_transport, endpoint, this_host
+
+from benchmarks.contestants.ops import Moves, serve_ops
+
+
+class Worker(Actor):
+    def __init__(self):
+        self.ones = self.held = np.ones((4, 4), np.float32)
+
+    @endpoint
+    async def one_op(self):
+        return self.ones + self.ones
+
+    @endpoint
+    async def add(self):
+        self.held = self.held + self.ones
+
+    @endpoint
+    async def put(self, array):
+        self.held = array
+
+    @endpoint
+    async def get(self):
+        return self.held
+
+    @endpoint
+    async def take(self, other):
+        self.held = await other.get.call_one()
+
+    @endpoint
+    async def double(self):
+        self.held = self.held * 2
+
+    @endpoint
+    async def last(self):
+        return self.held[-1]
+
+
+def tell(worker, name, *arguments):
+    """Does not wait. An actor takes its messages in order."""
+    getattr(worker, name).broadcast(*arguments)
+    return worker
+
+
+def add_up(length):
+    tell(first, "put", np.ones((4, 4), np.float32))
+    add = first.add.broadcast
+    for _ in range(length):
+        add()
+    return first.get.call_one().get()
+
+
+enable_transport("tcp://127.0.0.1:0")
+workers = this_host().spawn_procs({"workers": 2}).spawn("workers", Worker)
+workers.one_op.call().get()  # Both are up, as with every other system.
+first, second = workers.slice(workers=0), workers.slice(workers=1)
+serve_ops(
+    add_up=add_up,
+    add=lambda: first.one_op.call_one().get(),
+    moves=Moves(
+        put=lambda array: tell(first, "put", array),
+        move=lambda worker: tell(second, "take", worker),
+        get=lambda worker: worker.get.call_one().get(),
+        double=lambda worker: tell(worker, "double"),
+        last=lambda worker: worker.last.call_one().get(),
+    ),
+)

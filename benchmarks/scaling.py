@@ -1,0 +1,78 @@
+"""How our cost grows with the number of workers, the number of clients and the size of a tensor."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import eagerly as eg
+from benchmarks.contestants.measuring import require, seconds_each, timed
+from benchmarks.harness import OURS, Contestant, ask_each, contestants, in_turns, medians
+from benchmarks.report import micros, millis
+from benchmarks.transfers import WAYS
+from eagerly import xp
+
+COUNTS = [1, 2, 4, 8, 16]
+SIZES = {"4 B": 4, "1 KiB": 1 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "1 GiB": 1 << 30}
+CHAIN, FETCHES = 2000, 100
+
+
+def workers():
+    for count in COUNTS:
+        start_s, cluster = timed(eg.LocalCluster, {"worker": count})
+        with cluster, eg.connect(cluster):
+            ones = [xp.ones((4, 4), dtype=xp.float32, device=f"/job:worker/task:{index}") for index in range(count)]
+            chain_s, fetch_s = (_on_every_worker_s(ones, *it) for it in [(CHAIN, 1), (1, FETCHES)])
+        yield {
+            "workers": str(count),
+            "starting them": millis(start_s),
+            "chained adds on all, in total": f"{count * CHAIN / chain_s:,.0f} ops/s",
+            "one op on each, and the results": micros(fetch_s),
+        }
+
+
+def _on_every_worker_s(ones, length, times):
+    def chain(start):
+        total = start
+        with eg.device(start.device):
+            for _ in range(length):
+                total = total + start
+        return total
+
+    def turn(_):
+        results = []
+        elapsed = seconds_each(lambda: results.extend(it.numpy() for it in list(map(chain, ones))), times)
+        require(all((it == length + 1).all() for it in results), results[0])
+        return elapsed
+
+    return medians({OURS: None}, turn, rounds=5)[OURS]
+
+
+def clients():
+    with eg.LocalCluster({"worker": 1}) as cluster, ThreadPoolExecutor(max(COUNTS)) as pool:
+        command = f"EAGERLY_TOKEN={cluster.token} eagerly_client {cluster.coordinator_address} {cluster.run}"
+        with contestants(dict.fromkeys(range(max(COUNTS)), command)) as everyone:
+            ask_each(everyone, "one_op", 1)
+
+            def at_once_s(*order):
+                def turn(count):
+                    return timed(lambda: list(pool.map(lambda index: everyone[index].ask(*order), range(count))))[0]
+
+                return medians({count: count for count in COUNTS}, turn, rounds=3)
+
+            chain_s, fetch_s = at_once_s("chain", 5 * CHAIN), at_once_s("one_op", 3 * FETCHES)
+    for count in COUNTS:
+        yield {
+            "clients of one worker": str(count),
+            "chained adds, in total": f"{count * 5 * CHAIN / chain_s[count]:,.0f} ops/s",
+            "ops with their results, in total": f"{count * 3 * FETCHES / fetch_s[count]:,.0f}/s",
+        }
+
+
+def sizes():
+    with Contestant("eagerly_ops") as ours:
+        for name, size in SIZES.items():
+            times, rounds = (20 if size <= 1 << 20 else 1), (5 if size < 1 << 30 else 1)
+            seconds = in_turns({OURS: ours}, "transfers", size, times, rounds=rounds)[OURS]
+            cells = [millis(it) if it >= 0.01 else micros(it) for it in seconds]
+            yield {"tensor": name, **dict(zip(WAYS, cells, strict=True))}
+
+
+TABLES = [workers, clients, sizes]

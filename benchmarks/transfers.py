@@ -1,0 +1,35 @@
+"""64 MiB of float32: up, down, from worker to worker, and in an all-reduce."""
+
+from benchmarks.execution import ACTORS, ASYNC, COMMANDS, PEERS, RPC, SOCKET, SYNC
+from benchmarks.harness import GRPC, OURS, ask_each, contestants, in_turns, on_both_links, only
+from benchmarks.report import best_modes, faster, headline, millis, row
+
+BYTES = 64 << 20
+WAYS = ["up", "down", "worker to worker"]
+SHORTCUT = "shared memory"
+
+
+def rate(seconds):
+    return f"{BYTES / seconds / 1e9:.2f} GB/s"
+
+
+def copies():
+    commands = only(COMMANDS, OURS, GRPC, SYNC, ASYNC, RPC, ACTORS, SOCKET) | {SHORTCUT: "torch_ops shared"}
+    with contestants(commands) as rivals:
+        ask_each(rivals, "one_op", 1)
+        results = in_turns(rivals, "transfers", BYTES, rounds=5)
+    shortcut = results.pop(SHORTCUT)
+    for index, way in enumerate(WAYS):
+        seconds = best_modes({name: it[index] for name, it in results.items()})
+        yield headline(f"64 MiB {way}", seconds, rate, PEERS, faster(0.8, seconds, SOCKET), faster(1, seconds, *PEERS))
+    for way, seconds in zip(WAYS, shortcut, strict=True):
+        yield row(f"64 MiB {way}, by a same-host shortcut", {RPC: seconds}, rate)
+
+
+def all_reduce():
+    with contestants({**on_both_links("eagerly_reduce"), "gloo": "gloo_reduce"}) as rivals:
+        seconds = in_turns(rivals, "all_reduce", 3, rounds=5)
+    yield headline("a 64 MiB all-reduce", seconds, millis, ["gloo"], faster(1, seconds, "gloo"))
+
+
+TABLES = [copies, all_reduce]
