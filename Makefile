@@ -34,7 +34,7 @@ check-protos:
 	diff -r -x '*.proto' -x '__*' -x py.typed build/protos/eagerly_protos protos/eagerly_protos
 
 .venv/installed: EXTRAS = test,lint
-.venv-peers/installed: EXTRAS = test,peers
+.venv-peers/installed: EXTRAS = test,peers,bench
 .venv-protos/installed: EXTRAS = protos
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*

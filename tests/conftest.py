@@ -24,6 +24,12 @@ for name in [
 
 def pytest_addoption(parser):
     parser.addoption("--backend", default="numpy", help="that of the shared cluster's workers")
+    parser.addoption("--no-direct", action="store_true", help="keep every link to gRPC")
+
+
+def pytest_configure(config):
+    if config.option.no_direct:
+        os.environ["EAGERLY_DIRECT"] = "0"
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@ import asyncio
 import functools
 import itertools
 import os
-import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,13 +10,13 @@ import grpc
 import eagerly as eg
 from benchmarks.contestants.measuring import require, seconds_each
 from benchmarks.contestants.stores import CHANNEL_OPTIONS, serve_store
-from eagerly_coordination import SERVICE
+from eagerly_coordination import ATTACH
+from eagerly_core.network.links import NEGOTIATE
 from eagerly_core.network.protocol import PROTOCOL
+from eagerly_core.network.wires import LENGTHS
 from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos.link_pb2 import Ask, Offer
 
-ATTACH, NEGOTIATE = f"/{SERVICE}/Attach", "/eagerly.link.Link/Negotiate"
-LENGTHS = struct.Struct("<II")
 SMALL = {f"small/{index}": b"value" for index in range(10)}
 agents, names = [], itertools.count()
 

@@ -6,6 +6,7 @@ COORDINATOR = "EAGERLY_COORDINATOR"
 RUN = "EAGERLY_RUN"
 TASK = "EAGERLY_TASK"
 TOKEN = "EAGERLY_TOKEN"
+DIRECT = "EAGERLY_DIRECT"
 
 DEFAULT_COORDINATOR = "127.0.0.1:7411"
 
@@ -24,3 +25,7 @@ def task() -> str | None:
 
 def token(given: str | None = None) -> str | None:
     return given or os.environ.get(TOKEN) or None
+
+
+def direct(given: bool | None = None) -> bool:
+    return os.environ.get(DIRECT) != "0" if given is None else bool(given)

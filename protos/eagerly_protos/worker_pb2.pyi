@@ -266,8 +266,11 @@ class Batch(google.protobuf.message.Message):
     PEERS_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
     PROGRAM_FIELD_NUMBER: builtins.int
+    IS_LIGHT_FIELD_NUMBER: builtins.int
     issued: builtins.int
     """The weight of all instructions up to the end of this batch."""
+    is_light: builtins.bool
+    """It takes very little time, so the thread that reads it may as well run it."""
     @property
     def peers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Peer]: ...
     @property
@@ -281,9 +284,10 @@ class Batch(google.protobuf.message.Message):
         peers: collections.abc.Iterable[global___Peer] | None = ...,
         parts: collections.abc.Iterable[global___Part] | None = ...,
         program: global___Program | None = ...,
+        is_light: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["program", b"program"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["issued", b"issued", "parts", b"parts", "peers", b"peers", "program", b"program"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_light", b"is_light", "issued", b"issued", "parts", b"parts", "peers", b"peers", "program", b"program"]) -> None: ...
 
 global___Batch = Batch
 

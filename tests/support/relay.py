@@ -1,24 +1,31 @@
-"""A TCP relay on loopback, which can delay traffic, swallow what the server sends and cut connections."""
+"""A TCP relay on loopback, which can delay traffic, swallow what the server sends and cut connections.
+
+It carries the direct link too, by putting its own ports into each offer that passes.
+"""
 
 import contextlib
+import re
 import socket
+import struct
 import threading
 import time
 from queue import SimpleQueue
 
+OFFER = re.compile(rb"\x0d(..)\0\0(\x12\x20.{32}\x1a\x20.{32})\x25..\0\0", re.DOTALL)
+
 
 class Relay:
-    def __init__(self, address, delay_s=0):
+    def __init__(self, address, delay_s=0, offers=None):
+        """`offers` gives the port to offer for the server's direct one, in place of one that is relayed."""
         self.target = address
         self._delay_s = delay_s
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._offers = offers or self._relay_port
         self._lock = threading.Lock()
-        self._sockets = []
+        self._listeners, self._sockets = {}, []
         self._is_deaf = False
         self._is_down = False
-        self.connections = self.bytes = 0
-        threading.Thread(target=self._accept, daemon=True).start()
+        self.connections = self.direct_connections = self.bytes = self.direct_bytes = 0
+        self.address = f"127.0.0.1:{self._relay_port(None)}"
 
     def lose_replies(self):
         """Until the next cut."""
@@ -40,38 +47,57 @@ class Relay:
         return self
 
     def __exit__(self, *_):
-        _shut(self._listener)
         self.cut(stay_down=True)
-        self._listener.close()
+        for listener in list(self._listeners.values()):
+            _shut(listener)
+            listener.close()
 
-    def _accept(self):
+    def _relay_port(self, direct_port):
+        """None stands for the target's own."""
+        with self._lock:
+            if direct_port not in self._listeners:
+                listener = self._listeners[direct_port] = socket.create_server(("127.0.0.1", 0))
+                threading.Thread(target=self._accept, args=(listener, direct_port), daemon=True).start()
+            return self._listeners[direct_port].getsockname()[1]
+
+    def _rewrite(self, offer):
+        port = self._offers(int.from_bytes(offer[1], "little"))
+        return struct.pack("<BI68sBI", 0x0D, port, offer[2], 0x25, self._relay_port(None))
+
+    def _accept(self, listener, direct_port):
         with contextlib.suppress(OSError):
             while True:
-                near, _ = self._listener.accept()
+                near, _ = listener.accept()
                 with self._lock:
-                    self._connect(near)
+                    self._connect(near, direct_port)
 
-    def _connect(self, near):
+    def _connect(self, near, direct_port):
+        host, port = self.target.split(":")
         try:
             if self._is_down:
                 raise ConnectionRefusedError
-            far = socket.create_connection(self.target.split(":"))
+            far = socket.create_connection((host, direct_port or port))
         except OSError:
             near.close()
             return
-        self.connections += 1
+        self.connections += not direct_port
+        self.direct_connections += bool(direct_port)
         self._sockets += [near, far]
         for source, sink in ((near, far), (far, near)):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=self._pump, args=(source, sink, source is far), daemon=True).start()
+            threading.Thread(target=self._pump, args=(source, sink, source is far, direct_port), daemon=True).start()
 
-    def _pump(self, source, sink, carries_replies):
-        line = SimpleQueue()
+    def _pump(self, source, sink, carries_replies, direct_port):
+        line, may_offer = SimpleQueue(), carries_replies and not direct_port
         threading.Thread(target=_deliver, args=(line, sink), daemon=True).start()
         with source, contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
+                if may_offer:
+                    data, count = OFFER.subn(self._rewrite, data, 1)
+                    may_offer = not count
                 with self._lock:
                     self.bytes += len(data)
+                    self.direct_bytes += len(data) * bool(direct_port)
                     is_lost = source not in self._sockets or (carries_replies and self._is_deaf)
                 if not is_lost:
                     line.put((time.monotonic() + self._delay_s, data))

@@ -29,6 +29,7 @@ TlsCert = Annotated[Path | None, typer.Option(help="This process's certificate, 
 TlsKey = Annotated[Path | None, typer.Option(help="The certificate's private key, as a PEM file.")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback without TLS and a token.")]
 Http = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve /healthz and /metrics there.")]
+NoDirect = Annotated[bool, typer.Option("--no-direct", help="Use gRPC alone, and open no second port.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

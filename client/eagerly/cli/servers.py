@@ -38,6 +38,7 @@ def coordinator(
     tls_cert: options.TlsCert = None,
     tls_key: options.TlsKey = None,
     insecure: options.Insecure = False,
+    no_direct: options.NoDirect = False,
 ) -> None:
     """Run a coordinator: keys, members and barriers."""
     log_to_stderr()
@@ -62,6 +63,7 @@ def coordinator(
             run_ttl=run_ttl,
             heartbeat_timeout=heartbeat_timeout,
             insecure=insecure,
+            direct=False if no_direct else None,
             stock_listen=stock_listen,
             stock_jobs=options.job_sizes(stock_job or []),
             stock_run=stock_run,
@@ -91,6 +93,7 @@ def worker(
     tls_cert: options.TlsCert = None,
     tls_key: options.TlsKey = None,
     insecure: options.Insecure = False,
+    no_direct: options.NoDirect = False,
 ) -> None:
     """Run a worker. With no flags, it is the task in $TF_CONFIG or $EAGERLY_TASK, or Slurm's or a StatefulSet's.
 
@@ -123,6 +126,7 @@ def worker(
             allow_python=allow_python,
             memory_limit=memory_limit,
             insecure=insecure,
+            direct=False if no_direct else None,
             **secured,
         ),
         announce,
@@ -135,6 +139,7 @@ def cluster(
     ] = None,
     run: options.RunFlag = None,
     token_file: options.TokenFile = None,
+    no_direct: options.NoDirect = False,
 ) -> None:
     """Run a coordinator and workers on this machine, and print how to connect."""
     log_to_stderr()
@@ -152,7 +157,9 @@ def cluster(
             flush=True,
         )
 
-    run_until_signalled(lambda: eagerly.LocalCluster(jobs, run=run, token=token), explain)
+    run_until_signalled(
+        lambda: eagerly.LocalCluster(jobs, run=run, token=token, direct=False if no_direct else None), explain
+    )
 
 
 def _announce_http(address: str | None) -> None:

@@ -36,13 +36,14 @@ def connect(
     timeout: float | None = CONNECT_S,
     keep_alive: float = KEEP_ALIVE_S,
     operation_timeout: float | None = None,
+    direct: bool | None = None,
 ) -> Context:
     """Connects to a cluster, or to the workers that register with the coordinator at an address.
 
     `wait_for={"worker": 2}` needs that many workers; without it, a listed cluster needs them all. With `sync`, every
     op waits for its result and raises its own error. With `placement="explicit"`, an op refuses inputs from another
     task. A broken connection is resumed within `keep_alive` seconds, or for ever if that is 0. No op waits for a key
-    for longer than `operation_timeout`.
+    for longer than `operation_timeout`. `direct=False` keeps this client's links to gRPC.
     """
     forks.claim_grpc()
     _check_arguments(placement, keep_alive)
@@ -51,7 +52,7 @@ def connect(
     if isinstance(target, LocalCluster):
         token, tls, run = token or target.token, tls or target.tls, run or target.run
         target = target.coordinator_address
-    credentials, run = Credentials.resolve(token, tls), checked_name(environment.run(run), "run's name")
+    credentials, run = Credentials.resolve(token, tls, direct), checked_name(environment.run(run), "run's name")
     is_listed = not (target is None or isinstance(target, str))
     if not is_listed:
         coordinator = str(target or coordinator or environment.DEFAULT_COORDINATOR)
@@ -88,4 +89,6 @@ def _agent_at(address: str | None, run: str, credentials: Credentials, timeout: 
         raise errors.FailedPreconditionError(
             f"This context has no coordinator. Connect to a coordinator's address, or set {environment.COORDINATOR}."
         )
-    return Agent(address, run=run, token=credentials.token, tls=credentials.tls, timeout=timeout)
+    return Agent(
+        address, run=run, token=credentials.token, tls=credentials.tls, direct=credentials.direct, timeout=timeout
+    )

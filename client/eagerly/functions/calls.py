@@ -23,6 +23,7 @@ class _Registered(NamedTuple):
     place: Place
     lease: Lease
     weight: int
+    is_heavy: bool
     inputs: list[int]  # Positions among the graph's inputs.
     outputs: list[Kind]
 
@@ -45,6 +46,7 @@ class PlacedFunction:
                 part.place,
                 part.place.stream.register(encoder.message),
                 encoder.weight,
+                encoder.is_heavy,
                 [positions[symbol] for symbol in part.inputs],
                 [placer.kinds[symbol] for symbol in part.outputs],
             )
@@ -69,6 +71,7 @@ class PlacedFunction:
             under, call = cover(self._streams), next_id()
             for part in self.parts:
                 part.place.stream.weigh(part.weight)
+                part.place.stream.is_heavy |= part.is_heavy
             enter(self._streams, [(*under, CALL, tag, call, len(each), *[it.id for it in each]) for each in operands])
         if self._is_sync:
             finish(self._streams, tag)

@@ -15,6 +15,7 @@ class Encoder:
     def __init__(self, part: Part) -> None:
         self.message = pb.Part(id=next_id(), inputs=_ids(part.inputs), outputs=_ids(part.outputs))
         self.weight = 0
+        self.is_heavy = False
         self._stream = part.place.stream
         self._instructions: list[list[int]] = []
         self._last_uses: dict[Symbol, int] = {}
@@ -38,6 +39,7 @@ class Encoder:
                 self._literals.append(programs.checked_literal(operand))
             operands.append(operand.id if isinstance(operand, Symbol) else -len(self._literals))
         spec = node.outputs[0].kind.spec if node.outputs else node.operation.infer(node.inputs)
+        self.is_heavy |= node.operation.is_heavy(node.inputs, spec)
         code = self._definitions.setdefault(node.operation.definition(node.inputs, spec, step.place), next_id())
         self._add(code, node.site, sum(_ids(node.outputs)), operands, [*node.needs, *node.outputs])
 
@@ -59,6 +61,7 @@ class Encoder:
         bodies, symbols = [Encoder(body) for body in step.bodies], step.inputs + step.outputs
         self.message.bodies.extend(body.message for body in bodies)
         self.weight += max(body.weight for body in bodies)
+        self.is_heavy |= step.node.operation is not COND or any(body.is_heavy for body in bodies)
         code = programs.BRANCH if step.node.operation is COND else programs.LOOP
         self._add(code, step.node.site, step.number, [*(body.message.id for body in bodies), *_ids(symbols)], symbols)
 

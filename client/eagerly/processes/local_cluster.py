@@ -45,8 +45,8 @@ class LocalCluster:
         self._members: dict[str, Member] = {}
         self._lock = threading.RLock()
         self._supervisor = Supervisor(self._spawn)
-        self._coordinator = Coordinator(token=self._token, tls=self._tls).start()
-        self._agent = Agent(self.coordinator_address, run=self._run, token=self._token, tls=self._tls)
+        self._coordinator = Coordinator(token=self._token, tls=self._tls, direct=server_options.get("direct")).start()
+        self._agent = Agent(self.coordinator_address, run=self._run, token=self._token, tls=self._tls, direct=False)
         threading.Thread(target=self._follow_members, name="eagerly-cluster", daemon=True).start()
         try:
             self._start(list(self._listed))

@@ -32,6 +32,9 @@ R = TypeVar("R", bound=Reference)
 
 MAX_PLANS = 10_000
 
+PLAIN_TYPES: set[type] = set()
+"""The references whose `_handle` is stored, not computed."""
+
 _STACK = operation("stack", axis=0)
 
 
@@ -42,6 +45,7 @@ class Plan:
         "definition",
         "has_result",
         "is_direct",
+        "is_heavy",
         "is_sync",
         "kind",
         "needs_copies",
@@ -65,7 +69,10 @@ class Plan:
         self.needs_copies = bool(elsewhere)
         self.needs_measuring = not spec.is_known and operation is not MEASURE
         self.reads_shared = any(it.is_shared for it in kinds)
-        self.is_direct = not (self.needs_copies or self.is_sync or self.needs_measuring or self.reads_shared)
+        self.is_heavy = operation.is_heavy(operands, spec)
+        self.is_direct = not (
+            self.is_heavy or self.needs_copies or self.is_sync or self.needs_measuring or self.reads_shared
+        )
         if topology.is_explicit and operation is not COPY:
             for kind in elsewhere:
                 if kind.place is not None:
@@ -156,6 +163,7 @@ def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
         if operation.op.subject is Subject.ERRAND:
             instruction[:0] = cover([stream])
         stream.ring()
+        stream.is_heavy |= plan.is_heavy
         stream.words += instruction
     if plan.is_direct:
         return result
@@ -199,7 +207,7 @@ def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R,
     current_scope, open_tapes, find_plan, find_base, new = CURRENT.get, TAPES.get, _plans.get, BASES.get, object.__new__
 
     def apply(x: R, y: Any) -> R:
-        if type(x) is type(y) and getattr(x, "_is_plain", False):
+        if type(x) is type(y) and type(x) in PLAIN_TYPES:
             left, right = x._handle, y._handle
             plan = find_plan((operation, current_scope(), left.kind, right.kind))
             if plan is not None and plan.is_direct and not open_tapes():
@@ -213,8 +221,8 @@ def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R,
                     handle.kind, handle.stream, handle.mirrors = plan.kind, stream, None
                     stream.words.extend((plan.definition.id, base + frame.f_lasti, number, 2, left.id, right.id))
                     stream.is_unsettled = True
-                    if stream.bell.empty():
-                        stream.bell.put(None)
+                    if not stream.bell.is_watched:
+                        stream.ring()
                     return result
         return general(x, y)
 

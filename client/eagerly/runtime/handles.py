@@ -93,7 +93,6 @@ class Reference:
     """What dispatch sees of a tensor. While a function is traced, `_handle` may be a symbol instead."""
 
     __slots__ = ("__weakref__", "_handle")
-    _is_plain = True  # Its `_handle` is stored, not computed.
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle

@@ -14,6 +14,7 @@ from eagerly_core.ops.specs import SCALAR_TYPES, Operand, Spec
 from eagerly_core.ops.table import OPS, checked_op
 
 MAX_OPERATIONS = 10_000
+LIGHT_BYTES = 32 << 10
 REUSE_FROM_BYTES = 128 << 10
 """Below this, a new buffer costs less than the search for one to overwrite."""
 
@@ -29,6 +30,11 @@ class Operation:
     def infer(self, operands: Sequence[Any]) -> Spec:
         """The result's spec, from scalars and anything that has a kind."""
         return self.op.infer(_described(operands), self.attributes)
+
+    def is_heavy(self, operands: Sequence[Any], result: Spec) -> bool:
+        """Whether it may take long."""
+        specs = [result, *(it for it in _described(operands) if isinstance(it, Spec))]
+        return self.op.is_custom or any(it.size_bytes > LIGHT_BYTES or not it.is_known for it in specs)
 
     def definition(self, operands: Sequence[Any], result: Spec, place: Place) -> Definition:
         op, device = self.op, "" if place.name.type == "CPU" else f"{place.name.type}:{place.name.number}"

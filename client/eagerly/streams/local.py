@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from eagerly.streams.stream import LOCK, RELEASE_EVERY_S, Stream, Waiter
 from eagerly_core import environment
+from eagerly_core.bells import uninterrupted
 from eagerly_core.errors import FailedPreconditionError, InternalError
 from eagerly_core.execution.programs import CLIENT
 from eagerly_core.execution.transfers import Delivery, Key
@@ -36,8 +37,8 @@ class LocalStream(Stream):
         self.tenants: list[Tenant] = []
         self.variables, self.backend, self.allows_python = NamedVariables(), Backend(), True
         self.data_roots = Roots(ANYWHERE)
-        self.engine = Engine(_LABEL, self)
-        super().__init__(_LABEL, CLIENT, self.engine.queue)
+        self.engine = Engine(_LABEL, self, pull=self._next_batch, every_s=RELEASE_EVERY_S)
+        super().__init__(_LABEL, CLIENT, self.engine.bell)
         self._targets: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
         self._thread = threading.Thread(target=self._work, name="eagerly-local", daemon=True)
         self._thread.start()
@@ -60,6 +61,10 @@ class LocalStream(Stream):
 
     def post(self, key: Key, value: Delivery) -> None:
         self.engine.arrive(CLIENT, key, value)
+        self.ring()
+
+    def hurry(self) -> None:
+        uninterrupted(self.engine.attend)
 
     def reaches(self, target: Stream) -> bool:
         self._targets[target.number] = target
@@ -76,6 +81,7 @@ class LocalStream(Stream):
             self.answer(key, value)
         elif target := self._targets.get(peer):
             target.post(key, value)
+            target.hurry()
 
     def _tenant(self) -> Tenant:
         return next(reversed(self.tenants), None) or Tenant(environment.run(), math.inf, _no_coordinator)
@@ -86,7 +92,7 @@ class LocalStream(Stream):
 
     def _work(self) -> None:
         try:
-            self.engine.serve(self._next_batch, RELEASE_EVERY_S)
+            self.engine.serve()
         except Exception as error:
             self.lose(InternalError(f"The local task's engine stopped: {error!r}"))
             raise

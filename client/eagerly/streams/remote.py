@@ -16,6 +16,7 @@ from eagerly_core.execution.programs import CLIENT, EVERY_ID
 from eagerly_core.execution.transfers import Delivery, Inbox, Key, frames_for
 from eagerly_core.network.outbox import Outbox
 from eagerly_core.network.security import Credentials
+from eagerly_core.network.wires import Payload
 from eagerly_protos import worker_pb2 as pb
 
 FAREWELL_S = 1.0
@@ -40,7 +41,7 @@ class RemoteStream(Stream):
 
     def __init__(self, task: str, address: Address, family: Family) -> None:
         self._outbox = Outbox(self._next_frame, RELEASE_EVERY_S)
-        super().__init__(f"{task} at {address}", next_id(), self._outbox.queue)
+        super().__init__(f"{task} at {address}", next_id(), self._outbox.bell)
         self.task = task
         self.address = address
         self.welcome: pb.Welcome | None = None
@@ -65,7 +66,10 @@ class RemoteStream(Stream):
 
     def post(self, key: Key, value: Delivery) -> None:
         self._family.bytes_sent += getattr(value, "nbytes", 0)
-        self._outbox.put(frames_for(key, value))
+        self._outbox.put(frames_for(key, value), bool)  # The caller then rings, or hurries.
+
+    def hurry(self) -> None:
+        self._outbox.hurry()
 
     def reaches(self, target: Stream) -> bool:
         with LOCK:
@@ -135,10 +139,10 @@ class RemoteStream(Stream):
         frame = self.cut()
         return b"" if frame is None else frame.SerializeToString()
 
-    def _take(self, frame: pb.Frame) -> None:
+    def _take(self, frame: pb.Frame, payload: Payload | None) -> None:
         for failure in frame.failures:
             self.report_failure(failure)
-        self._inbox.take(frame.chunks)
+        self._inbox.take(frame.chunks, payload)
         for broken in frame.broken_links:
             with LOCK:
                 if peer := self._family.open.get(broken.peer):
@@ -151,3 +155,4 @@ class RemoteStream(Stream):
         self._family.bytes_received += getattr(value, "nbytes", 0)
         if not self.answer(key, value):
             self._local.engine.arrive(self.number, key, value)
+            self._local.engine.attend()

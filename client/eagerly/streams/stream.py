@@ -5,12 +5,12 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from queue import SimpleQueue
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from eagerly.streams import failures
 from eagerly_core import errors
+from eagerly_core.bells import Bell
 from eagerly_core.error_wire import encode_error
 from eagerly_core.execution import programs
 from eagerly_core.execution.transfers import Delivery, Key, new_failure
@@ -22,10 +22,15 @@ from eagerly_protos import worker_pb2 as pb
 RELEASE_EVERY_S = 0.2
 """A finalizer wakes nobody, so an idle sender looks for releases this often."""
 
+BATCH_WORDS = 2048
+"""A busy client sends so much at a time itself, since the sender's thread would wait 5 ms for the GIL."""
+LIGHT_WEIGHT = 2 * BATCH_WORDS
+
 LOCK = threading.RLock()
 next_id = itertools.count(programs.FIRST_ID).__next__
 
 _streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
+_busy: set["Stream"] = set()  # Those that may have something that is yet to be sent.
 
 
 class Lease:
@@ -62,13 +67,15 @@ class Stream:
     _batch: pb.Batch
     _literals: list[Scalar]
 
-    def __init__(self, label: str, number: int, bell: "SimpleQueue[Any]") -> None:
+    def __init__(self, label: str, number: int, bell: Bell) -> None:
         self.label = label
         self.number = number
         self.bell = bell
         self.words: list[int] = []  # Always this one list, since finalizers append to it.
         self.release = self.words.append
-        self.room = programs.WINDOW  # How long `words` may grow.
+        self.room = BATCH_WORDS  # How long `words` may grow before `wait_for_room`.
+        self.is_heavy = False  # The batch has something that may take long.
+        self._credit = programs.WINDOW
         self.is_unsettled = False  # Work was issued that nobody has waited for since.
         self.loss: pb.Failure | None = None
         self.lost_work = False  # It was lost with work that may not have been done.
@@ -97,6 +104,10 @@ class Stream:
 
     def reaches(self, target: "Stream") -> bool:
         """Whether this task can send straight to that one. If so, it is told the way."""
+        raise NotImplementedError
+
+    def hurry(self) -> None:
+        """Has what has entered sent now."""
         raise NotImplementedError
 
     def abandon(self, notice: pb.Abandon) -> None:
@@ -131,23 +142,26 @@ class Stream:
         return -len(self._literals)
 
     def ring(self) -> None:
-        """Wakes the sender for an instruction that is about to enter. Hold the lock, which the sender needs too."""
+        """Has the sender look within a millisecond. Call it after an instruction has entered, or under the lock."""
         self.is_unsettled = True
-        if self.bell.empty():
-            self.bell.put(None)
+        if not self.bell.is_watched:
+            _busy.add(self)
+            self.bell.nudge()
 
     def weigh(self, weight: int) -> None:
         """Counts work that is heavier than its words. Hold the lock."""
         self._issued += weight
+        self.is_heavy |= weight > LIGHT_WEIGHT
         self._measure_room()
 
     def wait_for_room(self) -> None:
         if len(self.words) < self.room:
             return
+        self._hurry_all()
         for pause in Deadline(None).slices(lambda: f"{self.label} to catch up with the ops sent to it"):
             with self._progress:
-                self.bell.put(None)
-                if self._progress.wait_for(lambda: len(self.words) < self.room or self.loss, pause):
+                if self._progress.wait_for(lambda: len(self.words) < self._credit or self.loss, pause):
+                    self._measure_room()
                     break
         if self.loss:
             raise failures.read(self.loss)
@@ -167,6 +181,7 @@ class Stream:
         return waiter
 
     def wait(self, waiter: Waiter, subject: str, timeout: float | None = None) -> Delivery:
+        self._hurry_all()
         return waiter.wait(self._pauses(subject, timeout))
 
     def cut(self) -> pb.Frame | None:
@@ -179,7 +194,7 @@ class Stream:
             del self.words[:length]
             self._start_batch()
             self.weigh(length)
-            batch.issued = self._issued
+            batch.issued, batch.is_light, self.is_heavy = self._issued, not self.is_heavy, False
         programs.pack(batch.program, words, literals)
         return frame
 
@@ -218,6 +233,16 @@ class Stream:
         if self.loss is not None:
             self.loss = pb.Failure(id=self.loss.id, error=encode_error(error))
 
+    def _hurry_all(self) -> None:
+        """This task may be waiting for what the others have yet to be told."""
+        for other in list(_busy):
+            if other.loss or not other.bell.is_watched:
+                _busy.discard(other)
+            elif other.words and other.is_unsettled and other is not self:
+                other.hurry()
+        if self.loss is None:
+            self.hurry()
+
     def _start_batch(self) -> None:
         self._frame = pb.Frame()
         self._batch = self._frame.batches.add()
@@ -236,7 +261,8 @@ class Stream:
         raise errors.DeadlineExceededError(f"Timed out after {timeout:g} s waiting for {describe()}.")
 
     def _measure_room(self) -> None:
-        self.room = -1 if self.loss else programs.WINDOW - (self._issued - self._finished)
+        self._credit = -1 if self.loss else programs.WINDOW - (self._issued - self._finished)
+        self.room = min(self._credit, len(self.words) + BATCH_WORDS)
 
 
 def enter(streams: Sequence[Stream], instructions: Sequence[Sequence[int]]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from eagerly.runtime.copies import fetch, try_fetch
-from eagerly.runtime.dispatch import binary, dispatch, refuse_symbols
+from eagerly.runtime.dispatch import PLAIN_TYPES, binary, dispatch, refuse_symbols
 from eagerly.runtime.handles import Handle, Kind, Reference, Wrapped
 from eagerly.runtime.operations import COPY, DETACH, TWIN, Operation, operation
 from eagerly.runtime.scopes import CURRENT, TAPES, Device, Executor, device_at, setting
@@ -334,11 +334,13 @@ class Tensor(Reference):
         self._write(Tensor(dispatch(operation("setitem", pinned=True, pattern=pattern), self, value, *operands)))
 
 
+PLAIN_TYPES.add(Tensor)
+
+
 class View(Tensor):
     """A basic slice. As in NumPy, it follows its root's changes, and a write to it is a write to the root."""
 
     __slots__ = ("_index", "_root", "_root_id", "_scope", "_selected")
-    _is_plain = False
 
     def __init__(self, root: Tensor, index: Index) -> None:
         self._root = root

@@ -36,7 +36,6 @@ class Variable(Tensor):
     """
 
     __slots__ = ("_cell", "_name")
-    _is_plain = False
 
     def __init__(self, value: Any, *, name: str | None = None, exist_ok: bool = False) -> None:
         _refuse_tracing("create")

@@ -16,15 +16,15 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from eagerly_coordination import SERVICE
+from eagerly_coordination import ATTACH
 from eagerly_coordination.agent import requests
 from eagerly_coordination.agent.requests import Question
 from eagerly_core import VERSION, errors
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.error_wire import decode_error
 from eagerly_core.network import forks, options
-from eagerly_core.network.links import GrpcLink, Link
-from eagerly_core.network.outbox import Outbox
+from eagerly_core.network.links import Link
+from eagerly_core.network.outbox import Outbox, Sender
 from eagerly_core.network.protocol import PROTOCOL
 from eagerly_core.network.security import Credentials
 from eagerly_core.waiting import Deadline, Latch
@@ -42,7 +42,6 @@ _SLACK_S = 2.0
 # The kernel may hand Ctrl-C to one of gRPC's threads, and then a waiting main thread is not woken for it.
 _LONGEST_PAUSE_S = 0.5
 _END_AGAIN_S = 1.0
-_ATTACH = f"/{SERVICE}/Attach"
 
 _open: set["Connection"] = set()
 
@@ -174,7 +173,8 @@ class Connection:
             if exchange.deadline is not None and exchange.deadline.is_finite:
                 exchange.request.timeout = exchange.deadline.remaining
             received, self._received = self._received, []
-            self._outbox.put(Requests(requests=[exchange.request], received=received).SerializeToString())
+            frame = Requests(requests=[exchange.request], received=received).SerializeToString()
+            self._outbox.put(frame, self._outbox.hurry)
 
     def _stay_connected(self) -> None:
         backoff_s = 0.0
@@ -195,7 +195,7 @@ class Connection:
         outbox, has_choice = Outbox(), len(self._addresses) > 1
         silence_s = options.LEADER_SILENCE_S if has_choice else options.COORDINATOR_SILENCE_S
 
-        def on_frame(frame: bytes) -> None:
+        def on_frame(frame: bytes, _: object) -> None:
             for reply in Replies.FromString(frame).replies:
                 if reply.number:
                     self._receive(reply)
@@ -211,7 +211,9 @@ class Connection:
             self.hello.issued = self._issued
             self.hello.unanswered[:] = self._unanswered
             outbox.put(Requests(hello=self.hello).SerializeToString())
-            link = self._link = GrpcLink(address, _ATTACH, iter(outbox), on_frame, self.credentials, silence_s)
+            link = self._link = Link(
+                address, ATTACH, Sender(outbox, outbox.take), on_frame, self.credentials, silence_s
+            )
         if has_choice:  # A frozen coordinator still takes connections, and pings begin only after its first answer.
             patience_s = FIRST_ATTEMPT_S + (time.monotonic() - self._lost_at) / 10
             watchdog = threading.Timer(patience_s, lambda: None if self._outbox else link.close())

@@ -52,15 +52,18 @@ class AgentBase:
         token: str | None = None,
         tls: TLS | None = None,
         timeout: float | None = PATIENCE_S,
+        direct: bool | None = None,
     ) -> None:
         """With `task` the agent registers as a member; without, it only uses keys and looks on.
 
         `jobs` declares who is expected. With `recoverable=False`, one member's death fails the whole run.
-        `timeout` is how long any call bears with a coordinator that it cannot reach.
+        `timeout` is how long any call bears with a coordinator that it cannot reach. `direct=False` keeps to gRPC.
         """
         check_jobs({} if jobs is None else jobs)
         greeting = hello(run, task, jobs=jobs, strict=not recoverable)
-        self._connection = Connection(parse_addresses(address), greeting, Credentials.resolve(token, tls), timeout)
+        self._connection = Connection(
+            parse_addresses(address), greeting, Credentials.resolve(token, tls, direct), timeout
+        )
         self._on_start()
 
     @classmethod

@@ -14,12 +14,12 @@ from eagerly_coordination import SERVICE
 from eagerly_coordination.checks import check_jobs, checked_name
 from eagerly_coordination.serving import loop
 from eagerly_coordination.serving.service import Service
-from eagerly_coordination.serving.streams import attach
+from eagerly_coordination.serving.streams import DirectPort, attach
 from eagerly_coordination.storage import open_storage
 from eagerly_core import environment
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
-from eagerly_core.network import options, serving
+from eagerly_core.network import options, serving, tickets
 from eagerly_core.network.security import TLS, Credentials
 
 CLOSED_STREAM_GRACE_S = 2.0
@@ -47,6 +47,7 @@ class Coordinator:
         token: str | None = None,
         tls: TLS | None = None,
         insecure: bool = False,
+        direct: bool | None = None,
         http: str | None = None,
         stock_listen: str | None = None,
         stock_jobs: Mapping[str, int] | None = None,
@@ -54,7 +55,7 @@ class Coordinator:
         stock_strict: bool = False,
     ) -> None:
         self._address = Address.parse(address, "The coordinator's address")
-        self._credentials = Credentials.resolve(token, tls)
+        self._credentials = Credentials.resolve(token, tls, direct)
         self._credentials.check_exposure(self._address, insecure)
         self._heartbeat_timeout_s = _checked_seconds("heartbeat_timeout", heartbeat_timeout, 0.1, 86400)
         self._http = self._credentials.checked_http(http, insecure)
@@ -104,7 +105,7 @@ class Coordinator:
         async with AsyncExitStack() as started:
             started.push_async_callback(_stop, service, servers)
             await service.start()
-            servers.append(await self._listen(service, grace_s))
+            servers.append(await self._listen(service, grace_s, started))
             if self._stock_address is not None:
                 servers.append(await self._listen_for_stock_clients(service, self._stock_address))
             if self._http is not None:
@@ -115,7 +116,7 @@ class Coordinator:
                 started.callback(website.close)
             self._running = started.pop_all()
 
-    async def _listen(self, service: Service, grace_s: float) -> grpc.aio.Server:
+    async def _listen(self, service: Service, grace_s: float, started: AsyncExitStack) -> grpc.aio.Server:
         server = grpc.aio.server(
             interceptors=[_TokenCheck(self._credentials)],
             options=options.for_server(self._heartbeat_timeout_s - grace_s),
@@ -125,6 +126,11 @@ class Coordinator:
         await health_service.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         self._address = serving.bind(server, self._address, self._credentials)
+        serving.add_reflection(server, SERVICE)
+        if self._credentials.direct:
+            port = DirectPort(service, self._address)
+            started.callback((await port.listen(self._credentials)).close)
+            serving.add_service(server, tickets.SERVICE, Negotiate=port.negotiate)
         await server.start()
         return server
 

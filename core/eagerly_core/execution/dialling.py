@@ -3,17 +3,17 @@
 import math
 import threading
 import time
-from collections.abc import Iterator
-from queue import SimpleQueue
 from typing import Protocol
 
 from eagerly_core import errors
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.execution.conversations import Conversation, RefusedError, parse
 from eagerly_core.network import options
-from eagerly_core.network.links import GrpcLink, Link
+from eagerly_core.network.links import Link
+from eagerly_core.network.outbox import Bulk, Sender
 from eagerly_core.network.protocol import PROTOCOL
 from eagerly_core.network.security import Credentials
+from eagerly_core.network.wires import Payload
 from eagerly_protos.worker_pb2 import Frame, Open, Welcome
 
 REFUSED_GRACE_S = 2.0
@@ -103,28 +103,33 @@ class Dialler:
 
     def _call(self, answer_within_s: float) -> None:
         """Raises why the call ended."""
-        conversation, welcomes = self._conversation, SimpleQueue[Welcome | None]()
+        conversation, introductions = self._conversation, list[bytes]()
         call, self._opening.received = conversation.begin_call()
+        introductions.append(Frame(open=self._opening).SerializeToString())
         self._was_welcomed = False
+        has_resumed = is_over = False
 
-        def outgoing() -> Iterator[bytes]:
-            yield Frame(open=self._opening).SerializeToString()
-            if (welcome := welcomes.get()) is not None:
-                yield from conversation.outgoing(call, welcome.received)
+        def take(only_small: bool) -> bytes | Bulk | None:
+            if has_resumed:
+                return conversation.take(call, only_small)
+            return None if is_over else introductions.pop() if introductions else b""
 
-        def on_frame(data: bytes) -> None:
-            if self._was_welcomed:
-                conversation.receive(call, data)
+        def on_frame(data: bytes, payload: Payload | None) -> None:
+            nonlocal has_resumed
+            if has_resumed:
+                conversation.receive(call, data, payload)
                 return
             welcome = parse(data).welcome
             watchdog.cancel()
-            self._was_welcomed = conversation.is_connected = True
+            self._was_welcomed = True
             self._opening.instance, self.trouble = welcome.instance, ""
+            conversation.resume(call, welcome.received)
             self._listener.on_welcome(welcome)
-            welcomes.put(welcome)
+            has_resumed = True
+            conversation.outbox.bell.ring()
 
-        silence_s = min(self._keep_alive_s / 2, options.WORKER_SILENCE_S)
-        link = self._link = GrpcLink(self._address, self._method, outgoing(), on_frame, self._credentials, silence_s)
+        silence_s, sender = min(self._keep_alive_s / 2, options.WORKER_SILENCE_S), Sender(conversation.outbox, take)
+        link = self._link = Link(self._address, self._method, sender, on_frame, self._credentials, silence_s)
         watchdog = threading.Timer(0 if self._closed.is_set() else answer_within_s, link.close)
         watchdog.daemon = True
         watchdog.start()
@@ -132,5 +137,5 @@ class Dialler:
             link.run()
         finally:
             watchdog.cancel()
-            welcomes.put(None)
+            is_over = True
             conversation.end_call(call)

@@ -32,10 +32,7 @@ def _common(silence_s: float) -> Options:
 def for_channel(silence_s: float) -> Options:
     return [
         *_common(silence_s),
-        (
-            "grpc.enable_http_proxy",
-            0,
-        ),  # http_proxy is meant for the web, and would swallow a cluster's traffic.
+        ("grpc.enable_http_proxy", 0),  # http_proxy is meant for the web, and would swallow a cluster's traffic.
         ("grpc.use_local_subchannel_pool", 1),  # A new channel must not inherit another's back-off.
         ("grpc.enable_retries", 0),  # It would buffer what we send; we know better what may be sent again.
         ("grpc.service_config_disable_resolution", 1),  # Saves a DNS query that some resolvers never answer.
@@ -52,9 +49,6 @@ def for_server(silence_s: float) -> Options:
         *_common(silence_s),
         ("grpc.so_reuseport", 0),  # Otherwise two servers share a port in silence.
         ("grpc.http2.max_ping_strikes", 0),  # Never hang up on a client for its pings.
-        (
-            "grpc.server.max_pending_requests",
-            100_000,
-        ),  # Past these, a crowd that connects at once is cancelled.
+        ("grpc.server.max_pending_requests", 100_000),  # Past these, a crowd that connects at once is cancelled.
         ("grpc.server.max_pending_requests_hard_limit", 100_000),
     ]

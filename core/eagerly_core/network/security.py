@@ -37,16 +37,17 @@ class Credentials:
 
     token: str | None = field(repr=False)
     tls: TLS | None
+    direct: bool = True  # Whether it offers, and takes, the direct link.
     lent_ca: bytes = b""  # Checks servers in place of a `ca` of our own.
 
     @staticmethod
-    def resolve(token: str | None, tls: TLS | None) -> "Credentials":
+    def resolve(token: str | None, tls: TLS | None, direct: bool | None = None) -> "Credentials":
         token = environment.token(token)
         if token is not None and not re.fullmatch(r"[!-~]{1,1024}", token):
             raise InvalidArgumentError("A token is 1 to 1,024 printable ASCII characters, with no spaces.")
         if not isinstance(tls, TLS | None):
             raise InvalidArgumentError(f"tls is {tls!r}. Give eagerly.TLS(ca=..., cert=..., key=...), or None.")
-        return Credentials(token, tls)
+        return Credentials(token, tls, environment.direct(direct))
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
@@ -63,11 +64,24 @@ class Credentials:
     def for_channel(self) -> grpc.ChannelCredentials | None:
         if self.tls is None:
             return None
-        roots, cert = self.trusted_ca(), _read(self.tls.cert)
+        roots, cert = self._roots(self.tls), _read(self.tls.cert)
         _check_pair(self.tls)
-        if cert and not roots:  # Its peers may share its self-signed certificate.
-            roots = cert + b"\n" + (_read(ssl.get_default_verify_paths().cafile) or b"")
         return grpc.ssl_channel_credentials(roots or None, _read(self.tls.key), cert)
+
+    def for_ssl_client(self) -> ssl.SSLContext | None:
+        """As `for_channel`, for a plain socket."""
+        if self.tls is None:
+            return None
+        context = ssl.create_default_context(cadata=self._roots(self.tls).decode("ascii", "ignore") or None)
+        if self.tls.cert is not None:
+            context.load_cert_chain(self.tls.cert, self.tls.key)
+        return context
+
+    def _roots(self, tls: TLS) -> bytes:
+        roots, cert = self.trusted_ca(), _read(tls.cert)
+        if cert and not roots:  # Its peers may share its self-signed certificate.
+            return cert + b"\n" + (_read(ssl.get_default_verify_paths().cafile) or b"")
+        return roots
 
     def trusted_ca(self) -> bytes:
         return (self.tls and _read(self.tls.ca)) or self.lent_ca

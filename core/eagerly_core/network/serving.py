@@ -50,15 +50,20 @@ def _try_binding(address: Address) -> None:
 
 
 def add_service(server: grpc.Server | grpc.aio.Server, name: str, **methods: Callable[..., Any]) -> None:
-    """Serves methods that take and give raw bytes, and describes them by reflection."""
+    """Serves methods that take and give raw bytes."""
     described = descriptor_pool.Default().FindServiceByName(name).methods_by_name
     handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
         method: grpc.stream_stream_rpc_method_handler(behaviour)
         if described[method].client_streaming
+        else grpc.unary_stream_rpc_method_handler(behaviour)
+        if described[method].server_streaming
         else grpc.unary_unary_rpc_method_handler(behaviour)
         for method, behaviour in methods.items()
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+
+
+def add_reflection(server: grpc.Server | grpc.aio.Server, name: str) -> None:
     reflection.enable_server_reflection([name, HEALTH_SERVICE, reflection.SERVICE_NAME], server)
 
 

@@ -1,15 +1,16 @@
 """The engine's queue, and the loop that works through it."""
 
+import contextvars
 import functools
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
 
+from eagerly_core.bells import Bell
 from eagerly_core.errors import ResourceExhaustedError
 from eagerly_core.execution.programs import WINDOW
 from eagerly_core.execution.transfers import Key
@@ -21,19 +22,35 @@ from eagerly_server.engine.interpreter import Interpreter, StoppedError, Surroun
 
 
 class Engine:
-    """Any thread may call any method, and none but `serve`, `await_event` and `drain` blocks."""
+    """Any thread may call any method, and none but `serve`, `await_event` and `drain` blocks.
+
+    After `submit` or `arrive`, call `attend`.
+    """
 
     def __init__(
-        self, task: str, surroundings: Surroundings, budget: Budget | None = None, batch_times: Tally | None = None
+        self,
+        task: str,
+        surroundings: Surroundings,
+        budget: Budget | None = None,
+        batch_times: Tally | None = None,
+        pull: Callable[[], Batch | None] = lambda: None,
+        every_s: float | None = None,
     ) -> None:
-        self.queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        """Putting None wakes the loop."""
+        """`pull` is asked for a batch whenever there is nothing else to do, and at least every `every_s` seconds."""
+        self.bell = Bell(every_s)
         self._surroundings = surroundings
         self._batch_times = batch_times or Tally()
+        self._pull = pull
         self._interpreter = Interpreter(task, surroundings, budget, self)
+        self._actions = deque[Callable[[], object]]()
         self._batches = deque[tuple[Batch, int]]()
+        self._running = threading.Lock()
+        self._has_heavy_work = False  # Some may be parked, and any arrival may set it going.
+        self._ending: Exception | None = None
         self._issued = self._reported = self._submitted_bytes = self._started_bytes = 0
         self._idle: threading.Event | None = None
+        self._in_own_context = contextvars.Context().run  # So that kernels see nothing of the thread that runs them.
+        self._in_own_context(np.seterr, all="ignore")
 
     @property
     def ops(self) -> int:
@@ -58,22 +75,33 @@ class Engine:
         if self._submitted_bytes - self._started_bytes > limits.MAX_QUEUED_BYTES:
             raise ResourceExhaustedError("The client has sent far more than its credit")
         self._batches.append((batch, size_bytes))
-        self.queue.put(None)
-
-    def post(self, action: Callable[[], object]) -> None:
-        self.queue.put(action)
-
-    def await_event(self) -> None:
-        while (action := self.queue.get()) is None:
-            pass
-        self.queue.put(None)  # In place of those, which may have announced batches.
-        action()
 
     def arrive(self, source: int, key: Key, value: Any) -> None:
-        self.queue.put(functools.partial(self._interpreter.receives.arrive, source, key, value))
+        self._actions.append(functools.partial(self._interpreter.receives.arrive, source, key, value))
+
+    def attend(self) -> None:
+        """Has the work begun. If it is light, this thread does it, which is quicker than waking the engine's own."""
+        if self._running.acquire(blocking=False):
+            try:
+                if not self._ending and self._in_own_context(self._work, True):
+                    return
+            except Exception as error:
+                self._ending = error
+            finally:
+                self._running.release()
+        self.bell.ring()
+
+    def post(self, action: Callable[[], object]) -> None:
+        self._actions.append(action)
+        self.bell.ring()
+
+    def await_event(self) -> None:
+        while not self._actions:
+            self.bell.wait()
+        self._actions.popleft()()
 
     def abandon(self, notice: Abandon) -> None:
-        self.queue.put(functools.partial(self._interpreter.receives.abandon, notice))
+        self.post(functools.partial(self._interpreter.receives.abandon, notice))
 
     def cancel(self, notice: Cancel) -> None:
         self._interpreter.cancel(notice)
@@ -81,12 +109,12 @@ class Engine:
     def drain(self, timeout_s: float) -> None:
         """Waits until nothing is queued or parked."""
         self._idle = threading.Event()
-        self.queue.put(None)
+        self.bell.ring()
         self._idle.wait(timeout_s)
 
     def stop(self) -> None:
         self._interpreter.stop()
-        self.queue.put(_stop)
+        self.post(_stop)
         if self._idle is not None:
             self._idle.set()
 
@@ -100,42 +128,47 @@ class Engine:
             description.op, description.op_age = "receive", time.monotonic() - waiting_since
         return description
 
-    def serve(self, pull: Callable[[], Batch | None] | None = None, every_s: float | None = None) -> None:
-        """Runs until stopped, and raises if a program is malformed.
-
-        `pull` is asked for a batch whenever the loop wakes, and at least every `every_s` seconds.
-        """
+    def serve(self) -> None:
+        """Runs until stopped, and raises if a program is malformed."""
         try:
-            with np.errstate(all="ignore"):
-                while True:
-                    self._take_turn(pull, every_s)
+            while True:
+                with self._running:
+                    if self._ending:
+                        raise self._ending
+                    self._in_own_context(self._work, False)
+                self.bell.wait()
         except StoppedError:
             pass
         finally:
-            self._interpreter.clear()
-            self._batches.clear()
-            while not self.queue.empty():
-                self.queue.get()
+            with self._running:
+                self._ending = StoppedError()
+                self._interpreter.clear()
+                self._batches.clear()
+                self._actions.clear()
 
-    def _take_turn(self, pull: Callable[[], Batch | None] | None, every_s: float | None) -> None:
-        try:
-            action = self.queue.get(not self._batches, every_s)
-        except Empty:
-            action = None
-        if action is not None:
-            action()
-        elif self._batches:
-            self._run(*self._batches.popleft())
-        if pull is not None and (batch := pull()) is not None:
-            self._run(batch, 0)
-        self._interpreter.running = None
-        scheduler = self._interpreter.scheduler
-        finished = self._issued - scheduler.parked_weight
-        if finished - self._reported >= WINDOW // 4:
-            self._reported = finished
-            self._surroundings.report_finished(finished)
-        if self._idle is not None and scheduler.is_idle and self.queue.empty() and not self._batches:
-            self._idle.set()
+    def _work(self, only_light: bool) -> bool:
+        """Returns whether it has done all that there is."""
+        interpreter, batches = self._interpreter, self._batches
+        while not (only_light and self._has_heavy_work):
+            if not batches and (pulled := self._pull()) is not None:
+                batches.append((pulled, 0))
+            if not (self._actions or batches):
+                self._has_heavy_work &= not interpreter.scheduler.is_idle
+                if self._idle is not None and interpreter.scheduler.is_idle:
+                    self._idle.set()
+                return True
+            for _ in range(len(self._actions)):  # Not those that they add, or a loop would starve the batches.
+                if self._actions:
+                    self._actions.popleft()()
+            self._has_heavy_work |= bool(batches) and not batches[0][0].is_light
+            if batches and not (only_light and self._has_heavy_work):
+                self._run(*batches.popleft())
+            interpreter.running = None
+            finished = self._issued - interpreter.scheduler.parked_weight
+            if finished - self._reported >= WINDOW // 4:
+                self._reported = finished
+                self._surroundings.report_finished(finished)
+        return False
 
     def _run(self, batch: Batch, size_bytes: int) -> None:
         self._started_bytes += size_bytes

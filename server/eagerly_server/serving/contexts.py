@@ -13,6 +13,7 @@ from eagerly_core.execution.conversations import Conversation
 from eagerly_core.execution.programs import CLIENT, EVERY_ID
 from eagerly_core.execution.transfers import Delivery, Inbox, Key, frames_for
 from eagerly_core.network.outbox import Outbox
+from eagerly_core.network.wires import Payload
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Description, Failure, Frame, Open, Settings
 from eagerly_server.engine import limits
@@ -56,7 +57,7 @@ class WorkerContext:
             if conversation is not None:
                 conversation.close()
             inbox = self._inbox(opening.source)
-            conversation = Conversation(Outbox(), lambda frame: inbox.take(frame.chunks))
+            conversation = Conversation(Outbox(), functools.partial(self._take_delivery, inbox))
             self._inlets[opening.source] = opening.link, conversation
             return conversation
 
@@ -101,14 +102,16 @@ class WorkerContext:
         if coordinator is None:
             raise errors.FailedPreconditionError("it has no coordinator. Start it with --coordinator")
         if self._agent is None or self._agent._connection.has_ended:  # Key ops run one at a time.
-            self._agent = Agent(coordinator, run=self.run, token=credentials.token, tls=credentials.tls)
+            self._agent = Agent(
+                coordinator, run=self.run, token=credentials.token, tls=credentials.tls, direct=credentials.direct
+            )
             if self.ending:
                 self._agent.close()
         return self._agent
 
     def send(self, peer: int, key: Key, value: Delivery) -> None:
         if peer == CLIENT:
-            self.conversation.outbox.put(frames_for(key, value))
+            self.conversation.outbox.put(frames_for(key, value), self.conversation.outbox.hurry)
         else:
             self._peers.send(peer, frames_for(key, value))
 
@@ -125,9 +128,13 @@ class WorkerContext:
         budget = self._worker.budget
         return Inbox(functools.partial(self.engine.arrive, source), budget.allocate if budget else np.empty)
 
-    def _take(self, inbox: Inbox, frame: Frame) -> None:
+    def _take_delivery(self, inbox: Inbox, frame: Frame, payload: Payload | None) -> None:
+        inbox.take(frame.chunks, payload)
+        self.engine.attend()
+
+    def _take(self, inbox: Inbox, frame: Frame, payload: Payload | None) -> None:
         """Never waits for the engine."""
-        inbox.take(frame.chunks)  # First, so that the receives in the same frame need not park.
+        inbox.take(frame.chunks, payload)  # First, so that the receives in the same frame need not park.
         for batch in frame.batches:
             for peer in batch.peers:
                 self._peers.introduce(peer)
@@ -138,6 +145,7 @@ class WorkerContext:
                 self._forget(notice.source)
         for cancel in frame.cancels:
             self.engine.cancel(cancel)
+        self.engine.attend()
         if frame.close:
             self.end(errors.AbortedError("the context has been closed"))
 

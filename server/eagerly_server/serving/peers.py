@@ -24,7 +24,7 @@ class PeerLink:
         self, peer: Peer, settings: Settings, credentials: Credentials, on_end: Callable[[errors.EagerlyError], None]
     ) -> None:
         self.on_end = on_end
-        self.conversation = Conversation(Outbox(), lambda _: None)
+        self.conversation = Conversation(Outbox(), lambda *_: None)
         opening = Open(context=peer.context, source=peer.source, link=secrets.randbits(64))
         opening.settings.keep_alive = settings.keep_alive
         self.dialler = Dialler(Address.parse(peer.address), DELIVER, opening, credentials, self.conversation, self)
@@ -62,7 +62,8 @@ class Peers:
                 if number not in self._links:
                     on_end = functools.partial(self._report, peer)
                     self._links[number] = PeerLink(peer, self._settings, self._credentials, on_end)
-                self._links[number].conversation.outbox.put(frames)
+                outbox = self._links[number].conversation.outbox
+                outbox.put(frames, outbox.hurry)
 
     def forget(self, number: int) -> None:
         with self._lock:

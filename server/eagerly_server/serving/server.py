@@ -1,5 +1,6 @@
 """Server: a worker's options, start and stop."""
 
+import functools
 import importlib
 import socket
 import threading
@@ -17,10 +18,11 @@ from eagerly_core.cluster.server_def import ServerDef
 from eagerly_core.cluster.spec import addresses, require_known_ports
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 from eagerly_core.files.urls import Location, Roots
-from eagerly_core.network import forks, options, serving
+from eagerly_core.network import forks, options, serving, tickets
 from eagerly_core.network.security import TLS, Credentials
 from eagerly_server.backends import open_backend
 from eagerly_server.engine.budgets import Budget, parse_size
+from eagerly_server.serving.direct import DirectPort
 from eagerly_server.serving.registration import Registration
 from eagerly_server.serving.service import Service
 from eagerly_server.serving.worker import Worker
@@ -58,6 +60,7 @@ class Server:
         token: str | None = None,
         tls: TLS | None = None,
         insecure: bool = False,
+        direct: bool | None = None,
     ) -> None:
         if not isinstance(server_def, ServerDef):
             raise InvalidTypeError(
@@ -70,7 +73,7 @@ class Server:
         self._coordinator = environment.coordinator(coordinator)
         self._run = run
         self._limit_bytes = None if memory_limit is None else parse_size(memory_limit)
-        self._credentials = Credentials.resolve(token, tls)
+        self._credentials = Credentials.resolve(token, tls, direct)
         self._credentials.check_exposure(self._address, insecure)
         self._http = self._credentials.checked_http(http, insecure)
         self._website: Website | None = None
@@ -83,6 +86,7 @@ class Server:
         if self._coordinator is None:
             require_known_ports(server_def.cluster, server_defs.own_task(server_def))
         self._server: grpc.Server | None = None
+        self._direct: DirectPort | None = None
         self._registration: Registration | None = None
         self._stopped = threading.Event()
         self._stopped.set()
@@ -140,6 +144,8 @@ class Server:
         if server and not forks.is_forked():
             self._service.stop(DRAIN_S)
             server.stop(_STOP_GRACE_S).wait()
+            if self._direct is not None:
+                self._direct.close()
         website, self._website = self._website, None
         if website and not forks.is_forked():
             website.close()
@@ -162,13 +168,16 @@ class Server:
             options=options.for_server(options.CLIENT_SILENCE_S),
             maximum_concurrent_rpcs=MAX_STREAMS,
         )
-        serving.add_service(
-            server, execution.SERVICE, Execute=service.execute, Deliver=service.deliver, Describe=service.describe
-        )
+        execute, deliver = (functools.partial(service.on_grpc, it) for it in (execution.EXECUTE, execution.DELIVER))
+        serving.add_service(server, execution.SERVICE, Execute=execute, Deliver=deliver, Describe=service.describe)
+        serving.add_reflection(server, execution.SERVICE)
         health_service = health.HealthServicer()
         health_service.set(execution.SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         self._address = serving.bind(server, self._address, self._credentials)
+        if self._credentials.direct:
+            self._direct = DirectPort(service, self._address, self._credentials)
+            serving.add_service(server, tickets.SERVICE, Negotiate=self._direct.negotiate)
         server.start()
         return server
 

@@ -1,5 +1,6 @@
-"""The worker's gRPC methods. A refusal travels as a call's last frame."""
+"""The worker's methods. A refusal travels as a call's last frame."""
 
+import itertools
 import logging
 import threading
 from collections import Counter
@@ -9,8 +10,11 @@ import grpc
 
 from eagerly_core import errors
 from eagerly_core.error_wire import encode_error
+from eagerly_core.execution import EXECUTE
 from eagerly_core.execution.conversations import Conversation, parse
+from eagerly_core.network.outbox import Bulk, Outbox, Sender
 from eagerly_core.network.protocol import check_protocol
+from eagerly_core.network.wires import Payload
 from eagerly_core.text import printable
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Description, Frame, Open, Welcome
@@ -19,6 +23,8 @@ from eagerly_server.serving.worker import Worker
 
 MAX_CONTEXTS = 1024
 KEPT_ENDINGS = 4096
+
+Frames = Iterator[tuple[bytes, Payload | None]]
 
 _log = logging.getLogger("eagerly.worker")
 
@@ -41,21 +47,19 @@ class Service:
         for context in contexts:
             context.end(errors.UnavailableError("the worker was stopped"))
 
-    def execute(self, requests: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
+    def converse(self, method: str, frames: Frames, client: str, hang_up: Callable[[], object] = bool) -> Sender:
+        """One call of Execute or Deliver, on either kind of link."""
         try:
-            opening = _read_opening(requests)
-            context = self._find(opening, client=call.peer())
-            yield from self._converse(context, context.conversation, opening, requests, context.note_presence)
+            opening = _read_opening(frames)
+            context = self._find(opening, client if method == EXECUTE else None)
+            conversation = context.conversation if method == EXECUTE else context.inlet(opening)
         except errors.EagerlyError as error:
-            yield _refusal(error)
+            last_words = [_refusal(error)]
+            return Sender(Outbox(), lambda _: last_words.pop() if last_words else None)
+        return self._begin_call(context, conversation, opening, frames, hang_up)
 
-    def deliver(self, requests: Iterator[bytes], _: grpc.ServicerContext) -> Iterator[bytes]:
-        try:
-            opening = _read_opening(requests)
-            context = self._find(opening)
-            yield from self._converse(context, context.inlet(opening), opening, requests, lambda _: None)
-        except errors.EagerlyError as error:
-            yield _refusal(error)
+    def on_grpc(self, method: str, requests: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
+        yield from self.converse(method, zip(requests, itertools.repeat(None)), call.peer())
 
     def describe(self, _: bytes, __: grpc.ServicerContext) -> bytes:
         return self.description().SerializeToString()
@@ -109,42 +113,52 @@ class Service:
             if len(self._endings) > KEPT_ENDINGS:
                 del self._endings[next(iter(self._endings))]
 
-    def _converse(
+    def _begin_call(
         self,
         context: WorkerContext,
         conversation: Conversation,
         opening: Open,
-        requests: Iterator[bytes],
-        note_presence: Callable[[bool], None],
-    ) -> Iterator[bytes]:
-        call, received = conversation.begin_call()
+        frames: Frames,
+        hang_up: Callable[[], object],
+    ) -> Sender:
+        (call, received), worker = conversation.begin_call(hang_up), self._worker
+        note_presence = context.note_presence if conversation is context.conversation else bool
         note_presence(True)
+        conversation.resume(call, opening.received)
+        welcome = Welcome(task=worker.task, devices=worker.devices, instance=worker.instance, received=received)
+        first_words, is_over = [Frame(welcome=welcome).SerializeToString()], False
 
         def read() -> None:
             try:
-                for data in requests:
-                    conversation.receive(call, data)
+                for data, payload in frames:
+                    conversation.receive(call, data, payload)
             except errors.EagerlyError as error:
                 context.end(error)
-            except grpc.RpcError:
+            except (grpc.RpcError, OSError):
                 pass
             finally:
                 if conversation.end_call(call):
                     note_presence(False)
 
+        def take(only_small: bool) -> bytes | Bulk | None:
+            nonlocal is_over
+            if first_words or is_over:
+                return None if is_over or only_small else first_words.pop()
+            try:
+                frame, why = conversation.take(call, only_small), context.ending
+            except errors.EagerlyError as error:
+                frame, why = None, error
+            is_over = frame is None and not only_small
+            return _refusal(why) if is_over and why else frame
+
         threading.Thread(target=read, name="eagerly-reader", daemon=True).start()
-        worker = self._worker
-        welcome = Welcome(task=worker.task, devices=worker.devices, instance=worker.instance, received=received)
-        yield Frame(welcome=welcome).SerializeToString()
-        yield from conversation.outgoing(call, opening.received)
-        if context.ending:
-            raise errors.copy(context.ending)
+        return Sender(conversation.outbox, take)
 
 
-def _read_opening(requests: Iterator[bytes]) -> Open:
+def _read_opening(frames: Frames) -> Open:
     try:
-        opening = parse(next(requests, b"")).open
-    except grpc.RpcError:
+        opening = parse(next(frames, (b"", None))[0]).open
+    except (grpc.RpcError, OSError):
         raise errors.InvalidArgumentError("The call did not begin with `open`") from None
     check_protocol(opening.protocol)
     return opening

@@ -1,0 +1,55 @@
+"""Waking a thread, and doing its work in its place. To wake one costs more than a small op does."""
+
+import _signal  # type: ignore[import-not-found]  # The `signal` module's wrappers take ten times as long.
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+NAP_S = 0.001
+NAPS = 20
+
+
+class Bell:
+    def __init__(self, every_s: float | None = None) -> None:
+        """The thread looks up at least every `every_s` seconds."""
+        self.is_watched = False
+        """The thread is looking up every millisecond, so what can wait so long need not ring."""
+        self._every_s = every_s
+        self._naps = 0
+        self._rings = SimpleQueue[None]()
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(None)
+
+    def nudge(self) -> None:
+        if not self.is_watched:
+            self.is_watched = True
+            self.ring()
+
+    def wait(self) -> None:
+        """Look for work after every call."""
+        try:
+            self._rings.get(timeout=NAP_S if self.is_watched else self._every_s)
+        except Empty:
+            self._naps += 1
+            if self._naps >= NAPS:
+                self._naps, self.is_watched = 0, False
+
+
+def uninterrupted(action: Callable[[], T]) -> T:
+    """Holds back Ctrl-C until an action that never waits is done."""
+    if threading.get_ident() != threading.main_thread().ident or not callable(_signal.getsignal(_signal.SIGINT)):
+        return action()
+    held: dict[int, Any] = {}
+    handler = _signal.getsignal(_signal.SIGINT)
+    try:
+        _signal.signal(_signal.SIGINT, held.__setitem__)
+        return action()
+    finally:
+        _signal.signal(_signal.SIGINT, handler)
+        for number, frame in held.items():
+            handler(number, frame)

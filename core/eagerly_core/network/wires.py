@@ -1,0 +1,129 @@
+"""The direct link's socket. One thread may read it while another writes."""
+
+import contextlib
+import io
+import socket
+import ssl
+import struct
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from eagerly_core.network.options import MAX_MESSAGE_BYTES
+
+LENGTHS = struct.Struct("<II")
+
+_BUFFER_BYTES = 1 << 16
+
+
+class Payload(NamedTuple):
+    """Bytes that are still in the socket. Whoever takes the frame must read all of them."""
+
+    size: int
+    source: io.BufferedIOBase
+
+    def read_into(self, destination: memoryview) -> None:
+        if self.source.readinto(destination) != self.size:
+            raise ConnectionResetError("the connection closed")
+
+
+class Wire:
+    """Its methods raise OSError."""
+
+    def __init__(self, connection: socket.socket, tls: ssl.SSLContext | None, server_name: str | None) -> None:
+        """`server_name` is None on the server's side."""
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = connection
+        self._tls = None if tls is None else _Tls(connection, tls, server_name)
+        self._reader = io.BufferedReader(self._tls or socket.SocketIO(connection, "rb"), _BUFFER_BYTES)
+        # Only when no thread can still be using it, since its number is then given out again.
+        weakref.finalize(self._reader, connection.close).atexit = False  # Farewells are said at exit.
+        self.backlog = b""
+        """What `offer` could not write at once."""
+
+    def read(self, most_bytes: int = MAX_MESSAGE_BYTES) -> tuple[bytes, Payload | None]:
+        reader = self._reader
+        lengths = reader.read(LENGTHS.size)
+        if len(lengths) == LENGTHS.size:
+            size, payload_size = LENGTHS.unpack(lengths)
+            if size <= most_bytes and len(frame := reader.read(size)) == size:
+                return frame, Payload(payload_size, reader) if payload_size else None
+        raise ConnectionResetError("the connection closed")
+
+    def __iter__(self) -> Iterator[tuple[bytes, Payload | None]]:
+        while True:
+            yield self.read()
+
+    def trust(self) -> None:
+        """Ends the time limit of the introductions. From here on, gRPC's pings tell whether the other end lives."""
+        self._socket.settimeout(None)
+
+    def write(self, frame: bytes, payload: memoryview | bytes = b"") -> None:
+        """An empty frame writes only the backlog."""
+        backlog, self.backlog = self.backlog, b""
+        if data := backlog + (self._sealed(LENGTHS.pack(len(frame), len(payload)) + frame) if frame else b""):
+            self._socket.sendall(data)
+        if payload:
+            self._socket.sendall(self._sealed(payload))
+
+    def offer(self, frame: bytes) -> None:
+        """Never waits. Call it only with no backlog."""
+        data = self.backlog = self._sealed(LENGTHS.pack(len(frame), 0) + frame)
+        with contextlib.suppress(BlockingIOError):
+            self.backlog = data[self._socket.send(data, socket.MSG_DONTWAIT) :]
+
+    def shut(self) -> None:
+        """From any thread: ends every read and write."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def __enter__(self) -> "Wire":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shut()
+
+    def _sealed(self, data: Any) -> Any:
+        return data if self._tls is None else self._tls.seal(data)
+
+
+class _Tls(io.RawIOBase):
+    """An SSLSocket cannot be read and written at once, so this keeps the cipher apart from the socket."""
+
+    def __init__(self, connection: socket.socket, context: ssl.SSLContext, server_name: str | None) -> None:
+        self._socket, self._lock = connection, threading.Lock()
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._cipher = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name)
+        while not self._shakes_hands():
+            self._take_in()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            with contextlib.suppress(ssl.SSLWantReadError), self._lock:
+                count: Any = self._cipher.read(len(buffer), buffer)
+                return int(count)
+            self._take_in()
+
+    def seal(self, data: Any) -> bytes:
+        with self._lock:
+            self._cipher.write(data)
+            return self._outgoing.read()
+
+    def _shakes_hands(self) -> bool:
+        try:
+            self._cipher.do_handshake()
+        except ssl.SSLWantReadError:
+            return False
+        finally:
+            self._socket.sendall(self._outgoing.read())
+        return True
+
+    def _take_in(self) -> None:
+        if not (data := self._socket.recv(_BUFFER_BYTES)):
+            raise ConnectionResetError("the connection closed")
+        with self._lock:
+            self._incoming.write(data)

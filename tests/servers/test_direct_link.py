@@ -1,0 +1,174 @@
+"""The direct link: when it is used, when it is not, and whom it lets in."""
+
+import contextlib
+import socket
+import ssl
+
+import grpc
+import numpy as np
+import pytest
+
+import eagerly as eg
+from eagerly import xp
+from eagerly_coordination import ATTACH
+from eagerly_core.execution import EXECUTE
+from eagerly_core.network.links import NEGOTIATE
+from eagerly_core.network.wires import LENGTHS
+from eagerly_protos.link_pb2 import Ask, Offer
+from tests.support.arrays import W0, W1, assert_equals, listing
+from tests.support.certificates import issue
+from tests.support.relay import Relay
+from tests.support.waiting import PATIENCE_S
+from tests.support.wire import channel_to
+
+DATA = np.random.default_rng(0).integers(0, 255, (3 << 20) + 5, np.uint8)
+
+
+@pytest.fixture(autouse=True)
+def _with_direct_links(monkeypatch):
+    monkeypatch.delenv("EAGERLY_DIRECT", raising=False)
+
+
+@pytest.fixture(params=["worker", "coordinator"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def start(kind, serve, keep):
+    return serve if kind == "worker" else lambda **options: keep(eg.Coordinator(**options))
+
+
+@pytest.fixture
+def echo(kind):
+    """Sends a few MiB to a server and back."""
+
+    def with_worker(server, **options):
+        with eg.connect(listing(server), **options):
+            assert_equals(xp.asarray(DATA, device=W0), DATA)
+
+    def with_coordinator(server, **options):
+        with eg.Agent(server.address, **options) as agent:
+            agent.insert("data", DATA.tobytes(), overwrite=True)
+            assert agent.get("data") == DATA.tobytes()
+
+    return with_worker if kind == "worker" else with_coordinator
+
+
+@pytest.fixture
+def negotiate(kind, keep):
+    """Gives an offer, and the call that keeps it good."""
+
+    def ask(server, **options):
+        call = ask_for_offer(keep(channel_to(server)), kind, **options)
+        return next(call), call
+
+    return ask
+
+
+@pytest.fixture
+def knock(keep):
+    def connect(offer, data):
+        connection = keep(socket.create_connection(("127.0.0.1", offer.port), PATIENCE_S))
+        connection.sendall(data)
+        return connection
+
+    return connect
+
+
+def ask_for_offer(channel, kind, **options):
+    begin = channel.unary_stream(NEGOTIATE, Ask.SerializeToString, Offer.FromString)
+    return begin(Ask(method=EXECUTE if kind == "worker" else ATTACH), timeout=PATIENCE_S, **options)
+
+
+def framed(data):
+    return LENGTHS.pack(len(data), 0) + data
+
+
+def heard(connection):
+    with contextlib.suppress(ConnectionResetError, ssl.SSLError):
+        return connection.recv(1000)
+    return b""
+
+
+def test_the_data_takes_the_direct_link(start, echo, keep):
+    relay = keep(Relay(start(token="sesame").address))
+    echo(relay, token="sesame")
+    assert relay.direct_bytes > 2 * DATA.nbytes and relay.bytes - relay.direct_bytes < 10_000
+
+
+def test_it_is_under_the_same_tls(kind, start, echo, knock, tmp_path, caplog):
+    tls = issue(tmp_path, "127.0.0.1")
+    server = start(tls=tls)
+    with caplog.at_level("DEBUG", "eagerly"):
+        echo(server, tls=tls)
+    assert "Keeping to gRPC" not in caplog.text
+
+    credentials = grpc.ssl_channel_credentials(*(it.read_bytes() for it in (tls.ca, tls.key, tls.cert)))
+    with grpc.secure_channel(server.address, credentials, [("grpc.enable_http_proxy", 0)]) as channel:
+        offer = next(call := ask_for_offer(channel, kind))
+        assert offer.countersign not in heard(knock(offer, framed(offer.ticket)))
+        context = ssl.create_default_context(cafile=tls.ca)
+        with context.wrap_socket(knock(offer, b""), server_hostname="127.0.0.1") as no_certificate:
+            with contextlib.suppress(OSError):
+                no_certificate.sendall(framed(offer.ticket))
+            assert heard(no_certificate) == b""
+        context.load_cert_chain(tls.cert, tls.key)
+        with context.wrap_socket(knock(offer, b""), server_hostname="127.0.0.1") as certified:
+            certified.sendall(framed(offer.ticket))
+            assert heard(certified) == framed(offer.countersign)
+        call.cancel()
+
+
+def test_workers_send_to_each_other_on_it(serve, keep):
+    source, relay = serve(0), keep(Relay(serve(1).address))
+    with eg.connect(listing(source, relay)):
+        assert int(xp.sum(xp.asarray(DATA, device=W0).to_device(W1))) == DATA.sum()
+    assert relay.direct_connections == 2 and relay.direct_bytes > DATA.nbytes
+
+
+@pytest.mark.parametrize("who", ["server", "client", "environment"])
+def test_either_end_can_turn_it_off(start, echo, keep, who, monkeypatch):
+    if who == "environment":
+        monkeypatch.setenv("EAGERLY_DIRECT", "0")
+    relay = keep(Relay(start(**({"direct": False} if who == "server" else {})).address))
+    echo(relay, **({"direct": False} if who == "client" else {}))
+    assert relay.bytes > 2 * DATA.nbytes and not relay.direct_connections
+
+
+def test_a_port_that_is_closed_means_grpc(start, echo, keep, fixed_address, caplog):
+    relay = keep(Relay(start().address, offers=lambda _: int(fixed_address.split(":")[1])))
+    echo(relay)
+    assert relay.bytes > 2 * DATA.nbytes and not caplog.records
+
+
+def test_a_port_that_another_server_has_means_grpc(start, echo, negotiate, keep):
+    other, _call = negotiate(start())
+    relay = keep(Relay(start().address, offers=lambda _: other.port))
+    echo(relay)
+    assert relay.bytes > 2 * DATA.nbytes
+
+
+def test_an_offer_needs_the_token(start, negotiate):
+    server = start(token="sesame")
+    with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+        negotiate(server)
+    assert negotiate(server, metadata=[("authorization", "Bearer sesame")])[0].ticket
+
+
+def test_a_ticket_admits_once_and_only_while_its_call_lasts(start, negotiate, knock):
+    offer, call = negotiate(start())
+    admitted = knock(offer, framed(offer.ticket))
+    assert heard(admitted) == framed(offer.countersign)
+    assert heard(knock(offer, framed(offer.ticket))) == b""
+    call.cancel()
+    while heard(admitted):
+        pass
+
+
+@pytest.mark.parametrize("words", [framed(bytes(32)), framed(b""), LENGTHS.pack(1 << 31, 0), b"GET / HTTP/1.1\r\n\r\n"])
+def test_a_stranger_hears_nothing_and_harms_nobody(start, echo, negotiate, knock, words):
+    server = start()
+    offer, _call = negotiate(server)
+    assert heard(knock(offer, words)) == b""
+    echo(server)
