@@ -99,7 +99,7 @@ class Link:
         return None
 
     def _run_on(self, wire: Wire) -> None:
-        with wire:
+        with wire.held():
             self._call.add_done_callback(lambda _: wire.shut())
             threading.Thread(target=self._sender.pump, args=[wire], name="eagerly-sender", daemon=True).start()
             try:

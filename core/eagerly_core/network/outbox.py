@@ -100,7 +100,7 @@ class Sender:
         """For a direct link. Returns when the call is over."""
         outbox = self._outbox
         express = outbox.express = functools.partial(self._send_at_once, wire)
-        with contextlib.suppress(OSError), wire:
+        with contextlib.suppress(OSError), wire.held():
             try:
                 while self._send_all(wire):
                     outbox.bell.wait()

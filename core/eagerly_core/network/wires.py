@@ -6,8 +6,7 @@ import socket
 import ssl
 import struct
 import threading
-import weakref
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 from eagerly_core.network.options import MAX_MESSAGE_BYTES
@@ -28,8 +27,11 @@ class Payload(NamedTuple):
             raise ConnectionResetError("the connection closed")
 
 
+Frames = Generator[tuple[bytes, Payload | None], None, None]
+
+
 class Wire:
-    """Its methods raise OSError."""
+    """Its methods raise OSError. The socket is closed when the last thread that reads or writes it is done."""
 
     def __init__(self, connection: socket.socket, tls: ssl.SSLContext | None, server_name: str | None) -> None:
         """`server_name` is None on the server's side."""
@@ -37,8 +39,7 @@ class Wire:
         self._socket = connection
         self._tls = None if tls is None else _Tls(connection, tls, server_name)
         self._reader = io.BufferedReader(self._tls or socket.SocketIO(connection, "rb"), _BUFFER_BYTES)
-        # Only when no thread can still be using it, since its number is then given out again.
-        weakref.finalize(self._reader, connection.close).atexit = False  # Farewells are said at exit.
+        self._users, self._closing = 0, threading.RLock()
         self.backlog = b""
         """What `offer` could not write at once."""
 
@@ -51,9 +52,10 @@ class Wire:
                 return frame, Payload(payload_size, reader) if payload_size else None
         raise ConnectionResetError("the connection closed")
 
-    def __iter__(self) -> Iterator[tuple[bytes, Payload | None]]:
-        while True:
-            yield self.read()
+    def __iter__(self) -> Frames:
+        with self._in_use():
+            while True:
+                yield self.read()
 
     def trust(self) -> None:
         """Ends the time limit of the introductions. From here on, gRPC's pings tell whether the other end lives."""
@@ -75,14 +77,30 @@ class Wire:
 
     def shut(self) -> None:
         """From any thread: ends every read and write."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), self._closing:
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def __enter__(self) -> "Wire":
-        return self
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """For a thread that the link cannot do without."""
+        with self._in_use():
+            try:
+                yield
+            finally:
+                self.shut()
 
-    def __exit__(self, *_: object) -> None:
-        self.shut()
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        """A closed socket's number is given out again, so no thread may be left using it."""
+        with self._closing:
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._closing:
+                self._users -= 1
+                if not self._users:
+                    self._socket.close()
 
     def _sealed(self, data: Any) -> Any:
         return data if self._tls is None else self._tls.seal(data)

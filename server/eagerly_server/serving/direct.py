@@ -85,7 +85,7 @@ class DirectPort:
             connection.close()
             return
         countersign, negotiation = redeemed
-        with contextlib.suppress(OSError), wire:
+        with contextlib.suppress(OSError), wire.held():
             negotiation.wire = wire
             if not negotiation.ended.is_set():
                 wire.write(countersign)

@@ -1,6 +1,5 @@
 """The worker's methods. A refusal travels as a call's last frame."""
 
-import itertools
 import logging
 import threading
 from collections import Counter
@@ -14,7 +13,7 @@ from eagerly_core.execution import EXECUTE
 from eagerly_core.execution.conversations import Conversation, parse
 from eagerly_core.network.outbox import Bulk, Outbox, Sender
 from eagerly_core.network.protocol import check_protocol
-from eagerly_core.network.wires import Payload
+from eagerly_core.network.wires import Frames
 from eagerly_core.text import printable
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Description, Frame, Open, Welcome
@@ -23,8 +22,6 @@ from eagerly_server.serving.worker import Worker
 
 MAX_CONTEXTS = 1024
 KEPT_ENDINGS = 4096
-
-Frames = Iterator[tuple[bytes, Payload | None]]
 
 _log = logging.getLogger("eagerly.worker")
 
@@ -54,12 +51,13 @@ class Service:
             context = self._find(opening, client if method == EXECUTE else None)
             conversation = context.conversation if method == EXECUTE else context.inlet(opening)
         except errors.EagerlyError as error:
+            frames.close()
             last_words = [_refusal(error)]
             return Sender(Outbox(), lambda _: last_words.pop() if last_words else None)
         return self._begin_call(context, conversation, opening, frames, hang_up)
 
     def on_grpc(self, method: str, requests: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
-        yield from self.converse(method, zip(requests, itertools.repeat(None)), call.peer())
+        yield from self.converse(method, ((request, None) for request in requests), call.peer())
 
     def describe(self, _: bytes, __: grpc.ServicerContext) -> bytes:
         return self.description().SerializeToString()
@@ -137,6 +135,7 @@ class Service:
             except (grpc.RpcError, OSError):
                 pass
             finally:
+                frames.close()
                 if conversation.end_call(call):
                     note_presence(False)
 
