@@ -3,13 +3,24 @@ BIN := .venv/bin
 PEERS_BIN := .venv-peers/bin
 PROTOS_OUT ?= protos
 
-.PHONY: demo test test-slow lint bench protos check-protos
+# The source is installed in place. With no bytecode, each of the thousands of processes would compile it anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+ON_THE_WIRE := tests/failures tests/servers tests/coordination
+
+.PHONY: demo test test-grpc test-oldest test-slow lint bench protos check-protos
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
 
 test: .venv/installed
 	$(BIN)/pytest -n 3 --dist loadgroup
+
+test-grpc: .venv/installed
+	$(BIN)/pytest -n 3 --dist loadgroup --no-direct $(ON_THE_WIRE)
+
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/pytest -n 3 --dist loadgroup
 
 test-slow: .venv-peers/installed
 	$(PEERS_BIN)/pytest tests/slow -o addopts=--strict-markers --timeout 900
@@ -36,7 +47,9 @@ check-protos:
 .venv/installed: EXTRAS = test,lint
 .venv-peers/installed: EXTRAS = test,peers,bench
 .venv-protos/installed: EXTRAS = protos
+.venv-oldest/installed: EXTRAS = test
+.venv-oldest/installed: PINS = $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet --editable ".[$(EXTRAS)]"
+	$*/bin/pip install --quiet --editable ".[$(EXTRAS)]" $(PINS)
 	touch $@

@@ -26,16 +26,13 @@ def clone(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("source", ["wheel", "git", "oldest dependencies"])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_example_runs_once_installed(source, clone, tmp_path):
     run(sys.executable, "-m", "venv", "clean", cwd=tmp_path)
     python, wanted = tmp_path / "clean/bin/python", [f"git+{clone.as_uri()}"]
     if source == "wheel":
         run(python, "-m", "pip", "wheel", "--no-deps", clone, cwd=tmp_path)
         wanted = list(tmp_path.glob("*.whl"))
-    if source == "oldest dependencies" and sys.version_info < (3, 13):  # They have no wheels for later Pythons.
-        floors = re.findall(r'"(grpcio[\w-]*|protobuf|numpy)>=([\d.]+)"', (clone / "pyproject.toml").read_text())
-        wanted += [f"{name}=={version}.*" for name, version in floors]
     run(python, "-m", "pip", "install", *wanted, cwd=tmp_path)
     example = re.search(r"```python\n(.*?)```", (clone / "README.md").read_text(), re.DOTALL)[1]
     shutil.rmtree(clone)

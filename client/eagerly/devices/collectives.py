@@ -4,6 +4,7 @@ They are made of ordinary ops and copies. So the bytes go straight between worke
 differentiated, and one component's failure reaches every result as the first cause.
 """
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -42,7 +43,8 @@ def all_reduce(t: Tensor, op: Literal["sum", "mean", "prod", "min", "max"] = "su
     def reduce(_: int) -> Tensor:
         return finish(functools.reduce(_COMBINERS[op], map(_here, parts)))
 
-    if parts[0].size is not None and parts[0]._kind.spec.size_bytes >= RING_FROM_BYTES:
+    # Two components that simply swap send no more than a ring does, and have no pieces to join.
+    if len(parts) > 2 and parts[0].size is not None and parts[0]._kind.spec.size_bytes >= RING_FROM_BYTES:
         with setting(CURRENT, CURRENT.get().physical):
             return parallel.wrap(_ring(parallel.devices, parts, _COMBINERS[op], finish))
     if len(parts) <= DIRECT_UP_TO_COMPONENTS:
@@ -76,7 +78,8 @@ def _components(t: Tensor, collective: str) -> tuple[ParallelDevice, list[Tensor
 
 
 def _here(part: Tensor) -> Tensor:
-    return xp.asarray(part, copy=True)
+    """The copy is of a twin that goes at once. So nothing keeps it as a mirror, and the next op may write over it."""
+    return xp.asarray(copy.copy(part), copy=True)
 
 
 def _ring(
@@ -99,5 +102,5 @@ def _ring(
     results = []
     for each, own in zip(devices, pieces, strict=True):
         with each:
-            results.append(xp.reshape(xp.concat(own) if count > 1 else finish(own[0]), shape))
+            results.append(xp.reshape(xp.concat(own), shape))
     return tuple(results)

@@ -77,7 +77,7 @@ class Engine:
         self._batches.append((batch, size_bytes))
 
     def arrive(self, source: int, key: Key, value: Any) -> None:
-        self._actions.append(functools.partial(self._interpreter.receives.arrive, source, key, value))
+        self._actions.append(functools.partial(self._interpreter.receives.arrive, source, key, [value]))
 
     def attend(self) -> None:
         """Has the work begun. If it is light, this thread does it, which is quicker than waking the engine's own."""

@@ -30,20 +30,21 @@ class Receives:
         self._awaited[key] = source, promise, time.monotonic()
         return promise
 
-    def arrive(self, source: int, key: Key, value: Any) -> None:
+    def arrive(self, source: int, key: Key, parcel: list[Any]) -> None:
+        """It takes the value out of the list, so that the op that waits for it may find that it has it alone."""
         if key in self._awaited:
-            self._scheduler.fulfil(self._awaited.pop(key)[1], value)
+            self._scheduler.fulfil(self._awaited.pop(key)[1], parcel.pop())
         elif not self._failure(source, key):
             if len(self._arrived) >= limits.MAX_UNCLAIMED_TRANSFERS:
                 raise ResourceExhaustedError("The context was sent too many tensors that no instruction receives")
-            self._arrived[key] = value
+            self._arrived[key] = parcel.pop()
 
     def abandon(self, notice: Abandon) -> None:
         if notice.below >= self._abandoned.get(notice.source, notice).below:
             self._abandoned[notice.source] = notice
         for key, (source, *_) in list(self._awaited.items()):
             if failure := self._failure(source, key):
-                self.arrive(source, key, failure)
+                self.arrive(source, key, [failure])
 
     def waiting_since(self) -> float | None:
         """From any thread: when the oldest receive that is still waiting began."""
