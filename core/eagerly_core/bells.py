@@ -11,6 +11,8 @@ T = TypeVar("T")
 NAP_S = 0.001
 NAPS = 20
 
+_INTERRUPTIONS = [getattr(_signal, f"SIG{it}") for it in ("INT", "TERM", "ALRM", "HUP", "QUIT", "USR1", "USR2", "XCPU")]
+
 
 class Bell:
     def __init__(self, every_s: float | None = None) -> None:
@@ -41,15 +43,29 @@ class Bell:
 
 
 def uninterrupted(action: Callable[[], T]) -> T:
-    """Holds back Ctrl-C until an action that never waits is done."""
-    if threading.get_ident() != threading.main_thread().ident or not callable(_signal.getsignal(_signal.SIGINT)):
+    """Holds back Python's signal handlers, which may raise, until an action that never waits is done."""
+    if threading.get_ident() != threading.main_thread().ident:
         return action()
+    handlers = {number: it for number in _INTERRUPTIONS if callable(it := _signal.getsignal(number))}
     held: dict[int, Any] = {}
-    handler = _signal.getsignal(_signal.SIGINT)
+    is_holding = True
+
+    def hold(number: int, frame: Any) -> None:
+        if is_holding:
+            held[number] = frame
+        else:  # Another handler raised before this one had been put back.
+            _signal.signal(number, handlers[number])
+            handlers[number](number, frame)
+
     try:
-        _signal.signal(_signal.SIGINT, held.__setitem__)
+        for number in handlers:
+            _signal.signal(number, hold)
         return action()
     finally:
-        _signal.signal(_signal.SIGINT, handler)
+        try:
+            for number, handler in handlers.items():
+                _signal.signal(number, handler)
+        finally:
+            is_holding = False
         for number, frame in held.items():
-            handler(number, frame)
+            handlers[number](number, frame)

@@ -50,3 +50,8 @@ def test_a_worker_with_no_flags_joins_the_run_of_its_step(processes, coordinator
     processes.server("worker")
     with eg.Agent(run="slurm-7.2.1") as agent:
         assert agent.members()["/job:worker/task:0"].address == fixed_address
+
+
+def test_a_flag_overrules_the_index_in_the_environment(processes, coordinator, environ):
+    environ(EAGERLY_TASK="/job:ps/task:0", EAGERLY_COORDINATOR=coordinator.address)
+    assert "Worker /job:ps/task:3 " in processes.server("worker", "--task", "3").output

@@ -17,6 +17,7 @@ from eagerly_core.network.wires import LENGTHS
 from eagerly_protos.link_pb2 import Ask, Offer
 from tests.support.arrays import W0, W1, assert_equals, listing
 from tests.support.certificates import issue
+from tests.support.processes import EAGERLY
 from tests.support.relay import Relay
 from tests.support.waiting import PATIENCE_S
 from tests.support.wire import channel_to
@@ -172,3 +173,20 @@ def test_a_stranger_hears_nothing_and_harms_nobody(start, echo, negotiate, knock
     offer, _call = negotiate(server)
     assert heard(knock(offer, words)) == b""
     echo(server)
+
+
+@pytest.mark.parametrize("limit", ["-n 128", "-Sn 64"])
+def test_a_coordinator_makes_the_most_of_its_limit_on_open_files(processes, keep, limit):
+    command = [*EAGERLY, "coordinator", "--state", "memory", "--listen", "127.0.0.1:0"]
+    coordinator = processes.start("sh", "-c", f'ulimit {limit}; exec "$@"', "-", *command)
+    address = coordinator.expect(r"listening on (\S+)")[1]
+    assert [keep(eg.Agent(address, timeout=PATIENCE_S)).increment("count") for _ in range(75)] == list(range(1, 76))
+
+
+def test_a_message_past_the_limit_is_refused_and_not_sent_for_ever(ctx):
+    @eg.op
+    def tagged(x, *, tag):
+        return x
+
+    with pytest.raises(eg.errors.ResourceExhaustedError):
+        tagged(xp.ones(1, device=W0), tag="x" * (65 << 20)).numpy(PATIENCE_S)

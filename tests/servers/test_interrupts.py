@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 PROGRAM = """
 import threading
 W0, W1 = "/job:worker/task:0", "/job:worker/task:1"
@@ -43,3 +45,30 @@ def test_every_wait_can_be_interrupted(processes):
         client.signal(signal.SIGINT)
         client.expect(f"interrupted {name}")
     assert client.finish() == 0 and "usable 2 1\n" in client.output, client.output
+
+
+TIMED_OUT = """
+import random
+
+def give_up(*_):
+    raise SystemExit
+
+signal.signal(signal.SIGALRM, give_up)
+with eg.LocalCluster({"worker": 1}) as cluster, eg.connect(cluster), eg.device(sys.argv[1]):
+    count, one, moments, interruptions = eg.Variable(0), eg.xp.asarray(1), random.Random(0), 0
+    for done in range(1, 500):
+        count.assign_add(one)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-6, 2e-4))
+            count.numpy()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        except SystemExit:
+            interruptions += 1
+        assert count.numpy(timeout=20) == done
+assert interruptions and signal.getsignal(signal.SIGALRM) is give_up
+"""
+
+
+@pytest.mark.parametrize("task", ["/job:worker/task:0", "/job:localhost"])
+def test_a_handler_of_another_signal_that_raises_in_a_read_loses_no_op(processes, task):
+    processes.output_of(TIMED_OUT, task)

@@ -127,3 +127,27 @@ def test_a_profile_has_each_tasks_ops_and_transfers_in_order(ctx, tmp_path):
     assert spans[W1, "receive"]["args"]["bytes"] == spans["the local task", "receive"]["args"]["bytes"] == 720_000
     starts, ends = ({it["id"] for it in events if it["ph"] == phase} for phase in "sf")
     assert starts == ends and len(starts) == 2
+
+
+def test_a_profile_does_not_nest_or_hold_up_an_error_and_says_whom_it_lacks(serve, coordinator, tmp_path):
+    stuck, lost = serve(0, coordinator=coordinator.address), serve(1)
+    with pytest.raises(TimeoutError), eg.connect(listing(stuck, lost)) as ctx, ctx.profile(tmp_path / "trace.json"):
+        with pytest.raises(eg.errors.FailedPreconditionError, match="already"), ctx.profile(tmp_path / "inner.json"):
+            pass
+        lost.stop()
+        eventually(lambda: not ctx.is_alive(W1))
+        with eg.device(W0):
+            eg.keys.get("never", (), xp.float32).numpy(timeout=0.01)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    names = [it["args"]["name"] for it in events if it["name"] == "process_name"]
+    assert names == ["the local task", f"{W0} at {stuck.address} (still busy)", f"{W1} at {lost.address} (lost)"]
+
+
+def test_the_page_keeps_an_event_that_a_later_one_has_undone(keep):
+    coordinator = keep(eg.Coordinator(http="127.0.0.1:0"))
+    eg.Agent(coordinator.address, task=task(0)).close()
+    eg.Agent(coordinator.address, task=task(7), run="other").close()
+    keep(eg.Agent(coordinator.address, task=task(0)))
+    page = get(coordinator, "/")
+    assert page.index("joined as incarnation 2") < page.index("task:0 is gone") < page.index("joined as incarnation 1")
+    assert "task:7" not in page

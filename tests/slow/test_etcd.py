@@ -69,6 +69,11 @@ def test_a_prefix_that_is_not_ours_to_read_is_refused_and_left_untouched(etcd, k
     assert etcd.control("get", "--prefix", f"/{key}/").stdout == f"/{key}/{key}\n{value}\n"
 
 
+def test_an_empty_name_for_a_tls_file_is_refused_and_does_not_mean_plain_text(etcd):
+    with pytest.raises(errors.InvalidArgumentError, match="ca=FILE"):
+        eg.Coordinator(state=etcd.url("plain") + "?ca=").start()
+
+
 def test_a_store_of_the_first_format_still_opens(site, etcd):  # noqa: F811
     entry = "\x12\x12\n\x01r\x12\x03key\x1a\x01k\x22\x05\n\x01v\x10\x01"
     entry += "\x12\x10\n\x01r\x12\x07journal\x22\x02\x08\x01"

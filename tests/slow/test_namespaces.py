@@ -82,6 +82,22 @@ with eg.Coordinator("10.77.0.1:0", tls=tls, heartbeat_timeout=2) as coordinator:
         print("healed")
 """
 
+FORGETFUL_FIREWALL = """
+import subprocess, psutil
+import eagerly as eg
+
+with eg.LocalCluster({"worker": 1}) as cluster, eg.connect(cluster, keep_alive=2):
+    x = eg.xp.ones(3, device="/job:worker/task:0")
+    x.numpy()
+    worker = psutil.Process(cluster.pid("/job:worker/task:0")).net_connections()
+    grpc_port = int(cluster.spec.as_dict()["worker"][0].rpartition(":")[2])
+    (direct_port,) = {it.laddr.port for it in worker if it.status == "LISTEN"} - {grpc_port}
+    (port,) = [it.raddr.port for it in worker if it.raddr and it.laddr.port == direct_port]
+    rules = f"type filter hook input priority 0; tcp sport {port} drop; tcp dport {port} drop;"
+    subprocess.run(["nft", f"table inet cut {{ chain in {{ {rules} }}; }}"], check=True)
+    print("sum", eg.xp.sum(x).numpy())
+"""
+
 
 def test_the_main_job_goes_through_a_short_partition_and_recovers_from_a_long_one(processes):
     issue(processes.folder, "10.77.0.1", "10.77.0.2", "10.77.0.3")
@@ -91,3 +107,9 @@ def test_the_main_job_goes_through_a_short_partition_and_recovers_from_a_long_on
     job.expect("lost: .*/job:worker/task:1 at 10.77.0.3:2222")
     job.expect("healed")
     assert job.finish() == 0, job.output
+
+
+def test_a_direct_link_that_is_dropped_in_silence_while_grpc_lives_is_opened_again(processes):
+    isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    job = processes.start(*isolated, sys.executable, "-c", FORGETFUL_FIREWALL)
+    job.expect("sum 3")

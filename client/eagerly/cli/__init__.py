@@ -1,6 +1,5 @@
 """The `eagerly` command."""
 
-import os
 import sys
 from typing import Annotated
 
@@ -36,7 +35,6 @@ def _root(
 
 
 def main() -> None:
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or it logs every connection that is cut.
     try:
         app(prog_name="eagerly")
     except EagerlyError as error:

@@ -176,9 +176,11 @@ def _choose_server_def(path: Path | None, job: str | None, index: int | None, li
         given = ServerDef.from_env() if path is None else ServerDef.from_file(path)
         return server_defs.as_task(given, job or given.job_name, given.task_index if index is None else index)
     if job is None and listen is None and not environment.task() and schedulers.task():
-        return ServerDef.from_env()
+        given = ServerDef.from_env()
+        return given if index is None else server_defs.as_task(given, given.job_name, index)
     if job is None and (named := environment.task() or schedulers.task()):
-        job, index = TaskName.parse(named)
+        job, own_index = TaskName.parse(named)
+        index = own_index if index is None else index
     if job is None:
         raise InvalidArgumentError("Say which task this is: give --server-def FILE, or --job NAME, or set TF_CONFIG.")
     address = Address.parse(listen or "127.0.0.1:0", "--listen")

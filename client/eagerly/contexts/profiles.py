@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,32 +11,53 @@ from typing import Any
 from eagerly.runtime.dispatch import drain
 from eagerly.streams.sites import describe_site
 from eagerly.streams.stream import Stream
+from eagerly_core.errors import DeadlineExceededError, FailedPreconditionError
 from eagerly_core.execution import programs
 from eagerly_core.files import access, urls
 from eagerly_protos.worker_pb2 import Span, Stats
 
 CLOCK_PROBES = 5
+AFTER_AN_ERROR_S = 1.0
+"""How long each task is waited for when the block raised, perhaps because that task is stuck."""
 
 _LANES = {Span.OP: "ops", Span.ERRAND: "keys, files and calls", Span.SEND: "sends", Span.RECEIVE: "arrivals"}
+_recording = threading.Lock()
 
 
 @contextlib.contextmanager
 def profile(streams: Sequence[Stream], path: str | os.PathLike[str]) -> Iterator[None]:
-    url = urls.normalise(path)
+    if not _recording.acquire(blocking=False):
+        raise FailedPreconditionError("A profile is already being recorded in this process. End that one first.")
+    try:
+        yield from _record(streams, urls.normalise(path))
+    finally:
+        _recording.release()
+
+
+def _record(streams: Sequence[Stream], url: str) -> Iterator[None]:
     access.write(url, [b"{}"])  # So that a bad path fails before the work, and not after.
     drain(streams)
-    began = time.monotonic()
+    began, patience_s = time.monotonic(), None
     origins = {stream: _clock_ahead_s(stream) + began for stream in streams}
     try:
         yield
+    except BaseException:
+        patience_s = AFTER_AN_ERROR_S
+        raise
     finally:
-        answers = drain(streams, programs.END_TIMELINE)
         events = [
             event
-            for at, (it, stats) in enumerate(answers.items(), 1)
-            for event in _events(at, it, stats, origins[it], streams)
+            for at, it in enumerate(streams, 1)
+            for event in _events(at, it, _timeline(it, patience_s), origins[it], streams)
         ]
         access.write(url, [json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode()])
+
+
+def _timeline(stream: Stream, patience_s: float | None) -> Stats | None:
+    try:
+        return drain([stream], programs.END_TIMELINE, patience_s).get(stream)
+    except DeadlineExceededError:
+        return None
 
 
 def _clock_ahead_s(stream: Stream) -> float:
@@ -47,7 +69,13 @@ def _clock_ahead_s(stream: Stream) -> float:
     return min(estimates)[1]
 
 
-def _events(process: int, stream: Stream, stats: Stats, origin_s: float, streams: Sequence[Stream]) -> Iterator[Any]:
+def _events(
+    process: int, stream: Stream, stats: Stats | None, origin_s: float, streams: Sequence[Stream]
+) -> Iterator[Any]:
+    if stats is None:
+        why = "lost" if stream.loss else "still busy"
+        yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": f"{stream.label} ({why})"}}
+        return
     labels = {it.number: it.label for it in streams}
     dropped = f" (its last {stats.dropped_spans:,} events were dropped)" if stats.dropped_spans else ""
     yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": stream.label + dropped}}

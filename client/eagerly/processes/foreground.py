@@ -1,9 +1,10 @@
 """Runs a server as the whole job of a process."""
 
+import resource
 import signal
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -23,6 +24,8 @@ def run_until_signalled(server: Callable[[], AbstractContextManager[T]], on_star
             signal.signal(number, signal.SIG_DFL)
         raise _Stop
 
+    with suppress(ValueError):  # macOS refuses its own hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     for number in _STOP_SIGNALS:
         signal.signal(number, stop)
     try:

@@ -150,7 +150,6 @@ class LocalCluster:
     def _spawn(self, task: str, on_exit: Callable[[Child], None]) -> Child:
         server_def = server_defs.for_task(self._template, TaskName.parse(task), self._listed[task])
         env = {
-            "GRPC_VERBOSITY": "ERROR",
             **share_of_cores(len(self._listed)),
             **python_environment(),
             environment.COORDINATOR: self.coordinator_address,

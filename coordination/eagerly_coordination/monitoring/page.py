@@ -29,13 +29,16 @@ i { display: inline-block; width: 12px; height: 12px; border-radius: 2px; box-si
 """
 
 
-def render(runs: Sequence[RunSummary], run: report.Document | None, notice: str = "") -> str:
+def render(
+    runs: Sequence[RunSummary], run: report.Document | None, notice: str = "", events: Sequence[tuple[float, str]] = ()
+) -> str:
+    """Each event has its age in seconds. The latest is last."""
     parts = [f"<p>{_text(notice)}</p>"] if notice else []
     if run is not None:
         parts += [*(f"<p>{_text(line)}</p>" for line in report.headlines(run)), _grid(run)]
         # Who is waited for comes first, since that is what people come for.
         for title, headings, rows in sorted(
-            [*report.sections(run), _events(run)], key=lambda it: it[0] != "Open barriers"
+            [*report.sections(run), _events(events)], key=lambda it: it[0] != "Open barriers"
         ):
             parts.append(_table(title, headings, [map(_text, row) for row in rows]))
     parts.append(
@@ -62,11 +65,8 @@ def _grid(run: report.Document) -> str:
     return f'<p>{key}</p><div class="grid">{cells}</div>'
 
 
-def _events(run: report.Document) -> report.Section:
-    verbs = {"alive": "joined", "dead": "died"}
-    latest = sorted(run["members"], key=lambda it: it["age"])[:MAX_EVENTS]
-    rows = [(duration(it["age"]), it["task"], verbs.get(it["state"], it["state"]), it["incarnation"]) for it in latest]
-    return "Recent events", ["ago", "task", "event", "incarnation"], rows
+def _events(events: Sequence[tuple[float, str]]) -> report.Section:
+    return "Recent events", ["ago", "event"], [(duration(age), text) for age, text in reversed(events[-MAX_EVENTS:])]
 
 
 def _run_row(run: RunSummary) -> list[str]:

@@ -38,7 +38,8 @@ def serve(service: Service, address: Address, credentials: Credentials) -> Websi
         document = report.document(run)
         workers = [it for it in document["members"] if it["address"] and it["state"] == "alive"]
         document["workers"] = report.workers(workers[:MAX_WORKERS_ASKED], credentials)
-        return page.render(summaries, document)
+        events = _on_loop(lambda: [(service.now - when, text) for when, name, text in service.news if name == run.run])
+        return page.render(summaries, document, events=events)
 
     def health() -> str:
         return _on_loop(lambda: "leading" if service.is_leading else "standing by")

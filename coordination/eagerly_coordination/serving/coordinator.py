@@ -128,7 +128,7 @@ class Coordinator:
         self._address = serving.bind(server, self._address, self._credentials)
         serving.add_reflection(server, SERVICE)
         if self._credentials.direct:
-            port = DirectPort(service, self._address)
+            port = DirectPort(service, self._address, self._heartbeat_timeout_s)
             started.callback((await port.listen(self._credentials)).close)
             serving.add_service(server, tickets.SERVICE, Negotiate=port.negotiate)
         await server.start()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -25,6 +25,7 @@ from eagerly_protos.coordination_pb2 import Hello, Reply, Requests
 TICK_S = 0.05
 RELOAD_EVERY_S = 1.0
 MAX_NEWS_CHARACTERS = 1000
+KEPT_NEWS = 1000
 
 _log = logging.getLogger("eagerly.coordinator")
 
@@ -48,6 +49,7 @@ class Service:
 
     def __init__(self, storage: Storage, grace_s: float, run_ttl_s: float | None) -> None:
         self.figures = Figures()
+        self.news = deque[tuple[float, str, str]](maxlen=KEPT_NEWS)  # When, in which run, and what.
         self._storage = storage
         self._grace_s = grace_s
         self._run_ttl_s = run_ttl_s
@@ -167,8 +169,9 @@ class Service:
         for command, seconds in effects.waits:
             if command in WAITING_COMMANDS:
                 self.figures.waits[command].add(seconds)
-        for run, news in effects.news if effects.news and _log.isEnabledFor(logging.INFO) else ():
-            _log.info("In the run %r: %s", run, printable(news[:MAX_NEWS_CHARACTERS]))
+        for run, news in effects.news:
+            self.news.append((self.now, run, text := printable(news[:MAX_NEWS_CHARACTERS])))
+            _log.info("In the run %r: %s", run, text)
 
     async def _start_over(self, lost: Effects, error: errors.EagerlyError) -> None:
         """The machine is ahead of the store. Goes back to the store, and has every agent ask again."""

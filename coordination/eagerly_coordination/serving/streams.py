@@ -1,9 +1,9 @@
 """An agent's stream, as a gRPC call or on the direct link."""
 
 import asyncio
-import socket
 import ssl
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -15,11 +15,11 @@ from eagerly_coordination.serving.outlet import Outlet
 from eagerly_coordination.serving.service import Service
 from eagerly_core import errors
 from eagerly_core.cluster.addresses import Address
-from eagerly_core.network.links import INTRODUCTIONS_S
+from eagerly_core.network.links import INTRODUCTIONS_S, LAST_WORDS_S
 from eagerly_core.network.options import MAX_MESSAGE_BYTES
 from eagerly_core.network.security import Credentials
 from eagerly_core.network.tickets import BACKLOG, TICKET_BYTES, Tickets
-from eagerly_core.network.wires import LENGTHS
+from eagerly_core.network.wires import LENGTHS, tune
 from eagerly_protos.coordination_pb2 import Requests
 from eagerly_protos.link_pb2 import Ask
 
@@ -79,12 +79,19 @@ async def attach(service: Service, _: object, context: Context) -> None:
         reader.cancel()
 
 
+@dataclass
+class _Negotiation:
+    transport: asyncio.Transport | None = None
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+
 class DirectPort:
     """A connection lives as long as the gRPC call that negotiated it."""
 
-    def __init__(self, service: Service, address: Address) -> None:
+    def __init__(self, service: Service, address: Address, silence_s: float) -> None:
         self.service = service
-        self.tickets = Tickets[list[asyncio.Transport]](address)
+        self.silence_s = silence_s
+        self.tickets = Tickets[_Negotiation](address)
         self.buffer = memoryview(bytearray(_READ_BYTES))  # For all connections, since each read is used at once.
 
     async def listen(self, credentials: Credentials) -> asyncio.Server:
@@ -96,23 +103,23 @@ class DirectPort:
         )
 
     async def negotiate(self, request: bytes, context: Context) -> None:
-        if Ask.FromString(request).method != ATTACH:
+        if Ask.FromString(request).method != ATTACH or not self.tickets.has_room():
             return
-        transports: list[asyncio.Transport] = []
-        offer = self.tickets.issue(transports)
+        offer = self.tickets.issue(negotiation := _Negotiation())
         try:
             await context.write(offer.SerializeToString())
-            await asyncio.Event().wait()
+            await negotiation.ended.wait()
         except grpc.aio.InternalError:
             pass  # The agent went away during the write.
         finally:
             self.tickets.redeem(offer.ticket)
-            for transport in transports:
-                transport.abort()
+            if negotiation.transport is not None:
+                negotiation.transport.abort()
 
 
 class _Connection(asyncio.BufferedProtocol):
     _transport: asyncio.Transport
+    _negotiation: _Negotiation
 
     def __init__(self, port: DirectPort) -> None:
         self._port = port
@@ -122,7 +129,7 @@ class _Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
-        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        tune(transport.get_extra_info("socket"), self._port.silence_s)
         self._impatience = asyncio.get_running_loop().call_later(INTRODUCTIONS_S, transport.abort)
 
     def get_buffer(self, _: int) -> memoryview:
@@ -146,13 +153,14 @@ class _Connection(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._is_paused = False
-        self._flush()
         self._transport.resume_reading()
+        asyncio.get_running_loop().call_soon(self._flush)  # A transport that is closed from here ends twice.
 
     def connection_lost(self, _: Exception | None) -> None:
         self._impatience.cancel()
         if self._attachment is not None:
             self._attachment.close()
+            asyncio.get_running_loop().call_later(LAST_WORDS_S, self._negotiation.ended.set)
 
     def _admit(self, ticket: bytes) -> None:
         redeemed = self._port.tickets.redeem(ticket)
@@ -160,9 +168,10 @@ class _Connection(asyncio.BufferedProtocol):
             self._transport.abort()
             return
         self._impatience.cancel()
-        redeemed[1].append(self._transport)
+        countersign, self._negotiation = redeemed
+        self._negotiation.transport = self._transport
         self._attachment = _Attachment(self._port.service, self._flush)
-        self._write(redeemed[0])
+        self._write(countersign)
 
     def _flush(self) -> None:
         if self._attachment is None or self._transport.is_closing():

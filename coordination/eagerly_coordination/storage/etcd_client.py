@@ -33,8 +33,8 @@ class EtcdClient:
     def __init__(self, url: str) -> None:
         location, _, query = url.removeprefix("etcd://").partition("?")
         hosts, _, prefix = location.partition("/")
-        files = dict(parse_qsl(query))
-        if not prefix.strip("/") or files.keys() - {"ca", "cert", "key"}:
+        files = dict(parse_qsl(query, keep_blank_values=True))
+        if not prefix.strip("/") or files.keys() - {"ca", "cert", "key"} or not all(files.values()):
             raise errors.InvalidArgumentError(
                 f"state is {url!r}. Write etcd://HOST:PORT,.../PREFIX, and for TLS add ?ca=FILE&cert=FILE&key=FILE."
             )

@@ -13,6 +13,7 @@ def claim_grpc() -> None:
     if _grpc_process is None:
         # gRPC's own handlers for a fork restart its threads in the child, and at times abort it.
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or it prints a line for a connection that is cut.
         _grpc_process = os.getpid()
     elif is_forked():
         raise forked_error()

@@ -16,12 +16,14 @@ from eagerly_core.errors import EagerlyError, InternalError, UnavailableError, c
 from eagerly_core.network import forks, options
 from eagerly_core.network.outbox import Sender
 from eagerly_core.network.security import Credentials
-from eagerly_core.network.wires import Payload, Wire
+from eagerly_core.network.wires import Payload, Wire, tune
 from eagerly_protos.link_pb2 import Ask, Offer
 
 NEGOTIATE = "/eagerly.link.Link/Negotiate"
 CONNECT_S = 0.5
 INTRODUCTIONS_S = 5.0
+LAST_WORDS_S = 1.0
+"""A server ends the negotiating call so long after its socket, in case the caller has not noticed."""
 RETRY_DIRECT_AFTER_S = 600.0
 MAX_OUT_OF_REACH = 10_000
 
@@ -45,7 +47,7 @@ class Link:
         silence_s: float,
     ) -> None:
         self._address, self._method, self._credentials = address, method, credentials
-        self._sender, self._on_frame = sender, on_frame
+        self._sender, self._on_frame, self._silence_s = sender, on_frame, silence_s
         self._channel = _open_channel(address, credentials, silence_s)
         self._call: Any = None
         self._is_closed = False
@@ -89,7 +91,7 @@ class Link:
         place = Address(self._address.host, offer.port)
         if offer.grpc_port == self._address.port and time.monotonic() >= _out_of_reach.get(place, 0):
             try:
-                return _connect(place, offer, self._credentials)
+                return _connect(place, offer, self._credentials, self._silence_s)
             except OSError as error:
                 _log.debug("Keeping to gRPC, since the direct link to %s failed: %s", place, error)
                 if len(_out_of_reach) >= MAX_OUT_OF_REACH:
@@ -128,10 +130,11 @@ class Link:
                 raise outcome
 
 
-def _connect(place: Address, offer: Offer, credentials: Credentials) -> Wire:
+def _connect(place: Address, offer: Offer, credentials: Credentials, silence_s: float) -> Wire:
     with contextlib.ExitStack() as unless_introduced:
         connection = unless_introduced.enter_context(socket.create_connection(place, CONNECT_S))
         connection.settimeout(INTRODUCTIONS_S)
+        tune(connection, silence_s)
         wire = Wire(connection, credentials.for_ssl_client(), place.host)
         wire.write(offer.ticket)
         if not hmac.compare_digest(wire.read(len(offer.countersign))[0], offer.countersign):

@@ -1,5 +1,6 @@
 """A server's side of negotiating: whoever passes gRPC's checks gets a ticket for one connection to the direct port."""
 
+import resource
 import secrets
 import socket
 from typing import Generic, TypeVar
@@ -22,6 +23,14 @@ class Tickets(Generic[T]):
         self.listener = socket.create_server(place[:2], family=family, backlog=BACKLOG, dualstack_ipv6=is_dual)
         self._ports = {"port": self.listener.getsockname()[1], "grpc_port": address.port}
         self._issued: dict[bytes, tuple[bytes, T]] = {}
+
+    def has_room(self) -> bool:
+        """A direct link takes a second descriptor, so the upper half of them is left to callers on gRPC."""
+        try:
+            with self.listener.dup() as lowest_free:
+                return lowest_free.fileno() < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+        except OSError:
+            return False
 
     def issue(self, holder: T) -> Offer:
         offer = Offer(

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import socket
 import ssl
 import struct
@@ -9,11 +10,27 @@ import threading
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
-from eagerly_core.network.options import MAX_MESSAGE_BYTES
+from eagerly_core.errors import ResourceExhaustedError
+from eagerly_core.network.options import MAX_MESSAGE_BYTES, ping_interval_s
 
 LENGTHS = struct.Struct("<II")
 
 _BUFFER_BYTES = 1 << 16
+_MAX_PROBES = 127
+_KEEP_IDLE = getattr(socket, "TCP_KEEPIDLE", None) or vars(socket)["TCP_KEEPALIVE"]  # Linux's name, or macOS's.
+
+
+def tune(connection: socket.socket, silence_s: float) -> None:
+    """gRPC's pings keep only its own connection alive, and a firewall may forget one that is idle."""
+    interval_s = math.ceil(ping_interval_s(silence_s))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in [
+        (socket.TCP_NODELAY, 1),
+        (_KEEP_IDLE, interval_s),
+        (socket.TCP_KEEPINTVL, interval_s),
+        (socket.TCP_KEEPCNT, math.ceil(min(silence_s / interval_s + 1, _MAX_PROBES))),
+    ]:
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 class Payload(NamedTuple):
@@ -35,7 +52,6 @@ class Wire:
 
     def __init__(self, connection: socket.socket, tls: ssl.SSLContext | None, server_name: str | None) -> None:
         """`server_name` is None on the server's side."""
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connection
         self._tls = None if tls is None else _Tls(connection, tls, server_name)
         self._reader = io.BufferedReader(self._tls or socket.SocketIO(connection, "rb"), _BUFFER_BYTES)
@@ -48,6 +64,8 @@ class Wire:
         lengths = reader.read(LENGTHS.size)
         if len(lengths) == LENGTHS.size:
             size, payload_size = LENGTHS.unpack(lengths)
+            if size > most_bytes == MAX_MESSAGE_BYTES:  # To send it again would not help.
+                raise ResourceExhaustedError(f"a message of {size:,} bytes is over the limit of {most_bytes:,}")
             if size <= most_bytes and len(frame := reader.read(size)) == size:
                 return frame, Payload(payload_size, reader) if payload_size else None
         raise ConnectionResetError("the connection closed")

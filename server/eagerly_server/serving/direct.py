@@ -11,10 +11,11 @@ import grpc
 
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.execution import DELIVER, EXECUTE
-from eagerly_core.network.links import INTRODUCTIONS_S
+from eagerly_core.network.links import INTRODUCTIONS_S, LAST_WORDS_S
+from eagerly_core.network.options import WORKER_SILENCE_S
 from eagerly_core.network.security import Credentials
 from eagerly_core.network.tickets import TICKET_BYTES, Tickets
-from eagerly_core.network.wires import Wire
+from eagerly_core.network.wires import Wire, tune
 from eagerly_protos.link_pb2 import Ask
 from eagerly_server.serving.service import Service
 
@@ -41,7 +42,7 @@ class DirectPort:
 
     def negotiate(self, request: bytes, call: grpc.ServicerContext) -> Iterator[bytes]:
         negotiation = _Negotiation(Ask.FromString(request).method, call.peer())
-        if negotiation.method not in (EXECUTE, DELIVER):
+        if negotiation.method not in (EXECUTE, DELIVER) or not self._tickets.has_room():
             return
         offer = self._tickets.issue(negotiation)
         try:
@@ -76,6 +77,7 @@ class DirectPort:
     def _serve(self, connection: socket.socket) -> None:
         try:
             connection.settimeout(INTRODUCTIONS_S)
+            tune(connection, WORKER_SILENCE_S)  # The kernel of a stopped client still answers.
             wire = Wire(connection, self._tls, None)
             redeemed = self._tickets.redeem(wire.read(TICKET_BYTES)[0])
         except OSError:
@@ -91,3 +93,5 @@ class DirectPort:
                 wire.write(countersign)
                 wire.trust()
                 self._service.converse(negotiation.method, iter(wire), negotiation.client, wire.shut).pump(wire)
+        negotiation.ended.wait(LAST_WORDS_S)
+        negotiation.ended.set()
