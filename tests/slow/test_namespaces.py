@@ -86,7 +86,7 @@ FORGETFUL_FIREWALL = """
 import subprocess, psutil
 import eagerly as eg
 
-with eg.LocalCluster({"worker": 1}) as cluster, eg.connect(cluster, keep_alive=2):
+with eg.LocalCluster({"worker": 1}) as cluster, eg.connect(cluster, keep_alive=10):
     x = eg.xp.ones(3, device="/job:worker/task:0")
     x.numpy()
     worker = psutil.Process(cluster.pid("/job:worker/task:0")).net_connections()

@@ -15,11 +15,12 @@ from eagerly_coordination.serving.outlet import Outlet
 from eagerly_coordination.serving.service import Service
 from eagerly_core import errors
 from eagerly_core.cluster.addresses import Address
+from eagerly_core.network import tcp
 from eagerly_core.network.links import INTRODUCTIONS_S, LAST_WORDS_S
 from eagerly_core.network.options import MAX_MESSAGE_BYTES
 from eagerly_core.network.security import Credentials
 from eagerly_core.network.tickets import BACKLOG, TICKET_BYTES, Tickets
-from eagerly_core.network.wires import LENGTHS, tune
+from eagerly_core.network.wires import LENGTHS
 from eagerly_protos.coordination_pb2 import Requests
 from eagerly_protos.link_pb2 import Ask
 
@@ -129,7 +130,7 @@ class _Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
-        tune(transport.get_extra_info("socket"), self._port.silence_s)
+        tcp.tune(transport.get_extra_info("socket"), self._port.silence_s)
         self._impatience = asyncio.get_running_loop().call_later(INTRODUCTIONS_S, transport.abort)
 
     def get_buffer(self, _: int) -> memoryview:
@@ -172,6 +173,12 @@ class _Connection(asyncio.BufferedProtocol):
         self._negotiation.transport = self._transport
         self._attachment = _Attachment(self._port.service, self._flush)
         self._write(countersign)
+        self._check_for_answers()
+
+    def _check_for_answers(self) -> None:
+        self._impatience = asyncio.get_running_loop().call_later(self._port.silence_s, self._check_for_answers)
+        if tcp.is_unanswered(self._transport.get_extra_info("socket"), self._port.silence_s):
+            self._transport.abort()
 
     def _flush(self) -> None:
         if self._attachment is None or self._transport.is_closing():

@@ -13,10 +13,10 @@ import grpc
 
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import EagerlyError, InternalError, UnavailableError, class_for
-from eagerly_core.network import forks, options
+from eagerly_core.network import forks, options, tcp
 from eagerly_core.network.outbox import Sender
 from eagerly_core.network.security import Credentials
-from eagerly_core.network.wires import Payload, Wire, tune
+from eagerly_core.network.wires import Payload, Wire
 from eagerly_protos.link_pb2 import Ask, Offer
 
 NEGOTIATE = "/eagerly.link.Link/Negotiate"
@@ -134,7 +134,7 @@ def _connect(place: Address, offer: Offer, credentials: Credentials, silence_s: 
     with contextlib.ExitStack() as unless_introduced:
         connection = unless_introduced.enter_context(socket.create_connection(place, CONNECT_S))
         connection.settimeout(INTRODUCTIONS_S)
-        tune(connection, silence_s)
+        tcp.tune(connection, silence_s)
         wire = Wire(connection, credentials.for_ssl_client(), place.host)
         wire.write(offer.ticket)
         if not hmac.compare_digest(wire.read(len(offer.countersign))[0], offer.countersign):

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import math
 import socket
 import ssl
 import struct
@@ -11,26 +10,11 @@ from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 from eagerly_core.errors import ResourceExhaustedError
-from eagerly_core.network.options import MAX_MESSAGE_BYTES, ping_interval_s
+from eagerly_core.network.options import MAX_MESSAGE_BYTES
 
 LENGTHS = struct.Struct("<II")
 
 _BUFFER_BYTES = 1 << 16
-_MAX_PROBES = 127
-_KEEP_IDLE = getattr(socket, "TCP_KEEPIDLE", None) or vars(socket)["TCP_KEEPALIVE"]  # Linux's name, or macOS's.
-
-
-def tune(connection: socket.socket, silence_s: float) -> None:
-    """gRPC's pings keep only its own connection alive, and a firewall may forget one that is idle."""
-    interval_s = math.ceil(ping_interval_s(silence_s))
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in [
-        (socket.TCP_NODELAY, 1),
-        (_KEEP_IDLE, interval_s),
-        (socket.TCP_KEEPINTVL, interval_s),
-        (socket.TCP_KEEPCNT, math.ceil(min(silence_s / interval_s + 1, _MAX_PROBES))),
-    ]:
-        connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 class Payload(NamedTuple):
@@ -52,7 +36,7 @@ class Wire:
 
     def __init__(self, connection: socket.socket, tls: ssl.SSLContext | None, server_name: str | None) -> None:
         """`server_name` is None on the server's side."""
-        self._socket = connection
+        self.socket = connection
         self._tls = None if tls is None else _Tls(connection, tls, server_name)
         self._reader = io.BufferedReader(self._tls or socket.SocketIO(connection, "rb"), _BUFFER_BYTES)
         self._users, self._closing = 0, threading.RLock()
@@ -77,26 +61,26 @@ class Wire:
 
     def trust(self) -> None:
         """Ends the time limit of the introductions. From here on, gRPC's pings tell whether the other end lives."""
-        self._socket.settimeout(None)
+        self.socket.settimeout(None)
 
     def write(self, frame: bytes, payload: memoryview | bytes = b"") -> None:
         """An empty frame writes only the backlog."""
         backlog, self.backlog = self.backlog, b""
         if data := backlog + (self._sealed(LENGTHS.pack(len(frame), len(payload)) + frame) if frame else b""):
-            self._socket.sendall(data)
+            self.socket.sendall(data)
         if payload:
-            self._socket.sendall(self._sealed(payload))
+            self.socket.sendall(self._sealed(payload))
 
     def offer(self, frame: bytes) -> None:
         """Never waits. Call it only with no backlog."""
         data = self.backlog = self._sealed(LENGTHS.pack(len(frame), 0) + frame)
         with contextlib.suppress(BlockingIOError):
-            self.backlog = data[self._socket.send(data, socket.MSG_DONTWAIT) :]
+            self.backlog = data[self.socket.send(data, socket.MSG_DONTWAIT) :]
 
     def shut(self) -> None:
         """From any thread: ends every read and write."""
         with contextlib.suppress(OSError), self._closing:
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self.socket.shutdown(socket.SHUT_RDWR)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -118,7 +102,7 @@ class Wire:
             with self._closing:
                 self._users -= 1
                 if not self._users:
-                    self._socket.close()
+                    self.socket.close()
 
     def _sealed(self, data: Any) -> Any:
         return data if self._tls is None else self._tls.seal(data)

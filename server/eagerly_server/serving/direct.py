@@ -11,11 +11,12 @@ import grpc
 
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.execution import DELIVER, EXECUTE
+from eagerly_core.network import tcp
 from eagerly_core.network.links import INTRODUCTIONS_S, LAST_WORDS_S
 from eagerly_core.network.options import WORKER_SILENCE_S
 from eagerly_core.network.security import Credentials
 from eagerly_core.network.tickets import TICKET_BYTES, Tickets
-from eagerly_core.network.wires import Wire, tune
+from eagerly_core.network.wires import Wire
 from eagerly_protos.link_pb2 import Ask
 from eagerly_server.serving.service import Service
 
@@ -29,6 +30,10 @@ class _Negotiation:
     client: str
     wire: Wire | None = None
     ended: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def is_unanswered(self) -> bool:
+        return self.wire is not None and tcp.is_unanswered(self.wire.socket, WORKER_SILENCE_S)
 
 
 class DirectPort:
@@ -48,7 +53,8 @@ class DirectPort:
         try:
             if call.add_callback(negotiation.ended.set):
                 yield offer.SerializeToString()
-                negotiation.ended.wait()
+                while not (negotiation.ended.wait(WORKER_SILENCE_S / 2) or negotiation.is_unanswered):
+                    pass
         finally:
             negotiation.ended.set()
             self._tickets.redeem(offer.ticket)
@@ -77,7 +83,7 @@ class DirectPort:
     def _serve(self, connection: socket.socket) -> None:
         try:
             connection.settimeout(INTRODUCTIONS_S)
-            tune(connection, WORKER_SILENCE_S)  # The kernel of a stopped client still answers.
+            tcp.tune(connection, WORKER_SILENCE_S)  # The kernel of a stopped client still answers.
             wire = Wire(connection, self._tls, None)
             redeemed = self._tickets.redeem(wire.read(TICKET_BYTES)[0])
         except OSError:
