@@ -23,8 +23,8 @@ test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest -n 3 --dist loadgroup
 
 test-slow: .venv-peers/installed
-	$(PEERS_BIN)/pytest tests/slow -o addopts=--strict-markers --timeout 900
-	$(PEERS_BIN)/pytest tests/ops --backend torch
+	$(PEERS_BIN)/pytest -n 2 tests/slow -o addopts=--strict-markers --timeout 900
+	$(PEERS_BIN)/pytest -n 2 tests/ops --backend torch
 
 bench: .venv-peers/installed
 	$(PEERS_BIN)/python -m benchmarks $(ONLY)

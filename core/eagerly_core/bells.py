@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-NAP_S = 0.001
+NAP_S = 0.005
 NAPS = 20
 
 _INTERRUPTIONS = [getattr(_signal, f"SIG{it}") for it in ("INT", "TERM", "ALRM", "HUP", "QUIT", "USR1", "USR2", "XCPU")]
@@ -18,7 +18,7 @@ class Bell:
     def __init__(self, every_s: float | None = None) -> None:
         """The thread looks up at least every `every_s` seconds."""
         self.is_watched = False
-        """The thread is looking up every millisecond, so what can wait so long need not ring."""
+        """The thread is looking up every few milliseconds, so what can wait so long need not ring."""
         self._every_s = every_s
         self._naps = 0
         self._rings = SimpleQueue[None]()

@@ -6,6 +6,7 @@ import ssl
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 
 import eagerly as eg
@@ -19,7 +20,7 @@ from tests.support.arrays import W0, W1, assert_equals, listing
 from tests.support.certificates import issue
 from tests.support.processes import EAGERLY
 from tests.support.relay import Relay
-from tests.support.waiting import PATIENCE_S
+from tests.support.waiting import PATIENCE_S, eventually
 from tests.support.wire import channel_to
 
 DATA = np.random.default_rng(0).integers(0, 255, (3 << 20) + 5, np.uint8)
@@ -190,3 +191,13 @@ def test_a_message_past_the_limit_is_refused_and_not_sent_for_ever(ctx):
 
     with pytest.raises(eg.errors.ResourceExhaustedError):
         tagged(xp.ones(1, device=W0), tag="x" * (65 << 20)).numpy(PATIENCE_S)
+
+
+def test_servers_that_polled_through_a_burst_go_back_to_sleep(processes):
+    coordinator = processes.server("coordinator", "--state", "memory", "--listen", "127.0.0.1:0")
+    worker = processes.server("worker", "--job", "worker", "--coordinator", coordinator.address)
+    with eg.connect(coordinator.address, wait_for={"worker": 1}) as ctx:
+        one = xp.asarray(1, device=W0)
+        for server, ask in [(worker, one.numpy), (coordinator, lambda: ctx.agent.increment("count"))]:
+            assert all(ask() for _ in range(500))
+            eventually(lambda: psutil.Process(server.pid).cpu_percent(0.1) < 5)  # noqa: B023

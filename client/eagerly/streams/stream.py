@@ -142,7 +142,7 @@ class Stream:
         return -len(self._literals)
 
     def ring(self) -> None:
-        """Has the sender look within a millisecond. Call it after an instruction has entered, or under the lock."""
+        """Has the sender look within a nap. Call it after an instruction has entered, or under the lock."""
         self.is_unsettled = True
         if not self.bell.is_watched:
             _busy.add(self)

@@ -92,7 +92,7 @@ class Connection:
 
     def ask(self, question: Question[T], patience_s: float | None = None) -> T:
         """Blocks this thread until the answer comes. `patience_s` replaces the connection's own."""
-        outcome = Latch[Outcome]()
+        outcome: Latch[Outcome] = Latch()
         exchange = Exchange(question.request, question.deadline, outcome.set)
         try:
             self.submit(exchange)
@@ -268,8 +268,8 @@ class Connection:
         exchange.deliver(decode_error(reply.error) if failed else reply)
 
     def _withdraw_abandoned(self) -> None:
-        with contextlib.suppress(IndexError):
-            while self.abandoned:
+        while self.abandoned:
+            with contextlib.suppress(IndexError):
                 self.withdraw(self.abandoned.popleft())
 
     def _end(self, error: errors.EagerlyError) -> None:

@@ -20,6 +20,7 @@ from eagerly_core.network.links import INTRODUCTIONS_S, LAST_WORDS_S
 from eagerly_core.network.options import MAX_MESSAGE_BYTES
 from eagerly_core.network.security import Credentials
 from eagerly_core.network.tickets import BACKLOG, TICKET_BYTES, Tickets
+from eagerly_core.network.vigils import Vigil
 from eagerly_core.network.wires import LENGTHS
 from eagerly_protos.coordination_pb2 import Requests
 from eagerly_protos.link_pb2 import Ask
@@ -94,6 +95,18 @@ class DirectPort:
         self.silence_s = silence_s
         self.tickets = Tickets[_Negotiation](address)
         self.buffer = memoryview(bytearray(_READ_BYTES))  # For all connections, since each read is used at once.
+        self._vigil, self._is_polling = Vigil(), False
+
+    def note_arrival(self) -> None:
+        self._vigil.note_arrival()
+        if not self._is_polling:
+            self._poll()
+
+    def _poll(self) -> None:
+        """A loop that has something to do only polls its sockets."""
+        self._is_polling = self._vigil.goes_on()
+        if self._is_polling:
+            asyncio.get_running_loop().call_soon(self._poll)
 
     async def listen(self, credentials: Credentials) -> asyncio.Server:
         return await asyncio.get_running_loop().create_server(
@@ -148,6 +161,7 @@ class _Connection(asyncio.BufferedProtocol):
             frame = bytes(unread[LENGTHS.size : LENGTHS.size + size])
             del unread[: LENGTHS.size + size]
             self._attachment.receive(frame) if self._attachment else self._admit(frame)
+            self._port.note_arrival()
 
     def pause_writing(self) -> None:
         self._is_paused = True

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import select
 import socket
 import ssl
 import struct
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from eagerly_core.errors import ResourceExhaustedError
 from eagerly_core.network.options import MAX_MESSAGE_BYTES
+from eagerly_core.network.vigils import Vigil
 
 LENGTHS = struct.Struct("<II")
 
@@ -37,8 +39,10 @@ class Wire:
     def __init__(self, connection: socket.socket, tls: ssl.SSLContext | None, server_name: str | None) -> None:
         """`server_name` is None on the server's side."""
         self.socket = connection
-        self._tls = None if tls is None else _Tls(connection, tls, server_name)
-        self._reader = io.BufferedReader(self._tls or socket.SocketIO(connection, "rb"), _BUFFER_BYTES)
+        self._source = _Source(connection)
+        self._tls = None if tls is None else _Tls(connection, self._source, tls, server_name)
+        self._reader = io.BufferedReader(self._tls or self._source, _BUFFER_BYTES)
+        self._is_server = server_name is None
         self._users, self._closing = 0, threading.RLock()
         self.backlog = b""
         """What `offer` could not write at once."""
@@ -57,7 +61,10 @@ class Wire:
     def __iter__(self) -> Frames:
         with self._in_use():
             while True:
-                yield self.read()
+                frame, payload = self.read()
+                if self._is_server and payload is None:  # A client's thread would take the GIL from the user's.
+                    self._source.vigil.note_arrival()
+                yield frame, payload
 
     def trust(self) -> None:
         """Ends the time limit of the introductions. From here on, gRPC's pings tell whether the other end lives."""
@@ -74,8 +81,10 @@ class Wire:
     def offer(self, frame: bytes) -> None:
         """Never waits. Call it only with no backlog."""
         data = self.backlog = self._sealed(LENGTHS.pack(len(frame), 0) + frame)
-        with contextlib.suppress(BlockingIOError):
+        try:
             self.backlog = data[self.socket.send(data, socket.MSG_DONTWAIT) :]
+        except BlockingIOError:
+            return
 
     def shut(self) -> None:
         """From any thread: ends every read and write."""
@@ -108,11 +117,28 @@ class Wire:
         return data if self._tls is None else self._tls.seal(data)
 
 
+class _Source(io.RawIOBase):
+    def __init__(self, connection: socket.socket) -> None:
+        self.vigil = Vigil()
+        self._socket, self._poller = connection, select.poll()
+        self._poller.register(connection, select.POLLIN)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while self.vigil.goes_on() and not self._poller.poll(0):
+            pass
+        return self._socket.recv_into(buffer)
+
+
 class _Tls(io.RawIOBase):
     """An SSLSocket cannot be read and written at once, so this keeps the cipher apart from the socket."""
 
-    def __init__(self, connection: socket.socket, context: ssl.SSLContext, server_name: str | None) -> None:
-        self._socket, self._lock = connection, threading.Lock()
+    def __init__(
+        self, connection: socket.socket, source: _Source, context: ssl.SSLContext, server_name: str | None
+    ) -> None:
+        self._socket, self._source, self._lock = connection, source, threading.Lock()
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._cipher = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name)
         while not self._shakes_hands():
@@ -143,7 +169,7 @@ class _Tls(io.RawIOBase):
         return True
 
     def _take_in(self) -> None:
-        if not (data := self._socket.recv(_BUFFER_BYTES)):
+        if not (data := self._source.read(_BUFFER_BYTES)):
             raise ConnectionResetError("the connection closed")
         with self._lock:
             self._incoming.write(data)

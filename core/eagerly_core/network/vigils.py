@@ -1,0 +1,27 @@
+"""A server polls between requests that come close together. To wake a sleeping core costs more than one of them."""
+
+import os
+from time import monotonic
+
+VIGIL_S = 0.001
+REST_S = 0.1
+"""After other work has kept the core. There, a thread that sleeps gets it back sooner than one that yields."""
+
+
+class Vigil:
+    def __init__(self) -> None:
+        self._last = self._until = self._rests_until = 0.0
+
+    def note_arrival(self) -> None:
+        now = monotonic()
+        self._until = now + VIGIL_S if now - self._last < VIGIL_S and now > self._rests_until else 0.0
+        self._last = now
+
+    def goes_on(self) -> bool:
+        """Whether to look again, in place of sleeping. Whatever else can run on this core runs first."""
+        if (now := monotonic()) >= self._until:
+            return False
+        os.sched_yield()
+        if monotonic() - now > VIGIL_S:
+            self._rests_until = now + REST_S
+        return True
