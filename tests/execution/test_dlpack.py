@@ -9,6 +9,10 @@ from eagerly import xp
 from tests.ops.cases import EVERY
 from tests.support.arrays import W0, M, assert_equals, cpu
 
+writes_through_numpy = pytest.mark.skipif(
+    not np.from_dlpack(np.zeros(1)).flags.writeable, reason="this NumPy makes all that it imports read-only"
+)
+
 
 class Exporter:
     """Hides that it is one of our tensors."""
@@ -34,6 +38,7 @@ def test_every_dtype_goes_both_ways(name):
     assert_equals(xp.from_dlpack(Exporter(tensor)), M.astype(tensor.dtype))
 
 
+@writes_through_numpy
 def test_an_export_shares_memory_with_its_tensor_and_its_views_alone():
     tensor = xp.asarray(M)
     earlier, row = xp.reshape(tensor, -1), tensor[0]
@@ -78,6 +83,7 @@ def test_each_side_keeps_the_others_memory_alive_until_it_is_done(ctx):
     assert producer() is None
 
 
+@writes_through_numpy
 def test_what_cannot_be_shared_is_copied_if_the_consumer_allows(ctx):
     for tensor in (xp.asarray(M, device=W0), eg.Variable(M)):
         np.from_dlpack(tensor)[:] = 0

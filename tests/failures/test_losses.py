@@ -1,5 +1,6 @@
 """Workers that die, stall or stop, and connections that break."""
 
+import ctypes
 import signal
 import time
 
@@ -173,3 +174,12 @@ def test_a_slow_link_costs_a_chain_few_round_trips_and_a_copy_no_bytes_through_t
         assert int(xp.sum(xp.ones(4 << 20, dtype=xp.int8, device=W0).to_device(W1))) == 4 << 20
         to_source, to_target = (relay.bytes - it for relay, it in zip(relays, before, strict=True))
         assert to_source < 10_000 < 4 << 20 < to_target < 5 << 20
+
+
+def test_a_worker_that_holds_the_gil_for_longer_than_the_keep_alive_is_not_lost(cluster):
+    def hold_the_gil(x):
+        ctypes.PyDLL(None).sleep(4)
+        return x
+
+    with eg.connect(cluster, keep_alive=2):
+        assert int(eg.call(hold_the_gil, xp.asarray(7, device=W0))) == 7
