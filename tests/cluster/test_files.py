@@ -60,7 +60,9 @@ def tf_config(cluster, **task):
 
 @pytest.mark.parametrize("text", [TEXT, TYPED, PROTO_JSON, TF_CONFIG], ids=["text", "typed", "json", "tf_config"])
 @pytest.mark.parametrize(
-    "as_saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")], ids=["plain", "notepad"]
+    "as_saved",
+    [str, lambda text: "\ufeff" + text.replace("\n", "\r\n"), lambda text: text.replace("\n", "\r")],
+    ids=["plain", "notepad", "old mac"],
 )
 def test_every_form_gives_the_same_server_def(text, as_saved, tmp_path):
     path = tmp_path / "cluster"

@@ -5,13 +5,15 @@ import signal
 import pytest
 
 PROGRAM = """
-import threading
+import gc, threading
 W0, W1 = "/job:worker/task:0", "/job:worker/task:1"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def interrupted(name, wait):
     try:
-        threading.Timer(0.2, print, ["waiting"]).start()  # Any moment must do; this one is most often the wait.
+        # Python itself drops a Ctrl-C that lands in a finalizer, as in those of an import. So none is left to run.
+        gc.collect()
+        threading.Timer(0.2, print, ["waiting"]).start()
         wait()
     except KeyboardInterrupt:
         print("interrupted", name)
@@ -34,7 +36,8 @@ with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster) as ctx:
     print("usable", int(one.to_device(W1) + 1), ctx.stats()[W0].tensors)
 with eg.Server(eg.ServerDef({"worker": ["127.0.0.1:0"]}, "worker")) as server:
     interrupted("server", server.join)
-interrupted("join", lambda: eg.testing.run(lambda task: task.agent.get("never"), {"worker": 1}))
+with eg.testing.MultiProcessRunner(lambda task: task.agent.get("never"), {"worker": 1}) as runner:
+    interrupted("join", runner.join)
 """
 
 

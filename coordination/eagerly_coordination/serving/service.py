@@ -161,6 +161,9 @@ class Service:
             self._committer = None
 
     def _deliver(self, effects: Effects) -> None:
+        for run, news in effects.news:  # First, so that whoever hears of it finds it in the log.
+            self.news.append((self.now, run, text := printable(news[:MAX_NEWS_CHARACTERS])))
+            _log.info("In the run %r: %s", run, text)
         for stream, reply, pushed in effects.outgoing:
             if outlet := self._outlets.get(stream):
                 outlet.put(reply, pushed)
@@ -169,9 +172,6 @@ class Service:
         for command, seconds in effects.waits:
             if command in WAITING_COMMANDS:
                 self.figures.waits[command].add(seconds)
-        for run, news in effects.news:
-            self.news.append((self.now, run, text := printable(news[:MAX_NEWS_CHARACTERS])))
-            _log.info("In the run %r: %s", run, text)
 
     async def _start_over(self, lost: Effects, error: errors.EagerlyError) -> None:
         """The machine is ahead of the store. Goes back to the store, and has every agent ask again."""

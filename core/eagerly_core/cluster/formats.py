@@ -3,6 +3,7 @@
 This module knows syntax. Whether what it read makes sense is for ClusterSpec and ServerDef to say.
 """
 
+import io
 import json
 import os
 import re
@@ -82,7 +83,7 @@ def read(data: bytes) -> Description:
         # This control character tags every job's tasks in the binary form, and has no place in text.
         if b"\x12" in data:
             return _describe(cluster_pb2.ServerDef.FromString(data))
-        text = data.decode("utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
         if "\0" in text:
             raise UnicodeError
         return _read_json(text) if text.lstrip().startswith(("{", "[", "'", '"')) else _read_text(text)

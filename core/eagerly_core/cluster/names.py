@@ -10,7 +10,7 @@ from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 
 MAX_TASK_INDEX = 2**31 - 1
 
-_JOB = r"[^/:\s*]+"
+_JOB = r"[^/:\s*\x00-\x1f]+"
 _NUMBER = r"[0-9]{1,10}|\*"
 _FIELD = re.compile(
     rf"job:(?P<job>{_JOB}|\*)|replica:(?P<replica>{_NUMBER})|task:(?P<task>{_NUMBER})"

@@ -16,10 +16,13 @@ PORTS = range(10_000, 16_000)
 class Claim:
     """A loopback address that is ours until this is closed or dropped."""
 
+    __slots__ = ("__del__", "_socket", "address", "port")
+
     def __init__(self) -> None:
         import portpicker
 
         self._socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        self.__del__ = super(socket.socket, self._socket).close  # In C, so that it swallows no Ctrl-C.
         start = random.SystemRandom().randrange(len(PORTS))  # Tests seed the ordinary generator, all alike.
         for port in (*PORTS[start:], *PORTS[:start]):
             if portpicker.is_port_free(port) and self._take(port):
@@ -29,8 +32,6 @@ class Claim:
 
     def close(self) -> None:
         self._socket.close()
-
-    __del__ = close
 
     def _take(self, port: int) -> bool:
         try:
