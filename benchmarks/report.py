@@ -6,6 +6,8 @@ import re
 import time
 from pathlib import Path
 
+import psutil
+
 from benchmarks import chart
 from benchmarks.harness import OURS
 
@@ -63,11 +65,13 @@ def megabytes(count):
 def run(suite, tables):
     """Each table is a function that yields its rows."""
     print(f"\n## {suite}\n", flush=True)
-    start, parts = time.monotonic(), []
+    start, before, parts = time.monotonic(), psutil.cpu_times(), []
     for table in tables:
         parts.append(_markdown(list(table())))
         print(parts[-1], end="\n\n", flush=True)
+    stolen, user, system = (getattr(psutil.cpu_times(), it) - getattr(before, it) for it in ("steal", "user", "system"))
     machine = f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores"
+    machine += f", {stolen / (stolen + user + system):.0%} stolen"
     parts.append(f"`python -m benchmarks {suite}` took {time.monotonic() - start:.0f} s ({machine}).")
     print(parts[-1], flush=True)
     _publish(suite, "\n\n".join(parts))

@@ -17,7 +17,7 @@ def copies():
     commands = only(COMMANDS, OURS, GRPC, SYNC, ASYNC, RPC, ACTORS, SOCKET) | {SHORTCUT: "torch_ops shared"}
     with contestants(commands) as rivals:
         ask_each(rivals, "one_op", 1)
-        results = in_turns(rivals, "transfers", BYTES, rounds=5)
+        results = in_turns(rivals, "transfers", BYTES, 3, rounds=5)
     shortcut = results.pop(SHORTCUT)
     for index, way in enumerate(WAYS):
         seconds = best_modes({name: it[index] for name, it in results.items()})
@@ -28,7 +28,7 @@ def copies():
 
 def all_reduce():
     with contestants({**on_both_links("eagerly_reduce"), "gloo": "gloo_reduce"}) as rivals:
-        seconds = in_turns(rivals, "all_reduce", 3, rounds=5)
+        seconds = in_turns(rivals, "all_reduce", 10, rounds=5)
     yield headline("a 64 MiB all-reduce", seconds, millis, ["gloo"], faster(1, seconds, "gloo"))
 
 
