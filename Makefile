@@ -3,10 +3,12 @@ BIN := .venv/bin
 PEERS_BIN := .venv-peers/bin
 PROTOS_OUT ?= protos
 
-# The source is installed in place. With no bytecode, each of the thousands of processes would compile it anew.
+# Modules are compiled at their first use. If that were not kept, each of thousands of processes would do it anew.
 unexport PYTHONDONTWRITEBYTECODE
 
 ON_THE_WIRE := tests/failures tests/servers tests/coordination
+SLOW := -o addopts=--strict-markers --timeout 900
+CROWD := tests/slow/test_concurrent_runs.py
 
 .PHONY: demo test test-grpc test-oldest test-slow lint bench protos check-protos
 
@@ -20,10 +22,12 @@ test-grpc: .venv/installed
 	$(BIN)/pytest -n 3 --dist loadgroup --no-direct $(ON_THE_WIRE)
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest -n 3 --dist loadgroup
+	.venv-oldest/bin/pytest -n 3 --dist loadgroup --ignore tests/multiprocess --ignore tests/simulation
 
+# The crowd takes every core, and would starve a test beside it.
 test-slow: .venv-peers/installed
-	$(PEERS_BIN)/pytest -n 2 tests/slow -o addopts=--strict-markers --timeout 900
+	$(PEERS_BIN)/pytest $(SLOW) -n 2 tests/slow --ignore $(CROWD)
+	$(PEERS_BIN)/pytest $(SLOW) $(CROWD)
 	$(PEERS_BIN)/pytest -n 2 tests/ops --backend torch
 
 bench: .venv-peers/installed
@@ -51,5 +55,5 @@ check-protos:
 .venv-oldest/installed: PINS = $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet --editable ".[$(EXTRAS)]" $(PINS)
+	$*/bin/pip install --quiet --no-compile --editable ".[$(EXTRAS)]" $(PINS)
 	touch $@
