@@ -4,13 +4,13 @@ import os
 from time import monotonic
 
 VIGIL_S = 0.001
-REST_S = 0.1
-"""After other work has kept the core. There, a thread that sleeps gets it back sooner than one that yields."""
+MAX_REST_S = 0.25
+"""Rests grow while other work keeps the core, which a thread that sleeps gets back sooner than one that yields."""
 
 
 class Vigil:
     def __init__(self) -> None:
-        self._last = self._until = self._rests_until = 0.0
+        self._last = self._until = self._rests_until = self._rest_s = 0.0
 
     def note_arrival(self) -> None:
         now = monotonic()
@@ -22,6 +22,8 @@ class Vigil:
         if (now := monotonic()) >= self._until:
             return False
         os.sched_yield()
-        if monotonic() - now > VIGIL_S:
-            self._rests_until = now + REST_S
+        if (back := monotonic()) - now > VIGIL_S:
+            is_again = now < self._rests_until + 10 * VIGIL_S
+            self._rest_s = min(4 * self._rest_s, MAX_REST_S) if is_again else VIGIL_S
+            self._rests_until = back + self._rest_s
         return True

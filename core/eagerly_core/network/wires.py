@@ -127,6 +127,8 @@ class _Source(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
+        if len(buffer) > _BUFFER_BYTES:  # It is a payload's destination, so all of it will come.
+            return self._socket.recv_into(buffer, 0, socket.MSG_WAITALL)
         while self.vigil.goes_on() and not self._poller.poll(0):
             pass
         return self._socket.recv_into(buffer)
