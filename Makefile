@@ -50,10 +50,11 @@ check-protos:
 
 .venv/installed: EXTRAS = test,lint
 .venv-peers/installed: EXTRAS = test,peers,bench
+.venv-peers/installed: MORE = --no-compile
 .venv-protos/installed: EXTRAS = protos
 .venv-oldest/installed: EXTRAS = test
-.venv-oldest/installed: PINS = $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
+.venv-oldest/installed: MORE = $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet --no-compile --editable ".[$(EXTRAS)]" $(PINS)
+	$*/bin/pip install --quiet --editable ".[$(EXTRAS)]" $(MORE)
 	touch $@
