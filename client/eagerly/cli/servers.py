@@ -168,16 +168,14 @@ def _announce_http(address: str | None) -> None:
 
 
 def _choose_server_def(path: Path | None, job: str | None, index: int | None, listen: str | None) -> ServerDef:
-    if path is not None or (job is None and os.environ.get("TF_CONFIG")):
+    may_be_scheduled = listen is None and not environment.task()
+    if path is not None or (job is None and (os.environ.get("TF_CONFIG") or (may_be_scheduled and schedulers.task()))):
         if listen is not None:
             raise InvalidArgumentError(
                 "The cluster gives this task its address. Leave out --listen, or give --job too."
             )
         given = ServerDef.from_env() if path is None else ServerDef.from_file(path)
         return server_defs.as_task(given, job or given.job_name, given.task_index if index is None else index)
-    if job is None and listen is None and not environment.task() and schedulers.task():
-        given = ServerDef.from_env()
-        return given if index is None else server_defs.as_task(given, given.job_name, index)
     if job is None and (named := environment.task() or schedulers.task()):
         job, own_index = TaskName.parse(named)
         index = own_index if index is None else index
