@@ -8,6 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 ON_THE_WIRE := tests/failures tests/servers tests/coordination
 SLOW := -o addopts=--strict-markers --timeout 900
+SLOW_FAULTS := $(addprefix tests/slow/,test_coordinator_faults.py test_etcd.py test_namespaces.py)
 CROWD := tests/slow/test_concurrent_runs.py
 
 .PHONY: demo test test-grpc test-oldest test-slow lint bench protos check-protos
@@ -27,6 +28,7 @@ test-oldest: .venv-oldest/installed
 # The crowd takes every core, and would starve a test beside it.
 test-slow: .venv-peers/installed
 	$(PEERS_BIN)/pytest $(SLOW) -n 2 tests/slow --ignore $(CROWD)
+	$(PEERS_BIN)/pytest $(SLOW) -n 3 --no-direct $(SLOW_FAULTS) -k "not direct_link"
 	$(PEERS_BIN)/pytest $(SLOW) $(CROWD)
 	$(PEERS_BIN)/pytest -n 2 tests/ops --backend torch
 
