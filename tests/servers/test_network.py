@@ -167,12 +167,14 @@ def test_fifty_starts_and_stops_on_one_port_leak_nothing(processes):
         def usage():
             return threading.active_count(), psutil.Process().num_fds()
 
-        for _ in range(3): cycle()
-        threads, descriptors = usage()
-        for _ in range(50): cycle()
-        deadline = time.monotonic() + 30
-        while usage()[0] > threads or usage()[1] > descriptors + 2:
-            assert time.monotonic() < deadline, (threads, descriptors, usage(), threading.enumerate())
-            time.sleep(0.05)
+        gc.disable()  # It would close what we forgot, at moments of its own choosing.
+        with eg.Coordinator():  # gRPC has descriptors of its own, for as long as anything in the process uses it.
+            for _ in range(3): cycle()
+            threads, descriptors = usage()
+            for _ in range(50): cycle()
+            deadline = time.monotonic() + 30
+            while usage()[0] > threads or usage()[1] > descriptors:
+                assert time.monotonic() < deadline, (threads, descriptors, usage(), threading.enumerate())
+                time.sleep(0.05)
         """
     )

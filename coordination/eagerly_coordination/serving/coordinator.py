@@ -129,7 +129,7 @@ class Coordinator:
         serving.add_reflection(server, SERVICE)
         if self._credentials.direct:
             port = DirectPort(service, self._address, self._heartbeat_timeout_s)
-            started.callback((await port.listen(self._credentials)).close)
+            await started.enter_async_context(port.listening(self._credentials))
             serving.add_service(server, tickets.SERVICE, Negotiate=port.negotiate)
         await server.start()
         return server

@@ -1,8 +1,9 @@
 """An agent's stream, as a gRPC call or on the direct link."""
 
 import asyncio
+import contextlib
 import ssl
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -108,13 +109,18 @@ class DirectPort:
         if self._is_polling:
             asyncio.get_running_loop().call_soon(self._poll)
 
-    async def listen(self, credentials: Credentials) -> asyncio.Server:
-        return await asyncio.get_running_loop().create_server(
-            lambda: _Connection(self),
-            sock=self.tickets.listener,
-            backlog=BACKLOG,
-            ssl=credentials.for_ssl_server(ssl.CERT_REQUIRED),
-        )
+    @contextlib.asynccontextmanager
+    async def listening(self, credentials: Credentials) -> AsyncIterator[None]:
+        loop, listener = asyncio.get_running_loop(), self.tickets.listener
+        tls = credentials.for_ssl_server(ssl.CERT_REQUIRED)
+        server = await loop.create_server(lambda: _Connection(self), sock=listener, backlog=BACKLOG, ssl=tls)
+        try:
+            yield
+        finally:
+            # asyncio takes a turn to adopt a socket that it has accepted. Closed in between, it leaves that open.
+            loop.remove_reader(listener)
+            await asyncio.sleep(0)
+            server.close()
 
     async def negotiate(self, request: bytes, context: Context) -> None:
         if Ask.FromString(request).method != ATTACH or not self.tickets.has_room():

@@ -42,7 +42,7 @@ class Wire:
         self._source = _Source(connection)
         self._tls = None if tls is None else _Tls(connection, self._source, tls, server_name)
         self._reader = io.BufferedReader(self._tls or self._source, _BUFFER_BYTES)
-        self._is_server = server_name is None
+        self._is_server, self._is_trusted = server_name is None, False
         self._users, self._closing = 0, threading.RLock()
         self.backlog = b""
         """What `offer` could not write at once."""
@@ -52,7 +52,7 @@ class Wire:
         lengths = reader.read(LENGTHS.size)
         if len(lengths) == LENGTHS.size:
             size, payload_size = LENGTHS.unpack(lengths)
-            if size > most_bytes == MAX_MESSAGE_BYTES:  # To send it again would not help.
+            if size > most_bytes and self._is_trusted:  # To send it again would not help.
                 raise ResourceExhaustedError(f"a message of {size:,} bytes is over the limit of {most_bytes:,}")
             if size <= most_bytes and len(frame := reader.read(size)) == size:
                 return frame, Payload(payload_size, reader) if payload_size else None
@@ -69,6 +69,7 @@ class Wire:
     def trust(self) -> None:
         """Ends the time limit of the introductions. From here on, gRPC's pings tell whether the other end lives."""
         self.socket.settimeout(None)
+        self._is_trusted = True
 
     def write(self, frame: bytes, payload: memoryview | bytes = b"") -> None:
         """An empty frame writes only the backlog."""
