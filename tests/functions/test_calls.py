@@ -92,6 +92,27 @@ def test_a_token_ends_an_endless_loop_from_another_thread(either_mode, other):
     assert int(turns) == int(turns)
 
 
+def test_tasks_that_a_token_stops_at_different_turns_keep_no_transfer(ctx):
+    def turn(count, total):
+        with eg.device(W0):
+            count = count + 1
+        with eg.device(LOCAL):
+            return count, total + count
+
+    endless = eg.function(lambda count, total: eg.while_loop(lambda count, _: count >= 0, turn, (count, total)))
+    for _ in range(20):
+        with eg.CancellationToken() as token:
+            results = endless(xp.asarray(0, device=W0), xp.asarray(0, device=LOCAL))
+        with pytest.raises(TimeoutError):
+            results[1].numpy(timeout=0.02)
+        token.cancel()
+        for result in results:
+            with pytest.raises(eg.errors.CancelledError):
+                result.numpy(timeout=30)
+    ctx.sync()
+    assert ctx.cache_stats().open_transfers == 0
+
+
 def test_cancelling_does_not_let_a_later_side_effect_overtake_an_earlier_one(ctx):
     with eg.device(W0), eg.CancellationToken() as token:
         value = eg.Variable(0)

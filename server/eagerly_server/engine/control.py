@@ -40,10 +40,12 @@ def call(runner: Runner, scope: Scope, site: int, number: int, operands: list[in
         raise InvalidArgumentError("A call names no part, or is itself inside a part")
     inner = Scope(part.definitions, part.bodies, scope.order)
     inner.call, inner.site, inner.tokens = number, site, tokens
+    runner.receives.hold(number)
     if tokens and (failure := runner.cancellation(tokens)):
         outputs = _fail(runner, part, inner, failure)
     else:
         outputs = _enter(runner, part, inner, [scope.look_up(it) for it in operands[1 : 1 + len(part.inputs)]])
+    runner.receives.let_go(number)
     for ours, value in zip(operands[1 + len(part.inputs) :], outputs, strict=True):
         scope.bind(ours, value)
 
@@ -63,6 +65,7 @@ class _Construct:
         self._inputs = [scope.look_up(it) for it in self._input_ids]
         self._outputs, self._effects = [Promise() for _ in self._output_ids], Promise()
         self._order = Order()
+        runner.receives.hold(scope.call)
         if any(body.has_effects for body in self._bodies):
             self._order.last, scope.order.last = scope.order.last, self._effects
 
@@ -79,6 +82,7 @@ class _Construct:
 
     def _finish(self, outputs: list[Any]) -> None:
         self._inputs.clear()
+        self._runner.receives.let_go(self._scope.call)
         for promise, value in zip([*self._outputs, self._effects], [*outputs, self._order.last], strict=True):
             self._runner.scheduler.forward(promise, value)
 
@@ -147,7 +151,7 @@ def _fail(runner: Runner, part: Part, scope: Scope, failure: Failure) -> list[An
         if code == SEND:
             runner.send(operands[0], scope.key(result), failure)
         elif code == RECEIVE:
-            runner.receives.expect(operands[0], scope.key(result))
+            runner.receives.decline(scope.key(result))
         elif code in (BRANCH, LOOP):
             for body in (part.bodies[it] for it in operands[: 2 if code == BRANCH else 1]):
                 _fail(runner, body, scope.for_body(body, scope.order, result, 0), failure)

@@ -119,7 +119,12 @@ class Interpreter:
         self._cancelled[notice.token] = notice.failure
         if len(self._cancelled) > limits.KEPT_CANCELLATIONS:
             del self._cancelled[next(iter(self._cancelled))]
-        self.post(lambda: self.scheduler.cancel(notice.token, notice.failure) and self.cancellation((notice.token,)))
+        self.post(functools.partial(self._cancel_parked, notice))
+
+    def _cancel_parked(self, notice: pb.Cancel) -> None:
+        self.receives.cancel(notice.token)
+        if self.scheduler.cancel(notice.token, notice.failure):
+            self._surroundings.report_failure(notice.failure)
 
     def cancellation(self, tokens: Tokens) -> pb.Failure | None:
         """The failure for what is about to run under these tokens, if any. It is reported, like any other."""
@@ -307,7 +312,7 @@ class Interpreter:
 
     def _receive(self, scope: Scope, site: int, result: int, operands: list[int]) -> None:
         peer, weight = operands
-        arrival = self.receives.expect(peer, key := scope.key(result))
+        arrival = self.receives.expect(peer, key := scope.key(result), scope.tokens)
         accept = functools.partial(self._accept, peer, key, site, monotonic())
         scope.bind(result, self.scheduler.run(accept, [arrival], weight, scope.tokens))
 
