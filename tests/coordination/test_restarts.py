@@ -97,6 +97,20 @@ def test_a_wait_resumes_with_the_time_that_it_has_left(durable):
     failure(call, errors.DeadlineExceededError)
 
 
+def test_a_hasty_arrival_that_is_first_back_after_a_restart_does_not_set_the_rounds_deadline(durable):
+    with Relay(durable.address) as relay, durable.join(0, relay.address) as patient:
+        hasty, late = durable.join(1), durable.join(2)
+        first = arrive(patient, "b", timeout=600)
+        second = arrive(hasty, "b", timeout=5)
+        relay.cut(stay_down=True)
+        durable.restart()
+        eventually(lambda: waiters(late, "b") == [task(1)])
+        relay.mend()
+        failure(second, errors.DeadlineExceededError)
+        together([hasty, late], "barrier", "b")
+        first.result()
+
+
 def test_with_no_restart_a_wait_raises_and_with_no_state_the_agent_is_told(processes, fixed_address):
     server = coordinator_process(processes, address=fixed_address, state="memory")
     with eg.Agent(fixed_address, task=task(0), jobs={"worker": 2}, timeout=1) as agent:

@@ -3,6 +3,8 @@
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.certificates import issue
 
 HOSTS = """
@@ -86,16 +88,31 @@ FORGETFUL_FIREWALL = """
 import subprocess, psutil
 import eagerly as eg
 
+def drop_direct_link(pid, address):
+    sockets = psutil.Process(pid).net_connections()
+    (direct_port,) = {it.laddr.port for it in sockets if it.status == "LISTEN"} - {int(address.rpartition(":")[2])}
+    (port,) = [it.raddr.port for it in sockets if it.raddr and it.laddr.port == direct_port]
+    rules = f"type filter hook input priority 0; tcp sport {port} drop; tcp dport {port} drop;"
+    subprocess.run(["nft", f"table inet cut {{ chain in {{ {rules} }}; }}"], check=True)
+"""
+
+TO_A_WORKER = """
 with eg.LocalCluster({"worker": 1}) as cluster, eg.connect(cluster, keep_alive=10):
     x = eg.xp.ones(3, device="/job:worker/task:0")
     x.numpy()
-    worker = psutil.Process(cluster.pid("/job:worker/task:0")).net_connections()
-    grpc_port = int(cluster.spec.as_dict()["worker"][0].rpartition(":")[2])
-    (direct_port,) = {it.laddr.port for it in worker if it.status == "LISTEN"} - {grpc_port}
-    (port,) = [it.raddr.port for it in worker if it.raddr and it.laddr.port == direct_port]
-    rules = f"type filter hook input priority 0; tcp sport {port} drop; tcp dport {port} drop;"
-    subprocess.run(["nft", f"table inet cut {{ chain in {{ {rules} }}; }}"], check=True)
-    print("sum", eg.xp.sum(x).numpy())
+    drop_direct_link(cluster.pid("/job:worker/task:0"), cluster.spec.as_dict()["worker"][0])
+    print("answer", eg.xp.sum(x).numpy())
+"""
+
+# The coordinator has a reply in flight, and the agent nothing: its own probes would take over a minute.
+FROM_A_COORDINATOR = """
+with eg.Coordinator(heartbeat_timeout=4) as coordinator, eg.Agent(coordinator.address) as agent:
+    events = agent.watch()
+    agent.try_get("key")
+    drop_direct_link(None, coordinator.address)
+    with eg.Agent(coordinator.address) as other:
+        other.insert("key", "3")
+    print("answer", next(events).value.decode())
 """
 
 
@@ -109,7 +126,8 @@ def test_the_main_job_goes_through_a_short_partition_and_recovers_from_a_long_on
     assert job.finish() == 0, job.output
 
 
-def test_a_direct_link_that_is_dropped_in_silence_while_grpc_lives_is_opened_again(processes):
+@pytest.mark.parametrize("story", [TO_A_WORKER, FROM_A_COORDINATOR], ids=["worker", "coordinator"])
+def test_a_direct_link_that_is_dropped_in_silence_while_grpc_lives_is_opened_again(processes, story):
     isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-    job = processes.start(*isolated, sys.executable, "-c", FORGETFUL_FIREWALL)
-    job.expect("sum 3")
+    job = processes.start(*isolated, sys.executable, "-c", FORGETFUL_FIREWALL + story)
+    job.expect("answer 3")
