@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import threading
 
 import numpy as np
@@ -20,6 +21,9 @@ for name in [
     name for name in os.environ if name.startswith(("EAGERLY_", "SLURM_", "KUBERNETES_")) or name == "TF_CONFIG"
 ]:
     del os.environ[name]
+
+# A shell starts its background jobs with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
