@@ -8,6 +8,7 @@ import time
 from queue import SimpleQueue
 
 import numpy as np
+import psutil
 
 from benchmarks.contestants.measuring import ANSWER
 from eagerly.processes.children import Child, python_command, python_environment
@@ -16,6 +17,7 @@ OURS, GRPC = "eagerly", "eagerly, gRPC alone"
 PATIENCE_S = 600
 # The last contestant's threads may still spin.
 PAUSE_S = 0.1
+MOST_IDLE_CORES = 0.3
 # No peer reports to anyone, looks for a cloud, or talks over anything but loopback.
 QUIET = {
     "TF_CPP_MIN_LOG_LEVEL": "2",
@@ -60,6 +62,10 @@ class Contestant:
             raise RuntimeError(f"{self._command} failed at {measure}:\n{self._child.output}")
         return json.loads(answer)
 
+    def cpu_s(self):
+        root = psutil.Process(self._child.pid)
+        return sum(sum(it.cpu_times()[:2]) for it in (root, *root.children(recursive=True)))
+
     def __enter__(self):
         return self
 
@@ -94,7 +100,18 @@ def ask_each(rivals, measure, *arguments):
 def in_turns(rivals, measure, *arguments, rounds):
     """Each one's median, after a round to warm up."""
     ask_each(rivals, measure, *arguments)
+    if len(rivals) > 1:
+        _require_quiet(rivals)
     return medians(rivals, lambda rival: rival.ask(measure, *arguments), rounds)
+
+
+def _require_quiet(rivals):
+    for _ in range(20):
+        before = {name: rival.cpu_s() for name, rival in rivals.items()}
+        time.sleep(0.5)
+        if not (busy := [name for name, it in rivals.items() if it.cpu_s() - before[name] > 0.5 * MOST_IDLE_CORES]):
+            return
+    raise RuntimeError(f"These use a core while idle, which slows the others: {busy}. Measure them apart.")
 
 
 def first_answers_s(commands, measure, *arguments, rounds):

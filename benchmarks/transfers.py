@@ -6,19 +6,21 @@ from benchmarks.report import best_modes, faster, headline, millis, row
 
 BYTES = 64 << 20
 WAYS = ["up", "down", "worker to worker"]
-SHORTCUT = "shared memory"
 
 
 def rate(seconds):
     return f"{BYTES / seconds / 1e9:.2f} GB/s"
 
 
-def copies():
-    commands = only(COMMANDS, OURS, GRPC, SYNC, ASYNC, RPC, ACTORS, SOCKET) | {SHORTCUT: "torch_ops shared"}
+def _seconds_each_way(commands):
     with contestants(commands) as rivals:
         ask_each(rivals, "one_op", 1)
-        results = in_turns(rivals, "transfers", BYTES, 3, rounds=5)
-    shortcut = results.pop(SHORTCUT)
+        return in_turns(rivals, "transfers", BYTES, 3, rounds=5)
+
+
+def copies():
+    results = _seconds_each_way(only(COMMANDS, OURS, GRPC, SYNC, ASYNC, RPC, ACTORS, SOCKET))
+    shortcut = _seconds_each_way({RPC: "torch_ops shared"})[RPC]  # Apart, since it spins while idle.
     for index, way in enumerate(WAYS):
         seconds = best_modes({name: it[index] for name, it in results.items()})
         yield headline(f"64 MiB {way}", seconds, rate, PEERS, faster(0.8, seconds, SOCKET), faster(1, seconds, *PEERS))
