@@ -6,9 +6,13 @@ PROTOS_OUT ?= protos
 # Modules are compiled at their first use. If that were not kept, each of thousands of processes would do it anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-ON_THE_WIRE := tests/failures tests/servers tests/coordination
+ON_THE_WIRE := tests/failures tests/servers tests/coordination tests/execution tests/functions/test_control.py \
+	tests/multiprocess/test_runner.py tests/multiprocess/test_launcher.py
 SLOW := -o addopts=--strict-markers --timeout 900
-SLOW_FAULTS := $(addprefix tests/slow/,test_coordinator_faults.py test_etcd.py test_namespaces.py)
+SLOW_FAULTS := $(addprefix tests/slow/,test_coordinator_faults.py test_etcd.py test_namespaces.py \
+	test_checkpoints.py::test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint \
+	test_torch.py::test_ddp_starts_through_our_store_though_the_coordinator_is_killed_meanwhile \
+	test_torch.py::test_two_torchrun_launchers_meet_through_us_and_again_after_a_worker_is_killed)
 CROWD := tests/slow/test_concurrent_runs.py
 
 .PHONY: demo test test-grpc test-oldest test-slow lint bench protos check-protos
