@@ -65,7 +65,7 @@ class Receives:
         """It takes the value out of the list, so that the op that waits for it may find that it has it alone."""
         if key in self._awaited:
             self._scheduler.fulfil(self._awaited.pop(key).promise, parcel.pop())
-        elif self._claim(key) is None and not (self._is_over(key[0]) or self._failure(source, key)):
+        elif self._claim(key) is not _DECLINED and not (self._is_over(key[0]) or self._failure(source, key)):
             self._keep(key, parcel.pop())
 
     def cancel(self, token: int) -> None:
