@@ -18,6 +18,7 @@ PATIENCE_S = 600
 # The last contestant's threads may still spin.
 PAUSE_S = 0.1
 MOST_IDLE_CORES = 0.3
+IDLE_WATCH_S = 0.5
 # No peer reports to anyone, looks for a cloud, or talks over anything but loopback.
 QUIET = {
     "TF_CPP_MIN_LOG_LEVEL": "2",
@@ -108,8 +109,9 @@ def in_turns(rivals, measure, *arguments, rounds):
 def _require_quiet(rivals):
     for _ in range(20):
         before = {name: rival.cpu_s() for name, rival in rivals.items()}
-        time.sleep(0.5)
-        if not (busy := [name for name, it in rivals.items() if it.cpu_s() - before[name] > 0.5 * MOST_IDLE_CORES]):
+        time.sleep(IDLE_WATCH_S)
+        cores = {name: (rival.cpu_s() - before[name]) / IDLE_WATCH_S for name, rival in rivals.items()}
+        if not (busy := [name for name, used in cores.items() if used > MOST_IDLE_CORES]):
             return
     raise RuntimeError(f"These use a core while idle, which slows the others: {busy}. Measure them apart.")
 

@@ -69,7 +69,8 @@ def run(suite, tables):
     for table in tables:
         parts.append(_markdown(list(table())))
         print(parts[-1], end="\n\n", flush=True)
-    stolen, user, system = (getattr(psutil.cpu_times(), it) - getattr(before, it) for it in ("steal", "user", "system"))
+    after = psutil.cpu_times()
+    stolen, user, system = after.steal - before.steal, after.user - before.user, after.system - before.system
     machine = f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores"
     machine += f", {stolen / (stolen + user + system):.0%} stolen"
     parts.append(f"`python -m benchmarks {suite}` took {time.monotonic() - start:.0f} s ({machine}).")

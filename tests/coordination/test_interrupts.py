@@ -19,7 +19,6 @@ WAITS = {
 
 def test_ctrl_c_ends_each_wait_here_and_on_the_coordinator_and_leaves_the_agent_usable(coordinator, join, processes):
     body = f"""
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         for name, wait in {WAITS!r}.items():
             try:
                 eval(compile(wait, name, "eval"))  # Interrupted in a bare string, Python would exit by SIGINT.
@@ -48,7 +47,6 @@ def test_ctrl_c_ends_each_wait_here_and_on_the_coordinator_and_leaves_the_agent_
 def test_ctrl_c_that_lands_on_another_thread_still_ends_a_wait(coordinator, join, processes):
     body = """
         import threading
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=lambda: agent.get("now") and signal.raise_signal(signal.SIGINT)).start()
         agent.get("never")
     """

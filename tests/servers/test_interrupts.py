@@ -7,7 +7,6 @@ import pytest
 PROGRAM = """
 import gc, threading
 W0, W1 = "/job:worker/task:0", "/job:worker/task:1"
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def interrupted(name, wait):
     try:
