@@ -71,6 +71,21 @@ def test_a_workers_counters_outlast_its_contexts_and_each_server_has_its_own(ser
         get(idle, "/healthz")
 
 
+def test_views_and_named_variables_count_once_in_a_workers_memory(serve, coordinator, processes):
+    worker = serve(http="127.0.0.1:0", coordinator=coordinator.address)
+    with eg.connect(coordinator.address) as ctx, eg.device(W0):
+        whole = xp.ones(1000, dtype=xp.float64)
+        halves = [whole[:500], whole[500:], xp.reshape(whole, (10, 100))]
+        variable = eg.Variable(xp.ones(100, dtype=xp.float64), name="weights")
+        read = variable[:50]
+        assert [float(xp.sum(part)) for part in (*halves, read)] == [500, 500, 1000, 50]
+        assert ctx.stats()[W0].bytes == 8800
+        found = metrics(worker)
+        assert (found["memory_bytes tensors"], found["memory_bytes variables"]) == (8000, 800)
+        status = json.loads(processes.eagerly("status", "--json", "--coordinator", coordinator.address).stdout)
+        assert status["workers"][0]["bytes"] == 8800
+
+
 def test_all_but_health_needs_the_token_and_any_client_certificate(keep, tmp_path):
     tls = issue(tmp_path, "127.0.0.1")
     coordinator = keep(eg.Coordinator(http="127.0.0.1:0", token="secret", tls=tls))

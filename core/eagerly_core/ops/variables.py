@@ -32,6 +32,10 @@ class Cell:
                 raise errors.NotFoundError("the variable has been destroyed")
             return self._array
 
+    def peek(self) -> Any:
+        """Return the array without waiting, or None while it is being updated or after it was destroyed."""
+        return self._array
+
     def check(self) -> Array:
         """Gives the client something small to wait for."""
         self.read()

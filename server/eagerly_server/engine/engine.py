@@ -19,6 +19,7 @@ from eagerly_protos.worker_pb2 import Abandon, Batch, Cancel, Description
 from eagerly_server.engine import limits
 from eagerly_server.engine.budgets import Budget
 from eagerly_server.engine.interpreter import Interpreter, StoppedError, Surroundings
+from eagerly_server.engine.memory import MemoryCounter
 
 
 class Engine:
@@ -118,10 +119,10 @@ class Engine:
         if self._idle is not None:
             self._idle.set()
 
-    def describe(self) -> Description.Context:
+    def describe(self, memory: MemoryCounter) -> Description.Context:
         interpreter = self._interpreter
-        sizes = interpreter.scope.sizes_bytes()
-        description = Description.Context(tensors=len(sizes), bytes=sum(sizes))
+        values = interpreter.scope.stored_values()
+        description = Description.Context(tensors=len(values), bytes=memory.add(values))
         if activity := interpreter.running or interpreter.errand:
             description.op, description.op_age = activity[0].label, time.monotonic() - activity[1]
         elif waiting_since := interpreter.receives.waiting_since():

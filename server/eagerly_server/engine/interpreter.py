@@ -19,6 +19,7 @@ from eagerly_server.engine import control, limits
 from eagerly_server.engine.budgets import Budget
 from eagerly_server.engine.definitions import Definition, Definitions, Task
 from eagerly_server.engine.jobs import Promise, Scheduler, Tokens
+from eagerly_server.engine.memory import MemoryCounter
 from eagerly_server.engine.receives import Receives
 from eagerly_server.engine.scopes import Order, Part, Scope
 from eagerly_server.engine.timelines import Timeline
@@ -338,8 +339,8 @@ class Interpreter:
         def answer() -> None:
             stats = pb.Stats(ops=self.ops, bytes_sent=self.bytes_sent, bytes_received=self.bytes_received)
             if operands == [programs.SIZES]:
-                sizes = scope.sizes_bytes()
-                stats.tensors, stats.bytes = len(sizes), sum(sizes)
+                values = scope.stored_values()
+                stats.tensors, stats.bytes = len(values), MemoryCounter(self._surroundings.backend).add(values)
             elif operands == [programs.VARIABLES]:
                 for (run, name), cell in self._surroundings.variables.cells.copy().items():
                     if run == self._surroundings.run:

@@ -63,10 +63,10 @@ class Scope:
         else:
             self.values[number] = value
 
-    def sizes_bytes(self) -> list[int]:
-        """From any thread."""
+    def stored_values(self) -> list[Any]:
+        """Return everything that an id names, except literals. Any thread may call this."""
         stored = [value for number, value in self.values.copy().items() if number > 0]
-        return [getattr(value, "nbytes", 0) for value in (*stored, *map(settled, self.others.copy().values()))]
+        return [*stored, *map(settled, self.others.copy().values())]
 
 
 class Part:

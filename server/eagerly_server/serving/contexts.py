@@ -18,6 +18,7 @@ from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Description, Failure, Frame, Open, Settings
 from eagerly_server.engine import limits
 from eagerly_server.engine.engine import Engine
+from eagerly_server.engine.memory import MemoryCounter
 from eagerly_server.serving.peers import Peers
 from eagerly_server.serving.worker import Worker
 
@@ -90,8 +91,8 @@ class WorkerContext:
         for conversation in (self.conversation, *(it for _, it in list(self._inlets.values()))):
             conversation.close()
 
-    def describe(self) -> Description.Context:
-        description = self.engine.describe()
+    def describe(self, memory: MemoryCounter) -> Description.Context:
+        description = self.engine.describe(memory)
         description.client, description.run = self._client, self.run
         description.connected = self.conversation.is_connected
         return description

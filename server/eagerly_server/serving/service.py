@@ -17,6 +17,7 @@ from eagerly_core.network.wires import Frames
 from eagerly_core.text import printable
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Description, Frame, Open, Welcome
+from eagerly_server.engine.memory import MemoryCounter
 from eagerly_server.serving.contexts import WorkerContext
 from eagerly_server.serving.worker import Worker
 
@@ -72,11 +73,13 @@ class Service:
     def description(self) -> Description:
         worker = self._worker
         cells = list(worker.variables.cells.copy().values())
+        memory = MemoryCounter(worker.backend)
+        variable_bytes = memory.add(cells)  # Named variables go first, so that no context is charged for them.
         return Description(
             task=worker.task,
-            contexts=[context.describe() for context in list(self._contexts.values())],
+            contexts=[context.describe(memory) for context in list(self._contexts.values())],
             variables=len(cells),
-            variable_bytes=sum(cell.nbytes for cell in cells),
+            variable_bytes=variable_bytes,
             memory_limit=worker.budget.limit_bytes if worker.budget else 0,
         )
 
