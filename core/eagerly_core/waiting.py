@@ -13,6 +13,8 @@ from eagerly_core.errors import InvalidArgumentError
 T = TypeVar("T")
 
 REPORT_EVERY_S = 30.0
+MAX_TIMEOUT_S = 1e9
+"""A longer timeout, over 31 years, means no limit. Locks, timers and floats overflow on much larger values."""
 
 _log = logging.getLogger("eagerly")
 
@@ -20,9 +22,9 @@ _log = logging.getLogger("eagerly")
 class Deadline:
     def __init__(self, timeout: float | None, *, quiet: bool = False) -> None:
         """None or infinity means no limit. `quiet` is for waits that are expected to be long."""
-        if timeout is not None and not (isinstance(timeout, int | float | numbers.Real) and float(timeout) > 0):
+        if timeout is not None and not (isinstance(timeout, int | float | numbers.Real) and timeout > 0):
             raise InvalidArgumentError(f"timeout is {timeout!r}. Give a number of seconds above 0, or None.")
-        self.timeout = math.inf if timeout is None else float(timeout)
+        self.timeout = math.inf if timeout is None or timeout > MAX_TIMEOUT_S else float(timeout)
         self.is_finite = self.timeout < math.inf
         self._quiet = quiet
         self._start = time.monotonic()
