@@ -1,7 +1,9 @@
 """`eagerly run`."""
 
+import os
 import signal
 import sys
+import tempfile
 import textwrap
 
 import pytest
@@ -17,6 +19,18 @@ def launch(processes):
         return processes.start(*EAGERLY, "run", *flags.split(), "--", sys.executable, "-c", program, **env)
 
     return start
+
+
+@pytest.mark.parametrize("name", ["x" * 120, "é" * 60, "a b?c%41#"], ids=["long", "long in bytes", "URL characters"])
+def test_any_temporary_folder_works(launch, name):
+    source = """
+        import grpc
+        grpc.channel_ready_future(grpc.insecure_channel(os.environ["JAX_COORDINATOR_ADDRESS"])).result(timeout=20)
+    """
+    with tempfile.TemporaryDirectory(prefix=name, dir="/tmp") as folder:
+        job = launch("-n 1", source, TMPDIR=folder)
+        assert job.finish() == 0, job.output
+        assert os.listdir(folder) == []
 
 
 def test_each_task_joins_a_fresh_run_and_its_output_is_labelled(launch, coordinator):

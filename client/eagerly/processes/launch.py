@@ -5,6 +5,7 @@ import os
 import secrets
 import tempfile
 import time
+import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.network.ports import Claim
 
 CHIEF = "/job:chief/task:0"
+MAX_SOCKET_PARENT_BYTES = 80
+"""A Unix socket's path has at most 103 bytes on macOS and 107 on Linux, and our folder and file names add 21."""
 
 
 def checked_tasks(jobs: Mapping[str, int]) -> list[str]:
@@ -40,8 +43,9 @@ class Launch:
         self.cluster = ClusterSpec.local(jobs)
         self._master = Claim()
         self.token = token if coordinator else token or secrets.token_urlsafe(24)
-        self._folder = tempfile.TemporaryDirectory(prefix="eagerly-")
-        self._jax_address = f"unix:{self._folder.name}/jax"  # JAX has no token, and only this user can open the folder.
+        self._folder = _socket_folder()
+        # JAX has no token, and only this user can open the folder. gRPC reads the address as a URL.
+        self._jax_address = f"unix:{urllib.parse.quote(os.fsencode(self._folder.name))}/jax"
         # JAX's tasks are in a run of their own, since each may have an Agent too.
         for_jax: dict[str, Any] = {
             "stock_listen": self._jax_address,
@@ -86,6 +90,12 @@ class Launch:
     def _declare_run(self) -> Agent:
         run = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
         return Agent(self.address, run=run, jobs=self._jobs, token=self.token)
+
+
+def _socket_folder() -> tempfile.TemporaryDirectory[str]:
+    """Create a private folder for a Unix socket: under TMPDIR, or under /tmp if the socket's path would be too long."""
+    fits = len(os.fsencode(tempfile.gettempdir())) <= MAX_SOCKET_PARENT_BYTES
+    return tempfile.TemporaryDirectory(prefix="eagerly-", dir=None if fits else "/tmp")
 
 
 def share_of_cores(processes: int) -> dict[str, str]:
