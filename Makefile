@@ -15,7 +15,7 @@ SLOW_FAULTS := $(addprefix tests/slow/,test_coordinator_faults.py test_etcd.py t
 	test_torch.py::test_two_torchrun_launchers_meet_through_us_and_again_after_a_worker_is_killed)
 CROWD := tests/slow/test_concurrent_runs.py
 
-.PHONY: demo test test-grpc test-oldest test-slow lint bench protos check-protos
+.PHONY: demo test test-grpc test-oldest test-newest test-etcd test-slow lint bench protos check-protos
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
@@ -28,6 +28,13 @@ test-grpc: .venv/installed
 
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest -n 3 --dist loadgroup --ignore tests/multiprocess --ignore tests/simulation
+
+test-newest: .venv-newest/installed
+	.venv-newest/bin/pytest -n 3 --dist loadgroup
+
+# test-slow uses the system's etcd, and this target uses the newest that conda-forge has.
+test-etcd: .venv/installed build/etcd
+	PATH="$(CURDIR)/build/etcd/bin:$$PATH" $(BIN)/pytest $(SLOW) -n 3 tests/slow/test_etcd.py
 
 # The crowd takes every core, and would starve a test beside it.
 test-slow: .venv-peers/installed
@@ -58,8 +65,14 @@ check-protos:
 .venv-peers/installed: EXTRAS = test,peers,bench
 .venv-peers/installed: MORE = --no-compile
 .venv-protos/installed: EXTRAS = protos
+.venv-newest/installed: EXTRAS = test
+.venv-newest/installed: override PYTHON = build/python/bin/python
+.venv-newest/installed: | build/python
 .venv-oldest/installed: EXTRAS = test
 .venv-oldest/installed: MORE = $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
+build/python build/etcd:
+	micromamba create -y -q -p "$(CURDIR)/$@" -c conda-forge $(@F)
+
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet --editable ".[$(EXTRAS)]" $(MORE)

@@ -80,3 +80,10 @@ def test_cluster_prints_commands_that_connect(processes):
 def test_a_mistake_gets_one_line_of_advice(processes, arguments, complaint):
     result = processes.eagerly(*arguments)
     assert result.returncode == 1 and complaint in result.stderr and result.stderr.count(b"\n") == 1
+
+
+@pytest.mark.parametrize("command, argument", [("kv get", "KEY"), ("kv put", "KEY"), ("check", "FILE")])
+def test_a_missing_argument_is_named(processes, fixed_address, command, argument):
+    done = processes.eagerly(*command.split(), EAGERLY_COORDINATOR=fixed_address)
+    assert done.returncode == 2
+    assert f"Missing argument '{argument}'".lower() in done.stderr.decode().lower()
