@@ -10,6 +10,9 @@ from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 
 MAX_TASK_INDEX = 2**31 - 1
 
+EVALUATOR = "evaluator"
+"""The job that TensorFlow runs beside a training cluster. The other tasks need not list it, and do not wait for it."""
+
 _JOB = r"[^/:\s*\x00-\x1f]+"
 _NUMBER = r"[0-9]{1,10}|\*"
 _FIELD = re.compile(
@@ -86,6 +89,11 @@ class TaskName(NamedTuple):
 def canonical_task(text: str) -> str:
     """The one spelling of a task's name, which is used as a key everywhere."""
     return str(TaskName.parse(text))
+
+
+def is_evaluator(task: str) -> bool:
+    """Return whether a canonical task name belongs to the job `evaluator`."""
+    return task.startswith(f"/job:{EVALUATOR}/")
 
 
 def check_job_name(job: object) -> str:

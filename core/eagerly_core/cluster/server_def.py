@@ -7,15 +7,12 @@ from google.protobuf import text_format
 
 from eagerly_core.cluster import formats
 from eagerly_core.cluster.addresses import Address
-from eagerly_core.cluster.names import DeviceName, TaskName, fold_numbers
+from eagerly_core.cluster.names import EVALUATOR, DeviceName, TaskName, fold_numbers
 from eagerly_core.cluster.spec import ClusterSpec, Jobs, addresses
 from eagerly_core.errors import InvalidArgumentError, suggest
 from eagerly_protos import cluster_pb2
 
 MAX_CPU_DEVICES = 1024
-
-# TensorFlow runs this job beside a cluster without listing it there.
-_EVALUATOR = "evaluator"
 
 
 class ServerDef:
@@ -150,7 +147,7 @@ def _checked_task(cluster: ClusterSpec, description: formats.Description) -> tup
                 f"{index_field} is {index}, but the tasks of job {job!r} are {fold_numbers(indices) or 'none'}. "
                 "Use one of those, or add this task to the cluster."
             )
-    elif job != _EVALUATOR and (job != "" or index):
+    elif job != EVALUATOR and (job != "" or index):
         raise InvalidArgumentError(
             f"{job_field} is {job!r}, which is not one of the cluster's jobs {jobs}.{suggest(str(job), jobs)}"
         )
