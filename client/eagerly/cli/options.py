@@ -27,6 +27,10 @@ TokenFile = Annotated[Path | None, typer.Option(help=f"A file that holds the tok
 TlsCa = Annotated[Path | None, typer.Option(help="The PEM file of the CA that peers' certificates are signed by.")]
 TlsCert = Annotated[Path | None, typer.Option(help="This process's certificate, as a PEM file.")]
 TlsKey = Annotated[Path | None, typer.Option(help="The certificate's private key, as a PEM file.")]
+NoTlsClientAuth = Annotated[
+    bool,
+    typer.Option("--no-tls-client-auth", help="Use --tls-ca only to check servers. Demand no client certificates."),
+]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback without TLS and a token.")]
 Http = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve /healthz and /metrics there.")]
 NoDirect = Annotated[bool, typer.Option("--no-direct", help="Use gRPC alone, and open no second port.")]
@@ -38,8 +42,12 @@ class Security(TypedDict):
     tls: TLS | None
 
 
-def security(token_file: Path | None, ca: Path | None, cert: Path | None, key: Path | None) -> Security:
-    return {"token": read_token(token_file), "tls": TLS(ca, cert, key) if ca or cert or key else None}
+def security(
+    token_file: Path | None, ca: Path | None, cert: Path | None, key: Path | None, client_auth: bool = True
+) -> Security:
+    """Turn the security flags into the `token` and `tls` arguments of a server or a client."""
+    tls = TLS(ca, cert, key, client_auth=client_auth) if ca or cert or key else None
+    return {"token": read_token(token_file), "tls": tls}
 
 
 def read_token(path: Path | None) -> str | None:

@@ -37,12 +37,13 @@ def coordinator(
     tls_ca: options.TlsCa = None,
     tls_cert: options.TlsCert = None,
     tls_key: options.TlsKey = None,
+    no_tls_client_auth: options.NoTlsClientAuth = False,
     insecure: options.Insecure = False,
     no_direct: options.NoDirect = False,
 ) -> None:
     """Run a coordinator: keys, members and barriers."""
     log_to_stderr()
-    secured = options.security(token_file, tls_ca, tls_cert, tls_key)
+    secured = options.security(token_file, tls_ca, tls_cert, tls_key, client_auth=not no_tls_client_auth)
     kept = state if state == "memory" or "://" in state else os.path.abspath(os.path.expanduser(state))
 
     def announce(started: eagerly.Coordinator) -> None:
@@ -92,6 +93,7 @@ def worker(
     tls_ca: options.TlsCa = None,
     tls_cert: options.TlsCert = None,
     tls_key: options.TlsKey = None,
+    no_tls_client_auth: options.NoTlsClientAuth = False,
     insecure: options.Insecure = False,
     no_direct: options.NoDirect = False,
 ) -> None:
@@ -105,7 +107,7 @@ def worker(
     chosen = _choose_server_def(server_def, job, task, listen)
     if listen is None and server_defs.listen_address(chosen).port == 0:  # Only a registry can tell others its port.
         coordinator = environment.coordinator(coordinator) or environment.DEFAULT_COORDINATOR
-    secured = options.security(token_file, tls_ca, tls_cert, tls_key)
+    secured = options.security(token_file, tls_ca, tls_cert, tls_key, client_auth=not no_tls_client_auth)
     if server_def is None and job is None and not (os.environ.get("TF_CONFIG") or environment.task()):
         run = schedulers.run_name(run)
 

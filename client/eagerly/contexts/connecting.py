@@ -53,6 +53,7 @@ def connect(
         token, tls, run = token or target.token, tls or target.tls, run or target.run
         target = target.coordinator_address
     credentials, run = Credentials.resolve(token, tls, direct), checked_name(environment.run(run), "run's name")
+    credentials.for_channel()  # Raises now if a TLS file is unusable.
     is_listed = not (target is None or isinstance(target, str))
     if not is_listed:
         coordinator = str(target or coordinator or environment.DEFAULT_COORDINATOR)

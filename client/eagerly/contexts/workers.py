@@ -4,6 +4,7 @@ A lost stream is never used again. The next op that names its task dials anew, a
 """
 
 import contextlib
+import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -26,6 +27,8 @@ HAND_OVER_S = 5.0
 """How long the others have to receive what a leaving worker has sent. They may be waiting for something else."""
 
 Listing = Mapping[TaskName, Address]
+
+_log = logging.getLogger("eagerly")
 
 
 class Workers:
@@ -71,7 +74,7 @@ class Workers:
     def note_departed(self, task: TaskName, why: str, has_left: bool) -> None:
         """A worker that the coordinator takes for dead may be frozen or cut off, so it has its keep-alive."""
         stream = self.streams.get(task)
-        if stream and not stream.is_connected and not stream.loss and (has_left or "refused" in stream.trouble):
+        if stream and not stream.is_connected and not stream.loss and (has_left or stream.is_refused):
             stream.close(errors.UnavailableError(f"Lost {stream.label}, and the tensors on it: {why}."))
             stream.hang_up()
 
@@ -155,19 +158,28 @@ class Workers:
         def lacking() -> Counter[str]:
             return wanted - Counter(task.job for task, it in streams.items() if it.is_connected)
 
+        def unreachable() -> list[RemoteStream]:
+            """The streams that have given up, as after a TLS failure, in jobs that therefore cannot be complete."""
+            failed = {task: it for task, it in streams.items() if it.welcome is None and _is_absent(it)}
+            short = wanted - Counter(task.job for task in streams.keys() - failed.keys())
+            return [it for task, it in failed.items() if task.job in short]
+
+        def must_stop() -> bool:
+            return bool(refusals() or unreachable() or self._topology.is_closed)
+
         def have_all_answered() -> bool:
-            return all(it.welcome or it.loss or "refused" in it.trouble for it in streams.values())
+            return all(it.welcome or it.loss or it.is_refused for it in streams.values())
 
         try:
-            self._wait(lambda: not lacking() or refusals() or self._topology.is_closed, deadline, streams.values())
+            self._wait(lambda: not lacking() or must_stop(), deadline, streams.values())
             first_contact = Deadline(max(min(FIRST_CONTACT_S - deadline.elapsed, deadline.remaining), 0.001))
-            self._wait(
-                lambda: have_all_answered() or refusals() or self._topology.is_closed, first_contact, streams.values()
-            )
+            self._wait(lambda: have_all_answered() or must_stop(), first_contact, streams.values())
             if self._topology.is_closed:
                 raise errors.CancelledError("The context was closed.")
             for stream in refusals():
                 raise failures.read(stream.lose(errors.UnknownError()))
+            if missing := _missing(unreachable()):
+                raise errors.UnavailableError(f"Cannot connect to {describe_missing(missing)}.", missing=missing)
             if lacking():
                 missing = _missing([it for task, it in streams.items() if task.job in lacking()])
                 raise errors.UnavailableError(
@@ -178,7 +190,10 @@ class Workers:
         except BaseException:
             _give_up(streams.values())
             raise
-        _give_up([it for it in streams.values() if it.welcome is None])
+        unconnected = [it for it in streams.values() if it.welcome is None]
+        if is_strict and (missing := _missing([it for it in unconnected if _is_absent(it)])):
+            _log.warning("Continuing without %s.", describe_missing(missing))
+        _give_up(unconnected)
         return streams
 
     def _install(self, dialled: Mapping[TaskName, RemoteStream]) -> list[RemoteStream]:

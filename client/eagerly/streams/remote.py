@@ -37,7 +37,7 @@ class Family:
 
 
 class RemoteStream(Stream):
-    """It keeps dialling until it is first welcomed, refused or closed."""
+    """It keeps dialling until it is first welcomed, refused or closed, or until TLS fails."""
 
     def __init__(self, task: str, address: Address, family: Family) -> None:
         self._outbox = Outbox(self._next_frame, RELEASE_EVERY_S)
@@ -63,6 +63,11 @@ class RemoteStream(Stream):
     @property
     def trouble(self) -> str:
         return self._dialler.trouble
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether the last attempt found nothing listening at the worker's address."""
+        return self._dialler.is_refused
 
     def post(self, key: Key, value: Delivery) -> None:
         self._family.bytes_sent += getattr(value, "nbytes", 0)

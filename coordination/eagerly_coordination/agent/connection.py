@@ -27,6 +27,7 @@ from eagerly_core.network.links import Link
 from eagerly_core.network.outbox import Outbox, Sender
 from eagerly_core.network.protocol import PROTOCOL
 from eagerly_core.network.security import Credentials
+from eagerly_core.network.tls_diagnosis import FAILURES_TO_GIVE_UP, TlsError
 from eagerly_core.waiting import Deadline, Latch
 from eagerly_protos.coordination_pb2 import Hello, Replies, Reply, Request, Requests
 
@@ -79,6 +80,7 @@ class Connection:
         self._outbox: Outbox | None = None  # Set while welcomed.
         self._lost_at = time.monotonic()
         self._trouble = "no answer"
+        self._tls_trouble = ""  # Describes each address at which the last attempt failed because of TLS.
         self._final: errors.EagerlyError | None = None
         self._is_leaving = False
         self._ended = threading.Event()
@@ -177,14 +179,23 @@ class Connection:
             self._outbox.put(frame, self._outbox.hurry)
 
     def _stay_connected(self) -> None:
-        backoff_s = 0.0
+        backoff_s, consecutive_tls_failures = 0.0, 0
+        tls_errors: dict[Address, TlsError] = {}
         for address in itertools.cycle(self._addresses):
+            tls_errors.pop(address, None)
             try:
                 self._attend(address)
             except errors.UnavailableError as error:
                 self._trouble = str(error)
+                if isinstance(error, TlsError):
+                    tls_errors[address] = error
             except errors.EagerlyError as error:
                 self._end(error)
+            self._tls_trouble = " ".join(f"At {failed}, {cause}." for failed, cause in sorted(tls_errors.items()))
+            consecutive_tls_failures = consecutive_tls_failures + 1 if address in tls_errors else 0
+            # After a connection that worked, a TLS failure may pass: the server may be restarting with new files.
+            if consecutive_tls_failures >= FAILURES_TO_GIVE_UP * len(self._addresses) and not self.hello.welcomed:
+                self._end(errors.UnavailableError(f"Cannot connect to the coordinator. {self._tls_trouble}"))
             was_welcomed = time.monotonic() - self._lost_at < 0.01
             backoff_s = 0.01 if was_welcomed else min(2 * backoff_s + 0.01, MAX_BACKOFF_S)
             if self._ended.wait(backoff_s * random.uniform(0.5, 1.0)):
@@ -236,7 +247,7 @@ class Connection:
     def _resume(self, welcome: Reply, outbox: Outbox) -> None:
         with self._lock:
             self.hello.welcomed = self.hello.welcomed or self.hello.attempt
-            self.incarnation, self._outbox = welcome.integer, outbox
+            self.incarnation, self._outbox, self._tls_trouble = welcome.integer, outbox, ""
             for exchange in self._unanswered.values():
                 exchange.parts = None
                 self._send(exchange)
@@ -291,11 +302,11 @@ class Connection:
         return ",".join(map(str, self._addresses))
 
     def _gave_up(self, error_class: type[errors.EagerlyError], subject: str, waited_s: float) -> errors.EagerlyError:
+        gave_up = f"Gave up after {waited_s:.1f} s of waiting for {subject}: the coordinator at {self._where()}"
+        if not self._outbox and (tls_trouble := self._tls_trouble):
+            return error_class(f"{gave_up} cannot be reached. {tls_trouble}")
         why = "does not answer" if self._outbox else f"cannot be reached ({self._trouble})"
-        return error_class(
-            f"Gave up after {waited_s:.1f} s of waiting for {subject}: the coordinator at {self._where()} {why}. "
-            "Check that it is running, and its address."
-        )
+        return error_class(f"{gave_up} {why}. Check that it is running, and its address.")
 
 
 def _closed() -> errors.EagerlyError:

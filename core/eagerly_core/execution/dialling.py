@@ -13,6 +13,7 @@ from eagerly_core.network.links import Link
 from eagerly_core.network.outbox import Bulk, Sender
 from eagerly_core.network.protocol import PROTOCOL
 from eagerly_core.network.security import Credentials
+from eagerly_core.network.tls_diagnosis import FAILURES_TO_GIVE_UP, TlsError
 from eagerly_core.network.wires import Payload
 from eagerly_protos.worker_pb2 import Frame, Open, Welcome
 
@@ -54,11 +55,18 @@ class Dialler:
         self._keep_alive_s = opening.settings.keep_alive or math.inf
         self._link: Link | None = None
         self._was_welcomed = False
+        self._has_ever_connected = False
+        self._consecutive_tls_failures = 0
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="eagerly-dialler", daemon=True)
 
+    @property
+    def is_refused(self) -> bool:
+        """Whether the last attempt found nothing listening at the address."""
+        return not self._consecutive_tls_failures and "refused" in self.trouble
+
     def start(self, *, is_patient: bool = False) -> None:
-        """A patient dialler waits for its first welcome until it is closed."""
+        """A patient dialler waits for its first welcome until it is closed, or until TLS fails."""
         self._lost_at = math.inf if is_patient else time.monotonic()
         self._thread.start()
 
@@ -89,12 +97,18 @@ class Dialler:
             except errors.UnavailableError as error:
                 is_silent = "Locally cancelled" in str(error)
                 self.trouble = "it does not answer" if is_silent else str(error)
+                self._consecutive_tls_failures = (
+                    self._consecutive_tls_failures + 1 if isinstance(error, TlsError) else 0
+                )
+            # After a connection that worked, a TLS failure may pass: the server may be restarting with new files.
+            if self._consecutive_tls_failures >= FAILURES_TO_GIVE_UP and not self._has_ever_connected:
+                raise errors.UnavailableError(self.trouble)
             now = time.monotonic()
             if self._was_welcomed:
                 self._lost_at, backoff_s, attempt_s, refused_at = now, 0.0, FIRST_ATTEMPT_S, math.inf
             else:
                 backoff_s, attempt_s = min(2 * backoff_s + 0.005, MAX_BACKOFF_S), attempt_s + is_silent
-                refused_at = min(refused_at, now) if "refused" in self.trouble else math.inf
+                refused_at = min(refused_at, now) if self.is_refused else math.inf
             self._listener.on_break()
             if now - self._lost_at >= self._keep_alive_s or now - max(refused_at, self._lost_at) >= REFUSED_GRACE_S:
                 raise errors.UnavailableError(
@@ -121,7 +135,7 @@ class Dialler:
                 return
             welcome = parse(data).welcome
             watchdog.cancel()
-            self._was_welcomed = True
+            self._was_welcomed = self._has_ever_connected = True
             self._opening.instance, self.trouble = welcome.instance, ""
             conversation.resume(call, welcome.received)
             self._listener.on_welcome(welcome)

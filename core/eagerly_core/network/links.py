@@ -4,6 +4,7 @@ import contextlib
 import hmac
 import logging
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable
@@ -12,10 +13,11 @@ from typing import Any, NoReturn
 import grpc
 
 from eagerly_core.cluster.addresses import Address
-from eagerly_core.errors import EagerlyError, InternalError, UnavailableError, class_for
+from eagerly_core.errors import EagerlyError, InternalError, InvalidArgumentError, UnavailableError, class_for
 from eagerly_core.network import forks, options, tcp
 from eagerly_core.network.outbox import Sender
 from eagerly_core.network.security import Credentials
+from eagerly_core.network.tls_diagnosis import TlsError, diagnose
 from eagerly_core.network.wires import Payload, Wire
 from eagerly_protos.link_pb2 import Ask, Offer
 
@@ -48,17 +50,26 @@ class Link:
     ) -> None:
         self._address, self._method, self._credentials = address, method, credentials
         self._sender, self._on_frame, self._silence_s = sender, on_frame, silence_s
-        self._channel = _open_channel(address, credentials, silence_s)
         self._call: Any = None
         self._is_closed = False
+        self._was_answered = False
 
     def run(self) -> NoReturn:
-        """Has each frame that arrives handled, until the link ends or the handler raises. Raises the reason."""
+        """Has each frame that arrives handled, until the link ends or the handler raises. Raises the reason.
+
+        The reason is a `TlsError` if TLS kept the link from opening.
+        """
+        try:
+            self._channel = _open_channel(self._address, self._credentials, self._silence_s)
+        except InvalidArgumentError as error:  # The TLS files may be in the middle of being replaced.
+            raise TlsError(str(error).rstrip(".")) from None
         try:
             wire = self._negotiate() if self._credentials.direct else None
             self._run_on_grpc() if wire is None else self._run_on(wire)
         except grpc.RpcError as error:
-            raise _translate(error) from None
+            if self._was_answered or self._is_closed:
+                raise _translate(error) from None
+            raise _explain_failed_attempt(error, self._address, self._credentials) from None
         except EagerlyError:
             raise
         except Exception as error:
@@ -88,12 +99,15 @@ class Link:
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
                 return None
             raise
+        self._was_answered = True
         place = Address(self._address.host, offer.port)
         if offer.grpc_port == self._address.port and time.monotonic() >= _out_of_reach.get(place, 0):
             try:
                 return _connect(place, offer, self._credentials, self._silence_s)
-            except OSError as error:
-                _log.debug("Keeping to gRPC, since the direct link to %s failed: %s", place, error)
+            except (OSError, InvalidArgumentError) as error:
+                # A firewall in front of the direct port is normal. A certificate that only gRPC accepts is not.
+                level = logging.WARNING if isinstance(error, ssl.SSLCertVerificationError) else logging.DEBUG
+                _log.log(level, "Keeping to gRPC, since the direct link to %s failed: %s", place, error)
                 if len(_out_of_reach) >= MAX_OUT_OF_REACH:
                     _out_of_reach.clear()
                 _out_of_reach[place] = time.monotonic() + RETRY_DIRECT_AFTER_S
@@ -117,6 +131,7 @@ class Link:
         # As the deserialiser, the handler runs on the thread that polls the channel. That saves a hand-over
         # between threads, which is an eighth of a round trip.
         def handle(frame: bytes) -> Exception | bool:
+            self._was_answered = True
             try:
                 self._on_frame(frame, None)
             except Exception as error:
@@ -150,7 +165,7 @@ def call_once(address: Address, method: str, request: bytes, credentials: Creden
         try:
             return call(request, timeout=timeout_s, metadata=credentials.metadata)
         except grpc.RpcError as error:
-            raise _translate(error) from None
+            raise _explain_failed_attempt(error, address, credentials) from None
 
 
 def _open_channel(address: Address, credentials: Credentials, silence_s: float) -> grpc.Channel:
@@ -159,9 +174,13 @@ def _open_channel(address: Address, credentials: Credentials, silence_s: float) 
     return grpc.secure_channel(target, tls, settings) if tls else grpc.insecure_channel(target, settings)
 
 
+def _explain_failed_attempt(error: grpc.RpcError, address: Address, credentials: Credentials) -> EagerlyError:
+    """Translate the error of a call that the server never answered, which may be due to a failed TLS handshake."""
+    tls_error = diagnose(address, credentials) if error.code() == grpc.StatusCode.UNAVAILABLE else None
+    return tls_error or _translate(error)
+
+
 def _translate(error: grpc.RpcError) -> EagerlyError:
     error_class = UnavailableError if error.code() in _BROKEN else class_for(error.code().value[0])
     details = (error.details() or error.code().name).rstrip(".")
-    if "Socket closed" in details and "failed to connect" in details:
-        details += "; if that server uses TLS, check tls= and the client's certificate"
     return error_class(details.removeprefix("failed to connect to all addresses; last error: "))

@@ -14,21 +14,37 @@ import grpc
 from eagerly_core import environment
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.network.certificates import find_fault
 
 PemFile = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
 class TLS:
-    """Paths of PEM files. A server that is given `ca` demands client certificates signed by it."""
+    """The TLS settings of a client or a server.
+
+    Args:
+        ca: The PEM file of the CAs that sign the certificates of the servers that this process connects to.
+            By default, the system's CAs are trusted. A server also demands client certificates signed by `ca`.
+        cert: The PEM file of this process's certificate, followed by any intermediate certificates.
+        key: The PEM file of the certificate's private key, which must not be encrypted.
+        client_auth: If False, a server uses `ca` only to check other servers, and demands no client certificates.
+            Clients ignore this argument.
+
+    Raises:
+        InvalidArgumentError: Only one of `cert` and `key` is given, or `client_auth` is not a bool.
+    """
 
     ca: PemFile = None
     cert: PemFile = None
     key: PemFile = None
+    client_auth: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         if (self.cert is None) != (self.key is None):
             raise InvalidArgumentError("TLS needs cert and key together. Give both, or neither.")
+        if not isinstance(self.client_auth, bool):
+            raise InvalidArgumentError(f"client_auth is {self.client_auth!r}. Give True or False.")
 
 
 @dataclass(frozen=True)
@@ -54,8 +70,13 @@ class Credentials:
         return (("authorization", f"Bearer {self.token}"),) if self.token else ()
 
     @property
+    def client_ca(self) -> PemFile:
+        """The CA that must have signed a client's certificate, or None if this server demands no certificates."""
+        return self.tls.ca if self.tls and self.tls.client_auth else None
+
+    @property
     def knows_callers(self) -> bool:
-        return bool(self.token or (self.tls and self.tls.ca))
+        return bool(self.token or self.client_ca)
 
     def admits(self, metadata: Iterable[tuple[str, str | bytes]]) -> bool:
         shown = str(dict(metadata).get("authorization", ""))
@@ -64,35 +85,49 @@ class Credentials:
     def for_channel(self) -> grpc.ChannelCredentials | None:
         if self.tls is None:
             return None
-        roots, cert = self._roots(self.tls), _read(self.tls.cert)
+        roots, cert = self._roots(self.tls), _read_certificates(self.tls.cert)
+        key = _read_key(self.tls.key)
         _check_pair(self.tls)
-        return grpc.ssl_channel_credentials(roots or None, _read(self.tls.key), cert)
+        return grpc.ssl_channel_credentials(roots or None, key, cert)
 
     def for_ssl_client(self) -> ssl.SSLContext | None:
         """As `for_channel`, for a plain socket."""
         if self.tls is None:
             return None
-        context = ssl.create_default_context(cadata=self._roots(self.tls).decode("ascii", "ignore") or None)
+        # From Python 3.13, ssl.create_default_context() verifies more strictly than gRPC does. For example, it
+        # rejects a CA without the key usage extension, which is what `openssl req -x509` makes.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Like gRPC, trust a given certificate that is no root.
+        if roots := self._roots(self.tls):
+            context.load_verify_locations(cadata=roots.decode("ascii", "ignore"))
+        else:
+            context.load_default_certs()
         if self.tls.cert is not None:
-            context.load_cert_chain(self.tls.cert, self.tls.key)
+            context.load_cert_chain(self.tls.cert, self.tls.key, password="")
         return context
 
     def _roots(self, tls: TLS) -> bytes:
-        roots, cert = self.trusted_ca(), _read(tls.cert)
-        if cert and not roots:  # Its peers may share its self-signed certificate.
-            return cert + b"\n" + (_read(ssl.get_default_verify_paths().cafile) or b"")
-        return roots
+        """The certificates that are trusted to sign a server's. gRPC and the ssl module must get the same ones."""
+        if roots := self.trusted_ca():
+            return roots
+        system_file = ssl.get_default_verify_paths().cafile
+        if cert := _read(tls.cert):  # Its peers may share its self-signed certificate.
+            return cert + b"\n" + (_read(system_file) or b"")
+        return _read(os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH") or system_file) or b""
 
     def trusted_ca(self) -> bytes:
-        return (self.tls and _read(self.tls.ca)) or self.lent_ca
+        return (self.tls and _read_certificates(self.tls.ca)) or self.lent_ca
 
     def for_server(self) -> grpc.ServerCredentials | None:
         if self.tls is None:
             return None
-        key, cert, ca = _read(self.tls.key), _read(self.tls.cert), _read(self.tls.ca)
+        key, cert, ca = _read_key(self.tls.key), _read_certificates(self.tls.cert), _read_certificates(self.tls.ca)
         if key is None or cert is None:
             raise InvalidArgumentError("A server's TLS needs cert and key (--tls-cert and --tls-key).")
-        return grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=ca is not None)
+        if fault := find_fault(self.tls.cert or "", self.tls.key or "", "server"):
+            raise InvalidArgumentError(f"The TLS certificate {self.tls.cert} {fault}.")
+        client_ca = ca if self.client_ca else None
+        return grpc.ssl_server_credentials([(key, cert)], client_ca, require_client_auth=client_ca is not None)
 
     def for_ssl_server(self, demand: ssl.VerifyMode) -> ssl.SSLContext | None:
         """As `for_server`, for a plain socket. `demand` applies if there is a CA for clients."""
@@ -100,9 +135,10 @@ class Credentials:
             return None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(self.tls.cert or "", self.tls.key)
-        if ca := _read(self.tls.ca):
+        if ca := _read(self.client_ca):
             context.load_verify_locations(cadata=ca.decode("ascii", "ignore"))
             context.verify_mode = demand
+            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         return context
 
     def checked_http(self, text: str | None, insecure: bool) -> Address | None:
@@ -116,7 +152,7 @@ class Credentials:
         if not (address.is_loopback or protected or insecure):
             raise InvalidArgumentError(
                 f"Refusing to listen on {address}, beyond loopback, without protection. Give TLS together with a "
-                "token or a CA for client certificates. On a network that you trust, pass insecure=True (--insecure)."
+                "token or with client certificates. On a network that you trust, pass insecure=True (--insecure)."
             )
 
 
@@ -128,6 +164,22 @@ def _check_pair(tls: TLS) -> None:
         raise InvalidArgumentError(
             f"The TLS key {tls.key} does not go with the certificate {tls.cert}: {error}."
         ) from None
+
+
+def _read_certificates(path: PemFile) -> bytes | None:
+    pem = _read(path)
+    if pem is not None and b"CERTIFICATE-----" not in pem:
+        raise InvalidArgumentError(f"The TLS file {path} holds no certificate. Give one with 'BEGIN CERTIFICATE'.")
+    return pem
+
+
+def _read_key(path: PemFile) -> bytes | None:
+    pem = _read(path)
+    if pem is not None and b"PRIVATE KEY-----" not in pem:
+        raise InvalidArgumentError(f"The TLS file {path} holds no private key. Give the certificate's key file.")
+    if pem is not None and re.search(rb"BEGIN ENCRYPTED |Proc-Type: 4,ENCRYPTED", pem):
+        raise InvalidArgumentError(f"The TLS key {path} is encrypted. Decrypt it with `openssl pkey`.")
+    return pem
 
 
 def _read(path: PemFile) -> bytes | None:

@@ -28,7 +28,9 @@ def bind(server: grpc.Server | grpc.aio.Server, address: Address, credentials: C
             f"Cannot listen on {address}: {error.strerror}. Stop what is using it, or choose another address."
         ) from None
     except RuntimeError:
-        advice = "Check that the TLS key and certificate belong together" if tls else "Choose another address"
+        advice = "Choose another address"
+        if files := credentials.tls:
+            advice = f"Check that the TLS key {files.key} and the certificate {files.cert} belong together"
         raise UnavailableError(f"Cannot listen on {address}. {advice}.") from None
     return Address(address.host, port)
 

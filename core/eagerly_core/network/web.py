@@ -64,11 +64,11 @@ class Website:
         return [build, *self._metrics()]
 
     def answer(self, target: str, authorization: str, has_certificate: bool) -> tuple[HTTPStatus, str, bytes]:
-        url, tls = urlsplit(target), self._credentials.tls
+        url = urlsplit(target)
         if url.path == "/healthz":
             return HTTPStatus.OK, _TEXT, f"{self._health()}\n".encode()
         if not self._credentials.admits([("authorization", _as_bearer(authorization))]) or (
-            tls and tls.ca and not has_certificate
+            self._credentials.client_ca and not has_certificate
         ):
             return HTTPStatus.UNAUTHORIZED, _TEXT, b"Give the token as the password, and any client certificate.\n"
         if url.path == "/metrics":

@@ -38,9 +38,10 @@ spec:
             - --token-file=/run/secrets/token/token
             - --tls-cert=/run/secrets/tls/tls.crt
             - --tls-key=/run/secrets/tls/tls.key
+            - --tls-ca=/run/secrets/tls/ca.crt
+            - --no-tls-client-auth
           env:
             - {name: EAGERLY_COORDINATOR, value: "coordinator-0.coordinator:7411"}
-            - {name: SSL_CERT_FILE, value: /run/secrets/tls/ca.crt}
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports:

@@ -78,7 +78,9 @@ class Server:
         self._http = self._credentials.checked_http(http, insecure)
         self._website: Website | None = None
         if allow_python and not self._credentials.knows_callers:
-            raise InvalidArgumentError("allow_python lets clients run any code, so it needs a token or a TLS ca.")
+            raise InvalidArgumentError(
+                "allow_python lets clients run any code, so it needs a token or client certificates."
+            )
         self._allows_python = bool(allow_python)
         self._data_roots = Roots(data_roots)
         self._backend = open_backend(backend)
