@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x65\x61gerly_protos/etcd.proto\x12\x0c\x65\x61gerly.etcd\"/\n\x04Span\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x0c\x12\r\n\x05limit\x18\x03 \x01(\x03\"3\n\x04Pair\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0f\n\x07\x63reated\x18\x02 \x01(\x03\x12\r\n\x05value\x18\x05 \x01(\x0c\"8\n\x05Pairs\x12!\n\x05pairs\x18\x02 \x03(\x0b\x32\x12.eagerly.etcd.Pair\x12\x0c\n\x04more\x18\x03 \x01(\x08\"0\n\x03Put\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\x12\r\n\x05lease\x18\x03 \x01(\x03\"\xc1\x03\n\x0bTransaction\x12\x34\n\nconditions\x18\x01 \x03(\x0b\x32 .eagerly.etcd.Transaction.Equals\x12,\n\x04then\x18\x02 \x03(\x0b\x32\x1e.eagerly.etcd.Transaction.Step\x12\x31\n\totherwise\x18\x03 \x03(\x0b\x32\x1e.eagerly.etcd.Transaction.Step\x1a\xad\x01\n\x06\x45quals\x12\x37\n\x06target\x18\x02 \x01(\x0e\x32\'.eagerly.etcd.Transaction.Equals.Target\x12\x0b\n\x03key\x18\x03 \x01(\x0c\x12\x11\n\x07\x63reated\x18\x05 \x01(\x03H\x00\x12\x0f\n\x05value\x18\x07 \x01(\x0cH\x00\"-\n\x06Target\x12\x0b\n\x07VERSION\x10\x00\x12\x0b\n\x07\x43REATED\x10\x01\x12\t\n\x05VALUE\x10\x03\x42\n\n\x08\x65xpected\x1ak\n\x04Step\x12\x1f\n\x03get\x18\x01 \x01(\x0b\x32\x12.eagerly.etcd.Span\x12\x1e\n\x03put\x18\x02 \x01(\x0b\x32\x11.eagerly.etcd.Put\x12\"\n\x06\x64\x65lete\x18\x03 \x01(\x0b\x32\x12.eagerly.etcd.Span\"t\n\x07Outcome\x12\x0c\n\x04held\x18\x02 \x01(\x08\x12-\n\x07results\x18\x03 \x03(\x0b\x32\x1c.eagerly.etcd.Outcome.Result\x1a,\n\x06Result\x12\"\n\x05\x66ound\x18\x01 \x01(\x0b\x32\x13.eagerly.etcd.Pairs\"\x1a\n\x08\x41skLease\x12\x0e\n\x06number\x18\x01 \x01(\x03\"$\n\x05Lease\x12\n\n\x02id\x18\x02 \x01(\x03\x12\x0f\n\x07seconds\x18\x03 \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x65\x61gerly_protos/etcd.proto\x12\x0c\x65\x61gerly.etcd\"/\n\x04Span\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x0c\x12\r\n\x05limit\x18\x03 \x01(\x03\"D\n\x04Pair\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0f\n\x07\x63reated\x18\x02 \x01(\x03\x12\x0f\n\x07version\x18\x04 \x01(\x03\x12\r\n\x05value\x18\x05 \x01(\x0c\"8\n\x05Pairs\x12!\n\x05pairs\x18\x02 \x03(\x0b\x32\x12.eagerly.etcd.Pair\x12\x0c\n\x04more\x18\x03 \x01(\x08\"0\n\x03Put\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\x12\r\n\x05lease\x18\x03 \x01(\x03\"\xd4\x03\n\x0bTransaction\x12\x34\n\nconditions\x18\x01 \x03(\x0b\x32 .eagerly.etcd.Transaction.Equals\x12,\n\x04then\x18\x02 \x03(\x0b\x32\x1e.eagerly.etcd.Transaction.Step\x12\x31\n\totherwise\x18\x03 \x03(\x0b\x32\x1e.eagerly.etcd.Transaction.Step\x1a\xc0\x01\n\x06\x45quals\x12\x37\n\x06target\x18\x02 \x01(\x0e\x32\'.eagerly.etcd.Transaction.Equals.Target\x12\x0b\n\x03key\x18\x03 \x01(\x0c\x12\x11\n\x07version\x18\x04 \x01(\x03H\x00\x12\x11\n\x07\x63reated\x18\x05 \x01(\x03H\x00\x12\x0f\n\x05value\x18\x07 \x01(\x0cH\x00\"-\n\x06Target\x12\x0b\n\x07VERSION\x10\x00\x12\x0b\n\x07\x43REATED\x10\x01\x12\t\n\x05VALUE\x10\x03\x42\n\n\x08\x65xpected\x1ak\n\x04Step\x12\x1f\n\x03get\x18\x01 \x01(\x0b\x32\x12.eagerly.etcd.Span\x12\x1e\n\x03put\x18\x02 \x01(\x0b\x32\x11.eagerly.etcd.Put\x12\"\n\x06\x64\x65lete\x18\x03 \x01(\x0b\x32\x12.eagerly.etcd.Span\"t\n\x07Outcome\x12\x0c\n\x04held\x18\x02 \x01(\x08\x12-\n\x07results\x18\x03 \x03(\x0b\x32\x1c.eagerly.etcd.Outcome.Result\x1a,\n\x06Result\x12\"\n\x05\x66ound\x18\x01 \x01(\x0b\x32\x13.eagerly.etcd.Pairs\"\x1a\n\x08\x41skLease\x12\x0e\n\x06number\x18\x01 \x01(\x03\"$\n\x05Lease\x12\n\n\x02id\x18\x02 \x01(\x03\x12\x0f\n\x07seconds\x18\x03 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,25 +24,25 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_SPAN']._serialized_start=43
   _globals['_SPAN']._serialized_end=90
   _globals['_PAIR']._serialized_start=92
-  _globals['_PAIR']._serialized_end=143
-  _globals['_PAIRS']._serialized_start=145
-  _globals['_PAIRS']._serialized_end=201
-  _globals['_PUT']._serialized_start=203
-  _globals['_PUT']._serialized_end=251
-  _globals['_TRANSACTION']._serialized_start=254
-  _globals['_TRANSACTION']._serialized_end=703
-  _globals['_TRANSACTION_EQUALS']._serialized_start=421
-  _globals['_TRANSACTION_EQUALS']._serialized_end=594
-  _globals['_TRANSACTION_EQUALS_TARGET']._serialized_start=537
-  _globals['_TRANSACTION_EQUALS_TARGET']._serialized_end=582
-  _globals['_TRANSACTION_STEP']._serialized_start=596
-  _globals['_TRANSACTION_STEP']._serialized_end=703
-  _globals['_OUTCOME']._serialized_start=705
-  _globals['_OUTCOME']._serialized_end=821
-  _globals['_OUTCOME_RESULT']._serialized_start=777
-  _globals['_OUTCOME_RESULT']._serialized_end=821
-  _globals['_ASKLEASE']._serialized_start=823
-  _globals['_ASKLEASE']._serialized_end=849
-  _globals['_LEASE']._serialized_start=851
-  _globals['_LEASE']._serialized_end=887
+  _globals['_PAIR']._serialized_end=160
+  _globals['_PAIRS']._serialized_start=162
+  _globals['_PAIRS']._serialized_end=218
+  _globals['_PUT']._serialized_start=220
+  _globals['_PUT']._serialized_end=268
+  _globals['_TRANSACTION']._serialized_start=271
+  _globals['_TRANSACTION']._serialized_end=739
+  _globals['_TRANSACTION_EQUALS']._serialized_start=438
+  _globals['_TRANSACTION_EQUALS']._serialized_end=630
+  _globals['_TRANSACTION_EQUALS_TARGET']._serialized_start=573
+  _globals['_TRANSACTION_EQUALS_TARGET']._serialized_end=618
+  _globals['_TRANSACTION_STEP']._serialized_start=632
+  _globals['_TRANSACTION_STEP']._serialized_end=739
+  _globals['_OUTCOME']._serialized_start=741
+  _globals['_OUTCOME']._serialized_end=857
+  _globals['_OUTCOME_RESULT']._serialized_start=813
+  _globals['_OUTCOME_RESULT']._serialized_end=857
+  _globals['_ASKLEASE']._serialized_start=859
+  _globals['_ASKLEASE']._serialized_end=885
+  _globals['_LEASE']._serialized_start=887
+  _globals['_LEASE']._serialized_end=923
 # @@protoc_insertion_point(module_scope)

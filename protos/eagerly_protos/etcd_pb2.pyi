@@ -46,18 +46,22 @@ class Pair(google.protobuf.message.Message):
 
     KEY_FIELD_NUMBER: builtins.int
     CREATED_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
     VALUE_FIELD_NUMBER: builtins.int
     key: builtins.bytes
     created: builtins.int
+    version: builtins.int
+    """How many times the key has been put."""
     value: builtins.bytes
     def __init__(
         self,
         *,
         key: builtins.bytes = ...,
         created: builtins.int = ...,
+        version: builtins.int = ...,
         value: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["created", b"created", "key", b"key", "value", b"value"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["created", b"created", "key", b"key", "value", b"value", "version", b"version"]) -> None: ...
 
 global___Pair = Pair
 
@@ -126,10 +130,12 @@ class Transaction(google.protobuf.message.Message):
 
         TARGET_FIELD_NUMBER: builtins.int
         KEY_FIELD_NUMBER: builtins.int
+        VERSION_FIELD_NUMBER: builtins.int
         CREATED_FIELD_NUMBER: builtins.int
         VALUE_FIELD_NUMBER: builtins.int
         target: global___Transaction.Equals.Target.ValueType
         key: builtins.bytes
+        version: builtins.int
         created: builtins.int
         value: builtins.bytes
         def __init__(
@@ -137,12 +143,13 @@ class Transaction(google.protobuf.message.Message):
             *,
             target: global___Transaction.Equals.Target.ValueType = ...,
             key: builtins.bytes = ...,
+            version: builtins.int = ...,
             created: builtins.int = ...,
             value: builtins.bytes = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["created", b"created", "expected", b"expected", "value", b"value"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["created", b"created", "expected", b"expected", "key", b"key", "target", b"target", "value", b"value"]) -> None: ...
-        def WhichOneof(self, oneof_group: typing.Literal["expected", b"expected"]) -> typing.Literal["created", "value"] | None: ...
+        def HasField(self, field_name: typing.Literal["created", b"created", "expected", b"expected", "value", b"value", "version", b"version"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["created", b"created", "expected", b"expected", "key", b"key", "target", b"target", "value", b"value", "version", b"version"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing.Literal["expected", b"expected"]) -> typing.Literal["version", "created", "value"] | None: ...
 
     @typing.final
     class Step(google.protobuf.message.Message):

@@ -18,6 +18,10 @@ class Storage(Protocol):
     def is_shared(self) -> bool:
         """Whether other coordinators use it too, of which one at a time leads."""
 
+    @property
+    def generation(self) -> int:
+        """A number that rises whenever the store may hold changes other than the commits that succeeded here."""
+
     def is_ours(self) -> bool:
         """Whether what was loaded is surely still the whole truth."""
 
@@ -30,7 +34,8 @@ class Storage(Protocol):
     async def commit(self, changes: Changes) -> None:
         """Returns once all of the changes are durable, or raises an EagerlyError with none of them made.
 
-        Only after UnavailableError may they all have been made.
+        UnavailableError means that the outcome is unknown: all of the changes may have been made. The caller must
+        then call `load`, which settles it. A commit with no changes still writes, so it tests whether there is room.
         The messages in `changes` may be altered as soon as this first yields, so serialise them before that.
         """
 

@@ -1,9 +1,19 @@
 """Records in etcd, for several coordinators of which one leads.
 
-A transaction there is small, so a commit is an entry in a log, cut into chunks. It counts once `head` names it.
-When the log outweighs the state, the whole state is written as one entry, which becomes the base.
+A transaction in etcd is small, so a commit is an entry in a log, cut into chunks. An entry counts once the key `head`
+names it. When the log outweighs the state, the whole state is written as one entry, which becomes the base.
+
+An error from etcd does not mean that a write was not applied. A request that timed out may arrive later, and etcd
+applies the write that crosses its quota and then answers "database space exceeded". Three rules keep the log whole:
+
+1. Every write puts `head`, and is conditional on the version of `head` and on the leader's key. So a write is applied
+   at most once, and a late copy of it can never overwrite a later write.
+2. After etcd has answered a write with an error, the version of `head` is read back to learn what happened.
+3. If the outcome is still unknown, the term ends. That fences the write, and the next term reads the log again.
 """
 
+import asyncio
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -25,9 +35,12 @@ FIRST_CONTACT_S = 10.0
 
 _FORMAT = b"eagerly "
 _Equals, _Step = pb.Transaction.Equals, pb.Transaction.Step
+_log = logging.getLogger("eagerly.coordinator")
 
 
 class EtcdStorage:
+    """The `Storage` for an etcd:// URL. It keeps a copy of all records in memory."""
+
     durable = is_shared = True
 
     def __init__(self, url: str) -> None:
@@ -35,32 +48,29 @@ class EtcdStorage:
         self._term = Term(self._etcd)
         self._head_key = self._etcd.prefix + b"head"
         self._runs = defaultdict[str, dict[tuple[str, str], bytes]](dict)
-        self._base = self._last = self._base_bytes = self._log_bytes = 0
+        self._base = self._last = self._base_bytes = self._log_bytes = self._head_version = 0
+        self.generation = 0
 
     def is_ours(self) -> bool:
         return self._term.holds()
 
     async def check(self) -> None:
         until, prefix, key = time.monotonic() + FIRST_CONTACT_S, self._etcd.prefix, self._etcd.prefix + b"format"
-        everything = pb.Span(key=prefix, end=prefix[:-1] + b"0", limit=1)
-        look = pb.Transaction(then=[_Step(get=everything), _Step(get=pb.Span(key=key))])
-        anything, stated = (
-            it.found.pairs
-            for it in (await self._etcd.call("KV/Txn", look, pb.Outcome, lambda: time.monotonic() < until)).results
-        )
-        if not anything:
+
+        def has_time() -> bool:
+            return time.monotonic() < until
+
+        first_key = pb.Span(key=prefix, end=prefix[:-1] + b"0", limit=1)
+        if not (await self._etcd.call("KV/Range", first_key, pb.Pairs, has_time)).pairs:
             puts = [_put(key, _FORMAT + b"%d" % FORMAT_VERSION), _put(self._head_key, b"0 0")]
             start = pb.Transaction(conditions=[_Equals(target=_Equals.CREATED, key=key, created=0)], then=puts)
-            await self._etcd.call("KV/Txn", start, pb.Outcome, lambda: time.monotonic() < until)
-        elif (
-            not stated
-            or not stated[0].value.startswith(_FORMAT)
-            or not (version := stated[0].value[len(_FORMAT) :]).isdigit()
-        ):
+            await self._etcd.call("KV/Txn", start, pb.Outcome, has_time)
+        stated = (await self._etcd.get(key, has_time)).value
+        if not stated.startswith(_FORMAT) or not (version := stated.removeprefix(_FORMAT)).isdigit():
             raise errors.InvalidArgumentError(
                 f"{self._etcd.label} holds something else, and was left as it is. Choose another prefix."
             )
-        elif int(version) > FORMAT_VERSION:
+        if int(version) > FORMAT_VERSION:
             raise errors.FailedPreconditionError(
                 f"{self._etcd.label} has format version {int(version)}, and eagerly {VERSION} reads up to version "
                 f"{FORMAT_VERSION}. Upgrade eagerly."
@@ -70,14 +80,16 @@ class EtcdStorage:
         if not self._term.holds():
             await self._term.end()
             self._term = Term(self._etcd)
+            self.generation += 1
             try:
                 await self._term.win()
+                _log.info("Won the lease, and loading the state from %s", self._etcd.label)
                 await self.check()
                 await self._read_log()
-            except BaseException:
-                self._term.lapse()
+            except errors.EagerlyError:
+                await self._term.end()  # A standby may do better.
                 raise
-        return self._records()
+        return await asyncio.to_thread(self._records)
 
     async def commit(self, changes: Changes) -> None:
         entry = Commit(dropped_runs=changes.dropped_runs)
@@ -87,10 +99,7 @@ class EtcdStorage:
             )
         try:
             if self._log_bytes > max(self._base_bytes, MIN_LOG_BYTES):
-                whole = [
-                    Commit.Record(run=run, kind=kind, name=name, data=data) for run, kind, name, data in self._records()
-                ]
-                await self._append(Commit(records=whole).SerializeToString(), is_base=True)
+                await self._append(await asyncio.to_thread(self._serialize_state), is_base=True)
             await self._append(entry.SerializeToString(), is_base=False)
         except errors.UnavailableError:
             self._term.lapse()  # Only a new term can be sure that this write will not yet arrive.
@@ -103,6 +112,18 @@ class EtcdStorage:
 
     def _records(self) -> list[Record]:
         return [(run, *key, data) for run, records in self._runs.items() for key, data in records.items()]
+
+    def _serialize_state(self) -> bytes:
+        """Return all records as one entry. Like all work on the whole state, it must not hold up the lease's loop."""
+        entry = Commit()
+        for run, kind, name, data in self._records():
+            entry.records.add(run=run, kind=kind, name=name, data=data)
+        return entry.SerializeToString()
+
+    def _replay(self, entries: Iterable[list[bytes]]) -> None:
+        self._runs.clear()
+        for chunks in entries:
+            self._apply(Commit.FromString(b"".join(chunks)))
 
     def _apply(self, entry: Commit) -> None:
         for run in entry.dropped_runs:
@@ -118,19 +139,18 @@ class EtcdStorage:
 
     async def _read_log(self) -> None:
         entries = defaultdict[bytes, list[bytes]](list)
-        head = await self._etcd.call("KV/Range", pb.Span(key=self._head_key), pb.Pairs, self._term.holds)
-        self._runs.clear()
+        head = await self._etcd.get(self._head_key, self._term.holds)
+        self._head_version = head.version
         try:
-            self._base, self._last = map(int, head.pairs[0].value.split())
+            self._base, self._last = map(int, head.value.split())
             async for pair in self._etcd.scan(self._key(self._base), self._key(self._last + 1), self._term.holds):
                 entries[pair.key.rpartition(b"/")[0]].append(pair.value)
             if len(entries) != self._last - max(self._base - 1, 0):
                 raise ValueError
             sizes_bytes = [sum(map(len, chunks)) + ENTRY_OVERHEAD_BYTES for chunks in entries.values()]
             self._base_bytes, self._log_bytes = sum(sizes_bytes[:1]), sum(sizes_bytes[1:])
-            for chunks in entries.values():
-                self._apply(Commit.FromString(b"".join(chunks)))
-        except (ValueError, IndexError, DecodeError):
+            await asyncio.to_thread(self._replay, entries.values())
+        except (ValueError, DecodeError):
             raise errors.DataLossError(
                 f"The state in {self._etcd.label} is damaged. Restore it, or choose another prefix."
             ) from None
@@ -141,28 +161,52 @@ class EtcdStorage:
             _put(self._key(number, at), data[start : start + CHUNK_BYTES]) for at, start in enumerate(starts)
         ]
         base = number if is_base else self._base
-        head = b"%d %d" % (base, number)
         unfinished = pb.Span(key=self._key(number, len(starts)), end=self._key(number + 1))
         obsolete = [_Step(delete=pb.Span(key=self._key(0), end=self._key(number)))] if is_base else []
-        for steps in [
-            *([it] for it in early),
-            [final, _put(self._head_key, head), _Step(delete=unfinished), *obsolete],
-        ]:
-            await self._write(steps, head)
+        for step in early:
+            await self._write([step], self._base, self._last)
+        await self._write([final, _Step(delete=unfinished), *obsolete], base, number)
         self._base, self._last = base, number
         self._base_bytes, self._log_bytes = (
             (len(data), 0) if is_base else (self._base_bytes, self._log_bytes + len(data) + ENTRY_OVERHEAD_BYTES)
         )
 
-    async def _write(self, steps: list[pb.Transaction.Step], next_head: bytes) -> None:
-        fence = self._term.fence
-        unchanged = _Equals(target=_Equals.VALUE, key=self._head_key, value=b"%d %d" % (self._base, self._last))
-        look = [_Step(get=pb.Span(key=key)) for key in (fence.key, self._head_key)]
-        request = pb.Transaction(conditions=[fence, unchanged], then=steps, otherwise=look)
-        outcome = await self._etcd.call("KV/Txn", request, pb.Outcome, self._term.holds)
-        found = [pair.value for result in outcome.results for pair in result.found.pairs]
-        if not outcome.held and found != [fence.value, next_head]:  # Which would be our own first try.
-            raise errors.UnavailableError(f"This coordinator no longer leads in {self._etcd.label}")
+    async def _write(self, steps: list[pb.Transaction.Step], base: int, last: int) -> None:
+        """Apply the steps exactly once, and make `head` name the entries from `base` to `last`.
+
+        Raises:
+            UnavailableError: The outcome is unknown, and the caller must end the term.
+            EagerlyError: Any other class means that the steps were not applied, and never will be.
+        """
+        unchanged = _Equals(target=_Equals.VERSION, key=self._head_key, version=self._head_version)
+        request = pb.Transaction(
+            conditions=[self._term.fence, unchanged], then=[*steps, _put(self._head_key, b"%d %d" % (base, last))]
+        )
+        try:
+            outcome = await self._etcd.call("KV/Txn", request, pb.Outcome, self._term.holds)
+        except (errors.ResourceExhaustedError, errors.FailedPreconditionError):
+            if not await self._was_applied():
+                raise
+        else:
+            # The conditions also fail when an earlier attempt was applied and its answer was lost.
+            if not outcome.held and not await self._was_applied():
+                raise self._deposed()
+        self._head_version += 1
+
+    async def _was_applied(self) -> bool:
+        """Read back whether the last write was applied. Raise UnavailableError if that cannot be known."""
+        try:
+            head = await self._etcd.get(self._head_key, self._term.holds)
+            # A term's key never comes back. If it is still there after `head` was read, nobody else wrote `head`.
+            leader = await self._etcd.get(self._term.fence.key, self._term.holds)
+        except errors.EagerlyError as error:
+            raise errors.UnavailableError(str(error)) from None
+        if leader.value != self._term.fence.value or head.version - self._head_version not in (0, 1):
+            raise self._deposed()
+        return head.version > self._head_version
+
+    def _deposed(self) -> errors.UnavailableError:
+        return errors.UnavailableError(f"This coordinator no longer leads in {self._etcd.label}")
 
 
 def _put(key: bytes, value: bytes) -> pb.Transaction.Step:

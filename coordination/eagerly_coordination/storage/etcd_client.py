@@ -1,7 +1,15 @@
-"""Calls to an etcd cluster, which go to its next member when one fails."""
+"""Calls to an etcd cluster, which move on to its next member when one fails.
+
+Every failure of a connection opens a new gRPC channel, which resolves the member's name again. A long-lived channel
+would keep a restarted pod's old address for 30 s, and would back off for up to 2 minutes after a failed look-up.
+"""
 
 import asyncio
+import itertools
+import logging
+import time
 from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
@@ -17,8 +25,12 @@ from eagerly_protos import etcd_pb2 as pb
 M = TypeVar("M", bound=Message)
 
 ATTEMPT_S = 2.0
-RETRY_S = 0.05
-PAGE = 32  # Of values of up to 1 MiB.
+RETRY_S = 0.1
+GIVE_UP_S = 30.0
+"""A call fails after this long, so that a leader which can only renew its lease makes way for a standby."""
+WARN_EVERY_S = 5.0
+MAX_PAGE_KEYS = 32  # Each value is up to 1 MiB, and a page must fit in one gRPC message.
+PAGE_TARGET_S = 0.25
 
 _SILENCE_S = 24.0  # etcd hangs up on pings that come more often than every 5 s.
 _REFUSALS = {
@@ -28,8 +40,25 @@ _REFUSALS = {
     grpc.StatusCode.UNIMPLEMENTED,
 }
 
+_log = logging.getLogger("eagerly.coordinator")
+
+
+@dataclass
+class _Connection:
+    """A channel to one member, and the number of calls in flight on it."""
+
+    channel: grpc.aio.Channel
+    calls: int = 0
+
 
 class EtcdClient:
+    """A client of one prefix in an etcd cluster. It belongs to the coordinator's event loop.
+
+    Attributes:
+        label: The cluster and the prefix, for messages.
+        prefix: The start of every key, with a slash at each end.
+    """
+
     def __init__(self, url: str) -> None:
         location, _, query = url.removeprefix("etcd://").partition("?")
         hosts, _, prefix = location.partition("/")
@@ -39,50 +68,109 @@ class EtcdClient:
                 f"state is {url!r}. Write etcd://HOST:PORT,.../PREFIX, and for TLS add ?ca=FILE&cert=FILE&key=FILE."
             )
         self.label, self.prefix = f"etcd://{location}", f"/{prefix.strip('/')}/".encode()
-        tls, settings = (
-            Credentials(None, TLS(**files) if files else None).for_channel(),
-            options.for_standing_channel(_SILENCE_S),
-        )
-        targets = [f"dns:///{Address.parse(host, 'An address of etcd')}" for host in hosts.split(",")]
-        self._channels = [
-            grpc.aio.secure_channel(it, tls, settings) if tls else grpc.aio.insecure_channel(it, settings)
-            for it in targets
-        ]
-        self._current = 0
+        self._tls = Credentials(None, TLS(**files) if files else None).for_channel()
+        members = [Address.parse(host, "An address of etcd") for host in hosts.split(",")]
+        self._member_count, self._members = len(members), itertools.cycle(members)
+        self._connection = self._connect_to_next_member()
 
     async def call(
-        self, method: str, request: Message, answer: type[M], goes_on: Callable[[], bool], attempt_s: float = ATTEMPT_S
+        self,
+        method: str,
+        request: Message,
+        answer: type[M],
+        may_retry: Callable[[], bool],
+        attempt_s: float = ATTEMPT_S,
     ) -> M:
-        """Tries until it is answered, for as long as `goes_on`. So the request may take effect more than once."""
-        is_in_doubt = False
+        """Send a request until etcd answers it. The request may therefore take effect more than once.
+
+        Args:
+            method: The service and the method, such as "KV/Range".
+            request: The request.
+            answer: The class of the answer.
+            may_retry: Called after each failed attempt. The call fails once it returns False.
+            attempt_s: The deadline of an attempt. It doubles once every member has missed it, to allow for slow links.
+
+        Raises:
+            ResourceExhaustedError: etcd is over its quota. It has finished with the request, but may have applied it.
+            FailedPreconditionError: etcd refused the request, and has finished with it.
+            UnavailableError: An attempt got no answer, so the request may have taken effect, or may yet do so.
+        """
+        began = warned_at = time.monotonic()
+        has_unanswered_attempt, timeouts = False, 0
         while True:
-            at = self._current
-            # A lease's renewal is a stream, of which one message each way looks like any other call.
-            stub: Any = self._channels[at].unary_unary(f"/etcdserverpb.{method}")
+            connection, timeout_s = self._connection, attempt_s * 2 ** (timeouts // self._member_count)
+            connection.calls += 1
             try:
-                return answer.FromString(await stub(request.SerializeToString(), timeout=attempt_s))
+                # A lease's renewal is a stream, of which one message each way looks like any other call.
+                stub: Any = connection.channel.unary_unary(f"/etcdserverpb.{method}")
+                return answer.FromString(await stub(request.SerializeToString(), timeout=timeout_s))
             except grpc.aio.AioRpcError as error:
-                trouble = f"{self.label}: {error.details()}"
-                if "space exceeded" in trouble and not is_in_doubt:
-                    raise errors.ResourceExhaustedError(
-                        f"Cannot write to {trouble}. Compact it, and disarm its alarm."
-                    ) from None
-                if error.code() in _REFUSALS and not is_in_doubt:
-                    raise errors.FailedPreconditionError(f"Cannot use {trouble}.") from None
-            self._current, is_in_doubt = (at + 1) % len(self._channels), True
-            if not goes_on():
-                raise errors.UnavailableError(f"Cannot reach {trouble}")
+                if refusal := self._as_refusal(error):
+                    raise (errors.UnavailableError(str(refusal)) if has_unanswered_attempt else refusal) from None
+                failure, has_unanswered_attempt = f"Cannot reach {self.label}: {error.details()}", True
+                timeouts += error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+                if connection is self._connection:
+                    self._connection = self._connect_to_next_member()
+            finally:
+                connection.calls -= 1
+                if connection is not self._connection and not connection.calls:
+                    await connection.channel.close()
+            now = time.monotonic()
+            if not may_retry() or now - began >= GIVE_UP_S:
+                raise errors.UnavailableError(failure)
+            if now - warned_at >= WARN_EVERY_S:
+                warned_at = now
+                _log.warning("%s. Still trying %s after %.0f s", failure, method, now - began)
             await asyncio.sleep(RETRY_S)
 
-    async def scan(self, start: bytes, end: bytes, goes_on: Callable[[], bool]) -> AsyncIterator[pb.Pair]:
+    async def get(self, key: bytes, may_retry: Callable[[], bool]) -> pb.Pair:
+        """Read one key. An absent key gives an empty pair.
+
+        This is a plain range request, because etcd 3.4 refuses even a read-only transaction while over its quota.
+        """
+        found = await self.call("KV/Range", pb.Span(key=key), pb.Pairs, may_retry)
+        return found.pairs[0] if found.pairs else pb.Pair()
+
+    async def scan(self, start: bytes, end: bytes, may_retry: Callable[[], bool]) -> AsyncIterator[pb.Pair]:
+        """Read the keys from `start` up to `end`, in pages that are sized to the speed of the link.
+
+        etcd limits a page by keys and not by bytes. So the limit starts at one key, doubles after a quick page, halves
+        after a slow one, and returns to one key after a failed attempt.
+        """
+        request = pb.Span(key=start, end=end, limit=1)
+
+        def retry_with_one_key() -> bool:
+            request.limit = 1
+            return may_retry()
+
         while True:
-            page = await self.call("KV/Range", pb.Span(key=start, end=end, limit=PAGE), pb.Pairs, goes_on)
+            began = time.monotonic()
+            page = await self.call("KV/Range", request, pb.Pairs, retry_with_one_key)
+            is_quick = time.monotonic() - began < PAGE_TARGET_S
             for pair in page.pairs:
                 yield pair
             if not page.more:
                 return
-            start = page.pairs[-1].key + b"\0"
+            request.key = page.pairs[-1].key + b"\0"
+            request.limit = min(2 * request.limit, MAX_PAGE_KEYS) if is_quick else max(request.limit // 2, 1)
 
     async def close(self) -> None:
-        for channel in self._channels:
-            await channel.close()
+        """Close the connection, which cancels any call that is in flight on it."""
+        await self._connection.channel.close()
+
+    def _connect_to_next_member(self) -> _Connection:
+        target, settings = f"dns:///{next(self._members)}", options.for_channel(_SILENCE_S)
+        if self._tls:
+            return _Connection(grpc.aio.secure_channel(target, self._tls, settings))
+        return _Connection(grpc.aio.insecure_channel(target, settings))
+
+    def _as_refusal(self, error: grpc.aio.AioRpcError) -> errors.EagerlyError | None:
+        """Translate an answer that no retry would change. Return None for any other failure."""
+        if "space exceeded" in (error.details() or ""):
+            return errors.ResourceExhaustedError(
+                f"Cannot write to {self.label}: {error.details()}. To make room, run `etcdctl compact REVISION`, "
+                "`etcdctl defrag --cluster` and `etcdctl alarm disarm`, in that order."
+            )
+        if error.code() in _REFUSALS:
+            return errors.FailedPreconditionError(f"Cannot use {self.label}: {error.details()}.")
+        return None

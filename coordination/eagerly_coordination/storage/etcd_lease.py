@@ -61,6 +61,7 @@ class Term:
         self.lapse()
         if self._renewer is not None:
             self._renewer.cancel()
+            self._renewer = None
             with contextlib.suppress(errors.EagerlyError):
                 await self._etcd.call("Lease/LeaseRevoke", pb.AskLease(number=self._lease), pb.Lease, lambda: False)
 

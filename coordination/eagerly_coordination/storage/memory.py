@@ -7,6 +7,7 @@ from eagerly_coordination.machine.effects import Changes, Record
 
 class MemoryStorage:
     durable = is_shared = False
+    generation = 0
 
     def is_ours(self) -> bool:
         return True

@@ -1,20 +1,30 @@
-"""Records in one SQLite file, which one coordinator holds locked. A commit returns after its fsync."""
+"""Records in one SQLite file, which one coordinator holds locked. A commit returns after its fsync.
+
+SQLite appends commits to a write-ahead log, and can empty that log only by copying it into the database. A log that
+has filled the disk therefore stays for good. So when space is low, the log is emptied before every commit, and keys
+are refused unless there is room for both of their copies and for a reserve.
+"""
 
 import asyncio
 import contextlib
+import math
 import os
+import shutil
 import sqlite3
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from eagerly_coordination.machine.effects import Changes, Record
+from eagerly_coordination.machine.effects import Changes, Kind, Record
 from eagerly_core import VERSION, errors
 
 T = TypeVar("T")
 
 APPLICATION_ID = int.from_bytes(b"eagr")
 FORMAT_VERSION = 1
+LOW_SPACE_BYTES = 32 << 20
+RESERVE_BYTES = 256 << 10
+"""Space that keys may not use, which is kept for deletions, members, locks and barriers."""
 
 _SCHEMA = f"""
     BEGIN;
@@ -32,12 +42,15 @@ _LOCK_WAIT_S = 1.0
 
 
 class SqliteStorage:
+    """The `Storage` for a path. One thread of its own makes every call to SQLite."""
+
     durable, is_shared = True, False
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.path.abspath(os.path.expanduser(path))
         self._database: sqlite3.Connection | None = None
         self._thread = ThreadPoolExecutor(1, "eagerly-storage")
+        self.generation = 0
 
     def is_ours(self) -> bool:
         return True
@@ -53,13 +66,18 @@ class SqliteStorage:
         written = [(*key, record.SerializeToString()) for key, record in records.items() if record is not None]
         deleted = [key for key, record in records.items() if record is None]
 
+        size_bytes = sum(len(run) + len(name) + len(data) for run, _, name, data in written)
+        has_keys = any(kind == Kind.KEY for _, kind, _, _ in written)
+
         def write() -> None:
             with self._opened() as database:
                 database.executemany("DELETE FROM records WHERE run = ?", [(run,) for run in changes.dropped_runs])
                 database.executemany(_DELETE, deleted)
                 database.executemany(_WRITE, written)
+                if not (records or changes.dropped_runs):
+                    database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")  # This always writes a page.
 
-        await self._run(write)
+        await self._run(lambda: self._write_within_space(write, size_bytes, has_keys))
 
     async def close(self) -> None:
         if self._database is not None:
@@ -72,17 +90,64 @@ class SqliteStorage:
         except sqlite3.Error as error:
             raise self._explain(error) from None
 
+    def _write_within_space(self, write: Callable[[], None], size_bytes: int, has_keys: bool) -> None:
+        if self._free_bytes() < 2 * size_bytes + LOW_SPACE_BYTES:
+            database = self._opened()
+            database.execute("PRAGMA secure_delete = FAST")  # Zeroing a deleted value would need as much log again.
+            self._empty_log()
+            (reusable_bytes,) = database.execute(
+                "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
+            ).fetchone()
+            if has_keys and self._free_bytes() < size_bytes + max(size_bytes + RESERVE_BYTES - reusable_bytes, 0):
+                raise self._no_room("too little space is left")
+        for is_last_attempt in (False, True):
+            try:
+                write()
+                return
+            except sqlite3.Error as error:
+                if not _is_out_of_space(error):
+                    raise self._outcome_unknown(error) from None
+                self._empty_log()  # The log keeps the space that the failed transaction took.
+                if is_last_attempt:
+                    raise
+
+    def _free_bytes(self) -> float:
+        """Return the free space beside the file, or infinity if the file system does not report it."""
+        try:
+            usage = shutil.disk_usage(os.path.dirname(self._path))
+        except OSError:
+            return math.inf
+        return usage.free if usage.total else math.inf
+
+    def _empty_log(self) -> None:
+        with contextlib.suppress(sqlite3.OperationalError):  # A checkpoint that fails leaves the log as it was.
+            self._opened().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+    def _outcome_unknown(self, error: sqlite3.Error) -> errors.EagerlyError:
+        """Close the file after an error such as a failed fsync, which can leave a whole commit in the log.
+
+        This connection would not see that commit, but a restart would. Opening the file again settles the outcome.
+        """
+        self._opened().close()
+        self._database = None
+        self.generation += 1
+        return errors.UnavailableError(f"The coordinator cannot tell whether it wrote to {self._path}: {error}")
+
     def _opened(self) -> sqlite3.Connection:
         if self._database is None:
             with contextlib.suppress(OSError):  # Keys may hold secrets, so a new file is private.
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-            database = self._database = sqlite3.connect(self._path, timeout=_LOCK_WAIT_S)
-            database.execute("PRAGMA locking_mode = EXCLUSIVE")
-            is_new = self._check_format(database)
-            database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; BEGIN EXCLUSIVE; COMMIT;")
-            database.execute("PRAGMA journal_size_limit = 16777216")
-            if is_new:
-                database.executescript(_SCHEMA)
+            with contextlib.ExitStack() as unless_ready:
+                database = sqlite3.connect(self._path, timeout=_LOCK_WAIT_S)
+                unless_ready.callback(database.close)
+                database.execute("PRAGMA locking_mode = EXCLUSIVE")
+                is_new = self._check_format(database)
+                database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; BEGIN EXCLUSIVE; COMMIT;")
+                database.execute("PRAGMA journal_size_limit = 16777216")
+                if is_new:
+                    database.executescript(_SCHEMA)
+                unless_ready.pop_all()
+            self._database = database
         return self._database
 
     def _check_format(self, database: sqlite3.Connection) -> bool:
@@ -112,13 +177,21 @@ class SqliteStorage:
         if code == sqlite3.SQLITE_CORRUPT:
             return errors.DataLossError(f"The state file {self._path} is damaged. Restore it, or choose another file.")
         if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
-            return errors.ResourceExhaustedError(
-                f"The coordinator cannot write to {self._path} ({error}), so this change was not made. "
-                "The disk may be full: free some space, and try again."
-            )
+            return self._no_room(str(error))
         return errors.FailedPreconditionError(f"Cannot use the state file {self._path}: {error}. Choose another path.")
+
+    def _no_room(self, cause: str) -> errors.EagerlyError:
+        return errors.ResourceExhaustedError(
+            f"The coordinator cannot write to {self._path} ({cause}), so this change was not made. "
+            "The disk may be full: free some space or delete some keys, and try again."
+        )
 
     def _not_ours(self) -> errors.EagerlyError:
         return errors.InvalidArgumentError(
             f"{self._path} is not an eagerly state file, and was left as it is. Choose another path."
         )
+
+
+def _is_out_of_space(error: sqlite3.Error) -> bool:
+    """Return whether a write to the log failed, which leaves no commit in it. A quota gives SQLITE_IOERR_WRITE."""
+    return getattr(error, "sqlite_errorcode", 0) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)

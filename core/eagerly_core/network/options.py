@@ -12,6 +12,9 @@ COORDINATOR_SILENCE_S = 60.0
 LEADER_SILENCE_S = 3.0
 """For an agent that has other coordinators to turn to."""
 
+CONNECT_TIMEOUT_S = 5.0
+"""The old address of a restarted pod drops packets, and gRPC's default would wait 20 s for an answer from it."""
+
 
 def ping_interval_s(silence_s: float) -> float:
     return min(silence_s / 4, 10.0)
@@ -30,18 +33,18 @@ def _common(silence_s: float) -> Options:
 
 
 def for_channel(silence_s: float) -> Options:
+    """Return the options of a client's channel, which its owner must replace after any failure.
+
+    A new channel resolves its server's name at once, whereas an old one does so at most every 30 s.
+    """
     return [
         *_common(silence_s),
+        ("grpc.min_reconnect_backoff_ms", int(CONNECT_TIMEOUT_S * 1000)),  # Despite its name, the connect timeout.
         ("grpc.enable_http_proxy", 0),  # http_proxy is meant for the web, and would swallow a cluster's traffic.
         ("grpc.use_local_subchannel_pool", 1),  # A new channel must not inherit another's back-off.
         ("grpc.enable_retries", 0),  # It would buffer what we send; we know better what may be sent again.
         ("grpc.service_config_disable_resolution", 1),  # Saves a DNS query that some resolvers never answer.
     ]
-
-
-def for_standing_channel(silence_s: float) -> Options:
-    """For a channel that outlives its connections, and must be quick to find its server back."""
-    return [*for_channel(silence_s), ("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconnect_backoff_ms", 500)]
 
 
 def for_server(silence_s: float) -> Options:
