@@ -10,15 +10,16 @@ from dataclasses import dataclass, field
 
 from eagerly_coordination import limits
 from eagerly_coordination.checks import checked_name
+from eagerly_coordination.machine import absences
 from eagerly_coordination.machine.calls import Call
 from eagerly_coordination.machine.clock import Alarm, Clock
 from eagerly_coordination.machine.effects import Collector, Kind
 from eagerly_coordination.machine.registry import Registry
 from eagerly_core import errors
-from eagerly_core.cluster.names import canonical_task, describe_missing, fold_tasks
-from eagerly_core.error_wire import encode_error
+from eagerly_core.cluster.names import canonical_task, fold_tasks
 from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos import state_pb2
+from eagerly_protos.errors_pb2 import Error
 
 
 @dataclass
@@ -107,7 +108,7 @@ class Barriers:
 
     def _new_round(self, name: str, named: set[str]) -> Round:
         expected = self._registry.expected
-        if unknown := {task for task in named if task != canonical_task(task) or (expected and task not in expected)}:
+        if unknown := {task for task in named - expected if task != canonical_task(task) or expected}:
             raise errors.InvalidArgumentError(
                 f"The barrier {name!r} names {fold_tasks(unknown)}, but the tasks of the run {self._run!r} are "
                 f"{fold_tasks(self._registry.everyone())}."
@@ -156,7 +157,8 @@ class Barriers:
             return
         current.gave_up.add(call.caller.task)
         # Remembered, since an arrival that came again would open a round of its own and fail it for the others.
-        call.fail(self._error(current, errors.DeadlineExceededError, "timed out", current.absent), remember=True)
+        error = self._error(current, errors.DeadlineExceededError, "timed out", current.absent)
+        call.answer(pb.Reply(error=error), remember=True)
 
     def _report_missed_round(self, call: Call, current: Round) -> None:
         name, task = current.name, call.caller.task
@@ -165,7 +167,7 @@ class Barriers:
         # That others have given up and gone is of more use to a latecomer than why they gave up.
         if error.code == errors.DeadlineExceededError.code.value[0] and self._has_lost_somebody(current):
             lost = current.participants & self._registry.departed.keys()
-            error = encode_error(self._error(current, errors.InternalError, "cannot complete", lost))
+            error = self._error(current, errors.InternalError, "cannot complete", lost)
         call.answer(pb.Reply(error=error), remember=True)
 
     def _fail(
@@ -175,18 +177,15 @@ class Barriers:
         for task in sorted((absent & self._registry.alive).union(also_owed) - current.gave_up):
             self._set_missed(current.name, task, self._missed.get(current.name, {}).get(task, 0) + 1)
         self._finish(current, error := self._error(current, error_class, what, absent))
-        self._effects.news.append((self._run, str(error)))
+        self._effects.news.append((self._run, error.message))
 
-    def _error(
-        self, current: Round, error_class: type[errors.EagerlyError], what: str, absent: set[str]
-    ) -> errors.EagerlyError:
+    def _error(self, current: Round, error_class: type[errors.EagerlyError], what: str, absent: set[str]) -> Error:
         missing = self._registry.explain(absent, len(current.participants))
-        who = f" Missing: {describe_missing(missing)}." if missing else ""
-        return error_class(f"The barrier {current.name!r} {what}.{who}", missing=missing)
+        return absences.error(error_class, f"The barrier {current.name!r} {what}", missing)
 
-    def _finish(self, current: Round, error: errors.EagerlyError | None) -> None:
+    def _finish(self, current: Round, error: Error | None) -> None:
         self._close(current)
-        failure = encode_error(error) if error else None
+        failure = error
         for calls in current.arrivals.values():
             for call in calls:
                 call.answer(pb.Reply(error=failure), remember=True)

@@ -8,7 +8,7 @@ from eagerly_coordination.machine.effects import Collector, Kind, Outgoing, Stre
 from eagerly_core.error_wire import encode_error
 from eagerly_core.errors import EagerlyError, FailedPreconditionError, ResourceExhaustedError
 from eagerly_protos import state_pb2
-from eagerly_protos.coordination_pb2 import Event, Reply
+from eagerly_protos.coordination_pb2 import Event, Reply, Request
 
 
 class Caller:
@@ -26,6 +26,9 @@ class Caller:
         self.expiry: Alarm | None = None
         self.waits: dict[int, Call] = {}
         self.remembered: dict[int, Reply] = {}
+        # Its farewells to an earlier machine, whose commit failed.
+        self.unstored_report: Request | None = None
+        self.unstored_leave: Request | None = None
 
     @property
     def label(self) -> str:

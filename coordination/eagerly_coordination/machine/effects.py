@@ -1,12 +1,13 @@
 """All that comes out of the machine: replies to send, and records to store before they are sent."""
 
+import copy
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
 from google.protobuf.message import Message
 
-from eagerly_protos.coordination_pb2 import Reply
+from eagerly_protos.coordination_pb2 import Reply, Request
 
 
 class Stream(NamedTuple):
@@ -34,6 +35,16 @@ class Kind(StrEnum):
 Record = tuple[str, str, str, bytes]
 """A run, a kind, a name and the serialised message."""
 
+Farewell = tuple[str, Request]
+"""An agent's id, and a `report_error` or `leave` request from it. An agent that is closing sends neither again."""
+
+_DEFERRABLE_KINDS = frozenset({Kind.AGENT, Kind.BARRIER, Kind.MISSED, Kind.JOURNAL})
+"""Records that may wait in the backlog of full storage, as may error replies and the removal of a blank run.
+
+A new revision always comes with a key, a lock or a member, and a barrier that passes comes with successful replies.
+So neither is ever deferred.
+"""
+
 
 @dataclass
 class Changes:
@@ -41,6 +52,10 @@ class Changes:
 
     dropped_runs: set[str] = field(default_factory=set)
     records: dict[tuple[str, str, str], Message | None] = field(default_factory=dict)
+
+    def snapshot(self) -> "Changes":
+        """Return a copy that the machine cannot alter. The machine goes on using the messages that it stores."""
+        return Changes(self.dropped_runs, {key: copy.deepcopy(record) for key, record in self.records.items()})
 
 
 class Outgoing(NamedTuple):
@@ -56,42 +71,72 @@ class Effects(NamedTuple):
     news: list[tuple[str, str]]  # For the log: a run, and what happened in it.
     commands: list[str]  # For metrics, as are the commands that have finished waiting, with their seconds.
     waits: list[tuple[str, float]]
+    is_deferrable: bool  # Whether the replies may be sent even if storage has no room for the changes.
+    farewells: list[Farewell]  # To be given to the next machine if the commit fails.
 
 
 class Collector:
+    """Gathers the effects of the machine's inputs until its driver takes them."""
+
     def __init__(self) -> None:
-        self.write_count = 0
-        self.writers: list[tuple[Stream, int]] = []
-        self.outgoing: list[Outgoing] = []
-        self.news: list[tuple[str, str]] = []
-        self.commands: list[str] = []
-        self.waits: list[tuple[str, float]] = []
         self._changes = Changes()
+        self._start_batch()
+
+    @property
+    def write_counts(self) -> tuple[int, int]:
+        """The number of writes in this batch, and the number of those that cannot be deferred."""
+        return self._writes, self._essential_writes
+
+    def note_writer(self, stream: Stream, number: int, counts_before: tuple[int, int]) -> None:
+        """Attribute to a request the writes, if any, that were made since `write_counts` gave `counts_before`."""
+        if self._essential_writes != counts_before[1]:
+            self._essential_writers.append((stream, number))
+        elif self._writes != counts_before[0]:
+            self._deferrable_writers.append((stream, number))
 
     def store(self, run: str, kind: Kind, name: str, record: Message | None) -> None:
+        """Write a record, or delete it if `record` is None."""
         self._changes.records[run, kind, name] = record
-        self.write_count += 1
+        self._writes += 1
+        if kind not in _DEFERRABLE_KINDS and not (isinstance(record, Reply) and record.HasField("error")):
+            self._essential_writes += 1
 
     def discard(self, run: str, kind: Kind, name: str) -> None:
-        """Deletes a record that does no harm if it stays, so the deletion can wait for the next commit."""
+        """Delete a record that does no harm if it stays, so the deletion can wait for the next commit."""
         self._changes.records[run, kind, name] = None
 
-    def drop_run(self, run: str) -> None:
+    def drop_run(self, run: str, is_blank: bool) -> None:
+        """Delete all of a run's records."""
         changes = self._changes
         changes.records = {key: record for key, record in changes.records.items() if key[0] != run}
         changes.dropped_runs.add(run)
-        self.write_count += 1
+        self._writes += 1
+        self._essential_writes += not is_blank
 
     def take(self) -> Effects:
+        """Return this batch of effects, and start the next."""
         effects = Effects(
-            self._changes if self.write_count else None,
-            self.writers,
+            self._changes if self._writes else None,
+            # A deferrable request that shares a failed commit with others is not refused. Its agent sends it again.
+            self._essential_writers if self._essential_writes else self._deferrable_writers,
             self.outgoing,
             self.news,
             self.commands,
             self.waits,
+            not self._essential_writes,
+            self.farewells,
         )
-        if self.write_count:
+        if self._writes:
             self._changes = Changes()
-        self.write_count, self.writers, self.outgoing, self.news, self.commands, self.waits = 0, [], [], [], [], []
+        self._start_batch()
         return effects
+
+    def _start_batch(self) -> None:
+        self._writes = self._essential_writes = 0
+        self._essential_writers: list[tuple[Stream, int]] = []
+        self._deferrable_writers: list[tuple[Stream, int]] = []
+        self.outgoing: list[Outgoing] = []
+        self.news: list[tuple[str, str]] = []
+        self.commands: list[str] = []
+        self.waits: list[tuple[str, float]] = []
+        self.farewells: list[Farewell] = []

@@ -2,7 +2,11 @@
 
 Its driver calls `advance` with the time, then any of `connect`, `receive` and `disconnect`, then `take_effects`.
 It must commit the changes before it sends the replies. If a commit fails, it must build a new machine from
-the records that are stored.
+the records that are stored. `backlog.py` describes the one exception, for storage that is full.
+
+An agent whose `leave` was in a failed commit has gone, and will not ask again. So the driver passes the farewells of
+that commit and of the old machine to `inherit_farewells`. The new machine never declares such an agent dead, and lets
+it leave when the driver calls `complete_departures`, once storage accepts writes again.
 """
 
 from collections import defaultdict
@@ -14,7 +18,7 @@ from eagerly_coordination.checks import checked_name
 from eagerly_coordination.machine import status
 from eagerly_coordination.machine.calls import Call, Caller
 from eagerly_coordination.machine.clock import Clock
-from eagerly_coordination.machine.effects import Collector, Effects, Outgoing, Record, Stream
+from eagerly_coordination.machine.effects import Collector, Effects, Farewell, Outgoing, Record, Stream
 from eagerly_coordination.machine.run import Handler, Run
 from eagerly_core import errors
 from eagerly_core.cluster.names import canonical_task
@@ -34,6 +38,7 @@ class Machine:
         self._lenient_until = now
         self.runs: dict[str, Run] = {}
         self._callers: dict[str, Caller] = {}
+        self._leaving: dict[str, Caller] = {}  # The callers that have an `unstored_leave`.
         self._handlers: dict[str, Handler] = {
             "leave": self._leave,
             "forget": self._forget,
@@ -54,7 +59,7 @@ class Machine:
         self._clock.advance(now)
 
     def connect(self, hello: pb.Hello) -> None:
-        stream, writes = Stream(hello.agent, hello.attempt), self._effects.write_count
+        stream, writes = Stream(hello.agent, hello.attempt), self._effects.write_counts
         try:
             caller = self._callers.get(hello.agent) or self._admit(hello)
             if hello.attempt <= caller.last_attempt:
@@ -64,6 +69,7 @@ class Machine:
                 raise _evicted(hello.task, "it was evicted while it was away")
         except errors.EagerlyError as error:
             self._effects.outgoing.append(Outgoing(stream, pb.Reply(error=encode_error(error)), False))
+            self._effects.note_writer(stream, 0, writes)
             return
         self._hang_up(caller, _superseded())
         if not hello.welcomed:
@@ -73,8 +79,7 @@ class Machine:
         caller.forget([number for number in caller.remembered.keys() - hello.unanswered if number <= hello.issued])
         record = self.runs[caller.run].registry.records.get(caller.task)
         caller.send(pb.Reply(integer=record.member.incarnation if record else 0))
-        if self._effects.write_count != writes:
-            self._effects.writers.append((stream, 0))
+        self._effects.note_writer(stream, 0, writes)
 
     def receive(self, stream: Stream, message: pb.Requests) -> None:
         caller = self._callers.get(stream.agent)
@@ -83,10 +88,9 @@ class Machine:
         caller.forget(message.received)
         for request in message.requests:
             if caller.stream == stream and request.number > caller.last_number:
-                caller.last_number, writes = request.number, self._effects.write_count
+                caller.last_number, writes = request.number, self._effects.write_counts
                 self._handle(caller, request)
-                if self._effects.write_count != writes:
-                    self._effects.writers.append((stream, request.number))
+                self._effects.note_writer(stream, request.number, writes)
 
     def disconnect(self, stream: Stream, death: errors.EagerlyError | None = None) -> None:
         """`death` is for an agent that is known never to come back."""
@@ -102,6 +106,37 @@ class Machine:
 
     def take_effects(self) -> Effects:
         return self._effects.take()
+
+    def take_farewells(self) -> list[Farewell]:
+        """Return the farewells that this machine has not handed out in effects. Call it only to discard the machine."""
+        inherited = [
+            (caller.id, request)
+            for caller in self._callers.values()
+            for request in (caller.unstored_report, caller.unstored_leave)
+            if request is not None
+        ]
+        return inherited + self._effects.take().farewells
+
+    def inherit_farewells(self, farewells: Iterable[Farewell]) -> None:
+        """Take note of farewells whose commit failed. This changes no record."""
+        for agent, request in farewells:
+            if (caller := self._callers.get(agent)) is None:
+                continue
+            if request.HasField("leave"):
+                caller.unstored_leave, self._leaving[agent] = request, caller
+                self._clock.cancel(caller.expiry)
+            else:
+                caller.unstored_report = request
+
+    @property
+    def has_departures(self) -> bool:
+        """Whether `complete_departures` has anything to do."""
+        return bool(self._leaving)
+
+    def complete_departures(self) -> None:
+        """Let every agent leave whose `leave` was inherited."""
+        for caller in list(self._leaving.values()):
+            self._complete_departure(caller)
 
     def _restore(self, records: Iterable[Record]) -> None:
         by_run = defaultdict[str, dict[str, dict[str, bytes]]](lambda: defaultdict(dict))
@@ -123,6 +158,8 @@ class Machine:
         call = Call(caller, request.number, command, request.timeout if request.HasField("timeout") else None)
         self._effects.commands.append(command or "unknown")
         argument = getattr(request, command, None)
+        if command == "report_error":
+            self._effects.farewells.append((caller.id, request))
         try:
             if call.timeout is not None and not call.timeout >= 0:
                 raise errors.InvalidArgumentError(f"timeout is {call.timeout}. Give a number of seconds.")
@@ -149,6 +186,10 @@ class Machine:
                 f"This coordinator is at its limit of {limits.MAX_AGENTS:,} agents or {limits.MAX_RUNS:,} runs. "
                 "Remove old runs with `eagerly runs rm`, or set --run-ttl."
             )
+        # A predecessor that has left must not count as replaced, which would fail a strict run.
+        record = self.runs[hello.run].registry.records.get(hello.task) if hello.run in self.runs else None
+        if record and record.agent in self._leaving:
+            self._complete_departure(self._leaving[record.agent])
         run = self.runs.get(hello.run) or Run(hello.run, self._effects, self._clock)
         if predecessor := run.vet(hello):
             self._dismiss(predecessor, errors.AbortedError("replaced by a new incarnation"), replaced=True)
@@ -173,7 +214,8 @@ class Machine:
             f"its connection closed or went silent, and it was not back within {grace_s:g} s"
         )
         self._clock.cancel(caller.expiry)
-        caller.expiry = self._clock.after(grace_s, lambda: self._dismiss(caller, death))
+        if caller.unstored_leave is None:
+            caller.expiry = self._clock.after(grace_s, lambda: self._dismiss(caller, death))
 
     def _hang_up(self, caller: Caller, error: errors.EagerlyError) -> None:
         caller.send(pb.Reply(error=encode_error(error)))
@@ -184,6 +226,7 @@ class Machine:
     def _dismiss(self, caller: Caller, death: errors.EagerlyError | None, replaced: bool = False) -> None:
         self._hang_up(caller, _evicted(caller.task, str(death or "it left")))
         del self._callers[caller.id]
+        self._leaving.pop(caller.id, None)
         run = self.runs[caller.run]
         run.remove(caller, death, replaced)
         self._tend_if_idle(run)
@@ -201,15 +244,27 @@ class Machine:
         for caller in run.callers.values():
             self._hang_up(caller, _evicted(caller.task, f"the run {run.name!r} was removed"))
             del self._callers[caller.id]
+            self._leaving.pop(caller.id, None)
         self._clock.cancel(run.expiry)
         del self.runs[run.name]
-        self._effects.drop_run(run.name)
+        self._effects.drop_run(run.name, run.is_blank)
         if not run.is_blank:
             self._effects.news.append((run.name, "it was removed"))
 
     def _leave(self, call: Call, _: Any) -> None:
         call.answer(pb.Reply())
-        self._dismiss(call.caller, None)
+        call.caller.unstored_leave = pb.Request(number=call.number, leave=pb.Nothing())
+        self._complete_departure(call.caller)
+
+    def _complete_departure(self, caller: Caller) -> None:
+        run, report, leave = self.runs[caller.run], caller.unstored_report, caller.unstored_leave
+        assert leave is not None
+        # An agent that closes after an exception sends these two requests together. It has failed, and not just left.
+        if report is not None and report.number == leave.number - 1 and caller.task in run.registry.alive:
+            self._effects.farewells.append((caller.id, report))
+            run.fail_member(caller, report.report_error)
+        self._effects.farewells.append((caller.id, leave))
+        self._dismiss(caller, None)
 
     def _forget(self, call: Call, prefix: str) -> None:
         run = self.runs[call.caller.run]

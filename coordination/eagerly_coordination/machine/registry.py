@@ -1,9 +1,10 @@
 """Who is expected in a run, who is there, and why each of the others is not."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 
 from eagerly_coordination import limits
 from eagerly_coordination.checks import check_jobs
+from eagerly_coordination.machine import absences
 from eagerly_coordination.machine.calls import Caller
 from eagerly_coordination.machine.clock import Clock
 from eagerly_coordination.machine.effects import Collector, Kind
@@ -12,9 +13,7 @@ from eagerly_core.cluster.names import fold_tasks, tasks_of
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_protos import state_pb2
 from eagerly_protos.coordination_pb2 import Event, Hello, Member
-from eagerly_protos.errors_pb2 import Error
-
-NEVER_REGISTERED = "never registered"
+from eagerly_protos.errors_pb2 import Absence, Error
 
 
 class Registry:
@@ -106,10 +105,12 @@ class Registry:
     def snapshot(self) -> Iterator[Event]:
         return (Event(revision=self._journal.revision, member=record.member) for record in self.records.values())
 
-    def explain(self, tasks: Collection[str], copies: int = 1) -> dict[str, str]:
-        """Why each of these tasks has not done what others are waiting for. Many `copies` get shorter reasons."""
+    def explain(self, tasks: Set[str], copies: int = 1) -> list[Absence]:
+        """Say why each of these tasks has not done what others are waiting for. Many `copies` get shorter reasons."""
         room = limits.MAX_ERROR_CHARACTERS // max(len(tasks), 1) // (1 + copies // 16) + 200
-        return {task: self._reason(task)[:room] for task in tasks}
+        reasons = {task: self._reason(task)[:room] for task in self.records.keys() & tasks}
+        unregistered = absences.fold_unregistered(frozenset(tasks).difference(reasons))
+        return absences.in_order([*absences.fold(reasons), *unregistered])
 
     def _forget_oldest_departed(self) -> None:
         # A member that has failed and is still connected needs its record, to be told so.
@@ -122,14 +123,14 @@ class Registry:
         self._effects.store(self._run, Kind.MEMBER, task, None)
 
     def _reason(self, task: str) -> str:
-        record = self.records.get(task)
-        if record is None:
-            return NEVER_REGISTERED
+        record = self.records[task]
         if record.member.state == Member.LEFT:
             return "left"
         if record.member.state != Member.ALIVE:
             return f"{Member.State.Name(record.member.state).lower()}: {record.member.error}"
         caller = self._callers[record.agent]
+        if caller.unstored_leave is not None:
+            return "left"
         if caller.stream is None:
             return "disconnected, and may yet come back"
         return next((call.activity for call in caller.waits.values() if call.activity), "alive but late")

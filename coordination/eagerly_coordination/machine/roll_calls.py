@@ -1,11 +1,11 @@
 """Waits that concern a run's whole membership: until all have registered, and until all alive have asked."""
 
+from eagerly_coordination.machine import absences
 from eagerly_coordination.machine.calls import Call
 from eagerly_coordination.machine.registry import Registry
 from eagerly_core import errors
-from eagerly_core.cluster.names import TaskName, describe_missing
-from eagerly_core.error_wire import encode_missing
 from eagerly_protos import coordination_pb2 as pb
+from eagerly_protos.errors_pb2 import Error
 
 
 class RollCalls:
@@ -22,7 +22,8 @@ class RollCalls:
             )
 
         def give_up() -> None:
-            call.fail(self._error(errors.DeadlineExceededError, "Timed out waiting for all tasks", self.unregistered()))
+            error = self._error(errors.DeadlineExceededError, "Timed out waiting for all tasks", self.unregistered())
+            call.answer(pb.Reply(error=error))
 
         call.hold("waiting for all tasks to register", lambda: self.waiting_for_all.pop(call), give_up)
         self.waiting_for_all[call] = None
@@ -35,7 +36,8 @@ class RollCalls:
             raise errors.InvalidArgumentError(f"{task} asks which of some tasks are alive, and must be one of them.")
 
         def give_up() -> None:
-            call.fail(self._error(errors.DeadlineExceededError, "Timed out in alive_tasks", self.yet_to_ask(among)))
+            error = self._error(errors.DeadlineExceededError, "Timed out in alive_tasks", self.yet_to_ask(among))
+            call.answer(pb.Reply(error=error))
 
         call.hold("waiting in alive_tasks", lambda: self._stop_asking(among, call), give_up)
         self.asking_who_is_alive.setdefault(among, {}).setdefault(task, []).append(call)
@@ -47,7 +49,7 @@ class RollCalls:
             self._reconsider_waiting_for_all()
         for among, asking in list(self.asking_who_is_alive.items()):
             if len(asking) == len(alive := self._alive(among)):
-                answer = encode_missing(dict.fromkeys(sorted(alive, key=TaskName.parse), ""))
+                answer = absences.in_order(absences.fold(dict.fromkeys(alive, "")))
                 for call in [call for calls in asking.values() for call in calls]:
                     call.answer(pb.Reply(tasks=answer), remember=True)
 
@@ -66,7 +68,7 @@ class RollCalls:
         if lost := {task for task in departed if registry.records[task].member.state != pb.Member.LEFT}:
             error = self._error(errors.InternalError, "Not all tasks can be present", lost | self.unregistered())
             for call in list(self.waiting_for_all):
-                call.fail(error)
+                call.answer(pb.Reply(error=error))
         elif len(registry.alive) + len(departed) == len(registry.expected):
             for call in list(self.waiting_for_all):
                 call.answer(pb.Reply(), remember=True)
@@ -79,6 +81,5 @@ class RollCalls:
         if not asking:
             del self.asking_who_is_alive[among]
 
-    def _error(self, error_class: type[errors.EagerlyError], what: str, absent: set[str]) -> errors.EagerlyError:
-        missing = self._registry.explain(absent, len(self._registry.alive))
-        return error_class(f"{what}. Missing: {describe_missing(missing)}.", missing=missing)
+    def _error(self, error_class: type[errors.EagerlyError], what: str, absent: set[str]) -> Error:
+        return absences.error(error_class, what, self._registry.explain(absent, len(self._registry.alive)))

@@ -16,9 +16,10 @@ from eagerly_coordination.machine.registry import Registry
 from eagerly_coordination.machine.roll_calls import RollCalls
 from eagerly_core import errors
 from eagerly_core.cluster.addresses import Address
-from eagerly_core.error_wire import decode_error, encode_error
+from eagerly_core.error_wire import decode_error, decode_missing, encode_error
 from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos import state_pb2
+from eagerly_protos.errors_pb2 import Error
 
 Handler = Callable[[Call, Any], None]
 
@@ -126,6 +127,12 @@ class Run:
         del self.callers[caller.id]
         self._effects.store(self.name, Kind.AGENT, caller.id, None)
 
+    def fail_member(self, caller: Caller, report: Error) -> None:
+        """Record the error that a live member has reported."""
+        error = errors.class_for(report.code)(report.message[: limits.MAX_ERROR_CHARACTERS])
+        _fail_waits(caller, _own_failure(caller.task, error))
+        self._depart(caller.task, pb.Member.FAILED, error)
+
     def _depart(
         self,
         task: str,
@@ -139,7 +146,7 @@ class Run:
             return
         self.barriers.on_departed(task)
         if cause and self.registry.settings.strict and not self.registry.settings.HasField("error"):
-            missing = self.registry.explain([task], len(self.callers))
+            missing = decode_missing(self.registry.explain({task}, len(self.callers)))
             self._fail_run(type(cause)(f"The run {self.name!r} has failed. {task}: {missing[task]}", missing=missing))
         self.roll_calls.reconsider()
 
@@ -163,9 +170,7 @@ class Run:
         caller.require_member("report an error")
         if caller.task not in self.registry.alive:
             raise errors.FailedPreconditionError(f"{caller.task} has already reported an error.")
-        error = errors.class_for(report.code)(report.message[: limits.MAX_ERROR_CHARACTERS])
-        _fail_waits(caller, _own_failure(caller.task, error))
-        self._depart(caller.task, pb.Member.FAILED, error)
+        self.fail_member(caller, report)
         call.answer(pb.Reply(), remember=True)
 
     def _advertise(self, call: Call, address: str) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Set
 from typing import NamedTuple
 
 from eagerly_coordination.machine.calls import Call
@@ -10,7 +10,6 @@ from eagerly_coordination.machine.registry import abridged
 from eagerly_coordination.machine.run import Run
 from eagerly_core import VERSION
 from eagerly_core.cluster.names import TaskName
-from eagerly_core.error_wire import encode_missing
 from eagerly_protos.coordination_pb2 import Member, RunStatus, RunSummary
 
 MAX_ROWS = 1000
@@ -30,12 +29,12 @@ def summarise(run: Run, now: float) -> RunSummary:
 def describe(run: Run, now: float) -> RunStatus:
     registry, roll_calls = run.registry, run.roll_calls
 
-    def wait(name: str, calls: Collection[Call], absent: Collection[str] = ()) -> RunStatus.Wait:
+    def wait(name: str, calls: Collection[Call], absent: Set[str] = frozenset()) -> RunStatus.Wait:
         return RunStatus.Wait(
             name=name,
             waiters=_labels(calls),
             waited=now - min(call.started for call in calls),
-            missing=encode_missing(registry.explain(absent, MAX_ROWS)),
+            missing=registry.explain(absent, MAX_ROWS),
         )
 
     barriers = [
@@ -54,7 +53,7 @@ def describe(run: Run, now: float) -> RunStatus:
         error=registry.settings.error.message,
         keys=len(run.keys),
         members=[abridged(registry.records[task].member) for task in sorted(registry.records, key=TaskName.parse)],
-        unregistered=encode_missing(registry.explain(roll_calls.unregistered())),
+        unregistered=registry.explain(roll_calls.unregistered()),
         deaths=registry.settings.deaths,
         barriers=barriers,
         gets=[wait(key, calls) for key, calls in list(run.keys.waiting.rooms.items())[:MAX_ROWS]],

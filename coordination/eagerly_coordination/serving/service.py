@@ -1,4 +1,9 @@
-"""Drives the machine from agents' streams and the clock. No reply leaves before the changes behind it are stored."""
+"""Drives the machine from agents' streams and the clock. No reply leaves before the changes behind it are stored.
+
+When a commit fails, the machine is ahead of the storage. The service then refuses the requests that made the changes,
+builds a new machine from what is stored, and has every agent reconnect and ask again. `machine/backlog.py` describes
+the few changes that are acknowledged even though storage is full.
+"""
 
 import asyncio
 import logging
@@ -10,7 +15,8 @@ from typing import Protocol
 
 from google.protobuf.message import DecodeError
 
-from eagerly_coordination.machine.effects import Effects, Record, Stream
+from eagerly_coordination.machine.backlog import Backlog
+from eagerly_coordination.machine.effects import Changes, Effects, Farewell, Record, Stream
 from eagerly_coordination.machine.machine import Machine
 from eagerly_coordination.machine.run import Run
 from eagerly_coordination.machine.status import WAITING_COMMANDS
@@ -24,6 +30,8 @@ from eagerly_protos.coordination_pb2 import Hello, Reply, Requests
 
 TICK_S = 0.05
 RELOAD_EVERY_S = 1.0
+PROBE_EVERY_S = 1.0
+"""How often full storage is tested for room, while changes or departures are waiting for it."""
 MAX_NEWS_CHARACTERS = 1000
 KEPT_NEWS = 1000
 
@@ -44,8 +52,7 @@ class Figures:
 
 
 class Service:
-    _machine: Machine
-    _last_awake: float
+    """Owns the machine, its storage and its backlog. Only the coordinator's event loop may call it."""
 
     def __init__(self, storage: Storage, grace_s: float, run_ttl_s: float | None) -> None:
         self.figures = Figures()
@@ -59,7 +66,9 @@ class Service:
         self._committer: asyncio.Task[None] | None = None
         self._ticker: asyncio.TimerHandle | None = None
         self._is_loaded = self._stopping = False
-        self._restore(())
+        self._backlog, self._generation = Backlog(), storage.generation
+        self._next_probe = self._last_awake = self.now
+        self._machine = self._build_machine(())
 
     @property
     def now(self) -> float:
@@ -83,6 +92,9 @@ class Service:
         self._stopping = True
         if self._ticker:
             self._ticker.cancel()
+        self._next_probe = self.now
+        if self.is_leading and self._is_probe_due():  # The last chance to store what is waiting for room.
+            self._publish()
         if committer := self._committer:
             if not self._is_loaded:
                 committer.cancel()
@@ -144,21 +156,39 @@ class Service:
     async def _commit(self) -> None:
         try:
             while not self._stopping or self.is_leading:
-                effects, began = self._machine.take_effects(), time.monotonic()
+                effects = self._machine.take_effects()
                 try:
                     if not self.is_leading:  # Another may have taken over, so even a read could be stale.
                         raise errors.UnavailableError("This coordinator does not lead")
-                    if effects.changes is None:
+                    if effects.changes is None and not self._is_probe_due():
                         self._deliver(effects)
                         return
-                    await self._storage.commit(effects.changes)
+                    await self._store(effects.changes or Changes(), effects.is_deferrable)
                 except errors.EagerlyError as error:
                     await self._start_over(effects, error)
                 else:
-                    self.figures.commits.add(time.monotonic() - began)
                     self._deliver(effects)
         finally:
             self._committer = None
+
+    def _is_probe_due(self) -> bool:
+        return (bool(self._backlog) or self._machine.has_departures) and self.now >= self._next_probe
+
+    async def _store(self, changes: Changes, is_deferrable: bool) -> None:
+        """Commit the backlog and the changes. If storage is full, add deferrable changes to the backlog instead."""
+        began, snapshot = time.monotonic(), changes.snapshot() if is_deferrable else None
+        try:
+            await self._storage.commit(self._backlog.followed_by(changes))
+        except errors.ResourceExhaustedError as error:
+            self._next_probe, was_empty = self.now + PROBE_EVERY_S, not self._backlog
+            if snapshot is None or not self._backlog.try_add(snapshot):
+                raise
+            if was_empty and self._backlog:
+                _log.error("%s", error)
+        else:
+            self.figures.commits.add(time.monotonic() - began)
+            self._backlog = Backlog()
+            self._machine.complete_departures()
 
     def _deliver(self, effects: Effects) -> None:
         for run, news in effects.news:  # First, so that whoever hears of it finds it in the log.
@@ -190,7 +220,7 @@ class Service:
             _log.info("Standing by")
         while not self._stopping:
             try:
-                await self._load()
+                await self._load(lost.farewells)
             except errors.EagerlyError as trouble:
                 _log.error("%s", trouble)
                 await asyncio.sleep(RELOAD_EVERY_S)
@@ -199,14 +229,19 @@ class Service:
                 _log.info("Leading" if self._storage.is_shared else "Serving again")
                 return
 
-    async def _load(self) -> None:
-        self._restore(await self._storage.load())
-        self._is_loaded = True
+    async def _load(self, farewells: Iterable[Farewell] = ()) -> None:
+        records = await self._storage.load()
+        if self._storage.generation != self._generation:  # The backlog could undo changes that it knows nothing of.
+            self._backlog, self._generation = Backlog(), self._storage.generation
+        # A large state takes seconds to build, during which this loop must go on renewing any lease.
+        machine = await asyncio.to_thread(self._build_machine, self._backlog.applied_to(records))
+        machine.inherit_farewells([*farewells, *self._machine.take_farewells()])
+        self._machine, self._is_loaded = machine, True
+        self._advance()
 
-    def _restore(self, records: Iterable[Record]) -> None:
-        self._last_awake = self.now
+    def _build_machine(self, records: Iterable[Record]) -> Machine:
         try:
-            self._machine = Machine(records, self._last_awake, self._grace_s, self._run_ttl_s)
+            return Machine(records, self.now, self._grace_s, self._run_ttl_s)
         except (DecodeError, KeyError) as error:
             raise errors.DataLossError(
                 f"The coordinator's stored state is damaged ({error!r}). Restore it, or start with other state."

@@ -86,8 +86,8 @@ class EtcdStorage:
                 _log.info("Won the lease, and loading the state from %s", self._etcd.label)
                 await self.check()
                 await self._read_log()
-            except errors.EagerlyError:
-                await self._term.end()  # A standby may do better.
+            except BaseException:
+                await self._term.end()  # The log was not read, and a standby may do better.
                 raise
         return await asyncio.to_thread(self._records)
 

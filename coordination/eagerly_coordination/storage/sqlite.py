@@ -39,6 +39,8 @@ _WRITE = "INSERT INTO records VALUES (?, ?, ?, ?) ON CONFLICT (run, kind, name) 
 _DELETE = "DELETE FROM records WHERE run = ? AND kind = ? AND name = ?"
 # Long enough for a coordinator that was just killed to have let go.
 _LOCK_WAIT_S = 1.0
+# A failed write leaves no commit in the log. A disk quota gives the second code.
+_OUT_OF_SPACE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
 
 
 class SqliteStorage:
@@ -105,8 +107,11 @@ class SqliteStorage:
                 write()
                 return
             except sqlite3.Error as error:
-                if not _is_out_of_space(error):
-                    raise self._outcome_unknown(error) from None
+                code = getattr(error, "sqlite_errorcode", 0)
+                if code not in _OUT_OF_SPACE:
+                    if code & 0xFF == sqlite3.SQLITE_IOERR:
+                        raise self._outcome_unknown(error) from None
+                    raise
                 self._empty_log()  # The log keeps the space that the failed transaction took.
                 if is_last_attempt:
                     raise
@@ -190,8 +195,3 @@ class SqliteStorage:
         return errors.InvalidArgumentError(
             f"{self._path} is not an eagerly state file, and was left as it is. Choose another path."
         )
-
-
-def _is_out_of_space(error: sqlite3.Error) -> bool:
-    """Return whether a write to the log failed, which leaves no commit in it. A quota gives SQLITE_IOERR_WRITE."""
-    return getattr(error, "sqlite_errorcode", 0) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)

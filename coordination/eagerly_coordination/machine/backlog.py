@@ -1,0 +1,47 @@
+"""Changes that full storage refused, and that are kept in memory until it has room.
+
+If every refused change were undone, full storage would also stop what a user needs in order to understand it: a new
+agent could not connect to read, and a barrier could not time out. So a commit that holds only *deferrable* changes
+(`effects.py` defines them) is acknowledged anyway, and goes to storage with the next commit that succeeds.
+
+A crash loses the backlog. Then an agent that connected meanwhile gets AbortedError, and a latecomer to a barrier that
+timed out meanwhile opens a new round. Keys, locks, members and revisions are never deferred.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from eagerly_coordination import limits
+from eagerly_coordination.machine.effects import Changes, Record
+
+
+class Backlog:
+    """Acknowledged changes that are not stored yet. It is valid only while nobody else writes to the storage."""
+
+    def __init__(self) -> None:
+        self._changes = Changes()
+
+    def __len__(self) -> int:
+        return len(self._changes.records) + len(self._changes.dropped_runs)
+
+    def followed_by(self, later: Changes) -> Changes:
+        """Return one commit that makes the deferred changes and then the later ones."""
+        if not self:
+            return later
+        kept = {key: record for key, record in self._changes.records.items() if key[0] not in later.dropped_runs}
+        return Changes(self._changes.dropped_runs | later.dropped_runs, kept | later.records)
+
+    def try_add(self, changes: Changes) -> bool:
+        """Keep the changes, whose messages nobody may alter afterwards. Return False if the backlog is at its limit."""
+        if len(self) >= limits.MAX_DEFERRED_RECORDS:
+            return False
+        self._changes = self.followed_by(changes)
+        return True
+
+    def applied_to(self, stored: Iterable[Record]) -> Iterator[Record]:
+        """Return the records as they will be once the backlog is stored."""
+        for record in stored:
+            if record[0] not in self._changes.dropped_runs and record[:3] not in self._changes.records:
+                yield record
+        for key, message in self._changes.records.items():
+            if message is not None:
+                yield (*key, message.SerializeToString())
