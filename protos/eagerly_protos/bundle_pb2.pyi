@@ -145,3 +145,21 @@ class Entry(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "masked_crc32c", b"masked_crc32c", "offset", b"offset", "shape", b"shape", "shard", b"shard", "size", b"size", "slices", b"slices"]) -> None: ...
 
 global___Entry = Entry
+
+@typing.final
+class CheckpointState(google.protobuf.message.Message):
+    """The file named `checkpoint`, which is in protobuf's text format. The field name is TensorFlow's."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_CHECKPOINT_PATH_FIELD_NUMBER: builtins.int
+    model_checkpoint_path: builtins.str
+    """The prefix of the latest checkpoint."""
+    def __init__(
+        self,
+        *,
+        model_checkpoint_path: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model_checkpoint_path", b"model_checkpoint_path"]) -> None: ...
+
+global___CheckpointState = CheckpointState

@@ -56,6 +56,14 @@ def test_a_plain_safetensors_file_loads_and_its_damage_or_change_is_noticed(ctx,
         reader.read("matrix")
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "model.safetensors.index.json"])
+def test_json_that_is_nested_too_deeply_is_explained(tmp_path, name):
+    text = b'{"__metadata__":' + b"[" * 1_000_000 + b"]" * 1_000_000 + b"}"
+    (tmp_path / name).write_bytes(text if name.endswith(".json") else len(text).to_bytes(8, "little") + text)
+    with pytest.raises(eg.errors.DataLossError, match="nested too deeply"):
+        eg.load(tmp_path)
+
+
 def test_a_tensor_of_a_dtype_that_we_lack_can_be_left_out(tmp_path):
     path = tmp_path / "model.safetensors"
     save_file({"small": np.zeros(2, np.uint8), "matrix": M}, path)

@@ -144,6 +144,21 @@ def test_what_cannot_be_saved_is_refused_before_anything_is_written(tmp_path, te
     assert not os.listdir(tmp_path)
 
 
+def test_metadata_may_be_nested_up_to_its_limit(tmp_path):
+    def nested(depth):
+        return {"x": nested(depth - 1)} if depth else 1
+
+    eg.save(tmp_path, {}, metadata=nested(256))
+    far_too_deep, circular = [], []
+    for _ in range(100_000):
+        far_too_deep = [far_too_deep]
+    circular += [circular, circular]
+    for metadata in (nested(257), {"x": far_too_deep}, {"x": circular}):
+        with pytest.raises(eg.errors.InvalidArgumentError, match="more than 256 levels"):
+            eg.save(tmp_path, {}, metadata=metadata)
+    assert eg.CheckpointReader(tmp_path).metadata == nested(256)
+
+
 def test_a_worker_keeps_to_its_data_roots(serve, tmp_path):
     inside, outside = tmp_path / "data", tmp_path / "data2"
     eg.save(outside, {"x": M})

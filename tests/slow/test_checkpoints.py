@@ -1,17 +1,23 @@
 """Checkpoints through crashes, from TensorFlow, in object stores and from the hub."""
 
+import functools
+import http.server
 import os
 import random
+import shutil
 import sys
+import threading
 import time
 import urllib.request
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import eagerly as eg
 from eagerly import xp
 from examples import generate
+from tests.checkpoints.bundles import SNAPPY, write_bundle
 from tests.ops.cases import EVERY
 from tests.support.arrays import W0, W1, assert_equals
 from tests.support.waiting import eventually
@@ -78,6 +84,74 @@ def test_what_tensorflow_wrote_reads_back_equal_and_its_damage_is_noticed(ctx, p
             with pytest.raises(eg.errors.DataLossError, match=path.name):
                 eg.load(tmp_path / "sliced")
         path.write_bytes(good)
+
+
+OLDER_FORMATS = """
+import tensorflow as tf, torch
+print("compressed", tf.train.load_variable("snappy", "w").tolist())
+with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    weight = tf.compat.v1.get_variable("w", initializer=1.0)
+    session.run(weight.initializer)
+    saver = tf.compat.v1.train.Saver()
+    saver.save(session, sys.argv[1] + "/modèle", global_step=1)
+    tf.io.gfile.mkdir("v1")
+    tf.compat.v1.train.Saver(write_version=1).save(session, "v1/model.ckpt")
+torch.save({"w": torch.ones(2)}, "zipped.pt")
+torch.save({"w": torch.ones(2)}, "pickled.pt", _use_new_zipfile_serialization=False)
+"""
+
+
+def test_older_tensorflow_checkpoints_and_torch_files_are_read_or_named(processes, tmp_path):
+    write_bundle(tmp_path / "snappy", {"w": np.full(2, 7, np.float32)}, SNAPPY)
+    original = tmp_path / "original"
+    assert "compressed [7.0, 7.0]" in processes.output_of(OLDER_FORMATS, original)
+    shutil.copytree(original, tmp_path / "copy")
+    write_bundle(original / "modèle-1", {"w": np.float32(2)})
+    assert (float(eg.load(tmp_path / "copy")["w"]), float(eg.load(original)["w"])) == (1, 2)
+    for name, message in [
+        ("v1", "V1 format"),
+        ("v1/model.ckpt", "V1 format"),
+        ("copy/modèle-1.meta", "TensorFlow graph"),
+        ("zipped.pt", "PyTorch archive"),
+        ("pickled.pt", "Python pickle"),
+    ]:
+        with pytest.raises(eg.errors.FailedPreconditionError, match=message):
+            eg.load(tmp_path / name)
+
+
+@pytest.fixture
+def website(tmp_path):
+    """The URL at which Python's own web server, which ignores Range headers, serves the test's folder."""
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_web_server_that_ignores_ranges_serves_files_and_folders_up_to_the_limit(website, tmp_path):
+    weights = np.arange(1_100_000)
+    eg.save(tmp_path / "ours", {"w": weights})
+    save_file({"w": weights}, tmp_path / "model.safetensors")
+    for path in ("/ours", "/model.safetensors", "/"):
+        assert_equals(eg.load(website + path)["w"], weights)
+    save_file({"w": np.zeros(64 << 20, np.uint8)}, tmp_path / "large.safetensors")
+    with pytest.raises(eg.errors.FailedPreconditionError, match=r"ignores Range.*Download"):
+        eg.load(f"{website}/large.safetensors")
+    with pytest.raises(eg.errors.NotFoundError):
+        eg.load(f"{website}/absent")
+
+
+def test_a_file_that_changes_on_a_web_server_is_read_afresh(website, tmp_path):
+    for step in (1, 2):
+        save_file({"w": np.full(3, step)}, tmp_path / "model.safetensors")
+        os.utime(tmp_path / "model.safetensors", (step * 1000, step * 1000))
+        assert_equals(eg.load(f"{website}/model.safetensors")["w"], np.full(3, step))
+
+
+def test_a_web_server_that_is_down_is_unavailable(fixed_address):
+    with pytest.raises(eg.errors.UnavailableError, match=fixed_address):
+        eg.load(f"http://{fixed_address}/model.safetensors")
 
 
 ROUND_TRIP = f"""

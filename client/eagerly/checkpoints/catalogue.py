@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
+from google.protobuf.text_format import ParseError
 
+from eagerly.checkpoints import other_formats
 from eagerly_core import errors
 from eagerly_core.files import access
 from eagerly_core.files.access import File
@@ -36,17 +38,41 @@ def read_index(file: File, offset: int = 0, length: int | None = None) -> bytes:
 
 
 def require(url: str) -> File:
+    """Find a file that a checkpoint's index names.
+
+    Raises:
+        DataLossError: The file is missing.
+        FailedPreconditionError: The file is a Git LFS pointer.
+    """
     file = access.find(url)
     if file is None:
         raise errors.DataLossError(f"{url} is missing, though the checkpoint's index names it.")
+    other_formats.refuse_lfs_pointer(file)
     return file
 
 
 @contextlib.contextmanager
-def parsing(file: File, what: str) -> Iterator[None]:
+def parsing(file: File, what: str, *, may_be_another_format: bool = True) -> Iterator[None]:
+    """Turn the errors of parsing a file into one error that names the file.
+
+    Args:
+        file: The file that the block parses.
+        what: The expected format, as a noun phrase for the message.
+        may_be_another_format: Whether to check for other known formats before reporting damage.
+
+    Raises:
+        FailedPreconditionError: The file is in another known format.
+        DataLossError: The file could not be parsed for any other reason.
+    """
     try:
         yield
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, DecodeError) as error:
+    except RecursionError:
+        raise errors.DataLossError(
+            f"{file.url} is damaged, or is not {what}: its values are nested too deeply to parse."
+        ) from None
+    except (ValueError, TypeError, LookupError, AttributeError, DecodeError, ParseError) as error:
         if isinstance(error, errors.EagerlyError) and not isinstance(error, ValueError):
             raise
+        if may_be_another_format:
+            other_formats.refuse_if_recognised(file)
         raise errors.DataLossError(f"{file.url} is damaged, or is not {what}: {str(error).rstrip('.')}.") from None

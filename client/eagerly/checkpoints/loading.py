@@ -1,9 +1,11 @@
 """`load` and CheckpointReader, for every format that we read."""
 
+import contextlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from eagerly.checkpoints import native, safetensors, tensorflow
+from eagerly.checkpoints import native, other_formats, safetensors, tensorflow, tensorflow_state
 from eagerly.checkpoints.catalogue import Catalogue, Stored
 from eagerly.checkpoints.errands import all_or_nothing, wait_with_progress
 from eagerly.runtime.dispatch import dispatch
@@ -20,6 +22,9 @@ from eagerly_core.ops.specs import DTYPE_NAMES, DType, Shape
 Devices = str | Mapping[str, str] | Callable[[str], str | None] | None
 
 MAX_ATTEMPTS = 5
+MAX_SUGGESTED_FILES = 5
+
+_WEIGHTS_FILE = re.compile(r"\.(safetensors|index|index\.json|bin|pt|pth|ckpt|pkl|h5|keras|npz|gguf|onnx|msgpack)$")
 
 # What to add to a URL, in order, to find an index, and how to read a file by the end of its name.
 _SUFFIXES = [
@@ -30,7 +35,7 @@ _FORMATS: dict[str, Callable[[File], Catalogue]] = {
     native.INDEX: native.read,
     ".json": safetensors.read_sharded,
     ".index": tensorflow.read,
-    "/checkpoint": tensorflow.read_latest,
+    "/checkpoint": tensorflow_state.read_latest,
     "": safetensors.read_file,
 }
 
@@ -43,6 +48,7 @@ class CheckpointReader:
 
     def __init__(self, url: Location) -> None:
         self._index = _find_index(urls.normalise(url))
+        other_formats.refuse_lfs_pointer(self._index)
         self._catalogue = next(read for end, read in _FORMATS.items() if self._index.url.endswith(end))(self._index)
 
     @property
@@ -106,9 +112,19 @@ class CheckpointReader:
 
 
 def load(url: Location, *, names: Iterable[str] | None = None, devices: Devices = None) -> dict[str, Tensor]:
-    """The tensors of any checkpoint that CheckpointReader opens, by default all. Each task reads its own.
+    """Read tensors from a checkpoint, and return them by name. Each task reads the bytes of its own tensors.
 
-    `devices` is a device, a dict of them by name, or a function of the name. The default is the current scope's.
+    Args:
+        url: A folder that `save` wrote, a safetensors file, a Hugging Face model's folder, or the prefix or folder of
+            a TensorFlow checkpoint.
+        names: The tensors to read. By default, all of them.
+        devices: Where to put the tensors: a device, a dict of devices by name, or a function of the name. The default
+            is the current scope's device.
+
+    Raises:
+        NotFoundError: There is no checkpoint at `url`, or it lacks one of the names.
+        FailedPreconditionError: A file is in a format that cannot be read. The message says how to convert it.
+        DataLossError: A file is damaged or missing.
     """
     wanted, attempts = None if names is None else [names] if isinstance(names, str) else list(names), 0
     while True:
@@ -116,19 +132,35 @@ def load(url: Location, *, names: Iterable[str] | None = None, devices: Devices 
         try:
             reader = CheckpointReader(index.url)
             return reader._read(reader.names() if wanted is None else wanted, devices)
-        except (errors.NotFoundError, errors.DataLossError, errors.AbortedError):
+        except (errors.NotFoundError, errors.DataLossError, errors.AbortedError, errors.InternalError):
             if attempts == MAX_ATTEMPTS or access.find(index.url) == index:  # Else a save has replaced it meanwhile.
                 raise
 
 
 def _find_index(url: str) -> File:
-    found = next(filter(None, (access.find(url + suffix) for suffix in _SUFFIXES)), None)
+    """Find the file that describes the checkpoint at a URL, which may be that file, a folder or a prefix."""
+    candidates = filter(None, (access.find(url + suffix) for suffix in _SUFFIXES))
+    found = next(candidates, None)
     if found is None:
         raise errors.NotFoundError(
             f"There is no checkpoint at {url}. Give a folder that eagerly.save wrote, a safetensors file, a model's "
-            "folder, or a TensorFlow checkpoint's prefix."
+            f"folder, or a TensorFlow checkpoint's prefix.{_suggest_files(url)}"
         )
+    if found.url == url and urls.is_http(url) and other_formats.is_web_page(found):
+        return next(candidates, found)  # The page may be the listing of a folder.
     return found
+
+
+def _suggest_files(folder: str) -> str:
+    """Return a sentence that names the files in a folder that look like weights, or nothing if there are none."""
+    with contextlib.suppress(errors.EagerlyError):
+        names = sorted(filter(_WEIGHTS_FILE.search, access.list_names(folder)))
+        # The shards of an unfinished save are not a checkpoint.
+        if names := [name for name in names if not native.SHARD_NAME.fullmatch(name)][:MAX_SUGGESTED_FILES]:
+            return (
+                f" The folder holds {', '.join(names)}. Give a file's own path to load it or to see how to convert it."
+            )
+    return ""
 
 
 def _device_for(name: str, devices: Devices) -> str | None:

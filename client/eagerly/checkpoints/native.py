@@ -14,6 +14,8 @@ from eagerly_core.ops.specs import DTYPE_NAMES, Spec, checked_spec
 
 INDEX = "eagerly.index.json"
 FORMAT_VERSION = 1
+SHARD_NAME = re.compile(r"shard-([0-9]+)-[0-9a-f]{8}-[0-9]+\.safetensors")
+"""Matches the name of a shard. The group is the time at which its save began, in seconds since the epoch."""
 
 _FIRST_LINE = b'{"crc32c": "%08x",\n'
 
@@ -51,8 +53,9 @@ def index_for(shards: list[Shard], checksums: list[list[int]], metadata: Mapping
 
 
 def read_document(index: File) -> Any:
-    with parsing(index, "a checkpoint's index"):
-        data = read_index(index)
+    """Return the JSON document of an index, after checking its checksum and its format version."""
+    with parsing(index, "a checkpoint's index", may_be_another_format=False):
+        data = read_index(index).replace(b"\r\n", b"\n")  # Git on Windows converts the line endings of text files.
         rest = data.partition(b"\n")[2]
         stated = re.match(rb'\s*"version": ([0-9]+)', rest)
         newer = (
@@ -69,7 +72,7 @@ def read_document(index: File) -> Any:
 
 def read(index: File) -> Catalogue:
     document, folder = read_document(index), index.url.rpartition("/")[0]
-    with parsing(index, "a checkpoint's index"):
+    with parsing(index, "a checkpoint's index", may_be_another_format=False):
         for name, shard in document["shards"].items():
             _check_shard(require(urls.join(folder, name)), shard)
         found = Catalogue(metadata=document["metadata"])

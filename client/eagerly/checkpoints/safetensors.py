@@ -5,6 +5,7 @@ import operator
 from collections.abc import Mapping
 
 from eagerly.checkpoints.catalogue import Catalogue, Stored, parsing, read_index, require
+from eagerly_core import errors
 from eagerly_core.files import access, urls
 from eagerly_core.files.access import File
 from eagerly_core.ops.shards import Piece
@@ -64,8 +65,16 @@ def read_sharded(index: File) -> Catalogue:
     """Hugging Face's index, which names the file of each tensor."""
     with parsing(index, "an index of safetensors files"):
         document, folder = json.loads(read_index(index)), index.url.rpartition("/")[0]
+        if not isinstance(document, dict) or "weight_map" not in document:
+            raise errors.FailedPreconditionError(
+                f'Cannot load {index.url}: it is a JSON file without a "weight_map", so it is not an index of '
+                "safetensors files. Give the model's folder, or its .safetensors file."
+            )
         homes = document["weight_map"]
         shards = {name: read_file(require(urls.join(folder, name))) for name in sorted(set(homes.values()))}
+        for name, home in homes.items():
+            if name not in shards[home].tensors:
+                raise ValueError(f"it places {name!r} in {home}, which has no such tensor")
         return Catalogue(
-            {name: shards[home].tensors[name] for name, home in homes.items()}, dict(document.get("metadata", {}))
+            {name: shards[home].tensors[name] for name, home in homes.items()}, dict(document.get("metadata") or {})
         )

@@ -24,15 +24,27 @@ from eagerly_core.files import access, urls
 from eagerly_core.files.urls import Location
 
 ABANDONED_AFTER_S = 24 * 3600
-_SHARD = re.compile(r"shard-([0-9]+)-[0-9a-f]{8}-[0-9]+\.safetensors")
+MAX_METADATA_DEPTH = 256
+_DRAFT_NAME = re.compile(re.escape(native.INDEX) + r"\.([0-9]+)-[0-9a-f]{8}\.draft")
 
 
 def save(url: Location, tensors: Mapping[str, Any], *, metadata: Mapping[str, Any] | None = None) -> None:
-    """Writes a checkpoint into a folder, and returns once it is durable. Until then any earlier one stays whole.
+    """Write a checkpoint into a folder, and return once it is durable. Until then any earlier one there stays whole.
 
-    Each task writes its own tensors, so all of them and the client must see that folder. `metadata` is JSON's values.
+    Args:
+        url: The folder, which is created if necessary. Each task writes its own tensors, so the client and all of
+            those tasks must see the same files there.
+        tensors: The tensors, variables or arrays to save, by name.
+        metadata: JSON values to store with them, nested at most 256 levels deep.
+
+    Raises:
+        InvalidArgumentError: A name, a value or the metadata cannot be saved.
+        FailedPreconditionError: `url` is a file, holds a newer format, or is not shared with a task.
+        PermissionDeniedError: The folder is outside a worker's `data_roots`, or the store refused the write.
+        ResourceExhaustedError: The disk is full.
+        UnavailableError: The store or a task could not be reached. The folder holds the earlier checkpoint or this one.
     """
-    folder, stem = urls.normalise(url), f"shard-{int(time.time())}-{secrets.token_hex(4)}"
+    folder, save_id = urls.normalise(url), f"{int(time.time())}-{secrets.token_hex(4)}"
     metadata = _checked(tensors, metadata)
     if access.find(folder):
         raise errors.FailedPreconditionError(f"{folder} is a file, and a checkpoint is a folder. Choose another path.")
@@ -40,20 +52,39 @@ def save(url: Location, tensors: Mapping[str, Any], *, metadata: Mapping[str, An
     shards: list[native.Shard] = []
     try:
         with all_or_nothing("save") as receipts:
-            for number, handles in enumerate(_by_task(tensors)):
+            handles_by_task = _by_task(tensors)
+            # An NFS client remembers that the lookups above found no folder, and would not see one that a worker made.
+            access.make_folder(folder)
+            for number, handles in enumerate(handles_by_task):
                 specs = {name: handle.kind.spec for name, handle in handles.items()}
-                shards.append(native.Shard(f"{stem}-{number}.safetensors", safetensors.header_for(specs), specs))
+                shards.append(
+                    native.Shard(f"shard-{save_id}-{number}.safetensors", safetensors.header_for(specs), specs)
+                )
                 receipts.append(_write(folder, shards[-1], list(handles.values())))
             wait_with_progress(receipts, [shard.size_bytes for shard in shards], "Saving")
         _check_visible(folder, shards)
+        index = native.index_for(shards, [receipt.numpy().tolist() for receipt in receipts], metadata)
+        replaced = _published_shards(folder)
     except BaseException:
         _remove(folder, [shard.name for shard in shards])
         raise
-    replaced = _published_shards(folder)
-    access.replace(
-        urls.join(folder, native.INDEX), native.index_for(shards, [it.numpy().tolist() for it in receipts], metadata)
-    )
-    _remove(folder, {*replaced, *_abandoned_shards(folder)} - {shard.name for shard in shards})
+    shard_names = {shard.name for shard in shards}
+    _publish(folder, save_id, index, shard_names)
+    _remove(folder, {*replaced, *_abandoned_files(folder)} - shard_names)
+
+
+def _publish(folder: str, save_id: str, index: bytes, shard_names: set[str]) -> None:
+    """Replace the folder's index. If that certainly did not happen, delete the shards that the new index names."""
+    url = urls.join(folder, native.INDEX)
+    try:
+        access.replace(url, index, draft_url=f"{url}.{save_id}.draft")
+    except errors.UnavailableError:
+        raise  # The store may still apply the write, so the shards must stay.
+    except errors.EagerlyError:
+        with contextlib.suppress(errors.EagerlyError):
+            # The failure may have come after the rename, in which case the shards are in use.
+            _remove(folder, shard_names.difference(_read_shard_names(folder)))
+        raise
 
 
 def _checked(tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -62,10 +93,26 @@ def _checked(tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None) -> 
     for name in tensors:
         if not isinstance(name, str) or not name or name == safetensors.METADATA or not name.isprintable():
             raise errors.InvalidArgumentError(f"A tensor cannot be saved as {name!r}. Give a name of printable text.")
+    metadata = dict(metadata or {})
+    _check_depth(metadata)
     try:
-        return dict(json.loads(json.dumps(dict(metadata or {}))))
+        return dict(json.loads(json.dumps(metadata)))
     except (TypeError, ValueError) as error:
         raise errors.InvalidTypeError(f"The metadata must be JSON's values: {error}.") from None
+
+
+def _check_depth(metadata: dict[str, Any]) -> None:
+    """Refuse metadata that the recursive JSON encoder or decoder might not get through."""
+    containers: Collection[Any] = [metadata]
+    for _ in range(MAX_METADATA_DEPTH):
+        values = (value for parent in containers for value in (parent.values() if isinstance(parent, dict) else parent))
+        # Keying by identity visits a container once per level, however often it is referred to.
+        containers = {id(value): value for value in values if isinstance(value, dict | list | tuple)}.values()
+        if not containers:
+            return
+    raise errors.InvalidTypeError(
+        f"The metadata is nested more than {MAX_METADATA_DEPTH} levels deep, or contains itself. Flatten it."
+    )
 
 
 def _by_task(tensors: Mapping[str, Any]) -> list[dict[str, Handle]]:
@@ -98,17 +145,24 @@ def _check_visible(folder: str, shards: list[native.Shard]) -> None:
             )
 
 
+def _read_shard_names(folder: str) -> Collection[str]:
+    """Return the names of the shards in the folder's index, if it has one."""
+    index = access.find(urls.join(folder, native.INDEX))
+    return list(filter(native.SHARD_NAME.fullmatch, native.read_document(index)["shards"])) if index else ()
+
+
 def _published_shards(folder: str) -> Collection[str]:
-    with contextlib.suppress(errors.DataLossError):
-        if index := access.find(urls.join(folder, native.INDEX)):
-            return list(filter(_SHARD.fullmatch, native.read_document(index)["shards"]))
+    """Return the shards that a save would replace, or none if the index is damaged or changes while it is read."""
+    with contextlib.suppress(errors.DataLossError, errors.InternalError):
+        return _read_shard_names(folder)
     return ()
 
 
-def _abandoned_shards(folder: str) -> Collection[str]:
-    """A recent one may be that of another save, which is still under way."""
+def _abandoned_files(folder: str) -> Collection[str]:
+    """Return the names of old shards and drafts. Recent ones may belong to another save that is still running."""
     with contextlib.suppress(errors.EagerlyError):
-        matches = filter(None, map(_SHARD.fullmatch, access.list_names(folder)))
+        names = access.list_names(folder)
+        matches = filter(None, (native.SHARD_NAME.fullmatch(name) or _DRAFT_NAME.fullmatch(name) for name in names))
         return [match[0] for match in matches if int(match[1]) < time.time() - ABANDONED_AFTER_S]
     return ()
 

@@ -2,21 +2,20 @@
 
 import io
 import math
-import re
 from collections.abc import Iterator
 
-from eagerly.checkpoints.catalogue import Catalogue, Stored, parsing, read_index, require
+from eagerly.checkpoints.catalogue import MAX_INDEX_BYTES, Catalogue, Stored, parsing, read_index, require
+from eagerly.checkpoints.other_formats import TABLE_MAGIC
 from eagerly_core import errors
-from eagerly_core.files import access, urls
 from eagerly_core.files.access import File
 from eagerly_core.ops.shards import Piece, checksum
 from eagerly_core.ops.specs import Shape, Spec, checked_spec
 from eagerly_protos.bundle_pb2 import Entry, Header
 
-_MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER_BYTES = 48
 _CRC_MASK = 0xA282EAD8
 _CONSUMER_VERSION = 1
+_UNCOMPRESSED, _SNAPPY = 0, 1
 
 _DTYPES = {
     1: "float32",
@@ -44,8 +43,9 @@ _NOT_NUMBERS = {7, 20, 21}  # Strings, resources and variants.
 
 
 def read(index: File) -> Catalogue:
+    """Return the catalogue of the bundle that has this .index file."""
     with parsing(index, "the index of a TensorFlow checkpoint"):
-        records = dict(_table(read_index(index)))
+        records = dict(_table(index))
         header, found = Header.FromString(records.pop(b"")), Catalogue()
         if header.is_big_endian or header.version.min_consumer > _CONSUMER_VERSION:
             raise errors.UnimplementedError(f"{index.url} is big-endian, or of a newer format than we can read.")
@@ -73,18 +73,6 @@ def read(index: File) -> Catalogue:
         return found
 
 
-def read_latest(state: File) -> Catalogue:
-    """From the file `checkpoint`, which names the latest in its folder."""
-    with parsing(state, "a TensorFlow checkpoint's state"):
-        (prefix,) = re.findall(r'^model_checkpoint_path: "(.*)"', read_index(state).decode(), re.MULTILINE)
-    folder = state.url.rpartition("/")[0]
-    if prefix.startswith("/") or "://" in prefix:  # The folder may have been moved since.
-        return read(
-            access.find(urls.normalise(f"{prefix}.index")) or require(f"{folder}/{prefix.rpartition('/')[2]}.index")
-        )
-    return read(require(urls.join(folder, f"{prefix}.index")))
-
-
 def _shape(entry: Entry) -> Shape:
     return tuple([axis.length for axis in entry.shape.axes])
 
@@ -97,25 +85,55 @@ def _piece(entry: Entry, start: list[int], whole: Spec, shards: list[str]) -> Pi
     return Piece(shards[entry.shard], entry.offset, tuple(start), shape, _unmasked(entry.masked_crc32c))
 
 
-def _table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
-    if len(data) < _FOOTER_BYTES or not data.endswith(_MAGIC):
+def _table(index: File) -> Iterator[tuple[bytes, bytes]]:
+    """Yield the keys and values of a LevelDB table. Its footer locates an index block, which locates the others."""
+    data = read_index(index)
+    if len(data) < _FOOTER_BYTES or not data.endswith(TABLE_MAGIC):
         raise ValueError("it does not end as a table does")
-    footer = io.BytesIO(data[-_FOOTER_BYTES : -len(_MAGIC)])
-    _, handles = list(_block(data, footer)), list(_block(data, footer))
+    remaining_bytes = MAX_INDEX_BYTES
+
+    def read_block(handle: io.BytesIO) -> bytes:
+        """Check and decompress the block at a handle's offset and size. A compression type and a checksum follow it."""
+        nonlocal remaining_bytes
+        start = _varint(handle)
+        end = start + _varint(handle)
+        if checksum(data[start : end + 1]) != _unmasked(int.from_bytes(data[end + 1 : end + 5], "little")):
+            raise ValueError("a block fails its checksum")
+        block, compression = data[start:end], data[end]
+        if compression not in (_UNCOMPRESSED, _SNAPPY):
+            raise errors.UnimplementedError(
+                f"{index.url} uses compression type {compression}, and only Snappy is supported. "
+                "Save the checkpoint again with TensorFlow."
+            )
+        # Snappy data begins with its uncompressed length.
+        remaining_bytes -= _varint(io.BytesIO(block)) if compression == _SNAPPY else len(block)
+        if remaining_bytes < 0:
+            raise ValueError(f"its blocks expand to more than the limit of {MAX_INDEX_BYTES >> 20} MiB")
+        return _decompress(block) if compression == _SNAPPY else block
+
+    footer = io.BytesIO(data[-_FOOTER_BYTES : -len(TABLE_MAGIC)])
+    read_block(footer)  # The metaindex block holds nothing that we need.
+    index_block = read_block(footer)
     if any(footer.read()):
         raise ValueError("its footer is not padded with zeros")
-    for _, handle in handles:
-        yield from _block(data, io.BytesIO(handle))
+    for _, handle in _records(index_block):
+        yield from _records(read_block(io.BytesIO(handle)))
 
 
-def _block(data: bytes, handle: io.BytesIO) -> Iterator[tuple[bytes, bytes]]:
-    """Each key shares a start with the one before. After the records come restart points, a type and a checksum."""
-    start = _varint(handle)
-    end = start + _varint(handle)
-    if checksum(data[start : end + 1]) != _unmasked(int.from_bytes(data[end + 1 : end + 5], "little")) or data[end]:
-        raise ValueError("a block fails its checksum, or is compressed")
-    length = end - start - 4 * (int.from_bytes(data[end - 4 : end], "little") + 1)
-    records, key = io.BytesIO(data[start:end]), b""
+def _decompress(block: bytes) -> bytes:
+    import cramjam
+
+    try:
+        return bytes(cramjam.snappy.decompress_raw(block))
+    except cramjam.DecompressionError as error:
+        raise ValueError(f"a block cannot be decompressed: {error}") from None
+
+
+def _records(block: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Yield the keys and values of a block. A stored key omits the prefix that it shares with the one before."""
+    restart_count = int.from_bytes(block[-4:], "little")  # The block ends with its restart points and their count.
+    length = len(block) - 4 * (restart_count + 1)
+    records, key = io.BytesIO(block), b""
     while records.tell() < length:
         shared, own, value_bytes = _varint(records), _varint(records), _varint(records)
         key = key[:shared] + records.read(own)

@@ -3,21 +3,23 @@
 import contextlib
 import errno
 import os
-import secrets
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from eagerly_core import errors
 from eagerly_core.files.blocks import BlockCache
-from eagerly_core.files.urls import is_local
+from eagerly_core.files.urls import is_http, is_local
 
 BLOCK_BYTES = 8 << 20
 CACHE_BYTES = 256 << 20
 CACHE_S = 30.0
 CONCURRENT_FETCHES = 4
+MAX_BYTES_WITHOUT_RANGES = 64 << 20
+"""The largest file that is read from a server that ignores ranges. Such a server sends all of it for every block."""
 
-_VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "sha", "mtime", "LastModified", "created")
+_VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "sha", "mtime", "LastModified", "Last-Modified", "created")
 _ERRORS: list[tuple[tuple[type[Exception], ...], type[errors.EagerlyError]]] = [
     ((FileNotFoundError,), errors.NotFoundError),
     ((IsADirectoryError, NotADirectoryError, FileExistsError, ImportError), errors.FailedPreconditionError),
@@ -40,15 +42,20 @@ class File(NamedTuple):
 
 
 def find(url: str) -> File | None:
-    """None for a folder, or for nothing."""
+    """Return the file at a URL as it is now, or None if a folder or nothing is there."""
     with _opened(url, "look for") as (system, path):
-        system.invalidate_cache()
-        try:
-            info = system.info(os.path.realpath(path) if is_local(url) else path)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-    if info["type"] == "directory":
+        info = _info(url, system, path)
+        if info is None and is_local(url):
+            _revalidate_parents(path)
+            info = _info(url, system, path)
+    if info is None or info["type"] == "directory":
         return None
+    if info["size"] is None:
+        if info.get("mimetype") == "text/html":  # A web server generates the listing of a folder.
+            return None
+        raise errors.FailedPreconditionError(
+            f"Cannot read {url}: the server does not report its size. Download the file, and use the copy."
+        )
     return File(url, info["size"], f"{info['size']} {next((info[it] for it in _VERSION_FIELDS if info.get(it)), '')}")
 
 
@@ -80,11 +87,16 @@ def read_into(file: File, offset: int, buffer: memoryview) -> None:
         list(pool.map(fill, range(offset - offset % BLOCK_BYTES, offset + len(buffer), BLOCK_BYTES)))
 
 
+def make_folder(url: str) -> None:
+    """Create a folder and its parents, unless they exist or the store has no folders."""
+    with _opened(url, "create") as (system, path):
+        _make_folder(system, path)
+
+
 def write(url: str, pieces: Iterable[bytes | memoryview]) -> None:
-    """Makes any folders that it needs, and returns once the file is durable."""
+    """Write a file, creating any folders that it needs, and return once it is durable."""
     with _opened(url, "write") as (system, path):
-        if not system.async_impl:  # An object store has no folders, and would make a bucket.
-            system.makedirs(system._parent(path), exist_ok=True)
+        _make_folder(system, system._parent(path))
         with system.open(path, "wb") as stream:
             for piece in pieces:
                 for start in range(0, len(piece), BLOCK_BYTES):
@@ -93,15 +105,26 @@ def write(url: str, pieces: Iterable[bytes | memoryview]) -> None:
             _sync(path, os.path.dirname(path))
 
 
-def replace(url: str, data: bytes) -> None:
-    """A reader sees all of the old content, or all of the new."""
+def replace(url: str, data: bytes, *, draft_url: str) -> None:
+    """Write a file so that a reader sees either all of its old content or all of the new.
+
+    Args:
+        url: The file to create or replace.
+        data: The new content.
+        draft_url: An unused name in the same folder, under which the content is written before it is renamed. The
+            draft is deleted if either step fails.
+    """
     with _opened(url, "write") as (system, path):
-        if system.async_impl:  # An object appears whole.
+        if system.async_impl:  # An object store publishes an object only when it is complete.
             system.pipe_file(path, data)
             return
-        draft = f".{secrets.token_hex(4)}.draft"
-        write(url + draft, [data])
-        system.mv(path + draft, path)
+        try:
+            write(draft_url, [data])
+            _rename(system, system._strip_protocol(draft_url), path)
+        except BaseException:
+            with contextlib.suppress(errors.EagerlyError):
+                remove(draft_url)
+            raise
         if is_local(url):
             _sync(os.path.dirname(path), os.path.dirname(os.path.dirname(path)))
 
@@ -138,9 +161,58 @@ def _opened(url: str, verb: str) -> Iterator[tuple[Any, str]]:
         ) from error
 
 
+def _info(url: str, system: Any, path: str) -> dict[str, Any] | None:
+    """Return what fsspec reports about a path, bypassing its cache of listings, or None if nothing is there."""
+    system.invalidate_cache()
+    try:
+        return dict(system.info(os.path.realpath(path) if is_local(url) else path))
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if is_http(url) and isinstance(error.__cause__, OSError):
+            raise error.__cause__ from None  # fsspec reports a web server that it cannot reach as a missing file.
+        return None
+
+
+def _revalidate_parents(path: str) -> None:
+    """Make an NFS client notice files that another machine has created on the way to `path`.
+
+    The client remembers a failed lookup until it sees that the parent folder has changed, which by default can take a
+    minute. Opening a folder makes the client fetch the folder's attributes at once.
+    """
+    for folder in reversed(PurePath(path).parents):
+        with contextlib.suppress(OSError):
+            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+
+
+def _make_folder(system: Any, path: str) -> None:
+    if not system.async_impl:  # An object store has no folders, and would create a bucket.
+        system.makedirs(path, exist_ok=True)
+
+
+def _rename(system: Any, source: str, target: str) -> None:
+    """Move one file, taking both paths literally."""
+    import fsspec
+
+    if type(system).mv is fsspec.AbstractFileSystem.mv:
+        # This file system has no rename of its own. fsspec's default copies and deletes too, but expands globs.
+        system.cp_file(source, target)
+        system.rm_file(source)
+    else:
+        system.mv(source, target)
+
+
 def _fetch(url: str, offset: int, length: int) -> bytes:
+    """Fetch a range of a file. The result is shorter than `length` only at the end of the file."""
     with _opened(url, "read") as (system, path):
-        return bytes(system.cat_file(path, start=offset, end=offset + length))
+        data = bytes(system.cat_file(path, start=offset, end=offset + length))
+    if len(data) <= length:
+        return data
+    # HTTP allows a server to ignore the Range header and send the whole file.
+    if len(data) > MAX_BYTES_WITHOUT_RANGES:
+        raise errors.FailedPreconditionError(
+            f"Cannot read {url}: the server ignores Range requests, which a file of over "
+            f"{MAX_BYTES_WITHOUT_RANGES >> 20} MiB needs. Download the file, or use a server that supports them."
+        )
+    return data[offset : offset + length]
 
 
 def _check_range(file: File, offset: int, length: int) -> None:

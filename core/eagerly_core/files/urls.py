@@ -33,6 +33,11 @@ def is_local(url: str) -> bool:
     return url.startswith("/")
 
 
+def is_http(url: str) -> bool:
+    """Return whether a normalised URL is served by a web server."""
+    return url.startswith(("http://", "https://"))
+
+
 def join(folder: str, name: str) -> str:
     return normalise(f"{folder}/{name}")
 
