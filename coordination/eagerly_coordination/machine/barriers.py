@@ -16,7 +16,7 @@ from eagerly_coordination.machine.clock import Alarm, Clock
 from eagerly_coordination.machine.effects import Collector, Kind
 from eagerly_coordination.machine.registry import Registry
 from eagerly_core import errors
-from eagerly_core.cluster.names import canonical_task, fold_tasks
+from eagerly_core.cluster.names import canonical_task, fold_tasks, is_evaluator
 from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos import state_pb2
 from eagerly_protos.errors_pb2 import Error
@@ -62,6 +62,11 @@ class Barriers:
         call.check_room_to_wait()
         name, task = checked_name(command.name, "barrier's name"), call.caller.task
         named = set(command.tasks)
+        if not named and not self._registry.takes_part_by_default(task):
+            raise errors.InvalidArgumentError(
+                f"{task} cannot wait at the barrier {name!r}, because a default barrier leaves out evaluators. "
+                "Have every participant list it in `tasks`."
+            )
         current = self.open.get(name)
         if current is None:
             current = self._new_round(name, named)
@@ -95,7 +100,7 @@ class Barriers:
         """These tasks have registered or been declared, so a round that waits for everyone waits for them too."""
         for current in self.open.values():
             if current.is_everyone:
-                current.participants.update(tasks)
+                current.participants.update(filter(self._registry.takes_part_by_default, tasks))
 
     def on_departed(self, task: str) -> None:
         for current in [each for each in self.open.values() if task in each.participants]:
@@ -108,7 +113,10 @@ class Barriers:
 
     def _new_round(self, name: str, named: set[str]) -> Round:
         expected = self._registry.expected
-        if unknown := {task for task in named - expected if task != canonical_task(task) or expected}:
+        undeclared = named - expected
+        if unknown := {
+            task for task in undeclared if task != canonical_task(task) or (expected and not is_evaluator(task))
+        }:
             raise errors.InvalidArgumentError(
                 f"The barrier {name!r} names {fold_tasks(unknown)}, but the tasks of the run {self._run!r} are "
                 f"{fold_tasks(self._registry.everyone())}."

@@ -9,7 +9,7 @@ from eagerly_coordination.machine.calls import Caller
 from eagerly_coordination.machine.clock import Clock
 from eagerly_coordination.machine.effects import Collector, Kind
 from eagerly_coordination.machine.journal import Journal
-from eagerly_core.cluster.names import fold_tasks, tasks_of
+from eagerly_core.cluster.names import EVALUATOR, fold_tasks, is_evaluator, tasks_of
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_protos import state_pb2
 from eagerly_protos.coordination_pb2 import Event, Hello, Member
@@ -27,13 +27,15 @@ class Registry:
         self._callers = callers
         self.settings = state_pb2.Run()
         self.expected: frozenset[str] = frozenset()
+        self._expected_by_default: frozenset[str] = frozenset()  # The expected tasks that default barriers wait for.
         self.records: dict[str, state_pb2.Member] = {}
         self.alive: set[str] = set()
+        self.alive_evaluators: set[str] = set()  # A subset of `alive`.
         self.departed: dict[str, None] = {}  # Oldest first.
 
     def restore(self, settings: bytes | None, members: Iterable[bytes]) -> None:
         self.settings.ParseFromString(settings or b"")
-        self.expected = frozenset(tasks_of(dict(self.settings.jobs)))
+        self._expect(frozenset(tasks_of(dict(self.settings.jobs))))
         for record in sorted(map(state_pb2.Member.FromString, members), key=lambda record: record.member.since):
             self._note(record)
 
@@ -43,16 +45,17 @@ class Registry:
     def declare(self, hello: Hello) -> bool:
         """Takes on what a new agent says about the run, or refuses it and changes nothing. True if its jobs are new."""
         jobs = dict(hello.jobs)
-        is_news = bool(jobs) and jobs != dict(self.settings.jobs)
+        is_news = bool(jobs) and not self._has_jobs(jobs)
         expected = self._check_new_jobs(jobs) if is_news else self.expected
-        if hello.task and expected and hello.task not in expected:
+        if hello.task and expected and hello.task not in expected and not is_evaluator(hello.task):
             raise InvalidArgumentError(
                 f"{hello.task} is not in the run {self._run!r}, whose tasks are {fold_tasks(expected)}. "
                 "Check the task's name, or give this job a run of its own."
             )
         if is_news or (hello.strict and not self.settings.strict):
-            self.expected = expected
-            self.settings.jobs.update(jobs)
+            if is_news:
+                self._expect(expected)
+                self.settings.jobs.update(jobs)
             self.settings.strict |= hello.strict
             self.store_settings()
         return is_news
@@ -87,7 +90,7 @@ class Registry:
             del self.settings.deaths[: -limits.KEPT_DEATHS]
             self.store_settings()
         # Expected tasks are bounded already, and forgetting one would make it look as if it never came.
-        if not self.expected and len(self.departed) > limits.KEPT_DEPARTED_MEMBERS:
+        if task not in self.expected and len(self.departed) > limits.KEPT_DEPARTED_MEMBERS + len(self.expected):
             self._forget_oldest_departed()
 
     def forget_departed(self, agent_prefix: str) -> None:
@@ -99,8 +102,20 @@ class Registry:
                 self.store_settings()
 
     def everyone(self) -> Set[str]:
-        """The declared tasks or, where none were declared, all that have registered and not left."""
-        return self.expected or {task for task, record in self.records.items() if record.member.state != Member.LEFT}
+        """Return the participants of a default barrier.
+
+        They are the declared tasks or, where none were declared, all that have registered and not left. Evaluators
+        are left out, unless the run declares no other job.
+        """
+        return self._expected_by_default or {
+            task
+            for task, record in self.records.items()
+            if record.member.state != Member.LEFT and not is_evaluator(task)
+        }
+
+    def takes_part_by_default(self, task: str) -> bool:
+        """Return whether default barriers and `alive_tasks` calls wait for this member."""
+        return not is_evaluator(task) or task in self._expected_by_default
 
     def snapshot(self) -> Iterator[Event]:
         return (Event(revision=self._journal.revision, member=record.member) for record in self.records.values())
@@ -112,9 +127,19 @@ class Registry:
         unregistered = absences.fold_unregistered(frozenset(tasks).difference(reasons))
         return absences.in_order([*absences.fold(reasons), *unregistered])
 
+    def _expect(self, tasks: frozenset[str]) -> None:
+        self.expected = tasks
+        self._expected_by_default = frozenset(task for task in tasks if not is_evaluator(task)) or tasks
+
+    def _has_jobs(self, jobs: Mapping[str, int]) -> bool:
+        """Return whether the run has declared each of these jobs with the same size. The evaluator is not compared."""
+        declared = self.settings.jobs
+        return bool(declared) and all(declared.get(job) == size for job, size in jobs.items() if job != EVALUATOR)
+
     def _forget_oldest_departed(self) -> None:
         # A member that has failed and is still connected needs its record, to be told so.
-        oldest = next((task for task in self.departed if self.records[task].agent not in self._callers), None)
+        undeclared = (task for task in self.departed if task not in self.expected)
+        oldest = next((task for task in undeclared if self.records[task].agent not in self._callers), None)
         if oldest is not None:
             self._forget(oldest)
 
@@ -143,7 +168,7 @@ class Registry:
                 f"{dict(sorted(self.settings.jobs.items()))}. Give each job, and each attempt, a run of its own."
             )
         expected = frozenset(tasks_of(jobs))
-        if outsiders := self.alive - expected:
+        if outsiders := {task for task in self.alive - expected if not is_evaluator(task)}:
             raise InvalidArgumentError(
                 f"This agent declares the jobs {jobs}, but the run {self._run!r} already has the members "
                 f"{fold_tasks(outsiders)}. Give each job a run of its own."
@@ -160,9 +185,12 @@ class Registry:
         task = record.member.task
         self.records[task] = record
         self.alive.discard(task)
+        self.alive_evaluators.discard(task)
         self.departed.pop(task, None)
         if record.member.state == Member.ALIVE:
             self.alive.add(task)
+            if is_evaluator(task):
+                self.alive_evaluators.add(task)
         else:
             self.departed[task] = None
 

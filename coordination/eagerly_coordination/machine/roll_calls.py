@@ -34,6 +34,10 @@ class RollCalls:
         among, task = frozenset(command.names), call.caller.task
         if among and task not in among:
             raise errors.InvalidArgumentError(f"{task} asks which of some tasks are alive, and must be one of them.")
+        if not among and not self._registry.takes_part_by_default(task):
+            raise errors.InvalidArgumentError(
+                f"{task} cannot call alive_tasks, which leaves out evaluators. Use members() to see who is alive."
+            )
 
         def give_up() -> None:
             error = self._error(errors.DeadlineExceededError, "Timed out in alive_tasks", self.yet_to_ask(among))
@@ -60,7 +64,11 @@ class RollCalls:
         return self._alive(among) - self.asking_who_is_alive[among].keys()
 
     def _alive(self, among: frozenset[str]) -> set[str]:
-        return self._registry.alive & among if among else self._registry.alive
+        registry = self._registry
+        if among:
+            return registry.alive & among
+        left_out = {task for task in registry.alive_evaluators if not registry.takes_part_by_default(task)}
+        return registry.alive - left_out if left_out else registry.alive
 
     def _reconsider_waiting_for_all(self) -> None:
         registry = self._registry
@@ -69,7 +77,7 @@ class RollCalls:
             error = self._error(errors.InternalError, "Not all tasks can be present", lost | self.unregistered())
             for call in list(self.waiting_for_all):
                 call.answer(pb.Reply(error=error))
-        elif len(registry.alive) + len(departed) == len(registry.expected):
+        elif len(registry.records) >= len(registry.expected) and not self.unregistered():
             for call in list(self.waiting_for_all):
                 call.answer(pb.Reply(), remember=True)
 

@@ -21,6 +21,7 @@ from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 from eagerly_core.network import options, serving, tickets
 from eagerly_core.network.security import TLS, Credentials
+from eagerly_core.waiting import MAX_TIMEOUT_S
 
 CLOSED_STREAM_GRACE_S = 2.0
 _STOP_GRACE_S = 0.5
@@ -187,4 +188,4 @@ async def _refuse(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) ->
 def _checked_seconds(option: str, value: float, least: float, most: float = math.inf) -> float:
     if not (isinstance(value, int | float) and least <= value <= most):
         raise InvalidArgumentError(f"{option} is {value!r}. Give a number of seconds from {least:g} to {most:g}.")
-    return value
+    return float(min(value, MAX_TIMEOUT_S))
