@@ -20,6 +20,7 @@ from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError, I
 from eagerly_core.files.urls import Location, Roots
 from eagerly_core.network import forks, options, serving, tickets
 from eagerly_core.network.security import TLS, Credentials
+from eagerly_core.waiting import MAX_TIMEOUT_S
 from eagerly_server.backends import open_backend
 from eagerly_server.engine.budgets import Budget, parse_size
 from eagerly_server.serving.direct import DirectPort
@@ -155,7 +156,7 @@ class Server:
 
     def join(self, timeout: float | None = None) -> bool:
         """Waits until the server is stopped, and says whether it is."""
-        return self._stopped.wait(timeout)
+        return self._stopped.wait(None if timeout is None else min(timeout, MAX_TIMEOUT_S))
 
     def __enter__(self) -> Self:
         return self if self._server else self.start()
