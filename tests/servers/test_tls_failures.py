@@ -145,8 +145,7 @@ def test_a_server_does_not_start_with_a_certificate_that_is_out_of_date(dates, c
 def test_a_certificate_for_the_other_role(tls, authority, sign, keep):
     client_only = sign("client")
     restrict_usage(client_only, authority, ExtendedKeyUsageOID.CLIENT_AUTH)
-    with pytest.raises(errors.InvalidArgumentError, match="does not allow server use"):
-        eg.Coordinator(tls=client_only).start()
+    assert "does not allow server use" in failure_of(join, keep(eg.Coordinator(tls=client_only)), tls)
     restrict_usage(tls, authority, ExtendedKeyUsageOID.SERVER_AUTH)
     coordinator = keep(eg.Coordinator(tls=tls))
     assert "does not allow client use" in failure_of(join, coordinator, tls)

@@ -18,6 +18,7 @@ _HANDSHAKE_ROUNDS = 3
 class VerifyCode(enum.IntEnum):
     """The values of `ssl.SSLCertVerificationError.verify_code` that we tell apart, from OpenSSL's x509_vfy.h."""
 
+    OK = 0
     NOT_YET_VALID = 9
     EXPIRED = 10
     WRONG_PURPOSE = 26
@@ -26,7 +27,7 @@ class VerifyCode(enum.IntEnum):
 
 
 def describe_fault(verify_code: int, role: str) -> str | None:
-    """Describe a fault that makes every peer reject a certificate, and its fix.
+    """Describe a fault in a certificate's dates or key usage, and its fix.
 
     Args:
         verify_code: The result of OpenSSL's verification.
@@ -39,12 +40,12 @@ def describe_fault(verify_code: int, role: str) -> str | None:
     faults: dict[int, str] = {
         VerifyCode.EXPIRED: f"has expired. Renew it, or correct this machine's clock, which says {now}",
         VerifyCode.NOT_YET_VALID: f"is not valid yet. Check its start date, and this machine's clock, which says {now}",
-        VerifyCode.WRONG_PURPOSE: f"does not allow {role} use. Issue one whose extended key usage has {role}Auth",
+        VerifyCode.WRONG_PURPOSE: f"does not allow {role} use. Issue one for digitalSignature and {role}Auth",
     }
     return faults.get(verify_code)
 
 
-def find_fault(cert: str | os.PathLike[str], key: str | os.PathLike[str], role: str) -> str | None:
+def verify_own(cert: str | os.PathLike[str], key: str | os.PathLike[str], role: str) -> int:
     """Check the dates and the key usage of the first certificate in a file.
 
     Args:
@@ -53,8 +54,8 @@ def find_fault(cert: str | os.PathLike[str], key: str | os.PathLike[str], role: 
         role: "server" or "client", the role in which this process presents the certificate.
 
     Returns:
-        The result of `describe_fault`, or None. Files that cannot be loaded give None, because the code that
-        loads them for a connection reports that.
+        OpenSSL's verify code. Files that cannot be loaded give `VerifyCode.OK`, because the code that loads them
+        for a connection reports that.
     """
     server, client = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     client.check_hostname, client.verify_mode = False, ssl.CERT_NONE
@@ -68,10 +69,10 @@ def find_fault(cert: str | os.PathLike[str], key: str | os.PathLike[str], role: 
             context.load_cert_chain(cert, key, password="")
         _handshake_in_memory(client, server)
     except ssl.SSLCertVerificationError as error:
-        return describe_fault(error.verify_code, role)
+        return error.verify_code
     except OSError:
-        return None
-    return None
+        return VerifyCode.OK
+    return VerifyCode.OK
 
 
 def _handshake_in_memory(client: ssl.SSLContext, server: ssl.SSLContext) -> None:

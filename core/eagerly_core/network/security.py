@@ -14,7 +14,7 @@ import grpc
 from eagerly_core import environment
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.network.certificates import find_fault
+from eagerly_core.network.certificates import VerifyCode, describe_fault, verify_own
 
 PemFile = str | os.PathLike[str] | None
 
@@ -124,7 +124,10 @@ class Credentials:
         key, cert, ca = _read_key(self.tls.key), _read_certificates(self.tls.cert), _read_certificates(self.tls.ca)
         if key is None or cert is None:
             raise InvalidArgumentError("A server's TLS needs cert and key (--tls-cert and --tls-key).")
-        if fault := find_fault(self.tls.cert or "", self.tls.key or "", "server"):
+        # Only the dates are fatal. gRPC accepts other key usages in a certificate that a client trusts directly.
+        verify_code = verify_own(self.tls.cert or "", self.tls.key or "", "server")
+        if verify_code in (VerifyCode.EXPIRED, VerifyCode.NOT_YET_VALID):
+            fault = describe_fault(verify_code, "server")
             raise InvalidArgumentError(f"The TLS certificate {self.tls.cert} {fault}.")
         client_ca = ca if self.client_ca else None
         return grpc.ssl_server_credentials([(key, cert)], client_ca, require_client_auth=client_ca is not None)

@@ -11,7 +11,7 @@ import ssl
 
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import InvalidArgumentError, UnavailableError
-from eagerly_core.network.certificates import VerifyCode, describe_fault, find_fault
+from eagerly_core.network.certificates import VerifyCode, describe_fault, verify_own
 from eagerly_core.network.security import TLS, Credentials
 
 PROBE_TIMEOUT_S = 2.0
@@ -127,6 +127,6 @@ def _describe_server_certificate(
 def _describe_client_certificate(tls: TLS) -> str:
     if tls.cert is None or tls.key is None:
         return "the server demands a TLS client certificate. Pass TLS(cert=..., key=...), or --tls-cert and --tls-key"
-    if fault := find_fault(tls.cert, tls.key, "client"):
+    if fault := describe_fault(verify_own(tls.cert, tls.key, "client"), "client"):
         return f"the server rejected the TLS client certificate {tls.cert}, which {fault}"
     return f"the server rejected the TLS client certificate {tls.cert}. Use one that is signed by the server's CA"
