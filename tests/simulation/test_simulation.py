@@ -3,6 +3,7 @@ from collections import Counter
 from tests.simulation.world import simulate
 
 FAULTS = {"broken stream", "crash", "failed commit", "killed agent", "late hello", "repeated message", "evicted"}
+FAULTS |= {"failed but applied commit", "deferred commit", "late departure"}
 OUTCOMES = {"barrier", "failed barrier", "lock", "alive_tasks", "watched event", "answered again"}
 
 

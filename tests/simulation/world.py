@@ -6,6 +6,8 @@ from collections import Counter
 
 from grpc import StatusCode
 
+from eagerly_coordination.machine.backlog import Backlog
+from eagerly_coordination.machine.effects import Changes
 from eagerly_coordination.machine.machine import LENIENT_GRACE_S, Machine
 from eagerly_protos import coordination_pb2 as pb
 from tests.simulation.agents import WATCHED, Agent
@@ -41,6 +43,7 @@ class World:
         self._wires = {}
         self._strays = []  # Streams that their agents gave up, with the hello still on its way.
         self._disk = {}
+        self._backlog = Backlog()
         self._watch_starts = {}
         self._boot()
         for task in self._tasks:
@@ -49,7 +52,7 @@ class World:
     def suffer(self):
         """Each seed has its own mix of faults, and lacks some, so that none always hides another."""
         faults = [self._break, self._break, self._repeat, self._kill, self._leave, self._crash, self._fail_commit]
-        faults += [self._deliver_stray] * 2
+        faults += [self._deliver_stray, self._deliver_stray, self._fail_commit, self._fail_applied_commit]
         weights = [self._random.choice([0, 0.1, 0.5, 1.5]) for _ in faults]
         work = {self._ask: 12, self._carry_up: 25, self._carry_down: 25, self._commit: 12, self._tend: 6, self._wait: 3}
         for step in self._random.choices([*faults, *work], [*weights, *work.values()], k=STEPS):
@@ -113,7 +116,8 @@ class World:
                 while wire.stream in self._wires and (wire.up or wire.is_broken):
                     self._carry_up(wire)
             self._commit()
-            if not any(wire.down for wire in self._wires.values()) and all(
+            is_quiet = not self._uncommitted and not any(wire.down for wire in self._wires.values())
+            if is_quiet and all(
                 not agent.wire.is_broken or (agent.is_over and not relaunch) for agent in self._current.values()
             ):
                 return
@@ -219,8 +223,11 @@ class World:
 
     # The coordinator.
 
-    def _boot(self):
-        self._machine = Machine([(*key, data) for key, data in self._disk.items()], self._now, GRACE_S, None)
+    def _boot(self, farewells=()):
+        records = self._backlog.applied_to((*key, data) for key, data in self._disk.items())
+        self._machine = Machine(records, self._now, GRACE_S, None)
+        self._machine.inherit_farewells(farewells)
+        self._leaving = {agent for agent, request in farewells if request.HasField("leave")}
         self._uncommitted = []
         self._attached, self._away_since = {}, dict.fromkeys(self._model.present, self._now)
         for wire in self._wires.values():
@@ -233,6 +240,7 @@ class World:
         give()
         gone, outgoing = sorted(before - machine._callers.keys()), machine._effects.outgoing[start:]
         for agent in gone if message is None else ():
+            assert agent not in self._leaving, "an agent whose leave was not stored was declared dead"
             assert agent not in self._attached, "a connected agent was evicted"
             assert self._now >= self._away_since[agent] + GRACE_S, "an agent was evicted early"
         if isinstance(message, pb.Hello) and message.agent in machine._callers.keys() - before:
@@ -265,19 +273,28 @@ class World:
                 answers.append((name, request, reply, now + 1e-9 >= agent.deadlines.get(reply.number, now + 1)))
         model.check(answers)
 
-    def _commit(self, then_crash=False):
+    def _commit(self):
         effects = self._machine.take_effects()
-        if changes := effects.changes:
-            self._disk = {key: data for key, data in self._disk.items() if key[0] not in changes.dropped_runs}
-            for key, record in changes.records.items():
-                if record is None:
-                    self._disk.pop(key, None)
-                else:
-                    self._disk[key] = record.SerializeToString()
+        self._store(effects.changes)
+        self._acknowledge(effects.outgoing)
+        if self._machine.has_departures:
+            self._note("late departure")
+            self._input(self._machine.complete_departures, "departures")
+
+    def _store(self, changes):
+        changes, self._backlog = self._backlog.followed_by(changes or Changes()), Backlog()
+        self._disk = {key: data for key, data in self._disk.items() if key[0] not in changes.dropped_runs}
+        for key, record in changes.records.items():
+            if record is None:
+                self._disk.pop(key, None)
+            else:
+                self._disk[key] = record.SerializeToString()
+
+    def _acknowledge(self, outgoing):
         for check in self._uncommitted:
             check()
         self._uncommitted = []
-        for stream, reply, _ in () if then_crash else effects.outgoing:
+        for stream, reply, _ in outgoing:
             self._reply(stream, reply)
 
     def _reply(self, stream, reply):
@@ -286,15 +303,33 @@ class World:
 
     def _crash(self):
         if self._random.random() < 0.5:
-            self._commit(then_crash=True)
+            self._store(self._machine.take_effects().changes)
+            self._acknowledge([])
+        self._store(None)  # The guarantees do not cover a backlog that a crash loses, so the model does not either.
         self._note("crash")
         self._boot()
 
     def _fail_commit(self):
-        for stream, number in self._machine.take_effects().writers:
+        """Storage is full, and has applied nothing."""
+        effects = self._machine.take_effects()
+        if effects.is_deferrable:
+            if effects.changes:
+                assert self._backlog.try_add(effects.changes.snapshot())
+                self._note("deferred commit")
+            self._acknowledge(effects.outgoing)
+            return
+        for stream, number in effects.writers:
             self._reply(stream, pb.Reply(number=number, error=DISK_FULL))
         self._note("failed commit")
-        self._boot()
+        self._boot(effects.farewells + self._machine.take_farewells())
+
+    def _fail_applied_commit(self):
+        """Storage applies a commit, and reports an error whose outcome is unknown. Nobody is answered or refused."""
+        effects = self._machine.take_effects()
+        self._store(effects.changes)
+        self._acknowledge([])
+        self._note("failed but applied commit")
+        self._boot(effects.farewells + self._machine.take_farewells())
 
     def _note(self, what, *details):
         self.seen[what] += 1

@@ -131,3 +131,35 @@ def test_a_direct_link_that_is_dropped_in_silence_while_grpc_lives_is_opened_aga
     isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     job = processes.start(*isolated, sys.executable, "-c", FORGETFUL_FIREWALL + story)
     job.expect("answer 3")
+
+
+SMALL_DISK = """
+import itertools
+import eagerly as eg
+
+def fill(agent, size_bytes):
+    try:
+        for count in itertools.count():
+            agent.insert(f"d/{count}", bytes(size_bytes))
+    except eg.errors.ResourceExhaustedError:
+        return count
+
+with eg.Coordinator(state="disk/state.db") as coordinator, eg.Agent(coordinator.address) as agent:
+    for count in range(100):
+        agent.insert("d/same", bytes(100_000), overwrite=True)
+    assert agent.delete("d") == 1
+    for size_bytes in (100_000, 3_000, 100_000):
+        count = fill(agent, size_bytes)
+        assert count * size_bytes > 1_000_000, count
+        with eg.Agent(coordinator.address, task="/job:worker/task:0") as member:
+            member.barrier("b")
+        assert agent.members()["/job:worker/task:0"].state == "left"
+        assert agent.delete("d") == count
+print("done")
+"""
+
+
+def test_a_small_disk_is_not_used_up_by_the_log_and_deleting_keys_makes_room(processes):
+    setup = 'ip link set lo up && mkdir disk && mount -t tmpfs -o size=2m none disk && exec "$@"'
+    isolated = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c", setup, "-"]
+    processes.start(*isolated, sys.executable, "-c", SMALL_DISK).expect("^done")

@@ -1,5 +1,6 @@
 """A real etcd cluster on loopback."""
 
+import json
 import subprocess
 
 import eagerly as eg
@@ -32,7 +33,15 @@ class Etcd:
 
     def leader(self):
         return next(
-            at
-            for at, line in enumerate(self.control("endpoint", "status").stdout.splitlines())
-            if line.split(", ")[4] == "true"
+            at for at, status in enumerate(self._statuses()) if status["leader"] == status["header"]["member_id"]
         )
+
+    def make_room(self):
+        """Follows the advice that a coordinator gives when etcd is full."""
+        revision = self._statuses()[0]["header"]["revision"]
+        for command in (["compact", "--physical", str(revision)], ["defrag", "--cluster"], ["alarm", "disarm"]):
+            result = self.control(*command)
+            assert result.returncode == 0, result.stderr
+
+    def _statuses(self):
+        return [member["Status"] for member in json.loads(self.control("endpoint", "status", "-w", "json").stdout)]

@@ -68,7 +68,8 @@ class EtcdClient:
                 f"state is {url!r}. Write etcd://HOST:PORT,.../PREFIX, and for TLS add ?ca=FILE&cert=FILE&key=FILE."
             )
         self.label, self.prefix = f"etcd://{location}", f"/{prefix.strip('/')}/".encode()
-        self._tls = Credentials(None, TLS(**files) if files else None).for_channel()
+        tls = TLS(files.get("ca"), files.get("cert"), files.get("key")) if files else None
+        self._tls = Credentials(None, tls).for_channel()
         members = [Address.parse(host, "An address of etcd") for host in hosts.split(",")]
         self._member_count, self._members = len(members), itertools.cycle(members)
         self._connection = self._connect_to_next_member()
@@ -168,8 +169,8 @@ class EtcdClient:
         """Translate an answer that no retry would change. Return None for any other failure."""
         if "space exceeded" in (error.details() or ""):
             return errors.ResourceExhaustedError(
-                f"Cannot write to {self.label}: {error.details()}. To make room, run `etcdctl compact REVISION`, "
-                "`etcdctl defrag --cluster` and `etcdctl alarm disarm`, in that order."
+                f"Cannot write to {self.label}: {error.details()}. To make room, run "
+                "`etcdctl compact --physical REVISION`, `etcdctl defrag --cluster` and `etcdctl alarm disarm`."
             )
         if error.code() in _REFUSALS:
             return errors.FailedPreconditionError(f"Cannot use {self.label}: {error.details()}.")

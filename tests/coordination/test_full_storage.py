@@ -1,0 +1,117 @@
+"""What still works while storage is full. tests/slow/test_etcd_faults.py runs some of these tests on etcd too."""
+
+import resource
+import sys
+
+import pytest
+
+import eagerly as eg
+from eagerly import errors
+from tests.coordination.staging import arrive, coordinator_process, task
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It needs prlimit.")
+
+
+class FillableFile:
+    """A coordinator's process, whose limit on the size of files stands in for a full disk."""
+
+    def __init__(self, processes, address):
+        self.address, self._processes = address, processes
+        self._server = coordinator_process(processes, address=address)
+
+    def fill(self):
+        resource.prlimit(self._server.pid, resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
+
+    def make_room(self):
+        resource.prlimit(self._server.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+
+    def crash(self):
+        self._server.kill()
+        self._server = coordinator_process(self._processes, address=self.address)
+
+
+@pytest.fixture
+def storage(processes, fixed_address):
+    return FillableFile(processes, fixed_address)
+
+
+def join(storage, index, **options):
+    agent = eg.Agent(storage.address, task=task(index), **options)
+    agent.members()
+    return agent
+
+
+def test_a_member_that_closes_has_left_once_there_is_room(storage):
+    with join(storage, 0, recoverable=False) as stayer:
+        leaver = join(storage, 1)
+        leaver.insert("present", "", ephemeral=True)
+        storage.fill()
+        leaver.close()
+        with pytest.raises(errors.ResourceExhaustedError):
+            stayer.insert("refused", "")
+        with pytest.raises(errors.DeadlineExceededError) as caught:
+            stayer.barrier("b", timeout=0.1)
+        assert caught.value.missing == {task(1): "left"}
+        storage.make_room()
+        eventually(lambda: stayer.members()[task(1)].state != "alive")
+        storage.crash()
+        assert stayer.members()[task(1)].state == "left"
+        assert stayer.list() == {}  # This would raise if the strict run had failed.
+
+
+def test_a_member_that_closed_may_start_again_in_a_strict_run_as_soon_as_there_is_room(storage):
+    leaver = join(storage, 0, recoverable=False)
+    storage.fill()
+    leaver.close()
+    storage.make_room()
+    with join(storage, 0) as successor:
+        assert (successor.incarnation, successor.increment("n")) == (2, 1)
+
+
+def test_a_member_that_ends_with_an_exception_has_failed_once_there_is_room(storage):
+    with join(storage, 0) as stayer:
+        with pytest.raises(MemoryError), join(storage, 1):
+            storage.fill()
+            raise MemoryError("no memory")
+        storage.make_room()
+        eventually(lambda: stayer.members()[task(1)].state != "alive")
+        member = stayer.members()[task(1)]
+        assert member.state == "failed" and "no memory" in member.error
+
+
+def test_a_barrier_that_times_out_names_the_absent_and_keeps_its_rounds_in_step(storage):
+    with join(storage, 0, jobs={"worker": 3}) as early, join(storage, 1) as late:
+        storage.fill()
+        with pytest.raises(errors.DeadlineExceededError) as caught:
+            early.barrier("b", timeout=0.1)
+        assert caught.value.missing == {task(1): "alive but late", task(2): "never registered"}
+        with pytest.raises(errors.ResourceExhaustedError):
+            early.increment("n")
+        storage.make_room()
+        assert early.increment("n") == 1
+        storage.crash()
+        with pytest.raises(errors.DeadlineExceededError, match="alive but late"):
+            late.barrier("b")
+        waiting = arrive(early, "b", tasks=[task(0), task(1)])
+        late.barrier("b", tasks=[task(0), task(1)])
+        waiting.result()
+
+
+def test_a_new_agent_can_read_and_watch_but_not_write_or_register(storage):
+    with eg.Agent(storage.address) as writer:
+        writer.insert("key", "1")
+        storage.fill()
+    with eg.Agent(storage.address, run="unused") as visitor:
+        assert visitor.list() == {}
+    with eg.Agent(storage.address) as reader, reader.watch() as watch:
+        assert (reader.get("key"), next(watch).value) == (b"1", b"1")
+        with pytest.raises(errors.ResourceExhaustedError):
+            reader.insert("key", "2", overwrite=True)
+        with pytest.raises(errors.ResourceExhaustedError):
+            join(storage, 0)
+        assert reader.list() == {"key": b"1"}
+        storage.make_room()
+        reader.insert("key", "3", overwrite=True)
+        storage.crash()
+        assert (reader.get("key"), next(watch).value, reader.members()) == (b"3", b"3", {})

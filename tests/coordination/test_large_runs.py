@@ -1,0 +1,20 @@
+"""Runs with the largest number of declared tasks."""
+
+import pytest
+
+from eagerly import errors
+from tests.coordination.staging import task
+
+
+def test_a_timeout_names_every_absent_task_in_a_short_message(site):
+    here = site()
+    agent = here.join(0, jobs={"worker": 99_998, "ps": 2})
+    agent.members()
+    here.join(7).members()
+    with pytest.raises(errors.DeadlineExceededError) as caught:
+        agent.barrier("b", timeout=0.01)
+    assert str(caught.value) == (
+        "The barrier 'b' timed out. Missing: /job:ps/task:0-1, /job:worker/task:1-6,8-99997 (never registered); "
+        "/job:worker/task:7 (alive but late)."
+    )
+    assert (len(caught.value.missing), caught.value.missing[task(99_997)]) == (99_999, "never registered")
