@@ -17,9 +17,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-for name in [
-    name for name in os.environ if name.startswith(("EAGERLY_", "SLURM_", "KUBERNETES_")) or name == "TF_CONFIG"
-]:
+IDENTITY_PREFIXES = ("EAGERLY_", "TF_CONFIG", "SLURM", "KUBERNETES_", "TORCHELASTIC_", "OMPI_COMM_", "PMI", "MPI_LOCAL")
+for name in [name for name in os.environ if name.startswith(IDENTITY_PREFIXES)]:
     del os.environ[name]
 
 # A shell starts its background jobs with Ctrl-C ignored, and the processes that tests interrupt would inherit that.

@@ -1,31 +1,73 @@
-"""The environment variables that fill in what a caller does not give."""
+"""The environment variables that fill in what a caller does not give. An empty variable counts as unset."""
 
 import os
+import re
+
+from eagerly_core.errors import InvalidArgumentError
 
 COORDINATOR = "EAGERLY_COORDINATOR"
 RUN = "EAGERLY_RUN"
 TASK = "EAGERLY_TASK"
 TOKEN = "EAGERLY_TOKEN"
 DIRECT = "EAGERLY_DIRECT"
+PORT = "EAGERLY_PORT"
+TF_CONFIG = "TF_CONFIG"
 
 DEFAULT_COORDINATOR = "127.0.0.1:7411"
+DEFAULT_RUN = "default"
+DEFAULT_PORT = 2222
 
 
 def coordinator(given: str | None = None) -> str | None:
+    """Return the given coordinator's address, or else EAGERLY_COORDINATOR."""
     return given or os.environ.get(COORDINATOR) or None
 
 
-def run(given: str | None = None) -> str:
-    return given or os.environ.get(RUN) or "default"
+def run(given: str | None = None, default: str = DEFAULT_RUN) -> str:
+    """Return the given run's name, or else EAGERLY_RUN, or else `default`."""
+    return given or os.environ.get(RUN) or default
 
 
 def task() -> str | None:
+    """Return the task's name in EAGERLY_TASK, which has not been validated."""
     return os.environ.get(TASK) or None
 
 
 def token(given: str | None = None) -> str | None:
+    """Return the given token, or else EAGERLY_TOKEN."""
     return given or os.environ.get(TOKEN) or None
 
 
 def direct(given: bool | None = None) -> bool:
+    """Return whether to use the direct link: as given, or else unless EAGERLY_DIRECT is 0."""
     return os.environ.get(DIRECT) != "0" if given is None else bool(given)
+
+
+def first_port() -> int:
+    """Return the port of the first task on each host, in a cluster that is derived from a scheduler's variables."""
+    return number(PORT, DEFAULT_PORT)
+
+
+def tf_config() -> str | None:
+    """Return the text of TF_CONFIG. As in TensorFlow, an empty JSON object counts as unset."""
+    text = os.environ.get(TF_CONFIG, "")
+    return None if text.strip() in ("", "{}") else text
+
+
+def number(name: str, default: int | None = None) -> int:
+    """Read a variable that holds a whole number.
+
+    Args:
+        name: The variable's name.
+        default: The result if the variable is unset. Without a default, the variable is required.
+
+    Raises:
+        InvalidArgumentError: The variable is not a number of at most ten digits, or is required and unset.
+    """
+    text = os.environ.get(name, "")
+    if not text and default is not None:
+        return default
+    if not re.fullmatch(r"[0-9]{1,10}", text):
+        shown = repr(text[:40]) if text else "not set"
+        raise InvalidArgumentError(f"{name} is {shown}. Set it to a whole number of at most ten digits.")
+    return int(text)

@@ -14,7 +14,7 @@ import yaml
 from tests.support.certificates import issue
 
 DEPLOY = Path(__file__).parent.parent.parent / "deploy"
-HOSTS = "localhost node coordinator worker-0 worker-1 worker-1.worker " + " ".join(
+HOSTS = "localhost node n0 n1 n2 coordinator worker-0 worker-1 worker-1.worker " + " ".join(
     f"{name}-{at}.{name}" for name in ("coordinator", "etcd") for at in range(3)
 )
 ALONE = f"""

@@ -7,7 +7,7 @@ from eagerly_coordination.agent import requests
 from eagerly_coordination.agent.connection import Connection
 from eagerly_coordination.checks import check_jobs, checked_name
 from eagerly_core import environment
-from eagerly_core.cluster import schedulers
+from eagerly_core.cluster import identity
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.names import canonical_task
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
@@ -68,15 +68,29 @@ class AgentBase:
 
     @classmethod
     def from_env(cls, **options: Any) -> Self:
-        """Joins as the task that a launcher or a scheduler named. Takes any argument of the constructor."""
-        if environment.task() is None and schedulers.task():
-            return cls(**{"task": schedulers.task(), "run": schedulers.run_name(None), **options})
-        if environment.task() is None:
+        """Join as the task that the environment names.
+
+        The task comes from EAGERLY_TASK, or else from TF_CONFIG, or else from torchrun, mpirun, Slurm or a
+        StatefulSet. Where that source also gives the sizes of the jobs, the agent declares them, so that a barrier
+        waits for tasks that have not started yet.
+
+        Args:
+            **options: Any argument of the constructor, which takes precedence over the environment. With `task`, or
+                with `jobs=None`, the jobs in the environment are not declared.
+
+        Raises:
+            FailedPreconditionError: Nothing names a task, or another process could take the same task.
+            InvalidArgumentError: A variable is malformed, or the run has other jobs.
+        """
+        if "task" in options:
+            return cls(**{**options, "run": identity.run_name(options.get("run"))})
+        found = identity.from_environment(options.get("run"))
+        if found is None:
             raise FailedPreconditionError(
-                f"{environment.TASK} is not set. Start this program with `eagerly run`, or set it to a name like "
-                "'/job:worker/task:0'."
+                f"Neither {environment.TASK} nor TF_CONFIG names a task. Start this program with `eagerly run`, srun, "
+                f"torchrun or mpirun, or set {environment.TASK} to a name like '/job:worker/task:0'."
             )
-        return cls(**{"task": environment.task(), **options})
+        return cls(**{"task": str(found.task), "jobs": found.jobs, **options, "run": found.run})
 
     @property
     def run(self) -> str:

@@ -15,12 +15,13 @@ from typing import Any
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
-from eagerly_core.cluster import schedulers
+from eagerly_core import environment
 from eagerly_core.cluster.names import MAX_TASK_INDEX
 from eagerly_core.errors import InvalidArgumentError, NotFoundError, suggest
 from eagerly_protos import cluster_pb2
 
 MAX_FILE_BYTES = 16 << 20
+MAX_INTEGER_DIGITS = 100
 
 _CONFIG_FIELD = "default_session_config"
 _FIELD_NAMES = [
@@ -54,18 +55,30 @@ def reading_file(path: str | os.PathLike[str]) -> Iterator[Description]:
 
 
 @contextmanager
-def reading_environment() -> Iterator[Description]:
-    text = os.environ.get("TF_CONFIG")
-    if not text and (scheduled := schedulers.read()):
-        yield Description({schedulers.JOB: scheduled[0]}, schedulers.JOB, scheduled[1])
-        return
-    if not text:
+def reading_tf_config() -> Iterator[Description]:
+    """Read TF_CONFIG, and name it in any InvalidArgumentError that the body raises."""
+    text = environment.tf_config()
+    if text is None:
         raise NotFoundError(
-            "TF_CONFIG is not set, nor is this a task of Slurm. Set it to JSON like "
+            "TF_CONFIG is not set, nor did Slurm, torchrun or mpirun start this process. Set it to JSON like "
             '{"cluster": {"worker": ["127.0.0.1:2222"]}, "task": {"type": "worker", "index": 0}}.'
         )
-    with _blaming("TF_CONFIG"):
+    with _blaming(environment.TF_CONFIG):
         yield read(os.fsencode(text))
+
+
+def tf_config_job_sizes() -> dict[str, int]:
+    """Return the size of each job in TF_CONFIG, or no jobs if it is unset or may list only part of the cluster.
+
+    A job that maps indices to addresses is TensorFlow's sparse form, in which each task lists only some others.
+    """
+    if environment.tf_config() is None:
+        return {}
+    with reading_tf_config() as description:
+        jobs = description.jobs
+    if isinstance(jobs, dict) and all(isinstance(tasks, list) for tasks in jobs.values()):
+        return {job: len(tasks) for job, tasks in jobs.items() if tasks}
+    return {}
 
 
 @contextmanager
@@ -145,7 +158,7 @@ def _blank_config(text: str) -> str:
 
 def _read_json(text: str) -> Description:
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
+        document = json.loads(text, object_pairs_hook=_without_repeats, parse_int=_read_json_integer)
     except json.JSONDecodeError as error:
         single_quoted = text[error.pos : error.pos + 1] == "'"
         advice = " JSON needs double quotes, not single quotes: write it with json.dumps." if single_quoted else ""
@@ -160,6 +173,13 @@ def _read_json(text: str) -> Description:
     if isinstance(jobs, list) and any(isinstance(job, dict) for job in jobs):
         return _read_json_server_def(document)
     return _read_tf_config(document)
+
+
+def _read_json_integer(digits: str) -> int:
+    """Convert a JSON integer. Python's own conversion raises ValueError for one with thousands of digits."""
+    if len(digits) > MAX_INTEGER_DIGITS:
+        raise InvalidArgumentError(f"It has a number of {len(digits):,} digits, and the limit is {MAX_INTEGER_DIGITS}.")
+    return int(digits)
 
 
 def _read_json_server_def(document: dict[str, Any]) -> Description:

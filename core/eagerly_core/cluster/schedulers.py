@@ -1,86 +1,229 @@
-"""The cluster and the task that Slurm, or a Kubernetes StatefulSet, describes in the environment."""
+"""Works out which task a process is from what started it: Slurm, a StatefulSet, mpirun or torchrun.
 
-import itertools
+These nest, and a process inherits the variables of every level. When srun starts one torchrun on each node, all ranks
+on a node have the same SLURM_PROCID. So the levels are read from the outside in, and the innermost level that started
+several processes numbers the tasks. The outer levels still contribute the run's name, and the tasks' addresses where
+they have exactly one task for each rank.
+
+The result is the right task or an error. A guess would be worse than an error, because two processes that register as
+one task evict each other, and a task that believes it is alone passes every barrier.
+"""
+
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from eagerly_core import environment
-from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.cluster import launchers, slurm
+from eagerly_core.cluster.launchers import Launch
+from eagerly_core.cluster.names import EVALUATOR, TaskName
+from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 
 JOB = "worker"
-PORT = "EAGERLY_PORT"
-DEFAULT_PORT = 2222
-MAX_TASKS = 100_000
+
+
+@dataclass(frozen=True)
+class ScheduledTask:
+    """This process's place among the processes that were started with it.
+
+    Attributes:
+        source: The name of the scheduler or launcher, for messages.
+        index: This process's task index in the job `worker`.
+        size: The number of tasks in that job, or None if it is not known.
+        run: The name of the run, for a user who names none.
+        addresses: Computes the tasks' addresses by index. It raises InvalidArgumentError if they are not known.
+        has_sibling_launches: Whether other tasks of the enclosing level may have started launches of their own,
+            whose ranks would have the same numbers.
+    """
+
+    source: str
+    index: int
+    size: int | None
+    run: str
+    addresses: Callable[[], dict[int, str]]
+    has_sibling_launches: bool = False
+
+    @property
+    def task(self) -> TaskName:
+        """The name of this process's task."""
+        return TaskName(JOB, self.index)
+
+    def choose_run(self, given: str | None) -> str:
+        """Return the given run's name, or else EAGERLY_RUN, or else the name that belongs to this step or launch.
+
+        Raises:
+            FailedPreconditionError: Separate launches may share EAGERLY_RUN, so their ranks would collide.
+        """
+        if self.has_sibling_launches and not given and environment.run(default=""):
+            raise FailedPreconditionError(
+                f"This {self.source} is one of several that each number their ranks from 0, so in the run that "
+                f"{environment.RUN} names they would claim the same tasks. Make them one launch, unset "
+                f"{environment.RUN}, or give each launch its own run with `run=` or --run."
+            )
+        return environment.run(given, self.run)
+
+
+def numbered_process() -> ScheduledTask | None:
+    """Return this process's place in the innermost Slurm step, StatefulSet or launch, or None if it is in none."""
+    current = None if slurm.is_job_script() else _slurm_task() or _pod()
+    for launch in launchers.launches():
+        if launch.size > 1 or current is None:  # A launch of one process leaves the outer numbering valid.
+            current = _rank_of(launch, current)
+    return current
+
+
+def scheduled_task() -> ScheduledTask | None:
+    """Return the task that this process should be, or None if no scheduler or launcher started it.
+
+    This is `numbered_process`, except that the script of a Slurm job with one task counts as that task.
+
+    Raises:
+        FailedPreconditionError: The process is the script of a Slurm job with several tasks, or it was started by a
+            launcher that is not supported.
+        InvalidArgumentError: The variables are malformed or contradict each other.
+    """
+    current = numbered_process()
+    if current is None and slurm.is_job_script():
+        current = _slurm_task()
+        if current and current.size not in (1, None):
+            raise FailedPreconditionError(
+                f"This process belongs to the script of a Slurm job with {current.size} tasks, and is none of them. "
+                f"Start it with srun, or name its task in {environment.TASK}."
+            )
+    if current:
+        _refuse_unknown_launcher(current)
+    return current
+
+
+def cluster_addresses() -> dict[int, str] | None:
+    """Return the addresses of the job's tasks by index, or None if no scheduler or launcher started this process.
+
+    Unlike `scheduled_task`, this also works in a Slurm job's script, which may be a client of the job's tasks.
+    """
+    if slurm.is_job_script() and not launchers.launches():
+        return slurm.task_addresses()
+    scheduled = scheduled_task()
+    return scheduled.addresses() if scheduled else None
+
+
+def refuse_inherited_task(task: TaskName, variable: str, job_sizes: Callable[[], Mapping[str, int]]) -> None:
+    """Refuse a task's name that several ranks have evidently inherited from their launcher's environment.
+
+    A variable that was set for each rank separately is recognised by agreeing with the rank.
+
+    Args:
+        task: The task that the variable names.
+        variable: EAGERLY_TASK or TF_CONFIG.
+        job_sizes: Reads the jobs in TF_CONFIG. It is called only if the decision depends on them.
+
+    Raises:
+        FailedPreconditionError: The launcher started several ranks on this node, and this rank is not that task.
+    """
+    launch = next((launch for launch in reversed(launchers.launches()) if launch.local_size > 1), None)
+    if launch is None or launch.rank == task.number:
+        return
+    if launch.launcher == launchers.MPIRUN and environment.task():  # Only mpirun can set a variable for one rank.
+        return
+    if _is_numbered_by_job(launch, task, job_sizes()):
+        return
+    raise FailedPreconditionError(
+        f"{variable} names {task}, but this process is rank {launch.rank} of {launch.size} that {launch.launcher} "
+        f"started, and the other ranks on this node inherit the same variable. Unset {variable} to use the rank, or "
+        "give the task explicitly, as in Agent(task=...) or `eagerly worker --job NAME --task N`."
+    )
+
+
+def _is_numbered_by_job(launch: Launch, task: TaskName, job_sizes: Mapping[str, int]) -> bool:
+    """Return whether this rank is `task` when the ranks are given to one job after another, in some order of jobs."""
+    sizes = {EVALUATOR: 1, **job_sizes} if launch.size > sum(job_sizes.values()) else job_sizes
+    if launch.size != sum(sizes.values()):
+        return False
+    first_ranks = {0}
+    for job, size in sizes.items():
+        if job != task.job:
+            first_ranks |= {rank + size for rank in first_ranks}
+    return launch.rank - task.number in first_ranks
+
+
+def _slurm_task() -> ScheduledTask | None:
+    if not slurm.is_present():
+        return None
+    index, size = slurm.task_index(), slurm.task_count()
+    if size is not None and index >= size:
+        raise InvalidArgumentError(f"SLURM_PROCID is {index}, but Slurm lists only {size} tasks.")
+    return ScheduledTask("Slurm", index, size, slurm.run_name() or environment.DEFAULT_RUN, slurm.task_addresses)
+
+
+def _pod() -> ScheduledTask | None:
+    """Read a StatefulSet's ordinal from the host name. A pod knows only its own address."""
+    host = os.environ.get("HOSTNAME", "")
+    ordinal = re.fullmatch(r".+-([0-9]{1,4})", host)  # A Deployment's suffix has five characters.
+    # A pod on the host's network has its node's name, and some clouds name a node after its IP address.
+    is_node = re.fullmatch(r"ip(-[0-9]{1,3}){4}", host)
+    if not ordinal or is_node or "KUBERNETES_SERVICE_HOST" not in os.environ:
+        return None
+    index = int(ordinal[1])
+    return ScheduledTask(
+        "Kubernetes", index, None, environment.DEFAULT_RUN, lambda: {index: f"{host}:{environment.first_port()}"}
+    )
+
+
+def _rank_of(launch: Launch, outer: ScheduledTask | None) -> ScheduledTask:
+    """Return the place of a launcher's rank, where `outer` is the place of the process that started the rank."""
+    has_siblings = launch.nodes == 1 and outer is not None and (outer.index > 0 or (outer.size or 1) > 1)
+
+    def addresses() -> dict[int, str]:
+        if outer and launch.local_size == 1 and (outer.index, outer.size) == (launch.rank, launch.size):
+            return outer.addresses()
+        if launch.nodes == 1 and not has_siblings:
+            return {rank: f"127.0.0.1:{environment.first_port() + rank}" for rank in range(launch.size)}
+        raise InvalidArgumentError(
+            f"This process is rank {launch.rank} of {launch.size}, but {launch.launcher} does not say where the other "
+            "ranks listen. Set TF_CONFIG for each rank, or start workers with --listen and find them through a "
+            "coordinator."
+        )
+
+    run = _run_of(launch, outer) + (f"-restart{launch.restarts}" if launch.restarts else "")
+    return ScheduledTask(launch.launcher, launch.rank, launch.size, run, addresses, has_siblings)
+
+
+def _run_of(launch: Launch, outer: ScheduledTask | None) -> str:
+    """Return a run's name that is the same for all ranks of the launch, and as far as possible for no other launch."""
+    if outer and outer.size is not None and outer.size == launch.nodes:  # The launch covers exactly the outer tasks.
+        return outer.run
+    if launch.nodes == 1:  # All ranks inherited one environment, so any part of it can be in the name.
+        prefix = f"{outer.run}-task{outer.index}" if outer else slurm.run_name()
+        return "-".join(filter(None, [prefix, launch.name])) or environment.DEFAULT_RUN
+    # The nodes of a launch may be in different Slurm steps, so the launcher's own name is the safer one. The pods of
+    # a StatefulSet, which has no known size, stay in the default run.
+    if outer and (launch.name is None or outer.size is None):
+        return outer.run
+    return launch.name or environment.DEFAULT_RUN
+
+
+def _refuse_unknown_launcher(scheduled: ScheduledTask) -> None:
+    """Refuse a task that contradicts the variables that other launchers, such as DeepSpeed's, set."""
+    # Job scripts often export RANK and WORLD_SIZE for their own purposes, so it takes LOCAL_RANK to indicate a
+    # launcher. A pod's ordinal is only inferred from its name, and yields to RANK alone.
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK") if slurm.is_present() else ("RANK", "WORLD_SIZE")
+    if slurm.started_this_process() or not all(map(os.environ.get, names)):
+        return
+    rank, size = environment.number("RANK"), environment.number("WORLD_SIZE")
+    if size > 1 and (rank, size) != (scheduled.index, scheduled.size or size):
+        raise FailedPreconditionError(
+            f"{scheduled.source} says that this process is task {scheduled.index}, but RANK and WORLD_SIZE say that it "
+            f"is rank {rank} of {size}. Name its task in {environment.TASK}, or unset those variables."
+        )
 
 
 def task() -> str | None:
-    index = _own_index()
-    return None if index is None else f"/job:{JOB}/task:{index}"
+    """Return the name of the scheduled task, if there is one."""
+    scheduled = scheduled_task()
+    return str(scheduled.task) if scheduled else None
 
 
 def run_name(given: str | None) -> str:
-    """Under Slurm, each step and each restart of a job is a run of its own, unless one is named."""
-    job, step, restarts = (os.environ.get(f"SLURM_{it}") for it in ("JOB_ID", "STEP_ID", "RESTART_COUNT"))
-    is_named = given or os.environ.get(environment.RUN)
-    return f"slurm-{job}.{step or 'batch'}.{restarts or 0}" if job and not is_named else environment.run(given)
-
-
-def read() -> tuple[dict[int, str], int] | None:
-    """The addresses of the job's tasks, and this one's index. A pod knows only itself."""
-    index, port = _own_index(), _number(PORT, DEFAULT_PORT)
-    if index is None:
-        return None
-    if "SLURM_PROCID" not in os.environ:
-        return {index: f"{os.environ['HOSTNAME']}:{port}"}, index
-    hosts = list(itertools.islice(_expand_hosts(_slurm("STEP_NODELIST", "JOB_NODELIST", "NODELIST")), MAX_TASKS))
-    counts = _expand_counts(_slurm("STEP_TASKS_PER_NODE", "TASKS_PER_NODE"), len(hosts))
-    if len(counts) != len(hosts) or sum(counts) > MAX_TASKS:
-        raise InvalidArgumentError(f"Slurm's lists of nodes and of their tasks disagree, or have over {MAX_TASKS:,}.")
-    places = [(node, slot) for node, count in enumerate(counts) for slot in range(count)]
-    if index < len(places) and places[index][0] != _number("SLURM_NODEID", places[index][0]):
-        raise InvalidArgumentError("Slurm did not fill one node after another. Pass --distribution=block to srun.")
-    return {at: f"{hosts[node]}:{port + slot}" for at, (node, slot) in enumerate(places)}, index
-
-
-def _own_index() -> int | None:
-    if "SLURM_PROCID" in os.environ:
-        return _number("SLURM_PROCID", 0)
-    pod = re.fullmatch(r".+-([0-9]{1,4})", os.environ.get("HOSTNAME", ""))  # A Deployment's suffix has five characters.
-    return int(pod[1]) if pod and "KUBERNETES_SERVICE_HOST" in os.environ else None
-
-
-def _number(name: str, default: int) -> int:
-    text = os.environ.get(name) or str(default)
-    if not text.isdecimal():
-        raise InvalidArgumentError(f"{name} is {text!r}. Set it to a number.")
-    return int(text)
-
-
-def _slurm(*names: str) -> str:
-    return next(filter(None, (os.environ.get(f"SLURM_{name}") for name in names)), "")
-
-
-def _expand_hosts(text: str) -> Iterator[str]:
-    """Such as `login,gpu[01-03,7]-rack[1-2]`."""
-    pattern = r"(?:[\w.-]|\[[0-9]+(?:-[0-9]+)?(?:,[0-9]+(?:-[0-9]+)?)*\])+"
-    if not re.fullmatch(f"{pattern}(?:,{pattern})*", text):
-        raise InvalidArgumentError(f"Slurm's list of nodes is {text!r}, which is not like 'node[01-04,7],other'.")
-    for host in re.findall(pattern, text):
-        pieces = re.split(r"[][]", host)
-        choices = [_expand_numbers(it) if at % 2 else [it] for at, it in enumerate(pieces)]
-        yield from map("".join, itertools.product(*choices))
-
-
-def _expand_numbers(text: str) -> list[str]:
-    spans = [(it.partition("-")[0], it.rpartition("-")[2]) for it in text.split(",")]
-    return [str(it).zfill(len(first)) for first, last in spans for it in range(int(first), int(last) + 1)[:MAX_TASKS]]
-
-
-def _expand_counts(text: str, nodes: int) -> list[int]:
-    """Such as `2(x3),1`. With none, the tasks are spread evenly."""
-    if not text:
-        each, more = divmod(_number("SLURM_NTASKS", nodes), nodes or 1)
-        return [each + (node < more) for node in range(nodes)]
-    groups = re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", text)
-    return [int(count) for count, times in groups for _ in range(min(int(times or 1), MAX_TASKS))]
+    """Return the run of the scheduled task, unless one is named."""
+    scheduled = scheduled_task()
+    return scheduled.choose_run(given) if scheduled else environment.run(given)

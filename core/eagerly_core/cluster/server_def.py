@@ -5,11 +5,12 @@ from typing import Self
 
 from google.protobuf import text_format
 
-from eagerly_core.cluster import formats
+from eagerly_core import environment
+from eagerly_core.cluster import formats, schedulers
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.names import EVALUATOR, DeviceName, TaskName, fold_numbers
 from eagerly_core.cluster.spec import ClusterSpec, Jobs, addresses
-from eagerly_core.errors import InvalidArgumentError, suggest
+from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError, suggest
 from eagerly_protos import cluster_pb2
 
 MAX_CPU_DEVICES = 1024
@@ -34,9 +35,28 @@ class ServerDef:
 
     @classmethod
     def from_env(cls) -> Self:
-        """Reads TF_CONFIG, or else Slurm's variables or a StatefulSet's host name."""
-        with formats.reading_environment() as description:
-            return cls.__new__(cls)._adopt(description)
+        """Read the cluster and this process's task from TF_CONFIG, or else from a scheduler or a launcher.
+
+        The cluster is that of `ClusterSpec.from_env`. Without TF_CONFIG, the task's index is the rank under torchrun
+        or mpirun, or else the number of the Slurm task, or else the ordinal of the StatefulSet's pod.
+
+        Raises:
+            NotFoundError: Nothing in the environment describes a cluster.
+            InvalidArgumentError: A variable is malformed, or the variables do not say where the other tasks run.
+            FailedPreconditionError: The environment is ambiguous, and another process could take the same task.
+        """
+        if environment.tf_config() is None and (scheduled := schedulers.scheduled_task()):
+            if (named := environment.task()) and TaskName.parse(named) != scheduled.task:
+                raise FailedPreconditionError(
+                    f"{environment.TASK} names {named}, but in the cluster that {scheduled.source} describes this "
+                    f"process is {scheduled.task}. Unset {environment.TASK}, or describe the cluster in TF_CONFIG."
+                )
+            return cls({schedulers.JOB: scheduled.addresses()}, schedulers.JOB, scheduled.index)
+        with formats.reading_tf_config() as description:
+            server_def = cls.__new__(cls)._adopt(description)
+        if task := own_task(server_def):
+            schedulers.refuse_inherited_task(task, environment.TF_CONFIG, formats.tf_config_job_sizes)
+        return server_def
 
     @property
     def cluster(self) -> ClusterSpec:

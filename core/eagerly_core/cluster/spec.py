@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from eagerly_core.cluster import formats
+from eagerly_core import environment
+from eagerly_core.cluster import formats, schedulers
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.names import TaskName, check_job_name, check_job_sizes
 from eagerly_core.errors import InvalidArgumentError
@@ -44,8 +45,18 @@ class ClusterSpec:
 
     @classmethod
     def from_env(cls) -> Self:
-        """The cluster in TF_CONFIG, or else in Slurm's variables or a StatefulSet's host name."""
-        with formats.reading_environment() as description:
+        """Read the cluster from TF_CONFIG, or else from Slurm, torchrun, mpirun or a StatefulSet's host name.
+
+        Without TF_CONFIG the cluster has the one job `worker`, and each host's ports start at EAGERLY_PORT, or 2222.
+
+        Raises:
+            NotFoundError: Nothing in the environment describes a cluster.
+            InvalidArgumentError: A variable is malformed, or the variables do not say where the other tasks run.
+            FailedPreconditionError: A launcher that is not supported started this process.
+        """
+        if environment.tf_config() is None and (scheduled := schedulers.cluster_addresses()):
+            return cls({schedulers.JOB: scheduled})
+        with formats.reading_tf_config() as description:
             return cls(description.jobs)
 
     def as_dict(self) -> dict[str, list[str] | dict[int, str]]:

@@ -1,0 +1,76 @@
+"""Chooses the task, the address and the run of `eagerly worker` from its flags and its environment."""
+
+from pathlib import Path
+
+from eagerly_core import environment
+from eagerly_core.cluster import identity, schedulers, slurm
+from eagerly_core.cluster import server_def as server_defs
+from eagerly_core.cluster.addresses import Address
+from eagerly_core.cluster.names import EVALUATOR, TaskName
+from eagerly_core.cluster.server_def import ServerDef
+from eagerly_core.cluster.spec import ClusterSpec, addresses
+from eagerly_core.errors import InvalidArgumentError
+
+
+def choose_task(
+    path: Path | None, job: str | None, index: int | None, listen: str | None, run: str | None
+) -> tuple[ServerDef, str | None]:
+    """Return the worker's ServerDef and its run. A flag takes precedence over the environment.
+
+    Args:
+        path: The value of --server-def.
+        job: The value of --job.
+        index: The value of --task.
+        listen: The value of --listen.
+        run: The value of --run.
+
+    Raises:
+        InvalidArgumentError: Nothing names the task, or the flags contradict the cluster.
+        FailedPreconditionError: Another process could take the same task from this environment.
+    """
+    if path is not None:
+        return _in_cluster(ServerDef.from_file(path), job, index, listen), run
+    if job is not None:
+        if index is None:
+            _refuse_default_index(job)
+        return _alone(None, TaskName(job, index or 0), listen), run
+    if environment.tf_config():
+        return _in_cluster(ServerDef.from_env(), None, index, listen), run
+    if index is not None and not environment.task() and (slurm.is_present() or schedulers.numbered_process()):
+        if listen is None:
+            return ServerDef(ClusterSpec.from_env(), schedulers.JOB, index), identity.run_name(run)
+        return _alone(None, TaskName(schedulers.JOB, index), listen), identity.run_name(run)
+    found = identity.from_environment(run)
+    if found is None:
+        raise InvalidArgumentError("Say which task this is: give --server-def FILE, or --job NAME, or set TF_CONFIG.")
+    if listen is None and not environment.task():
+        return ServerDef.from_env(), found.run
+    return _alone(None, TaskName(found.task.job, found.task.number if index is None else index), listen), found.run
+
+
+def _in_cluster(given: ServerDef, job: str | None, index: int | None, listen: str | None) -> ServerDef:
+    """Return the ServerDef of a task that takes its address from the cluster, unless it is an unlisted evaluator."""
+    chosen = server_defs.as_task(given, job or given.job_name, given.task_index if index is None else index)
+    task, listed = TaskName(chosen.job_name, chosen.task_index), addresses(chosen.cluster)
+    if task.job == EVALUATOR and task not in listed:
+        if listen is None and not all(address.is_loopback for address in listed.values()):
+            raise InvalidArgumentError(f"The cluster gives {task} no address. Give it one with --listen HOST:PORT.")
+        return _alone(chosen, task, listen)
+    if listen is not None:
+        raise InvalidArgumentError("The cluster gives this task its address. Leave out --listen, or give --job too.")
+    return chosen
+
+
+def _alone(template: ServerDef | None, task: TaskName, listen: str | None) -> ServerDef:
+    """Return the ServerDef of a task that others find through the coordinator."""
+    return server_defs.for_task(template, task, str(Address.parse(listen or "127.0.0.1:0", "--listen")))
+
+
+def _refuse_default_index(job: str) -> None:
+    """Refuse to default to task 0 in a process that is not the first of those that were started together."""
+    scheduled = schedulers.numbered_process()
+    if scheduled and scheduled.index:
+        raise InvalidArgumentError(
+            f"--job {job} alone means task 0, but {scheduled.source} started this process as number {scheduled.index} "
+            f"of several, which would all be that task. Give --task too, as in --task {scheduled.index}."
+        )
