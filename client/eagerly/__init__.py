@@ -120,7 +120,7 @@ _HOMES = {
 
 
 def _load(name: str) -> Any:
-    if name not in __all__ and name != "torch":  # Which `import *` must not need.
+    if name not in __all__ and name not in ("tensorflow", "torch"):  # `import *` must not need a framework.
         raise AttributeError(f"module 'eagerly' has no attribute {name!r}")
     module = importlib.import_module(_HOMES.get(name, f"eagerly.{name}"))
     globals()[name] = getattr(module, name) if name in _HOMES else module

@@ -14,25 +14,31 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65\x61gerly_protos/stock.proto\x12\reagerly.stock\"\x07\n\x05\x45mpty\",\n\x08Greeting\x12\x0f\n\x07service\x18\x01 \x01(\x06\x12\x0f\n\x07\x64\x65vices\x18\x04 \x01(\x0c\"#\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\",\n\x05\x46ound\x12#\n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x14.eagerly.stock.Entry\"?\n\tDirectory\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x14.eagerly.stock.Entry\"\x19\n\x06Passed\x12\x0f\n\x07\x63ounter\x18\x01 \x01(\x03*[\n\tTaskState\x12\x0f\n\x0bUNSPECIFIED\x10\x00\x12\x11\n\rUNINITIALISED\x10\x01\x12\x10\n\x0c\x44ISCONNECTED\x10\x02\x12\r\n\tCONNECTED\x10\x03\x12\t\n\x05\x45RROR\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65\x61gerly_protos/stock.proto\x12\reagerly.stock\"\x07\n\x05\x45mpty\"y\n\rErrorPayloads\x12\x39\n\x07\x62y_type\x18\x01 \x03(\x0b\x32(.eagerly.stock.ErrorPayloads.ByTypeEntry\x1a-\n\x0b\x42yTypeEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\",\n\x08Greeting\x12\x0f\n\x07service\x18\x01 \x01(\x06\x12\x0f\n\x07\x64\x65vices\x18\x04 \x01(\x0c\"#\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\",\n\x05\x46ound\x12#\n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x14.eagerly.stock.Entry\"?\n\tDirectory\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x14.eagerly.stock.Entry\"\x19\n\x06Passed\x12\x0f\n\x07\x63ounter\x18\x01 \x01(\x03*[\n\tTaskState\x12\x0f\n\x0bUNSPECIFIED\x10\x00\x12\x11\n\rUNINITIALISED\x10\x01\x12\x10\n\x0c\x44ISCONNECTED\x10\x02\x12\r\n\tCONNECTED\x10\x03\x12\t\n\x05\x45RROR\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'eagerly_protos.stock_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_TASKSTATE']._serialized_start=275
-  _globals['_TASKSTATE']._serialized_end=366
+  _globals['_ERRORPAYLOADS_BYTYPEENTRY']._options = None
+  _globals['_ERRORPAYLOADS_BYTYPEENTRY']._serialized_options = b'8\001'
+  _globals['_TASKSTATE']._serialized_start=398
+  _globals['_TASKSTATE']._serialized_end=489
   _globals['_EMPTY']._serialized_start=45
   _globals['_EMPTY']._serialized_end=52
-  _globals['_GREETING']._serialized_start=54
-  _globals['_GREETING']._serialized_end=98
-  _globals['_ENTRY']._serialized_start=100
-  _globals['_ENTRY']._serialized_end=135
-  _globals['_FOUND']._serialized_start=137
-  _globals['_FOUND']._serialized_end=181
-  _globals['_DIRECTORY']._serialized_start=183
-  _globals['_DIRECTORY']._serialized_end=246
-  _globals['_PASSED']._serialized_start=248
-  _globals['_PASSED']._serialized_end=273
+  _globals['_ERRORPAYLOADS']._serialized_start=54
+  _globals['_ERRORPAYLOADS']._serialized_end=175
+  _globals['_ERRORPAYLOADS_BYTYPEENTRY']._serialized_start=130
+  _globals['_ERRORPAYLOADS_BYTYPEENTRY']._serialized_end=175
+  _globals['_GREETING']._serialized_start=177
+  _globals['_GREETING']._serialized_end=221
+  _globals['_ENTRY']._serialized_start=223
+  _globals['_ENTRY']._serialized_end=258
+  _globals['_FOUND']._serialized_start=260
+  _globals['_FOUND']._serialized_end=304
+  _globals['_DIRECTORY']._serialized_start=306
+  _globals['_DIRECTORY']._serialized_end=369
+  _globals['_PASSED']._serialized_start=371
+  _globals['_PASSED']._serialized_end=396
 # @@protoc_insertion_point(module_scope)

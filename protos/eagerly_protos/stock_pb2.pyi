@@ -51,6 +51,40 @@ class Empty(google.protobuf.message.Message):
 global___Empty = Empty
 
 @typing.final
+class ErrorPayloads(google.protobuf.message.Message):
+    """The details of a gRPC status, in which both frameworks carry the payloads of an error."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class ByTypeEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    BY_TYPE_FIELD_NUMBER: builtins.int
+    @property
+    def by_type(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        by_type: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by_type", b"by_type"]) -> None: ...
+
+global___ErrorPayloads = ErrorPayloads
+
+@typing.final
 class Greeting(google.protobuf.message.Message):
     """The answer to RegisterTask, Heartbeat and WaitForAllTasks."""
 

@@ -12,7 +12,7 @@ from eagerly.cli import options
 from eagerly.cli.output import show, table
 from eagerly_coordination.agent import requests
 from eagerly_coordination.agent.connection import Connection
-from eagerly_coordination.monitoring import report
+from eagerly_coordination.monitoring import report, torchrun
 from eagerly_core.text import printable
 
 REFRESH_S = 1.0
@@ -26,7 +26,8 @@ def status(
 ) -> None:
     """Show a run's members, its recent deaths, what its workers hold and do, and who is waiting for what."""
     while True:
-        document = report.document(connection.ask(requests.status()))
+        torchrun_keys = connection.ask(requests.list_keys(torchrun.DIRECTORY))
+        document = report.document(connection.ask(requests.status()), torchrun_keys)
         document["workers"] = report.workers(document["members"], connection.credentials)
         if as_json:
             print(json.dumps(document), flush=True)

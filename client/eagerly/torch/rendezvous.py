@@ -1,6 +1,8 @@
 """torchrun's rendezvous back end `eagerly`. Every launcher loads this, so it imports little until it is used."""
 
+import os
 import secrets
+import socket
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
@@ -13,20 +15,30 @@ def find_handler() -> Callable[[Any], Any]:
 
 
 def _create_handler(parameters: Any) -> Any:
-    from torch.distributed.elastic.rendezvous import c10d_rendezvous_backend, dynamic_rendezvous
+    from torch.distributed.elastic.rendezvous import (
+        RendezvousConnectionError,
+        c10d_rendezvous_backend,
+        dynamic_rendezvous,
+    )
 
     from eagerly.torch.store import Store
+    from eagerly_coordination.monitoring.torchrun import record_launcher
 
     class Backend(c10d_rendezvous_backend.C10dRendezvousBackend):  # type: ignore[misc]
         name = "eagerly"
 
     files = {name: parameters.get(f"tls_{name}") for name in ("ca", "cert", "key")}
     tls = eagerly.TLS(**files) if any(files.values()) else None
-    agent = eagerly.Agent(parameters.endpoint or None, run=parameters.get("run"), tls=tls)
     directory = f"torchrun/{quote(parameters.run_id, safe='')}"
-    with agent.lock(directory):
-        if not agent.list(f"{directory}/launchers"):  # What is here is from a job that has ended.
-            agent.delete(directory)
-        agent.insert(f"{directory}/launchers/{secrets.token_hex(8)}", "", ephemeral=True)
+    try:
+        agent = eagerly.Agent(parameters.endpoint or None, run=parameters.get("run"), tls=tls)
+        with agent.lock(directory):
+            if not agent.list(f"{directory}/launchers"):  # What is here is from a job that has ended.
+                agent.delete(directory)
+            agent.insert(f"{directory}/launchers/{secrets.token_hex(8)}", "", ephemeral=True)
+            host = parameters.local_addr or socket.gethostname()
+            record_launcher(agent, parameters.run_id, parameters.min_nodes, host, os.getpid())
+    except eagerly.errors.EagerlyError as error:
+        raise RendezvousConnectionError(str(error)) from error
     store = Store(agent, f"{directory}/store")
     return dynamic_rendezvous.create_handler(store, Backend(store, parameters.run_id), parameters)

@@ -1,18 +1,22 @@
 """torch.distributed.Store, as an agent's keys."""
 
-import contextlib
+import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from urllib.parse import quote, unquote
 
 from torch import distributed
+
+from eagerly_core import errors
 
 if TYPE_CHECKING:
     from eagerly_coordination.agent.blocking import Agent
 
 Value = bytes | str
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _QUEUES = "%queues"  # No escaped key looks like this.
 
@@ -20,8 +24,33 @@ _alive: list["Store"] = []
 """torch keeps only the C++ half of a store, and calls into a Python half that would be gone."""
 
 
+def _with_torch_errors(method: Callable[P, T]) -> Callable[P, T]:
+    """Make a method raise the errors that torch and its users catch. The agent's error becomes the cause."""
+
+    @functools.wraps(method)
+    def translated(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return method(*args, **kwargs)
+        except errors.InvalidTypeError:  # It is a TypeError, which is also what torch's own stores raise.
+            raise
+        except (errors.UnavailableError, errors.AbortedError, errors.CancelledError) as error:
+            raise distributed.DistNetworkError(str(error)) from error
+        except errors.EagerlyError as error:
+            raise distributed.DistStoreError(str(error)) from error
+
+    return translated
+
+
 class Store(distributed.Store):  # type: ignore[misc]
-    """Its keys lie in the directory `prefix`. torch's keys are flat, so a slash in one is escaped as in a URL."""
+    """A `torch.distributed.Store` that keeps its keys on the coordinator.
+
+    Its methods raise `DistNetworkError` if the coordinator is out of reach or has lost its state, or if the agent is
+    closed. They raise `DistStoreError` if a wait times out or the coordinator refuses the request.
+
+    Args:
+        agent: The connection to the coordinator.
+        prefix: The directory that holds the keys. torch's keys are flat, so a slash in one is escaped as in a URL.
+    """
 
     def __init__(self, agent: "Agent", prefix: str = "") -> None:
         super().__init__()
@@ -29,22 +58,26 @@ class Store(distributed.Store):  # type: ignore[misc]
         self._prefix = prefix
         _alive[:] = [self, *(it for it in _alive if not it._agent._connection.has_ended)]
 
+    @_with_torch_errors
     def set(self, key: str, value: Value) -> None:
         self._agent.insert(self._path(key), value, overwrite=True)
 
+    @_with_torch_errors
     def get(self, key: str) -> bytes:
-        with _timing_out():
-            return self._agent.get(self._path(key), self._seconds(None))
+        return self._agent.get(self._path(key), self._seconds(None))
 
+    @_with_torch_errors
     def add(self, key: str, amount: int) -> int:
         return self._agent.increment(self._path(key), amount)
 
+    @_with_torch_errors
     def append(self, key: str, value: Value) -> None:
         while True:
             old = self._agent.try_get(self._path(key))
             if self._agent.compare_and_swap(self._path(key), old, (old or b"") + _bytes(value)):
                 return
 
+    @_with_torch_errors
     def compare_set(self, key: str, expected_value: Value, desired_value: Value) -> bytes:
         """Gives what the key then holds or, if it is still absent, what was expected."""
         while True:
@@ -54,18 +87,21 @@ class Store(distributed.Store):  # type: ignore[misc]
             if self._agent.compare_and_swap(self._path(key), old, desired_value):
                 return _bytes(desired_value)
 
+    @_with_torch_errors
     def check(self, keys: Sequence[str]) -> bool:
         return all(self._agent.try_get(self._path(key)) is not None or self.queue_len(key) for key in keys)
 
+    @_with_torch_errors
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         seconds, began = self._seconds(timeout), time.monotonic()
-        with _timing_out():
-            for key in keys:
-                self._agent.get(self._path(key), seconds and max(began + seconds - time.monotonic(), 0.001))
+        for key in keys:
+            self._agent.get(self._path(key), seconds and max(began + seconds - time.monotonic(), 0.001))
 
+    @_with_torch_errors
     def delete_key(self, key: str) -> bool:
         return self._agent.try_get(self._path(key)) is not None and bool(self._agent.delete(self._path(key)))
 
+    @_with_torch_errors
     def list_keys(self) -> list[str]:
         depth = len(list(filter(None, self._prefix.split("/"))))
         below = [key.split("/")[depth:] for key in self._agent.list(self._prefix)]
@@ -92,10 +128,12 @@ class Store(distributed.Store):  # type: ignore[misc]
         other.set_timeout(self.timeout)
         return other
 
+    @_with_torch_errors
     def queue_push(self, key: str, value: Value) -> None:
         place = self._agent.increment(f"{self._queue(key)}/pushed")
         self._agent.insert(f"{self._queue(key)}/items/{place:020}", value)
 
+    @_with_torch_errors
     def queue_pop(self, key: str, block: bool = True) -> bytes:
         """Whoever deletes an item has it."""
         items = f"{self._queue(key)}/items"
@@ -104,9 +142,10 @@ class Store(distributed.Store):  # type: ignore[misc]
                 if self._agent.delete(item):
                     return value
             raise distributed.QueueEmptyError(f"The queue {key!r} is empty.")
-        with _timing_out(), self._agent.watch(items, timeout=self._seconds(None)) as events:
+        with self._agent.watch(items, timeout=self._seconds(None)) as events:
             return next(it.value for it in events if it.value is not None and self._agent.delete(it.key))
 
+    @_with_torch_errors
     def queue_len(self, key: str) -> int:
         return len(self._agent.list(f"{self._queue(key)}/items"))
 
@@ -127,11 +166,3 @@ def _escaped(key: str) -> str:
 
 def _bytes(value: Value) -> bytes:
     return value.encode() if isinstance(value, str) else bytes(value)
-
-
-@contextlib.contextmanager
-def _timing_out() -> Iterator[None]:
-    try:
-        yield
-    except TimeoutError as error:
-        raise distributed.DistStoreError(str(error)) from None

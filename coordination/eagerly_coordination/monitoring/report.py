@@ -1,12 +1,13 @@
 """A run's status as a document, and as tables. `eagerly status` and the status page both show this."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rich.filesize import decimal
 
 from eagerly_coordination.agent.results import state_of
+from eagerly_coordination.monitoring import torchrun
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.names import describe_missing, fold_tasks
 from eagerly_core.error_wire import decode_missing
@@ -24,7 +25,9 @@ Section = tuple[str, list[str], list[Any]]
 """A title, headings and rows."""
 
 
-def document(run: RunStatus) -> Document:
+def document(run: RunStatus, torchrun_keys: Mapping[str, bytes]) -> Document:
+    """Describe a run as JSON values. `torchrun_keys` are its keys below `torchrun.DIRECTORY`."""
+
     def member(it: Member) -> Document:
         details = {name: getattr(it, name) or None for name in ("incarnation", "address", "version", "error")}
         return {"task": it.task, "state": state_of(it), **details, "age": run.now - it.since}
@@ -40,6 +43,7 @@ def document(run: RunStatus) -> Document:
         "keys": run.keys,
         "members": list(map(member, run.members)),
         "unregistered": list(decode_missing(run.unregistered)),
+        "torchrun": torchrun.read_jobs(torchrun_keys),
         "deaths": list(map(member, run.deaths)),
         "barriers": [{**wait(it), "missing": decode_missing(it.missing)} for it in run.barriers],
         "gets": list(map(wait, run.gets)),
@@ -72,10 +76,9 @@ def workers(members: list[Document], credentials: Credentials) -> list[Document]
 
 def headlines(run: Document) -> Iterator[str]:
     alive = sum(it["state"] == "alive" for it in run["members"])
-    yield (
-        f"Run {run['run']!r} on eagerly {run['version']}: {alive:,} of {len(run['members']):,} members alive, "
-        f"{run['keys']:,} keys"
-    )
+    members = f"{alive:,} of {len(run['members']):,} members alive, " if run["members"] or not run["torchrun"] else ""
+    yield f"Run {run['run']!r} on eagerly {run['version']}: {members}{run['keys']:,} keys"
+    yield from map(torchrun.headline, run["torchrun"])
     if run["error"]:
         yield run["error"]
     if run["unregistered"]:
@@ -88,6 +91,14 @@ def sections(run: Document) -> list[Section]:
         "Members": (
             ["task", "state", "for", "incarnation", "address", "version"],
             _member_rows(run["members"]),
+        ),
+        "torchrun nodes": (
+            ["job", "node", "state", "launcher"],
+            [
+                (job["id"], node["node"], node["state"], node["launcher"])
+                for job in run["torchrun"]
+                for node in job["nodes"][:MAX_MEMBER_ROWS]
+            ],
         ),
         "Workers": (["task", "contexts", "variables", "memory"], list(map(_worker_row, run["workers"]))),
         "Contexts": (

@@ -6,7 +6,7 @@ from typing import TypeVar
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from eagerly_coordination.machine import status
-from eagerly_coordination.monitoring import page, report
+from eagerly_coordination.monitoring import page, report, torchrun
 from eagerly_coordination.serving import loop
 from eagerly_coordination.serving.service import Service
 from eagerly_core.cluster.addresses import Address
@@ -30,12 +30,16 @@ def serve(service: Service, address: Address, credentials: Credentials) -> Websi
         run = runs.get(chosen or (summaries[0].name if summaries else ""))
         return summaries, None if run is None else status.describe(run, now)
 
+    def list_keys(name: str, directory: str) -> dict[str, bytes]:
+        run = service.runs().get(name)
+        return {event.key: event.value for event in run.keys.snapshot(directory)} if run else {}
+
     def draw(query: Mapping[str, str]) -> str:
         summaries, run = _on_loop(lambda: look(query.get("run")))
         if run is None:
             absent = "There is no such run." if "run" in query else "There are no runs yet."
             return page.render(summaries, None, absent if service.is_leading else _STANDING_BY)
-        document = report.document(run)
+        document = report.document(run, _on_loop(lambda: list_keys(run.run, torchrun.DIRECTORY)))
         workers = [it for it in document["members"] if it["address"] and it["state"] == "alive"]
         document["workers"] = report.workers(workers[:MAX_WORKERS_ASKED], credentials)
         events = _on_loop(lambda: [(service.now - when, text) for when, name, text in service.news if name == run.run])
@@ -59,9 +63,7 @@ def _metrics(service: Service) -> Iterable[Metric]:
     yield gauge("key_bytes", "The size of all keys and values.", totals.key_bytes)
     yield gauge("members", "Members of all runs.", totals.members, "state")
     yield gauge("open_waits", "Requests that are waiting.", totals.waits, "command")
-    yield gauge(
-        "longest_wait_seconds", "The age of the oldest of those.", service.now - min(totals.oldest_wait, service.now)
-    )
+    yield gauge("longest_wait_seconds", "The age of the oldest of those.", max(service.now - totals.oldest_wait, 0.0))
     yield family(
         CounterMetricFamily, "eagerly_coordinator_requests", "Requests from agents.", figures.requests, "command"
     )

@@ -10,13 +10,18 @@ from typing import NamedTuple
 from eagerly_coordination.agent import requests
 from eagerly_coordination.serving.guests import ID_PREFIX, Guest
 from eagerly_coordination.serving.service import Service
+from eagerly_coordination.stock.gets import OpenGets
+from eagerly_coordination.stock.survivors import SurvivorWatchdog
 from eagerly_core import errors
-from eagerly_core.cluster.names import fold_tasks, tasks_of
+from eagerly_core.cluster.names import fold_tasks, is_evaluator, tasks_of
 from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos import stock_pb2
 
 FIRST_HEARTBEATS_S = 60.0
 """How long a task may be silent until its heartbeats have shown their pace."""
+
+GRACE_IN_HEARTBEAT_TIMEOUTS = 3
+"""How long a survivor has, by default, to react to a peer's death."""
 
 _STATES = {pb.Member.ALIVE: stock_pb2.CONNECTED, pb.Member.DEAD: stock_pb2.ERROR, pb.Member.FAILED: stock_pb2.ERROR}
 
@@ -26,6 +31,7 @@ class Settings(NamedTuple):
     jobs: Mapping[str, int]
     is_strict: bool
     heartbeat_timeout_s: float
+    grace_s: float | None = None
 
 
 class State(NamedTuple):
@@ -39,25 +45,39 @@ class State(NamedTuple):
 class Client:
     """One process of the job."""
 
-    def __init__(self, task: str, incarnation: int, guest: Guest) -> None:
+    def __init__(self, task: str, incarnation: int, guest: Guest, settings: Settings) -> None:
         self.task = task
         self.incarnation = incarnation
         self.guest = guest
-        self.has_left = self.was_reset = False
+        self.gets = OpenGets(guest)
+        timeout_s = settings.heartbeat_timeout_s
+        grace_s = GRACE_IN_HEARTBEAT_TIMEOUTS * timeout_s if settings.grace_s is None else settings.grace_s
+        self.watchdog = SurvivorWatchdog(grace_s, timeout_s, self._end_as_stuck)
+        self.has_left = self.was_reset = self.was_replaced = self.was_stuck = False
         self.open_polls = 0
         self.last_beat: float | None = None
         self._silence = asyncio.get_running_loop().call_later(FIRST_HEARTBEATS_S, self._expire, FIRST_HEARTBEATS_S)
 
-    def beat(self, timeout_s: float) -> None:
-        """Clients choose their own pace, and do not say what it is."""
+    def beat(self, timeout_s: float, time_left_s: float | None) -> None:
+        """Note a heartbeat, and allow the client two of its intervals, or at least `timeout_s`, for the next.
+
+        Clients choose their own interval. Both frameworks also use it as the deadline of the call, so `time_left_s`
+        stands in for it at the first heartbeat.
+        """
         now = time.monotonic()
-        allowed_s = max(timeout_s, FIRST_HEARTBEATS_S if self.last_beat is None else 2 * (now - self.last_beat))
+        interval_s = time_left_s if self.last_beat is None else now - self.last_beat
+        allowed_s = max(timeout_s, FIRST_HEARTBEATS_S if interval_s is None else 2 * interval_s)
         self._silence.cancel()
         self.last_beat, self._silence = now, asyncio.get_running_loop().call_later(allowed_s, self._expire, allowed_s)
 
     def die(self, why: str) -> None:
         if not self.has_left:
             self.guest.die(errors.UnavailableError(why))
+
+    def _end_as_stuck(self, why: str) -> None:
+        """Fail the open PollForError, which ends JAX, and the next heartbeat, which aborts TensorFlow's collectives."""
+        self.was_stuck = True
+        self.die(why)
 
     def _expire(self, allowed_s: float) -> None:
         if not self.open_polls:  # Which would say more than any heartbeat.
@@ -68,6 +88,7 @@ class Job:
     def __init__(self, service: Service, settings: Settings) -> None:
         self.settings = settings
         self.tasks = list(tasks_of(settings.jobs))
+        self.has_evaluator = any(map(is_evaluator, self.tasks))
         self.incarnation = secrets.randbits(64)
         self.version = 1
         self.successors = 0  # Registrations that wait for this launch to end.
@@ -75,16 +96,29 @@ class Job:
         self._service = service
         self._clients: dict[str, Client] = {}
         self._by_incarnation: dict[int, Client] = {}
+        self._previous_launch: dict[int, Client] = {}  # By incarnation. Its processes may not know yet that it ended.
+        self._gets_by_peer: dict[str, OpenGets] = {}
         self._members: dict[str, pb.Member] = {}
         self._host: Guest | None = None
         self._opening = asyncio.Lock()
         self._changed = asyncio.Event()
         self._chores: set[asyncio.Task[None]] = set()
 
-    async def host(self) -> Guest:
-        """The guest that declares the run, and owns the launch's keys. A new one ends all that the last one saw."""
+    async def host(self, *, to_register: bool = False) -> Guest:
+        """Return the guest that declares the run and owns the launch's keys, starting a new launch if the last is over.
+
+        A TensorFlow process that the coordinator ended keeps running, and can still write keys. So the first task that
+        comes `to_register` after such a launch starts afresh once more.
+        """
         async with self._opening:
-            if self._host is None or self._host.ending or self._is_over():
+            follows_stuck_tasks = to_register and any(client.was_stuck for client in self._previous_launch.values())
+            if (
+                self._host is None
+                or self._host.ending
+                or self._is_over()
+                or (follows_stuck_tasks and not self._clients)
+            ):
+                self._previous_launch, self._gets_by_peer = self._by_incarnation, {}
                 self._clients, self._by_incarnation, self._members, self.devices = {}, {}, {}, {}
                 self._host = Guest(self._service, self._hello())
                 await self._host.ask(requests.forget(ID_PREFIX))
@@ -93,18 +127,19 @@ class Job:
             return self._host
 
     async def register(self, task: str, incarnation: int, framework: str, time_left_s: float | None) -> Client:
-        await self.host()
+        await self.host(to_register=True)
         earlier = self._clients.get(task)
         if earlier and earlier.incarnation == incarnation and not earlier.guest.ending:
             return earlier
         if earlier and not earlier.was_reset:
+            earlier.was_replaced = earlier.incarnation != incarnation
             earlier.die("another process registered as this task")
             await self._await_turn(
                 earlier, may_rejoin=framework == "TensorFlow" and not earlier.has_left, time_left_s=time_left_s
             )
-            await self.host()
+            await self.host(to_register=True)
         guest = Guest(self._service, self._hello(task=task, version=framework), self._reconsider)
-        client = Client(task, incarnation, guest)
+        client = Client(task, incarnation, guest, self.settings)
         self._clients.setdefault(task, client)
         try:
             await guest.ask(requests.welcome())
@@ -121,10 +156,26 @@ class Job:
         """By its task, or by the incarnation that it chose."""
         client = self._clients.get(who) if isinstance(who, str) else self._by_incarnation.get(who)
         if client is None:
+            ended = self._previous_launch.get(who) if isinstance(who, int) else None
+            if ended and ended.was_stuck and ended.guest.ending:
+                raise errors.copy(ended.guest.ending)
             raise errors.AbortedError(
                 "The coordinator does not know this process. It was replaced, or the coordinator has restarted."
             )
         return client
+
+    async def gets_of(self, peer: str) -> OpenGets:
+        """Return the open gets of the connection from `peer`, for calls that do not name their task."""
+        await self.host()
+        if peer not in self._gets_by_peer:
+            self._gets_by_peer[peer] = OpenGets(Guest(self._service, self._hello()))
+        return self._gets_by_peer[peer]
+
+    def warn_survivors(self, task: str, reason: str) -> None:
+        """Start the grace period of every other task, any of which may be in a collective with this one."""
+        for client in self._clients.values():
+            if client.task != task and not client.guest.ending:
+                client.watchdog.note_death(task, reason)
 
     async def check(self, client: Client) -> None:
         """Raises its own failure, or that of a strict run."""
@@ -160,12 +211,17 @@ class Job:
         return found
 
     def _hello(self, task: str = "", version: str = "") -> pb.Hello:
-        run, jobs, is_strict, _ = self.settings
-        return pb.Hello(run=run, jobs=jobs, strict=is_strict, task=task, version=version)
+        settings = self.settings
+        return pb.Hello(run=settings.run, jobs=settings.jobs, strict=settings.is_strict, task=task, version=version)
 
     def _note_members(self, reply: pb.Reply) -> None:
         if reply.events:
             self._members.update({event.member.task: event.member for event in reply.events})
+            for member in (event.member for event in reply.events):
+                client = self._clients.get(member.task)
+                # The end of a stuck task follows from an earlier death, which the others have had to react to already.
+                if _STATES.get(member.state) == stock_pb2.ERROR and not (client and client.was_stuck):
+                    self.warn_survivors(member.task, member.error)
             self.version += 1
             self.announce()
 

@@ -9,15 +9,20 @@ import grpc
 
 from eagerly_coordination.serving.service import Service
 from eagerly_coordination.stock.job import Job, Settings
+from eagerly_coordination.stock.shared import CallInfo
 from eagerly_coordination.stock.tensorflow import TensorFlow
 from eagerly_coordination.stock.xla import Xla
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import EagerlyError, UnavailableError
 from eagerly_core.network import options, serving
 from eagerly_core.network.security import Credentials
+from eagerly_protos import stock_pb2
 
 MAX_ERROR_CHARACTERS = 2000  # An error travels in a header, which clients cap at 8 KiB.
-_HEAD_START_S = 1.0  # Our own time-out says who is missing, and the client's does not.
+
+_PAYLOADS = stock_pb2.ErrorPayloads(by_type={"type.googleapis.com/tensorflow.CoordinationServiceError": b""})
+_SERVICE_ERROR = (("grpc-status-details-bin", _PAYLOADS.SerializeToString()),)
+"""Marks an error as the service's answer. Without it, both frameworks assume a network fault and register again."""
 
 
 async def listen(service: Service, address: Address | str, settings: Settings) -> tuple[grpc.aio.Server, str]:
@@ -39,14 +44,18 @@ async def listen(service: Service, address: Address | str, settings: Settings) -
 
 
 def _handler(method: Callable[..., Awaitable[Any]]) -> "grpc.RpcMethodHandler[Any, Any]":
-    request_parameter, *wants_time = inspect.signature(method).parameters.values()
+    """Wrap a method that takes a request, and perhaps a CallInfo. The request's annotation gives its message type."""
+    request_parameter, *wants_call_info = inspect.signature(method).parameters.values()
 
     async def handle(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
-        left_s = context.time_remaining()
         try:
-            return await method(request, *[left_s and max(left_s - _HEAD_START_S, left_s / 2) for _ in wants_time])
+            if wants_call_info:
+                return await method(request, CallInfo(context.peer(), context.time_remaining()))
+            return await method(request)
         except EagerlyError as error:
-            await context.abort(error.code, str(error)[:MAX_ERROR_CHARACTERS])
+            # A coordinator that is standing by or reloading its state may accept the same registration later.
+            should_retry = method.__name__ == "RegisterTask" and isinstance(error, UnavailableError)
+            await context.abort(error.code, str(error)[:MAX_ERROR_CHARACTERS], () if should_retry else _SERVICE_ERROR)
 
     return grpc.unary_unary_rpc_method_handler(
         handle, request_parameter.annotation.FromString, lambda response: response.SerializeToString()

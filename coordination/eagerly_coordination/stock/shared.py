@@ -2,9 +2,11 @@
 
 import contextlib
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from eagerly_coordination.agent import requests
 from eagerly_coordination.serving.guests import Guest
+from eagerly_coordination.stock.gets import OpenGets
 from eagerly_coordination.stock.job import Client, Job
 from eagerly_core import errors
 from eagerly_protos import stock_pb2 as pb
@@ -13,14 +15,28 @@ from eagerly_protos.errors_pb2 import Error
 
 EMPTY = pb.Empty()
 
+_HEAD_START_S = 1.0
+
+
+class CallInfo(NamedTuple):
+    """What gRPC knows about a call: the caller's address, and the seconds to its deadline if it has one."""
+
+    peer: str
+    time_left_s: float | None
+
+    @property
+    def timeout_s(self) -> float | None:
+        """How long to wait. It ends before the deadline, because only the coordinator's error says who is missing."""
+        return self.time_left_s and max(self.time_left_s - _HEAD_START_S, self.time_left_s / 2)
+
 
 async def insert(job: Job, entry: pb.Entry, overwrite: bool) -> pb.Empty:
     await (await job.host()).ask(requests.insert(entry.key, entry.value, overwrite, ephemeral=True))
     return EMPTY
 
 
-async def get(guest: Guest, key: str) -> pb.Found:
-    return _found(key, await guest.ask(requests.get(key, None)))
+async def get(gets: OpenGets, key: str) -> pb.Found:
+    return _found(key, await gets.get(key))
 
 
 async def try_get(guest: Guest, key: str) -> pb.Found:
@@ -47,10 +63,12 @@ async def delete(guest: Guest, key: str) -> pb.Empty:
     return EMPTY
 
 
-async def barrier(client: Client, name: str, tasks: list[str], timeout_ms: int, counter: int) -> pb.Passed:
-    """Our rounds do what their counter does."""
-    await client.guest.ask(requests.barrier(name, tasks or None, max(timeout_ms, 1) / 1000))
-    return pb.Passed(counter=counter)
+async def barrier(job: Job, client: Client, name: str, tasks: list[str], timeout_s: float) -> None:
+    """Wait at a barrier of `tasks`, or of all declared tasks if the list is empty."""
+    if not tasks and job.has_evaluator:  # A default barrier leaves evaluators out, but the stock protocols do not.
+        tasks = job.tasks
+    with client.watchdog.synchronizing(tasks):
+        await client.guest.ask(requests.barrier(name, tasks or None, max(timeout_s, 0.001)))
 
 
 async def cancel_barrier(client: Client, name: str) -> pb.Empty:
@@ -58,8 +76,8 @@ async def cancel_barrier(client: Client, name: str) -> pb.Empty:
     return EMPTY
 
 
-async def heartbeat(job: Job, client: Client) -> pb.Greeting:
-    client.beat(job.settings.heartbeat_timeout_s)
+async def heartbeat(job: Job, client: Client, call: CallInfo) -> pb.Greeting:
+    client.beat(job.settings.heartbeat_timeout_s, call.time_left_s)
     if job.successors:
         job.announce()
     await job.check(client)
@@ -75,7 +93,8 @@ async def report(client: Client, code: int, message: str) -> pb.Empty:
 
 async def alive_among(job: Job, client: Client, tasks: Iterable[str]) -> list[Client]:
     among = set(tasks)
-    alive = await client.guest.ask(requests.alive_tasks(None, () if among == set(job.tasks) else among))
+    with client.watchdog.synchronizing(among):
+        alive = await client.guest.ask(requests.alive_tasks(None, () if among == set(job.tasks) else among))
     return list(map(job.find, alive))
 
 

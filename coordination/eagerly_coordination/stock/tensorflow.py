@@ -1,12 +1,15 @@
 """tensorflow.CoordinationService. Its key calls do not say who makes them."""
 
-from eagerly_coordination.agent import requests
 from eagerly_coordination.stock import shared
 from eagerly_coordination.stock.job import Client, Job, State
+from eagerly_coordination.stock.shared import CallInfo
 from eagerly_core import errors
 from eagerly_core.cluster.names import TaskName
 from eagerly_protos import stock_pb2 as common
 from eagerly_protos import stock_tensorflow_pb2 as pb
+
+REGISTRATION_TIMEOUT_S = 3600.0
+"""For WaitForAllTasks, which comes with no deadline. TensorFlow's own service waits as long."""
 
 
 class TensorFlow:
@@ -14,27 +17,33 @@ class TensorFlow:
 
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._leader = str(TaskName("chief" if job.settings.jobs.get("chief") else "worker", 0))
 
-    async def RegisterTask(self, request: pb.Register, time_left_s: float | None) -> common.Greeting:
-        await self._job.register(_name(request.task), request.incarnation, "TensorFlow", time_left_s)
+    async def RegisterTask(self, request: pb.Register, call: CallInfo) -> common.Greeting:
+        await self._job.register(_name(request.task), request.incarnation, "TensorFlow", call.timeout_s)
         return common.Greeting(service=self._job.incarnation)
 
-    async def Heartbeat(self, request: pb.Heartbeat) -> common.Greeting:
-        return await shared.heartbeat(self._job, self._job.find(request.incarnation))
+    async def Heartbeat(self, request: pb.Heartbeat, call: CallInfo) -> common.Greeting:
+        return await shared.heartbeat(self._job, self._job.find(request.incarnation), call)
 
     async def PollForError(self, request: pb.Plain) -> None:
         await self._job.poll(self._client(request.task))
 
-    async def WaitForAllTasks(self, request: pb.Register, time_left_s: float | None) -> common.Greeting:
+    async def WaitForAllTasks(self, request: pb.Register, call: CallInfo) -> common.Greeting:
         job, client = self._job, self._client(request.task)
         devices, is_returning = job.devices, len(job.devices) == len(job.tasks) and client.task in job.devices
         devices[client.task] = request.devices
         if not is_returning:
-            await client.guest.ask(requests.barrier("WaitForAllTasks", None, time_left_s))
+            await shared.barrier(job, client, "WaitForAllTasks", [], call.timeout_s or REGISTRATION_TIMEOUT_S)
         return common.Greeting(service=job.incarnation, devices=b"".join(devices[task] for task in job.tasks))
 
     async def ShutdownTask(self, request: pb.Plain) -> common.Empty:
-        self._job.leave(self._client(request.task))
+        client = self._client(request.task)
+        self._job.leave(client)
+        # TensorFlow shuts down even after an uncaught exception. Its own service runs inside the leader and exits with
+        # it, which aborts the collectives of the other tasks.
+        if client.task == self._leader:
+            self._job.warn_survivors(client.task, "left")
         return shared.EMPTY
 
     async def ResetTask(self, request: pb.Plain) -> common.Empty:
@@ -59,8 +68,8 @@ class TensorFlow:
     async def InsertKeyValue(self, request: pb.Insert) -> common.Empty:
         return await shared.insert(self._job, request.entry, request.overwrite)
 
-    async def GetKeyValue(self, request: pb.Key) -> common.Found:
-        return await shared.get(await self._job.host(), request.key)
+    async def GetKeyValue(self, request: pb.Key, call: CallInfo) -> common.Found:
+        return await shared.get(await self._job.gets_of(call.peer), request.key)
 
     async def TryGetKeyValue(self, request: pb.Key) -> common.Found:
         return await shared.try_get(await self._job.host(), request.key)
@@ -76,7 +85,8 @@ class TensorFlow:
 
     async def Barrier(self, request: pb.Barrier) -> common.Passed:
         client, tasks = self._client(request.task), list(map(_name, request.tasks))
-        return await shared.barrier(client, request.name, tasks, request.timeout_ms, request.counter)
+        await shared.barrier(self._job, client, request.name, tasks, request.timeout_ms / 1000)
+        return common.Passed(counter=request.counter)  # The state machine counts the rounds itself.
 
     async def CancelBarrier(self, request: pb.CancelBarrier) -> common.Empty:
         return await shared.cancel_barrier(self._client(request.task), request.name)

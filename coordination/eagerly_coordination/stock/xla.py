@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from eagerly_coordination.agent import requests
 from eagerly_coordination.serving.guests import Guest
 from eagerly_coordination.stock import shared
+from eagerly_coordination.stock.gets import OpenGets
 from eagerly_coordination.stock.job import Client, Job
+from eagerly_coordination.stock.shared import CallInfo
 from eagerly_core import errors
 from eagerly_core.waiting import Deadline
 from eagerly_protos import stock_pb2 as common
@@ -21,21 +23,26 @@ class Xla:
         self._job = job
         self._numbers = {task: number for number, task in enumerate(job.tasks)}
 
-    async def RegisterTask(self, request: pb.Register, time_left_s: float | None) -> common.Greeting:
-        deadline = Deadline(time_left_s)
-        client = await self._job.register(self._names([request.task])[0], request.incarnation, "JAX", time_left_s)
+    async def RegisterTask(self, request: pb.Register, call: CallInfo) -> common.Greeting:
+        deadline = Deadline(call.timeout_s)
+        client = await self._job.register(self._names([request.task])[0], request.incarnation, "JAX", call.timeout_s)
         client.open_polls += 1
         try:
             await client.guest.ask(requests.wait_for_all(max(deadline.remaining, 0.001)))
-        except BaseException:
+        except BaseException as error:
             client.die("it gave up waiting for the others to register")
+            if client.was_replaced and isinstance(error, errors.EagerlyError):
+                # XLA does not retry this code. A retry would replace the successor, which would retry in its turn.
+                raise errors.AlreadyExistsError(
+                    f"Another process has registered as process {request.task}. Give each process its own process_id."
+                ) from None
             raise
         finally:
             client.open_polls -= 1
         return common.Greeting(service=self._job.incarnation)
 
-    async def Heartbeat(self, request: pb.Plain) -> common.Greeting:
-        return await shared.heartbeat(self._job, self._client(request.caller))
+    async def Heartbeat(self, request: pb.Plain, call: CallInfo) -> common.Greeting:
+        return await shared.heartbeat(self._job, self._client(request.caller), call)
 
     async def PollForError(self, request: pb.Plain) -> None:
         await self._job.poll(self._client(request.caller))
@@ -56,9 +63,10 @@ class Xla:
         return await shared.insert(self._job_of(request.caller), request.entry, request.overwrite)
 
     async def GetKeyValue(self, request: pb.Key) -> common.Found:
-        # That one is not what a task is held up by, so it must not be given as the reason.
-        guest = await self._job.host() if request.key == _AWAITED_FOR_LIFE else self._guest(request.caller)
-        return await shared.get(guest, request.key)
+        # Every process waits for this key in the background, so it must not be given as the reason that one is late.
+        if request.key == _AWAITED_FOR_LIFE:
+            return await shared.get(OpenGets(await self._job.host()), request.key)
+        return await shared.get(self._client(request.caller).gets, request.key)
 
     async def TryGetKeyValue(self, request: pb.Key) -> common.Found:
         return await shared.try_get(self._guest(request.caller), request.key)
@@ -74,7 +82,8 @@ class Xla:
 
     async def Barrier(self, request: pb.Barrier) -> common.Passed:
         client, tasks = self._client(request.caller), self._names(request.tasks)
-        return await shared.barrier(client, request.name, tasks, request.timeout_ms, request.counter)
+        await shared.barrier(self._job, client, request.name, tasks, request.timeout_ms / 1000)
+        return common.Passed(counter=request.counter)  # The state machine counts the rounds itself.
 
     async def CancelBarrier(self, request: pb.CancelBarrier) -> common.Empty:
         return await shared.cancel_barrier(self._client(request.caller), request.name)

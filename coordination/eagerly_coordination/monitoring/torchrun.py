@@ -1,0 +1,78 @@
+"""The keys in which torchrun's launchers record themselves, so that a status can name the nodes that are missing.
+
+Launchers are not members of their run. Several torchrun jobs can share a run with the program's own agents, and a
+member would count in that run's barriers and be refused by its declared jobs. Each job has these keys instead:
+
+    torchrun-nodes/ID/expected      the least number of nodes that the job needs
+    torchrun-nodes/ID/launcher/N    the host and process id of the latest launcher of node N
+    torchrun-nodes/ID/alive/N       an ephemeral key of that launcher
+
+torchrun assigns ranks only when a round completes, so nodes are numbered in order of arrival.
+"""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote
+
+if TYPE_CHECKING:
+    from eagerly_coordination.agent.blocking import Agent
+
+DIRECTORY = "torchrun-nodes"
+MAX_NAMED_NODES = 20
+
+_NODE_KEY = re.compile(rf"{DIRECTORY}/([^/]+)/launcher/(\d{{1,9}})")
+
+
+def record_launcher(agent: "Agent", job_id: str, expected_nodes: int, host: str, pid: int) -> None:
+    """Record a launcher for as long as its agent lives. The caller must hold the job's lock.
+
+    A launcher takes the place of a node that is gone, preferably of one on the same host, or else the next number.
+    """
+    directory = f"{DIRECTORY}/{quote(job_id, safe='')}"
+    running = read_jobs(agent.list(directory))
+    if not running:
+        agent.delete(directory)
+    nodes = running[0]["nodes"] if running else []
+    gone = [node for node in nodes if node["state"] == "gone"]
+    same_host = [node for node in gone if node["launcher"].startswith(f"{host}, ")]
+    # While nodes are still to come, a launcher on a new host is one of those rather than a replacement.
+    replaceable = same_host or (gone if len(nodes) >= expected_nodes else [])
+    number = replaceable[0]["node"] if replaceable else len(nodes)
+    agent.insert(f"{directory}/expected", str(expected_nodes), overwrite=True)
+    agent.insert(f"{directory}/alive/{number}", "", overwrite=True, ephemeral=True)
+    agent.insert(f"{directory}/launcher/{number}", f"{host}, pid {pid}", overwrite=True)
+
+
+def read_jobs(keys: Mapping[str, bytes]) -> list[dict[str, Any]]:
+    """Describe, as JSON values, each job that has a live launcher. Keys of any other form are ignored."""
+    nodes_by_job = defaultdict[str, list[dict[str, Any]]](list)
+    for key, launcher in keys.items():
+        if match := _NODE_KEY.fullmatch(key):
+            job, number = match.groups()
+            state = "alive" if f"{DIRECTORY}/{job}/alive/{number}" in keys else "gone"
+            nodes_by_job[job].append(
+                {"node": int(number), "state": state, "launcher": launcher.decode(errors="replace")}
+            )
+    jobs = []
+    for job, nodes in nodes_by_job.items():
+        expected = keys.get(f"{DIRECTORY}/{job}/expected", b"")
+        if re.fullmatch(rb"\d{1,9}", expected) and any(node["state"] == "alive" for node in nodes):
+            nodes.sort(key=lambda node: node["node"])
+            jobs.append({"id": unquote(job), "expected": int(expected), "nodes": nodes})
+    return jobs
+
+
+def headline(job: Mapping[str, Any]) -> str:
+    """Say how many nodes of a job from `read_jobs` are alive, and name the first few that are missing."""
+    nodes = job["nodes"]
+    gone = [f"node {node['node']} (gone: {node['launcher']})" for node in nodes if node["state"] == "gone"]
+    unseen = (f"node {number} (never registered)" for number in range(len(nodes), job["expected"]))
+    named = list(itertools.islice(itertools.chain(gone, unseen), MAX_NAMED_NODES))
+    alive, total = len(nodes) - len(gone), max(len(nodes), job["expected"])
+    if total - alive > len(named):
+        named.append(f"and {total - alive - len(named):,} more")
+    missing = f". Missing: {', '.join(named)}" if named else ""
+    return f"torchrun job {job['id']!r}: {alive:,} of {total:,} nodes alive{missing}"
