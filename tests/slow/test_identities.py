@@ -102,7 +102,7 @@ def test_launchers_alone(tmp_path):
         {
             f"mpirun.openmpi -n 5 --map-by node {OPEN_MPI}": 5,
             f"mpirun.mpich -n 4 -ppn 2 {MPICH}": 4,
-            f"srun -N1 -n1 mpirun.openmpi -n 2 {OPEN_MPI}": 2,
+            f"srun -N1 -n1 mpirun.openmpi --mca ras ^slurm --mca plm isolated -n 2 {OPEN_MPI}": 2,
             f"srun -N1 -n1 mpirun.mpich -launcher fork -hosts localhost -n 2 {MPICH}": 2,
         },
     ],
