@@ -45,7 +45,19 @@ def layer_norm(
 
 
 def cross_entropy(logits: Tensor, labels: Operand, /, *, reduction: Literal["mean", "sum", "none"] = "mean") -> Tensor:
-    """The loss for scores along the last axis. Labels are class numbers, or probabilities in the scores' shape."""
+    """Compute the cross-entropy loss between unnormalised scores and labels.
+
+    Args:
+        logits: The scores, with the classes along the last axis. A score of `-inf` masks its class.
+        labels: Integer class numbers, in the shape of `logits` without its last axis, or probabilities in the shape of
+            `logits`.
+        reduction: Whether to return the mean of the examples' losses, their sum, or each of them.
+
+    Raises:
+        InvalidArgumentError: The labels have the wrong shape, or `reduction` is unknown.
+        OutOfRangeError: A class number is negative or too large. The task that holds the labels finds this, so the
+            error is raised when the loss is read. It names the label and its position.
+    """
     if reduction not in ("mean", "sum", "none"):
         raise InvalidArgumentError(f"reduction is {reduction!r}. Use 'mean', 'sum' or 'none'.")
     logs, labels = log_softmax(logits), tensor(labels)
@@ -57,9 +69,9 @@ def cross_entropy(logits: Tensor, labels: Operand, /, *, reduction: Literal["mea
             f"the same shape, not {labels.dtype} of shape {labels.shape}."
         )
     if are_classes:
-        # A negative label would count from the end, so it is moved out of range, where it fails.
-        classes = xp.where(labels < 0, logs.shape[-1], xp.astype(labels, xp.int64, copy=False))
+        classes = run("check_labels", labels, classes=logs.shape[-1])
         losses = -xp.squeeze(xp.take_along_axis(logs, xp.expand_dims(classes, -1)), -1)
     else:
-        losses = -xp.sum(xp.where(labels == 0, 0, logs) * labels, axis=-1)
+        # A masked class with probability 0 adds nothing. Any other class keeps its gradient for the label.
+        losses = -xp.sum(xp.where((labels == 0) & xp.isinf(logs), 0, logs) * labels, axis=-1)
     return losses if reduction == "none" else xp.mean(losses) if reduction == "mean" else xp.sum(losses)

@@ -62,6 +62,6 @@ def test_cross_entropy_takes_classes_or_probabilities():
     assert_close(eg.nn.cross_entropy(logits, np.eye(3)[[1, 0]]), -np.log([0.75, 0.5]).mean())
     with pytest.raises(ValueError, match=r"integer labels of shape \(2,\)"):
         eg.nn.cross_entropy(logits, [0.5, 1])
-    for label in (-1, 3):
-        with pytest.raises(IndexError):
+    for label in (-100, 3):
+        with pytest.raises(IndexError, match=rf"label {label} at position \[1\], but the logits have 3 classes"):
             eg.nn.cross_entropy(logits, [0, label]).numpy()

@@ -62,6 +62,7 @@ def test_an_op_agrees_with_an_independent_implementation(name):
 
 
 def test_no_op_on_arrays_lacks_a_case():
-    internal = {"add_at", "after", "copy", "measure", "normal_cdf", "pick", "stop_gradient"}  # No function is just one.
+    # No public function consists of one of these ops alone.
+    internal = {"add_at", "after", "check_labels", "copy", "measure", "normal_cdf", "pick", "stop_gradient"}
     pure = {name for name, op in OPS.items() if not op.stateful and not name.startswith("random_")}
     assert pure - internal == set(CASES)

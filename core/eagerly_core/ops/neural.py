@@ -52,3 +52,15 @@ def log_softmax(x: Array, *, axis: int) -> Any:
 def standardise(x: Array, *, axis: tuple[int, ...], eps: float) -> Any:
     centred = x - x.mean(axis, keepdims=True)
     return centred / np.sqrt((centred * centred).mean(axis, keepdims=True) + eps)
+
+
+def check_labels(labels: Array, *, classes: int) -> Array:
+    """Return class numbers as int64, or raise an IndexError that names the first one outside `range(classes)`."""
+    is_outside = (labels < 0) | (labels >= classes)
+    if is_outside.any():
+        position = np.argwhere(is_outside)[0].tolist()
+        raise IndexError(
+            f"cross_entropy got the label {labels[tuple(position)]} at position {position}, but the logits have "
+            f"{classes} classes. Labels must be from 0 to {classes - 1}"
+        )
+    return labels.astype(np.int64)

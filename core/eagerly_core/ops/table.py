@@ -140,6 +140,7 @@ _NEURAL = [
     *_from(neural, "gelu", ONE, "approximate", shapes.first, dtypes.floating),
     *_from(neural, "softmax log_softmax", ONE, "axis", shapes.along, dtypes.floating),
     *_from(neural, "standardise", ONE, "axis eps", shapes.along, dtypes.floating),
+    *_from(neural, "check_labels", ONE, "classes", shapes.first, dtypes.fixed("int64")),
 ]
 _RUNTIME = [
     _view("after", kernels.first, ONE_OR_MORE, "", shapes.first),
