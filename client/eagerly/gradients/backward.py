@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from eagerly import xp
-from eagerly.gradients.registry import RULES
+from eagerly.gradients.registry import RULES, stops_gradient
 from eagerly.runtime.dispatch import dispatch
 from eagerly.runtime.operations import COPY
 from eagerly.runtime.scopes import beside
@@ -34,8 +34,13 @@ class Backward:
         self._totals: dict[Any, Tensor] = {}
         self._on_a_path = watched.intersection(sources)
         for entry in entries:
-            if not self._on_a_path.isdisjoint(entry.operands):
+            if not self._on_a_path.isdisjoint(entry.operands) and not stops_gradient(entry.name):
                 self._on_a_path.update(watched.intersection(entry.results))
+
+    @property
+    def dependents(self) -> set[Any]:
+        """The sources and the recorded values that depend on them. `run` consumes this set."""
+        return self._on_a_path
 
     def seed(self, target: Any, gradient: Tensor | None) -> None:
         if target in self._on_a_path or target in self._kept:

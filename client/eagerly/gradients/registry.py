@@ -44,6 +44,11 @@ def register_gradient(op: CustomOp | str, rule: Any = _ABSENT, /) -> Any:
     return rule
 
 
+def stops_gradient(name: str) -> bool:
+    """Return whether the op of this name is declared to pass no gradient, as `stop_gradient` and `floor` are."""
+    return RULES.get(name, _ABSENT) is None
+
+
 def each(*makers: Rule | None) -> Rule:
     """A rule from a function for each of the first inputs, which runs only if that input's gradient is needed."""
 

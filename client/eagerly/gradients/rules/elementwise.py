@@ -1,4 +1,9 @@
-"""Rules for functions of each element, and for the pieces of neural nets."""
+"""Gradient rules for elementwise functions and for the functions of `eagerly.nn`.
+
+A rule is itself differentiated for second derivatives. At a point where its formula divides by zero, it therefore
+replaces the operand before the division. Masking only the result would leave `0 * inf`, which is NaN, in the second
+derivative. It also replaces as few points as possible, since a replaced operand has no derivative.
+"""
 
 import math
 from typing import Any
@@ -6,8 +11,10 @@ from typing import Any
 from eagerly import nn, xp
 from eagerly.gradients.registry import Rule, each
 from eagerly.xp.arguments import run
+from eagerly_core.ops.specs import SCALAR_TYPES
 
 _GELU_SCALE, _GELU_CUBE = math.sqrt(2 / math.pi), 0.044715
+_GELU_SATURATION = 40  # Beyond this magnitude the slope of gelu is exactly 0 or 1, even in float64.
 
 
 def _same(g: Any, *_: Any, **__: Any) -> Any:
@@ -22,21 +29,43 @@ def _share(g: Any, wins: Any, ties: Any) -> Any:
     return xp.where(wins, g, xp.where(ties, g / 2, 0))
 
 
-def _unless_zero(x: Any) -> Any:
-    """For a factor that is 0 there anyway."""
-    return xp.where(x == 0, 1, x) if hasattr(x, "shape") else x or 1
+def divide_or_zero(numerator: Any, denominator: Any) -> Any:
+    """Return the quotient, or 0 where the denominator is 0. Its derivatives are 0 there too."""
+    is_zero = denominator == 0
+    return xp.where(is_zero, 0, numerator / xp.where(is_zero, 1, denominator))
 
 
-def _power_by_base(g: Any, _: Any, a: Any, b: Any) -> Any:
-    return g * b * a ** (_unless_zero(b) - 1)
+def _power_by_base(g: Any, y: Any, a: Any, b: Any) -> Any:
+    """Return `g * b * a ** (b - 1)`, which is 0 for an exponent of 0 even where `1 / a` is not finite."""
+    if type(b) in SCALAR_TYPES:
+        return g * b * a ** (b - 1) if b else xp.zeros_like(g)
+    b = xp.astype(b, y.dtype, copy=False)  # An unsigned 0 would wrap around in b - 1.
+    return g * b * xp.where((b == 0) & ~xp.isfinite(1 / a), 1, a) ** (b - 1)
 
 
-def _power_by_exponent(g: Any, y: Any, a: Any, _: Any) -> Any:
-    return g * y * xp.log(_unless_zero(a) * xp.ones_like(y))
+def _power_by_exponent(g: Any, y: Any, a: Any, b: Any) -> Any:
+    """Return `g * y * log(a)`, which is 0 where a base of 0 or infinity makes the power constant."""
+    a = a * xp.ones_like(y)
+    is_constant = ((a == 0) & xp.isfinite(y)) | (xp.isinf(a) & (y == 0))
+    return g * y * xp.log(xp.where(is_constant, 1, a))
+
+
+def _over_squared_radius(a: Any, b: Any) -> Any:
+    """Return `a / (a * a + b * b)` without overflow or underflow, and 0 at the origin and at infinity."""
+    is_far = xp.isinf(xp.hypot(a, b))
+    a, b = xp.where(is_far, 0, a), xp.where(is_far, 0, b)
+    radius = xp.hypot(a, b)
+    return divide_or_zero(divide_or_zero(a, radius), radius)
+
+
+def _softmax_weight(a: Any, b: Any) -> Any:
+    """Return `exp(a) / (exp(a) + exp(b))`. Equal infinities, such as two masked entries, get a half each."""
+    difference = a - b
+    return nn.sigmoid(xp.where(xp.isnan(difference) & (a == b), 0, difference))
 
 
 def _sign(g: Any, y: Any, x: Any) -> Any:
-    return (g - xp.conj(g * y * y)) / (2 * _unless_zero(abs(x))) if x.dtype.kind == "c" else None
+    return divide_or_zero(g - xp.conj(g * y * y), 2 * abs(x)) if x.dtype.kind == "c" else None
 
 
 def _density(x: Any) -> Any:
@@ -44,6 +73,7 @@ def _density(x: Any) -> Any:
 
 
 def _gelu(g: Any, _: Any, x: Any, *, approximate: bool) -> Any:
+    x = xp.clip(x, -_GELU_SATURATION, _GELU_SATURATION)  # A power of a larger x could overflow, and give 0 * inf.
     if not approximate:
         return g * (run("normal_cdf", x) + x * _density(x))
     t = xp.tanh(_GELU_SCALE * (x + _GELU_CUBE * x * x * x))
@@ -58,9 +88,9 @@ def _standardise(g: Any, y: Any, x: Any, *, axis: tuple[int, ...], eps: float) -
 _UNARY: dict[str, Rule] = {
     **dict.fromkeys(["astype", "copy", "identity", "positive", "read", "real"], _same),
     "abs": lambda g, y, x: g * xp.conj(xp.sign(x)),
-    "acos": lambda g, y, x: -g / xp.sin(y),
+    "acos": lambda g, y, x: -g / xp.sqrt(1 - x * x),
     "acosh": lambda g, y, x: g / xp.sinh(y),
-    "asin": lambda g, y, x: g / xp.cos(y),
+    "asin": lambda g, y, x: g / xp.sqrt(1 - x * x),
     "asinh": lambda g, y, x: g / xp.cosh(y),
     "atan": lambda g, y, x: g / (1 + x * x),
     "atanh": lambda g, y, x: g / (1 - x * x),
@@ -96,11 +126,13 @@ RULES: dict[str, Rule | None] = {
     **_UNARY,
     **dict.fromkeys(["ceil", "floor", "floor_divide", "round", "stop_gradient", "trunc"]),
     "add": each(_same, _same),
-    "atan2": each(lambda g, y, a, b: g * b / (a * a + b * b), lambda g, y, a, b: -g * a / (a * a + b * b)),
+    "atan2": each(
+        lambda g, y, a, b: g * _over_squared_radius(b, a), lambda g, y, a, b: -g * _over_squared_radius(a, b)
+    ),
     "copysign": each(lambda g, y, a, b: g * xp.sign(a) * xp.sign(y)),
     "divide": each(lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b),
-    "hypot": each(lambda g, y, a, b: g * a / _unless_zero(y), lambda g, y, a, b: g * b / _unless_zero(y)),
-    "logaddexp": each(lambda g, y, a, b: g * nn.sigmoid(a - b), lambda g, y, a, b: g * nn.sigmoid(b - a)),
+    "hypot": each(lambda g, y, a, b: g * divide_or_zero(a, y), lambda g, y, a, b: g * divide_or_zero(b, y)),
+    "logaddexp": each(lambda g, y, a, b: g * _softmax_weight(a, b), lambda g, y, a, b: g * _softmax_weight(b, a)),
     "maximum": each(lambda g, y, a, b: _share(g, a > b, a == b), lambda g, y, a, b: _share(g, b > a, a == b)),
     "minimum": each(lambda g, y, a, b: _share(g, a < b, a == b), lambda g, y, a, b: _share(g, b < a, a == b)),
     "multiply": each(lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),

@@ -4,7 +4,10 @@ from typing import Any
 
 from eagerly import xp
 from eagerly.gradients.registry import Rule, each
+from eagerly.gradients.rules.elementwise import divide_or_zero
+from eagerly.gradients.rules.reductions import products_of_others
 from eagerly.xp import linalg
+from eagerly.xp.arguments import run
 from eagerly_core.errors import InvalidArgumentError
 
 
@@ -54,12 +57,8 @@ def _diagonal_matrix(values: Any) -> Any:
     return _as_columns(values) * xp.eye(values.shape[-1], dtype=values.dtype)
 
 
-def _inverse_unless_zero(x: Any) -> Any:
-    return xp.where(x == 0, 0, 1 / xp.where(x == 0, 1, x))
-
-
 def _inverse_gaps(values: Any) -> Any:
-    return _inverse_unless_zero(_as_columns(values) - xp.expand_dims(values, -1))
+    return divide_or_zero(1, _as_columns(values) - xp.expand_dims(values, -1))
 
 
 def _cholesky(g: Any, y: Any, _: Any, *, upper: bool) -> Any:
@@ -89,7 +88,7 @@ def _svd(g: Any, y: Any, x: Any, *, full_matrices: bool) -> Any:
     (u, by_u), (v, by_v) = ([it[..., :rank] for it in pair] for pair in [(y[0], g[0]), (y[2].mT, g[2].mT)])
     gaps, left, right = _inverse_gaps(s * s), u.mT @ by_u, v.mT @ by_v
     inner = gaps * ((left - left.mT) * _as_columns(s) + xp.expand_dims(s, -1) * (right - right.mT))
-    inverse = _as_columns(_inverse_unless_zero(s))
+    inverse = _as_columns(divide_or_zero(1, s))
     outer = ((by_u - u @ left) * inverse) @ v.mT + (u * inverse) @ (by_v - v @ right).mT
     return u @ (inner + _diagonal_matrix(g[1])) @ v.mT + outer
 
@@ -113,6 +112,27 @@ def _per_matrix(values: Any) -> Any:
     return xp.expand_dims(values, (-2, -1))
 
 
+def _determinant(g: Any, y: Any, x: Any) -> Any:
+    """Return the gradient times the matrix of cofactors, which is `det(x) * inv(x).mT` for an invertible matrix."""
+    is_singular, identity = _per_matrix(y == 0), xp.eye(x.shape[-1], dtype=x.dtype)
+    by_inverse = _per_matrix(y) * linalg.inv(xp.where(is_singular, identity, x)).mT
+    return _per_matrix(g) * xp.where(is_singular, _cofactors(xp.where(is_singular, x, identity)), by_inverse)
+
+
+def _cofactors(x: Any) -> Any:
+    """Return the cofactors of matrices that may be singular. The result and its first derivative are exact.
+
+    The singular vectors serve as a constant basis in which x is diagonal, so repeated singular values do no harm. In
+    that basis, each cofactor is a single product, apart from terms of second order in the off-diagonal elements.
+    """
+    u, _, vh = linalg.svd(run("stop_gradient", x))
+    left, right, is_diagonal = xp.conj(u), xp.conj(vh), xp.eye(x.shape[-1], dtype=xp.bool)
+    rotated = left.mT @ x @ right.mT
+    products = products_of_others(xp.where(is_diagonal, 1, _as_columns(linalg.diagonal(rotated))), x.ndim - 1)
+    cofactors = products * xp.where(is_diagonal, 1, -rotated.mT)
+    return _per_matrix(linalg.det(u @ vh)) * (left @ cofactors @ right)
+
+
 _FOR_REAL_MATRICES: dict[str, Rule] = {
     "cholesky": _cholesky,
     "eigh": _eigh,
@@ -126,7 +146,7 @@ _FOR_REAL_MATRICES: dict[str, Rule] = {
 
 RULES: dict[str, Rule | None] = {
     **{name: _real_only(name, rule) for name, rule in _FOR_REAL_MATRICES.items()},
-    "det": lambda g, y, x: _per_matrix(g * y) * linalg.inv(x).mT,
+    "det": _determinant,
     "inv": lambda g, y, x: -y.mT @ g @ y.mT,
     "matmul": each(_matmul_by_left, _matmul_by_right),
     "matrix_power": _matrix_power,

@@ -5,6 +5,7 @@ from typing import Any
 
 from eagerly import xp
 from eagerly.gradients.registry import Rule
+from eagerly.gradients.rules.elementwise import divide_or_zero
 from eagerly.xp.manipulation import part_along
 from eagerly_core.ops.specs import is_half
 
@@ -28,9 +29,10 @@ def _count(x: Any, axis: Axes) -> Any:
 
 
 def _extremum(g: Any, y: Any, x: Any, *, axis: Axes, keepdims: bool) -> Any:
-    """Equal elements share it."""
-    winners = xp.astype(x == _kept(y, axis, keepdims), g.dtype)
-    return winners * (_kept(g, axis, keepdims) / xp.sum(winners, axis=axis, keepdims=True))
+    """Divide the gradient evenly among the elements that equal the result. A result of NaN gives NaN throughout."""
+    g = widened(g)
+    is_selected = xp.astype(x == _kept(y, axis, keepdims), g.dtype)
+    return is_selected * (_kept(g, axis, keepdims) / xp.sum(is_selected, axis=axis, keepdims=True))
 
 
 def _variance(g: Any, _: Any, x: Any, *, axis: Axes, keepdims: bool, correction: float) -> Any:
@@ -39,11 +41,16 @@ def _variance(g: Any, _: Any, x: Any, *, axis: Axes, keepdims: bool, correction:
 
 
 def _deviation(g: Any, y: Any, x: Any, **options: Any) -> Any:
-    return _variance(g / (2 * xp.where(y == 0, 1, y)), y, x, **options)
+    return _variance(divide_or_zero(g, 2 * y), y, x, **options)
 
 
 def _products_before(x: Any, axis: int) -> Any:
     return part_along(xp.cumulative_prod(x, axis=axis, include_initial=True), axis, slice(-1))
+
+
+def products_of_others(x: Any, axis: int) -> Any:
+    """Return, for each element, the product of the other elements along an axis. It does not divide, so 0 is safe."""
+    return _products_before(x, axis) * xp.flip(_products_before(xp.flip(x, axis=axis), axis), axis=axis)
 
 
 def _product(g: Any, _: Any, x: Any, *, axis: Axes, keepdims: bool, dtype: Any) -> Any:
@@ -51,7 +58,7 @@ def _product(g: Any, _: Any, x: Any, *, axis: Axes, keepdims: bool, dtype: Any) 
     front = tuple(range(len(axes)))
     moved = xp.moveaxis(x, axes, front)
     rows = xp.reshape(moved, (_count(x, axis), *moved.shape[len(axes) :]))
-    others = _products_before(rows, 0) * xp.flip(_products_before(xp.flip(rows, axis=0), 0), axis=0)
+    others = products_of_others(rows, 0)
     return _kept(g, axis, keepdims) * xp.moveaxis(xp.reshape(others, moved.shape), front, axes)
 
 
@@ -61,25 +68,38 @@ def _running_sum(g: Any, _: Any, x: Any, *, axis: int, dtype: Any, include_initi
 
 
 def _running_product(g: Any, _: Any, x: Any, *, axis: int, dtype: Any, include_initial: bool) -> Any:
-    """It solves `total[i] = g[i] + x[i + 1] * total[i + 1]` by doubling the reach of each step."""
+    """Solve `total[i] = g[i] + x[i + 1] * total[i + 1]` with a parallel scan, whose stride doubles in each step.
 
-    def ahead(values: Any, steps: int) -> Any:
-        rest, gone = part_along(values, axis, slice(steps, None)), part_along(values, axis, slice(steps))
-        return xp.concat([rest, xp.zeros_like(gone)], axis=axis)
+    `factor[i]` is the product of the `stride` elements after `x[i]`. It exists only where there are that many, because
+    padding with zeros would turn an infinite product into NaN.
+    """
 
-    total, factor, reach = part_along(g, axis, slice(int(include_initial), None)), ahead(x, 1), 1
-    while reach < x.shape[axis]:
-        total, factor, reach = total + factor * ahead(total, reach), factor * ahead(factor, reach), 2 * reach
+    def part(values: Any, start: int | None, stop: int | None = None) -> Any:
+        return part_along(values, axis, slice(start, stop))
+
+    total, factor, stride = part(g, int(include_initial)), part(x, 1), 1
+    while stride < x.shape[axis]:
+        total = xp.concat([part(total, 0, -stride) + factor * part(total, stride), part(total, -stride)], axis=axis)
+        factor, stride = part(factor, 0, -stride) * part(factor, stride), 2 * stride
     return total * _products_before(x, axis)
 
 
 def _norm(g: Any, y: Any, x: Any, *, axis: Axes, keepdims: bool, ord: float) -> Any:
+    """Return the gradient of a vector norm. It is 0 for an element that is 0, and wherever the norm is 0."""
     if ord == 0:
         return None
     if math.isinf(ord):
         return _extremum(g, y, abs(x), axis=axis, keepdims=keepdims) * xp.conj(xp.sign(x))
-    share = x / _kept(xp.where(y == 0, 1, y), axis, keepdims)
-    return _kept(g, axis, keepdims) * xp.conj(share if ord == 2 else xp.sign(x) * abs(share) ** (ord - 1))
+    g, y = _kept(g, axis, keepdims), _kept(y, axis, keepdims)
+    if ord == 1:
+        return g * xp.conj(xp.sign(x))
+    if ord == 2:
+        return g * xp.conj(divide_or_zero(x, y))
+    is_flat = (x == 0) | (y == 0)
+    if ord < 0:  # An infinite element adds nothing to a norm of negative order.
+        is_flat = is_flat | xp.isinf(x)
+    ratio = xp.where(is_flat, 1, abs(x)) / xp.where(is_flat, 1, y)
+    return g * xp.where(is_flat, 0, xp.conj(xp.sign(x)) * ratio ** (ord - 1))
 
 
 RULES: dict[str, Rule | None] = {
