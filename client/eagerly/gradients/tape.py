@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from eagerly import xp
 from eagerly.gradients.backward import BY_NAME, Backward, Entry, filled, fitted
+from eagerly.gradients.escapes import EscapeTracker
+from eagerly.gradients.registry import stops_gradient
 from eagerly.runtime.dispatch import resolve
 from eagerly.runtime.handles import Kind, Wrapped
 from eagerly.runtime.operations import Operation
@@ -14,6 +16,7 @@ from eagerly.tensors.structures import components, map_tensors
 from eagerly.tensors.tensor import Tensor
 from eagerly.xp.arguments import run, tensor
 from eagerly_core import errors
+from eagerly_core.ops.op import Op, Subject
 from eagerly_core.ops.specs import SCALAR_TYPES, category
 
 
@@ -30,6 +33,7 @@ class GradientTape:
         self._watched: set[Any] = set()
         self._bundles: dict[Any, Entry] = {}
         self._as_watched: dict[int, tuple[Tensor, Any]] = {}  # A tensor may change in place afterwards.
+        self._escapes = EscapeTracker()
         self._trace = CURRENT.get().trace
 
     def __enter__(self) -> Self:
@@ -52,7 +56,8 @@ class GradientTape:
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
         """The gradient of the sum of the targets, weighted by `output_gradients`, in the structure of the sources.
 
-        Each is on its source's device. A source on which no target depends gets None.
+        Each is on its source's device. A source on which no target depends gets None. A RuntimeWarning reports
+        a value that left the tape, through NumPy, `float` or a variable, and that a target then used as a constant.
         """
         if self._is_used_up:
             raise errors.InternalError("This tape has given its gradient. For several, use persistent=True.")
@@ -70,7 +75,23 @@ class GradientTape:
     def _watches(self, handle: Any) -> bool:
         return handle in self._watched
 
+    def _record_read(self, handle: Any, data: Any, is_ufunc_result: bool) -> None:
+        """Note that the host obtained floating-point `data` from a tensor."""
+        if handle in self._watched:
+            self._escapes.note_read(handle.id, data, is_ufunc_result)
+
+    def _track_escapes(self, op: Op, operands: Sequence[Any], result: Any) -> None:
+        """Report an op that stores a recorded value in a variable, or that may use a value which has escaped."""
+        if op.subject is Subject.CONTENT and operands[1] in self._watched:
+            self._escapes.note_assignment(operands[1].id, operands[0].id)
+        elif op.name == "variable" and operands[0] in self._watched:
+            self._escapes.note_assignment(operands[0].id, result.id)
+        elif self._escapes.is_active and op.has_result and _is_differentiable(result) and not stops_gradient(op.name):
+            # full_like uses only the shape of its first operand.
+            self._escapes.note_op(operands[1:] if op.name == "full_like" else operands, result.id)
+
     def _record(self, operation: Operation, operands: Sequence[Any], result: Any) -> None:
+        self._track_escapes(operation.op, operands, result)
         name, watched = operation.op.name, self._watched
         if name == "pick" and operands[0] in self._bundles:
             self._bundles[operands[0]].results[operation.attributes["at"]] = result
@@ -97,9 +118,12 @@ class GradientTape:
     def _backpropagate(self, targets: list[Tensor], seeds: Sequence[Any], sources: list[Tensor]) -> list[Tensor | None]:
         wanted = [self._as_watched[id(it)][1] if id(it) in self._as_watched else _handle_of(it) for it in sources]
         backward = Backward(list(self._entries), self._watched, wanted)
+        handles = list(map(_handle_of, targets))
+        self._escapes.warn(handles, wanted, backward.dependents)
         if not self._is_persistent:  # So that each value goes as soon as the backward pass is done with it.
             self._entries, self._watched, self._bundles, self._as_watched = [], set(), {}, {}
-        for handle, seed in zip(map(_handle_of, targets), seeds, strict=True):
+            self._escapes = EscapeTracker()
+        for handle, seed in zip(handles, seeds, strict=True):
             if _is_differentiable(handle):
                 backward.seed(handle, seed)
         return backward.run()

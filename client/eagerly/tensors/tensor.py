@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from eagerly.tensors import dlpack, indices
 from eagerly.tensors.indices import Index
 from eagerly_core import errors
 from eagerly_core.ops import dtypes, indexing
-from eagerly_core.ops.specs import DTYPE_NAMES, UNKNOWN, Array, DType, Shape
+from eagerly_core.ops.specs import DTYPE_NAMES, UNKNOWN, Array, DType, Shape, category
 from eagerly_core.ops.table import OPS
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -28,6 +28,7 @@ REPR_TIMEOUT_S = 1.0
 RAGGED: Shape = (UNKNOWN,)
 """By its identity, the shape of a parallel tensor whose components differ in rank."""
 
+Number = TypeVar("Number", bound=complex)
 Operator = Callable[["Tensor", Any], "Tensor"]
 
 _OPERATOR_NAMES = """
@@ -65,6 +66,12 @@ def _equality(name: str) -> Callable[["Tensor", Any], Any]:
 
 def _is_array_like(value: Any) -> bool:
     return isinstance(value, Reference | int | float | complex | list | tuple) or hasattr(value, "__array__")
+
+
+def _report_read(handle: Handle | None, data: Any, is_ufunc_result: bool = False) -> None:
+    """Tell the recording tapes that the host obtained `data` from a value, so that they notice if it comes back."""
+    for tape in TAPES.get():
+        tape._record_read(handle, data, is_ufunc_result)
 
 
 class Tensor(Reference):
@@ -119,14 +126,9 @@ class Tensor(Reference):
 
     def numpy(self, timeout: float | None = None) -> Array:
         """Waits for the value, and returns a copy of it. Raises the error of any op that it depends on."""
-        handle = self._handle
-        if type(handle) is Wrapped:
-            return Tensor.numpy(handle.owner._export(handle), timeout)
-        if type(handle) is not Handle:
-            refuse_symbols([handle])
-        if trace := CURRENT.get().trace:
-            trace.note_read(self)
-        return fetch(handle, timeout)
+        handle, array = self._fetch(timeout)
+        _report_read(handle, array)
+        return array
 
     def to_device(self, device: str | Executor, /, *, stream: None = None) -> "Tensor":
         """A copy on that device. Between two workers, the data goes straight from one to the other."""
@@ -171,10 +173,10 @@ class Tensor(Reference):
         return int(self._item())
 
     def __float__(self) -> float:
-        return float(self._item())
+        return self._number(float)
 
     def __complex__(self) -> complex:
-        return complex(self._item())
+        return self._number(complex)
 
     def __index__(self) -> int:
         if self.shape or self.dtype.kind not in "iu":
@@ -193,7 +195,13 @@ class Tensor(Reference):
         if any(isinstance(it, Tensor) for it in (*options.get("out", ()), *inputs[: method == "at"])):
             raise errors.InvalidTypeError("NumPy cannot write into a tensor. Assign the result: x[...] = ...")
         options = {name: it.numpy() if isinstance(it, Tensor) else it for name, it in options.items()}
-        return getattr(ufunc, method)(*[it.numpy() if isinstance(it, Tensor) else it for it in inputs], **options)
+        fetched = [operand._fetch() if isinstance(operand, Tensor) else (None, operand) for operand in inputs]
+        result = getattr(ufunc, method)(*[value for _, value in fetched], **options)
+        for output in result if isinstance(result, tuple) else [result]:
+            if isinstance(output, np.ndarray | np.generic) and category(output.dtype) in "fc":
+                for handle, _ in fetched:
+                    _report_read(handle, output, is_ufunc_result=True)
+        return result
 
     def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
         from eagerly import xp
@@ -277,12 +285,34 @@ class Tensor(Reference):
         """What holds its handle. For a variable, that is its cell."""
         return self
 
+    def _fetch(self, timeout: float | None = None) -> tuple[Handle, Array]:
+        """Wait for the value, and return the handle that was read with a copy of its array. No tape is told."""
+        handle = self._handle
+        if type(handle) is Wrapped:
+            return Tensor._fetch(handle.owner._export(handle), timeout)
+        if type(handle) is not Handle:
+            refuse_symbols([handle])
+        if trace := CURRENT.get().trace:
+            trace.note_read(self)
+        return handle, fetch(handle, timeout)
+
+    def _number(self, convert: Callable[[Any], Number]) -> Number:
+        """Read the only element as a float or a complex number, which unlike an int or a bool loses a gradient."""
+        self._require_one_element()
+        handle, array = self._fetch()
+        number = convert(array.item())
+        _report_read(handle, number)
+        return number
+
     def _item(self) -> Any:
+        self._require_one_element()
+        return self._fetch()[1].item()
+
+    def _require_one_element(self) -> None:
         if self.size != 1:
             raise errors.InvalidTypeError(
                 f"A tensor of shape {self.shape} is not one number. Reduce it, as with xp.all, or call .numpy()."
             )
-        return self.numpy().item()
 
     def _preview(self, prefix: str) -> str:
         """Neither waits for long nor raises, since debuggers and logs call it."""
