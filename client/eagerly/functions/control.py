@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
-from eagerly.functions.tracing import Recorder
+from eagerly.functions.tracing import MAX_DEPTH, Recorder
 from eagerly.gradients.tape import GradientTape
 from eagerly.runtime.cancellation import cover
 from eagerly.runtime.dispatch import dispatch, resolve
@@ -147,14 +147,17 @@ def _condition(value: Any) -> Symbol:
 
 
 def _trace_body(recorder: Recorder, starts: Sequence[Symbol], fn: Callable[..., Any]) -> tuple[Graph, Any]:
-    outer, recorder.nodes, recorder.body = (recorder.nodes, recorder.body), [], object()
+    if recorder.depth >= MAX_DEPTH:
+        raise RecursionError  # `trace` reports this as it does the exhaustion of Python's own stack.
+    outer = recorder.nodes, recorder.body, recorder.depth
+    recorder.nodes, recorder.body, recorder.depth = [], object(), recorder.depth + 1
     try:
         inputs = tuple(map(recorder.stand_in, starts))
         with setting(TAPES, ()):
             structure, outputs = _symbols_in(fn(*map(Tensor, inputs)))
         return Graph(inputs, tuple(recorder.nodes), tuple(outputs)), structure
     finally:
-        recorder.nodes, recorder.body = outer
+        recorder.nodes, recorder.body, recorder.depth = outer
 
 
 def _require_alike(subject: str, first: Any, ours: Sequence[Symbol], second: Any, theirs: Sequence[Symbol]) -> None:

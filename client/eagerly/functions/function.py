@@ -39,7 +39,8 @@ class Function(Generic[P, R]):
 
     def __init__(self, fn: Callable[P, R]) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn = fn
+        self._fn: Callable[..., R] = fn
+        self._instance: weakref.ref[object] | None = None  # Set for the method of one instance.
         self._lock = threading.RLock()
         self._trace_count = 0
         self._traces: dict[Hashable, Trace] = {}
@@ -50,12 +51,13 @@ class Function(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         scope = CURRENT.get()
         if scope.trace is not None:
-            return self._fn(*args, **kwargs)
+            return self._fn(*args, **kwargs) if self._instance is None else self._fn(self._instance(), *args, **kwargs)
         structure, leaves, handles = _take_apart(args, kwargs, scope)
         key = structure, scope, *[handle.kind for handle in handles]
         placed = self._placed.get(key)
         if placed is None or placed.trace.is_stale:
             placed = self._place(key, structure, handles, scope)
+        placed.trace.bindings.check()
         if placed.trace.changed_arguments:
             _check_changeable(leaves, placed.trace)
         outputs = _replay(placed.trace, handles, scope) if TAPES.get() else map(Tensor, placed.call(handles))
@@ -85,7 +87,9 @@ class Function(Generic[P, R]):
             return self
         with self._lock:
             if id(instance) not in self._methods:
-                self._methods[id(instance)] = Function(_weakly_bound(self._fn, instance))
+                method = Function(self._fn)
+                method._instance = _weak_reference(instance)
+                self._methods[id(instance)] = method
                 weakref.finalize(instance, self._methods.pop, id(instance))
             return _Method(instance, self._methods[id(instance)])  # type: ignore[return-value]
 
@@ -108,13 +112,15 @@ class Function(Generic[P, R]):
     def _trace_for(self, args: Any, kwargs: Any) -> tuple[Trace, Hashable, list[Kind]]:
         structure, _, handles = _take_apart(args, kwargs, scope := CURRENT.get())
         with self._lock:
-            return self._trace(structure, kinds := _kinds_of(handles), scope), structure, kinds
+            traced = self._trace(structure, kinds := _kinds_of(handles), scope)
+        traced.bindings.check()
+        return traced, structure, kinds
 
     def _trace(self, structure: Hashable, kinds: Sequence[Kind], scope: Scope) -> Trace:
         signature: Any = structure, scope.custom, *[(kind.spec, kind.is_anchored) for kind in kinds]
         known = self._traces.pop(signature, None)
         if known is None or known.is_stale or known.is_orphaned:
-            known = trace(self._fn, structure, kinds, scope)
+            known = trace(self._fn, self._instance, structure, kinds, scope)
             self._count_trace()
         if not known.saw_devices:
             self._traces[signature] = known
@@ -136,7 +142,8 @@ class Function(Generic[P, R]):
 def function(fn: Callable[P, R]) -> Function[P, R]:
     """Traces `fn` once for each signature, and from then on runs it as one instruction on each task that it uses.
 
-    The signature is the shapes and dtypes of its tensors, and the values of its other arguments.
+    The signature is the shapes and dtypes of its tensors, and the values of its other arguments. Globals, closure
+    variables and attributes are read when the function is traced. A later call warns if one of them was rebound.
     """
     if not callable(fn):
         raise InvalidTypeError(f"function() takes something to call, not {fn!r}. Use it as a decorator.")
@@ -192,11 +199,10 @@ class _Method:
         return getattr, (self.__self__, self.__name__)
 
 
-def _weakly_bound(fn: Callable[..., R], instance: object) -> Callable[..., R]:
+def _weak_reference(instance: object) -> weakref.ref[object]:
     if not hasattr(instance, "__weakref__"):
         raise InvalidTypeError(f"For a traced method, add '__weakref__' to the __slots__ of {type(instance).__name__}.")
-    reference = weakref.ref(instance)
-    return functools.wraps(fn)(lambda *args, **kwargs: fn(reference(), *args, **kwargs))
+    return weakref.ref(instance)
 
 
 def _check_changeable(leaves: list[Any], traced: Trace) -> None:

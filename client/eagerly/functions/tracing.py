@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from eagerly.functions import passes
+from eagerly.functions.bindings import Bindings, BindingSearch
 from eagerly.functions.checking import check
 from eagerly.functions.graph import Graph, Node, Symbol
 from eagerly.functions.placing import Placer
@@ -24,6 +25,8 @@ from eagerly_core.execution.programs import checked_literal
 from eagerly_core.ops.specs import SCALAR_TYPES, Spec
 
 MAX_NODES = 200_000
+MAX_DEPTH = 96
+"""How deeply branches and loops may nest. protobuf decodes 100 nested messages, and a frame needs the other four."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Trace:
     changed_arguments: list[int]
     saw_devices: bool  # The Python asked where a tensor is, so the trace holds only for this placement.
     reads: list[tuple[Reference, int]]  # The captured tensors whose values the Python read, with their handles' ids.
+    bindings: Bindings
 
     @property
     def is_stale(self) -> bool:
@@ -52,8 +56,23 @@ class Trace:
         )
 
 
-def trace(fn: Callable[..., Any], structure: Hashable, kinds: Sequence[Kind], scope: Scope) -> Trace:
-    recorder = Recorder(scope)
+class TraceRecursionError(ResourceExhaustedError, RecursionError):
+    """Calls, branches or loops nest too deeply to trace. Code that catches RecursionError catches this too."""
+
+
+def trace(
+    fn: Callable[..., Any], instance: Callable[[], Any] | None, structure: Hashable, kinds: Sequence[Kind], scope: Scope
+) -> Trace:
+    """Run a function on symbols, and return its simplified graph.
+
+    Args:
+        fn: The Python function.
+        instance: For a method, a weak reference to the instance, which is passed as the first argument.
+        structure: The positional and keyword arguments, as `flatten` describes them.
+        kinds: The dtype, shape and device of each tensor among the arguments.
+        scope: The device scope of the call.
+    """
+    recorder, name = Recorder(scope), getattr(fn, "__name__", "function")
     symbols = [recorder.add_input(kind) for kind in kinds]
     arguments = list(map(Tensor, symbols))
     passed = [variable_over(it) if kind.is_anchored else it for it, kind in zip(arguments, kinds, strict=True)]
@@ -62,14 +81,26 @@ def trace(fn: Callable[..., Any], structure: Hashable, kinds: Sequence[Kind], sc
     with setting(CURRENT, inner), setting(TAPES, ()):
         with device_at(scope.custom) if scope.custom else contextlib.nullcontext():
             args, kwargs = rebuild(structure, iter(passed))
-            result = flatten(fn(*args, **kwargs), results, Mode.READ)
+            search = BindingSearch(fn, instance, {f"args[{at}]": value for at, value in enumerate(args)} | kwargs)
+            try:
+                returned = fn(*args, **kwargs) if instance is None else fn(instance(), *args, **kwargs)
+            except RecursionError as error:
+                raise TraceRecursionError(
+                    f"Tracing {name} exceeded Python's recursion limit, or {MAX_DEPTH} nested branches and loops. A "
+                    "traced function that calls itself is expanded in place, and eg.cond traces both of its branches, "
+                    "so only a Python value can end the recursion. Use eg.while_loop to repeat until a tensor meets "
+                    "a condition."
+                ) from error
+            result = flatten(returned, results, Mode.READ)
         _check_containers((args, kwargs), structure, passed)
         changed = [at for at, argument in enumerate(arguments) if argument._handle is not symbols[at]]
         outputs = tuple([resolve(tensor(it), inner) for it in results + [arguments[at] for at in changed]])
-    graph = Graph(tuple(recorder.inputs), tuple(recorder.nodes), outputs, getattr(fn, "__name__", "function"))
+    graph = Graph(tuple(recorder.inputs), tuple(recorder.nodes), outputs, name)
     if any(node.bodies for node in graph.nodes):
         _check_bodies(graph)
-    return Trace(passes.run_passes(graph), recorder.captures, result, changed, recorder.saw_devices, recorder.reads)
+    bindings = search.finish(graph, [*recorder.captures, *(tensor for tensor, _ in recorder.reads)])
+    graph = passes.run_passes(graph)
+    return Trace(graph, recorder.captures, result, changed, recorder.saw_devices, recorder.reads, bindings)
 
 
 def _check_bodies(graph: Graph) -> None:
@@ -96,6 +127,7 @@ class Recorder:
         self.inputs: list[Symbol] = []
         self.nodes: list[Node] = []  # Those of the body that is being traced.
         self.body = object()
+        self.depth = 0  # How many branches and loops enclose that body.
         self.captures: list[Reference] = []
         self.saw_devices = False
         self.reads: list[tuple[Reference, int]] = []

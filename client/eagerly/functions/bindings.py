@@ -1,0 +1,343 @@
+"""Warns when something that a traced function took from its surroundings has changed since it was traced.
+
+A trace holds the tensors, numbers and arrays that its Python saw. It follows a tensor that changes in place, but it
+cannot follow `self.scale = other`, because the Python does not run again. A *binding* is a path from the function to
+such a value, such as `self.layers[0].weight`. Each call follows the paths again and compares what it finds.
+
+The paths come from bytecode. Every chain of attribute loads that starts at a global, a closure variable or `self` is
+resolved against the live objects, and the functions that it reaches are searched in turn. An object at the end of a
+chain may be assigned to any local variable, as in `for layer in self.layers`, so the chains that start at local
+variables are tried on all such objects. The search runs no property or `__getattr__`.
+
+Three rules prevent false alarms. A tensor counts only if the trace captured it. A Python value in a dict counts only if
+the code names its key, and one in a list only if the graph holds it. A Python value that tracing itself changed, such
+as a counter, does not count.
+
+A path is stored as getters and not as the objects along it, so a method's trace does not keep its instance alive.
+"""
+
+import dis
+import functools
+import inspect
+import itertools
+import operator
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from eagerly.functions.graph import Graph
+from eagerly.runtime.handles import Reference, Snapshot
+from eagerly.runtime.user_frames import find_user_frame, is_library
+from eagerly.tensors.tensor import Tensor
+from eagerly_core.ops.specs import SCALAR_TYPES, Array
+
+MAX_STEPS = 50_000
+"""The search stops after it has scheduled this many chains and items. It visits the nearest ones first."""
+MAX_ITEMS = 1000
+"""The search looks at this many items of each container."""
+SAMPLED_ELEMENTS = 64
+"""About this many evenly spaced elements of a NumPy array are compared, to notice a change in place."""
+
+_PLAIN_TYPES = SCALAR_TYPES | {str, bytes, type(None)}
+_ARRAY_METADATA = ("dtype", "ndim", "shape", "size")
+_MISSING: Any = object()
+
+Getter = Callable[[Any], Any]
+Chain = tuple[str, ...]
+
+
+@dataclass(eq=False)
+class _Path:
+    """A getter to apply to the value of the parent path, with the value that it gave before tracing."""
+
+    parent: "_Path | None"
+    getter: Getter
+    label: str
+    value: Any
+    is_named: bool = False  # The code names this very attribute, variable or key.
+
+
+class Bindings:
+    """The paths that one trace depends on. Any thread may call `check`."""
+
+    def __init__(self, name: str, expected: dict[_Path, Any]) -> None:
+        self._name = name
+        self._steps: list[tuple[int, Getter]] = []  # The position of the parent's value, and the getter.
+        positions: dict[_Path | None, int] = {None: 0}
+
+        def position_of(path: _Path | None) -> int:
+            if path is not None and path not in positions:
+                self._steps.append((position_of(path.parent), path.getter))
+                positions[path] = len(self._steps)
+            return positions[path]
+
+        self._expected = [(position_of(path), value, path.label) for path, value in expected.items()]
+
+    def check(self) -> None:
+        """Warn, once for each binding, if it no longer has the value that was traced."""
+        values = [None]
+        for parent, getter in self._steps:
+            try:
+                values.append(getter(values[parent]))
+            except (AttributeError, LookupError, TypeError, ValueError):
+                values.append(_MISSING)  # Deleting a name does not ask for another value.
+        changed = [
+            label
+            for position, traced, label in self._expected
+            if (value := values[position]) is not traced and value is not _MISSING and not _is_equal(value, traced)
+        ]
+        if changed:
+            self._expected = [entry for entry in self._expected if entry[2] not in changed]
+            labels = list(dict.fromkeys(changed))
+            shown = ", ".join(labels[:3]) + (f" and {len(labels) - 3} more" if labels[3:] else "")
+            warnings.warn(
+                f"{shown} changed after {self._name} was traced, and the trace still uses the old value. Pass the "
+                "value as an argument, or keep it in an eg.Variable and change it with assign().",
+                RuntimeWarning,
+                stacklevel=find_user_frame()[1],
+            )
+
+
+class BindingSearch:
+    """Finds the paths that a function may read. Create it before tracing, and call `finish` afterwards.
+
+    Args:
+        fn: The function that will be traced.
+        instance: For a method, a weak reference to its instance.
+        arguments: The arguments that it will be traced with, by the name to use in a warning.
+    """
+
+    def __init__(self, fn: Callable[..., Any], instance: Callable[[], Any] | None, arguments: dict[str, Any]) -> None:
+        self._paths: dict[tuple[_Path | None, Any], _Path] = {}
+        self._searched: set[tuple[int, int]] = set()
+        self._used: set[int] = set()
+        self._objects: list[_Path] = []  # What a local variable may hold.
+        self._local_chains: dict[Chain, None] = {}
+        self._strings: set[str] = set()
+        self._keys: dict[_Path, Any] = {}
+        self._pending: deque[Callable[[], None]] = deque()
+        self._steps_left = MAX_STEPS
+        if instance is None:
+            self._use(self._root(fn, "self"))
+        else:
+            self._search(self._root(fn, ""), self._child(None, "instance", lambda _: instance(), "self", instance()))
+        for label, value in arguments.items():
+            self._use(self._root(value, label))
+        while self._pending and self._steps_left:
+            self._pending.popleft()()
+        self._samples = {path: _sample(path.value) for path in self._paths.values() if type(path.value) is np.ndarray}
+
+    def finish(self, graph: Graph, tensors: Sequence[Reference]) -> Bindings:
+        """Return the bindings that matter to a graph, given the tensors that it captured or that its Python read."""
+        used = set(map(id, tensors))
+        shapes = {tensor._handle.array.shape for tensor in tensors if type(tensor._handle) is Snapshot}
+        literals = {operand for node in graph.walk() for operand in node.inputs if type(operand) is float}
+        expected: dict[_Path, Any] = {}
+        for path in list(self._paths.values()):
+            value, is_named = path.value, path.is_named or self._keys.get(path) in self._strings
+            if path.parent is None:
+                continue
+            is_in_list = isinstance(path.parent.value, list | tuple)
+            if isinstance(value, Tensor):
+                if id(value) in used or id(value._stored) in used:
+                    expected[path] = value
+            elif not _is_current(path):
+                continue
+            elif path in self._samples:
+                if (is_named or value.shape in shapes) and _sample(value) == self._samples[path]:
+                    expected[_Path(path, _sample, path.label, None)] = self._samples[path]
+            elif _is_plain(value) and (is_named or (is_in_list and type(value) is float and value in literals)):
+                expected[path] = value
+            elif type(value) is FunctionType and is_named:
+                expected[_Path(path, _code_of, path.label, None)] = value.__code__
+        return Bindings(graph.name, expected)
+
+    def _schedule(self, step: Callable[..., None], *arguments: Any) -> None:
+        if self._steps_left:
+            self._steps_left -= 1
+            self._pending.append(functools.partial(step, *arguments))
+
+    def _root(self, value: Any, label: str) -> _Path:
+        return self._child(None, id(value), lambda _: value, label, value)
+
+    def _child(self, parent: _Path | None, key: Any, getter: Getter, label: str, value: Any) -> _Path:
+        return self._paths.setdefault((parent, key), _Path(parent, getter, label, value))
+
+    def _attribute(self, parent: _Path, name: str) -> _Path:
+        return self._child(
+            parent, name, operator.attrgetter(name), f"{parent.label}.{name}", getattr(parent.value, name)
+        )
+
+    def _item(self, parent: _Path, key: Any, label: str) -> _Path:
+        value = parent.value[key]
+        getter = operator.methodcaller("get", key, _MISSING) if hasattr(parent.value, "__missing__") else None
+        return self._child(parent, (key,), getter or operator.itemgetter(key), label, value)
+
+    def _search(self, function: _Path, instance: _Path | None = None) -> None:
+        """Schedule the chains of a Python function, which is called as a method of `instance` if that is given."""
+        fn, key = function.value, (id(function.value), id(instance and instance.value))
+        if type(fn) is not FunctionType:
+            # A static method, a class method and another traced function all keep their function in this attribute.
+            if inspect.getattr_static(fn, "__wrapped__", None) and not isinstance(fn, type):
+                self._search(self._attribute(function, "__wrapped__"), instance)
+            return
+        if key in self._searched or is_library(fn.__globals__.get("__name__")):
+            return
+        self._searched.add(key)
+        code = fn.__code__
+        receiver = code.co_varnames[0] if instance and code.co_argcount else None
+        if instance and not receiver:  # A decorator's wrapper passes the instance on among its *args.
+            self._use(instance)
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(fn, name):
+                self._use(self._attribute(function, name))
+        if instance and "super" in code.co_names:
+            for base in type(instance.value).__mro__:
+                for name in vars(base).keys() & code.co_names:
+                    self._search(self._root(vars(base)[name], name), instance)
+        self._strings.update(_strings_in(code))
+        for is_global, name, chain in _chains_in(code):
+            if is_global or name in code.co_freevars:
+                start = self._variable(function, name, is_global)
+            else:
+                start = instance if name == receiver else None
+                if start is None and chain and chain not in self._local_chains:
+                    self._local_chains[chain] = None
+                    for path in self._objects:
+                        self._schedule(self._follow, path, chain)
+            if start:
+                self._schedule(self._follow, start, chain)
+
+    def _variable(self, function: _Path, name: str, is_global: bool) -> _Path | None:
+        """Return the path of a function's global or closure variable, or None if that has no value."""
+        try:
+            if is_global:
+                return self._item(self._attribute(function, "__globals__"), name, name)
+            cell = self._item(
+                self._attribute(function, "__closure__"), function.value.__code__.co_freevars.index(name), ""
+            )
+            return self._child(cell, name, operator.attrgetter("cell_contents"), name, cell.value.cell_contents)
+        except (KeyError, ValueError):
+            return None
+
+    def _follow(self, path: _Path, chain: Chain) -> None:
+        """Resolve a chain of attribute names as far as stored attributes lead."""
+        for name in chain:
+            owner = path.value
+            if isinstance(owner, np.ndarray | Tensor) or _is_plain(owner):
+                path.is_named |= name not in _ARRAY_METADATA
+                return
+            if isinstance(owner, dict) and name in ("get", "items", "values"):
+                break
+            if type(owner) is ModuleType and is_library(owner.__name__):
+                return
+            found = inspect.getattr_static(owner, name, _MISSING)
+            is_stored = type(found) is MemberDescriptorType or name in getattr(type(owner), "_fields", ())
+            is_inherited = found is inspect.getattr_static(type(owner), name, _MISSING) or isinstance(owner, type)
+            if is_inherited and not is_stored and hasattr(type(found), "__get__"):
+                method = found.fget if isinstance(found, property) else found
+                self._search(self._root(method, name), None if isinstance(found, staticmethod) else path)
+                return
+            if found is _MISSING or (is_stored and not hasattr(owner, name)):
+                return
+            path = self._attribute(path, name)
+        path.is_named = True
+        self._use(path)
+
+    def _use(self, path: _Path) -> None:
+        """Search a value that the code may call, iterate over or assign to a local variable."""
+        value = path.value
+        if isinstance(value, np.ndarray | Tensor) or _is_plain(value) or id(value) in self._used:
+            return
+        if type(value) is MethodType:
+            self._search(self._attribute(path, "__func__"), self._attribute(path, "__self__"))
+            return
+        self._search(path)
+        if type(value) is FunctionType:
+            return
+        self._used.add(id(value))
+        if type(value) not in (dict, list, tuple):
+            self._objects.append(path)
+            for chain in [("__call__",), *self._local_chains]:
+                self._schedule(self._follow, path, chain)
+        parts = []
+        if type(value) is functools.partial:
+            parts = [self._attribute(path, name) for name in ("func", "args", "keywords")]
+        elif isinstance(value, dict | list | tuple):
+            for key in itertools.islice(value if isinstance(value, dict) else range(len(value)), MAX_ITEMS):
+                parts.append(self._item(path, key, f"{path.label}[{key!r}]"))
+                self._keys[parts[-1]] = key
+        for part in parts:
+            self._schedule(self._use, part)
+
+
+def _chains_in(code: CodeType) -> Iterator[tuple[bool, str, Chain]]:
+    """Yield each variable that is loaded, as whether it is global, its name and the attributes loaded from it."""
+    variable: tuple[bool, str] | None = None
+    attributes: list[str] = []
+    for instruction in dis.get_instructions(code):
+        opname, argument = instruction.opname, instruction.argval
+        if opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            attributes.append(argument)
+        elif opname not in ("EXTENDED_ARG", "COPY"):  # `self.total += x` copies `self` before it loads the attribute.
+            # Loading a variable only to store one of its attributes is no use of it.
+            if variable and (attributes or opname != "STORE_ATTR"):
+                yield *variable, tuple(attributes)
+            variable, attributes = None, []
+            if opname in ("LOAD_GLOBAL", "LOAD_DEREF") or "LOAD_FAST" in opname:
+                # Since Python 3.13, one instruction can name two local variables.
+                *earlier, name = argument if isinstance(argument, tuple) else [argument]
+                yield from ((False, other, ()) for other in earlier)
+                variable = opname == "LOAD_GLOBAL", name
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _chains_in(constant)
+
+
+def _strings_in(code: CodeType) -> Iterator[str]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _strings_in(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _is_plain(value: Any) -> bool:
+    """Return whether a value is immutable and can be compared with `_is_equal`."""
+    if type(value) is tuple:
+        return len(value) <= MAX_ITEMS and all(type(item) in _PLAIN_TYPES for item in value)
+    return type(value) in _PLAIN_TYPES or isinstance(value, Enum | np.number | np.bool)
+
+
+def _is_equal(value: Any, traced: Any) -> bool:
+    """Compare plain values and code objects. Two tensors are never equal, since each can change by itself."""
+    if type(traced) is CodeType or (_is_plain(traced) and _is_plain(value)):
+        is_comparable = (type(value) is tuple) == (type(traced) is tuple)
+        return is_comparable and bool(value == traced or (value != value and traced != traced))
+    return False
+
+
+def _is_current(path: _Path) -> bool:
+    """Return whether a path's last step still gives the value that it gave before tracing."""
+    try:
+        return path.getter(path.parent and path.parent.value) is path.value
+    except (AttributeError, LookupError, ValueError):
+        return False
+
+
+def _sample(array: Array | Any) -> Any:
+    """Return some of an array's bytes. Anything else that has taken the array's place is returned as it is."""
+    if type(array) is not np.ndarray:
+        return array
+    # An odd stride avoids sampling only one column of a matrix whose width is a power of two.
+    return array.flat[:: array.size // SAMPLED_ELEMENTS | 1].tobytes()
+
+
+def _code_of(function: Any) -> Any:
+    return getattr(function, "__code__", function)
