@@ -230,6 +230,8 @@ DELIBERATE = {
     "hypot": lambda point, order: point == (0, 0),
     # We give the limit. torch gives NaN, and JAX replaces the infinity with 0 in its formula.
     "logaddexp": lambda point, order: INF in point,
+    # The result is NaN, and like torch we keep that visible in the gradient. JAX gives 0.
+    **dict.fromkeys(["max", "min"], lambda point, order: np.isnan(point).any()),
     # A masked class with probability 0 adds nothing to our loss. The peers' loss is NaN.
     "cross_entropy probabilities": lambda point, order: point[0] == -INF,
 }
