@@ -36,6 +36,8 @@ class Coordinator:
     A member whose connection closes has 2 s to come back; one that goes silent is dead after `heartbeat_timeout`.
 
     With `stock_listen`, it also serves stock JAX and TensorFlow, whose tasks are `stock_jobs`, in the run `stock_run`.
+    After a stock task dies, a survivor that reaches no barrier within `stock_grace` seconds is ended, because it may be
+    stuck in a collective. The default is three heartbeat timeouts, and `math.inf` ends nobody.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Coordinator:
         stock_jobs: Mapping[str, int] | None = None,
         stock_run: str | None = None,
         stock_strict: bool = False,
+        stock_grace: float | None = None,
     ) -> None:
         self._address = Address.parse(address, "The coordinator's address")
         self._credentials = Credentials.resolve(token, tls, direct)
@@ -64,6 +67,7 @@ class Coordinator:
         self._run_ttl_s = None if run_ttl is None else _checked_seconds("run_ttl", run_ttl, 0)
         self._stock_address = _checked_stock_address(stock_listen, stock_jobs, insecure)
         self._stock = checked_name(environment.run(stock_run), "run's name"), dict(stock_jobs or {}), bool(stock_strict)
+        self._stock_grace_s = None if stock_grace is None else _checked_seconds("stock_grace", stock_grace, 0)
         self._running: AsyncExitStack | None = None
 
     @property
@@ -138,7 +142,8 @@ class Coordinator:
     async def _listen_for_stock_clients(self, service: Service, address: Address | str) -> grpc.aio.Server:
         from eagerly_coordination.stock import job, listener
 
-        server, bound = await listener.listen(service, address, job.Settings(*self._stock, self._heartbeat_timeout_s))
+        settings = job.Settings(*self._stock, self._heartbeat_timeout_s, self._stock_grace_s)
+        server, bound = await listener.listen(service, address, settings)
         self._stock_address = bound if isinstance(address, str) else Address.parse(bound)
         return server
 
