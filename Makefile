@@ -34,7 +34,7 @@ test-newest: .venv-newest/installed
 
 # test-slow uses the system's etcd, and this target uses the newest that conda-forge has.
 test-etcd: .venv/installed build/etcd
-	PATH="$(CURDIR)/build/etcd/bin:$$PATH" $(BIN)/pytest $(SLOW) -n 3 tests/slow/test_etcd.py
+	PATH="$(CURDIR)/build/etcd/bin:$$PATH" $(BIN)/pytest $(SLOW) -n 3 tests/slow/test_etcd.py tests/slow/test_etcd_faults.py
 
 # The crowd takes every core, and would starve a test beside it.
 test-slow: .venv-peers/installed
