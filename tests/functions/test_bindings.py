@@ -174,3 +174,14 @@ def test_branches_nest_as_deeply_as_a_worker_can_decode_and_no_deeper(ctx):
     with pytest.raises(eg.errors.ResourceExhaustedError, match="96 nested branches"):
         nested(one, 97)
     assert int(nested(one, 96)) == 97
+
+
+def test_of_a_list_of_arrays_only_those_that_the_trace_holds_are_watched():
+    batches = [{"x": np.full(3, float(number))} for number in range(100)]
+    apply = eg.function(lambda x: x * batches[7]["x"])
+    apply(1.0)
+    batches[8]["x"] += 1
+    apply(1.0)
+    batches[7]["x"] += 1
+    with pytest.warns(RuntimeWarning, match=r"^batches\[7\]\['x'\] changed after"):
+        apply(1.0)

@@ -22,7 +22,7 @@ import inspect
 import itertools
 import operator
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -136,7 +136,7 @@ class BindingSearch:
     def finish(self, graph: Graph, tensors: Sequence[Reference]) -> Bindings:
         """Return the bindings that matter to a graph, given the tensors that it captured or that its Python read."""
         used = set(map(id, tensors))
-        shapes = {tensor._handle.array.shape for tensor in tensors if type(tensor._handle) is Snapshot}
+        unmatched = Counter(_sample(tensor._handle.array) for tensor in tensors if type(tensor._handle) is Snapshot)
         literals = {operand for node in graph.walk() for operand in node.inputs if type(operand) is float}
         expected: dict[_Path, Any] = {}
         for path in list(self._paths.values()):
@@ -150,8 +150,13 @@ class BindingSearch:
             elif not _is_current(path):
                 continue
             elif path in self._samples:
-                if (is_named or value.shape in shapes) and _sample(value) == self._samples[path]:
-                    expected[_Path(path, _sample, path.label, None)] = self._samples[path]
+                # A list may be a whole data set, so each captured array accounts for only one of its items.
+                sample = self._samples[path]
+                if ((is_named and not _passes_through_list(path)) or unmatched[sample] > 0) and _sample(
+                    value
+                ) == sample:
+                    unmatched[sample] -= 1
+                    expected[_Path(path, _sample, path.label, None)] = sample
             elif _is_plain(value) and (is_named or (is_in_list and type(value) is float and value in literals)):
                 expected[path] = value
             elif type(value) is FunctionType and is_named:
@@ -321,6 +326,11 @@ def _is_equal(value: Any, traced: Any) -> bool:
         is_comparable = (type(value) is tuple) == (type(traced) is tuple)
         return is_comparable and bool(value == traced or (value != value and traced != traced))
     return False
+
+
+def _passes_through_list(path: _Path) -> bool:
+    parent = path.parent
+    return parent is not None and (isinstance(parent.value, list) or _passes_through_list(parent))
 
 
 def _is_current(path: _Path) -> bool:
