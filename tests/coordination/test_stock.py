@@ -1,5 +1,7 @@
 """The stock protocols on the wire, for the methods and faults that the real clients in tests/slow do not reach."""
 
+import math
+
 import grpc
 import pytest
 
@@ -15,7 +17,7 @@ TASKS = [tf.Task(job="worker", index=index) for index in range(2)]
 @pytest.fixture
 def start(keep):
     def started(**options):
-        coordinator = keep(eg.Coordinator(stock_listen="127.0.0.1:0", stock_jobs={"worker": 2}, **options))
+        coordinator = keep(eg.Coordinator(stock_listen="127.0.0.1:0", **{"stock_jobs": {"worker": 2}, **options}))
         channel = keep(grpc.insecure_channel(coordinator.stock_address, [("grpc.enable_http_proxy", 0)]))
 
         def call(method, request, answer=common.Empty, timeout=PATIENCE_S):
@@ -148,3 +150,148 @@ def test_a_tensorflow_task_rejoins_a_launch_that_proves_alive_and_one_that_canno
     successor = call("RegisterTask", tf.Register(task=TASKS[1], incarnation=4))
     eventually(lambda: call("Heartbeat", tf.Heartbeat(incarnation=1)).result() is not None and successor.done())
     assert (successor.code().name, call("TryGetKeyValue", tf.Key(key="kept")).code().name) == ("OK", "OK")
+
+
+def register_jax(call, count, first_incarnation=1):
+    """Register a job as JAX does, and return each task's identity and its open PollForError."""
+    callers = [xla.Caller(incarnation=first_incarnation + task) for task in range(count)]
+    registrations = [
+        call("RegisterTask", xla.Register(task=task, incarnation=caller.incarnation))
+        for task, caller in enumerate(callers)
+    ]
+    for registration in registrations:
+        registration.result()
+    return callers, [call("PollForError", xla.Plain(caller=caller)) for caller in callers]
+
+
+def report_failure(call, caller):
+    call("ReportErrorToService", xla.Report(caller=caller, code=15, message="bad disk")).result()
+
+
+def barrier(call, caller, *tasks, name="b"):
+    return call("Barrier", xla.Barrier(caller=caller, name=name, tasks=tasks, timeout_ms=PATIENCE_S * 1000))
+
+
+def assert_stays_open(future, seconds):
+    with pytest.raises(grpc.FutureTimeoutError):
+        future.result(seconds)
+
+
+def test_by_default_a_survivor_is_ended_after_three_heartbeat_timeouts(start):
+    _, call = start(heartbeat_timeout=0.5)
+    callers, polls = register_jax(call, 2)
+    report_failure(call, callers[1])
+    call("InsertKeyValue", xla.Insert(caller=callers[0], entry=common.Entry(key="no reaction"))).result()
+    assert polls[0].code() == grpc.StatusCode.UNAVAILABLE
+    assert "within 1.5 s" in polls[0].details() and "/job:worker/task:1 (bad disk)" in polls[0].details()
+
+
+def test_survivors_that_were_told_of_a_death_outlive_it_and_the_end_of_a_stuck_peer(start):
+    _, call = start(stock_jobs={"worker": 4}, stock_grace=1.2, heartbeat_timeout=1)
+    (catcher, asker, _, victim), polls = register_jax(call, 4)
+    waiting = barrier(call, catcher)
+    alive = call("GetAliveTasks", xla.AskAlive(caller=asker, tasks=[1, 2, 3]), xla.Alive)
+    report_failure(call, victim)
+    assert waiting.code() == grpc.StatusCode.INTERNAL
+    assert "stuck in a collective" in polls[2].details()
+    assert list(alive.result().tasks) == [1]
+    assert_stays_open(polls[0], 1.4)
+    assert not polls[1].done()
+
+
+def test_one_barrier_error_covers_simultaneous_deaths_but_not_one_after_the_job_has_resumed(start):
+    _, call = start(stock_jobs={"worker": 4}, stock_grace=0.2)
+    callers, polls = register_jax(call, 4)
+    waiting = barrier(call, callers[0])
+    others = [barrier(call, callers[task]) for task in (1, 2)]
+    report_failure(call, callers[3])
+    assert {future.code() for future in (waiting, *others)} == {grpc.StatusCode.INTERNAL}
+    report_failure(call, callers[2])
+    assert_stays_open(polls[0], 0.4)
+    for future in [barrier(call, caller, 0, 1, name="resumed") for caller in callers[:2]]:
+        future.result()
+    report_failure(call, callers[1])
+    assert "Lost: /job:worker/task:1 (bad disk)" in polls[0].details()
+
+
+def test_a_barrier_without_the_dead_task_only_postpones_the_end(start):
+    _, call = start(stock_jobs={"worker": 3}, stock_grace=0.5)
+    callers, polls = register_jax(call, 3)
+    unaffected, affected = barrier(call, callers[0], 0, 1), barrier(call, callers[1], 1, 2, name="other")
+    report_failure(call, callers[2])
+    assert affected.code() == grpc.StatusCode.INTERNAL
+    assert_stays_open(polls[0], 0.7)
+    barrier(call, callers[1], 0, 1).result()
+    unaffected.result()
+    assert "Lost: /job:worker/task:2" in polls[0].details()
+
+
+def test_nobody_is_ended_for_a_clean_shutdown_or_with_an_infinite_grace(start):
+    _, call = start(stock_grace=0)
+    callers, after_shutdown = register_jax(call, 2)
+    call("ShutdownTask", xla.Plain(caller=callers[0])).result()
+    _, call = start(stock_grace=math.inf, heartbeat_timeout=0.5)
+    callers, after_failure = register_jax(call, 2)
+    report_failure(call, callers[0])
+    assert_stays_open(after_failure[1], 1.7)
+    assert not after_shutdown[1].done()
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("silence", "it sent no heartbeat"), ("shutdown", "left")])
+def test_a_tensorflow_survivor_is_told_by_its_heartbeats_and_leaves_no_keys_for_the_next_launch(start, fault, reason):
+    def heartbeat():
+        return call("Heartbeat", tf.Heartbeat(incarnation=2))
+
+    _, call = start(heartbeat_timeout=1, stock_grace=0)
+    register_tensorflow(call)
+    if fault == "silence":  # The deadline of its only heartbeat shows its interval.
+        call("Heartbeat", tf.Heartbeat(incarnation=1), timeout=0.5).exception()
+    else:
+        call("ShutdownTask", tf.Plain(task=TASKS[0])).result()
+    eventually(lambda: heartbeat().exception())
+    call("InsertKeyValue", tf.Insert(entry=common.Entry(key="written after the end"))).result()
+    assert f"Lost: /job:worker/task:0 ({reason}" in heartbeat().details()
+    register_tensorflow(call, 3)
+    assert call("TryGetKeyValue", tf.Key(key="written after the end")).code() == grpc.StatusCode.NOT_FOUND
+
+
+@pytest.mark.parametrize("framework", ["JAX", "TensorFlow"])
+def test_polling_for_a_key_keeps_its_oldest_and_newest_gets(start, framework):
+    _, call = start()
+    (caller, _), _polls = register_jax(call, 2)
+
+    def get():
+        request = xla.Key(caller=caller, key="late") if framework == "JAX" else tf.Key(key="late")
+        return call("GetKeyValue", request, common.Found)
+
+    gets = [get() for _ in range(300)]
+    eventually(lambda: sum(future.done() for future in gets) == 300 - 256)
+    assert {future.code() for future in gets if future.done()} == {grpc.StatusCode.DEADLINE_EXCEEDED}
+    call("InsertKeyValue", tf.Insert(entry=common.Entry(key="late", value=b"here"))).result()
+    assert [future.result().entry.value for future in (gets[0], gets[-1])] == [b"here", b"here"]
+
+
+def is_final(refusal):
+    """Apply the rule by which XLA and TensorFlow decide not to register again."""
+    details = dict(refusal.trailing_metadata()).get("grpc-status-details-bin", b"")
+    has_payload = b"type.googleapis.com/tensorflow.CoordinationServiceError" in details
+    return has_payload and refusal.code().name not in ("OK", "ABORTED", "INTERNAL")
+
+
+def test_permanent_refusals_are_not_retried(start):
+    coordinator, call = start()
+    assert is_final(call("RegisterTask", xla.Register(task=2)))
+    assert is_final(call("RegisterTask", tf.Register(task=tf.Task(job="ps"))))
+    replaced = call("RegisterTask", xla.Register(incarnation=1))
+    with eg.Agent(coordinator.address) as agent:
+        eventually(agent.members)
+    successor = call("RegisterTask", xla.Register(incarnation=2), timeout=1.2)
+    assert is_final(replaced) and "its own process_id" in replaced.details()
+    assert is_final(successor) and "never registered" in successor.details()
+
+
+def test_a_declared_evaluator_takes_part_in_the_stock_barriers(start):
+    _, call = start(stock_jobs={"worker": 1, "evaluator": 1})
+    callers, _polls = register_jax(call, 2)
+    for arrival in [barrier(call, caller) for caller in callers]:
+        assert arrival.code() == grpc.StatusCode.OK

@@ -1,6 +1,8 @@
 """Stock JAX against our coordinator."""
 
 import json
+import os
+import signal
 import time
 
 import pytest
@@ -76,6 +78,63 @@ def test_a_killed_process_is_named_to_the_survivors_within_three_seconds(process
         for process in survivors:
             assert (process.finish() != 0) == is_strict, process.output
             assert is_strict or "alive [0, 1]" in process.output
+
+
+FREEZE = """
+from jax.experimental import multihost_utils
+multihost_utils.process_allgather(jax.numpy.asarray(rank))
+if rank == 2:
+    print("idle in", os.getpid())
+    time.sleep(600)
+elif rank == 1:
+    multihost_utils.process_allgather(jax.numpy.asarray(rank))
+try:
+    client.wait_at_barrier("never", 600_000)
+except jax.errors.JaxRuntimeError:
+    client.blocking_key_value_get("the other survivor has ended", 600_000)
+    time.sleep(8)  # Longer than the grace period that its end would start.
+    print("alive", sorted(client.get_live_nodes([0, 1, 2])))
+"""
+
+
+def test_a_frozen_peer_ends_the_survivor_in_a_collective_but_not_the_one_that_catches_the_error(processes):
+    with eg.Coordinator(stock_listen="127.0.0.1:0", stock_jobs={"worker": 3}, heartbeat_timeout=2) as coordinator:
+        catcher, stuck, victim = launch(processes, coordinator.stock_address, FREEZE)
+        os.kill(int(victim.expect(r"idle in (\d+)")[1]), signal.SIGSTOP)
+        stuck.expect("may be stuck in a collective.*/job:worker/task:2")
+        assert stuck.finish() != 0
+        with eg.Agent(coordinator.address) as agent:
+            agent.insert("the other survivor has ended", "yes")
+        catcher.expect(r"alive \[0\]")
+
+
+def test_a_process_outside_the_job_is_refused_without_retrying(processes):
+    with eg.Coordinator(stock_listen="127.0.0.1:0", stock_jobs={"worker": 2}) as coordinator:
+        outsider = processes.script(JOIN, coordinator.stock_address, 2, JAX_PLATFORMS="cpu")
+        assert outsider.finish() != 0  # It would retry for 300 s.
+        assert "There is no process 2" in outsider.output
+
+
+POLL = """
+from jaxlib import _jax
+
+client = _jax.get_distributed_runtime_client(sys.argv[1], 0)
+client.connect()
+codes = set()
+for number in range(10_500):
+    try:
+        client.blocking_key_value_get(f"absent/{number}", 1)
+    except Exception as error:
+        codes.add(str(error).partition(":")[0])
+client.wait_at_barrier("still works", 60_000)
+client.key_value_set("late", "here")
+print("polled", codes, client.blocking_key_value_get("late", 60_000))
+"""
+
+
+def test_gets_that_time_out_in_the_client_do_not_use_up_its_waits(processes):
+    with eg.Coordinator(stock_listen="127.0.0.1:0", stock_jobs={"worker": 1}) as coordinator:
+        processes.script(POLL, coordinator.stock_address).expect("polled {'DEADLINE_EXCEEDED'} here")
 
 
 SCRIPTED = """

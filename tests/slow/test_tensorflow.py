@@ -113,3 +113,61 @@ def test_stock_tensorflow_coordinates_through_us(processes, fault, state, why):
             process.expect(r"sum \[3\.\]")
         job[0].expect(rf"caught InternalError \['NoneType', '{state}Error'\].*task:1.*{why}")
         assert [process.finish() for process in job] == [0, 0], job[0].output
+
+
+TRAIN = """
+import tensorflow as tf
+
+eg.tensorflow.use_coordinator(sys.argv[1])
+strategy = tf.distribute.MultiWorkerMirroredStrategy()
+try:
+    eg.tensorflow.use_coordinator(sys.argv[1])
+except eg.errors.FailedPreconditionError as error:
+    print("too late:", error)
+with strategy.scope():
+    weight = tf.Variable(0.0)
+    optimizer = tf.keras.optimizers.SGD(0.25)
+
+@tf.function
+def train_step():
+    def on_replica():
+        target = 1.0 + 2.0 * tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.float32)
+        with tf.GradientTape() as tape:
+            loss = (weight - target) ** 2 / strategy.num_replicas_in_sync
+        optimizer.apply_gradients([(tape.gradient(loss, weight), weight)])
+    strategy.run(on_replica)
+
+for _ in range(3):
+    train_step()
+print("weight", float(weight.numpy()))
+eg.Agent(sys.argv[2]).get("continue")
+train_step()
+"""
+
+
+def test_multi_worker_training_ends_when_a_task_is_killed_and_can_be_launched_again(processes):
+    jobs = {"chief": 1, "worker": 1}
+
+    def train():
+        cluster = eg.ClusterSpec.local(jobs).as_dict()
+        configs = [json.dumps({"cluster": cluster, "task": {"type": job, "index": 0}}) for job in jobs]
+        tasks = [
+            processes.script(TRAIN, coordinator.stock_address, coordinator.address, TF_CONFIG=config)
+            for config in configs
+        ]
+        for task in tasks:
+            task.expect("too late: TensorFlow has already started")
+        for task in tasks:
+            assert task.expect(r"weight (\S+)")[1] == "1.75"  # Each step halves the distance to the mean target, 2.
+        return tasks
+
+    with eg.Coordinator(stock_listen="127.0.0.1:0", stock_jobs=jobs, heartbeat_timeout=2) as coordinator:
+        chief, worker = train()
+        with eg.Agent(coordinator.address) as agent:
+            assert [member.state for member in agent.members().values()] == ["alive", "alive"]
+            worker.kill()
+            worker.finish()
+            agent.insert("continue", "yes")
+        chief.expect("Collective ops is aborted by: the coordinator ended it.*Lost: /job:worker/task:0")
+        assert chief.finish() != 0 and "UnavailableError" in chief.output, chief.output
+        assert [task.finish() for task in train()] == [0, 0]

@@ -69,6 +69,61 @@ def test_threads_lose_no_append_and_share_no_item_of_a_queue(join):
     assert (wrapped.num_keys(), wrapped.delete_key("late"), wrapped.num_keys()) == (2, True, 1)
 
 
+CALLS = [
+    ("set", "a", "1"), ("get", "a"), ("add", "n", 1), ("append", "a", "1"), ("compare_set", "a", "", "1"),
+    ("check", ["a"]), ("wait", ["a"]), ("delete_key", "a"), ("list_keys",), ("num_keys",), ("multi_get", ["a"]),
+    ("multi_set", ["a"], ["1"]), ("queue_push", "q", "1"), ("queue_pop", "q"), ("queue_pop", "q", False),
+    ("queue_len", "q"), ("barrier", "b", 1),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("fault", ["killed", "stopped", "closed"])
+def test_every_call_raises_torchs_network_error_once_the_coordinator_is_lost(processes, fault):
+    server = processes.server("coordinator", "--listen", "127.0.0.1:0", "--state", "memory")
+    with eg.Agent(server.address, timeout=0.5) as agent:
+        store = eg.torch.Store(agent)
+        if fault == "closed":
+            agent.close()
+        else:
+            os.kill(server.pid, signal.SIGKILL if fault == "killed" else signal.SIGTERM)
+            server.finish()
+        for name, *arguments in CALLS:
+            with pytest.raises(distributed.DistNetworkError) as raised:
+                getattr(store, name)(*arguments)
+            assert isinstance(raised.value.__cause__, eg.errors.EagerlyError)
+        with pytest.raises(distributed.DistNetworkError):
+            distributed.PrefixStore("p", store).get("a")
+
+
+def test_a_refused_request_raises_torchs_store_error(join):
+    store = eg.torch.Store(join())
+    store.set("word", "many")
+    with pytest.raises(distributed.DistStoreError, match="not a decimal integer"):
+        store.add("word", 1)
+    with pytest.raises(distributed.DistStoreError, match="bytes"):
+        store.set("k" * 5000, "")
+    with pytest.raises(TypeError):
+        store.set("a", 1)
+
+
+def test_status_names_the_torchrun_nodes_that_are_missing(processes, coordinator):
+    def start(host):
+        return processes.start(
+            *(sys.executable, "-m", "torch.distributed.run", "--nnodes=3", f"--local-addr={host}", "--rdzv-id=my/job"),
+            *("--rdzv-backend=eagerly", f"--rdzv-endpoint={coordinator.address}", "train.py"),
+        )
+
+    def await_status(text):
+        eventually(lambda: text in processes.eagerly("status", "--coordinator", coordinator.address).stdout.decode())
+
+    first = start("127.0.0.1")
+    await_status("'my/job': 1 of 3 nodes alive. Missing: node 1 (never registered), node 2 (never registered)")
+    start("127.0.0.2")
+    await_status("2 of 3 nodes alive")
+    first.kill()
+    await_status(f"Missing: node 0 (gone: 127.0.0.1, pid {first.pid}), node 2 (never registered)")
+
+
 TRAIN = """
 import torch, torch.distributed as dist
 {join}
