@@ -69,7 +69,7 @@ class SurvivorWatchdog:
             self._update_timer()
 
     def _update_timer(self) -> None:
-        should_run = bool(self._deaths) and not self._open_waits and self._grace_s < math.inf
+        should_run = bool(self._deaths) and not self._open_waits
         if should_run and self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(self._grace_s, self._expire)
         elif not should_run and self._timer is not None:
