@@ -11,14 +11,10 @@ import typer
 import eagerly
 from eagerly.cli import options
 from eagerly.cli.output import log_to_stderr
+from eagerly.cli.worker_task import choose_task
 from eagerly.processes.foreground import run_until_signalled
 from eagerly_core import environment
-from eagerly_core.cluster import schedulers
 from eagerly_core.cluster import server_def as server_defs
-from eagerly_core.cluster.addresses import Address
-from eagerly_core.cluster.names import TaskName
-from eagerly_core.cluster.server_def import ServerDef
-from eagerly_core.errors import InvalidArgumentError
 
 DEFAULT_STATE = "eagerly-state.db"
 
@@ -97,19 +93,17 @@ def worker(
     insecure: options.Insecure = False,
     no_direct: options.NoDirect = False,
 ) -> None:
-    """Run a worker. With no flags, it is the task in $TF_CONFIG or $EAGERLY_TASK, or Slurm's or a StatefulSet's.
+    """Run a worker. With no flags, $TF_CONFIG, $EAGERLY_TASK, a launcher or a scheduler names its task.
 
     With --server-def, --job and --task pick another of the file's tasks, so one file serves a whole cluster.
     """
     log_to_stderr()
     if imports:
         sys.path.append(os.getcwd())
-    chosen = _choose_server_def(server_def, job, task, listen)
+    chosen, run = choose_task(server_def, job, task, listen, run)
     if listen is None and server_defs.listen_address(chosen).port == 0:  # Only a registry can tell others its port.
         coordinator = environment.coordinator(coordinator) or environment.DEFAULT_COORDINATOR
     secured = options.security(token_file, tls_ca, tls_cert, tls_key, client_auth=not no_tls_client_auth)
-    if server_def is None and job is None and not (os.environ.get("TF_CONFIG") or environment.task()):
-        run = schedulers.run_name(run)
 
     def announce(started: eagerly.Server) -> None:
         print(f"Worker {server_defs.own_task(chosen)} listening on {started.address}", flush=True)
@@ -167,21 +161,3 @@ def cluster(
 def _announce_http(address: str | None) -> None:
     if address is not None:
         print(f"Serving HTTP on {address}", flush=True)
-
-
-def _choose_server_def(path: Path | None, job: str | None, index: int | None, listen: str | None) -> ServerDef:
-    may_be_scheduled = listen is None and not environment.task()
-    if path is not None or (job is None and (os.environ.get("TF_CONFIG") or (may_be_scheduled and schedulers.task()))):
-        if listen is not None:
-            raise InvalidArgumentError(
-                "The cluster gives this task its address. Leave out --listen, or give --job too."
-            )
-        given = ServerDef.from_env() if path is None else ServerDef.from_file(path)
-        return server_defs.as_task(given, job or given.job_name, given.task_index if index is None else index)
-    if job is None and (named := environment.task() or schedulers.task()):
-        job, own_index = TaskName.parse(named)
-        index = own_index if index is None else index
-    if job is None:
-        raise InvalidArgumentError("Say which task this is: give --server-def FILE, or --job NAME, or set TF_CONFIG.")
-    address = Address.parse(listen or "127.0.0.1:0", "--listen")
-    return server_defs.for_task(None, TaskName(job, index or 0), str(address))

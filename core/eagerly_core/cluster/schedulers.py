@@ -215,15 +215,3 @@ def _refuse_unknown_launcher(scheduled: ScheduledTask) -> None:
             f"{scheduled.source} says that this process is task {scheduled.index}, but RANK and WORLD_SIZE say that it "
             f"is rank {rank} of {size}. Name its task in {environment.TASK}, or unset those variables."
         )
-
-
-def task() -> str | None:
-    """Return the name of the scheduled task, if there is one."""
-    scheduled = scheduled_task()
-    return str(scheduled.task) if scheduled else None
-
-
-def run_name(given: str | None) -> str:
-    """Return the run of the scheduled task, unless one is named."""
-    scheduled = scheduled_task()
-    return scheduled.choose_run(given) if scheduled else environment.run(given)
