@@ -295,3 +295,8 @@ def test_a_declared_evaluator_takes_part_in_the_stock_barriers(start):
     callers, _polls = register_jax(call, 2)
     for arrival in [barrier(call, caller) for caller in callers]:
         assert arrival.code() == grpc.StatusCode.OK
+
+
+def test_the_command_line_passes_the_grace_period_on(processes):
+    refused = processes.eagerly("coordinator", "--listen", "127.0.0.1:0", "--stock-grace", "-1")
+    assert refused.returncode != 0 and b"stock_grace is -1.0" in refused.stderr

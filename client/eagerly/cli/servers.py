@@ -29,6 +29,9 @@ def coordinator(
     stock_job: Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="Their job and its size.")] = None,
     stock_run: Annotated[str | None, typer.Option(metavar="NAME", help="Their run.")] = None,
     stock_strict: Annotated[bool, typer.Option("--stock-strict", help="One task's failure ends them all.")] = False,
+    stock_grace: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="How long a survivor of a death has to reach a barrier.")
+    ] = None,
     token_file: options.TokenFile = None,
     tls_ca: options.TlsCa = None,
     tls_cert: options.TlsCert = None,
@@ -65,6 +68,7 @@ def coordinator(
             stock_jobs=options.job_sizes(stock_job or []),
             stock_run=stock_run,
             stock_strict=stock_strict,
+            stock_grace=stock_grace,
             **secured,
         ),
         announce,
