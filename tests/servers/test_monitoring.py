@@ -2,6 +2,8 @@ import base64
 import json
 import logging
 import ssl
+import subprocess
+import sys
 import urllib.error
 import urllib.request
 
@@ -48,6 +50,29 @@ def test_a_coordinators_counters_add_up_its_gauges_follow_and_its_histograms_sum
     assert found["wait_seconds_sum get"] > 0.15 and (found["wait_seconds_count get"], found["open_waits get"]) == (1, 0)
     assert [found[f"wait_seconds_bucket get {bound}"] for bound in ("0.1024", "26.2144")] == [0, 1]
     assert not any("key/" in name or "default" in name for name in found)
+
+
+def test_histograms_keep_their_released_bucket_labels(keep, serve):
+    released = [*(f"{0.0001 * 4**power:g}" for power in range(13)), "+Inf"]
+    coordinator, worker = keep(eg.Coordinator(http="127.0.0.1:0")), serve(http="127.0.0.1:0")
+    for server, prefix in [
+        (coordinator, "commit_seconds_bucket "),
+        (coordinator, "wait_seconds_bucket barrier "),
+        (worker, "batch_seconds_bucket "),
+    ]:
+        assert [name.removeprefix(prefix) for name in metrics(server) if name.startswith(prefix)] == released
+
+
+def test_servers_without_http_do_not_load_the_metrics_library():
+    program = """
+import sys
+import eagerly as eg
+with eg.Coordinator() as coordinator:
+    server_def = eg.ServerDef({"worker": ["127.0.0.1:0"]}, "worker")
+    with eg.Server(server_def, coordinator=coordinator.address):
+        print("prometheus_client" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60) == "False\n"
 
 
 def test_a_workers_counters_outlast_its_contexts_and_each_server_has_its_own(serve):

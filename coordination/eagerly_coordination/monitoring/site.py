@@ -1,11 +1,13 @@
 """The coordinator's HTTP side. It looks at the machine on the loop's thread, and draws on its own."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from eagerly_coordination.machine import status
+from eagerly_coordination.machine.effects import Effects
 from eagerly_coordination.monitoring import page, report, torchrun
 from eagerly_coordination.serving import loop
 from eagerly_coordination.serving.service import Service
@@ -21,7 +23,30 @@ MAX_WORKERS_ASKED = 64
 _STANDING_BY = "This coordinator is standing by. The one that leads has the runs."
 
 
+class _Measurements:
+    """The service's observer, which accumulates its counter and histograms. Only the coordinator's loop uses it."""
+
+    def __init__(self) -> None:
+        self.requests = Counter[str]()
+        self.commits = histogram("eagerly_coordinator_commit_seconds", "How long commits to storage took.")
+        self.waits = histogram("eagerly_coordinator_wait_seconds", "How long requests waited.", "command")
+        self._waits_by_command = {command: self.waits.labels(command) for command in status.WAITING_COMMANDS}
+
+    def observe_effects(self, effects: Effects) -> None:
+        for command in effects.commands:
+            self.requests[command] += 1
+        for command, seconds in effects.waits:
+            if command in self._waits_by_command:
+                self._waits_by_command[command].observe(seconds)
+
+    def observe_commit(self, seconds: float) -> None:
+        self.commits.observe(seconds)
+
+
 def serve(service: Service, address: Address, credentials: Credentials) -> Website:
+    """Start measuring the service, and serve its health, metrics and status page. Call it on the coordinator's loop."""
+    measurements = service.observer = _Measurements()
+
     def look(chosen: str | None) -> tuple[list[RunSummary], RunStatus | None]:
         runs, now = service.runs(), service.now
         summaries = sorted(
@@ -48,14 +73,14 @@ def serve(service: Service, address: Address, credentials: Credentials) -> Websi
     def health() -> str:
         return _on_loop(lambda: "leading" if service.is_leading else "standing by")
 
-    return Website(address, credentials, health, lambda: _on_loop(lambda: list(_metrics(service))), draw)
+    return Website(address, credentials, health, lambda: _on_loop(lambda: list(_metrics(service, measurements))), draw)
 
 
-def _metrics(service: Service) -> Iterable[Metric]:
+def _metrics(service: Service, measurements: _Measurements) -> Iterable[Metric]:
     def gauge(name: str, help_text: str, value: float | Mapping[str, float], label: str = "") -> Metric:
         return family(GaugeMetricFamily, f"eagerly_coordinator_{name}", help_text, value, label)
 
-    totals, figures = status.totals(service.runs().values()), service.figures
+    totals = status.totals(service.runs().values())
     yield gauge("leading", "Whether this coordinator serves agents.", service.is_leading)
     yield gauge("runs", "Runs that hold anything.", totals.runs)
     yield gauge("agents", "Agents, members or not.", totals.agents)
@@ -65,10 +90,10 @@ def _metrics(service: Service) -> Iterable[Metric]:
     yield gauge("open_waits", "Requests that are waiting.", totals.waits, "command")
     yield gauge("longest_wait_seconds", "The age of the oldest of those.", max(service.now - totals.oldest_wait, 0.0))
     yield family(
-        CounterMetricFamily, "eagerly_coordinator_requests", "Requests from agents.", figures.requests, "command"
+        CounterMetricFamily, "eagerly_coordinator_requests", "Requests from agents.", measurements.requests, "command"
     )
-    yield histogram("eagerly_coordinator_wait_seconds", "How long requests waited.", figures.waits, "command")
-    yield histogram("eagerly_coordinator_commit_seconds", "How long commits to storage took.", figures.commits)
+    yield from measurements.waits.collect()
+    yield from measurements.commits.collect()
 
 
 def _on_loop(look: Callable[[], T]) -> T:

@@ -8,9 +8,8 @@ the few changes that are acknowledged even though storage is full.
 import asyncio
 import logging
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Protocol
 
 from google.protobuf.message import DecodeError
@@ -19,12 +18,10 @@ from eagerly_coordination.machine.backlog import Backlog
 from eagerly_coordination.machine.effects import Changes, Effects, Farewell, Record, Stream
 from eagerly_coordination.machine.machine import Machine
 from eagerly_coordination.machine.run import Run
-from eagerly_coordination.machine.status import WAITING_COMMANDS
 from eagerly_coordination.storage import Storage
 from eagerly_core import errors
 from eagerly_core.error_wire import encode_error
 from eagerly_core.network.protocol import check_protocol
-from eagerly_core.tallies import Tally
 from eagerly_core.text import printable
 from eagerly_protos.coordination_pb2 import Hello, Reply, Requests
 
@@ -44,18 +41,21 @@ class Sink(Protocol):
     def put(self, reply: Reply, pushed: bool = False) -> None: ...
 
 
-@dataclass
-class Figures:
-    requests: Counter[str] = field(default_factory=Counter)
-    waits: dict[str, Tally] = field(default_factory=lambda: {command: Tally() for command in WAITING_COMMANDS})
-    commits: Tally = field(default_factory=Tally)
+class Observer(Protocol):
+    """Receives the service's measurements, on the coordinator's event loop."""
+
+    def observe_effects(self, effects: Effects) -> None:
+        """Count the requests and the finished waits of effects that have been delivered."""
+
+    def observe_commit(self, seconds: float) -> None:
+        """Record the duration of a successful commit."""
 
 
 class Service:
     """Owns the machine, its storage and its backlog. Only the coordinator's event loop may call it."""
 
     def __init__(self, storage: Storage, grace_s: float, run_ttl_s: float | None) -> None:
-        self.figures = Figures()
+        self.observer: Observer | None = None  # Set only if the coordinator serves metrics.
         self.news = deque[tuple[float, str, str]](maxlen=KEPT_NEWS)  # When, in which run, and what.
         self._storage = storage
         self._grace_s = grace_s
@@ -186,7 +186,8 @@ class Service:
             if was_empty and self._backlog:
                 _log.error("%s", error)
         else:
-            self.figures.commits.add(time.monotonic() - began)
+            if self.observer is not None:
+                self.observer.observe_commit(time.monotonic() - began)
             self._backlog = Backlog()
             self._machine.complete_departures()
 
@@ -197,11 +198,8 @@ class Service:
         for stream, reply, pushed in effects.outgoing:
             if outlet := self._outlets.get(stream):
                 outlet.put(reply, pushed)
-        for command in effects.commands:
-            self.figures.requests[command] += 1
-        for command, seconds in effects.waits:
-            if command in WAITING_COMMANDS:
-                self.figures.waits[command].add(seconds)
+        if self.observer is not None:
+            self.observer.observe_effects(effects)
 
     async def _start_over(self, lost: Effects, error: errors.EagerlyError) -> None:
         """The machine is ahead of the store. Goes back to the store, and has every agent ask again."""

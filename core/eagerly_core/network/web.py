@@ -1,8 +1,10 @@
-"""A server's HTTP side: /healthz for anybody, and /metrics and any page for those whom the server admits."""
+"""A server's HTTP side: /healthz for anybody, and /metrics and any page for those whom the server admits.
+
+Importing this module loads prometheus_client, which takes tens of milliseconds. Only a server that serves HTTP does so.
+"""
 
 import base64
 import contextlib
-import itertools
 import socket
 import socketserver
 import ssl
@@ -14,15 +16,16 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 import prometheus_client
-from prometheus_client.metrics_core import GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 
 from eagerly_core import VERSION, errors
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.network.security import Credentials
-from eagerly_core.tallies import BOUNDS_S, Tally
 
 MAX_CONNECTIONS = 64
 REQUEST_S = 10.0
+BUCKETS_S = (0.0001, 0.0004, 0.0016, 0.0064, 0.0256, 0.1024, 0.4096, 1.6384, 6.5536, 26.2144, 104.858, 419.43, 1677.72)
+"""The upper bounds of every histogram's buckets. Users' queries name them as `le` labels, so they must not change."""
 
 _TEXT = "text/plain; charset=utf-8"
 _HEADERS = {
@@ -90,12 +93,9 @@ def family(kind: Any, name: str, help_text: str, value: float | Mapping[str, flo
     return made  # type: ignore[no-any-return]
 
 
-def histogram(name: str, help_text: str, tallies: Tally | Mapping[str, Tally], label: str = "") -> Metric:
-    made = HistogramMetricFamily(name, help_text, labels=[label] if label else [])
-    for key, tally in tallies.items() if isinstance(tallies, Mapping) else [("", tallies)]:
-        buckets = zip([*(f"{it:g}" for it in BOUNDS_S), "+Inf"], itertools.accumulate(list(tally.counts)), strict=True)
-        made.add_metric([key] if label else [], list(buckets), tally.total_s)
-    return made
+def histogram(name: str, help_text: str, *labels: str) -> prometheus_client.Histogram:
+    """Return a histogram of seconds. It is in no global registry, so each server in a process can have its own."""
+    return prometheus_client.Histogram(name, help_text, labels, registry=None, buckets=BUCKETS_S)
 
 
 def _as_bearer(authorization: str) -> str:

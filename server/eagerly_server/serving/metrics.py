@@ -1,16 +1,23 @@
-"""A worker's metrics, worked out from what it counts anyway, when they are asked for."""
+"""A worker's Prometheus metrics. All but the histogram are computed at each scrape from counts kept anyway."""
 
 from collections.abc import Iterator, Mapping
 
+from prometheus_client import Histogram
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from eagerly_core.files import access
 from eagerly_core.network.web import family, histogram
 from eagerly_server.serving.service import Service
-from eagerly_server.serving.worker import Worker
 
 
-def collect(service: Service, worker: Worker) -> Iterator[Metric]:
+def batch_histogram() -> Histogram:
+    """Return a new histogram for the durations of one worker's batches."""
+    return histogram("eagerly_worker_batch_seconds", "How long batches of ops took.")
+
+
+def collect(service: Service, batch_seconds: Histogram) -> Iterator[Metric]:
+    """Yield the current value of each of the worker's metrics."""
+
     def gauge(name: str, help_text: str, value: float | Mapping[str, float], label: str = "") -> Metric:
         return family(GaugeMetricFamily, f"eagerly_worker_{name}", help_text, value, label)
 
@@ -33,4 +40,4 @@ def collect(service: Service, worker: Worker) -> Iterator[Metric]:
         "The age of the oldest op that runs or waits.",
         max((it.op_age for it in now.contexts), default=0),
     )
-    yield histogram("eagerly_worker_batch_seconds", "How long batches of ops took.", worker.batch_times)
+    yield from batch_seconds.collect()

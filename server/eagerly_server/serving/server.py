@@ -29,6 +29,8 @@ from eagerly_server.serving.service import Service
 from eagerly_server.serving.worker import Worker
 
 if TYPE_CHECKING:
+    from prometheus_client import Histogram
+
     from eagerly_core.network.web import Website
 
 MAX_STREAMS = 8192
@@ -112,8 +114,9 @@ class Server:
             import threadpoolctl
 
             threadpoolctl.threadpool_limits(config.intra_op_parallelism_threads)
+        batch_seconds = None if self._http is None else _batch_histogram()
         self._service = Service(
-            worker := Worker(
+            Worker(
                 self._task,
                 server_defs.device_names(config, self._backend.count_gpus()),
                 self._credentials,
@@ -123,13 +126,14 @@ class Server:
                 self._backend,
                 self._allows_python,
                 self._data_roots,
+                None if batch_seconds is None else batch_seconds.observe,
             )
         )
         self._server = self._listen(self._service)
         self._stopped.clear()
         try:
-            if self._http is not None:
-                self._serve_http(self._http, worker)
+            if self._http is not None and batch_seconds is not None:
+                self._serve_http(self._http, batch_seconds)
             if self._coordinator is not None:
                 address = str(self._advertised())
                 self._registration = Registration(self._coordinator, self._run, self._task, address, self._credentials)
@@ -184,12 +188,12 @@ class Server:
         server.start()
         return server
 
-    def _serve_http(self, address: Address, worker: Worker) -> None:
+    def _serve_http(self, address: Address, batch_seconds: "Histogram") -> None:
         from eagerly_core.network.web import Website
         from eagerly_server.serving import metrics
 
         self._website = Website(
-            address, self._credentials, lambda: "serving", lambda: metrics.collect(self._service, worker)
+            address, self._credentials, lambda: "serving", lambda: metrics.collect(self._service, batch_seconds)
         )
         self._http = self._website.address
 
@@ -197,6 +201,12 @@ class Server:
         listed = {str(task): at for task, at in addresses(self._server_def.cluster).items()}[self._task]
         host, port = self._advertise or listed
         return Address(socket.gethostname() if Address(host, port).is_wildcard else host, port or self._address.port)
+
+
+def _batch_histogram() -> "Histogram":
+    from eagerly_server.serving import metrics  # This import is slow, so only a worker that serves HTTP makes it.
+
+    return metrics.batch_histogram()
 
 
 def _import_all(modules: Sequence[str]) -> None:

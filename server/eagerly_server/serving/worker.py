@@ -1,12 +1,14 @@
 """What all of a worker's contexts share."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
 
 from eagerly_core.files.urls import Roots
 from eagerly_core.network.security import Credentials
 from eagerly_core.ops.variables import NamedVariables
-from eagerly_core.tallies import Tally
 from eagerly_server.backends.base import Backend
 from eagerly_server.engine.budgets import Budget
 
@@ -22,6 +24,11 @@ class Worker:
     backend: Backend
     allows_python: bool
     data_roots: Roots
+    observe_batch_seconds: Callable[[float], None] | None = None  # None unless the worker serves metrics.
     variables: NamedVariables = field(default_factory=NamedVariables)
-    batch_times: Tally = field(default_factory=Tally)
     instance: int = field(default_factory=lambda: secrets.randbits(64) | 1)
+
+    @property
+    def batch_times(self) -> Any:
+        """`observe_batch_seconds` in the form that the engine takes."""
+        return self.observe_batch_seconds and SimpleNamespace(add=self.observe_batch_seconds)
