@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from eagerly.contexts.discovery import cluster_of
 from eagerly.processes.children import Child, describe_exit, python_command, python_environment
 from eagerly.processes.launch import share_of_cores
 from eagerly.processes.supervisor import Supervisor, check_size
@@ -20,7 +19,7 @@ from eagerly_core import environment, errors
 from eagerly_core.cluster import server_def as server_defs
 from eagerly_core.cluster.names import TaskName, canonical_task, check_job_name, check_job_sizes, fold_tasks, tasks_of
 from eagerly_core.cluster.server_def import ServerDef
-from eagerly_core.cluster.spec import ClusterSpec, addresses
+from eagerly_core.cluster.spec import ClusterSpec, addresses, cluster_of
 from eagerly_core.network.security import TLS
 
 START_S = 120.0

@@ -84,6 +84,14 @@ def addresses(cluster: ClusterSpec) -> dict[TaskName, Address]:
     return {TaskName(job, index): at for job, tasks in cluster._jobs.items() for index, at in tasks.items()}
 
 
+def cluster_of(task_addresses: Mapping[TaskName, str]) -> ClusterSpec:
+    """Return the cluster whose tasks listen at these addresses."""
+    jobs: dict[str, dict[int, str]] = {}
+    for (job, index), address in task_addresses.items():
+        jobs.setdefault(job, {})[index] = address
+    return ClusterSpec(jobs)
+
+
 def require_known_ports(cluster: ClusterSpec, own_task: TaskName | None) -> None:
     """Refuses port 0 for any task but `own_task`. Call it when there is no registry to learn the port from."""
     for task, address in addresses(cluster).items():
