@@ -9,7 +9,7 @@ from eagerly.runtime.cancellation import CancellationToken
 from eagerly.runtime.copies import try_fetch
 from eagerly.runtime.scopes import CURRENT, TAPES, setting
 from eagerly.streams import failures
-from eagerly.tensors.tensor import Tensor
+from eagerly.tensors.tensor import Tensor, handle_of
 from eagerly_core.errors import FailedPreconditionError
 from eagerly_protos.worker_pb2 import Failure
 
@@ -29,7 +29,7 @@ def all_or_nothing(verb: str) -> Iterator[list[Tensor]]:
             token.cancel()
             failures.read(token._notice.failure if token._notice else Failure())
             for receipt in receipts if isinstance(error, Exception) else ():
-                if isinstance(outcome := try_fetch(receipt._handle, None), Failure):
+                if isinstance(outcome := try_fetch(handle_of(receipt), None), Failure):
                     failures.read(outcome)
             raise
 
@@ -54,5 +54,5 @@ def wait_with_progress(receipts: Sequence[Tensor], sizes_bytes: Sequence[int], l
 def _arrives_by(receipt: Tensor, moment: float) -> bool:
     if (left_s := moment - time.monotonic()) > 0:
         with contextlib.suppress(TimeoutError):
-            return try_fetch(receipt._handle, left_s) is not None
+            return try_fetch(handle_of(receipt), left_s) is not None
     return False

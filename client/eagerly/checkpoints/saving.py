@@ -18,7 +18,7 @@ from eagerly.runtime.handles import Handle, Snapshot
 from eagerly.runtime.operations import COPY, operation
 from eagerly.runtime.scopes import CURRENT, ROOT, beside, setting
 from eagerly.streams.stream import Stream
-from eagerly.tensors.tensor import Tensor
+from eagerly.tensors.tensor import Tensor, handle_of
 from eagerly_core import errors
 from eagerly_core.files import access, urls
 from eagerly_core.files.urls import Location
@@ -120,7 +120,7 @@ def _by_task(tensors: Mapping[str, Any]) -> list[dict[str, Handle]]:
     found = defaultdict[Stream, dict[str, Handle]](dict)
     with setting(CURRENT, ROOT):
         handles = {
-            name: unshared(it._handle) if isinstance(it, Tensor) else dispatch(COPY, Snapshot(it))
+            name: unshared(handle_of(it)) if isinstance(it, Tensor) else dispatch(COPY, Snapshot(it))
             for name, it in tensors.items()
         }
     for name, handle in sorted(handles.items(), key=lambda item: -item[1].kind.spec.dtype.itemsize):

@@ -64,6 +64,11 @@ class CustomOp:
         return str(getattr(self, "__qualname__"))  # noqa: B009
 
 
+def registered_name(custom_op: CustomOp) -> str:
+    """Return the name by which tasks and gradient rules know the op: `module:function#fingerprint`."""
+    return custom_op._op.name
+
+
 @overload
 def op(kernel: Kernel, /, *, shape: Callable[..., Any] | None = None, dtype: Any = None) -> CustomOp: ...
 @overload

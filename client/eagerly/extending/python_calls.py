@@ -12,8 +12,9 @@ from eagerly.runtime.dispatch import dispatch, unbundle
 from eagerly.runtime.operations import operation
 from eagerly.runtime.scopes import CURRENT
 from eagerly.tensors.tensor import Tensor
+from eagerly_core import trees
 from eagerly_core.errors import FailedPreconditionError, InvalidTypeError
-from eagerly_core.ops.python import IN_USER_CODE, Slot, map_leaves
+from eagerly_core.ops.python import IN_USER_CODE, Slot
 
 
 def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -35,7 +36,13 @@ def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         raise InvalidTypeError(f"call() cannot pickle this function or its arguments: {error}.") from error
     bundle = dispatch(operation("call"), np.frombuffer(payload.getbuffer(), np.uint8), *pickler.tensors)
     skeleton, *tensors = map(Tensor, unbundle(bundle))
-    return map_leaves(pickle.loads(skeleton.numpy().data), lambda it: tensors[it.at] if type(it) is Slot else it)
+    result = pickle.loads(skeleton.numpy().data)
+    return trees.map_leaves(result, lambda leaf: tensors[leaf.at] if type(leaf) is Slot else leaf, _split_result)
+
+
+def _split_result(value: Any, depth: int) -> tuple[trees.Layout | None, Any]:
+    """Treat a `Slot` as a leaf, although it is a named tuple."""
+    return (None, value) if type(value) is Slot else trees.split_builtin(value, depth)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -9,7 +9,7 @@ from eagerly.gradients.registry import RULES, stops_gradient
 from eagerly.runtime.dispatch import dispatch
 from eagerly.runtime.operations import COPY
 from eagerly.runtime.scopes import beside
-from eagerly.tensors.tensor import Tensor
+from eagerly.tensors.tensor import Tensor, tensor_kind
 from eagerly.xp.arguments import tensor
 from eagerly_core import errors
 from eagerly_core.ops.op import Attributes
@@ -107,7 +107,7 @@ def _differentiate(entry: Entry, gradients: list[Any], on_a_path: set[Any]) -> l
 
 def fitted(gradient: Tensor, value: Tensor, name: str) -> Tensor:
     """Undoes the forward op's broadcasting and promotion."""
-    if gradient._kind.spec == value._kind.spec:
+    if tensor_kind(gradient).spec == tensor_kind(value).spec:
         return gradient
     if (extra := gradient.ndim - value.ndim) > 0:
         gradient = xp.sum(gradient, axis=tuple(range(extra)))
@@ -126,7 +126,7 @@ def fitted(gradient: Tensor, value: Tensor, name: str) -> Tensor:
 
 
 def _accumulate(totals: dict[Any, Tensor], handle: Any, gradient: Tensor) -> None:
-    if gradient._kind.place is not handle.kind.place:
+    if tensor_kind(gradient).place is not handle.kind.place:
         gradient = _moved(gradient, handle)
     if handle in totals:
         with beside(handle):

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from eagerly.extending.custom_ops import CustomOp
+from eagerly.extending.custom_ops import CustomOp, registered_name
 from eagerly_core import errors
 from eagerly_core.ops.table import OPS
 
@@ -38,7 +38,7 @@ def register_gradient(op: CustomOp | str, rule: Any = _ABSENT, /) -> Any:
         raise errors.InvalidTypeError("register_gradient takes an op that @op made, or an op's name, and a function.")
     if isinstance(op, str) and op not in OPS:
         raise errors.NotFoundError(f"There is no op {op!r}.{errors.suggest(op, OPS)}")
-    name = op if isinstance(op, str) else op._op.name
+    name = op if isinstance(op, str) else registered_name(op)
     if RULES.setdefault(name, rule) is not rule:
         raise errors.AlreadyExistsError(f"The op {name} has a gradient rule already.")
     return rule

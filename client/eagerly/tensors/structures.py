@@ -1,8 +1,9 @@
 """Nested arguments and results as a hashable structure, with the tensors taken out."""
 
 import dataclasses
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from enum import Enum, auto
 from types import SimpleNamespace
 from typing import Any
@@ -10,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from eagerly.runtime.handles import Kind, Wrapped
-from eagerly.tensors.tensor import Tensor
+from eagerly.tensors.tensor import Tensor, handle_of, storage_of, stored_handle, tensor_kind
+from eagerly_core import trees
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops.specs import Spec
+from eagerly_core.trees import rebuild as rebuild
 
 MAX_DEPTH = 100
-
-_LEAF = "leaf"
 
 
 class Constant:
@@ -45,59 +46,70 @@ class Constant:
 
 
 class Mode(Enum):
+    """How `flatten` treats variables and tensors on custom devices."""
+
     OPEN = auto()  # A tensor on a custom device is a container, and a variable there is a constant.
     READ = auto()  # The same, but every variable is read.
     WHOLE = auto()  # Every tensor is a leaf.
 
 
-def flatten(value: Any, leaves: list[Any], mode: Mode = Mode.OPEN, depth: int = 0) -> Any:
-    """Appends the tensors, and NumPy's arrays and scalars, that are inside tuples, lists, dicts and dataclasses."""
-    if isinstance(value, Tensor):
-        if mode is Mode.READ and value._kind.is_anchored:
-            value = value.read()  # type: ignore[attr-defined]
-        if not value._kind.place and mode is not Mode.WHOLE and type(handle := value._stored._handle) is Wrapped:
-            if handle.kind.is_anchored:
-                return Constant(value)
-            return _wrapped, handle.owner, handle.kind.spec, flatten(handle.payload, leaves, Mode.OPEN, depth + 1)
-    if isinstance(value, Tensor | np.ndarray | np.number | np.bool):
-        leaves.append(value)
-        return _LEAF
-    if depth > MAX_DEPTH:
-        raise InvalidArgumentError(f"A function's arguments and results can be nested at most {MAX_DEPTH} deep.")
-    items: Iterable[Any]
-    layout: tuple[Any, Any, Any]
-    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_fields")):
-        layout, items = (_sequence, type(value), None), value
-    elif isinstance(value, dict):
-        make = (type(value), value.default_factory) if isinstance(value, defaultdict) else (type(value),)
-        layout, items = (_mapping, make, tuple(map(Constant, value))), value.values()
-    elif names := _attribute_names(value):
-        layout, items = (_record, type(value), names), [getattr(value, it) for it in names]
-    else:
-        return Constant(value)
-    return *layout, *[flatten(item, leaves, mode, depth + 1) for item in items]
+def flatten(value: Any, leaves: list[Any], mode: Mode = Mode.OPEN) -> Any:
+    """Append the tensors and NumPy values in `value` to `leaves`, and return a hashable structure for `rebuild`.
 
+    Tuples, lists, dicts, dataclasses and simple namespaces are containers. Any other value is a constant, which stays
+    in the structure.
 
-def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
-    if structure is _LEAF:
-        return next(leaves)
-    if isinstance(structure, Constant):
-        return structure.value
-    build, container, keys, *children = structure
-    return build(container, keys, [rebuild(child, leaves) for child in children])
+    Raises:
+        InvalidArgumentError: The containers are nested more than `MAX_DEPTH` deep.
+    """
+    return trees.flatten(value, leaves, _SPLITTERS[mode])
 
 
 def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
-    leaves: list[Any] = []
-    return rebuild(flatten(value, leaves, Mode.WHOLE), map(change, leaves))
+    """Return a copy of `value` in which `change` has replaced each tensor and NumPy value."""
+    return trees.map_leaves(value, change, _SPLITTERS[Mode.WHOLE])
 
 
 def components(value: Any) -> list[Tensor]:
-    """The ordinary tensors in a structure, with those that a custom device holds. For a variable, that is its cell."""
+    """Return the ordinary tensors in `value`, including those that a custom device holds. A variable gives its cell."""
     leaves: list[Any] = []
     flatten(value, leaves, Mode.WHOLE)
-    stored = [it._stored for it in leaves if isinstance(it, Tensor)]
-    return [part for it in stored for part in (components(it._handle.payload) if type(it._handle) is Wrapped else [it])]
+    found = []
+    for stored in [storage_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]:
+        handle = handle_of(stored)
+        found += components(handle.payload) if type(handle) is Wrapped else [stored]
+    return found
+
+
+def _split(mode: Mode, value: Any, depth: int) -> tuple[trees.Layout | None, Any]:
+    """The `trees.Splitter` of `flatten`. A constant is a container without children."""
+    if isinstance(value, Tensor):
+        if mode is Mode.READ and tensor_kind(value).is_anchored:
+            value = value.read()  # type: ignore[attr-defined]
+        if mode is Mode.WHOLE or tensor_kind(value).place or type(handle := stored_handle(value)) is not Wrapped:
+            return None, value
+        if handle.kind.is_anchored:
+            return (_constant, Constant(value), None), ()
+        return (_wrapped, handle.owner, handle.kind.spec), [handle.payload]
+    if isinstance(value, np.ndarray | np.number | np.bool):
+        return None, value
+    if depth > MAX_DEPTH:
+        raise InvalidArgumentError(f"A function's arguments and results can be nested at most {MAX_DEPTH} deep.")
+    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        return (_sequence, type(value), None), value
+    if isinstance(value, dict):
+        make = (type(value), value.default_factory) if isinstance(value, defaultdict) else (type(value),)
+        return (_mapping, make, tuple(map(Constant, value))), value.values()
+    if names := _attribute_names(value):
+        return (_record, type(value), names), [getattr(value, name) for name in names]
+    return (_constant, Constant(value), None), ()
+
+
+_SPLITTERS = {mode: functools.partial(_split, mode) for mode in Mode}
+
+
+def _constant(constant: Constant, _keys: None, _items: list[Any]) -> Any:
+    return constant.value
 
 
 def _wrapped(owner: Any, spec: Spec, items: list[Any]) -> Tensor:

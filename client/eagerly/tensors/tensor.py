@@ -1,5 +1,10 @@
-"""Tensor: a mutable reference to an immutable value on some task."""
+"""Tensor: a mutable reference to an immutable value on some task.
 
+Users see every attribute of a tensor, so its internal state has private names. Other modules of the client reach that
+state through the functions at the end of this module, such as `handle_of`.
+"""
+
+import importlib
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -204,11 +209,11 @@ class Tensor(Reference):
         return result
 
     def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
-        from eagerly import xp
-
         if api_version not in (None, *API_VERSIONS):
             raise errors.InvalidArgumentError(f"api_version is {api_version!r}. Use one of {', '.join(API_VERSIONS)}.")
-        return xp
+        # The array API standard has an array return the namespace that is built on it. This module calls nothing in
+        # that namespace, which lies in a higher layer, and so it looks the namespace up by its public name.
+        return importlib.import_module("eagerly.xp")
 
     def __dlpack__(
         self,
@@ -234,9 +239,7 @@ class Tensor(Reference):
         return dlpack.CPU
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from eagerly import xp
-
-        return xp.asarray, (self.numpy(),)
+        return self.__array_namespace__().asarray, (self.numpy(),)
 
     def __copy__(self) -> "Tensor":
         return Tensor(dispatch(TWIN, self))
@@ -447,3 +450,33 @@ def select(tensor: Tensor, index: Index) -> Any:
     return dispatch(
         operation("gather" if indices.is_advanced(index) else "getitem", pattern=pattern), tensor, *operands
     )
+
+
+def handle_of(tensor: Tensor) -> Any:
+    """Return the handle, symbol or wrapped value of the tensor's current value. For a variable, this issues a read."""
+    return tensor._handle
+
+
+def tensor_kind(tensor: Tensor) -> Kind:
+    """Return the tensor's dtype, shape and device, without issuing an op."""
+    return tensor._kind
+
+
+def storage_of(tensor: Tensor) -> Tensor:
+    """Return a variable's cell, which names the variable itself and not its value, or any other tensor as it is."""
+    return tensor._stored
+
+
+def stored_handle(tensor: Tensor) -> Any:
+    """Return the handle of `storage_of(tensor)`. Unlike `handle_of`, this never reads a variable."""
+    return tensor._stored._handle
+
+
+def root_of(tensor: Tensor) -> Tensor:
+    """Return the tensor of which this one is a view, or else the tensor itself."""
+    return tensor._root if isinstance(tensor, View) else tensor
+
+
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    """Give the tensor a new value of the same dtype and shape, as an in-place operator does."""
+    tensor._write(value)

@@ -15,7 +15,7 @@ from eagerly.streams import failures
 from eagerly.tensors import indices
 from eagerly.tensors.indices import Index
 from eagerly.tensors.structures import components
-from eagerly.tensors.tensor import Tensor, View, select
+from eagerly.tensors.tensor import Tensor, View, handle_of, select, tensor_kind
 from eagerly_core import errors
 from eagerly_core.execution import programs
 from eagerly_core.ops.specs import Array
@@ -43,7 +43,7 @@ class Variable(Tensor):
             raise errors.InvalidTypeError(f"A variable's name is a str, not {type(name).__name__}.")
         create = operation("variable", anchors=True, name=name, exist_ok=bool(exist_ok))
         self._cell = Tensor(
-            dispatch(create, Tensor(unshared(value._handle)) if isinstance(value, Tensor) else Snapshot(value))
+            dispatch(create, Tensor(unshared(handle_of(value))) if isinstance(value, Tensor) else Snapshot(value))
         )
         self._name = name
         if name is not None:
@@ -111,7 +111,7 @@ class Variable(Tensor):
 
     @property
     def _kind(self) -> Kind:
-        return self._cell._kind
+        return tensor_kind(self._cell)
 
     @property
     def _stored(self) -> Tensor:

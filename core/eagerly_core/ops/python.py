@@ -15,6 +15,7 @@ from eagerly_core.ops import dtypes, shapes
 from eagerly_core.ops.hosts import Host
 from eagerly_core.ops.op import ANY_NUMBER, Op
 from eagerly_core.ops.specs import SCALAR_TYPES, UNKNOWN, Array, Bundle, Spec, describe, is_supported
+from eagerly_core.trees import map_leaves as map_leaves
 
 MAX_TRACEBACK_CHARACTERS = 100_000
 
@@ -26,7 +27,7 @@ IN_USER_CODE = ContextVar("eagerly.in_user_code", default=False)
 
 
 class Slot(NamedTuple):
-    """Stands for a tensor in what a call returns."""
+    """Stands for a tensor in what a call returns. Workers pickle it by name, so it must stay in this module."""
 
     at: int
 
@@ -89,14 +90,6 @@ def call(host: Host, payload: Any, *operands: Any) -> Bundle:
         return Slot(len(arrays) - 1)
 
     return Bundle((np.frombuffer(_run(unpickle_and_call), np.uint8), *arrays))
-
-
-def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    if type(value) is dict:
-        return {key: map_leaves(item, change) for key, item in value.items()}
-    if type(value) in (tuple, list) or (hasattr(value, "_make") and type(value) is not Slot):
-        return getattr(value, "_make", type(value))(map_leaves(item, change) for item in value)
-    return change(value)
 
 
 class _Unpickler(pickle.Unpickler):
