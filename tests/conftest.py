@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import eagerly as eg
-from eagerly_core.network.ports import Claim
+from eagerly_core.cluster.ports import Claim
 from tests.support.arrays import W0
 from tests.support.processes import Processes
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from eagerly.tensors.variable import Variable
     from eagerly_coordination.agent.asynchronous import AsyncAgent
     from eagerly_coordination.agent.blocking import Agent
-    from eagerly_coordination.serving.coordinator import Coordinator
+    from eagerly_coordination.coordinator import Coordinator
     from eagerly_core.cluster.server_def import ServerDef
     from eagerly_core.cluster.spec import ClusterSpec
     from eagerly_core.network.security import TLS
@@ -89,7 +89,7 @@ _HOMES = {
     "CheckpointReader": "eagerly.checkpoints.loading",
     "ClusterSpec": "eagerly_core.cluster.spec",
     "Context": "eagerly.contexts.context",
-    "Coordinator": "eagerly_coordination.serving.coordinator",
+    "Coordinator": "eagerly_coordination.coordinator",
     "CustomDevice": "eagerly.devices.custom",
     "Function": "eagerly.functions.function",
     "GradientTape": "eagerly.gradients.tape",

@@ -11,12 +11,12 @@ from typing import Any
 
 from eagerly.processes.supervisor import check_size
 from eagerly_coordination.agent.blocking import Agent
-from eagerly_coordination.serving.coordinator import Coordinator
+from eagerly_coordination.coordinator import Coordinator
 from eagerly_core import environment
 from eagerly_core.cluster.names import TaskName, check_job_sizes, tasks_of
+from eagerly_core.cluster.ports import Claim
 from eagerly_core.cluster.spec import ClusterSpec
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.network.ports import Claim
 
 CHIEF = "/job:chief/task:0"
 MAX_SOCKET_PARENT_BYTES = 80

@@ -14,7 +14,7 @@ from eagerly.processes.launch import share_of_cores
 from eagerly.processes.supervisor import Supervisor, check_size
 from eagerly_coordination.agent.blocking import Agent
 from eagerly_coordination.agent.results import Member
-from eagerly_coordination.serving.coordinator import Coordinator
+from eagerly_coordination.coordinator import Coordinator
 from eagerly_core import environment, errors
 from eagerly_core.cluster import server_def as server_defs
 from eagerly_core.cluster.names import TaskName, canonical_task, check_job_name, check_job_sizes, fold_tasks, tasks_of

@@ -53,10 +53,13 @@ class Store(distributed.Store):  # type: ignore[misc]
     """
 
     def __init__(self, agent: "Agent", prefix: str = "") -> None:
+        # Every torchrun launcher imports this module, whichever back end it uses, and must not pay for loading gRPC.
+        from eagerly_coordination.agent.joining import connection_of
+
         super().__init__()
         self._agent = agent
         self._prefix = prefix
-        _alive[:] = [self, *(it for it in _alive if not it._agent._connection.has_ended)]
+        _alive[:] = [self, *(it for it in _alive if not connection_of(it._agent).has_ended)]
 
     @_with_torch_errors
     def set(self, key: str, value: Value) -> None:

@@ -40,6 +40,11 @@ def await_welcome(connection: Connection, patience_s: float | None = None) -> Co
     return connection
 
 
+def connection_of(agent: "AgentBase") -> Connection:
+    """Return the agent's connection, which the library uses and the agent's public interface does not show."""
+    return agent._connection
+
+
 class AgentBase:
     def __init__(
         self,

@@ -8,8 +8,8 @@ from eagerly_core import environment
 from eagerly_core.cluster import formats, schedulers
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.names import TaskName, check_job_name, check_job_sizes
+from eagerly_core.cluster.ports import Claim
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.network.ports import Claim
 
 Jobs = Mapping[str, Sequence[str] | Mapping[Any, str]]
 
