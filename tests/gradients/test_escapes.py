@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 
 def gradient(fn):
-    x = xp.asarray([0.25, 1.5])
+    x = xp.asarray([0.25, 1.5, 0.75])
     with eg.GradientTape() as tape:
         tape.watch(x)
         target = fn(x)
@@ -41,7 +41,7 @@ def through_array(x):
 
 
 def through_assignment(x):
-    state = eg.Variable([0.0, 0.0])
+    state = eg.Variable([0.0, 0.0, 0.0])
     state.assign(x * x)
     return state * x
 
@@ -83,6 +83,18 @@ def test_logging_and_metrics_in_a_training_loop_cause_no_warning():
     assert tape.gradient(total, weights).shape == (3, 3)
 
 
+@pytest.mark.parametrize("size", [2, 8, 3000])
+def test_a_metric_in_the_shape_of_the_labels_causes_no_warning(size):
+    random, weights, log = np.random.default_rng(0), eg.Variable(np.eye(3)), []
+    inputs, targets = random.normal(size=(2, size, 3))
+    one_hot = np.eye(3)[inputs.argmax(axis=1)]
+    with eg.GradientTape() as tape:
+        outputs = inputs @ weights
+        log += [np.abs(outputs - targets).mean(), np.exp(nn.log_softmax(1000 * outputs)).max()]
+        loss = xp.mean((outputs - targets) ** 2) + nn.cross_entropy(outputs, one_hot)
+    assert tape.gradient(loss, weights).shape == (3, 3)
+
+
 @pytest.mark.parametrize(
     "fn",
     [
@@ -90,11 +102,11 @@ def test_logging_and_metrics_in_a_training_loop_cause_no_warning():
         lambda x: x * eg.stop_gradient(xp.asarray(np.tanh(x))),
         lambda x: x * (np.tanh(x) > 0),
         lambda x: x * int(x[1]),
-        lambda x: x * np.tanh(xp.asarray([1.0, 2.0])),
+        lambda x: x * np.tanh(xp.asarray([1.0, 2.0, 3.0])),
     ],
 )
 def test_a_deliberate_or_harmless_constant_causes_no_warning(fn):
-    assert gradient(fn).shape == (2,)
+    assert gradient(fn).shape == (3,)
 
 
 def test_only_an_escape_between_the_requested_source_and_target_is_reported():

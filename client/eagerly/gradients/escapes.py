@@ -5,7 +5,8 @@ wrong only if what was read flows back into the target. The tape cannot follow d
 looks for evidence when an op takes floating-point data from the host. It attributes that data to a recent read if:
 
 - The data is the value that was read, or the result of the NumPy ufunc that read it.
-- The data is an array in the shape of that ufunc's result, as in `2 * np.tanh(x)`.
+- The data is that ufunc's result after scaling and shifting, as in `2 * np.tanh(x) + 1`. An equal shape alone is no
+  evidence, because labels have the shape of a metric such as `np.abs(predictions - labels)`.
 - The op follows the read in the same line of source, and the data is no literal, as in `x * math.exp(y)`.
 
 Assigning a recorded tensor to a variable loses the gradient too, and needs no such evidence.
@@ -26,10 +27,12 @@ import numpy as np
 
 from eagerly.runtime.handles import Snapshot
 from eagerly.runtime.user_frames import find_user_frame
-from eagerly_core.ops.specs import category
+from eagerly_core.ops.specs import Array, category
 
 MAX_READS = 16
 """How many of the latest reads a tape compares with the host data that its ops take."""
+SAMPLED_ELEMENTS = 1024
+"""About this many evenly spaced elements decide whether one array is a linear function of another."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +68,9 @@ class _Read:
         if operand is self.data:
             return True
         if isinstance(operand, Snapshot) and operand.array.shape == np.shape(self.data):
-            is_shape_enough = self.is_ufunc_result and operand.array.ndim > 0
-            if is_shape_enough or np.array_equal(operand.array, self.data):
+            if np.array_equal(operand.array, self.data):
+                return True
+            if self.is_ufunc_result and _is_linear_function(operand.array, np.asarray(self.data)):
                 return True
         escape = self.escape
         if frame.f_code is not escape.code or frame.f_lineno != escape.line or frame.f_lasti < escape.offset:
@@ -138,6 +142,17 @@ class EscapeTracker:
                 RuntimeWarning,
                 stacklevel=find_user_frame()[1],
             )
+
+
+def _is_linear_function(derived: Array, original: Array) -> bool:
+    """Return whether `derived` equals `a * original + b` for some numbers a and b, up to float32's rounding."""
+    stride = derived.size // SAMPLED_ELEMENTS | 1
+    samples = np.array([derived.flat[::stride], original.flat[::stride]], np.complex128)
+    samples = samples[:, np.isfinite(samples).all(axis=0)]
+    if any(len(np.unique(row)) < 3 for row in samples):  # Any two points lie on a line.
+        return False
+    with np.errstate(all="ignore"):
+        return bool(abs(np.corrcoef(samples)[0, 1]) > 1 - 1e-9)
 
 
 def _is_floating(operand: Snapshot | complex) -> bool:
