@@ -7,6 +7,9 @@ import pytest
 
 import eagerly as eg
 from eagerly import errors
+from eagerly_coordination import limits
+from eagerly_coordination.machine.backlog import Backlog
+from eagerly_coordination.machine.effects import Changes
 from tests.coordination.staging import arrive, coordinator_process, task
 from tests.support.waiting import eventually
 
@@ -115,3 +118,34 @@ def test_a_new_agent_can_read_and_watch_but_not_write_or_register(storage):
         reader.insert("key", "3", overwrite=True)
         storage.crash()
         assert (reader.get("key"), next(watch).value, reader.members()) == (b"3", b"3", {})
+
+
+def test_a_crash_while_storage_is_full_loses_no_key_lock_or_fencing_number(storage):
+    with join(storage, 0, jobs={"worker": 2}) as holder, join(storage, 1) as other:
+        holder.insert("key", "1")
+        with holder.lock("held") as first_fence:
+            storage.fill()
+            visitor = eg.Agent(storage.address)
+            assert visitor.get("key") == b"1"
+            with pytest.raises(errors.DeadlineExceededError):
+                holder.barrier("timed out", timeout=0.1)
+            with pytest.raises(errors.ResourceExhaustedError):
+                other.barrier("passed", tasks=[task(1)])
+            with pytest.raises(errors.ResourceExhaustedError), visitor.lock("free"):
+                pass
+            storage.crash()
+            with visitor, pytest.raises(errors.AbortedError):
+                visitor.list()
+            assert other.list() == {"key": b"1"}
+            with pytest.raises(errors.DeadlineExceededError, match="task:0 holds"), other.lock("held", timeout=0.1):
+                pass
+        with other.lock("held") as second_fence:
+            assert second_fence > first_fence
+
+
+def test_a_backlog_at_its_limit_refuses_records_but_not_the_test_for_room():
+    backlog, names = Backlog(), map(str, range(limits.MAX_DEFERRED_RECORDS))
+    assert backlog.try_add(Changes(records={("run", "agent", name): None for name in names}))
+    assert not backlog.try_add(Changes(records={("run", "agent", "one more"): None}))
+    assert backlog.try_add(Changes())
+    assert len(backlog) == limits.MAX_DEFERRED_RECORDS

@@ -10,6 +10,7 @@ from eagerly_coordination.machine.backlog import Backlog
 from eagerly_coordination.machine.effects import Changes
 from eagerly_coordination.machine.machine import LENIENT_GRACE_S, Machine
 from eagerly_protos import coordination_pb2 as pb
+from eagerly_protos import state_pb2
 from tests.simulation.agents import WATCHED, Agent
 from tests.simulation.model import Model, below
 
@@ -28,6 +29,25 @@ def simulate(seed, trace=None):
         error.add_note(f"Seed {seed}. To see it: python -m tests.simulation --first {seed} --seeds 1 --trace")
         raise
     return world.seen
+
+
+def _durable_part(records):
+    """Returns the records of the runs' state, and those of passed barriers and successful replies, which expire."""
+    state, successes = set(), set()
+    for record in records:
+        run, kind, _, data = record
+        if kind == "journal":
+            if revision := state_pb2.Journal.FromString(data).revision:
+                state.add((run, revision))
+        elif kind == "barrier":
+            if state_pb2.Barrier.FromString(data).passed:
+                successes.add(record)
+        elif kind == "reply":
+            if not pb.Reply.FromString(data).HasField("error"):
+                successes.add(record)
+        elif kind not in ("agent", "missed"):
+            state.add(record)
+    return state, successes
 
 
 class World:
@@ -315,6 +335,7 @@ class World:
         if effects.is_deferrable:
             if effects.changes:
                 assert self._backlog.try_add(effects.changes.snapshot())
+                self._check_backlog()
                 self._note("deferred commit")
             self._acknowledge(effects.outgoing)
             return
@@ -322,6 +343,14 @@ class World:
             self._reply(stream, pb.Reply(number=number, error=DISK_FULL))
         self._note("failed commit")
         self._boot(effects.farewells + self._machine.take_farewells())
+
+    def _check_backlog(self):
+        """A crash may lose the backlog, so it must hold nothing that the guarantee of durability covers."""
+        stored = [(*key, data) for key, data in self._disk.items()]
+        state, successes = _durable_part(self._backlog.applied_to(stored))
+        stored_state, stored_successes = _durable_part(stored)
+        assert state == stored_state, "a change to a key, a lock, a member or a revision was deferred"
+        assert successes <= stored_successes, "a passed barrier or another success was deferred"
 
     def _fail_applied_commit(self):
         """Storage applies a commit, and reports an error whose outcome is unknown. Nobody is answered or refused."""

@@ -4,8 +4,9 @@ If every refused change were undone, full storage would also stop what a user ne
 agent could not connect to read, and a barrier could not time out. So a commit that holds only *deferrable* changes
 (`effects.py` defines them) is acknowledged anyway, and goes to storage with the next commit that succeeds.
 
-A crash loses the backlog. Then an agent that connected meanwhile gets AbortedError, and a latecomer to a barrier that
-timed out meanwhile opens a new round. Keys, locks, members and revisions are never deferred.
+A crash, or the loss of an etcd lease, loses the backlog. Then an agent that connected meanwhile gets AbortedError, and
+the tasks of a barrier that timed out meanwhile can be one round apart. Keys, locks, members, revisions and barriers
+that passed are never deferred.
 """
 
 from collections.abc import Iterable, Iterator
@@ -32,7 +33,8 @@ class Backlog:
 
     def try_add(self, changes: Changes) -> bool:
         """Keep the changes, whose messages nobody may alter afterwards. Return False if the backlog is at its limit."""
-        if len(self) >= limits.MAX_DEFERRED_RECORDS:
+        # The empty commit that tests storage for room must not fail here, since a failure disconnects every agent.
+        if len(self) >= limits.MAX_DEFERRED_RECORDS and (changes.records or changes.dropped_runs):
             return False
         self._changes = self.followed_by(changes)
         return True
