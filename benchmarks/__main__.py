@@ -1,16 +1,26 @@
+import argparse
 import importlib
 import os
-import sys
 
-from benchmarks import report
+from benchmarks import baseline, report
 
 USUAL = ["execution", "transfers", "scaling", "large_ops", "memory", "coordination", "testing"]
 SUITES = [*USUAL, "ten_thousand", "generation"]
 
-chosen = sys.argv[1:] or USUAL
-if unknown := set(chosen) - set(SUITES):
-    sys.exit(f"Unknown suite {sorted(unknown)}. Choose from {SUITES}.")
+parser = argparse.ArgumentParser("python -m benchmarks", description="Measure eagerly beside its peers.")
+parser.add_argument("suites", nargs="*", metavar="SUITE", default=USUAL, help=f"any of {', '.join(SUITES)}")
+parser.add_argument("--baseline", metavar="COMMIT", help="measure beside this commit instead, and only print")
+parser.add_argument("--launches", type=int, default=3, metavar="N", help="with --baseline, launch each side N times")
+arguments = parser.parse_args()
+known = SUITES if arguments.baseline is None else list(baseline.SUITES)
+if unknown := set(arguments.suites) - set(known):
+    parser.error(f"Unknown suite {sorted(unknown)}. Choose from {known}.")
+if arguments.launches < 1:
+    parser.error("--launches must be at least 1.")
 os.environ["EAGERLY_DIRECT"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or a start would be timed with the compiling of its modules.
-for name in chosen:
-    report.run(name, importlib.import_module(f"benchmarks.{name}").TABLES)
+if arguments.baseline is None:
+    for name in arguments.suites:
+        report.run(name, importlib.import_module(f"benchmarks.{name}").TABLES)
+else:
+    baseline.compare(arguments.baseline, arguments.suites, arguments.launches)

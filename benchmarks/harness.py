@@ -40,11 +40,11 @@ QUIET = {
 class Contestant:
     """A module that calls `serve`. Its processes and its temporary files end with it.
 
-    As in a shell, the command may begin with `NAME=value`.
+    As in a shell, the command may begin with `NAME=value`. `environment` holds further variables.
     """
 
-    def __init__(self, command):
-        words, settings = command.split(), {}
+    def __init__(self, command, environment=()):
+        words, settings = command.split(), dict(environment)
         while "=" in words[0]:
             name, value = words.pop(0).split("=", 1)
             settings[name] = value
