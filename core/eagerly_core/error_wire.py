@@ -7,9 +7,13 @@ from eagerly_core.cluster.names import TaskName, spans
 from eagerly_core.errors import EagerlyError, class_for
 from eagerly_protos.errors_pb2 import Absence, Error, Span
 
+MAX_MESSAGE_CHARACTERS = 1_000_000
+
 
 def encode_error(error: EagerlyError) -> Error:
-    return Error(code=error.code.value[0], message=str(error), missing=encode_missing(error.missing))
+    """Return an error as a message. Its text may quote a user's input, so it is cut short and made valid UTF-8."""
+    text = str(error)[:MAX_MESSAGE_CHARACTERS].encode(errors="backslashreplace").decode()
+    return Error(code=error.code.value[0], message=text, missing=encode_missing(error.missing))
 
 
 def decode_error(message: Error) -> EagerlyError:

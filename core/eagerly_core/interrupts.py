@@ -14,14 +14,32 @@ hooked the same signal below Python. Instead, code that can run on a user's thre
    running above that thread's frame. Threads wake each other through the classes in `waiting`, which hold no lock.
 4. A socket write is the one exception to rule 2, because handing it to another thread would add a quarter to a round
    trip. A write that does not finish forfeits its connection, and the session resumes on a new one. See `SocketComm`.
-5. An `except` clause on a user's thread names only exceptions that a handler would not raise, or it re-raises. For the
-   same reason the finalizers of tensors are C functions: Python discards an exception that is raised in a finalizer.
+5. An `except` clause for a built-in exception either re-raises or first calls `reraise_interrupt`. A handler's
+   TimeoutError is an OSError, for example, and must not be mistaken for a missing file.
+6. Finalizers and weak reference callbacks are C functions, because Python discards an exception that is raised in one.
+   `WeakValues` replaces the containers of `weakref`, whose callbacks are written in Python.
+7. A `with` block that changes what later ops do is an `InterruptSafeBlock`, never a generator context manager.
+
+CPython runs a handler at three kinds of point: when a Python function starts or a generator resumes, when a call of a C
+function returns, and when a loop jumps back. It runs none when one Python function returns to another. This gives an
+ordinary context manager two gaps. An exception after `__enter__` has made its change means that `__exit__` is never
+called; `set_or_restore` closes that gap by undoing the change. An exception at the start of `__exit__` comes before any
+`try` statement in it, so no Python function can close that gap; `InterruptSafeBlock` undoes the change from C instead.
 """
 
 import operator
+import weakref
 from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
+from inspect import CO_VARARGS
+from itertools import pairwise, repeat, starmap
+from types import FrameType
+from typing import Any, Generic, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 Effect = Callable[[], None]
 """A C function that does not wait, or a `functools.partial` of one, such as `partial(items.append, item)`."""
@@ -54,3 +72,113 @@ class OptimisticLock:
         advance = partial(self._version.__setitem__, 0, version + 1)
         # Every effect returns None, so `any` stops early only if the version is stale.
         return not any(map(operator.call, (is_stale, advance, *effects)))
+
+
+def set_or_restore(variable: ContextVar[V], value: V) -> None:
+    """Set a context variable, or leave it unchanged if an interrupt arrives. Make this the last call of `__enter__`."""
+    previous = variable.get()
+    try:
+        variable.set(value)
+    except BaseException:
+        variable.set(previous)
+        raise
+
+
+def update_effect(variable: ContextVar[Any], *steps: Callable[[Any], Any]) -> Callable[[], object]:
+    """Return a C callable that passes a variable's value through the C functions `steps` and stores the result.
+
+    The value is read at each call, so one effect can serve any number of threads and nested blocks.
+    """
+    values: Any = starmap(variable.get, repeat(()))
+    for step in steps:
+        values = map(step, values)
+    return map(variable.set, values).__next__
+
+
+class _EffectThenCall(starmap):  # type: ignore[type-arg]
+    """An iterator of functions. Calling it advances it, and passes the arguments to the function that it yields.
+
+    Python evaluates the `__call__` property in C at the start of each call. That is how an effect can run before any
+    Python frame exists, although it cannot accept the arguments of `__exit__` itself.
+    """
+
+    __slots__ = ()
+    __call__ = property(next)
+
+
+class _ExitDescriptor:
+    """Supplies `InterruptSafeBlock.__exit__`. A `with` statement looks that up before it calls `__enter__`."""
+
+    def __get__(self, block: "InterruptSafeBlock | None", owner: type | None = None) -> Callable[..., None]:
+        if block is None:  # ExitStack looks the method up on the class, and passes the instance.
+            return lambda instance, *details: self.__get__(instance)(*details)
+        # Each item is the pair of the block's `_after_exit` and the result of running the effect.
+        pairs = zip(repeat(block._after_exit), starmap(block._exit_effect(), repeat(())))
+        return _EffectThenCall(operator.getitem, zip(pairs, repeat(0)))
+
+
+class InterruptSafeBlock:
+    """A base class for context managers whose exit no signal handler can prevent.
+
+    A subclass defines `_exit_effect`, and an `__enter__` that changes nothing if it raises. The guarantee holds for
+    `with` statements. ExitStack and explicit calls work too, but their own Python code can be interrupted.
+    """
+
+    __slots__ = ()
+    __exit__ = _ExitDescriptor()
+
+    def _exit_effect(self) -> Callable[[], object]:
+        """Return the C callable that undoes `__enter__`. This method may run before `__enter__` or after it."""
+        raise NotImplementedError
+
+    def _after_exit(self, kind: object, error: BaseException | None, traceback: object, /) -> None:
+        """Do the part of the exit that an interrupt may skip. The arguments are those of `__exit__`."""
+
+
+class WeakValues(Generic[K, V]):
+    """A mapping that drops an entry when its value is collected, without running Python code. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._references: dict[K, weakref.ref[V]] = {}
+
+    def get(self, key: K) -> V | None:
+        """Return the value for a key, or None."""
+        reference = self._references.get(key)
+        return None if reference is None else reference()
+
+    def setdefault(self, key: K, value: V) -> V | None:
+        """Store the value unless the key has one already, and return the value that the key now has."""
+        # The callback is passed the dead reference, which `pop` takes as its default.
+        return self._references.setdefault(key, weakref.ref(value, partial(self._references.pop, key)))()
+
+    def discard(self, key: K) -> None:
+        """Remove a key if it is present."""
+        self._references.pop(key, None)
+
+    def values(self) -> list[V]:
+        """Return the values that are alive."""
+        return [value for reference in self._references.copy().values() if (value := reference()) is not None]
+
+
+def reraise_interrupt(error: BaseException) -> None:
+    """Raise `error` again if it came from a signal handler. Call this first in an `except` clause.
+
+    Python calls a handler with the signal's number and the frame that it interrupted. So a handler is recognised in
+    the traceback as a function that was given an integer followed by its own caller's frame. This also works for a
+    handler that is wrapped, or that has since been uninstalled.
+    """
+    entry = error.__traceback__
+    while entry is not None and entry.tb_next is not None:
+        caller, entry = entry.tb_frame, entry.tb_next
+        arguments = _positional_arguments(entry.tb_frame)
+        if any(type(number) is int and frame is caller for number, frame in pairwise(arguments)):
+            raise error
+
+
+def _positional_arguments(frame: FrameType) -> list[object]:
+    code, variables = frame.f_code, frame.f_locals
+    arguments = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
+    if code.co_flags & CO_VARARGS:
+        extra = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        arguments += extra if type(extra) is tuple else ()
+    return arguments

@@ -12,6 +12,7 @@ from eagerly.checkpoints import other_formats
 from eagerly_core import errors
 from eagerly_core.files import access
 from eagerly_core.files.access import File
+from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.shards import Piece
 from eagerly_core.ops.specs import Spec
 
@@ -71,6 +72,7 @@ def parsing(file: File, what: str, *, may_be_another_format: bool = True) -> Ite
             f"{file.url} is damaged, or is not {what}: its values are nested too deeply to parse."
         ) from None
     except (ValueError, TypeError, LookupError, AttributeError, DecodeError, ParseError) as error:
+        reraise_interrupt(error)
         if isinstance(error, errors.EagerlyError) and not isinstance(error, ValueError):
             raise
         if may_be_another_format:

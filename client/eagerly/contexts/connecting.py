@@ -40,6 +40,8 @@ def connect(
 ) -> Context:
     """Connects to a cluster, or to the workers that register with the coordinator at an address.
 
+    The new context becomes current for the calling thread or asyncio task, and for those that have entered no other.
+
     `wait_for={"worker": 2}` needs that many workers; without it, a listed cluster needs them all. With `sync`, every
     op waits for its result and raises its own error. With `placement="explicit"`, an op refuses inputs from another
     task. A broken connection is resumed within `keep_alive` seconds, or for ever if that is 0. No op waits for a key
@@ -69,9 +71,13 @@ def connect(
     context = Context(
         view, credentials, settings, functools.partial(make_agent, CONNECT_S), sync, placement == "explicit"
     )
-    context._open(wait_for, deadline)
-    if not is_listed:
-        context._follow(functools.partial(make_agent, _REGISTRY_PATIENCE_S), members.values())
+    try:
+        context._open(wait_for, deadline)
+        if not is_listed:
+            context._follow(functools.partial(make_agent, _REGISTRY_PATIENCE_S), members.values())
+    except BaseException:  # The caller will have no context to close, so it must not stay current.
+        context._disconnect()
+        raise
     return context
 
 

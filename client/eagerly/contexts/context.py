@@ -38,7 +38,12 @@ UPDATE_S = 10.0
 
 
 class Context:
-    """A connection to workers. It is current from `connect` until it is closed, and then its remote tensors go."""
+    """A connection to workers. When it is closed, its tensors on those workers are freed.
+
+    An op uses the current context of its thread or asyncio task. That is the last context which the thread has made
+    with `connect` or entered in a `with` statement, among those that are still open. A thread that has none uses the
+    latest open context of the process. Leaving the `with` block closes the context, for all threads.
+    """
 
     def __init__(
         self,
@@ -146,7 +151,7 @@ class Context:
     def profile(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
         """Records a `with` block's ops and transfers on every task, into a file that Perfetto opens."""
         self._check_open()
-        return profiles.profile([self._local, *self._workers.streams.values()], path)
+        return profiles.Profile([self._local, *self._workers.streams.values()], path)
 
     def function_names(self) -> list[str]:
         """Those of this process's traced functions that are still alive."""
@@ -175,6 +180,7 @@ class Context:
             self._disconnect()
 
     def __enter__(self) -> Self:
+        topology.make_current(self._topology)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -216,14 +222,14 @@ class Context:
     def _disconnect(self) -> None:
         if forks.is_forked():
             return
+        topology.remove(self._topology)  # This comes first, so that an interrupt cannot leave a closed context current.
         with self._lock:
-            was_closed, self._is_closed = self._is_closed, True
-        if was_closed:
-            return
-        atexit.unregister(self._disconnect)
-        topology.remove(self._topology)
-        self._local.tenants.remove(self._tenant)
+            self._is_closed = True
+            if self._tenant in self._local.tenants:
+                self._local.tenants.remove(self._tenant)
+        # Every step can be repeated, so a second call completes one that was interrupted.
         self._workers.close()
         self._stop_following()
         if self._agent is not None:
             self._agent.close()
+        atexit.unregister(self._disconnect)

@@ -1,19 +1,21 @@
 """The tasks' timelines on one clock, in the Trace Event format."""
 
 import contextlib
+import functools
 import json
 import os
-import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 from eagerly.runtime.dispatch import drain
+from eagerly.runtime.state import PROFILING
 from eagerly.streams.sites import describe_site
-from eagerly.streams.stream import Stream
+from eagerly.streams.stream import Stream, Waiter
 from eagerly_core.errors import DeadlineExceededError, FailedPreconditionError
 from eagerly_core.execution import programs
 from eagerly_core.files import access, urls
+from eagerly_core.interrupts import InterruptSafeBlock
 from eagerly_protos.worker_pb2 import Span, Stats
 
 CLOCK_PROBES = 5
@@ -21,43 +23,81 @@ AFTER_AN_ERROR_S = 1.0
 """How long each task is waited for when the block raised, perhaps because that task is stuck."""
 
 _LANES = {Span.OP: "ops", Span.ERRAND: "keys, files and calls", Span.SEND: "sends", Span.RECEIVE: "arrivals"}
-_recording = threading.Lock()
 
 
-@contextlib.contextmanager
-def profile(streams: Sequence[Stream], path: str | os.PathLike[str]) -> Iterator[None]:
-    if not _recording.acquire(blocking=False):
-        raise FailedPreconditionError("A profile is already being recorded in this process. End that one first.")
+class Profile(contextlib.ContextDecorator, InterruptSafeBlock):
+    """Records the tasks' timelines during one `with` block, and then writes them to a file.
+
+    Ending the timelines takes Python code, so it cannot be an atomic effect. The exit effect resumes a generator
+    instead. Unlike a function, a generator can already be inside a `try` statement at the first point at which a signal
+    handler can run. An interrupt during the exit can therefore cost the file, but it leaves no task recording.
+    """
+
+    def __init__(self, streams: Sequence[Stream], path: str | os.PathLike[str]) -> None:
+        self._streams = streams
+        self._path = path
+        self._origins_s: dict[Stream, float] = {}  # Each task's clock at the start of the block.
+        self._timelines: dict[Stream, Waiter] = {}
+        self._recording = self._record()
+
+    def __enter__(self) -> None:
+        try:
+            next(self._recording)
+        except BaseException:
+            self._recording.close()
+            raise
+
+    def _recreate_cm(self) -> "Profile":
+        """Give each call of a decorated function a profile of its own."""
+        return Profile(self._streams, self._path)
+
+    def _exit_effect(self) -> Callable[[], object]:
+        return functools.partial(next, self._recording, None)
+
+    def _after_exit(self, kind: object, error: BaseException | None, traceback: object, /) -> None:
+        events: list[Any] = []
+        for process, stream in enumerate(self._streams, 1):
+            stats = _await_timeline(stream, self._timelines[stream], None if error is None else AFTER_AN_ERROR_S)
+            events += _events(process, stream, stats, self._origins_s[stream], self._streams)
+        access.write(self._url, [json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode()])
+
+    def _record(self) -> Generator[None, None, None]:
+        """Start the timelines, yield for the length of the block, and ask the tasks to end them."""
+        try:
+            if PROFILING.setdefault("owner", self) is not self:
+                raise FailedPreconditionError(
+                    "A profile is already being recorded in this process. End that one first."
+                )
+            self._url = urls.normalise(self._path)
+            access.write(self._url, [b"{}"])  # A bad path should fail before the work, and not after it.
+            drain(self._streams)
+            began = time.monotonic()
+            self._origins_s = {stream: _clock_ahead_s(stream) + began for stream in self._streams}
+            yield
+            self._stop()
+        except BaseException:  # This also repeats a `_stop` that was interrupted.
+            try:
+                self._stop()
+            finally:
+                if PROFILING.get("owner") is self:
+                    del PROFILING["owner"]
+            raise
+
+    def _stop(self) -> None:
+        if PROFILING.get("owner") is self:
+            for stream in self._streams:
+                if stream not in self._timelines:
+                    self._timelines[stream] = stream.request(programs.SYNC, programs.END_TIMELINE)
+            del PROFILING["owner"]
+
+
+def _await_timeline(stream: Stream, waiter: Waiter, timeout: float | None) -> Stats | None:
+    """Return a task's timeline, or None if the task is lost or does not answer in time."""
     try:
-        yield from _record(streams, urls.normalise(path))
-    finally:
-        _recording.release()
-
-
-def _record(streams: Sequence[Stream], url: str) -> Iterator[None]:
-    access.write(url, [b"{}"])  # So that a bad path fails before the work, and not after.
-    drain(streams)
-    began, patience_s = time.monotonic(), None
-    origins = {stream: _clock_ahead_s(stream) + began for stream in streams}
-    try:
-        yield
-    except BaseException:
-        patience_s = AFTER_AN_ERROR_S
-        raise
-    finally:
-        events = [
-            event
-            for at, it in enumerate(streams, 1)
-            for event in _events(at, it, _timeline(it, patience_s), origins[it], streams)
-        ]
-        access.write(url, [json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode()])
-
-
-def _timeline(stream: Stream, patience_s: float | None) -> Stats | None:
-    try:
-        return drain([stream], programs.END_TIMELINE, patience_s).get(stream)
+        outcome = stream.wait(waiter, "the queued ops", timeout)
     except DeadlineExceededError:
         return None
+    return outcome if isinstance(outcome, Stats) else None
 
 
 def _clock_ahead_s(stream: Stream) -> float:

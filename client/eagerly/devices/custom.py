@@ -9,7 +9,8 @@ from eagerly.runtime import caches
 from eagerly.runtime.dispatch import dispatch
 from eagerly.runtime.handles import Kind, Snapshot, Wrapped
 from eagerly.runtime.operations import COPY, MAX_OPERATIONS, Operation
-from eagerly.runtime.scopes import CURRENT, CUSTOM_DEVICES, Scope, setting
+from eagerly.runtime.scopes import CURRENT, Scope, setting
+from eagerly.runtime.state import CUSTOM_DEVICES
 from eagerly.runtime.topology import current_topology
 from eagerly.tensors.structures import Mode, flatten
 from eagerly.tensors.tensor import RAGGED, Tensor
@@ -83,7 +84,7 @@ class CustomDevice:
     def close(self) -> None:
         """Frees its name."""
         if CUSTOM_DEVICES.get(self._name) is self:
-            del CUSTOM_DEVICES[self._name]
+            CUSTOM_DEVICES.discard(self._name)
             caches.clear_all()
 
     def __repr__(self) -> str:

@@ -8,10 +8,10 @@ import numpy as np
 
 from eagerly.devices.custom import CustomDevice, PendingOp, common_spec
 from eagerly.runtime.dispatch import dispatch
-from eagerly.runtime.handles import Kind, Wrapped
+from eagerly.runtime.handles import Handle, Kind, Wrapped, kind_of
 from eagerly.runtime.operations import COPY
 from eagerly.runtime.scopes import CURRENT, Device, device, setting
-from eagerly.tensors.tensor import Tensor
+from eagerly.tensors.tensor import Tensor, storage_of, stored_handle
 from eagerly.tensors.variable import Variable, variable_over
 from eagerly_core import errors
 from eagerly_core.ops.specs import SCALAR_TYPES
@@ -49,8 +49,20 @@ class ParallelDevice(CustomDevice):
         return self.wrap(self._on_each(lambda at: Tensor(dispatch(COPY, _as_array(parts[at])))))
 
     def unpack(self, tensor: Tensor) -> list[Tensor]:
-        """The components. Those of a variable are its values as they are now."""
-        return [part.__copy__() for part in self.unwrap(tensor)]
+        """Return the components of a tensor on this device. Those of a variable are its values as they are now.
+
+        A component whose task is lost raises that task's error when it is used. The other components are unaffected.
+
+        Args:
+            tensor: A tensor or a variable on this device.
+
+        Raises:
+            InvalidArgumentError: The tensor is not on this device.
+        """
+        # Reading a parallel variable is an op on every task, so each component is read separately instead.
+        if isinstance(tensor, Variable):
+            return [_current_value(variable_over(cell)) for cell in self.unwrap(storage_of(tensor))]
+        return [_current_value(part) for part in self.unwrap(tensor)]
 
     def copy_in(self, tensor: Tensor) -> tuple[Tensor, ...]:
         return self._on_each(lambda _: Tensor(dispatch(COPY, tensor)))
@@ -64,7 +76,20 @@ class ParallelDevice(CustomDevice):
         return value[0]
 
     def execute(self, op: PendingOp, *inputs: Any) -> tuple[Any, ...]:
-        return self._on_each(lambda at: op(*[it if type(it) in SCALAR_TYPES else it[at] for it in inputs]))
+        """Run an op on each component. If a task is lost, the others still run it, so that their variables agree."""
+        losses: list[errors.EagerlyError] = []
+
+        def run_on(at: int) -> Any:
+            try:
+                return op(*[it if type(it) in SCALAR_TYPES else it[at] for it in inputs])
+            except (errors.UnavailableError, errors.AbortedError) as error:
+                losses.append(error)
+                return None
+
+        results = self._on_each(run_on)
+        if losses:
+            raise losses[0]
+        return results
 
     def _on_each(self, action: Callable[[int], Any]) -> tuple[Any, ...]:
         results = []
@@ -73,6 +98,24 @@ class ParallelDevice(CustomDevice):
                 with each:
                     results.append(action(at))
         return tuple(results)
+
+
+def _current_value(component: Tensor) -> Tensor:
+    """Return a new tensor with a component's value. If the component is lost, the new tensor is lost too."""
+    handle = stored_handle(component)
+    if type(handle) is Wrapped and isinstance(handle.owner, ParallelDevice):
+        return handle.owner.wrap(tuple(handle.owner.unpack(component)))
+    if not _is_lost(handle):
+        try:
+            return component.read() if isinstance(component, Variable) else component.__copy__()
+        except errors.EagerlyError:
+            if not _is_lost(handle):
+                raise
+    return Tensor(Handle(kind_of(handle.kind.spec, handle.kind.place), handle.stream))
+
+
+def _is_lost(handle: Any) -> bool:
+    return type(handle) is Handle and handle.stream.loss is not None
 
 
 def _as_array(value: Any) -> Any:

@@ -35,6 +35,7 @@ from eagerly.functions.graph import Graph
 from eagerly.runtime.handles import Reference, Snapshot
 from eagerly.runtime.user_frames import find_user_frame, is_library
 from eagerly.tensors.tensor import Tensor
+from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.specs import SCALAR_TYPES, Array
 
 MAX_STEPS = 50_000
@@ -85,7 +86,8 @@ class Bindings:
         for parent, getter in self._steps:
             try:
                 values.append(getter(values[parent]))
-            except (AttributeError, LookupError, TypeError, ValueError):
+            except (AttributeError, LookupError, TypeError, ValueError) as error:
+                reraise_interrupt(error)
                 values.append(_MISSING)  # Deleting a name does not ask for another value.
         changed = [
             label
@@ -228,7 +230,8 @@ class BindingSearch:
                 self._attribute(function, "__closure__"), function.value.__code__.co_freevars.index(name), ""
             )
             return self._child(cell, name, operator.attrgetter("cell_contents"), name, cell.value.cell_contents)
-        except (KeyError, ValueError):
+        except (KeyError, ValueError) as error:
+            reraise_interrupt(error)
             return None
 
     def _follow(self, path: _Path, chain: Chain) -> None:
@@ -337,7 +340,8 @@ def _is_current(path: _Path) -> bool:
     """Return whether a path's last step still gives the value that it gave before tracing."""
     try:
         return path.getter(path.parent and path.parent.value) is path.value
-    except (AttributeError, LookupError, ValueError):
+    except (AttributeError, LookupError, ValueError) as error:
+        reraise_interrupt(error)
         return False
 
 

@@ -8,6 +8,7 @@ from eagerly.functions.passes import prune
 from eagerly.functions.placing import Placer
 from eagerly.functions.splitting import Part, split
 from eagerly.functions.tracing import Trace
+from eagerly.runtime import limits
 from eagerly.runtime.cancellation import cover
 from eagerly.runtime.copies import bring
 from eagerly.runtime.dispatch import finish, measure, unshared
@@ -17,6 +18,9 @@ from eagerly.runtime.topology import Place
 from eagerly.streams.sites import thread_tag
 from eagerly.streams.stream import LOCK, Lease, enter, next_id
 from eagerly_core.execution.programs import CALL
+from eagerly_core.interrupts import WeakValues
+
+_alive: "WeakValues[int, PlacedFunction]" = WeakValues()
 
 
 class _Registered(NamedTuple):
@@ -41,6 +45,15 @@ class PlacedFunction:
         graph, (placer, parts) = trace.graph, lay_out(trace, kinds, scope)
         values = [*graph.inputs, *(output for part in parts for output in part.outputs)]
         positions = {symbol: at for at, symbol in enumerate(values)}
+        encoders = list(map(Encoder, parts))
+        self._sizes_bytes = {
+            part.place.stream: encoder.message.ByteSize() for part, encoder in zip(parts, encoders, strict=True)
+        }
+        others = _alive.values()
+        for stream, size_bytes in self._sizes_bytes.items():
+            registered_bytes = sum([other._sizes_bytes.get(stream, 0) for other in others])
+            limits.check_part_size(graph.name, stream.label, size_bytes, registered_bytes)
+        _alive.setdefault(id(self), self)
         self.parts = [
             _Registered(
                 part.place,
@@ -50,7 +63,7 @@ class PlacedFunction:
                 [positions[symbol] for symbol in part.inputs],
                 [placer.kinds[symbol] for symbol in part.outputs],
             )
-            for part, encoder in zip(parts, list(map(Encoder, parts)), strict=True)
+            for part, encoder in zip(parts, encoders, strict=True)
         ]
         self._streams = [part.place.stream for part in parts]
         self._outputs = [positions[symbol] for symbol in graph.outputs]

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
-from eagerly.functions.tracing import MAX_DEPTH, Recorder
+from eagerly.functions.tracing import Recorder
 from eagerly.gradients.tape import GradientTape
 from eagerly.runtime.cancellation import cover
 from eagerly.runtime.dispatch import dispatch, resolve
 from eagerly.runtime.handles import Snapshot
+from eagerly.runtime.limits import MAX_DEPTH
 from eagerly.runtime.operations import TWIN, operation
 from eagerly.runtime.scopes import CURRENT, TAPES, Device, beside, device_at, setting
 from eagerly.tensors.structures import Mode, components, flatten, map_tensors, rebuild

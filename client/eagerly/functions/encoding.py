@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from eagerly.functions.graph import COND, Symbol
 from eagerly.functions.splitting import Compute, Construct, Part, Receive, Send
+from eagerly.runtime import limits
 from eagerly.streams.stream import Definition, next_id
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.execution import programs
@@ -12,7 +13,9 @@ from eagerly_protos import worker_pb2 as pb
 
 
 class Encoder:
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Part, depth: int = 0) -> None:
+        limits.check_depth(depth)
+        self._depth = depth
         self.message = pb.Part(id=next_id(), inputs=_ids(part.inputs), outputs=_ids(part.outputs))
         self.weight = 0
         self.is_heavy = False
@@ -58,7 +61,7 @@ class Encoder:
         self._add(programs.RECEIVE, 0, step.transfer.id, [step.source.place.stream.number, weight], [step.transfer])
 
     def _construct(self, step: Construct) -> None:
-        bodies, symbols = [Encoder(body) for body in step.bodies], step.inputs + step.outputs
+        bodies, symbols = [Encoder(body, self._depth + 1) for body in step.bodies], step.inputs + step.outputs
         self.message.bodies.extend(body.message for body in bodies)
         self.weight += max(body.weight for body in bodies)
         self.is_heavy |= step.node.operation is not COND or any(body.is_heavy for body in bodies)

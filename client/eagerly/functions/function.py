@@ -23,6 +23,7 @@ from eagerly.tensors.structures import flatten, rebuild
 from eagerly.tensors.tensor import Tensor, View
 from eagerly.xp.arguments import tensor
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+from eagerly_core.interrupts import WeakValues
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,7 +32,7 @@ MAX_TRACES = 256
 MAX_PLACEMENTS = 1024
 TRACES_BEFORE_WARNING = 10
 
-_alive: "weakref.WeakValueDictionary[int, Function[..., Any]]" = weakref.WeakValueDictionary()
+_alive: "WeakValues[int, Function[..., Any]]" = WeakValues()
 
 
 class Function(Generic[P, R]):
@@ -41,12 +42,12 @@ class Function(Generic[P, R]):
         functools.update_wrapper(self, fn, updated=())
         self._fn: Callable[..., R] = fn
         self._instance: weakref.ref[object] | None = None  # Set for the method of one instance.
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # Held while tracing and placing, so that threads share one trace.
         self._trace_count = 0
         self._traces: dict[Hashable, Trace] = {}
         self._placed: caches.Cache[Hashable, PlacedFunction] = caches.Cache(MAX_PLACEMENTS)
         self._methods: dict[int, Function[..., R]] = {}
-        _alive[id(self)] = self
+        _alive.setdefault(id(self), self)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         scope = CURRENT.get()
@@ -85,13 +86,13 @@ class Function(Generic[P, R]):
         """As a method, it has traces for each instance, which go when the instance does."""
         if instance is None:
             return self
-        with self._lock:
-            if id(instance) not in self._methods:
-                method = Function(self._fn)
-                method._instance = _weak_reference(instance)
-                self._methods[id(instance)] = method
-                weakref.finalize(instance, self._methods.pop, id(instance))
-            return _Method(instance, self._methods[id(instance)])  # type: ignore[return-value]
+        # This takes no lock, because it also runs inside other functions' traces, whose locks are then held.
+        method = self._methods.get(id(instance))
+        if method is None:
+            method = Function(self._fn)
+            method._instance = _weak_reference(instance, functools.partial(self._methods.pop, id(instance)))
+            method = self._methods.setdefault(id(instance), method)
+        return _Method(instance, method)  # type: ignore[return-value]
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By name where the plain function would be, since that name now belongs to this."""
@@ -153,10 +154,9 @@ def function(fn: Callable[P, R]) -> Function[P, R]:
 def count_registered_parts() -> dict[str, int]:
     """By the name of every function that is alive."""
     counts = Counter[str]()
-    for reference in _alive.valuerefs():
-        if (alive := reference()) is not None:
-            name = getattr(alive, "__name__", "function")
-            counts[name] += sum(len(placed.parts) for placed in list(alive._placed.values()))
+    for alive in _alive.values():
+        name = getattr(alive, "__name__", "function")
+        counts[name] += sum(len(placed.parts) for placed in list(alive._placed.values()))
     return dict(sorted(counts.items()))
 
 
@@ -199,10 +199,10 @@ class _Method:
         return getattr, (self.__self__, self.__name__)
 
 
-def _weak_reference(instance: object) -> weakref.ref[object]:
+def _weak_reference(instance: object, callback: Callable[[Any], object]) -> weakref.ref[object]:
     if not hasattr(instance, "__weakref__"):
         raise InvalidTypeError(f"For a traced method, add '__weakref__' to the __slots__ of {type(instance).__name__}.")
-    return weakref.ref(instance)
+    return weakref.ref(instance, callback)
 
 
 def _check_changeable(leaves: list[Any], traced: Trace) -> None:

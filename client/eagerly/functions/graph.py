@@ -1,11 +1,10 @@
 """A traced function as data. Nothing here can be changed: `replace` makes another."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from eagerly.runtime.handles import Kind
 from eagerly.runtime.operations import Operation, checked_operation
@@ -19,10 +18,29 @@ from eagerly_core.ops import kernels, shapes
 from eagerly_core.ops.op import ONE_OR_MORE, Attributes, Op
 from eagerly_core.ops.specs import DType, Scalar, Shape
 
+T = TypeVar("T")
+
 COND, WHILE = (
     Operation(Op(it, kernels.first, ONE_OR_MORE, "", shapes.first), {}, "{}") for it in ("cond", "while_loop")
 )
 """A cond's input is its condition. A loop's inputs, and its body's outputs, are a condition and then the state."""
+
+
+class _CachedProperty(Generic[T]):
+    """A `functools.cached_property` without a lock. Two threads may both compute the value, with equal results.
+
+    In Python 3.11 the standard one holds a lock that all instances share. `Node.needs` and `Graph.free` call each
+    other, so two threads that trace at once would take the two locks in opposite orders and deadlock.
+    """
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: object, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = vars(instance)[self._compute.__name__] = self._compute(instance)
+        return value
 
 
 @dataclass(eq=False, slots=True)
@@ -73,12 +91,12 @@ class Node:
     def device(self) -> str:
         return str(self.request)
 
-    @functools.cached_property
+    @_CachedProperty
     def needs(self) -> list[Symbol]:
         found = [it for it in self.inputs if isinstance(it, Symbol)]
         return list(dict.fromkeys(found + [it for body in self.bodies for it in body.free]))
 
-    @functools.cached_property
+    @_CachedProperty
     def has_effects(self) -> bool:
         own = self.operation.op.stateful and self.op != "read"
         return own or any(node.has_effects for body in self.bodies for node in body.nodes)
@@ -118,7 +136,7 @@ class Graph:
     outputs: tuple[Symbol, ...]
     name: str = ""
 
-    @functools.cached_property
+    @_CachedProperty
     def free(self) -> list[Symbol]:
         """What a body uses from outside."""
         own = {*self.inputs, *(it for node in self.nodes for it in node.outputs)}

@@ -1,6 +1,7 @@
 """What is done to a graph once, on the caller, before it is placed."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, Self
 
@@ -8,14 +9,16 @@ from eagerly.functions.checking import check
 from eagerly.functions.graph import Graph, Node, Symbol
 from eagerly.runtime.handles import Kind
 from eagerly.runtime.operations import TWIN
+from eagerly.runtime.state import PASSES
 from eagerly.tensors.structures import Constant
 from eagerly_core.cluster.names import DeviceName
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+from eagerly_core.interrupts import InterruptSafeBlock
 
-_registered: list["Pass"] = []
 
+class Pass(InterruptSafeBlock):
+    """A registered rewrite of graphs. Leaving its `with` block removes it."""
 
-class Pass:
     def __init__(self, rewrite: Callable[[Graph], Graph | None]) -> None:
         self._rewrite = rewrite
 
@@ -36,14 +39,13 @@ class Pass:
 
     def remove(self) -> None:
         """Later traces go without it."""
-        if self in _registered:
-            _registered.remove(self)
+        PASSES.pop(self, None)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.remove()
+    def _exit_effect(self) -> Callable[[], object]:
+        return functools.partial(PASSES.pop, self, None)
 
 
 def register_pass(rewrite: Callable[[Graph], Graph | None]) -> Pass:
@@ -53,13 +55,14 @@ def register_pass(rewrite: Callable[[Graph], Graph | None]) -> Pass:
     """
     if not callable(rewrite):
         raise InvalidTypeError(f"register_pass takes a function of a graph, not {rewrite!r}.")
-    _registered.append(added := Pass(rewrite))
+    added = Pass(rewrite)
+    PASSES[added] = None
     return added
 
 
 def run_passes(graph: Graph) -> Graph:
     graph = prune(_merge_common_subexpressions(graph, {}), is_placed=False)
-    for each in list(_registered):
+    for each in list(PASSES):
         graph = each(graph)
     return _with_distinct_outputs(graph)
 

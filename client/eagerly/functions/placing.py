@@ -6,7 +6,7 @@ from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
 from eagerly.runtime.handles import Kind, kind_of
 from eagerly.runtime.placement import choose_place
 from eagerly.runtime.scopes import Scope
-from eagerly.runtime.topology import Place, current_topology
+from eagerly.runtime.topology import Place, topology_of
 from eagerly.streams.sites import describe_site
 from eagerly_core.errors import InvalidArgumentError
 
@@ -14,7 +14,7 @@ from eagerly_core.errors import InvalidArgumentError
 class Placer:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self.topology = scope.topology or current_topology()
+        self.topology = topology_of(scope)
         self.kinds: dict[Symbol, Kind] = {}
         """Holds the inputs' kinds first, and then each result's as it is placed. A constant has no place."""
         self.places: dict[Node, Place] = {}

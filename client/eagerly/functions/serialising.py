@@ -18,6 +18,7 @@ from eagerly.tensors.tensor import Tensor
 from eagerly.xp.arguments import tensor
 from eagerly_core import errors
 from eagerly_core.cluster.names import DeviceName
+from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, Spec, checked_spec
 
 FORMAT = "eagerly function"
@@ -57,6 +58,7 @@ def load(data: bytes) -> Callable[..., Any]:
             )
         return _rebuild_function(document)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        reraise_interrupt(error)
         raise errors.InvalidArgumentError(f"These bytes are not a serialised function: {error}.") from None
 
 

@@ -12,6 +12,7 @@ from eagerly.functions.graph import Graph, Node, Symbol
 from eagerly.functions.placing import Placer
 from eagerly.runtime.dispatch import refuse_symbols, resolve
 from eagerly.runtime.handles import Handle, Kind, Reference, Wrapped
+from eagerly.runtime.limits import MAX_DEPTH
 from eagerly.runtime.operations import COPY, Operation
 from eagerly.runtime.scopes import CURRENT, TAPES, Device, Scope, device_at, setting
 from eagerly.streams.sites import caller_site
@@ -25,8 +26,6 @@ from eagerly_core.execution.programs import checked_literal
 from eagerly_core.ops.specs import SCALAR_TYPES, Spec
 
 MAX_NODES = 200_000
-MAX_DEPTH = 96
-"""How deeply branches and loops may nest. protobuf decodes 100 nested messages, and a frame needs the other four."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ def trace(
     arguments = list(map(Tensor, symbols))
     passed = [variable_over(it) if kind.is_anchored else it for it, kind in zip(arguments, kinds, strict=True)]
     results: list[Any] = []
-    inner = Scope(DeviceName(), None, recorder, None)
+    inner = Scope(DeviceName(), None, recorder, scope.root)
     with setting(CURRENT, inner), setting(TAPES, ()):
         with device_at(scope.custom) if scope.custom else contextlib.nullcontext():
             args, kwargs = rebuild(structure, iter(passed))

@@ -1,6 +1,7 @@
 """GradientTape. It sees handles, or in a trace symbols, and for a custom device those of the ops that it issues."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -16,11 +17,12 @@ from eagerly.tensors.structures import components, map_tensors
 from eagerly.tensors.tensor import Tensor
 from eagerly.xp.arguments import run, tensor
 from eagerly_core import errors
+from eagerly_core.interrupts import InterruptSafeBlock, set_or_restore, update_effect
 from eagerly_core.ops.op import Op, Subject
 from eagerly_core.ops.specs import SCALAR_TYPES, category
 
 
-class GradientTape:
+class GradientTape(InterruptSafeBlock):
     """Records the ops of a `with` block that depend on a variable or a watched tensor, to differentiate them.
 
     Unless it is `persistent`, it answers once. Tapes nest, which gives higher derivatives.
@@ -40,11 +42,12 @@ class GradientTape:
         if self in TAPES.get():
             raise errors.FailedPreconditionError("This tape is recording already. To nest, make another.")
         self._trace = CURRENT.get().trace
-        TAPES.set((*TAPES.get(), self))
+        set_or_restore(TAPES, (*TAPES.get(), self))
         return self
 
-    def __exit__(self, *_: object) -> None:
-        TAPES.set(tuple([tape for tape in TAPES.get() if tape is not self]))
+    def _exit_effect(self) -> Callable[[], object]:
+        # Tapes may be left in any order, so this removes the tape wherever it is among the open ones.
+        return update_effect(TAPES, functools.partial(filter, functools.partial(operator.is_not, self)), tuple)
 
     def watch(self, tensors: Any) -> None:
         """Takes a tensor, or tuples, lists, dicts and dataclasses of them. Only floating dtypes have gradients."""

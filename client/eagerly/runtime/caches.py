@@ -1,13 +1,18 @@
 """Bounded caches of decisions that hold only for as long as the set of devices stays as it is."""
 
-import weakref
+from collections.abc import Callable
+from functools import partial
+from itertools import count
 from typing import Any, TypeVar
+
+from eagerly_core.interrupts import WeakValues, run_atomically
 
 K = TypeVar("K")
 V = TypeVar("V")
 
-_all: "weakref.WeakValueDictionary[int, Cache[Any, Any]]" = weakref.WeakValueDictionary()
-_epoch = 0
+_all: "WeakValues[int, Cache[Any, Any]]" = WeakValues()
+_epoch = [0]
+_next_epoch = count(1).__next__
 
 
 class Cache(dict[K, V]):
@@ -15,7 +20,7 @@ class Cache(dict[K, V]):
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        _all[id(self)] = self
+        _all.setdefault(id(self), self)
 
     def keep(self, key: K, value: V, decided_in: int) -> V:
         """`decided_in` is the `epoch()` from before the decision, which another thread may have overtaken."""
@@ -23,18 +28,27 @@ class Cache(dict[K, V]):
             for old in list(self)[: self._capacity // 2]:
                 self.pop(old, None)
         self[key] = value
-        if decided_in != _epoch:
+        if decided_in != _epoch[0]:
             self.pop(key, None)
         return value
 
 
 def epoch() -> int:
-    return _epoch
+    """Return a number that changes whenever the caches are cleared."""
+    return _epoch[0]
 
 
-def clear_all() -> None:
-    global _epoch
-    _epoch += 1
-    for reference in _all.valuerefs():
-        if cache := reference():
-            cache.clear()
+def clear_all(*changes: Callable[[], object]) -> None:
+    """Empty every cache.
+
+    Args:
+        changes: C callables that make the cached decisions wrong. They run in one step with the clearing, so that an
+            interrupt cannot leave such a decision behind.
+    """
+    known = _all.values()
+    # These copies postpone the finalizers of the cached values until the step is over.
+    contents = [cache.copy() for cache in known]
+    run_atomically(*changes, partial(_epoch.__setitem__, 0, _next_epoch()), *[cache.clear for cache in known])
+    del contents
+    for cache in _all.values():  # Another thread may have made and filled a cache just before the step.
+        cache.clear()

@@ -1,21 +1,22 @@
 """Tokens that cancel function calls and waiting ops, wherever those have got to."""
 
-import weakref
-from collections.abc import Iterable
-from contextvars import ContextVar
+import operator
+from collections.abc import Callable, Iterable
 from typing import Self
 
+from eagerly.runtime.state import TOKENS
 from eagerly.streams import failures
 from eagerly.streams.stream import LOCK, Stream, next_id
 from eagerly_core.errors import CancelledError
 from eagerly_core.execution.programs import UNDER
 from eagerly_core.execution.transfers import new_failure
+from eagerly_core.interrupts import InterruptSafeBlock, WeakValues, set_or_restore, update_effect
 from eagerly_protos.worker_pb2 import Cancel
 
-TOKENS: ContextVar[tuple["CancellationToken", ...]] = ContextVar("eagerly.tokens", default=())
+_LEAVE_TOKEN = update_effect(TOKENS, operator.itemgetter(slice(-1)))
 
 
-class CancellationToken:
+class CancellationToken(InterruptSafeBlock):
     """Covers the function calls, key ops and Python calls that this thread issues in a `with` block.
 
     After `cancel`, from any thread, what has not yet run fails with CancelledError. A running kernel is not stopped.
@@ -24,7 +25,7 @@ class CancellationToken:
     def __init__(self) -> None:
         self._number = next_id()
         self._notice: Cancel | None = None
-        self._streams = weakref.WeakSet[Stream]()
+        self._streams = WeakValues[int, Stream]()
 
     @property
     def is_cancelled(self) -> bool:
@@ -34,15 +35,15 @@ class CancellationToken:
         with LOCK:
             if self._notice is None:
                 self._notice = Cancel(token=self._number, failure=new_failure(CancelledError("It was cancelled.")))
-                for stream in self._streams:
+                for stream in self._streams.values():
                     stream.cancel(self._notice)
 
     def __enter__(self) -> Self:
-        TOKENS.set((*TOKENS.get(), self))
+        set_or_restore(TOKENS, (*TOKENS.get(), self))
         return self
 
-    def __exit__(self, *_: object) -> None:
-        TOKENS.set(TOKENS.get()[:-1])
+    def _exit_effect(self) -> Callable[[], object]:
+        return _LEAVE_TOKEN
 
 
 def cover(streams: Iterable[Stream]) -> tuple[int, ...]:
@@ -51,5 +52,6 @@ def cover(streams: Iterable[Stream]) -> tuple[int, ...]:
     for token in tokens:
         if token._notice is not None:
             raise failures.as_error(token._notice.failure)
-        token._streams.update(streams)
+        for stream in streams:
+            token._streams.setdefault(stream.number, stream)
     return (UNDER, 0, 0, len(tokens), *[token._number for token in tokens]) if tokens else ()

@@ -16,8 +16,8 @@ from eagerly.runtime.copies import bring, fetch, find_mirror
 from eagerly.runtime.handles import Handle, Kind, Reference, Snapshot, Wrapped, kind_of
 from eagerly.runtime.operations import COPY, DETACH, MEASURE, Operation, operation
 from eagerly.runtime.placement import choose_place
-from eagerly.runtime.scopes import CURRENT, ROOT, TAPES, Executor, Scope
-from eagerly.runtime.topology import current_topology
+from eagerly.runtime.scopes import CURRENT, TAPES, Executor, Scope
+from eagerly.runtime.topology import topology_of
 from eagerly.streams import failures
 from eagerly.streams.sites import BASES, caller_site, thread_tag
 from eagerly.streams.stream import LOCK, Stream, next_id
@@ -59,7 +59,7 @@ class Plan:
         kinds = [it.kind for it in operands if type(it) not in SCALAR_TYPES]
         refuse_symbols(operands)
         spec = operation.infer(operands)
-        topology = scope.topology or current_topology()
+        topology = topology_of(scope)
         self.place = choose_place(operation, kinds, scope.request, topology)
         self.stream = self.place.stream
         self.kind = kind_of(spec, self.place, operation.anchors)
@@ -180,7 +180,7 @@ def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
 
 def measure(handle: Handle) -> None:
     """Waits for a value whose shape depends on data, and corrects its kind."""
-    found = json.loads(fetch(_issue(MEASURE, [handle], ROOT), None).tobytes())
+    found = json.loads(fetch(_issue(MEASURE, [handle], CURRENT.get().root), None).tobytes())
     specs = tuple([checked_spec(dtype, tuple(shape)) for dtype, shape in found])
     handle.kind = kind_of(Spec(DTYPES["bool"], (), specs) if handle.kind.spec.parts else specs[0], handle.kind.place)
 

@@ -9,6 +9,7 @@ from eagerly.runtime.scopes import CURRENT, Device, Executor, device_at
 from eagerly.runtime.topology import Place
 from eagerly.streams.stream import Lease, Stream, next_id
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.specs import DTYPE_NAMES, Spec, category, checked_spec
 
 MAX_KINDS = 20_000
@@ -57,6 +58,7 @@ class Snapshot:
         try:
             array = np.array(data, dtype, order="C")
         except (ValueError, TypeError, OverflowError) as error:
+            reraise_interrupt(error)
             error_class = InvalidTypeError if isinstance(error, TypeError) else InvalidArgumentError
             raise error_class(f"Cannot make a tensor from this {type(data).__name__}: {error}") from error
         if category(array.dtype) not in "biufc":

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from eagerly.runtime import limits
 from eagerly.runtime.topology import Place
 from eagerly.streams.stream import Definition
 from eagerly_core.execution.programs import pack_attributes, unpack_attributes
@@ -27,8 +28,12 @@ class Operation:
     is_pinned: bool = False  # Runs where its first operand lives, whatever the scope.
     anchors: bool = False  # Its result stands for a variable.
 
+    def __post_init__(self) -> None:
+        limits.check_attributes(self.op.name, self.attributes, self.packed_attributes)
+
     def infer(self, operands: Sequence[Any]) -> Spec:
         """The result's spec, from scalars and anything that has a kind."""
+        limits.check_operand_count(self.op.name, len(operands))
         return self.op.infer(_described(operands), self.attributes)
 
     def is_heavy(self, operands: Sequence[Any], result: Spec) -> bool:

@@ -1,102 +1,45 @@
-"""Device scopes. Each thread and each asyncio task has its own."""
+"""Device scopes: the `with` blocks that change `state.CURRENT`. Each thread and each asyncio task has its own."""
 
 import contextlib
-import weakref
-from collections.abc import Iterator, Sequence
+import functools
+import operator
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from eagerly.runtime import caches
-from eagerly.runtime.topology import Place, Topology, current_topology
+from eagerly.runtime.state import CURRENT as CURRENT
+from eagerly.runtime.state import CUSTOM_DEVICES
+from eagerly.runtime.state import ROOT as ROOT
+from eagerly.runtime.state import TAPES as TAPES
+from eagerly.runtime.state import Executor as Executor
+from eagerly.runtime.state import Scope as Scope
+from eagerly.runtime.topology import Place, topology_of
 from eagerly_core.cluster.names import DeviceName
-
-if TYPE_CHECKING:
-    from eagerly.runtime.operations import Operation
+from eagerly_core.interrupts import InterruptSafeBlock, set_or_restore, update_effect
 
 T = TypeVar("T")
 
 MAX_SCOPES = 10_000
 
+_LEAVE_SCOPE = update_effect(CURRENT, operator.attrgetter("outer"))
 
-class Recorder(Protocol):
-    def record(self, operation: "Operation", operands: Sequence[Any], scope: "Scope") -> Any: ...
-
-    def symbol_for(self, value: Any, handle: Any) -> Any: ...
-
-    def note_read(self, value: Any) -> None: ...
-
-
-class Tape(Protocol):
-    def _watches(self, handle: Any) -> bool: ...
-
-    def _record_read(self, handle: Any, data: Any, is_ufunc_result: bool) -> None: ...
-
-    def _record(self, operation: "Operation", operands: Sequence[Any], result: Any) -> None: ...
-
-
-class Executor(Protocol):
-    """A custom device."""
-
-    @property
-    def name(self) -> str: ...
-
-    def _route(self, operation: "Operation", operands: Sequence[Any], scope: "Scope") -> Any: ...
-
-    def _export(self, wrapped: Any) -> Any: ...
-
-
-class Scope:
-    """What has been asked for so far. A scope that is entered again is the same object, which keeps its plans."""
-
-    __slots__ = ("beside", "custom", "intercepts", "outer", "request", "topology", "trace")
-
-    def __init__(
-        self,
-        request: DeviceName,
-        topology: Topology | None,
-        trace: Recorder | None,
-        outer: "Scope | None",
-        custom: Executor | None = None,
-        beside: Any = None,
-    ) -> None:
-        self.request = request
-        self.topology = topology  # None follows the current context.
-        self.trace = trace
-        self.outer = outer
-        self.custom = custom
-        self.beside = beside  # In a trace, a symbol on whose device ops run, wherever that will be.
-        self.intercepts = trace is not None or custom is not None
-
-    @property
-    def physical(self) -> "Scope":
-        """The nearest that is no custom device's."""
-        return self.outer.physical if self.custom and self.outer else self
-
-
-ROOT = Scope(DeviceName(), None, None, None)
-CURRENT = ContextVar("eagerly.scope", default=ROOT)
-TAPES: ContextVar[tuple[Tape, ...]] = ContextVar("eagerly.tapes", default=())
-CUSTOM_DEVICES = weakref.WeakValueDictionary[DeviceName, Executor]()
-
+# A scope that is entered again must be the same object, because plans are cached by scope.
 _entered: caches.Cache[tuple[Scope, str, Place | Executor | None], Scope] = caches.Cache(MAX_SCOPES)
 
 
-class Device(str):
+class Device(str, InterruptSafeBlock):
     """A device's name. In a `with` statement it places the ops of the block."""
 
     _target: Place | Executor | None = None
 
     def __enter__(self) -> Self:
         outer = CURRENT.get()
-        try:
-            CURRENT.set(_entered.get((outer, self, self._target)) or self._new_scope(outer))
-        except BaseException:  # After a Ctrl-C here, `__exit__` is not called.
-            CURRENT.set(outer)
-            raise
+        set_or_restore(CURRENT, _entered.get((outer, self, self._target)) or self._new_scope(outer))
         return self
 
-    def __exit__(self, *_: object) -> None:
-        CURRENT.set(CURRENT.get().outer or ROOT)
+    def _exit_effect(self) -> Callable[[], object]:
+        return _LEAVE_SCOPE
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Device, (str(self),)
@@ -111,7 +54,7 @@ class Device(str):
             scope = Scope(DeviceName.parse(self).within(outer.request), outer.topology, outer.trace, outer)
         if outer.trace is not None:  # The name is completed, and checked, when the function is called.
             return scope
-        (scope.topology or current_topology()).candidates(scope.request)
+        topology_of(scope).candidates(scope.request)
         return _entered.keep((outer, self, self._target), scope, epoch)
 
 
@@ -142,10 +85,19 @@ def beside(handle: Any) -> contextlib.AbstractContextManager[Any]:
     return device_at(handle.kind.place) if handle.kind.place else setting(CURRENT, outer.physical)
 
 
-@contextlib.contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+class _Setting(InterruptSafeBlock, Generic[T]):
+    __slots__ = ("_previous", "_value", "_variable")
+
+    def __init__(self, variable: ContextVar[T], value: T) -> None:
+        self._variable, self._value, self._previous = variable, value, variable.get()
+
+    def __enter__(self) -> None:
+        set_or_restore(self._variable, self._value)
+
+    def _exit_effect(self) -> Callable[[], object]:
+        return functools.partial(self._variable.set, self._previous)
+
+
+def setting(variable: ContextVar[T], value: T) -> contextlib.AbstractContextManager[None]:
+    """Return a context manager that gives a context variable a value for one `with` block. Enter it at once."""
+    return _Setting(variable, value)

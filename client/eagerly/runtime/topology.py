@@ -1,10 +1,12 @@
 """The devices that a context offers, and which of them a name means."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from eagerly.runtime import caches
+from eagerly.runtime.state import CURRENT, OPEN_TOPOLOGIES, Scope
 from eagerly.streams.local import local_stream
 from eagerly.streams.stream import Stream
 from eagerly_core.cluster.names import DeviceName, TaskName, fold_tasks
@@ -40,6 +42,7 @@ class Topology:
     logs_placement: bool = False
     is_closed: bool = False
     refresh: Callable[[DeviceName, bool], None] = lambda *_: None
+    key: int = field(default_factory=itertools.count().__next__)  # Its key in `OPEN_TOPOLOGIES`.
 
     def candidates(self, request: DeviceName, *, for_use: bool = False) -> list[Place]:
         """The devices that a name could mean, of which there is at least one. With no task named, it is local.
@@ -84,23 +87,43 @@ def _unconnected() -> Topology:
     return Topology(local_places(LOCALHOST, ("CPU:0",)))
 
 
-_open: list[Topology] = []
+def topology_of(scope: Scope) -> Topology:
+    """Return the topology that places the ops of a scope: that of its device, or else that of its current context."""
+    return scope.topology or _current_among(scope.contexts)
 
 
 def current_topology() -> Topology:
-    """That of the latest context that is still open."""
-    return next(reversed(_open), None) or _unconnected()
+    """Return the topology of this thread's current context, or the local device alone if no context is open."""
+    return _current_among(CURRENT.get().contexts)
+
+
+def _current_among(entered: tuple[int, ...]) -> Topology:
+    topologies = OPEN_TOPOLOGIES.copy()  # Another thread may open or close a context meanwhile.
+    for key in reversed([*topologies, *entered]):
+        if key in topologies:
+            return topologies[key]
+    return _unconnected()
 
 
 def is_connected() -> bool:
-    return bool(_open)
+    """Return whether any context is open in this process."""
+    return bool(OPEN_TOPOLOGIES)
 
 
 def push(topology: Topology) -> None:
-    _open.append(topology)
-    caches.clear_all()
+    """Record that a context is open. It becomes current here, and in the threads that have entered no other."""
+    caches.clear_all(functools.partial(OPEN_TOPOLOGIES.__setitem__, topology.key, topology))
+    make_current(topology)
+
+
+def make_current(topology: Topology) -> None:
+    """Make a context current for this thread or asyncio task, until it is closed or another is made current."""
+    scope = CURRENT.get()
+    if scope.contexts[-1:] != (topology.key,):
+        others = [key for key in scope.contexts if key in OPEN_TOPOLOGIES and key != topology.key]
+        CURRENT.set(scope.with_contexts((*others, topology.key)))
 
 
 def remove(topology: Topology) -> None:
-    _open.remove(topology)
-    caches.clear_all()
+    """Record that a context is closed, so that it is current in no thread. Calling this again is harmless."""
+    caches.clear_all(functools.partial(OPEN_TOPOLOGIES.pop, topology.key, None))

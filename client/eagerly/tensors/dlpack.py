@@ -10,6 +10,7 @@ from eagerly.runtime.handles import Handle, kind_of
 from eagerly.runtime.topology import current_topology
 from eagerly.streams import failures
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.specs import DTYPES, Array, checked_spec, is_bfloat16
 from eagerly_protos.worker_pb2 import Failure
 
@@ -42,6 +43,7 @@ def from_producer(producer: Any, copy: bool | None) -> Array:
     try:
         array = np.from_dlpack(adapter, device="cpu", copy=False if copy is False else None)
     except (BufferError, RuntimeError, ValueError, TypeError) as error:
+        reraise_interrupt(error)
         raise CannotShareError(f"Cannot take this {type(producer).__name__} through DLPack: {error}") from error
     return array.view(DTYPES["bfloat16"]) if adapter.was_bfloat16 else array
 
@@ -70,7 +72,8 @@ class _Adapter:
     def __dlpack__(self, **options: Any) -> Any:
         try:
             capsule = self._producer.__dlpack__(**options)
-        except TypeError:  # The protocol's own way to find a producer from before version 1.
+        except TypeError as error:  # The protocol's own way to find a producer from before version 1.
+            reraise_interrupt(error)
             capsule = self._producer.__dlpack__()
         fields = _dtype_fields(capsule)
         self.was_bfloat16 = list(fields) == [_BFLOAT, 16]

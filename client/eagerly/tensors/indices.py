@@ -7,6 +7,7 @@ import numpy as np
 
 from eagerly.runtime.handles import Reference, Snapshot
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
+from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.indexing import ARRAY, GAP, MASK, WHOLE, Pattern, as_slice
 from eagerly_core.ops.specs import UNKNOWN, Shape
 
@@ -139,11 +140,14 @@ def _within(entry: int | slice, axis: int, length: int) -> int | range:
         return range(WHOLE) if isinstance(entry, slice) else entry
     try:
         return range(length)[entry]
-    except IndexError:
+    except IndexError as error:
+        reraise_interrupt(error)
         raise OutOfRangeError(f"The index {entry} is out of range for axis {axis}, of length {length}.") from None
-    except TypeError:
+    except TypeError as error:
+        reraise_interrupt(error)
         raise InvalidTypeError(f"Cannot index with {entry}. A slice is made of integers.") from None
-    except ValueError:
+    except ValueError as error:
+        reraise_interrupt(error)
         raise InvalidArgumentError("A slice's step cannot be 0.") from None
 
 

@@ -9,6 +9,7 @@ from eagerly.tensors import indices as indexing
 from eagerly.tensors.tensor import Reshaped, Tensor, select
 from eagerly.xp.arguments import Integers, Operand, axis_in, integer, integers, only_axis, run, tensor
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.shapes import broadcast
 from eagerly_core.ops.specs import UNKNOWN, Shape
 
@@ -47,6 +48,7 @@ def broadcast_shapes(*shapes: Integers) -> Shape:
     try:
         return broadcast(*[integers(shape, "A length") for shape in shapes])
     except ValueError as error:
+        reraise_interrupt(error)
         raise InvalidArgumentError(f"Cannot broadcast: {error}.") from None
 
 

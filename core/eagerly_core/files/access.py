@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from eagerly_core import errors
 from eagerly_core.files.blocks import BlockCache
 from eagerly_core.files.urls import is_http, is_local
+from eagerly_core.interrupts import reraise_interrupt
 
 BLOCK_BYTES = 8 << 20
 CACHE_BYTES = 256 << 20
@@ -154,6 +155,7 @@ def _opened(url: str, verb: str) -> Iterator[tuple[Any, str]]:
     except errors.EagerlyError:
         raise
     except Exception as error:
+        reraise_interrupt(error)
         by_type = next((ours for theirs, ours in _ERRORS if isinstance(error, theirs)), errors.UnavailableError)
         reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
         raise _ERRORS_BY_NUMBER.get(getattr(error, "errno", None), by_type)(
@@ -179,8 +181,10 @@ def _revalidate_parents(path: str) -> None:
     minute. Opening a folder makes the client fetch the folder's attributes at once.
     """
     for folder in reversed(PurePath(path).parents):
-        with contextlib.suppress(OSError):
+        try:
             os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+        except OSError as error:
+            reraise_interrupt(error)
 
 
 def _make_folder(system: Any, path: str) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+from eagerly_core.interrupts import reraise_interrupt
 
 Array = npt.NDArray[Any]
 DType = np.dtype[Any]
@@ -110,7 +111,8 @@ def dtype_name(dtype: Any) -> str:
     try:
         found = DTYPES[dtype] if type(dtype) is str and dtype == "bfloat16" else np.dtype(dtype)
         return DTYPE_NAMES[found if found.isnative else found.newbyteorder()]
-    except (TypeError, KeyError):
+    except (TypeError, KeyError) as error:
+        reraise_interrupt(error)
         choices = ", ".join(ALL_DTYPE_NAMES)
         raise InvalidTypeError(f"A tensor cannot have the dtype {dtype!s}. Use one of {choices}.") from None
 

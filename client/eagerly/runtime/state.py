@@ -1,0 +1,131 @@
+"""The client's ambient state: everything besides its arguments that decides what an op does.
+
+| state | belongs to | changed by |
+|---|---|---|
+| `CURRENT` | each thread and asyncio task | `connect`, and `with` blocks of contexts, devices and traces |
+| `TAPES` | each thread and asyncio task | `with` blocks of gradient tapes |
+| `TOKENS` | each thread and asyncio task | `with` blocks of cancellation tokens |
+| `OPEN_TOPOLOGIES` | the process | `connect` and `Context.close` |
+| `CUSTOM_DEVICES` | the process | the creation and closing of custom devices |
+| `PASSES` | the process | `register_pass` and `Pass.remove` |
+| `PROFILING` | the process | `with` blocks of `Context.profile` |
+
+No lock guards any of it. Every change is one call of a C function, which neither a thread nor a signal can split.
+
+The contexts that a thread has entered are part of its `Scope`, and not a variable of their own. Cached plans and placed
+functions are keyed by scope, so threads with different current contexts never share them, and an op pays for no
+further look-up. A thread's current context is the last that it entered among those still open, or else the latest open
+context of the process. Closing a context therefore changes no thread's variables, and works in any order and from any
+thread. Opening or closing one clears the caches, because either can change what an existing scope means.
+"""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Protocol
+
+from eagerly_core.cluster.names import DeviceName
+from eagerly_core.interrupts import WeakValues
+
+if TYPE_CHECKING:
+    from eagerly.functions.passes import Pass
+    from eagerly.runtime.cancellation import CancellationToken
+    from eagerly.runtime.operations import Operation
+    from eagerly.runtime.topology import Topology
+
+
+class Recorder(Protocol):
+    """What dispatch needs from the trace of a function."""
+
+    def record(self, operation: "Operation", operands: Sequence[Any], scope: "Scope") -> Any: ...
+
+    def symbol_for(self, value: Any, handle: Any) -> Any: ...
+
+    def note_read(self, value: Any) -> None: ...
+
+
+class Tape(Protocol):
+    """What dispatch needs from a gradient tape."""
+
+    def _watches(self, handle: Any) -> bool: ...
+
+    def _record_read(self, handle: Any, data: Any, is_ufunc_result: bool) -> None: ...
+
+    def _record(self, operation: "Operation", operands: Sequence[Any], result: Any) -> None: ...
+
+
+class Executor(Protocol):
+    """What dispatch needs from a custom device."""
+
+    @property
+    def name(self) -> str: ...
+
+    def _route(self, operation: "Operation", operands: Sequence[Any], scope: "Scope") -> Any: ...
+
+    def _export(self, wrapped: Any) -> Any: ...
+
+
+class Scope:
+    """Where a thread's ops go. A scope is immutable and hashes by identity, so it is a cheap cache key.
+
+    Attributes:
+        request: The device name that the enclosing `with` blocks have asked for, which may be partial.
+        topology: The devices of the context that the request refers to, or None for the current context.
+        trace: The trace that records the ops, if any.
+        outer: The scope that applies again when this one is left. A root scope is its own outer scope.
+        custom: The custom device that takes the ops, if any.
+        beside: In a trace, a symbol on whose device the ops run, wherever that will be.
+        contexts: The keys in `OPEN_TOPOLOGIES` of the contexts that the thread has entered, oldest first.
+        root: The scope with the same contexts and nothing else.
+        intercepts: Whether a trace or a custom device takes the ops.
+    """
+
+    __slots__ = ("beside", "contexts", "custom", "intercepts", "outer", "request", "root", "topology", "trace")
+
+    def __init__(
+        self,
+        request: DeviceName,
+        topology: "Topology | None",
+        trace: Recorder | None,
+        outer: "Scope | None",
+        custom: Executor | None = None,
+        beside: Any = None,
+        contexts: tuple[int, ...] = (),
+    ) -> None:
+        self.request = request
+        self.topology = topology
+        self.trace = trace
+        self.outer: Scope = outer or self
+        self.custom = custom
+        self.beside = beside
+        self.contexts: tuple[int, ...] = outer.contexts if outer else contexts
+        self.root: Scope = outer.root if outer else self
+        self.intercepts = trace is not None or custom is not None
+
+    @property
+    def physical(self) -> "Scope":
+        """The nearest enclosing scope that has no custom device."""
+        return self.outer.physical if self.custom else self
+
+    def with_contexts(self, contexts: tuple[int, ...]) -> "Scope":
+        """Return a copy with other contexts. The outer scopes are copied too, so the change outlasts device blocks."""
+        outer = None if self.outer is self else self.outer.with_contexts(contexts)
+        return Scope(self.request, self.topology, self.trace, outer, self.custom, self.beside, contexts)
+
+
+ROOT = Scope(DeviceName(), None, None, None)
+"""The scope of a thread that has entered nothing."""
+
+CURRENT = ContextVar("eagerly.scope", default=ROOT)
+TAPES: ContextVar[tuple[Tape, ...]] = ContextVar("eagerly.tapes", default=())
+TOKENS: ContextVar[tuple["CancellationToken", ...]] = ContextVar("eagerly.tokens", default=())
+
+OPEN_TOPOLOGIES: dict[int, "Topology"] = {}
+"""The topologies of the open contexts, oldest first. Scopes hold only keys, so they keep no closed context alive."""
+
+CUSTOM_DEVICES = WeakValues[DeviceName, Executor]()
+
+PASSES: dict["Pass", None] = {}
+"""The registered graph passes, as an ordered set."""
+
+PROFILING: dict[str, object] = {}
+"""While a profile is being recorded, its owner is stored under "owner". A task has only one timeline."""
