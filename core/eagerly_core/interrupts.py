@@ -71,10 +71,11 @@ class OptimisticLock:
         is_stale = partial(operator.ne, self._version, [version])
         advance = partial(self._version.__setitem__, 0, version + 1)
         # Every effect returns None, so `any` stops early only if the version is stale.
-        return not any(map(operator.call, (is_stale, advance, *effects)))
+        steps: tuple[Callable[[], object], ...] = (is_stale, advance, *effects)
+        return not any(map(operator.call, steps))
 
 
-def set_or_restore(variable: ContextVar[V], value: V) -> None:
+def set_or_restore(variable: ContextVar[Any], value: object) -> None:
     """Set a context variable, or leave it unchanged if an interrupt arrives. Make this the last call of `__enter__`."""
     previous = variable.get()
     try:

@@ -17,26 +17,22 @@ functions are keyed by scope, so threads with different current contexts never s
 further look-up. A thread's current context is the last that it entered among those still open, or else the latest open
 context of the process. Closing a context therefore changes no thread's variables, and works in any order and from any
 thread. Opening or closing one clears the caches, because either can change what an existing scope means.
+
+The modules that define operations, topologies and tokens import this one, so those types appear here as `Any`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from eagerly_core.cluster.names import DeviceName
 from eagerly_core.interrupts import WeakValues
-
-if TYPE_CHECKING:
-    from eagerly.functions.passes import Pass
-    from eagerly.runtime.cancellation import CancellationToken
-    from eagerly.runtime.operations import Operation
-    from eagerly.runtime.topology import Topology
 
 
 class Recorder(Protocol):
     """What dispatch needs from the trace of a function."""
 
-    def record(self, operation: "Operation", operands: Sequence[Any], scope: "Scope") -> Any: ...
+    def record(self, operation: Any, operands: Sequence[Any], scope: "Scope") -> Any: ...
 
     def symbol_for(self, value: Any, handle: Any) -> Any: ...
 
@@ -50,7 +46,7 @@ class Tape(Protocol):
 
     def _record_read(self, handle: Any, data: Any, is_ufunc_result: bool) -> None: ...
 
-    def _record(self, operation: "Operation", operands: Sequence[Any], result: Any) -> None: ...
+    def _record(self, operation: Any, operands: Sequence[Any], result: Any) -> None: ...
 
 
 class Executor(Protocol):
@@ -59,7 +55,7 @@ class Executor(Protocol):
     @property
     def name(self) -> str: ...
 
-    def _route(self, operation: "Operation", operands: Sequence[Any], scope: "Scope") -> Any: ...
+    def _route(self, operation: Any, operands: Sequence[Any], scope: "Scope") -> Any: ...
 
     def _export(self, wrapped: Any) -> Any: ...
 
@@ -84,7 +80,7 @@ class Scope:
     def __init__(
         self,
         request: DeviceName,
-        topology: "Topology | None",
+        topology: Any,
         trace: Recorder | None,
         outer: "Scope | None",
         custom: Executor | None = None,
@@ -117,14 +113,14 @@ ROOT = Scope(DeviceName(), None, None, None)
 
 CURRENT = ContextVar("eagerly.scope", default=ROOT)
 TAPES: ContextVar[tuple[Tape, ...]] = ContextVar("eagerly.tapes", default=())
-TOKENS: ContextVar[tuple["CancellationToken", ...]] = ContextVar("eagerly.tokens", default=())
+TOKENS: ContextVar[tuple[Any, ...]] = ContextVar("eagerly.tokens", default=())
 
-OPEN_TOPOLOGIES: dict[int, "Topology"] = {}
+OPEN_TOPOLOGIES: dict[int, Any] = {}
 """The topologies of the open contexts, oldest first. Scopes hold only keys, so they keep no closed context alive."""
 
 CUSTOM_DEVICES = WeakValues[DeviceName, Executor]()
 
-PASSES: dict["Pass", None] = {}
+PASSES: dict[Callable[[Any], Any], None] = {}
 """The registered graph passes, as an ordered set."""
 
 PROFILING: dict[str, object] = {}

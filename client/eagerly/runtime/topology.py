@@ -98,7 +98,7 @@ def current_topology() -> Topology:
 
 
 def _current_among(entered: tuple[int, ...]) -> Topology:
-    topologies = OPEN_TOPOLOGIES.copy()  # Another thread may open or close a context meanwhile.
+    topologies: dict[int, Topology] = OPEN_TOPOLOGIES.copy()  # Another thread may open or close a context meanwhile.
     for key in reversed([*topologies, *entered]):
         if key in topologies:
             return topologies[key]
