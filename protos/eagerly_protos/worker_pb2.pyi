@@ -43,6 +43,7 @@ class Frame(google.protobuf.message.Message):
     CLOSE_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
     CANCELS_FIELD_NUMBER: builtins.int
+    REFUSING_INSTANCE_FIELD_NUMBER: builtins.int
     finished: builtins.int
     """To the client: how much of `Batch.issued` is done."""
     acknowledged: builtins.int
@@ -50,6 +51,8 @@ class Frame(google.protobuf.message.Message):
     wants_acknowledgement: builtins.bool
     close: builtins.bool
     """To a worker: drop the context now."""
+    refusing_instance: builtins.int
+    """With a refusal: the worker's instance, by which a caller recognises a restart."""
     @property
     def open(self) -> global___Open: ...
     @property
@@ -96,9 +99,10 @@ class Frame(google.protobuf.message.Message):
         close: builtins.bool = ...,
         refusal: eagerly_protos.errors_pb2.Error | None = ...,
         cancels: collections.abc.Iterable[global___Cancel] | None = ...,
+        refusing_instance: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["open", b"open", "refusal", b"refusal", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandons", b"abandons", "acknowledged", b"acknowledged", "batches", b"batches", "broken_links", b"broken_links", "cancels", b"cancels", "chunks", b"chunks", "close", b"close", "failures", b"failures", "finished", b"finished", "open", b"open", "refusal", b"refusal", "wants_acknowledgement", b"wants_acknowledgement", "welcome", b"welcome"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abandons", b"abandons", "acknowledged", b"acknowledged", "batches", b"batches", "broken_links", b"broken_links", "cancels", b"cancels", "chunks", b"chunks", "close", b"close", "failures", b"failures", "finished", b"finished", "open", b"open", "refusal", b"refusal", "refusing_instance", b"refusing_instance", "wants_acknowledgement", b"wants_acknowledgement", "welcome", b"welcome"]) -> None: ...
 
 global___Frame = Frame
 
@@ -178,10 +182,13 @@ class Welcome(google.protobuf.message.Message):
     DEVICES_FIELD_NUMBER: builtins.int
     INSTANCE_FIELD_NUMBER: builtins.int
     RECEIVED_FIELD_NUMBER: builtins.int
+    OP_TABLE_VERSION_FIELD_NUMBER: builtins.int
     task: builtins.str
     instance: builtins.int
     """Chosen at random each time that a worker starts."""
     received: builtins.int
+    op_table_version: builtins.int
+    """0 in the first release, and 1 since the op check_labels was added."""
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Such as "CPU:0"."""
@@ -193,8 +200,9 @@ class Welcome(google.protobuf.message.Message):
         devices: collections.abc.Iterable[builtins.str] | None = ...,
         instance: builtins.int = ...,
         received: builtins.int = ...,
+        op_table_version: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["devices", b"devices", "instance", b"instance", "received", b"received", "task", b"task"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "instance", b"instance", "op_table_version", b"op_table_version", "received", b"received", "task", b"task"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -270,7 +278,7 @@ class Batch(google.protobuf.message.Message):
     issued: builtins.int
     """The weight of all instructions up to the end of this batch."""
     is_light: builtins.bool
-    """It takes very little time, so the thread that reads it may as well run it."""
+    """Unused. Workers of the first release run a batch inline only if this is set."""
     @property
     def peers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Peer]: ...
     @property
@@ -355,6 +363,7 @@ class Definition(google.protobuf.message.Message):
     DEVICE_FIELD_NUMBER: builtins.int
     REUSES_FIELD_NUMBER: builtins.int
     WIDENS_FIELD_NUMBER: builtins.int
+    CONTEXT_FIELD_NUMBER: builtins.int
     id: builtins.int
     op: builtins.str
     """A row of the op table, or "module:function"."""
@@ -366,6 +375,8 @@ class Definition(google.protobuf.message.Message):
     """Its result is large, so it is worth looking for an operand to overwrite."""
     widens: builtins.bool
     """It computes on operands of half precision."""
+    context: builtins.int
+    """For the local task: the client's number for the issuing context. Workers ignore it."""
     def __init__(
         self,
         *,
@@ -375,8 +386,9 @@ class Definition(google.protobuf.message.Message):
         device: builtins.str = ...,
         reuses: builtins.bool = ...,
         widens: builtins.bool = ...,
+        context: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "device", b"device", "id", b"id", "op", b"op", "reuses", b"reuses", "widens", b"widens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "context", b"context", "device", b"device", "id", b"id", "op", b"op", "reuses", b"reuses", "widens", b"widens"]) -> None: ...
 
 global___Definition = Definition
 

@@ -9,16 +9,17 @@ from dataclasses import dataclass
 
 from eagerly.streams.stream import LOCK, RELEASE_EVERY_S, Stream, Waiter
 from eagerly_core import environment
-from eagerly_core.bells import uninterrupted
+from eagerly_core.bells import Bell, uninterrupted
 from eagerly_core.errors import FailedPreconditionError, InternalError
 from eagerly_core.execution.programs import CLIENT
 from eagerly_core.execution.transfers import Delivery, Key
 from eagerly_core.files.urls import ANYWHERE, Roots
-from eagerly_core.ops.hosts import KeyStore
+from eagerly_core.ops.kernel_context import KeyStore
 from eagerly_core.ops.variables import NamedVariables
-from eagerly_protos.worker_pb2 import Abandon, Batch, Cancel
+from eagerly_protos.worker_pb2 import Abandon, Cancel
 from eagerly_server.backends.base import Backend
-from eagerly_server.engine.engine import Engine
+from eagerly_server.driver import Driver
+from eagerly_server.engine.events import Arrival, RunBatch
 
 _LABEL = "the local task"
 
@@ -32,16 +33,34 @@ class Tenant:
     keys: Callable[[], KeyStore]
 
 
+class _LocalDriver(Driver):
+    """The driver, with the members that remote streams and contexts use."""
+
+    attend = Driver.run_inline
+
+    @property
+    def ops(self) -> int:
+        return self.engine.ops
+
+    @property
+    def open_transfers(self) -> int:
+        return self.engine.open_transfers
+
+    def arrive(self, source: int, key: Key, value: Delivery) -> None:
+        self.inbox.append(Arrival(source, key, value))
+
+
 class LocalStream(Stream):
     def __init__(self) -> None:
         self.tenants: list[Tenant] = []
         self.variables, self.backend, self.allows_python = NamedVariables(), Backend(), True
         self.data_roots = Roots(ANYWHERE)
-        self.engine = Engine(_LABEL, self, pull=self._next_batch, every_s=RELEASE_EVERY_S)
-        super().__init__(_LABEL, CLIENT, self.engine.bell)
+        self.engine = _LocalDriver(
+            _LABEL, self, on_error=lambda error: self.lose(InternalError(f"The local task's engine stopped: {error!r}"))
+        )
+        super().__init__(_LABEL, CLIENT, Bell(RELEASE_EVERY_S))
         self._targets: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
-        self._thread = threading.Thread(target=self._work, name="eagerly-local", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._flush_periodically, name="eagerly-local", daemon=True).start()
 
     @property
     def run(self) -> str:
@@ -51,11 +70,14 @@ class LocalStream(Stream):
     def operation_timeout_s(self) -> float:
         return self._tenant().operation_timeout_s
 
+    def kernel_context(self, _number: int) -> "LocalStream":
+        return self
+
     def keys(self) -> KeyStore:
         return self._tenant().keys()
 
     def request(self, code: int, *operands: int) -> Waiter:
-        if threading.current_thread() is self._thread:
+        if threading.current_thread() is self.engine.thread:
             raise FailedPreconditionError("An op's kernel cannot wait for a tensor. Compute with NumPy inside it")
         return super().request(code, *operands)
 
@@ -64,17 +86,19 @@ class LocalStream(Stream):
         self.ring()
 
     def hurry(self) -> None:
-        uninterrupted(self.engine.attend)
+        uninterrupted(self._flush)
 
     def reaches(self, target: Stream) -> bool:
         self._targets[target.number] = target
         return True
 
     def abandon(self, notice: Abandon) -> None:
-        self.engine.abandon(notice)
+        self.engine.inbox.append(notice)
+        self.engine.wake()
 
     def cancel(self, notice: Cancel) -> None:
-        self.engine.cancel(notice)
+        self.engine.inbox.append(notice)
+        self.engine.wake()
 
     def send(self, peer: int, key: Key, value: Delivery) -> None:
         if peer == CLIENT:
@@ -86,16 +110,17 @@ class LocalStream(Stream):
     def _tenant(self) -> Tenant:
         return next(reversed(self.tenants), None) or Tenant(environment.run(), math.inf, _no_coordinator)
 
-    def _next_batch(self) -> Batch | None:
-        frame = self.cut()
-        return None if frame is None else frame.batches[0]
+    def _flush(self) -> None:
+        with LOCK:
+            if (frame := self.cut()) is not None:
+                self.engine.inbox.append(RunBatch(frame.batches[0]))
+        if self.engine.inbox:
+            self.engine.wake()
 
-    def _work(self) -> None:
-        try:
-            self.engine.serve()
-        except Exception as error:
-            self.lose(InternalError(f"The local task's engine stopped: {error!r}"))
-            raise
+    def _flush_periodically(self) -> None:
+        while True:
+            self.bell.wait()
+            self._flush()
 
 
 def _no_coordinator() -> KeyStore:

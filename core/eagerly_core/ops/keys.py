@@ -5,21 +5,21 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.errors import InvalidArgumentError, NotFoundError
-from eagerly_core.ops.hosts import Host
+from eagerly_core.ops.kernel_context import KernelContext
 from eagerly_core.ops.specs import Array, Shape, checked_spec
 
 
-def insert(host: Host, value: Array, *, key: str, overwrite: bool, **_: Any) -> None:
-    host.keys().insert(key, host.backend.to_host(value).tobytes(), overwrite=overwrite)
+def insert(context: KernelContext, value: Array, *, key: str, overwrite: bool, **_: Any) -> None:
+    context.keys().insert(key, context.backend.to_host(value).tobytes(), overwrite=overwrite)
 
 
-def delete(host: Host, *, key: str, **_: Any) -> None:
-    host.keys().delete(key)
+def delete(context: KernelContext, *, key: str, **_: Any) -> None:
+    context.keys().delete(key)
 
 
-def get(host: Host, *, key: str, shape: Shape, dtype: str, wait: bool, timeout: float | None) -> Array:
-    store = host.keys()
-    data = store.get(key, min(timeout or np.inf, host.operation_timeout_s)) if wait else store.try_get(key)
+def get(context: KernelContext, *, key: str, shape: Shape, dtype: str, wait: bool, timeout: float | None) -> Array:
+    store = context.keys()
+    data = store.get(key, min(timeout or np.inf, context.operation_timeout_s)) if wait else store.try_get(key)
     if data is None:
         raise NotFoundError(f"there is no key {key!r}")
     spec = checked_spec(dtype, shape)
@@ -28,5 +28,5 @@ def get(host: Host, *, key: str, shape: Shape, dtype: str, wait: bool, timeout: 
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def increment(host: Host, by: Any, *, key: str, **_: Any) -> Array:
-    return np.asarray(host.keys().increment(key, host.backend.to_host(by)), np.int64)
+def increment(context: KernelContext, by: Any, *, key: str, **_: Any) -> Array:
+    return np.asarray(context.keys().increment(key, context.backend.to_host(by)), np.int64)

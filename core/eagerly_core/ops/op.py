@@ -26,8 +26,9 @@ class Subject(Enum):
     ARRAYS = auto()
     VARIABLE = auto()  # Its first operand.
     CONTENT = auto()  # The value of its first operand, a variable, which the result replaces.
-    HOST = auto()  # The task's Host, ahead of the operands.
-    ERRAND = auto()  # The Host too. The kernel may wait, so it runs on a thread of its own.
+    CONTEXT = auto()  # The KernelContext, ahead of the operands.
+    BLOCKING = auto()  # The KernelContext too. The kernel may wait, so it runs on a thread of its own.
+    ERRAND = BLOCKING
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import numpy as np
 
 from eagerly_core import errors
 from eagerly_core.files import access
-from eagerly_core.ops.hosts import Host
+from eagerly_core.ops.kernel_context import KernelContext
 from eagerly_core.ops.specs import DTYPES, Array, Shape
 
 
@@ -28,25 +28,25 @@ def checksum(data: bytes | Array) -> int:
     return int(google_crc32c.value(data if isinstance(data, bytes) else _bytes_of(data)))
 
 
-def write(host: Host, header: Any, *values: Any, url: str, **_: Any) -> Array:
+def write(context: KernelContext, header: Any, *values: Any, url: str, **_: Any) -> Array:
     """Gives the checksum of each value."""
     checksums = []
 
     def pieces() -> Iterator[bytes | memoryview]:
-        yield host.backend.to_host(header).tobytes()
+        yield context.backend.to_host(header).tobytes()
         for value in values:
-            array = np.asarray(host.backend.to_host(value), order="C")
+            array = np.asarray(context.backend.to_host(value), order="C")
             checksums.append(checksum(array))
             yield _bytes_of(array).data
 
-    access.write(host.data_roots.admit(url), pieces())
+    access.write(context.data_roots.admit(url), pieces())
     return np.array(checksums, np.uint32)
 
 
-def read(host: Host, *, name: str, pieces: tuple[Any, ...], shape: Shape, dtype: str) -> Array:
+def read(context: KernelContext, *, name: str, pieces: tuple[Any, ...], shape: Shape, dtype: str) -> Array:
     tensor = np.zeros(shape, DTYPES[dtype])
     for piece in map(Piece._make, pieces):
-        file = access.find(host.data_roots.admit(piece.url))
+        file = access.find(context.data_roots.admit(piece.url))
         if file is None:
             raise errors.NotFoundError(f"it finds no {piece.url}. Every task must see the checkpoint at one path")
         if piece.version not in ("", file.version):

@@ -11,7 +11,7 @@ import numpy as np
 
 from eagerly_core import VERSION
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.ops import dtypes, kernels, keys, neural, python, sampling, shapes, shards, variables
+from eagerly_core.ops import dtypes, kernels, keys, neural, python, sampling, shapes, shards, variable_kernels
 from eagerly_core.ops.dtypes import complex_, each, index, inexact, kept, named, of_reals, promoted, real
 from eagerly_core.ops.kernels import bundled
 from eagerly_core.ops.op import NONE, ONE, ONE_OR_MORE, THREE, TWO, TWO_OR_MORE, Attributes, Kernel, Op, Subject
@@ -54,7 +54,7 @@ def _random(name: str, counts: range) -> Op:
 
 def _key(name: str, counts: range, attribute_names: str, *, has_result: bool = True) -> Op:
     kernel, names = getattr(keys, name), f"key shape dtype {attribute_names}"
-    return Op(f"key_{name}", kernel, counts, names, shapes.given, named, Subject.ERRAND, has_result)
+    return Op(f"key_{name}", kernel, counts, names, shapes.given, named, Subject.BLOCKING, has_result)
 
 
 _ELEMENTWISE = [
@@ -79,7 +79,7 @@ _CREATION = [
     *_from(kernels, "eye", NONE, "shape dtype k", shapes.given, named),
     *(_random(name, THREE) for name in ("uniform", "normal", "integers")),
     _random("permutation", ONE),
-    Op("entropy", sampling.entropy, NONE, "", shapes.scalar, dtypes.fixed("uint64"), Subject.HOST),
+    Op("entropy", sampling.entropy, NONE, "", shapes.scalar, dtypes.fixed("uint64"), Subject.CONTEXT),
 ]
 _MANIPULATION = [
     _view("identity", np.asarray, ONE, "", shapes.first),
@@ -147,17 +147,17 @@ _RUNTIME = [
     _view("stop_gradient", kernels.first, ONE, "", shapes.first),
     Op("pick", kernels.pick, ONE, "at shape dtype", shapes.given, named, is_view=True),
     Op("measure", kernels.measure, ONE, "dtype", shapes.unknown, named, is_view=True),
-    Op("call", python.call, ONE_OR_MORE, "", shapes.unknowns, dtypes.fixed("uint8"), Subject.ERRAND),
-    Op("variable", variables.create, ONE, "name exist_ok", shapes.first, kept, Subject.HOST, is_view=True),
-    Op("open", variables.find, NONE, "name shape dtype", shapes.given, named, Subject.HOST, is_view=True),
+    Op("call", python.call, ONE_OR_MORE, "", shapes.unknowns, dtypes.fixed("uint8"), Subject.BLOCKING),
+    Op("variable", variable_kernels.create, ONE, "name exist_ok", shapes.first, kept, Subject.CONTEXT, is_view=True),
+    Op("open", variable_kernels.find, NONE, "name shape dtype", shapes.given, named, Subject.CONTEXT, is_view=True),
     Op("read", Cell.read, ONE, "", shapes.first, kept, Subject.VARIABLE, is_view=True),
     *_from(Cell, "check destroy", ONE, "", shapes.scalar, kept, Subject.VARIABLE),
     _assignment("assign", kernels.fill),
     _assignment("assign_add", kernels.add_to),
     _assignment("assign_sub", kernels.subtract_from),
     _assignment("assign_item", kernels.set_item, TWO_OR_MORE, "pattern"),
-    Op("save", shards.write, ONE_OR_MORE, "url shape dtype", shapes.given, named, Subject.ERRAND),
-    Op("load", shards.read, NONE, "name pieces shape dtype", shapes.given, named, Subject.ERRAND),
+    Op("save", shards.write, ONE_OR_MORE, "url shape dtype", shapes.given, named, Subject.BLOCKING),
+    Op("load", shards.read, NONE, "name pieces shape dtype", shapes.given, named, Subject.BLOCKING),
     _key("insert", ONE, "overwrite", has_result=False),
     _key("delete", NONE, "", has_result=False),
     _key("get", NONE, "wait timeout"),
@@ -169,6 +169,9 @@ OPS = {
     for family in (_ELEMENTWISE, _REDUCTIONS, _CREATION, _MANIPULATION, _SEARCHING, _LINEAR_ALGEBRA, _NEURAL, _RUNTIME)
     for op in family
 }
+
+CUBIC_OPS = frozenset(op.name for op in _LINEAR_ALGEBRA) - {"matmul", "vecdot", "vector_norm"}
+"""The decompositions and transforms, which take far longer for each element than other ops do."""
 
 
 def checked_op(name: str, attributes: Attributes) -> Op:

@@ -1,4 +1,4 @@
-"""The kernels of variables, and a task's named ones, which outlive their clients."""
+"""The storage of variables, and a task's table of named variables, which outlive their clients."""
 
 import threading
 from collections.abc import Callable
@@ -7,26 +7,39 @@ from typing import Any
 import numpy as np
 
 from eagerly_core import errors
-from eagerly_core.ops.hosts import Host
-from eagerly_core.ops.specs import DTYPES, Array, Shape, Spec
+from eagerly_core.ops.specs import Array, Spec
 
 MAX_NAMED_VARIABLES = 100_000
 MAX_NAME_CHARACTERS = 1024
 
 
 class Cell:
-    """A variable. An assignment writes in place only if nothing else holds the array, so what was read stays."""
+    """A variable. An assignment writes in place only if nothing else holds the array, so earlier reads stay valid.
 
-    __slots__ = ("_array", "_lock", "_on_destroy", "nbytes", "spec")
+    The engines of several clients can share a named variable, so a lock guards the array.
+    """
+
+    __slots__ = ("_array", "_lock", "_on_destroy", "nbytes", "shape", "spec")
 
     def __init__(self, array: Any, spec: Spec, on_destroy: Callable[[], object] | None = None) -> None:
         self._array = array
-        self._lock = threading.RLock()  # Each client's engine has its own thread.
+        self._lock = threading.RLock()
         self._on_destroy = on_destroy
         self.spec = spec
+        self.shape = spec.shape
         self.nbytes = spec.size_bytes
 
+    def run_if_free(self, action: Callable[[], Any], otherwise: Any) -> Any:
+        """Return `action()`, called with the lock held, or return `otherwise` at once if another thread holds it."""
+        if not self._lock.acquire(False):
+            return otherwise
+        try:
+            return action()
+        finally:
+            self._lock.release()
+
     def read(self) -> Any:
+        """Return the current array, or raise NotFoundError if the variable has been destroyed."""
         with self._lock:
             if self._array is None:
                 raise errors.NotFoundError("the variable has been destroyed")
@@ -37,11 +50,12 @@ class Cell:
         return self._array
 
     def check(self) -> Array:
-        """Gives the client something small to wait for."""
+        """Return a scalar for the client to wait for, or raise NotFoundError if the variable has been destroyed."""
         self.read()
         return np.zeros((), self.spec.dtype)
 
     def destroy(self) -> Array:
+        """Free the array and the variable's name, and return a scalar for the client to wait for."""
         with self._lock:
             receipt, self._array, self.nbytes = self.check(), None, 0
         if self._on_destroy is not None:
@@ -49,6 +63,7 @@ class Cell:
         return receipt
 
     def update(self, compute: Callable[[list[Any]], Any], operands: list[Any]) -> None:
+        """Replace the array by `compute([array, *operands])`. That list holds the variable's only reference to it."""
         with self._lock:
             held, self._array = [self.read(), *operands], None
             try:
@@ -58,42 +73,33 @@ class Cell:
 
 
 class NamedVariables:
+    """A task's named variables. Engines on several threads share it, and each change is one atomic dict operation."""
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self.cells: dict[tuple[str, str], Cell] = {}
         """By run and name."""
 
     def create(self, run: str, name: str, value: Any, spec: Spec, exist_ok: bool) -> Cell:
+        """Create a named variable. With `exist_ok`, return the existing one of that name if its spec is the same."""
         if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_CHARACTERS):
             raise errors.InvalidArgumentError(f"a variable's name is a str of 1 to {MAX_NAME_CHARACTERS:,} characters")
-        with self._lock:
-            if (run, name) not in self.cells:
-                if len(self.cells) >= MAX_NAMED_VARIABLES:
-                    raise errors.ResourceExhaustedError(
-                        f"it is at its limit of {MAX_NAMED_VARIABLES:,} named variables"
-                    )
-                self.cells[run, name] = Cell(value, spec, lambda: self.cells.pop((run, name)))
-            elif not exist_ok:
-                raise errors.AlreadyExistsError(
-                    f"the variable {name!r} exists already. To share it, pass exist_ok=True"
-                )
-            return self.find(run, name, spec)
+        if (run, name) not in self.cells and len(self.cells) >= MAX_NAMED_VARIABLES:
+            raise errors.ResourceExhaustedError(f"it is at its limit of {MAX_NAMED_VARIABLES:,} named variables")
+        created = Cell(value, spec, lambda: self.cells.pop((run, name)))
+        cell = self.cells.setdefault((run, name), created)
+        if cell is not created and not exist_ok:
+            raise errors.AlreadyExistsError(f"the variable {name!r} exists already. To share it, pass exist_ok=True")
+        return _checked(cell, name, spec)
 
     def find(self, run: str, name: str, spec: Spec) -> Cell:
+        """Return the variable of this name, which must exist and have this spec."""
         cell = self.cells.get((run, name))
         if cell is None:
             raise errors.NotFoundError(f"there is no variable {name!r} in the run {run!r}")
-        if cell.spec != spec:
-            raise errors.InvalidArgumentError(f"the variable {name!r} is {cell.spec}, not {spec}")
-        return cell
+        return _checked(cell, name, spec)
 
 
-def create(host: Host, value: Any, *, name: str | None, exist_ok: bool) -> Cell:
-    spec = host.backend.describe(value)
-    if not isinstance(spec, Spec):
-        raise TypeError("a variable holds a tensor")
-    return Cell(value, spec) if name is None else host.variables.create(host.run, name, value, spec, exist_ok)
-
-
-def find(host: Host, *, name: str, shape: Shape, dtype: str) -> Cell:
-    return host.variables.find(host.run, name, Spec(DTYPES[dtype], shape))
+def _checked(cell: Cell, name: str, spec: Spec) -> Cell:
+    if cell.spec != spec:
+        raise errors.InvalidArgumentError(f"the variable {name!r} is {cell.spec}, not {spec}")
+    return cell

@@ -15,6 +15,11 @@ Inference = Callable[[Sequence[Any]], Spec]
 
 
 class Backend:
+    """Holds a task's arrays and binds ops to kernels."""
+
+    may_block = False
+    """Whether even a small op or copy can wait, as on a GPU's queue. If so, the engine runs nothing inline."""
+
     def count_gpus(self) -> int:
         return 0
 

@@ -35,6 +35,10 @@ _log = logging.getLogger("eagerly.worker")
 
 
 class TorchBackend(Backend):
+    """Holds arrays as torch tensors, on the CPU or on GPUs."""
+
+    may_block = True
+
     def count_gpus(self) -> int:
         return int(torch.cuda.device_count()) if torch.cuda.is_available() else 0
 

@@ -1,5 +1,5 @@
-"""Runs one client's instructions on one task. It knows nothing of the network, so the local task uses it too.
+"""The engine: a state machine that runs one client's instructions on one task.
 
-An instruction whose operands are all there runs at once. Any other parks as a job, and holds up only what
-depends on it. The engine waits only when what is parked holds too much memory.
+It has no threads, locks, sockets or blocking waits, so a seeded simulation can run it. `eagerly_server.driver` decides
+which thread steps it. Start with the theory of operation in `engine.py`.
 """

@@ -1,65 +1,96 @@
-"""Definitions: an op, bound to its attributes, a backend and a device."""
+"""Definitions: ops that are bound to their attributes, a backend, a device and the context that issued them."""
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any
 
 from eagerly_core.execution import programs
 from eagerly_core.ops import python
-from eagerly_core.ops.hosts import Host
-from eagerly_core.ops.op import TWO, Kernel, Op, Subject
+from eagerly_core.ops.op import TWO, Attributes, Kernel, Op, Subject
 from eagerly_core.ops.table import checked_op
 from eagerly_protos import worker_pb2 as pb
-from eagerly_server.backends.base import Backend
+from eagerly_server.engine import costs, limits
 from eagerly_server.engine.budgets import Budget
+from eagerly_server.engine.host import EngineHost
 
 
-class Task(Host, Protocol):
-    @property
-    def backend(self) -> Backend: ...
+@dataclass(slots=True)
+class Definition:
+    """An op that is ready to be called.
 
+    Attributes:
+        op: The row of the op table.
+        attributes: The attributes, which are already bound to the kernel.
+        kernel: Computes the result from the operands.
+        overwrite: Computes the result in the memory of an operand that only the given list holds, or returns None.
+        label: Names the op in errors and profiles.
+        cheap_shapes: The operand shapes for which the op is already known to be cheap.
+    """
 
-class Definition(NamedTuple):
     op: Op
+    attributes: Attributes
     kernel: Kernel
     overwrite: Callable[[list[Any]], Any] | None
     label: str
+    cheap_shapes: set[costs.Shapes] = field(default_factory=set)
 
     def compute(self, operands: list[Any]) -> Any:
+        """Run the kernel, reusing the memory of an operand if possible."""
         result = self.overwrite(operands) if self.overwrite else None
         return self.kernel(*operands) if result is None else result
 
+    def is_cheap(self, operands: list[Any]) -> bool:
+        """Return whether an inline step may run the op on these operands."""
+        shapes = tuple([getattr(operand, "shape", ()) for operand in operands])
+        if shapes not in self.cheap_shapes and costs.is_cheap(self.op, self.attributes, shapes):
+            if len(self.cheap_shapes) >= limits.KEPT_CHEAP_SHAPES:
+                self.cheap_shapes.clear()
+            self.cheap_shapes.add(shapes)
+        return shapes in self.cheap_shapes
+
 
 class Definitions:
-    def __init__(self, task: Task, budget: Budget | None) -> None:
-        self._task = task
+    """The definitions of a context or of one function part, by id.
+
+    Attributes:
+        all: Every definition.
+        binary: The ops of exactly two operands that the hot loop may run, because they have no side effects.
+        pure: The other ops that the hot loop may run.
+    """
+
+    def __init__(self, host: EngineHost, budget: Budget | None) -> None:
+        self._host = host
         self._budget = budget
         self.all: dict[int, Definition] = {}
-        # For the hot loop: the ops that may run out of turn, and again if they fail.
-        self.pure: dict[int, Definition] = {}
         self.binary: dict[int, Definition] = {}
+        self.pure: dict[int, Definition] = {}
 
     def add(self, messages: Iterable[pb.Definition]) -> None:
+        """Bind each message to a kernel. This may import the module of a custom op."""
         for message in messages:
             definition = self.all[message.id] = self._define(message)
-            if not (definition.op.stateful or definition.op.is_custom or definition.overwrite):
+            if not (definition.op.stateful or definition.overwrite):
                 (self.binary if definition.op.operand_counts == TWO else self.pure)[message.id] = definition
 
     def remove(self, number: int) -> None:
+        """Forget the definition with this id, if there is one. Parked ops keep their own reference to it."""
         for table in (self.all, self.pure, self.binary):
             table.pop(number, None)
 
     def _define(self, message: pb.Definition) -> Definition:
-        attributes, backend, overwrite = programs.unpack_attributes(message.attributes), self._task.backend, None
+        attributes, backend, overwrite = programs.unpack_attributes(message.attributes), self._host.backend, None
         name = message.op[:1000]
-        op = python.find(name, self._task.allows_python) if ":" in name else checked_op(name, attributes)
+        op = python.find(name, self._host.allows_python) if ":" in name else checked_op(name, attributes)
         if op.subject in (Subject.ARRAYS, Subject.CONTENT):
             kernel = backend.kernel(op, attributes, message.device, message.widens)
             if message.reuses and not message.widens:
                 overwrite = backend.overwriter(op, attributes)
+        elif op.subject is Subject.VARIABLE:
+            kernel = op.kernel
         else:
-            kernel = (
-                op.kernel if op.subject is Subject.VARIABLE else functools.partial(op.kernel, self._task, **attributes)
-            )
+            kernel = functools.partial(op.kernel, self._host.kernel_context(message.context), **attributes)
+        if self._budget:
+            kernel = self._budget.guard(op, kernel, attributes)
         label = f"{op.name} {str(attributes['key'])[:100]!r}" if "key" in attributes else op.name
-        return Definition(op, self._budget.guard(op, kernel, attributes) if self._budget else kernel, overwrite, label)
+        return Definition(op, attributes, kernel, overwrite, label)

@@ -1,183 +1,222 @@
-"""The engine's queue, and the loop that works through it."""
+"""The engine's state machine: it takes events, does a bounded amount of work, and says what it is waiting for.
+
+Instructions are *issued* in the client's order. One whose operands all exist runs at once. Any other is *parked* as a
+job, and its result is a promise, so it delays only the ops that depend on it. Batches, calls and bodies are frames on
+an explicit stack, and jobs whose operands have arrived wait in a queue. No progress is kept on Python's own stack, so a
+step can end between any two instructions, and the next step can run on another thread.
+
+A step repeats the first of these that is possible, until none is or its time is up:
+
+1. Take an event. Events run no kernels, so a cancellation or a stop takes effect after the current kernel.
+2. Run a ready job.
+3. Issue more instructions of the top frame.
+4. If there is no frame, begin the next batch. Either way, continue one paused loop, so neither starves the other.
+
+Under *memory pressure*, when parked jobs hold too much, step 3 skips batches and calls. This cannot deadlock: a parked
+job depends only on earlier instructions, here or on other tasks, and events, jobs and bodies all continue. Waiting for
+the pressure to end inside the step would deadlock, because the waiting thread may be the one that reads arrivals.
+
+An *inline* step runs on a thread that has other duties. It does the same work in the same order, but returns as soon as
+the next piece is costly or could block. `costs.py` has the rule for ops.
+"""
 
 import contextvars
-import functools
-import threading
-import time
 from collections import Counter, deque
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
-from eagerly_core.bells import Bell
-from eagerly_core.errors import ResourceExhaustedError
-from eagerly_core.execution.programs import WINDOW
-from eagerly_core.execution.transfers import Key
-from eagerly_core.tallies import Tally
-from eagerly_protos.worker_pb2 import Abandon, Batch, Cancel, Description
-from eagerly_server.engine import limits
+from eagerly_core.execution import programs
+from eagerly_protos.worker_pb2 import Abandon, Cancel, Description
+from eagerly_server.engine import control, limits
 from eagerly_server.engine.budgets import Budget
-from eagerly_server.engine.interpreter import Interpreter, StoppedError, Surroundings
+from eagerly_server.engine.events import Arrival, BlockingOpFinished, Event, RunBatch
+from eagerly_server.engine.host import EngineHost
+from eagerly_server.engine.hot_loop import run_slice
+from eagerly_server.engine.interpreter import BlockingOp, Interpreter
 from eagerly_server.engine.memory import MemoryCounter
+from eagerly_server.engine.scopes import Frame
+
+
+class Status(Enum):
+    """Why a step ended, and therefore when to step again."""
+
+    IDLE = auto()  # Nothing is queued or parked. Step after the next event.
+    WAITING = auto()  # Parked jobs wait for an arrival or a blocking op. Step after the next event.
+    MEMORY_PRESSURE = auto()  # As WAITING, and further instructions are held back until parked jobs have run.
+    MORE_WORK = auto()  # The step's time is up. Step again.
+    TOO_COSTLY = auto()  # The next piece of work cannot run inline. Step again, not inline.
+    STOPPED = auto()  # The engine has taken `Stop`. Call `close`, and do not step again.
 
 
 class Engine:
-    """Any thread may call any method, and none but `serve`, `await_event` and `drain` blocks.
+    """Runs one client's instructions on one task.
 
-    After `submit` or `arrive`, call `attend`.
+    Only one thread at a time may call `step` or `close`. Any thread may append to `inbox`, and may use the members
+    that only report figures.
+
+    Args:
+        task: The task's name, for error messages.
+        host: Receives the engine's output.
+        start_blocking_op: Must have its argument called on another thread, and append the result to `inbox`.
+        clock: Returns seconds. It decides when a step or a loop pauses, and never affects a result.
+        budget: The worker's memory limit, if it has one.
+        observe_batch_seconds: Called with the time that each batch took from its first instruction to its last.
+
+    Attributes:
+        inbox: The events that the engine has not taken yet.
+        started_bytes: The total `size_bytes` of the batches that have left the queue.
     """
 
     def __init__(
         self,
         task: str,
-        surroundings: Surroundings,
+        host: EngineHost,
+        start_blocking_op: Callable[[BlockingOp], object],
+        clock: Callable[[], float],
         budget: Budget | None = None,
-        batch_times: Tally | None = None,
-        pull: Callable[[], Batch | None] = lambda: None,
-        every_s: float | None = None,
+        observe_batch_seconds: Callable[[float], None] | None = None,
     ) -> None:
-        """`pull` is asked for a batch whenever there is nothing else to do, and at least every `every_s` seconds."""
-        self.bell = Bell(every_s)
-        self._surroundings = surroundings
-        self._batch_times = batch_times or Tally()
-        self._pull = pull
-        self._interpreter = Interpreter(task, surroundings, budget, self)
-        self._actions = deque[Callable[[], object]]()
-        self._batches = deque[tuple[Batch, int]]()
-        self._running = threading.Lock()
-        self._has_heavy_work = False  # Some may be parked, and any arrival may set it going.
-        self._ending: Exception | None = None
-        self._issued = self._reported = self._submitted_bytes = self._started_bytes = 0
-        self._idle: threading.Event | None = None
-        self._in_own_context = contextvars.Context().run  # So that kernels see nothing of the thread that runs them.
+        self.inbox = deque[Event]()
+        self._interpreter = Interpreter(task, host, budget, start_blocking_op, clock)
+        self._observe_batch_seconds = observe_batch_seconds
+        self._batches = deque[RunBatch]()
+        self.started_bytes = self._issued = self._reported = 0
+        # Kernels must not see the context variables, such as NumPy's error state, of the thread that runs them.
+        self._in_own_context = contextvars.Context().run
         self._in_own_context(np.seterr, all="ignore")
 
     @property
     def ops(self) -> int:
+        """The number of ops that have run."""
         return self._interpreter.ops
 
     @property
     def open_transfers(self) -> int:
-        return len(self._interpreter.receives)
+        """The number of receives and arrivals that have not been matched."""
+        return len(self._interpreter.rendezvous)
 
     def counters(self) -> Counter[str]:
-        it = self._interpreter
-        return Counter(ops=it.ops, sent=it.bytes_sent, received=it.bytes_received)
+        """Return the totals of ops run, and of bytes sent and received."""
+        return Counter(ops=self.ops, sent=self._interpreter.bytes_sent, received=self._interpreter.bytes_received)
 
     def cached(self) -> Counter[str]:
-        return Counter(
-            kernels=len(self._interpreter.scope.definitions.all), functions=len(self._interpreter.scope.parts)
-        )
-
-    def submit(self, batch: Batch, size_bytes: int) -> None:
-        """From one thread at a time."""
-        self._submitted_bytes += size_bytes
-        if self._submitted_bytes - self._started_bytes > limits.MAX_QUEUED_BYTES:
-            raise ResourceExhaustedError("The client has sent far more than its credit")
-        self._batches.append((batch, size_bytes))
-
-    def arrive(self, source: int, key: Key, value: Any) -> None:
-        self._actions.append(functools.partial(self._interpreter.receives.arrive, source, key, [value]))
-
-    def attend(self) -> None:
-        """Has the work begun. If it is light, this thread does it, which is quicker than waking the engine's own."""
-        if self._running.acquire(blocking=False):
-            try:
-                if not self._ending and self._in_own_context(self._work, True):
-                    return
-            except Exception as error:
-                self._ending = error
-            finally:
-                self._running.release()
-        self.bell.ring()
-
-    def post(self, action: Callable[[], object]) -> None:
-        self._actions.append(action)
-        self.bell.ring()
-
-    def await_event(self) -> None:
-        while not self._actions:
-            self.bell.wait()
-        self._actions.popleft()()
-
-    def abandon(self, notice: Abandon) -> None:
-        self.post(functools.partial(self._interpreter.receives.abandon, notice))
-
-    def cancel(self, notice: Cancel) -> None:
-        self._interpreter.cancel(notice)
-
-    def drain(self, timeout_s: float) -> None:
-        """Waits until nothing is queued or parked."""
-        self._idle = threading.Event()
-        self.bell.ring()
-        self._idle.wait(timeout_s)
-
-    def stop(self) -> None:
-        self._interpreter.stop()
-        self.post(_stop)
-        if self._idle is not None:
-            self._idle.set()
+        """Return the numbers of kernels and functions that the client has defined and not released."""
+        scope = self._interpreter.scope
+        return Counter(kernels=len(scope.definitions.all), functions=len(scope.parts))
 
     def describe(self, memory: MemoryCounter) -> Description.Context:
+        """Return what the engine holds, and the op that it is running or waiting for."""
         interpreter = self._interpreter
         values = interpreter.scope.stored_values()
         description = Description.Context(tensors=len(values), bytes=memory.add(values))
-        if activity := interpreter.running or interpreter.errand:
-            description.op, description.op_age = activity[0].label, time.monotonic() - activity[1]
-        elif waiting_since := interpreter.receives.waiting_since():
-            description.op, description.op_age = "receive", time.monotonic() - waiting_since
+        if activity := interpreter.running or next(reversed(interpreter.blocking_ops.copy().values()), None):
+            description.op, description.op_age = activity[0].label, interpreter.clock() - activity[1]
+        elif waiting_since := interpreter.rendezvous.waiting_since():
+            description.op, description.op_age = "receive", interpreter.clock() - waiting_since
         return description
 
-    def serve(self) -> None:
-        """Runs until stopped, and raises if a program is malformed."""
-        try:
-            while True:
-                with self._running:
-                    if self._ending:
-                        raise self._ending
-                    self._in_own_context(self._work, False)
-                self.bell.wait()
-        except StoppedError:
-            pass
-        finally:
-            with self._running:
-                self._ending = StoppedError()
-                self._interpreter.clear()
-                self._batches.clear()
-                self._actions.clear()
+    def step(self, inline: bool = False) -> Status:
+        """Work for about `limits.STEP_S`, or until the current slice of instructions ends if that takes longer.
 
-    def _work(self, only_light: bool) -> bool:
-        """Returns whether it has done all that there is."""
-        interpreter, batches = self._interpreter, self._batches
-        while not (only_light and self._has_heavy_work):
-            if not batches and (pulled := self._pull()) is not None:
-                batches.append((pulled, 0))
-            if not (self._actions or batches):
-                self._has_heavy_work &= not interpreter.scheduler.is_idle
-                if self._idle is not None and interpreter.scheduler.is_idle:
-                    self._idle.set()
-                return True
-            for _ in range(len(self._actions)):  # Not those that they add, or a loop would starve the batches.
-                if self._actions:
-                    self._actions.popleft()()
-            self._has_heavy_work |= bool(batches) and not batches[0][0].is_light
-            if batches and not (only_light and self._has_heavy_work):
-                self._run(*batches.popleft())
-            interpreter.running = None
-            finished = self._issued - interpreter.scheduler.parked_weight
-            if finished - self._reported >= WINDOW // 4:
-                self._reported = finished
-                self._surroundings.report_finished(finished)
-        return False
+        Args:
+            inline: Whether to do only work that is cheap and cannot block.
 
-    def _run(self, batch: Batch, size_bytes: int) -> None:
-        self._started_bytes += size_bytes
-        began = time.monotonic()
-        self._interpreter.run_batch(batch)
-        self._batch_times.add(time.monotonic() - began)
-        self._issued = batch.issued
+        Raises:
+            Exception: The program is malformed or exceeds a limit. Call `close`, and do not step again.
+        """
+        interpreter = self._interpreter
+        if inline and interpreter.host.backend.may_block:
+            return Status.TOO_COSTLY
+        interpreter.is_inline = inline
+        status = self._in_own_context(self._work)
+        interpreter.running = None
+        finished = self._issued - interpreter.scheduler.parked_weight
+        if finished - self._reported >= programs.WINDOW // 4:
+            self._reported = finished
+            interpreter.host.report_finished(finished)
+        return status
 
+    def close(self) -> None:
+        """Drop all values, events and unfinished work."""
+        self._interpreter.clear()
+        self._batches.clear()
+        self.inbox.clear()
 
-def _stop() -> None:
-    raise StoppedError
+    def _work(self) -> Status:
+        """Follow the order of priority in the module's docstring."""
+        interpreter, inbox = self._interpreter, self.inbox
+        scheduler, frames, paused_loops = interpreter.scheduler, interpreter.frames, interpreter.paused_loops
+        deadline = interpreter.clock() + limits.STEP_S
+        while True:
+            if inbox:
+                if not self._take(inbox.popleft()):
+                    return Status.STOPPED
+            elif scheduler.ready:
+                if not scheduler.run_next():
+                    return Status.TOO_COSTLY
+            elif frames and (not scheduler.holds_too_much or frames[-1].scope.frame_id):
+                self._run(frames[-1])
+            elif paused_loops or (self._batches and not frames):
+                if self._batches and not frames and not self._begin_batch():
+                    return Status.TOO_COSTLY
+                if paused_loops:
+                    paused_loops.popleft()()
+            else:
+                return Status.MEMORY_PRESSURE if frames else Status.WAITING if scheduler.parked else Status.IDLE
+            if interpreter.clock() > deadline:
+                return Status.MORE_WORK
+
+    def _take(self, event: Event) -> bool:
+        """Apply an event. Return False if it is `Stop`."""
+        if type(event) is RunBatch:
+            self._batches.append(event)
+        elif type(event) is Arrival:
+            self._interpreter.rendezvous.arrive(event.source, event.key, event.value)
+        elif type(event) is BlockingOpFinished:
+            *_, finish = self._interpreter.blocking_ops.pop(event.number)
+            finish(event.outcome, event.ended)
+        elif type(event) is Abandon:
+            self._interpreter.rendezvous.abandon(event)
+        elif type(event) is Cancel:
+            self._interpreter.cancel(event)
+        else:
+            return False
+        return True
+
+    def _run(self, frame: Frame) -> None:
+        """Issue a slice of the top frame, and pop the frame if it has ended or its call has been cancelled."""
+        interpreter, scope, part = self._interpreter, frame.scope, frame.part
+        if part and scope.tokens and (failure := interpreter.cancellation(scope.tokens)):
+            outputs = control.skip(interpreter, part, scope, failure, frame.position)
+        else:
+            run_slice(interpreter, frame, self.inbox)
+            if frame.position < len(frame.words) or interpreter.frames[-1] is not frame:
+                return
+            outputs = list(map(scope.look_up, part.outputs)) if part else []
+        interpreter.frames.pop()
+        frame.on_exit(outputs)
+
+    def _begin_batch(self) -> bool:
+        """Push a frame for the next batch. Return False if the step is inline and decoding the batch may be slow."""
+        interpreter, batch, size_bytes = self._interpreter, self._batches[0].batch, self._batches[0].size_bytes
+        program, began = batch.program, interpreter.clock()
+        if program.definitions or batch.parts or size_bytes > limits.INLINE_BYTES:
+            if interpreter.is_inline:  # Defining an op can import a module.
+                return False
+            interpreter.define(batch)
+        self._batches.popleft()
+        self.started_bytes += size_bytes
+        if program.literals:  # These replace the literals of earlier batches, which parked jobs have already read.
+            interpreter.scope.values.update(programs.unpack_literals(program))
+
+        def end_batch(_: list[Any]) -> None:
+            interpreter.check_limits()
+            self._issued = batch.issued
+            if self._observe_batch_seconds:
+                self._observe_batch_seconds(interpreter.clock() - began)
+
+        interpreter.frames.append(Frame(interpreter.scope, programs.unpack_words(program), None, end_batch))
+        return True

@@ -1,98 +1,97 @@
-"""The meaning of each instruction. A program that makes no sense raises, which ends its context."""
+"""The meaning of each instruction.
 
-import functools
-import threading
+A kernel that raises produces a `Failure`, which takes the place of its result and spreads to the ops that use it. A
+program that makes no sense raises an exception instead, which ends the engine.
+"""
+
+import itertools
+from collections import deque
 from collections.abc import Callable
-from time import monotonic
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from eagerly_core import errors
 from eagerly_core.execution import programs
 from eagerly_core.execution.programs import BRANCH, CALL, CLIENT, HEADER_WORDS, LOOP, RECEIVE, SEND, SYNC, UNDER
-from eagerly_core.execution.transfers import Delivery, Key, header_for, new_failure
+from eagerly_core.execution.transfers import Key, header_for, new_failure
 from eagerly_core.ops.op import Subject
 from eagerly_core.ops.variables import Cell
 from eagerly_protos import worker_pb2 as pb
 from eagerly_server.engine import control, limits
 from eagerly_server.engine.budgets import Budget
-from eagerly_server.engine.definitions import Definition, Definitions, Task
-from eagerly_server.engine.jobs import Promise, Scheduler, Tokens
+from eagerly_server.engine.definitions import Definition, Definitions
+from eagerly_server.engine.events import BlockingOpFinished
+from eagerly_server.engine.host import EngineHost
+from eagerly_server.engine.jobs import DEFERRED, Promise, Scheduler, Tokens
 from eagerly_server.engine.memory import MemoryCounter
-from eagerly_server.engine.receives import Receives
-from eagerly_server.engine.scopes import Order, Part, Scope
+from eagerly_server.engine.rendezvous import Rendezvous
+from eagerly_server.engine.scopes import EffectOrder, Frame, Part, Scope
 from eagerly_server.engine.timelines import Timeline
 
-Activity = tuple[Definition, float]
-"""An op, and when it began."""
-
-
-_NO_DEFINITIONS: dict[int, Definition] = {}
-
-
-class Surroundings(Task, Protocol):
-    """What the engine needs from outside. None of these methods may block."""
-
-    def send(self, peer: int, key: Key, value: Delivery) -> None: ...
-
-    def report_failure(self, failure: pb.Failure) -> None: ...
-
-    def report_finished(self, weight: int) -> None: ...
-
-
-class Loop(Protocol):
-    def post(self, action: Callable[[], object]) -> None:
-        """From any thread: has the engine's thread run the action."""
-
-    def await_event(self) -> None:
-        """Waits for one posted action, such as an arrival, and runs it."""
-
-
-class StoppedError(Exception):
-    """Ends a batch whose context has closed."""
+BlockingOp = Callable[[], BlockingOpFinished]
+"""Runs a kernel that may wait, and returns the event to give to the engine. It touches none of the engine's state."""
 
 
 class Interpreter:
-    def __init__(self, task: str, surroundings: Surroundings, budget: Budget | None, loop: Loop) -> None:
-        self._task = task
-        self._surroundings = surroundings
-        self._budget = budget
-        self._loop = loop
+    """Holds the state of a program, and executes one instruction at a time. Only the stepping thread changes it.
+
+    Attributes:
+        scope: The context's own scope, in which batches run.
+        frames: The stack of frames: at most one batch, at most one call above it, and then any bodies.
+        paused_loops: For each loop that has let other work run, a callback that continues it.
+        is_inline: Whether the current step must defer costly work.
+        running: The op that was started last in the current step, and when it started.
+        blocking_ops: For each blocking op in progress, its definition, its start time and a callback for its outcome.
+        timeline: The spans recorded so far, if the client is profiling.
+    """
+
+    def __init__(
+        self,
+        task: str,
+        host: EngineHost,
+        budget: Budget | None,
+        start_blocking_op: Callable[[BlockingOp], object],
+        clock: Callable[[], float],
+    ) -> None:
+        self._task, self.host, self._budget, self.clock = task, host, budget, clock
+        self._start_blocking_op = start_blocking_op
+        self._new_definitions = partial(Definitions, host, budget)
         self.scheduler = Scheduler()
-        self.receives = Receives(self.scheduler)
-        self.scope = Scope(self._new_definitions(), {}, Order())
-        self.running: Activity | None = None
-        self.errand: Activity | None = None
+        self.rendezvous = Rendezvous(self.scheduler)
+        self.scope = Scope(self._new_definitions(), {}, EffectOrder())
+        self.frames: list[Frame] = []
+        self.paused_loops = deque[Callable[[], object]]()
+        self.is_inline = False
+        self.running: tuple[Definition, float] | None = None
+        self.blocking_ops: dict[int, tuple[Definition, float, Callable[[Any, float], None]]] = {}
+        self.timeline: Timeline | None = None
         self.ops = self.bytes_sent = self.bytes_received = self._part_bytes = 0
-        self._timeline: Timeline | None = None
+        self._next_number = itertools.count().__next__
         self._cancelled: dict[int, pb.Failure] = {}
-        self._next_tokens: Tokens = ()
-        self._is_stopped = False
         self._built_in: dict[int, Callable[[Scope, int, int, list[int]], None]] = {
             SEND: self._send,
             RECEIVE: self._receive,
-            CALL: lambda scope, site, call, operands: control.call(
-                self, scope, site, call, operands, self._take_tokens()
-            ),
             SYNC: self._sync,
-            BRANCH: functools.partial(control.branch, self),
-            LOOP: functools.partial(control.loop, self),
-            UNDER: self._note_tokens,
+            UNDER: self._set_tokens,
+            CALL: partial(control.call, self),
+            BRANCH: partial(control.branch, self),
+            LOOP: partial(control.loop, self),
         }
 
-    def run_batch(self, batch: pb.Batch) -> None:
-        scope, program = self.scope, batch.program
-        scope.definitions.add(program.definitions)
+    def define(self, batch: pb.Batch) -> None:
+        """Add the batch's definitions and function parts to the context's scope."""
+        self.scope.definitions.add(batch.program.definitions)
         for message in batch.parts:
-            part = scope.parts[message.id] = Part(message, self._new_definitions)
+            part = self.scope.parts[message.id] = Part(message, self._new_definitions)
             self._part_bytes += part.size_bytes
-        if program.literals:  # They overwrite those of earlier batches, which parked jobs have already looked up.
-            scope.values.update(programs.unpack_literals(program))
-        self.run(scope, programs.unpack_words(program))
+
+    def check_limits(self) -> None:
+        """Raise ResourceExhaustedError if the context holds too many tensors, definitions or functions."""
         if (
-            len(scope.values) + len(scope.others) > limits.MAX_VALUES
-            or len(scope.definitions.all) > limits.MAX_DEFINITIONS
+            len(self.scope.values) + len(self.scope.others) > limits.MAX_VALUES
+            or len(self.scope.definitions.all) > limits.MAX_DEFINITIONS
             or self._part_bytes > limits.MAX_PART_BYTES
         ):
             raise errors.ResourceExhaustedError(
@@ -100,165 +99,108 @@ class Interpreter:
                 f"ops or {limits.MAX_PART_BYTES >> 20} MiB of functions"
             )
 
-    def stop(self) -> None:
-        """From any thread. Takes effect after the kernel that is running."""
-        self._is_stopped = True
-        # This sends the loop down its slow path, which looks at the flag.
-        in_parts = [it for part in list(self.scope.parts.values()) for it in part.all_definitions()]
-        for definitions in (self.scope.definitions, *in_parts):
-            definitions.pure.clear()
-            definitions.binary.clear()
-
     def clear(self) -> None:
-        """Frees every value now. An idle worker might not collect cycles for hours."""
-        self.scope = Scope(self._new_definitions(), {}, Order())
-        self.scheduler.clear()
-        self.receives.clear()
+        """Free every value now, because an idle worker might not collect reference cycles for hours."""
+        self.scope = Scope(self._new_definitions(), {}, EffectOrder())
+        for holder in (self.scheduler, self.rendezvous, self.frames, self.paused_loops, self.blocking_ops):
+            holder.clear()
 
     def cancel(self, notice: pb.Cancel) -> None:
-        """From any thread. It reaches a loop at its next turn."""
+        """Fail the work that is parked under the notice's token, and any that is issued under it later."""
         self._cancelled[notice.token] = notice.failure
         if len(self._cancelled) > limits.KEPT_CANCELLATIONS:
             del self._cancelled[next(iter(self._cancelled))]
-        self.post(functools.partial(self._cancel_parked, notice))
-
-    def _cancel_parked(self, notice: pb.Cancel) -> None:
-        self.receives.cancel(notice.token)
+        self.rendezvous.cancel(notice.token)
         if self.scheduler.cancel(notice.token, notice.failure):
-            self._surroundings.report_failure(notice.failure)
+            self.host.report_failure(notice.failure)
 
     def cancellation(self, tokens: Tokens) -> pb.Failure | None:
-        """The failure for what is about to run under these tokens, if any. It is reported, like any other."""
+        """Return, and report to the client, the failure of the first of these tokens that was cancelled, if any."""
         for token in tokens:
             if failure := self._cancelled.get(token):
-                self._surroundings.report_failure(failure)
+                self.host.report_failure(failure)
                 return failure
         return None
 
-    def send(self, peer: int, key: Key, value: Delivery) -> None:
-        self._surroundings.send(peer, key, value)
+    def fail(self, label: str, error: Exception, site: int, communicates: bool = False) -> pb.Failure:
+        """Turn an op's exception into a failure, and report it to the client.
 
-    def post(self, action: Callable[[], object]) -> None:
-        self._loop.post(action)
+        Only an op that `communicates` may fail as unavailable. From any other, that would imply that this task is.
+        """
+        error_class = errors.class_like(error, errors.InternalError)
+        if error_class is errors.UnavailableError and not communicates:
+            error_class = errors.InternalError
+        failure = new_failure(error_class(f"{label} failed on {self._task}: {error}"), site)
+        failure.is_singular = isinstance(error, np.linalg.LinAlgError)
+        self.host.report_failure(failure)
+        return failure
 
-    def is_true(self, condition: Any) -> bool:
-        return bool(self._surroundings.backend.to_host(condition))
+    def release(self, scope: Scope, number: int) -> None:
+        """Release an id that does not name an array: a promise, failure, variable, definition or part."""
+        if scope.others.pop(number, None) is None and scope is self.scope:
+            scope.definitions.remove(number)
+            if part := scope.parts.pop(number, None):
+                self._part_bytes -= part.size_bytes
 
-    def _new_definitions(self) -> Definitions:
-        return Definitions(self._surroundings, self._budget)
-
-    def run(self, scope: Scope, words: list[int]) -> None:
-        """The hot loop. It assumes a pure op whose operands are all there, and leaves the rest to `_run_slowly`."""
-        values, find_binary, find_pure = scope.values, scope.definitions.binary.get, scope.definitions.pure.get
-        if self._timeline:
-            find_binary = find_pure = _NO_DEFINITIONS.get
-        at, end = 0, len(words)
-        while at < end:
-            code = words[at]
-            if code < 0:
-                at += 1
-                if values.pop(-code, None) is None:
-                    self._release(scope, -code)
-                continue
-            count = words[at + 3]
-            start, at = at, at + HEADER_WORDS + count
-            if count < 0 or at > end:
-                raise errors.InvalidArgumentError("The program is cut short")
-            try:
-                if count == 2 and (definition := find_binary(code)):
-                    self.running = definition, monotonic()
-                    values[words[start + 2]] = definition.kernel(values[words[at - 2]], values[words[at - 1]])
-                    self.ops += 1
-                    continue
-                if (definition := find_pure(code)) and count in definition.op.operand_counts:
-                    self.running = definition, monotonic()
-                    values[words[start + 2]] = definition.kernel(*[values[it] for it in words[at - count : at]])
-                    self.ops += 1
-                    continue
-            except Exception:
-                pass
-            self._run_slowly(scope, words, start, at)
-
-    def _run_slowly(self, scope: Scope, words: list[int], start: int, end: int) -> None:
-        if self._is_stopped:
-            raise StoppedError
-        code, site, result, _, *operands = words[start:end]
-        site |= scope.site
+    def execute(self, frame: Frame, start: int, end: int) -> bool:
+        """Execute the instruction `frame.words[start:end]`. Return whether the frame must pause for other work."""
+        scope, scheduler = frame.scope, self.scheduler
+        code, site, result, _, *operands = frame.words[start:end]
         if code in self._built_in:
-            self._built_in[code](scope, site, result, operands)
-            return
-        definition = scope.definitions.all.get(code)
-        if definition is None or len(operands) not in definition.op.operand_counts:
-            raise errors.InvalidArgumentError(f"The code {code} names no op of {len(operands)} operands")
-        values = [scope.look_up(it) for it in operands]
-        weight = HEADER_WORDS + len(operands)
-        # Operands that are released next are let go of first, so that the kernel may find that it has them alone.
-        while definition.overwrite and end < len(words) and words[end] < 0:
-            if -words[end] in operands and scope.values.pop(-words[end], None) is None:
-                scope.others.pop(-words[end], None)
-            end += 1
-        tokens = scope.tokens or self._take_tokens()
-        if definition.op.stateful:
-            outcome = self._run_in_turn(definition, site, values, weight, scope.order, tokens)
+            self._built_in[code](scope, site | scope.site, result, operands)
         else:
-            outcome = self.scheduler.run(functools.partial(self._compute, definition, site), values, weight, tokens)
-        if result:
-            scope.bind(result, outcome)
-        # What is parked waits only for earlier instructions, so this cannot deadlock. A body may run out of turn.
-        while self.scheduler.holds_too_much and not scope.salt:
-            self.running = None
-            self._loop.await_event()
+            definition = scope.definitions.all.get(code)
+            if definition is None or len(operands) not in definition.op.operand_counts:
+                raise errors.InvalidArgumentError(f"The code {code} names no op of {len(operands)} operands")
+            values = list(map(scope.look_up, operands))
+            # Operands that the program releases next are released first, so that the kernel can overwrite them.
+            while definition.overwrite and end < len(frame.words) and (released := -frame.words[end]) > 0:
+                if released in operands and scope.values.pop(released, None) is None:
+                    scope.others.pop(released, None)
+                end += 1
+            outcome = self._issue(definition, site | scope.site, values, scope)
+            if result:
+                scope.bind(result, outcome)
+        return self.frames[-1] is not frame or scheduler.holds_too_much or bool(scheduler.ready)
 
-    def _run_in_turn(
-        self, definition: Definition, site: int, operands: list[Any], weight: int, order: Order, tokens: Tokens
-    ) -> Any:
-        """After the previous side effect, whose failure is not this one's concern."""
-        previous, answer = order.last, Promise()
+    def _issue(self, definition: Definition, site: int, operands: list[Any], scope: Scope) -> Any:
+        """Run or park an op, and return its outcome or a promise of it.
 
-        def compute(ready: list[Any]) -> Any:
-            return self.cancellation(tokens) or self._compute(definition, site, ready[1:])
-
-        def run_errand(ready: list[Any]) -> None:
-            self.errand = definition, monotonic()
-            outcome = [self.cancellation(tokens) or self._outcome(definition, site, ready, tokens)]
-            ready.clear()  # Before any later op looks for a buffer that nothing holds.
-            self.errand = None
-            self.post(lambda: self.scheduler.fulfil(answer, outcome.pop()))
-
-        def start(ready: list[Any]) -> None:
-            threading.Thread(target=run_errand, args=[ready[1:]], name="eagerly-errand", daemon=True).start()
-
-        if definition.op.subject is Subject.ERRAND:
-            self.ops += 1
-            self.scheduler.run(start, [previous, *operands], 0, tokens)
-            outcome = self.scheduler.run(list.pop, [answer], weight, tokens)
+        An op with side effects also waits for the previous one, but does not inherit its failure.
+        """
+        run, weight, tokens = self.scheduler.run, HEADER_WORDS + len(operands), scope.take_tokens()
+        if not definition.op.stateful:
+            return run(partial(self._compute, definition, site), operands, weight, tokens)
+        previous = scope.order.last
+        if definition.op.subject is Subject.BLOCKING:
+            answer = Promise()
+            run(partial(self._begin_blocking_op, definition, site, tokens, answer), [previous, *operands], 0, tokens)
+            outcome = run(list.pop, [answer], weight, tokens)  # Cancelling this job ends the wait for the kernel.
         else:
-            outcome = self.scheduler.run(compute, [previous, *operands], weight, tokens)
-        # Being cancelled must not let later side effects overtake earlier ones.
-        last = self.scheduler.run(list.clear, [previous, outcome], 0) if tokens else outcome
-        order.last = last if type(last) is Promise else None
+            outcome = run(partial(self._apply_effect, definition, site, tokens), [previous, *operands], weight, tokens)
+        # A cancelled op finishes early, which must not let later side effects overtake earlier ones.
+        last = run(list.clear, [previous, outcome], 0) if tokens else outcome
+        scope.order.last = last if type(last) is Promise else None
         return outcome
 
-    def _note_tokens(self, _: Scope, __: int, ___: int, operands: list[int]) -> None:
-        self._next_tokens = tuple(operands)
-
-    def _take_tokens(self) -> Tokens:
-        tokens, self._next_tokens = self._next_tokens, ()
-        return tokens
+    def _apply_effect(self, definition: Definition, site: int, tokens: Tokens, ready: list[Any]) -> Any:
+        """Run an op with side effects. An inline step defers it if another context is using its variable."""
+        operands = ready[1:]
+        if failure := self.cancellation(tokens):
+            return failure
+        if not (self.is_inline and operands and type(operands[0]) is Cell):
+            return self._compute(definition, site, operands)
+        return operands[0].run_if_free(partial(self._compute, definition, site, operands), otherwise=DEFERRED)
 
     def _compute(self, definition: Definition, site: int, operands: list[Any]) -> Any:
-        if self._is_stopped:
-            raise StoppedError
-        self.running = definition, monotonic()
+        """Run an op's kernel, unless an operand is a failure. Return the result, a failure or `DEFERRED`."""
+        if self.is_inline and not definition.is_cheap(operands):
+            return DEFERRED
         self.ops += 1
-        outcome = self._outcome(definition, site, operands)
-        return outcome if definition.op.has_result else None
-
-    def _outcome(self, definition: Definition, site: int, operands: list[Any], tokens: Tokens = ()) -> Any:
-        types, subject = list(map(type, operands)), definition.op.subject
+        types, subject, began = list(map(type, operands)), definition.op.subject, self.clock()
         if pb.Failure in types:
             return operands[types.index(pb.Failure)]
-        began = monotonic()
+        self.running = definition, began
         try:
             if Cell in types[1:] or (types[:1] == [Cell]) != (subject in (Subject.VARIABLE, Subject.CONTENT)):
                 raise TypeError("it was given a variable for a value, or a value for a variable")
@@ -266,90 +208,112 @@ class Interpreter:
                 return operands[0].update(definition.compute, operands[1:])
             return definition.compute(operands)
         except Exception as error:
-            return self.cancellation(tokens) or self._fail(
-                definition.label, error, site, communicates=subject is Subject.ERRAND and definition.op.name != "call"
-            )
+            return self.fail(definition.label, error, site)
         finally:
-            if timeline := self._timeline:
-                timeline.add(
-                    pb.Span.ERRAND if subject is Subject.ERRAND else pb.Span.OP, definition.label, began, site=site
-                )
+            if self.timeline:
+                self.timeline.add(pb.Span.OP, definition.label, began, self.clock(), site=site)
 
-    def _fail(self, what: str, error: Exception, site: int, communicates: bool = False) -> pb.Failure:
-        error_class = errors.class_like(error, errors.InternalError)
-        if error_class is errors.UnavailableError and not communicates:  # It would read as if this task were.
-            error_class = errors.InternalError
-        failure = new_failure(error_class(f"{what} failed on {self._task}: {error}"), site)
-        failure.is_singular = isinstance(error, np.linalg.LinAlgError)
-        self._surroundings.report_failure(failure)
-        return failure
+    def _begin_blocking_op(
+        self, definition: Definition, site: int, tokens: Tokens, answer: Promise, ready: list[Any]
+    ) -> Any:
+        """Ask the driver to run a kernel that may wait, and arrange for its outcome to fulfil `answer`."""
+        if self.is_inline:  # Starting a thread waits for that thread.
+            return DEFERRED
+        self.ops += 1
+        operands, number, began, clock = ready[1:], self._next_number(), self.clock(), self.clock
+        failures = (operand for operand in operands if type(operand) is pb.Failure)
+        if failure := self.cancellation(tokens) or next(failures, None):
+            return self.scheduler.fulfil(answer, failure)
 
-    def _release(self, scope: Scope, number: int) -> None:
-        if scope.others.pop(number, None) is None and scope is self.scope:
-            scope.definitions.remove(number)
-            if part := scope.parts.pop(number, None):
-                self._part_bytes -= part.size_bytes
+        def run_kernel() -> BlockingOpFinished:
+            try:
+                if Cell in map(type, operands):
+                    raise TypeError("it was given a variable for a value")
+                return BlockingOpFinished(number, definition.kernel(*operands), clock())
+            except Exception as error:
+                return BlockingOpFinished(number, error, clock())
+            finally:
+                operands.clear()  # Later ops can overwrite an array only if nothing else holds it.
+
+        def finish(outcome: Any, ended: float) -> None:
+            if isinstance(outcome, Exception):
+                communicates = definition.op.name != "call"
+                outcome = self.cancellation(tokens) or self.fail(definition.label, outcome, site, communicates)
+            if self.timeline:
+                self.timeline.add(pb.Span.ERRAND, definition.label, began, ended, site=site)
+            self.scheduler.fulfil(answer, outcome)
+
+        self.blocking_ops[number] = definition, began, finish
+        self._start_blocking_op(run_kernel)
+        return None
+
+    def _set_tokens(self, scope: Scope, _site: int, _result: int, operands: list[int]) -> None:
+        scope.next_tokens = tuple(operands)
 
     def _send(self, scope: Scope, site: int, result: int, operands: list[int]) -> None:
         peer, source = operands
-        if source in scope.values:
-            self._deliver(peer, scope.key(result), site, [scope.values[source]])
-        else:
-            deliver = functools.partial(self._deliver, peer, scope.key(result), site)
-            self.scheduler.run(deliver, [scope.look_up(source)], HEADER_WORDS, scope.tokens)
+        deliver = partial(self._deliver, peer, scope.key(result), site)
+        self.scheduler.run(deliver, [scope.look_up(source)], HEADER_WORDS, scope.tokens)
 
-    def _deliver(self, peer: int, key: Key, site: int, operands: list[Any]) -> None:
-        began, size_bytes = monotonic(), getattr(operands[0], "nbytes", 0)
+    def _deliver(self, peer: int, key: Key, site: int, operands: list[Any]) -> Any:
+        """Give a value or a failure to the host. The peer gets a failure if the value cannot be sent."""
+        began, size_bytes = self.clock(), getattr(operands[0], "nbytes", 0)
         try:
-            self._surroundings.send(peer, key, self._surroundings.backend.to_host(operands[0]))
+            if size_bytes > limits.INLINE_BYTES and self.is_inline and not operands[0].flags.c_contiguous:
+                return DEFERRED  # The host would have to copy it.
+            self.host.send(peer, key, self.host.backend.to_host(operands[0]))
         except Exception as error:
-            self._surroundings.send(peer, key, self._fail("A copy", error, site))
-        else:
-            self.bytes_sent += size_bytes
-            if self._timeline:
-                self._timeline.add(
-                    pb.Span.SEND, "send", began, bytes=size_bytes, peer=peer, call=key[0], transfer=key[1]
-                )
+            return self.host.send(peer, key, self.fail("A copy", error, site))
+        self.bytes_sent += size_bytes
+        if self.timeline:
+            details = {"bytes": size_bytes, "peer": peer, "call": key[0], "transfer": key[1]}
+            self.timeline.add(pb.Span.SEND, "send", began, self.clock(), **details)
+        return None
 
     def _receive(self, scope: Scope, site: int, result: int, operands: list[int]) -> None:
-        peer, weight = operands
-        arrival = self.receives.expect(peer, key := scope.key(result), scope.tokens)
-        accept = functools.partial(self._accept, peer, key, site, monotonic())
+        (peer, weight), key, began = operands, scope.key(result), self.clock()
+        arrival = self.rendezvous.expect(peer, key, scope.tokens, began)
+        accept = partial(self._accept, peer, key, site, began)
         scope.bind(result, self.scheduler.run(accept, [arrival], weight, scope.tokens))
 
     def _accept(self, peer: int, key: Key, site: int, began: float, operands: list[Any]) -> Any:
+        """Convert a received value to the backend's array type, and charge it to the memory limit."""
         (value,) = operands
         if type(value) is pb.Failure:
-            self._surroundings.report_failure(value)  # It may have arisen on the way, where nobody reports.
+            self.host.report_failure(value)  # It may have arisen in transit, where nothing else reports it.
             return value
         self.bytes_received += value.nbytes
-        if self._timeline:
-            self._timeline.add(
-                pb.Span.RECEIVE, "receive", began, bytes=value.nbytes, peer=peer, call=key[0], transfer=key[1]
-            )
+        if self.timeline:
+            details = {"bytes": value.nbytes, "peer": peer, "call": key[0], "transfer": key[1]}
+            self.timeline.add(pb.Span.RECEIVE, "receive", began, self.clock(), **details)
         try:
-            adopted = self._surroundings.backend.adopt(value)
+            adopted = self.host.backend.adopt(value)
             if self._budget is not None:
                 self._budget.accept(value, adopted)
         except MemoryError as error:
-            return self._fail("A copy", error, site)
+            return self.fail("A copy", error, site)
         return adopted
 
-    def _sync(self, scope: Scope, _: int, result: int, operands: list[int]) -> None:
-        def answer() -> None:
-            stats = pb.Stats(ops=self.ops, bytes_sent=self.bytes_sent, bytes_received=self.bytes_received)
-            if operands == [programs.SIZES]:
-                values = scope.stored_values()
-                stats.tensors, stats.bytes = len(values), MemoryCounter(self._surroundings.backend).add(values)
-            elif operands == [programs.VARIABLES]:
-                for (run, name), cell in self._surroundings.variables.cells.copy().items():
-                    if run == self._surroundings.run:
-                        stats.variables[name].CopyFrom(header_for(cell.spec.dtype, cell.spec.shape))
-            elif operands == [programs.START_TIMELINE]:
-                self._timeline, stats.now = Timeline(), monotonic()
-            elif operands == [programs.END_TIMELINE] and self._timeline:
-                self._timeline.write_into(stats)
-                self._timeline = None
-            self._surroundings.send(CLIENT, (0, result), stats)
+    def _sync(self, _scope: Scope, _site: int, result: int, operands: list[int]) -> None:
+        self.scheduler.after_all(partial(self.scheduler.run, partial(self._send_stats, result), operands, 0))
 
-        self.scheduler.after_all(answer)
+    def _send_stats(self, number: int, operands: list[int]) -> Any:
+        """Answer a SYNC. Its operands are what to report and, optionally, the context whose variables are meant."""
+        wanted, context_number, *_ = *operands, 0, 0
+        if self.is_inline and wanted != programs.NOTHING_MORE:
+            return DEFERRED
+        stats = pb.Stats(ops=self.ops, bytes_sent=self.bytes_sent, bytes_received=self.bytes_received)
+        if wanted == programs.SIZES:
+            values = self.scope.stored_values()
+            stats.tensors, stats.bytes = len(values), MemoryCounter(self.host.backend).add(values)
+        elif wanted == programs.VARIABLES:
+            context = self.host.kernel_context(context_number)
+            for (run, name), cell in context.variables.cells.copy().items():
+                if run == context.run:
+                    stats.variables[name].CopyFrom(header_for(cell.spec.dtype, cell.spec.shape))
+        elif wanted == programs.START_TIMELINE:
+            self.timeline, stats.now = Timeline(), self.clock()
+        elif wanted == programs.END_TIMELINE and self.timeline:
+            self.timeline.write_into(stats)
+            self.timeline = None
+        return self.host.send(CLIENT, (0, number), stats)

@@ -1,7 +1,8 @@
-"""Values that are yet to come, and the instructions that are parked until they do."""
+"""Promises of values, and the jobs that are parked until those values exist."""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from eagerly_core.errors import ResourceExhaustedError
@@ -9,14 +10,21 @@ from eagerly_core.ops.variables import Cell
 from eagerly_server.engine import limits
 
 PENDING: Any = object()
+"""The value of a promise that has not been fulfilled."""
+
+DEFERRED: Any = object()
+"""An action returns this, having changed nothing, if it is too costly for an inline step. It is called again later."""
 
 Tokens = tuple[int, ...]
+"""The cancellation tokens under which work was issued. Cancelling any of them cancels the work."""
 
 Action = Callable[[list[Any]], Any]
-"""It gets the only list of its operands, so that it can tell whether anything else holds one."""
+"""Computes a job's result. It gets the only list of its operands, so it can tell whether anything else holds one."""
 
 
 class Promise:
+    """A value that may not exist yet, and the jobs that wait for it."""
+
     __slots__ = ("jobs", "value")
 
     def __init__(self) -> None:
@@ -24,99 +32,124 @@ class Promise:
         self.jobs: list[Job] = []
 
 
+@dataclass(slots=True, eq=False)
 class Job:
-    __slots__ = ("action", "followers", "missing", "operands", "result", "tokens", "weight")
+    """An action that could not run when it was issued.
 
-    def __init__(self, action: Action, operands: list[Any], missing: int, weight: int, tokens: Tokens) -> None:
-        self.action = action
-        self.operands = operands
-        self.missing = missing
-        self.weight = weight
-        self.tokens = tokens
-        self.result = Promise()
-        self.followers: list[Callable[[], None]] = []
+    Attributes:
+        action: What to run.
+        operands: The values, and promises of values, to run it on.
+        missing: The number of operands that are still pending. The job is in the ready queue once this is 0 or less.
+        weight: The part of the client's credit that the job uses until it has run.
+        tokens: The tokens that cancel it.
+        result: The promise of what the action returns.
+        followers: Callbacks that wait for this job and for all that were parked before it.
+    """
+
+    action: Action
+    operands: list[Any]
+    missing: int
+    weight: int
+    tokens: Tokens
+    result: Promise
+    followers: list[Callable[[], object]]
 
 
 class Scheduler:
+    """Runs an action at once if its operands exist, and otherwise parks it as a job.
+
+    Fulfilling a promise never runs a job. It only moves jobs to the ready queue, from which the engine runs one at a
+    time, so the engine can pause anywhere in a chain of dependent jobs.
+
+    Attributes:
+        parked: The jobs that have not run, oldest first. It includes the ready ones.
+        ready: The jobs whose operands all exist.
+        parked_weight: The total weight of the parked jobs.
+        holds_too_much: Whether the parked jobs hold so much memory that no more should be issued.
+    """
+
     def __init__(self) -> None:
+        self.parked: OrderedDict[Job, None] = OrderedDict()
+        self.ready = deque[Job]()
         self.parked_weight = 0
+        self.holds_too_much = False
         self._held: dict[int, int] = {}  # How many parked jobs hold each large array, by its id.
         self._held_bytes = 0
-        self._parked: OrderedDict[Job, None] = OrderedDict()
-        self._ready = deque[Job]()
-        self._is_running = False
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._parked
-
-    @property
-    def holds_too_much(self) -> bool:
-        return self._held_bytes > limits.MAX_HELD_BYTES and len(self._held) > limits.MIN_HELD_ARRAYS
 
     def run(self, action: Action, operands: list[Any], weight: int, tokens: Tokens = ()) -> Any:
-        """Returns what the action returns for the operands' values, or a promise of it. Actions do not raise."""
-        awaited = [it for it in operands if type(it) is Promise and it.value is PENDING]
-        if not awaited:
+        """Return what the action returns for the values of the operands, or a promise of it if the action must wait."""
+        awaited = []
+        if Promise in map(type, operands):
             operands[:] = map(settled, operands)
-            return action(operands)
-        if len(self._parked) >= limits.MAX_PARKED:
+            awaited = [operand for operand in operands if type(operand) is Promise]
+        if not awaited and (result := action(operands)) is not DEFERRED:
+            return result
+        if len(self.parked) >= limits.MAX_PARKED:
             raise ResourceExhaustedError(f"The context has over {limits.MAX_PARKED:,} ops that are waiting")
-        job = Job(action, operands, len(awaited), weight, tokens)
+        job = Job(action, operands, len(awaited), weight, tokens, Promise(), [])
         for promise in awaited:
             promise.jobs.append(job)
-        self._parked[job] = None
+        if not awaited:
+            self.ready.append(job)
+        self.parked[job] = None
         self.parked_weight += weight
         self._count_held(operands, 1)
         return job.result
 
-    def after_all(self, action: Callable[[], None]) -> None:
-        """Runs the action once every job that is parked now has run."""
-        if self._parked:
-            next(reversed(self._parked)).followers.append(action)
+    def run_next(self) -> bool:
+        """Run the first ready job. Return False, and leave the job first in the queue, if its action deferred."""
+        job = self.ready[0]
+        self._count_held(job.operands, -1)
+        job.operands[:] = map(settled, job.operands)
+        if (result := job.action(job.operands)) is DEFERRED:
+            self._count_held(job.operands, 1)
+            return False
+        self.ready.popleft()
+        job.operands.clear()
+        self.fulfil(job.result, result)
+        self._retire(job)
+        return True
+
+    def after_all(self, callback: Callable[[], object]) -> None:
+        """Call the callback once every job that is parked now has run."""
+        if self.parked:
+            next(reversed(self.parked)).followers.append(callback)
         else:
-            action()
+            callback()
 
     def fulfil(self, promise: Promise, value: Any) -> None:
-        self._ready += _settle(promise, value)
-        del promise, value  # A chain over large arrays must not hold its first one to the end.
-        self._run_ready()
+        """Give the promise its value, and queue the jobs that waited for nothing else."""
+        promise.value = value
+        for job in promise.jobs:
+            job.missing -= 1
+            if not job.missing:
+                self.ready.append(job)
+        promise.jobs.clear()
 
     def forward(self, promise: Promise, source: Any) -> None:
-        """Fulfils the promise with a value, or with what another one comes to."""
+        """Fulfil the promise with `source`, or with its eventual value if `source` is itself a promise."""
         self.run(lambda ready: self.fulfil(promise, ready.pop()), [source], 0)
 
     def cancel(self, token: int, failure: Any) -> bool:
-        """Runs the token's parked jobs now, with the failure for every operand. Returns whether there were any."""
-        jobs = [job for job in self._parked if token in job.tokens]
+        """Make the token's jobs ready, with the failure for every operand. Return whether there were any."""
+        jobs = [job for job in self.parked if token in job.tokens]
         for job in jobs:
             self._count_held(job.operands, -1)
-            job.operands[:], job.missing = [failure] * len(job.operands), -1  # So no promise makes it ready again.
-        self._ready += jobs
-        self._run_ready()
+            if job.missing > 0:
+                self.ready.append(job)
+            # A negative count never returns to 0, so no promise queues the job a second time.
+            job.operands[:], job.missing = [failure] * len(job.operands), -1
         return bool(jobs)
 
     def clear(self) -> None:
-        for job in self._parked:
+        """Drop every job and its operands."""
+        for job in self.parked:
             job.operands.clear()
-        self._parked.clear()
-        self._ready.clear()
-
-    def _run_ready(self) -> None:
-        """An action may fulfil promises too. Their jobs join the queue, so that a long chain needs no deep stack."""
-        if self._is_running:
-            return
-        self._is_running = True
-        while self._ready:
-            job = self._ready.popleft()
-            self._count_held(job.operands, -1)
-            job.operands[:] = map(settled, job.operands)
-            self._ready += _settle(job.result, job.action(job.operands))
-            job.operands.clear()
-            self._retire(job)
-        self._is_running = False
+        self.parked.clear()
+        self.ready.clear()
 
     def _count_held(self, operands: Sequence[Any], change: int) -> None:
+        """Add (1) or remove (-1) a job's hold on its large operands. An array counts once, however many hold it."""
         for operand in operands:
             if getattr(operand, "nbytes", 0) >= limits.SMALL_BYTES and type(operand) is not Cell:
                 before = self._held.pop(id(operand), 0)
@@ -124,35 +157,26 @@ class Scheduler:
                     self._held[id(operand)] = before + change
                 if 0 in (before, before + change):
                     self._held_bytes += change * operand.nbytes
+        self.holds_too_much = self._held_bytes > limits.MAX_HELD_BYTES and len(self._held) > limits.MIN_HELD_ARRAYS
 
     def _retire(self, job: Job) -> None:
-        earlier = self._before(job) if job.followers else None
-        del self._parked[job]
+        """Forget a job that has run. Its followers pass to the job parked before it, or are called if there is none."""
+        earlier = self._parked_before(job) if job.followers else None
+        del self.parked[job]
         self.parked_weight -= job.weight
         if earlier is not None:
             earlier.followers += job.followers
         else:
-            for action in job.followers:
-                action()
+            for callback in job.followers:
+                callback()
 
-    def _before(self, job: Job) -> Job | None:
-        later_first = reversed(self._parked)
+    def _parked_before(self, job: Job) -> Job | None:
+        later_first = reversed(self.parked)
         while next(later_first) is not job:
             pass
         return next(later_first, None)
 
 
 def settled(value: Any) -> Any:
-    """The value, or the promise itself while it is pending."""
+    """Return the value of a fulfilled promise, and anything else unchanged."""
     return value.value if type(value) is Promise and value.value is not PENDING else value
-
-
-def _settle(promise: Promise, value: Any) -> list[Job]:
-    promise.value = value
-    jobs, promise.jobs = promise.jobs, []
-    ready = []
-    for job in jobs:
-        job.missing -= 1
-        if not job.missing:
-            ready.append(job)
-    return ready

@@ -1,5 +1,6 @@
-"""What one context may hold on a worker. Our own client's credit keeps it far below all but the first two."""
+"""The limits on what one engine holds, and on how much it does in one step."""
 
+# Exceeding one of these ends the context. Our own client's credit keeps it far below all but the first two.
 MAX_VALUES = 20_000_000
 MAX_PART_BYTES = 1 << 30
 MAX_DEFINITIONS = 1_000_000
@@ -7,9 +8,23 @@ MAX_PARKED = 1_000_000
 MAX_UNCLAIMED_TRANSFERS = 1_000_000
 MAX_QUEUED_BYTES = 512 << 20
 MAX_PEERS = 100_000
-KEPT_CANCELLATIONS = 100_000
 
-# The engine stops running ahead of parked ops while they hold more than this, in more than so many large arrays.
+# The engine remembers this many cancelled tokens, and this many cheap combinations of shapes for each definition.
+KEPT_CANCELLATIONS = 100_000
+KEPT_CHEAP_SHAPES = 256
+
+# There is memory pressure while parked ops hold more than MAX_HELD_BYTES in more than MIN_HELD_ARRAYS arrays. Arrays
+# below SMALL_BYTES are not counted.
 MAX_HELD_BYTES = 128 << 20
 MIN_HELD_ARRAYS = 4
 SMALL_BYTES = 4096
+
+# A step ends, and a loop lets other work run, after STEP_S seconds. The clock is read at least every SLICE_WORDS words.
+STEP_S = 0.002
+SLICE_WORDS = 1024
+
+# An inline step runs an op only if its operands and results have at most this many elements together.
+INLINE_ELEMENTS = 1 << 15
+INLINE_CUBIC_ELEMENTS = 1 << 10
+# An inline step decodes a batch, or copies a tensor to send it, only up to this size.
+INLINE_BYTES = 256 << 10

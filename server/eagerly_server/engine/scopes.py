@@ -1,54 +1,85 @@
-"""What the ids in a program stand for."""
+"""Function parts, the scopes that give meaning to the ids in a program, and the frames that are being executed."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.execution import programs
+from eagerly_core.execution.transfers import Key
 from eagerly_core.ops.variables import Cell
 from eagerly_protos import worker_pb2 as pb
 from eagerly_server.engine.definitions import Definitions
 from eagerly_server.engine.jobs import Promise, Tokens, settled
 
 _MIXER = 0x9E3779B97F4A7C15
+_NOT_ARRAYS = frozenset({Promise, pb.Failure, Cell})
 
 
-class Order:
-    """A chain of side effects."""
+@dataclass(slots=True)
+class EffectOrder:
+    """A chain of side effects. The next one waits for `last`, which is None if all earlier ones are done."""
 
-    __slots__ = ("last",)
-
-    def __init__(self, last: Promise | None = None) -> None:
-        self.last = last
+    last: Promise | None = None
 
 
 class Scope:
-    """The values of a context, of one call of a function, or of one run of a body in it."""
+    """The values of a context, of one function call, or of one execution of a branch or loop body.
 
-    __slots__ = ("call", "definitions", "order", "others", "parts", "salt", "site", "tokens", "values")
+    Attributes:
+        definitions: The ops that instructions in this scope can name.
+        parts: The functions, or inside a function the bodies, that they can name.
+        order: The chain that their side effects join.
+        call: The id of the enclosing call, or 0.
+        site: The source location of that call, whose bits are added to the locations of its ops.
+        frame_id: Distinguishes the transfers of one execution of a body from all others. It is 0 outside a body.
+        tokens: The tokens that cancel the enclosing call.
+        next_tokens: The tokens that cancel only the next op or call.
+        values: Arrays and scalars by id, which can be passed to any kernel without a check.
+        others: Promises, failures and variables by id.
+    """
 
-    def __init__(self, definitions: Definitions, parts: "dict[int, Part]", order: Order) -> None:
+    __slots__ = (
+        "call",
+        "definitions",
+        "frame_id",
+        "next_tokens",
+        "order",
+        "others",
+        "parts",
+        "site",
+        "tokens",
+        "values",
+    )
+
+    def __init__(self, definitions: Definitions, parts: "dict[int, Part]", order: EffectOrder) -> None:
         self.definitions = definitions
         self.parts = parts
         self.order = order
-        self.call = 0
-        self.site = 0  # The call's, whose bits are added to the sites of its ops.
-        self.salt = 0  # Tells the transfers of one run of a body from those of the next.
+        self.call = self.site = self.frame_id = 0
         self.tokens: Tokens = ()
-        self.values: dict[int, Any] = {}  # Arrays and scalars, which any kernel may be given.
+        self.next_tokens: Tokens = ()
+        self.values: dict[int, Any] = {}
         self.others: dict[int, Promise | pb.Failure | Cell] = {}
 
-    def key(self, transfer: int) -> tuple[int, int]:
-        return self.call, transfer ^ self.salt
+    def key(self, transfer: int) -> Key:
+        """Return the rendezvous key of a transfer in this scope. Every task computes the same key."""
+        return self.call, transfer ^ self.frame_id
 
-    def for_body(self, body: "Part", order: Order, construct: int, turn: int) -> "Scope":
+    def for_body(self, body: "Part", order: EffectOrder, construct: int, iteration: int) -> "Scope":
+        """Return a new scope for one execution of a body of the branch or loop with the id `construct`."""
         inner = Scope(body.definitions, body.bodies, order)
         inner.call, inner.site, inner.tokens = self.call, self.site, self.tokens
-        inner.salt = ((self.salt * _MIXER + construct) * _MIXER + turn + 1) * _MIXER % 2**62
+        inner.frame_id = ((self.frame_id * _MIXER + construct) * _MIXER + iteration + 1) * _MIXER % 2**62
         return inner
 
+    def take_tokens(self) -> Tokens:
+        """Return the tokens that cancel the op or call that is being issued."""
+        tokens, self.next_tokens = self.next_tokens, ()
+        return self.tokens or tokens
+
     def look_up(self, number: int) -> Any:
-        """A value, a variable, a pending promise or a failure."""
+        """Return the value, variable, pending promise or failure that an id names."""
         if number in self.values:
             return self.values[number]
         if number not in self.others:
@@ -58,10 +89,8 @@ class Scope:
         return value
 
     def bind(self, number: int, value: Any) -> None:
-        if isinstance(value, Promise | pb.Failure | Cell):
-            self.others[number] = value
-        else:
-            self.values[number] = value
+        """Make an id name a value, variable, promise or failure."""
+        (self.others if type(value) in _NOT_ARRAYS else self.values)[number] = value
 
     def stored_values(self) -> list[Any]:
         """Return everything that an id names, except literals. Any thread may call this."""
@@ -70,7 +99,7 @@ class Scope:
 
 
 class Part:
-    """This task's share of a function, or of a body in one."""
+    """This task's partition of a function, or of the body of a branch or loop in one."""
 
     def __init__(self, message: pb.Part, new_definitions: Callable[[], Definitions]) -> None:
         self.bodies = {body.id: Part(body, new_definitions) for body in message.bodies}
@@ -81,22 +110,36 @@ class Part:
         self.inputs = list(message.inputs)
         self.outputs = list(message.outputs)
         self.size_bytes = message.ByteSize()
-        self.has_effects: bool = any(it.op.stateful for it in self.definitions.all.values()) or any(
+        self.has_effects: bool = any(definition.op.stateful for definition in self.definitions.all.values()) or any(
             body.has_effects for body in self.bodies.values()
         )
 
-    def instructions(self) -> Iterator[tuple[int, int, list[int]]]:
-        """The code, the result and the operands of each."""
-        words, at = self.words, 0
-        while at < len(words):
-            if words[at] < 0:
-                at += 1
+    def instructions(self, position: int) -> Iterator[tuple[int, int, list[int]]]:
+        """Yield the code, result and operands of each instruction from this position on, skipping releases."""
+        while position < len(self.words):
+            if self.words[position] < 0:
+                position += 1
                 continue
-            code, _, result, count = words[at : at + programs.HEADER_WORDS]
-            start, at = at + programs.HEADER_WORDS, at + programs.HEADER_WORDS + max(count, 0)
-            yield code, result, words[start:at]
+            start = position + programs.HEADER_WORDS
+            code, _, result, count = self.words[position:start]
+            position = start + max(count, 0)
+            yield code, result, self.words[start:position]
 
-    def all_definitions(self) -> Iterator[Definitions]:
-        yield self.definitions
-        for body in self.bodies.values():
-            yield from body.all_definitions()
+
+@dataclass(slots=True)
+class Frame:
+    """A batch, a call or a body whose instructions are being issued. The engine can pause it between any two.
+
+    Attributes:
+        scope: Gives meaning to the ids in the instructions.
+        words: The instructions.
+        part: The part that the instructions belong to, or None for a batch.
+        on_exit: Called with the part's outputs, which may be promises, after the last instruction has been issued.
+        position: The index in `words` of the next instruction.
+    """
+
+    scope: Scope
+    words: list[int]
+    part: Part | None
+    on_exit: Callable[[list[Any]], None]
+    position: int = 0

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from eagerly_coordination.agent.blocking import Agent
+from eagerly_coordination.agent.joining import connection_of
 from eagerly_core import errors
 from eagerly_core.execution.conversations import Conversation
 from eagerly_core.execution.programs import CLIENT, EVERY_ID
@@ -16,8 +17,9 @@ from eagerly_core.network.outbox import Outbox
 from eagerly_core.network.wires import Payload
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Description, Failure, Frame, Open, Settings
+from eagerly_server.driver import Driver
 from eagerly_server.engine import limits
-from eagerly_server.engine.engine import Engine
+from eagerly_server.engine.events import Arrival
 from eagerly_server.engine.memory import MemoryCounter
 from eagerly_server.serving.peers import Peers
 from eagerly_server.serving.worker import Worker
@@ -40,10 +42,17 @@ class WorkerContext:
         self._expiry: threading.Timer | None = None
         self._agent: Agent | None = None
         self._inlets: dict[int, tuple[int, Conversation]] = {}  # By source, with the link's number.
-        self.engine = Engine(worker.task, self, worker.budget, worker.batch_times)
+        self._driver = Driver(
+            worker.task,
+            self,
+            on_error=self.end,
+            on_exit=self._close_agent,
+            budget=worker.budget,
+            observe_batch_seconds=worker.observe_batch_seconds,
+        )
+        self.engine = self._driver.engine
         self.conversation = Conversation(Outbox(), functools.partial(self._take, self._inbox(CLIENT)))
         self._peers = Peers(worker.task, settings, worker.credentials, lambda it: self._tell(Frame(broken_links=[it])))
-        threading.Thread(target=self._work, name="eagerly-engine", daemon=True).start()
 
     def inlet(self, opening: Open) -> Conversation:
         """The conversation in which another worker delivers."""
@@ -74,7 +83,9 @@ class WorkerContext:
 
     def drain(self, deadline: Deadline) -> None:
         """Finishes what has been received, and delivers its results."""
-        self.engine.drain(deadline.remaining)
+        idle = threading.Event()
+        self._driver.call_when_idle(idle.set)
+        idle.wait(deadline.remaining)
         self._peers.flush(deadline)
         if self.conversation.is_connected:
             self.conversation.flush(deadline.remaining)
@@ -86,7 +97,7 @@ class WorkerContext:
             self.ending = errors.copy(why)  # Without the traceback, whose frames hold tensors.
         self._on_end(self.ending)
         self.note_presence(False)
-        self.engine.stop()
+        self._driver.stop()
         self._peers.close()
         for conversation in (self.conversation, *(it for _, it in list(self._inlets.values()))):
             conversation.close()
@@ -97,12 +108,15 @@ class WorkerContext:
         description.connected = self.conversation.is_connected
         return description
 
+    def kernel_context(self, _number: int) -> "WorkerContext":
+        return self
+
     def keys(self) -> Agent:
         """Always the worker's own coordinator, so that a client cannot have it take its token elsewhere."""
         coordinator, credentials = self._worker.coordinator, self._worker.credentials
         if coordinator is None:
             raise errors.FailedPreconditionError("it has no coordinator. Start it with --coordinator")
-        if self._agent is None or self._agent._connection.has_ended:  # Key ops run one at a time.
+        if self._agent is None or connection_of(self._agent).has_ended:  # Key ops run one at a time.
             self._agent = Agent(
                 coordinator, run=self.run, token=credentials.token, tls=credentials.tls, direct=credentials.direct
             )
@@ -127,11 +141,14 @@ class WorkerContext:
 
     def _inbox(self, source: int) -> Inbox:
         budget = self._worker.budget
-        return Inbox(functools.partial(self.engine.arrive, source), budget.allocate if budget else np.empty)
+        return Inbox(
+            lambda key, value: self._driver.inbox.append(Arrival(source, key, value)),
+            budget.allocate if budget else np.empty,
+        )
 
     def _take_delivery(self, inbox: Inbox, frame: Frame, payload: Payload | None) -> None:
         inbox.take(frame.chunks, payload)
-        self.engine.attend()
+        self._driver.run_inline()
 
     def _take(self, inbox: Inbox, frame: Frame, payload: Payload | None) -> None:
         """Never waits for the engine."""
@@ -139,14 +156,14 @@ class WorkerContext:
         for batch in frame.batches:
             for peer in batch.peers:
                 self._peers.introduce(peer)
-            self.engine.submit(batch, batch.ByteSize())
+            self._driver.submit(batch, batch.ByteSize())
         for notice in frame.abandons:
-            self.engine.abandon(notice)
+            self._driver.inbox.append(notice)
             if notice.below == EVERY_ID:
                 self._forget(notice.source)
         for cancel in frame.cancels:
-            self.engine.cancel(cancel)
-        self.engine.attend()
+            self._driver.inbox.append(cancel)
+        self._driver.run_inline()
         if frame.close:
             self.end(errors.AbortedError("the context has been closed"))
 
@@ -158,13 +175,6 @@ class WorkerContext:
     def _expire(self) -> None:
         self.end(errors.AbortedError(f"the context expired, after {self._keep_alive_s:g} s without its client"))
 
-    def _work(self) -> None:
-        try:
-            self.engine.serve()
-        except errors.EagerlyError as error:
-            self.end(error)
-        except Exception as error:
-            self.end(errors.InvalidArgumentError(f"The program is malformed ({str(error)[:200]})"))
-        finally:
-            if self._agent is not None:
-                self._agent.close()
+    def _close_agent(self) -> None:
+        if self._agent is not None:
+            self._agent.close()

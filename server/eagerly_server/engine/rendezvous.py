@@ -1,11 +1,9 @@
-"""Where a transfer meets the instruction that receives it, whichever comes first.
+"""The rendezvous, where a transfer meets the instruction that receives it, whichever comes first.
 
-Tasks may leave a cancelled loop at different turns, and then some of its transfers never meet. So what has come for a
-call is kept only while this task may still begin a receive in it.
+Tasks may leave a cancelled loop at different iterations, and then some of its transfers are never received. A value
+that arrives for a call is therefore kept only while this task may still issue a receive in that call.
 """
 
-import time
-from collections import Counter
 from typing import Any, NamedTuple
 
 from eagerly_core.errors import ResourceExhaustedError
@@ -18,71 +16,79 @@ _DECLINED = object()
 
 
 class _Awaited(NamedTuple):
+    """A receive whose value has not arrived."""
+
     source: int
     promise: Promise
     tokens: Tokens
     since: float
 
 
-class Receives:
+class Rendezvous:
+    """Matches arrivals with receives. Its length is the number of either that are still unmatched."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._unclaimed: dict[int, dict[int, Any]] = {}  # By call, then by transfer.
         self._unclaimed_count = 0
         self._awaited: dict[Key, _Awaited] = {}
         self._abandoned: dict[int, Abandon] = {}
-        self._holds = Counter[int]()
+        self._holds = dict[int, int]()  # By call: the number of its frames and constructs that are still open.
         self._latest_call = 0
 
     def __len__(self) -> int:
         return self._unclaimed_count + len(self._awaited)
 
     def hold(self, call: int) -> None:
-        """Until `let_go`, receives may begin in this call. Calls are first held in the order of their ids."""
-        self._holds[call] += 1
+        """Keep the call's arrivals until a matching `release`. Calls must first be held in the order of their ids."""
+        self._holds[call] = self._holds.get(call, 0) + 1
         self._latest_call = max(call, self._latest_call)
 
-    def let_go(self, call: int) -> None:
+    def release(self, call: int) -> None:
+        """Undo one `hold`. After the last, the call's unclaimed and future arrivals are dropped."""
         if others := self._holds.pop(call) - 1:
             self._holds[call] = others
         else:
             self._unclaimed_count -= len(self._unclaimed.pop(call, ()))
 
-    def expect(self, source: int, key: Key, tokens: Tokens) -> Any:
-        """The value, a failure, or a promise of one of them."""
+    def expect(self, source: int, key: Key, tokens: Tokens, now: float) -> Any:
+        """Issue a receive. Return the value, a failure, or a promise of one of them."""
         if (found := self._claim(key)) is not None or (found := self._failure(source, key)):
             return found
         promise = Promise()
-        self._awaited[key] = _Awaited(source, promise, tokens, time.monotonic())
+        self._awaited[key] = _Awaited(source, promise, tokens, now)
         return promise
 
     def decline(self, key: Key) -> None:
-        """Drops the transfer, whether it has come or is yet to."""
+        """Drop the transfer, now if it has arrived and otherwise when it does."""
         if self._claim(key) is None:
             self._keep(key, _DECLINED)
 
-    def arrive(self, source: int, key: Key, parcel: list[Any]) -> None:
-        """It takes the value out of the list, so that the op that waits for it may find that it has it alone."""
+    def arrive(self, source: int, key: Key, value: Any) -> None:
+        """Give the value to its receive, or keep it if that receive may still be issued."""
         if key in self._awaited:
-            self._scheduler.fulfil(self._awaited.pop(key).promise, parcel.pop())
+            self._scheduler.fulfil(self._awaited.pop(key).promise, value)
         elif self._claim(key) is not _DECLINED and not (self._is_over(key[0]) or self._failure(source, key)):
-            self._keep(key, parcel.pop())
+            self._keep(key, value)
 
     def cancel(self, token: int) -> None:
-        self._awaited = {key: it for key, it in self._awaited.items() if token not in it.tokens}
+        """Forget the receives that were issued under the token. The scheduler fails their jobs."""
+        self._awaited = {key: awaited for key, awaited in self._awaited.items() if token not in awaited.tokens}
 
     def abandon(self, notice: Abandon) -> None:
+        """Fail the present and future receives of the transfers that the notice says will never arrive."""
         if notice.below >= self._abandoned.get(notice.source, notice).below:
             self._abandoned[notice.source] = notice
         for key, awaited in list(self._awaited.items()):
             if failure := self._failure(awaited.source, key):
-                self.arrive(awaited.source, key, [failure])
+                self.arrive(awaited.source, key, failure)
 
     def waiting_since(self) -> float | None:
-        """From any thread: when the oldest receive that is still waiting began."""
-        return min((it.since for it in self._awaited.copy().values()), default=None)
+        """Return when the oldest waiting receive was issued, if there is one. Any thread may call this."""
+        return min((awaited.since for awaited in self._awaited.copy().values()), default=None)
 
     def clear(self) -> None:
+        """Drop every arrival and receive."""
         self._unclaimed.clear()
         self._unclaimed_count = 0
         self._awaited.clear()

@@ -1,0 +1,35 @@
+"""Decides which ops are cheap enough for an inline step, which delays every connection of the process."""
+
+import math
+
+from eagerly_core.ops.op import Attributes, Op, Subject
+from eagerly_core.ops.specs import UNKNOWN, Shape
+from eagerly_core.ops.table import CUBIC_OPS
+from eagerly_server.engine import limits
+
+Shapes = tuple[Shape, ...]
+"""The shapes of an op's operands. A Python scalar has the shape `()`."""
+
+
+def is_cheap(op: Op, attributes: Attributes, shapes: Shapes) -> bool:
+    """Return whether the op's kernel is sure to finish quickly on operands of these shapes.
+
+    The results count as well as the operands, because `full`, broadcasting and `matmul` can make a large result from
+    small operands. An op is costly if its cost cannot be known: it runs the user's code, the size of its result depends
+    on data, or its shape rule rejects the operands.
+    """
+    if op.is_custom or op.subject is Subject.BLOCKING:
+        return False
+    if op.subject in (Subject.VARIABLE, Subject.CONTEXT):  # These kernels do not touch the elements.
+        return True
+    try:
+        inferred = op.shape_rule(*shapes, **attributes)
+        all_shapes = [*shapes, *(inferred if isinstance(inferred, list) else [inferred])]
+        sizes = [
+            math.prod(math.inf if length is UNKNOWN else max(length, 1) for length in shape) for shape in all_shapes
+        ]
+    except Exception:
+        return False
+    # An indexed write can visit its whole target once for each combination of its indices.
+    writes = sizes[0] * math.prod(sizes[2 : len(shapes)]) if op.in_place else 0
+    return max(sum(sizes), writes) <= (limits.INLINE_CUBIC_ELEMENTS if op.name in CUBIC_OPS else limits.INLINE_ELEMENTS)

@@ -1,0 +1,32 @@
+"""What an engine needs from the worker or the client process that it runs in."""
+
+from typing import Protocol
+
+from eagerly_core.execution.transfers import Delivery, Key
+from eagerly_core.ops.kernel_context import KernelContext
+from eagerly_protos.worker_pb2 import Failure
+from eagerly_server.backends.base import Backend
+
+
+class EngineHost(Protocol):
+    """The owner of an engine. Whichever thread steps the engine calls these methods, so none of them may block."""
+
+    @property
+    def backend(self) -> Backend:
+        """The backend that holds the arrays and supplies the kernels."""
+
+    @property
+    def allows_python(self) -> bool:
+        """Whether the engine may import the module of a custom op."""
+
+    def kernel_context(self, number: int, /) -> KernelContext:
+        """Return the context that `Definition.context` names. The engine asks once, when it defines the op."""
+
+    def send(self, peer: int, key: Key, value: Delivery) -> None:
+        """Start delivering a value to the task with the number `peer`, or to the client."""
+
+    def report_failure(self, failure: Failure) -> None:
+        """Tell the client that an op failed, whether or not its result is ever read."""
+
+    def report_finished(self, weight: int) -> None:
+        """Tell the client how much of the work that it issued is done, which gives it credit to issue more."""
