@@ -1,6 +1,8 @@
+import collections
 import os
 import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -76,6 +78,14 @@ def test_a_calls_failure_shows_both_tracebacks_and_the_worker_goes_on(on_a_worke
     assert "in <lambda>" in str(caught.value)
     assert "eg.call(failure)" in str(caught.value)
     assert int(eg.call(abs, -2)) == 2
+
+
+def test_a_call_makes_tensors_only_in_the_containers_that_every_version_opens():
+    pair = collections.namedtuple("pair", "left right")
+    found = eg.call(lambda: {"pair": pair([M], ()), "kept": [collections.OrderedDict(x=M), types.SimpleNamespace(x=M)]})
+    assert (type(found["pair"].left[0]), found["pair"].right) == (eg.Tensor, ())
+    assert_equals(found["pair"].left[0], M)
+    assert type(found["kept"][0]["x"]) is type(found["kept"][1].x) is np.ndarray
 
 
 def test_a_call_needs_permission_which_needs_a_token(serve, tmp_path):

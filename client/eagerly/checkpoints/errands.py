@@ -7,31 +7,33 @@ from collections.abc import Iterator, Sequence
 
 from eagerly.runtime.cancellation import CancellationToken
 from eagerly.runtime.copies import try_fetch
-from eagerly.runtime.scopes import CURRENT, TAPES, setting
+from eagerly.runtime.scopes import CURRENT
 from eagerly.streams import failures
 from eagerly.tensors.tensor import Tensor, handle_of
-from eagerly_core.errors import FailedPreconditionError
+from eagerly_core.errors import DeadlineExceededError, FailedPreconditionError
 from eagerly_protos.worker_pb2 import Failure
 
 BAR_AFTER_S = 0.5
 
 
 @contextlib.contextmanager
-def all_or_nothing(verb: str) -> Iterator[list[Tensor]]:
-    """Gives a list for the block's receipts. If the block raises, the rest is cancelled and no error is left unread."""
+def all_or_nothing(verb: str, token: CancellationToken) -> Iterator[list[Tensor]]:
+    """Yield a list for the results of the block's file ops. If the block raises, cancel them and read their errors.
+
+    The caller enters `token` around this block. A generator must not hold it, since an interrupt could leave it open.
+    """
     if CURRENT.get().trace is not None:
         raise FailedPreconditionError(f"A traced function cannot {verb} a checkpoint. Do that outside it.")
     receipts: list[Tensor] = []
-    with CancellationToken() as token, setting(TAPES, ()):
-        try:
-            yield receipts
-        except BaseException as error:
-            token.cancel()
-            failures.read(token._notice.failure if token._notice else Failure())
-            for receipt in receipts if isinstance(error, Exception) else ():
-                if isinstance(outcome := try_fetch(handle_of(receipt), None), Failure):
-                    failures.read(outcome)
-            raise
+    try:
+        yield receipts
+    except BaseException as error:
+        token.cancel()
+        failures.read(token._notice.failure if token._notice else Failure())
+        for receipt in receipts if isinstance(error, Exception) else ():
+            if isinstance(outcome := try_fetch(handle_of(receipt), None), Failure):
+                failures.read(outcome)
+        raise
 
 
 def wait_with_progress(receipts: Sequence[Tensor], sizes_bytes: Sequence[int], label: str) -> None:
@@ -53,6 +55,6 @@ def wait_with_progress(receipts: Sequence[Tensor], sizes_bytes: Sequence[int], l
 
 def _arrives_by(receipt: Tensor, moment: float) -> bool:
     if (left_s := moment - time.monotonic()) > 0:
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(DeadlineExceededError):
             return try_fetch(handle_of(receipt), left_s) is not None
     return False

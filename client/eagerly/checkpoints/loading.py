@@ -8,8 +8,11 @@ from typing import Any
 from eagerly.checkpoints import native, other_formats, safetensors, tensorflow, tensorflow_state
 from eagerly.checkpoints.catalogue import Catalogue, Stored
 from eagerly.checkpoints.errands import all_or_nothing, wait_with_progress
+from eagerly.runtime.cancellation import CancellationToken
 from eagerly.runtime.dispatch import dispatch
 from eagerly.runtime.operations import COPY, MEASURE, operation
+from eagerly.runtime.scopes import setting
+from eagerly.runtime.state import TAPES
 from eagerly.tensors.structures import components
 from eagerly.tensors.tensor import Tensor
 from eagerly.xp.arguments import placed
@@ -98,7 +101,7 @@ class CheckpointReader:
         for name in devices.keys() - self._catalogue.tensors.keys() if isinstance(devices, Mapping) else ():
             self._stored(name)  # Which refuses it, and suggests another spelling.
         homes = {name: _device_for(name, devices) for name in names}
-        with all_or_nothing("load") as receipts:
+        with CancellationToken() as token, setting(TAPES, ()), all_or_nothing("load", token) as receipts:
             # In the files' own order, so that each block that is fetched is used up.
             for name, (spec, pieces) in sorted(stored.items(), key=lambda item: item[1].pieces[0][:2]):
                 read = operation("load", name=name, pieces=pieces, shape=spec.shape, dtype=DTYPE_NAMES[spec.dtype])

@@ -13,15 +13,18 @@ import numpy as np
 
 from eagerly.checkpoints import native, safetensors
 from eagerly.checkpoints.errands import all_or_nothing, wait_with_progress
+from eagerly.runtime.cancellation import CancellationToken
 from eagerly.runtime.dispatch import dispatch, unshared
 from eagerly.runtime.handles import Handle, Snapshot
 from eagerly.runtime.operations import COPY, operation
-from eagerly.runtime.scopes import CURRENT, ROOT, beside, setting
+from eagerly.runtime.scopes import CURRENT, beside, setting
+from eagerly.runtime.state import TAPES
 from eagerly.streams.stream import Stream
 from eagerly.tensors.tensor import Tensor, handle_of
 from eagerly_core import errors
 from eagerly_core.files import access, urls
 from eagerly_core.files.urls import Location
+from eagerly_core.interrupts import reraise_interrupt
 
 ABANDONED_AFTER_S = 24 * 3600
 MAX_METADATA_DEPTH = 256
@@ -51,7 +54,7 @@ def save(url: Location, tensors: Mapping[str, Any], *, metadata: Mapping[str, An
     _published_shards(folder)  # Which refuses a newer format before anything is written.
     shards: list[native.Shard] = []
     try:
-        with all_or_nothing("save") as receipts:
+        with CancellationToken() as token, setting(TAPES, ()), all_or_nothing("save", token) as receipts:
             handles_by_task = _by_task(tensors)
             # An NFS client remembers that the lookups above found no folder, and would not see one that a worker made.
             access.make_folder(folder)
@@ -98,6 +101,7 @@ def _checked(tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None) -> 
     try:
         return dict(json.loads(json.dumps(metadata)))
     except (TypeError, ValueError) as error:
+        reraise_interrupt(error)
         raise errors.InvalidTypeError(f"The metadata must be JSON's values: {error}.") from None
 
 
@@ -118,7 +122,7 @@ def _check_depth(metadata: dict[str, Any]) -> None:
 def _by_task(tensors: Mapping[str, Any]) -> list[dict[str, Handle]]:
     """Wider elements come first, which keeps every tensor aligned in its file."""
     found = defaultdict[Stream, dict[str, Handle]](dict)
-    with setting(CURRENT, ROOT):
+    with setting(CURRENT, CURRENT.get().root):
         handles = {
             name: unshared(handle_of(it)) if isinstance(it, Tensor) else dispatch(COPY, Snapshot(it))
             for name, it in tensors.items()

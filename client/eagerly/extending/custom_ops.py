@@ -16,6 +16,7 @@ from eagerly.tensors.tensor import Tensor
 from eagerly.xp.arguments import integer
 from eagerly_core.errors import InvalidTypeError
 from eagerly_core.execution.programs import pack_attributes, unpack_attributes
+from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops import dtypes, python, shapes
 from eagerly_core.ops.op import Op
 from eagerly_core.ops.specs import UNKNOWN, DType, Operand, Shape
@@ -40,6 +41,7 @@ class CustomOp:
                 {name: it.item() if isinstance(it, np.generic) else it for name, it in attributes.items()}
             )
         except (TypeError, ValueError) as error:
+            reraise_interrupt(error)
             raise InvalidTypeError(
                 f"An op's keywords are numbers, strings, None and sequences of those ({error}). Pass tensors by "
                 "position."
@@ -94,7 +96,8 @@ def _fingerprint(kernel: Kernel) -> str:
     """Of its source and the plain values that it closes over, so that a worker never runs another op of that name."""
     try:
         source = inspect.getsource(kernel)
-    except (OSError, TypeError):
+    except (OSError, TypeError) as error:
+        reraise_interrupt(error)
         source = ""
     closed_over = [
         cell.cell_contents for cell in getattr(kernel, "__closure__", None) or () if ": empty>" not in repr(cell)

@@ -14,6 +14,7 @@ from eagerly.runtime.scopes import CURRENT
 from eagerly.tensors.tensor import Tensor
 from eagerly_core import trees
 from eagerly_core.errors import FailedPreconditionError, InvalidTypeError
+from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.python import IN_USER_CODE, Slot
 
 
@@ -33,6 +34,7 @@ def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
         pickler.dump((fn, args, kwargs))
     except (TypeError, AttributeError, pickle.PicklingError) as error:
+        reraise_interrupt(error)
         raise InvalidTypeError(f"call() cannot pickle this function or its arguments: {error}.") from error
     bundle = dispatch(operation("call"), np.frombuffer(payload.getbuffer(), np.uint8), *pickler.tensors)
     skeleton, *tensors = map(Tensor, unbundle(bundle))

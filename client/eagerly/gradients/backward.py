@@ -12,6 +12,7 @@ from eagerly.runtime.scopes import beside
 from eagerly.tensors.tensor import Tensor, tensor_kind
 from eagerly.xp.arguments import tensor
 from eagerly_core import errors
+from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.op import Attributes
 from eagerly_core.ops.specs import SCALAR_TYPES, UNKNOWN
 
@@ -64,6 +65,7 @@ def _minding_unknown_lengths(entry: Entry) -> Iterator[None]:
     try:
         yield
     except TypeError as error:
+        reraise_interrupt(error)
         if all(type(it) in SCALAR_TYPES or it.kind.spec.is_known for it in entry.operands):
             raise
         raise errors.InvalidTypeError(

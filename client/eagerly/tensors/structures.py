@@ -14,6 +14,7 @@ from eagerly.runtime.handles import Kind, Wrapped
 from eagerly.tensors.tensor import Tensor, handle_of, storage_of, stored_handle, tensor_kind
 from eagerly_core import trees
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.specs import Spec
 from eagerly_core.trees import rebuild as rebuild
 
@@ -35,7 +36,8 @@ class Constant:
     def __hash__(self) -> int:
         try:
             return hash(self._key)
-        except TypeError:
+        except TypeError as error:
+            reraise_interrupt(error)
             raise InvalidTypeError(
                 f"A traced function cannot take a {type(self.value).__name__}, since it could not tell when that "
                 "changes. Pass tensors, hashable values, and tuples, lists, dicts or dataclasses of those."

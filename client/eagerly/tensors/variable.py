@@ -10,7 +10,7 @@ from eagerly.runtime.handles import Kind, Snapshot
 from eagerly.runtime.operations import Operation, operation
 from eagerly.runtime.placement import choose_place
 from eagerly.runtime.scopes import CURRENT, Device
-from eagerly.runtime.topology import current_topology
+from eagerly.runtime.topology import topology_of
 from eagerly.streams import failures
 from eagerly.tensors import indices
 from eagerly.tensors.indices import Index
@@ -179,7 +179,7 @@ def variables_on(device: Device) -> dict[str, Variable]:
 def _list_named() -> dict[str, Header]:
     """Those of the current scope's task."""
     scope = CURRENT.get()
-    stream = choose_place(_READ, [], scope.request, scope.topology or current_topology()).stream
+    stream = choose_place(_READ, [], scope.request, topology_of(scope)).stream
     answers = drain([stream], programs.VARIABLES)
     if stream.loss:
         raise failures.read(stream.loss)

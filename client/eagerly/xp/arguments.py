@@ -11,9 +11,10 @@ from eagerly.runtime import scopes
 from eagerly.runtime.dispatch import dispatch, unbundle
 from eagerly.runtime.handles import Snapshot
 from eagerly.runtime.operations import COPY, operation
-from eagerly.runtime.topology import current_topology
+from eagerly.runtime.topology import topology_of
 from eagerly.tensors.tensor import Tensor
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.specs import SCALAR_TYPES, Array
 
 Operand = Tensor | Array | complex
@@ -35,7 +36,8 @@ def tensor(x: Any) -> Tensor:
 def integer(value: Any, what: str) -> int:
     try:
         return operator.index(value)
-    except TypeError:
+    except TypeError as error:
+        reraise_interrupt(error)
         raise InvalidTypeError(f"{what} is {value!r}. Give an integer.") from None
 
 
@@ -72,7 +74,7 @@ def is_on(x: Tensor, device: str | None) -> bool:
         return True
     with scopes.device(device):
         scope = scopes.CURRENT.get()
-    return x.device._target is (scope.custom or (scope.topology or current_topology()).candidates(scope.request)[0])
+    return x.device._target is (scope.custom or topology_of(scope).candidates(scope.request)[0])
 
 
 class BadAxisError(InvalidArgumentError, IndexError):

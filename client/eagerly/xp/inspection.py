@@ -3,7 +3,7 @@
 from typing import Any
 
 from eagerly.runtime.scopes import CURRENT, Device, device_at
-from eagerly.runtime.topology import current_topology
+from eagerly.runtime.topology import current_topology, topology_of
 from eagerly.xp.dtypes import complex128, float64, int64, isdtype
 from eagerly_core.ops.specs import DTYPES, MAX_DIMENSIONS, DType, is_half
 
@@ -17,7 +17,7 @@ class Info:
     def default_device(self) -> Device:
         """Where a tensor would be made now."""
         scope = CURRENT.get()
-        return device_at((scope.topology or current_topology()).candidates(scope.request)[0])
+        return device_at(topology_of(scope).candidates(scope.request)[0])
 
     def devices(self) -> tuple[Device, ...]:
         topology = current_topology()
