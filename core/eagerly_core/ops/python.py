@@ -12,7 +12,7 @@ import numpy as np
 
 from eagerly_core import errors
 from eagerly_core.ops import dtypes, shapes
-from eagerly_core.ops.hosts import Host
+from eagerly_core.ops.kernel_context import KernelContext
 from eagerly_core.ops.op import ANY_NUMBER, Op
 from eagerly_core.ops.specs import SCALAR_TYPES, UNKNOWN, Array, Bundle, Spec, describe, is_supported
 from eagerly_core.trees import map_leaves as map_leaves
@@ -68,16 +68,16 @@ def find(name: str, may_import: bool) -> Op:
     return CUSTOM_OPS.get(name) or Op(name, refuse, ANY_NUMBER, "", shapes.scalar, dtypes.index, is_custom=True)
 
 
-def call(host: Host, payload: Any, *operands: Any) -> Bundle:
+def call(context: KernelContext, payload: Any, *operands: Any) -> Bundle:
     """Gives the pickled result, with slots for its arrays, and then the arrays."""
     import cloudpickle
 
-    if not host.allows_python:
+    if not context.allows_python:
         raise errors.PermissionDeniedError("it runs no Python from clients. Start it with --allow-python and a token")
     arrays: list[Array] = []
 
     def unpickle_and_call() -> bytes:
-        fn, args, kwargs = _Unpickler(*map(host.backend.to_host, (payload, *operands))).load()
+        fn, args, kwargs = _Unpickler(*map(context.backend.to_host, (payload, *operands))).load()
         skeleton = map_leaves(fn(*args, **kwargs), take_out)
         return bytes(cloudpickle.dumps(skeleton))
 

@@ -3,8 +3,6 @@
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import SimpleNamespace
-from typing import Any
 
 from eagerly_core.files.urls import Roots
 from eagerly_core.network.security import Credentials
@@ -27,8 +25,3 @@ class Worker:
     observe_batch_seconds: Callable[[float], None] | None = None  # None unless the worker serves metrics.
     variables: NamedVariables = field(default_factory=NamedVariables)
     instance: int = field(default_factory=lambda: secrets.randbits(64) | 1)
-
-    @property
-    def batch_times(self) -> Any:
-        """`observe_batch_seconds` in the form that the engine takes."""
-        return self.observe_batch_seconds and SimpleNamespace(add=self.observe_batch_seconds)
