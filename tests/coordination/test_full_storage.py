@@ -83,6 +83,18 @@ def test_a_member_that_ends_with_an_exception_has_failed_once_there_is_room(stor
         assert member.state == "failed" and "no memory" in member.error
 
 
+def test_a_lock_whose_block_ends_is_free_once_there_is_room(storage):
+    with eg.Agent(storage.address) as holder, eg.Agent(storage.address) as other:
+        with pytest.raises(errors.ResourceExhaustedError), holder.lock("lock") as first_fence:
+            storage.fill()
+            holder.insert("refused", "")
+        with pytest.raises(errors.ResourceExhaustedError):  # The release must outlast further failed commits.
+            other.insert("refused", "")
+        storage.make_room()
+        with other.lock("lock", timeout=10) as second_fence:
+            assert second_fence > first_fence
+
+
 def test_a_barrier_that_times_out_names_the_absent_and_keeps_its_rounds_in_step(storage):
     with join(storage, 0, jobs={"worker": 3}) as early, join(storage, 1) as late:
         storage.fill()

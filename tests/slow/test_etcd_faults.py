@@ -12,6 +12,7 @@ from tests.coordination.conftest import site  # noqa: F401
 from tests.coordination.staging import coordinator_process
 from tests.coordination.test_full_storage import (  # noqa: F401
     test_a_barrier_that_times_out_names_the_absent_and_keeps_its_rounds_in_step,
+    test_a_lock_whose_block_ends_is_free_once_there_is_room,
     test_a_member_that_closes_has_left_once_there_is_room,
     test_a_new_agent_can_read_and_watch_but_not_write_or_register,
 )
