@@ -18,13 +18,14 @@ hooked the same signal below Python. Instead, code that can run on a user's thre
    TimeoutError is an OSError, for example, and must not be mistaken for a missing file.
 6. Finalizers and weak reference callbacks are C functions, because Python discards an exception that is raised in one.
    `WeakValues` replaces the containers of `weakref`, whose callbacks are written in Python.
-7. A `with` block that changes what later ops do is an `InterruptSafeBlock`, never a generator context manager.
+7. A `with` block that changes what later ops do is never a generator context manager. It uses `exit_method`, either
+   directly or through `InterruptSafeBlock`.
 
 CPython runs a handler at three kinds of point: when a Python function starts or a generator resumes, when a call of a C
 function returns, and when a loop jumps back. It runs none when one Python function returns to another. This gives an
 ordinary context manager two gaps. An exception after `__enter__` has made its change means that `__exit__` is never
 called; `set_or_restore` closes that gap by undoing the change. An exception at the start of `__exit__` comes before any
-`try` statement in it, so no Python function can close that gap; `InterruptSafeBlock` undoes the change from C instead.
+`try` statement in it, so no Python function can close that gap; `exit_method` undoes the change from C instead.
 """
 
 import operator
@@ -107,15 +108,23 @@ class _EffectThenCall(starmap):  # type: ignore[type-arg]
     __call__ = property(next)
 
 
+def exit_method(effect: Callable[[], object], then: Callable[..., None] = lambda *_: None) -> Callable[..., None]:
+    """Return an `__exit__` that runs the C callable `effect` before any handler can run, and then calls `then`.
+
+    A class whose effect is the same for all instances can use the result as its `__exit__`.
+    """
+    # Each pair holds `then` and the result of running the effect once more.
+    pairs = zip(repeat(then), starmap(effect, repeat(())))
+    return _EffectThenCall(operator.getitem, zip(pairs, repeat(0)))
+
+
 class _ExitDescriptor:
     """Supplies `InterruptSafeBlock.__exit__`. A `with` statement looks that up before it calls `__enter__`."""
 
     def __get__(self, block: "InterruptSafeBlock | None", owner: type | None = None) -> Callable[..., None]:
         if block is None:  # ExitStack looks the method up on the class, and passes the instance.
             return lambda instance, *details: self.__get__(instance)(*details)
-        # Each item is the pair of the block's `_after_exit` and the result of running the effect.
-        pairs = zip(repeat(block._after_exit), starmap(block._exit_effect(), repeat(())))
-        return _EffectThenCall(operator.getitem, zip(pairs, repeat(0)))
+        return exit_method(block._exit_effect(), block._after_exit)
 
 
 class InterruptSafeBlock:

@@ -6,6 +6,7 @@ import pytest
 
 import eagerly as eg
 from eagerly import errors, xp
+from eagerly.runtime import limits
 from tests.support.arrays import W0
 from tests.support.user_ops import misbehave
 
@@ -63,6 +64,29 @@ def test_a_bad_variable_name_is_refused(x, name):
 def test_a_bad_key_is_refused(x, key):
     with pytest.raises(errors.InvalidArgumentError, match=r"4,096|not valid Unicode"):
         eg.keys.insert(key, x)
+
+
+@pytest.mark.parametrize("name", ["n" * 1000, "\ud800"], ids=["long", "surrogate"])
+def test_a_bad_op_name_is_refused(x, name):
+    def kernel(x):
+        return x
+
+    kernel.__name__ = name
+    with pytest.raises(errors.InvalidArgumentError, match=r"1,000 characters|not valid Unicode"):
+        eg.op(kernel)(x)
+
+
+def test_functions_are_refused_once_a_task_holds_too_many(x, ctx, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PART_BYTES", 1 << 20)  # The real limit would take gigabytes to reach.
+    first, second = (eg.function(lambda x: [x + 1, misbehave(x, how=" " * 600_000)]) for _ in "ab")
+    results = [first(x)]
+    with pytest.raises(errors.ResourceExhaustedError, match="clear_caches"):
+        second(x)
+    ctx.clear_caches()
+    for good, failed in [*results, second(x)]:
+        assert float(good) == 2
+        with pytest.raises(errors.EagerlyError):
+            failed.numpy()
 
 
 def test_large_or_deep_attributes_are_refused(x):

@@ -24,6 +24,7 @@ def interrupt_everywhere(action, check, error_class=KeyboardInterrupt, stride=1)
     Returns:
         The number of interrupts.
     """
+    action()  # This finishes any lazy imports. Python's import system has callbacks that discard exceptions.
     trigger, number = Trigger(), int(signal.SIGUSR1)
     remaining = raised = where = None
 

@@ -1,7 +1,7 @@
 """Tokens that cancel function calls and waiting ops, wherever those have got to."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Self
 
 from eagerly.runtime.state import TOKENS
@@ -10,13 +10,11 @@ from eagerly.streams.stream import LOCK, Stream, next_id
 from eagerly_core.errors import CancelledError
 from eagerly_core.execution.programs import UNDER
 from eagerly_core.execution.transfers import new_failure
-from eagerly_core.interrupts import InterruptSafeBlock, WeakValues, set_or_restore, update_effect
+from eagerly_core.interrupts import WeakValues, exit_method, set_or_restore, update_effect
 from eagerly_protos.worker_pb2 import Cancel
 
-_LEAVE_TOKEN = update_effect(TOKENS, operator.itemgetter(slice(-1)))
 
-
-class CancellationToken(InterruptSafeBlock):
+class CancellationToken:
     """Covers the function calls, key ops and Python calls that this thread issues in a `with` block.
 
     After `cancel`, from any thread, what has not yet run fails with CancelledError. A running kernel is not stopped.
@@ -42,8 +40,7 @@ class CancellationToken(InterruptSafeBlock):
         set_or_restore(TOKENS, (*TOKENS.get(), self))
         return self
 
-    def _exit_effect(self) -> Callable[[], object]:
-        return _LEAVE_TOKEN
+    __exit__ = staticmethod(exit_method(update_effect(TOKENS, operator.itemgetter(slice(-1)))))
 
 
 def cover(streams: Iterable[Stream]) -> tuple[int, ...]:

@@ -20,18 +20,22 @@ MAX_DEFINITION_BYTES = MAX_MESSAGE_BYTES // 2
 MAX_DEPTH = 96
 """How deeply branches and loops may nest. protobuf decodes 100 nested messages, and a frame needs the other four."""
 
+MAX_OP_NAME_CHARACTERS = 1000
+"""The longest name of a custom op, with its module and fingerprint. A task reads no more of it than this."""
+
 MAX_ATTRIBUTE_DEPTH = 100
 """How deeply an op's attributes may nest. A task decodes them recursively."""
 
 
-def check_attributes(op_name: str, attributes: Attributes, packed: str) -> None:
-    """Refuse attributes that are too large or too deep for a task, or that name a variable which it could not list.
+def check_operation(op_name: str, attributes: Attributes, packed: str) -> None:
+    """Refuse an op whose name or attributes a task could not decode, or a variable's name that it could not list.
 
     Args:
         op_name: The name of the op.
         attributes: The attributes as Python values.
         packed: The same attributes as ASCII JSON.
     """
+    _check_name("An op's", op_name, MAX_OP_NAME_CHARACTERS)
     if len(packed) > MAX_DEFINITION_BYTES:
         raise ResourceExhaustedError(
             f"The attributes of {op_name} take {len(packed):,} bytes, and the limit is {MAX_DEFINITION_BYTES >> 20} "
@@ -42,7 +46,7 @@ def check_attributes(op_name: str, attributes: Attributes, packed: str) -> None:
             f"The attributes of {op_name} are nested more than {MAX_ATTRIBUTE_DEPTH} levels deep. Flatten them."
         )
     if op_name in ("variable", "open") and isinstance(name := attributes.get("name"), str):
-        _check_variable_name(name)
+        _check_name("A variable's", name, MAX_NAME_CHARACTERS)
 
 
 def check_operand_count(op_name: str, count: int) -> None:
@@ -83,10 +87,8 @@ def _is_too_deep(attributes: Attributes) -> bool:
     return bool(containers)
 
 
-def _check_variable_name(name: str) -> None:
-    if not 0 < len(name) <= MAX_NAME_CHARACTERS:
-        raise InvalidArgumentError(
-            f"A variable's name is a str of 1 to {MAX_NAME_CHARACTERS:,} characters, and this one has {len(name):,}."
-        )
-    if any("\ud800" <= character <= "\udfff" for character in name):
-        raise InvalidArgumentError(f"The variable's name {name!r} is not valid Unicode. Remove its surrogates.")
+def _check_name(whose: str, name: str, limit: int) -> None:
+    if not 0 < len(name) <= limit:
+        raise InvalidArgumentError(f"{whose} name is a str of 1 to {limit:,} characters, and this has {len(name):,}.")
+    if not name.isascii() and any("\ud800" <= character <= "\udfff" for character in name):
+        raise InvalidArgumentError(f"{whose} name, {name!r}, is not valid Unicode. Remove its surrogates.")

@@ -29,7 +29,7 @@ class Operation:
     anchors: bool = False  # Its result stands for a variable.
 
     def __post_init__(self) -> None:
-        limits.check_attributes(self.op.name, self.attributes, self.packed_attributes)
+        limits.check_operation(self.op.name, self.attributes, self.packed_attributes)
 
     def infer(self, operands: Sequence[Any]) -> Spec:
         """The result's spec, from scalars and anything that has a kind."""

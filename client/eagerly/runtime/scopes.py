@@ -16,19 +16,17 @@ from eagerly.runtime.state import Executor as Executor
 from eagerly.runtime.state import Scope as Scope
 from eagerly.runtime.topology import Place, topology_of
 from eagerly_core.cluster.names import DeviceName
-from eagerly_core.interrupts import InterruptSafeBlock, set_or_restore, update_effect
+from eagerly_core.interrupts import InterruptSafeBlock, exit_method, set_or_restore, update_effect
 
 T = TypeVar("T")
 
 MAX_SCOPES = 10_000
 
-_LEAVE_SCOPE = update_effect(CURRENT, operator.attrgetter("outer"))
-
 # A scope that is entered again must be the same object, because plans are cached by scope.
 _entered: caches.Cache[tuple[Scope, str, Place | Executor | None], Scope] = caches.Cache(MAX_SCOPES)
 
 
-class Device(str, InterruptSafeBlock):
+class Device(str):
     """A device's name. In a `with` statement it places the ops of the block."""
 
     _target: Place | Executor | None = None
@@ -38,8 +36,7 @@ class Device(str, InterruptSafeBlock):
         set_or_restore(CURRENT, _entered.get((outer, self, self._target)) or self._new_scope(outer))
         return self
 
-    def _exit_effect(self) -> Callable[[], object]:
-        return _LEAVE_SCOPE
+    __exit__ = staticmethod(exit_method(update_effect(CURRENT, operator.attrgetter("outer"))))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Device, (str(self),)
