@@ -160,7 +160,7 @@ def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
     with LOCK:
         for operand in operands:
             instruction.append(operand.id if type(operand) is Handle else stream.literal(operand))
-        if operation.op.subject is Subject.ERRAND:
+        if operation.op.subject is Subject.BLOCKING:
             instruction[:0] = cover([stream])
         stream.ring()
         stream.is_heavy |= plan.is_heavy

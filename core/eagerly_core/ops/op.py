@@ -28,7 +28,6 @@ class Subject(Enum):
     CONTENT = auto()  # The value of its first operand, a variable, which the result replaces.
     CONTEXT = auto()  # The KernelContext, ahead of the operands.
     BLOCKING = auto()  # The KernelContext too. The kernel may wait, so it runs on a thread of its own.
-    ERRAND = BLOCKING
 
 
 @dataclass(frozen=True, eq=False)
