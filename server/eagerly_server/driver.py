@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 
 from eagerly_core.errors import EagerlyError, InvalidArgumentError, ResourceExhaustedError
@@ -36,6 +37,7 @@ class Driver:
     Attributes:
         engine: For reading figures from any thread: `ops`, `open_transfers`, `counters`, `cached` and `describe`.
         inbox: The events that the engine has not taken yet. Any thread may append to it.
+        wake_effect: Wakes the driver's thread like `wake`, but is a C callable that `run_atomically` accepts.
         thread: The driver's thread.
     """
 
@@ -54,6 +56,7 @@ class Driver:
         self._on_error, self._on_exit = on_error, on_exit
         self._lock = threading.Lock()
         self._wakeups = SimpleQueue[None]()
+        self.wake_effect = partial(self._wakeups.put, None)
         self._idle_callbacks = deque[Callable[[], object]]()
         self._submitted_bytes = 0
         self._outcome: Status | EagerlyError | None = None  # Why the engine has ended, if it has.
@@ -124,6 +127,8 @@ class Driver:
         status = Status.IDLE
         while status is not Status.STOPPED:
             if status is not Status.MORE_WORK:
+                self._wakeups.get()
+            while not self._wakeups.empty():  # One step answers every wakeup so far.
                 self._wakeups.get()
             # A callback that is added during the step may follow events that the step does not see.
             callback_count = len(self._idle_callbacks)
