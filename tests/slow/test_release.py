@@ -385,7 +385,7 @@ def test_an_agent_resumes_a_cut_connection_and_a_write_takes_effect_once(mixed, 
 
 def test_a_restarted_worker_loses_only_its_own_tensors(mixed, client, address, processes, keep):
     # The replacement is ready before the kill. After a slow start, the client would report the task as unreachable.
-    first, replacement = (mixed.other.worker(processes, 0) for _ in range(2))
+    first, replacement = (mixed.other.worker(processes, 0, "--listen", "127.0.0.1:0") for _ in range(2))
     relay, agent = keep(Relay(first.address)), keep(eg.Agent(address, run="restart", token=TOKEN))
     cluster = {"worker": {0: relay.address, 2: mixed.workers[2]}}
 
