@@ -152,7 +152,7 @@ def _is_linear_function(derived: Array, original: Array) -> bool:
     if any(len(np.unique(row)) < 3 for row in samples):  # Any two points lie on a line.
         return False
     with np.errstate(all="ignore"):
-        return bool(abs(np.corrcoef(samples)[0, 1]) > 1 - 1e-9)
+        return bool(np.abs(np.corrcoef(samples)).min() > 1 - 1e-9)
 
 
 def _is_floating(operand: Snapshot | complex) -> bool:
