@@ -29,7 +29,7 @@ def test_first_cause(task, how):
 @pytest.mark.multiprocess(worker=2, timeout=8)
 def test_hang(task):
     print("stuck", task.index)
-    re.match("(a+)+b", "a" * 99) if task.index else task.agent.get("never")
+    re.fullmatch("(a+)+b", "a" * 99) if task.index else task.agent.get("never")
 
 @one
 def test_assertion():
@@ -113,7 +113,7 @@ class TestReports:
         text = report["test_hang"]
         assert text.startswith("Timed out after 8 s waiting for /job:worker/task:0-1")
         assert re.search(
-            rf"(?s)in get\n.*in test_hang.*\[{W0}\] stuck 0.*in match\n.*in test_hang.*\[{W1}\] stuck 1", text
+            rf"(?s)in get\n.*in test_hang.*\[{W0}\] stuck 0.*in fullmatch\n.*in test_hang.*\[{W1}\] stuck 1", text
         )
 
     def test_assertions_keep_their_detail(self, report):

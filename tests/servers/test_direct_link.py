@@ -88,7 +88,7 @@ def framed(data):
 
 
 def heard(connection):
-    with contextlib.suppress(ConnectionResetError, ssl.SSLError):
+    with contextlib.suppress(ConnectionError, ssl.SSLError):
         return connection.recv(1000)
     return b""
 

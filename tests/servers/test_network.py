@@ -137,6 +137,8 @@ def test_a_forked_child_raises_at_once_and_leaves_its_parent_unharmed(cluster, p
         ctx = eg.connect("{cluster.coordinator_address}")
         agent, x = ctx.agent, eg.xp.ones(1, device="{W0}")
         x + x
+        import warnings
+        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)  # Python 3.12 and later warn.
         if os.fork() == 0:
             for use in (x.numpy, lambda: x + x, ctx.sync, lambda: agent.try_get("a"), eg.Agent, eg.connect):
                 try:

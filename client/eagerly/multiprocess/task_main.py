@@ -110,7 +110,10 @@ if __name__ == "__main__":
     del sys.argv[1:]
     for _descriptor in (_channel, _stacks):
         os.set_inheritable(_descriptor, False)
-    faulthandler.enable(all_threads=False)
+    if sys.version_info >= (3, 14):  # The C stack would push the Python stack out of a report's last lines of output.
+        faulthandler.enable(all_threads=False, c_stack=False)
+    else:
+        faulthandler.enable(all_threads=False)
     # The handler is in C, so it needs no GIL, and until it is set this signal is ignored.
     faulthandler.register(signal.SIGURG, _stacks, all_threads=True)
     Performer(Connection(_channel)).serve()
