@@ -5,9 +5,9 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
-from eagerly.runtime.cancellation import CancellationToken
+from eagerly.runtime.cancellation import CancellationToken, failure_of
 from eagerly.runtime.copies import try_fetch
-from eagerly.runtime.scopes import CURRENT
+from eagerly.runtime.state import CURRENT
 from eagerly.streams import failures
 from eagerly.tensors.tensor import Tensor, handle_of
 from eagerly_core.errors import DeadlineExceededError, FailedPreconditionError
@@ -29,7 +29,7 @@ def all_or_nothing(verb: str, token: CancellationToken) -> Iterator[list[Tensor]
         yield receipts
     except BaseException as error:
         token.cancel()
-        failures.read(token._notice.failure if token._notice else Failure())
+        failures.read(failure_of(token))
         for receipt in receipts if isinstance(error, Exception) else ():
             if isinstance(outcome := try_fetch(handle_of(receipt), None), Failure):
                 failures.read(outcome)

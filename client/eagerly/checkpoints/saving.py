@@ -17,8 +17,8 @@ from eagerly.runtime.cancellation import CancellationToken
 from eagerly.runtime.dispatch import dispatch, unshared
 from eagerly.runtime.handles import Handle, Snapshot
 from eagerly.runtime.operations import COPY, operation
-from eagerly.runtime.scopes import CURRENT, beside, setting
-from eagerly.runtime.state import TAPES
+from eagerly.runtime.scopes import beside, setting
+from eagerly.runtime.state import CURRENT, TAPES
 from eagerly.streams.stream import Stream
 from eagerly.tensors.tensor import Tensor, handle_of
 from eagerly_core import errors

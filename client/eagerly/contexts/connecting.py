@@ -4,15 +4,16 @@ import functools
 from collections.abc import Mapping
 from typing import Literal
 
-from eagerly.contexts.context import Context
-from eagerly.contexts.discovery import await_workers, cluster_of, live_workers
+from eagerly.contexts.context import Context, open_context
+from eagerly.contexts.discovery import await_workers, live_workers
 from eagerly.contexts.targets import Cluster, View
 from eagerly.processes.local_cluster import LocalCluster
-from eagerly.runtime.scopes import CURRENT
+from eagerly.runtime.state import CURRENT
 from eagerly_coordination.agent.blocking import Agent
 from eagerly_coordination.checks import checked_name
 from eagerly_core import environment, errors
 from eagerly_core.cluster.names import check_job_sizes
+from eagerly_core.cluster.spec import cluster_of
 from eagerly_core.network import forks
 from eagerly_core.network.security import TLS, Credentials
 from eagerly_core.waiting import Deadline
@@ -71,13 +72,8 @@ def connect(
     context = Context(
         view, credentials, settings, functools.partial(make_agent, CONNECT_S), sync, placement == "explicit"
     )
-    try:
-        context._open(wait_for, deadline)
-        if not is_listed:
-            context._follow(functools.partial(make_agent, _REGISTRY_PATIENCE_S), members.values())
-    except BaseException:  # The caller will have no context to close, so it must not stay current.
-        context._disconnect()
-        raise
+    make_registry_agent = None if is_listed else functools.partial(make_agent, _REGISTRY_PATIENCE_S)
+    open_context(context, wait_for, deadline, make_registry_agent, members.values())
     return context
 
 

@@ -24,6 +24,7 @@ from eagerly.streams.remote import Family
 from eagerly.streams.stream import Stream
 from eagerly.tensors.variable import Variable, variables_on
 from eagerly_coordination.agent.blocking import Agent
+from eagerly_coordination.agent.joining import connection_of
 from eagerly_coordination.agent.results import Member
 from eagerly_core import errors
 from eagerly_core.cluster.names import DeviceName, TaskName, fold_tasks
@@ -76,7 +77,7 @@ class Context:
         """
         with self._lock:
             self._check_open()
-            if self._agent is None or self._agent._connection.has_ended:
+            if self._agent is None or connection_of(self._agent).has_ended:
                 self._agent = self._make_agent()
             return self._agent
 
@@ -202,9 +203,6 @@ class Context:
         topology.push(self._topology)
         atexit.register(self._disconnect)
 
-    def _follow(self, make_agent: Callable[[], Agent], known: Iterable[Member]) -> None:
-        self._follower = Follower(self._workers, make_agent, known)
-
     def _stop_following(self) -> None:
         follower, self._follower = self._follower, None
         if follower is not None:
@@ -233,3 +231,28 @@ class Context:
         if self._agent is not None:
             self._agent.close()
         atexit.unregister(self._disconnect)
+
+
+def open_context(
+    context: Context,
+    wait_for: Mapping[str, int] | None,
+    deadline: Deadline,
+    make_registry_agent: Callable[[], Agent] | None,
+    members: Iterable[Member],
+) -> None:
+    """Connect a new context to its workers and make it current. If this raises, the context is left closed.
+
+    Args:
+        context: A context that has not been opened.
+        wait_for: How many workers of each job must answer, or None for all of them.
+        deadline: When to stop waiting for the workers.
+        make_registry_agent: Makes the agent through which the context follows the registry. None for a fixed cluster.
+        members: The registry's members when the context's cluster was read from it.
+    """
+    try:
+        context._open(wait_for, deadline)
+        if make_registry_agent is not None:
+            context._follower = Follower(context._workers, make_registry_agent, members)
+    except BaseException:  # The caller will have no context to close, so it must not stay current.
+        context._disconnect()
+        raise

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from eagerly_coordination.agent.blocking import Agent
 from eagerly_coordination.agent.results import Member
 from eagerly_core.cluster.names import TaskName, describe_missing
-from eagerly_core.cluster.spec import ClusterSpec
 from eagerly_core.errors import DeadlineExceededError
 from eagerly_core.waiting import Deadline
 
@@ -33,13 +32,6 @@ def await_workers(agent: Agent, wanted: Mapping[str, int], deadline: Deadline) -
             missing=absent,
         )
     return members
-
-
-def cluster_of(workers: Mapping[TaskName, str]) -> ClusterSpec:
-    jobs: dict[str, dict[int, str]] = {}
-    for (job, index), address in workers.items():
-        jobs.setdefault(job, {})[index] = address
-    return ClusterSpec(jobs)
 
 
 def live_workers(members: Mapping[str, Member]) -> dict[TaskName, str]:

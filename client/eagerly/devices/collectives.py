@@ -11,9 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from eagerly import xp
-from eagerly.devices.parallel import ParallelDevice
-from eagerly.runtime.scopes import CURRENT, Device, device, setting
-from eagerly.tensors.tensor import Tensor
+from eagerly.devices.parallel import ParallelDevice, on_each
+from eagerly.runtime.scopes import Device, device, setting
+from eagerly.runtime.state import CURRENT
+from eagerly.tensors.tensor import Tensor, stored_handle, tensor_kind
 from eagerly.xp.arguments import integer
 from eagerly.xp.manipulation import part_along
 from eagerly_core.errors import InvalidArgumentError
@@ -44,11 +45,11 @@ def all_reduce(t: Tensor, op: Literal["sum", "mean", "prod", "min", "max"] = "su
         return finish(functools.reduce(_COMBINERS[op], map(_here, parts)))
 
     # Two components that simply swap send no more than a ring does, and have no pieces to join.
-    if len(parts) > 2 and parts[0].size is not None and parts[0]._kind.spec.size_bytes >= RING_FROM_BYTES:
+    if len(parts) > 2 and parts[0].size is not None and tensor_kind(parts[0]).spec.size_bytes >= RING_FROM_BYTES:
         with setting(CURRENT, CURRENT.get().physical):
             return parallel.wrap(_ring(parallel.devices, parts, _COMBINERS[op], finish))
     if len(parts) <= DIRECT_UP_TO_COMPONENTS:
-        return parallel.wrap(parallel._on_each(reduce))
+        return parallel.wrap(on_each(parallel, reduce))
     with parallel.devices[0]:
         total = reduce(0)
     return parallel.wrap(parallel.copy_in(total))
@@ -58,7 +59,7 @@ def all_gather(t: Tensor, axis: int = 0) -> Tensor:
     """Gives every component all of them, joined along an axis. Scalars become a vector."""
     parallel, parts = _components(t, "all_gather")
     join = xp.concat if parts[0].ndim else xp.stack
-    return parallel.wrap(parallel._on_each(lambda _: join(list(map(_here, parts)), axis=axis)))
+    return parallel.wrap(on_each(parallel, lambda _: join(list(map(_here, parts)), axis=axis)))
 
 
 def broadcast(t: Tensor, source: int = 0) -> Tensor:
@@ -71,7 +72,7 @@ def broadcast(t: Tensor, source: int = 0) -> Tensor:
 
 def _components(t: Tensor, collective: str) -> tuple[ParallelDevice, list[Tensor]]:
     """Fresh ones, so that the copies that other tasks get of them go when the collective is done."""
-    parallel = getattr(t._stored._handle, "owner", None) if isinstance(t, Tensor) else None
+    parallel = getattr(stored_handle(t), "owner", None) if isinstance(t, Tensor) else None
     if not isinstance(parallel, ParallelDevice):
         raise InvalidArgumentError(f"{collective} takes a tensor on a ParallelDevice. Make one with its .pack().")
     return parallel, parallel.unpack(t)

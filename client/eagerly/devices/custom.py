@@ -9,11 +9,11 @@ from eagerly.runtime import caches
 from eagerly.runtime.dispatch import dispatch
 from eagerly.runtime.handles import Kind, Snapshot, Wrapped
 from eagerly.runtime.operations import COPY, MAX_OPERATIONS, Operation
-from eagerly.runtime.scopes import CURRENT, Scope, setting
-from eagerly.runtime.state import CUSTOM_DEVICES
+from eagerly.runtime.scopes import setting
+from eagerly.runtime.state import CURRENT, CUSTOM_DEVICES, Executor, Scope, export
 from eagerly.runtime.topology import current_topology
 from eagerly.tensors.structures import Mode, flatten
-from eagerly.tensors.tensor import RAGGED, Tensor
+from eagerly.tensors.tensor import RAGGED, Tensor, handle_of, tensor_kind
 from eagerly.xp.arguments import tensor
 from eagerly_core import errors
 from eagerly_core.cluster.names import DeviceName
@@ -33,7 +33,7 @@ class PendingOp:
         return Tensor(result) if self._operation.op.has_result else None
 
 
-class CustomDevice:
+class CustomDevice(Executor):
     """Subclass it, and use it through `device(...)`. As it stands, it passes everything through.
 
     A tensor on it wraps a *value* of your choice, best made of tensors in tuples, lists, dicts or dataclasses, which
@@ -76,7 +76,7 @@ class CustomDevice:
         return Tensor(Wrapped(Kind(common_spec(value), None, False), self, value))
 
     def unwrap(self, tensor: Tensor) -> Any:
-        handle = tensor._handle if isinstance(tensor, Tensor) else None
+        handle = handle_of(tensor) if isinstance(tensor, Tensor) else None
         if type(handle) is not Wrapped or handle.owner is not self:
             raise errors.InvalidArgumentError(f"This is not a tensor on {self.name}.")
         return handle.payload
@@ -98,7 +98,7 @@ class CustomDevice:
         target = _target_of(operation, operands, scope)
         with setting(CURRENT, scope.physical):
             if target is None:
-                return dispatch(operation, *[it.owner._export(it) if type(it) is Wrapped else it for it in operands])
+                return dispatch(operation, *[export(it) if type(it) is Wrapped else it for it in operands])
             return target._run(operation, operands)
 
     def _run(self, operation: Operation, operands: Sequence[Any]) -> Wrapped | None:
@@ -120,7 +120,7 @@ class CustomDevice:
 def common_spec(value: Any) -> Spec:
     leaves: list[Any] = []
     flatten(value, leaves, Mode.WHOLE)
-    return _merged([it._kind.spec if isinstance(it, Tensor) else Spec(it.dtype, it.shape) for it in leaves])
+    return _merged([tensor_kind(it).spec if isinstance(it, Tensor) else Spec(it.dtype, it.shape) for it in leaves])
 
 
 def _merged(specs: Sequence[Spec]) -> Spec:

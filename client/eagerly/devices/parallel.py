@@ -10,7 +10,8 @@ from eagerly.devices.custom import CustomDevice, PendingOp, common_spec
 from eagerly.runtime.dispatch import dispatch
 from eagerly.runtime.handles import Handle, Kind, Wrapped, kind_of
 from eagerly.runtime.operations import COPY
-from eagerly.runtime.scopes import CURRENT, Device, device, setting
+from eagerly.runtime.scopes import Device, device, setting
+from eagerly.runtime.state import CURRENT
 from eagerly.tensors.tensor import Tensor, storage_of, stored_handle
 from eagerly.tensors.variable import Variable, variable_over
 from eagerly_core import errors
@@ -41,12 +42,12 @@ class ParallelDevice(CustomDevice):
             raise errors.InvalidArgumentError(
                 f"{self.name} has {len(self.devices)} components, and pack got {len(parts)}."
             )
-        if any(isinstance(it, Tensor) and getattr(it._stored._handle, "owner", None) is self for it in parts):
+        if any(isinstance(it, Tensor) and getattr(stored_handle(it), "owner", None) is self for it in parts):
             raise errors.InvalidArgumentError(f"A component cannot itself be on {self.name}. Unpack it first.")
         if all(isinstance(it, Variable) for it in parts):
-            cells = tuple([it._stored for it in parts])
+            cells = tuple([storage_of(it) for it in parts])
             return variable_over(Tensor(Wrapped(Kind(common_spec(cells), None, True), self, cells)))
-        return self.wrap(self._on_each(lambda at: Tensor(dispatch(COPY, _as_array(parts[at])))))
+        return self.wrap(on_each(self, lambda at: Tensor(dispatch(COPY, _as_array(parts[at])))))
 
     def unpack(self, tensor: Tensor) -> list[Tensor]:
         """Return the components of a tensor on this device. Those of a variable are its values as they are now.
@@ -65,7 +66,7 @@ class ParallelDevice(CustomDevice):
         return [_current_value(part) for part in self.unwrap(tensor)]
 
     def copy_in(self, tensor: Tensor) -> tuple[Tensor, ...]:
-        return self._on_each(lambda _: Tensor(dispatch(COPY, tensor)))
+        return on_each(self, lambda _: Tensor(dispatch(COPY, tensor)))
 
     def copy_out(self, value: tuple[Tensor, ...]) -> Tensor:
         if len(value) > 1:
@@ -86,18 +87,20 @@ class ParallelDevice(CustomDevice):
                 losses.append(error)
                 return None
 
-        results = self._on_each(run_on)
+        results = on_each(self, run_on)
         if losses:
             raise losses[0]
         return results
 
-    def _on_each(self, action: Callable[[int], Any]) -> tuple[Any, ...]:
-        results = []
-        with setting(CURRENT, CURRENT.get().physical):
-            for at, each in enumerate(self.devices):
-                with each:
-                    results.append(action(at))
-        return tuple(results)
+
+def on_each(parallel: ParallelDevice, action: Callable[[int], Any]) -> tuple[Any, ...]:
+    """Call `action` with each component's index, in the scope of that component's device, and return the results."""
+    results = []
+    with setting(CURRENT, CURRENT.get().physical):
+        for index, component_device in enumerate(parallel.devices):
+            with component_device:
+                results.append(action(index))
+    return tuple(results)
 
 
 def _current_value(component: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 
 from eagerly.runtime.dispatch import dispatch, unbundle
 from eagerly.runtime.operations import operation
-from eagerly.runtime.scopes import CURRENT
+from eagerly.runtime.state import CURRENT
 from eagerly.tensors.tensor import Tensor
 from eagerly_core import trees
 from eagerly_core.errors import FailedPreconditionError, InvalidTypeError

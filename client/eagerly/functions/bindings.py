@@ -32,9 +32,10 @@ from typing import Any
 import numpy as np
 
 from eagerly.functions.graph import Graph
-from eagerly.runtime.handles import Reference, Snapshot
+from eagerly.runtime.dispatch import Reference
+from eagerly.runtime.handles import Snapshot
 from eagerly.runtime.user_frames import find_user_frame, is_library
-from eagerly.tensors.tensor import Tensor
+from eagerly.tensors.tensor import Tensor, handle_of, storage_of
 from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.specs import SCALAR_TYPES, Array
 
@@ -138,7 +139,9 @@ class BindingSearch:
     def finish(self, graph: Graph, tensors: Sequence[Reference]) -> Bindings:
         """Return the bindings that matter to a graph, given the tensors that it captured or that its Python read."""
         used = set(map(id, tensors))
-        unmatched = Counter(_sample(tensor._handle.array) for tensor in tensors if type(tensor._handle) is Snapshot)
+        unmatched = Counter(
+            _sample(handle_of(tensor).array) for tensor in tensors if type(handle_of(tensor)) is Snapshot
+        )
         literals = {operand for node in graph.walk() for operand in node.inputs if type(operand) is float}
         expected: dict[_Path, Any] = {}
         for path in list(self._paths.values()):
@@ -147,7 +150,7 @@ class BindingSearch:
                 continue
             is_in_list = isinstance(path.parent.value, list | tuple)
             if isinstance(value, Tensor):
-                if id(value) in used or id(value._stored) in used:
+                if id(value) in used or id(storage_of(value)) in used:
                     expected[path] = value
             elif not _is_current(path):
                 continue

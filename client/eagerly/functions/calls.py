@@ -13,10 +13,11 @@ from eagerly.runtime.cancellation import cover
 from eagerly.runtime.copies import bring
 from eagerly.runtime.dispatch import finish, measure, unshared
 from eagerly.runtime.handles import Handle, Kind
-from eagerly.runtime.scopes import Scope
+from eagerly.runtime.state import Scope
 from eagerly.runtime.topology import Place
 from eagerly.streams.sites import thread_tag
 from eagerly.streams.stream import LOCK, Lease, enter, next_id
+from eagerly.tensors.tensor import handle_of
 from eagerly_core.execution.programs import CALL
 from eagerly_core.interrupts import WeakValues
 
@@ -34,7 +35,7 @@ class _Registered(NamedTuple):
 
 def lay_out(trace: Trace, kinds: Sequence[Kind], scope: Scope) -> tuple[Placer, list[Part]]:
     graph, placer = trace.graph, Placer(scope)
-    placer.kinds.update(zip(graph.inputs, [*kinds, *(it._handle.kind for it in trace.captures)], strict=True))
+    placer.kinds.update(zip(graph.inputs, [*kinds, *(handle_of(it).kind for it in trace.captures)], strict=True))
     placer.place_graph(graph, graph.outputs)
     return placer, split(prune(graph, is_placed=True), placer)
 
@@ -71,7 +72,7 @@ class PlacedFunction:
         self._unmeasured = {positions[symbol] for symbol in graph.outputs if not symbol.kind.spec.is_known}
 
     def call(self, arguments: list[Handle]) -> list[Handle]:
-        values = arguments + [capture._handle for capture in self.trace.captures]
+        values = arguments + [handle_of(capture) for capture in self.trace.captures]
         values = [unshared(it) if it.kind.is_shared else it for it in values]
         operands = []
         for part in self.parts:

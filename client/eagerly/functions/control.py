@@ -7,23 +7,24 @@ from typing import Any, TypeVar, cast
 
 from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
 from eagerly.functions.tracing import Recorder
-from eagerly.gradients.tape import GradientTape
+from eagerly.gradients.recording import Recording
 from eagerly.runtime.cancellation import cover
 from eagerly.runtime.dispatch import dispatch, resolve
 from eagerly.runtime.handles import Snapshot
 from eagerly.runtime.limits import MAX_DEPTH
 from eagerly.runtime.operations import TWIN, operation
-from eagerly.runtime.scopes import CURRENT, TAPES, Device, beside, device_at, setting
-from eagerly.tensors.structures import Mode, components, flatten, map_tensors, rebuild
-from eagerly.tensors.tensor import Tensor
+from eagerly.runtime.scopes import Device, beside, device_at, setting
+from eagerly.runtime.state import CURRENT, TAPES
+from eagerly.tensors.structures import Mode, components, flatten, map_tensors
+from eagerly.tensors.tensor import Tensor, handle_of, tensor_kind
 from eagerly.tensors.variable import Variable
 from eagerly.xp.arguments import tensor
 from eagerly.xp.creation import zeros_like
 from eagerly.xp.dtypes import astype
 from eagerly.xp.manipulation import reshape
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
-from eagerly_core.ops.python import map_leaves
 from eagerly_core.ops.specs import DTYPES, SCALAR_TYPES
+from eagerly_core.trees import map_leaves, rebuild
 
 T = TypeVar("T")
 
@@ -99,7 +100,7 @@ def _replay_node(node: Node, inputs: list[Any], values: dict[Symbol, Any]) -> Se
         return cond(inputs[0], *[functools.partial(run, body) for body in node.bodies])
     if node.operation is WHILE:
         return while_loop(lambda goes_on, *_: goes_on, lambda _, *state: run(node.bodies[0], *state), inputs)[1:]
-    if node.op == "read" and not inputs[0]._kind.is_anchored:  # It was given the value that was read.
+    if node.op == "read" and not tensor_kind(inputs[0]).is_anchored:  # It was given the value that was read.
         return inputs
     return [Tensor(dispatch(node.operation, *inputs))]
 
@@ -175,9 +176,7 @@ def _add(recorder: Recorder, control: Any, inputs: list[Symbol], outputs: list[S
     rule = functools.partial(_branch_gradient, node, values) if control is COND and not node.has_effects else None
     for tape in tapes:
         name = node.op if control is WHILE else "a cond with side effects or unseeded draws"
-        cast(GradientTape, tape)._record_construct(
-            name, [*(it._handle for it in values.values()), *inputs], outputs, rule
-        )
+        tape.record_construct(name, [*(handle_of(it) for it in values.values()), *inputs], outputs, rule)
 
 
 def _branch_gradient(
@@ -186,10 +185,12 @@ def _branch_gradient(
     sources = list(itertools.compress(values.values(), needed))
 
     def backward(body: Graph) -> list[Tensor]:
-        with GradientTape() as tape:
-            tape.watch(sources)
+        recording = Recording(is_persistent=False)
+        with setting(TAPES, (*TAPES.get(), recording)):
+            for source in components(sources):
+                recording.watch(source)
             outputs = replay(body, dict(values))
-        found = tape._backpropagate(outputs, list(seeds), sources)
+        found = recording.backpropagate(outputs, list(seeds), sources)
         return [zeros_like(source) if it is None else it for it, source in zip(found, sources, strict=True)]
 
     branches = [functools.partial(backward, body) for body in node.bodies]

@@ -18,12 +18,14 @@ from eagerly.runtime import caches
 from eagerly.runtime.cancellation import cover
 from eagerly.runtime.dispatch import refuse_symbols
 from eagerly.runtime.handles import Handle, Kind
-from eagerly.runtime.scopes import CURRENT, TAPES, Scope, setting
-from eagerly.tensors.structures import flatten, rebuild
-from eagerly.tensors.tensor import Tensor, View
+from eagerly.runtime.scopes import setting
+from eagerly.runtime.state import CURRENT, TAPES, Scope
+from eagerly.tensors.structures import flatten
+from eagerly.tensors.tensor import Tensor, overwrite, root_of, stored_handle
 from eagerly.xp.arguments import tensor
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.interrupts import WeakValues
+from eagerly_core.trees import rebuild
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -64,7 +66,7 @@ class Function(Generic[P, R]):
         outputs = _replay(placed.trace, handles, scope) if TAPES.get() else map(Tensor, placed.call(handles))
         result: R = rebuild(placed.trace.result, outputs)
         for at in placed.trace.changed_arguments:
-            leaves[at]._write(next(outputs))
+            overwrite(leaves[at], next(outputs))
         return result
 
     def explain(self, *args: P.args, **kwargs: P.kwargs) -> Explanation:
@@ -166,7 +168,7 @@ def _take_apart(args: Any, kwargs: Any, scope: Scope) -> tuple[Hashable, list[An
             return _take_apart(args, kwargs, scope.physical)
     leaves: list[Any] = []
     structure = flatten((args, kwargs), leaves)
-    return structure, leaves, [tensor(it)._stored._handle for it in leaves]
+    return structure, leaves, [stored_handle(tensor(it)) for it in leaves]
 
 
 def _kinds_of(handles: list[Handle]) -> list[Kind]:
@@ -207,7 +209,7 @@ def _weak_reference(instance: object, callback: Callable[[Any], object]) -> weak
 
 def _check_changeable(leaves: list[Any], traced: Trace) -> None:
     """A trace takes its inputs to be separate, so a change to one would not show in another."""
-    owners = [id(it._root if isinstance(it, View) else it) for it in (*leaves, *traced.captures)]
+    owners = [id(root_of(it)) for it in (*leaves, *traced.captures)]
     for at in traced.changed_arguments:
         if not isinstance(leaves[at], Tensor) or owners.count(owners[at]) > 1:
             raise InvalidArgumentError(

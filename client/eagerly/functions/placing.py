@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
 from eagerly.runtime.handles import Kind, kind_of
 from eagerly.runtime.placement import choose_place
-from eagerly.runtime.scopes import Scope
+from eagerly.runtime.state import Scope
 from eagerly.runtime.topology import Place, topology_of
 from eagerly.streams.sites import describe_site
 from eagerly_core.errors import InvalidArgumentError

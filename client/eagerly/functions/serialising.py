@@ -13,13 +13,14 @@ from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
 from eagerly.functions.tracing import Trace
 from eagerly.runtime.handles import Kind, Snapshot
 from eagerly.runtime.operations import checked_operation
-from eagerly.tensors.structures import flatten, rebuild
-from eagerly.tensors.tensor import Tensor
+from eagerly.tensors.structures import flatten
+from eagerly.tensors.tensor import Tensor, handle_of, storage_of, tensor_kind
 from eagerly.xp.arguments import tensor
 from eagerly_core import errors
 from eagerly_core.cluster.names import DeviceName
 from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, Spec, checked_spec
+from eagerly_core.trees import rebuild
 
 FORMAT = "eagerly function"
 VERSION = 1
@@ -28,12 +29,15 @@ _PLACEHOLDER = np.zeros(())
 
 
 def dump(trace: Trace, structure: Any, description: str | None) -> bytes:
-    if trace.changed_arguments or any(it._handle.kind.is_anchored for it in trace.captures):
+    if trace.changed_arguments or any(handle_of(it).kind.is_anchored for it in trace.captures):
         raise errors.FailedPreconditionError(
             "A function that captures a variable, or changes an argument in place, cannot be serialised. "
             "Pass the variable as an argument, and return new values."
         )
-    values = [it._handle.array if type(it._handle) is Snapshot else Tensor(it._handle).numpy() for it in trace.captures]
+    values = [
+        handle_of(it).array if type(handle_of(it)) is Snapshot else Tensor(handle_of(it)).numpy()
+        for it in trace.captures
+    ]
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -78,9 +82,9 @@ def _rebuild_function(document: Any) -> Callable[..., Any]:
     def loaded(*args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
         is_alike = flatten((args, kwargs), leaves) == structure
-        inputs = [tensor(it)._stored for it in leaves]
+        inputs = [storage_of(tensor(it)) for it in leaves]
         if not is_alike or any(
-            (it._kind.spec, it._kind.is_anchored) != (symbol.kind.spec, symbol.kind.is_anchored)
+            (tensor_kind(it).spec, tensor_kind(it).is_anchored) != (symbol.kind.spec, symbol.kind.is_anchored)
             for it, symbol in zip(inputs, graph.inputs, strict=False)
         ):
             wanted, keywords = rebuild(structure, iter(graph.inputs))

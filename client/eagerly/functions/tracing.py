@@ -10,20 +10,22 @@ from eagerly.functions.bindings import Bindings, BindingSearch
 from eagerly.functions.checking import check
 from eagerly.functions.graph import Graph, Node, Symbol
 from eagerly.functions.placing import Placer
-from eagerly.runtime.dispatch import refuse_symbols, resolve
-from eagerly.runtime.handles import Handle, Kind, Reference, Wrapped
+from eagerly.runtime.dispatch import Reference, refuse_symbols, resolve
+from eagerly.runtime.handles import Handle, Kind, Wrapped
 from eagerly.runtime.limits import MAX_DEPTH
 from eagerly.runtime.operations import COPY, Operation
-from eagerly.runtime.scopes import CURRENT, TAPES, Device, Scope, device_at, setting
+from eagerly.runtime.scopes import Device, device_at, setting
+from eagerly.runtime.state import CURRENT, TAPES, Scope
 from eagerly.streams.sites import caller_site
-from eagerly.tensors.structures import Mode, flatten, rebuild
-from eagerly.tensors.tensor import Tensor
+from eagerly.tensors.structures import Mode, flatten
+from eagerly.tensors.tensor import Tensor, handle_of
 from eagerly.tensors.variable import variable_over
 from eagerly.xp.arguments import tensor
 from eagerly_core.cluster.names import DeviceName
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from eagerly_core.execution.programs import checked_literal
 from eagerly_core.ops.specs import SCALAR_TYPES, Spec
+from eagerly_core.trees import rebuild
 
 MAX_NODES = 200_000
 
@@ -45,12 +47,14 @@ class Trace:
 
     @property
     def is_stale(self) -> bool:
-        return bool(self.reads) and any(it._handle.id != was or it._handle.kind.is_shared for it, was in self.reads)
+        return bool(self.reads) and any(
+            handle_of(it).id != was or handle_of(it).kind.is_shared for it, was in self.reads
+        )
 
     @property
     def is_orphaned(self) -> bool:
         """What it names on a task that is gone may have been made again, under the same Python name."""
-        return any(isinstance(it._handle, Handle) and it._handle.stream.loss for it in self.captures) or any(
+        return any(isinstance(handle_of(it), Handle) and handle_of(it).stream.loss for it in self.captures) or any(
             node.topology and node.topology.is_closed for node in self.graph.walk()
         )
 
@@ -92,7 +96,7 @@ def trace(
                 ) from error
             result = flatten(returned, results, Mode.READ)
         _check_containers((args, kwargs), structure, passed)
-        changed = [at for at, argument in enumerate(arguments) if argument._handle is not symbols[at]]
+        changed = [at for at, argument in enumerate(arguments) if handle_of(argument) is not symbols[at]]
         outputs = tuple([resolve(tensor(it), inner) for it in results + [arguments[at] for at in changed]])
     graph = Graph(tuple(recorder.inputs), tuple(recorder.nodes), outputs, name)
     if any(node.bodies for node in graph.nodes):
@@ -177,7 +181,7 @@ class Recorder:
         return node
 
     def note_read(self, value: Reference) -> None:
-        self.reads.append((value, value._handle.id))
+        self.reads.append((value, handle_of(value).id))
 
     def symbol_for(self, value: Any, handle: Any) -> Any:
         if getattr(handle, "trace", None) is self:

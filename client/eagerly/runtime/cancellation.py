@@ -11,7 +11,7 @@ from eagerly_core.errors import CancelledError
 from eagerly_core.execution.programs import UNDER
 from eagerly_core.execution.transfers import new_failure
 from eagerly_core.interrupts import WeakValues, exit_method, set_or_restore, update_effect
-from eagerly_protos.worker_pb2 import Cancel
+from eagerly_protos.worker_pb2 import Cancel, Failure
 
 
 class CancellationToken:
@@ -41,6 +41,11 @@ class CancellationToken:
         return self
 
     __exit__ = staticmethod(exit_method(update_effect(TOKENS, operator.itemgetter(slice(-1)))))
+
+
+def failure_of(token: CancellationToken) -> Failure:
+    """Return the failure with which the token's ops end, or an empty one if it has not been cancelled."""
+    return Failure() if token._notice is None else token._notice.failure
 
 
 def cover(streams: Iterable[Stream]) -> tuple[int, ...]:

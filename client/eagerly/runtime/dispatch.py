@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 from eagerly.runtime import caches
 from eagerly.runtime.cancellation import cover
 from eagerly.runtime.copies import bring, fetch, find_mirror
-from eagerly.runtime.handles import Handle, Kind, Reference, Snapshot, Wrapped, kind_of
+from eagerly.runtime.handles import Handle, Kind, Snapshot, Wrapped, kind_of
 from eagerly.runtime.operations import COPY, DETACH, MEASURE, Operation, operation
 from eagerly.runtime.placement import choose_place
-from eagerly.runtime.scopes import CURRENT, TAPES, Executor, Scope
+from eagerly.runtime.state import CURRENT, TAPES, Executor, Scope, route
 from eagerly.runtime.topology import topology_of
 from eagerly.streams import failures
 from eagerly.streams.sites import BASES, caller_site, thread_tag
@@ -28,7 +28,7 @@ from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, MAX_DIMENSIONS, SCALAR_T
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Stats
 
-R = TypeVar("R", bound=Reference)
+R = TypeVar("R", bound="Reference")
 
 MAX_PLANS = 10_000
 
@@ -36,6 +36,18 @@ PLAIN_TYPES: set[type] = set()
 """The references whose `_handle` is stored, not computed."""
 
 _STACK = operation("stack", axis=0)
+
+
+class Reference:
+    """The base class of `Tensor`: all that dispatch knows of one. In a trace, `_handle` may be a symbol.
+
+    It is defined here so that the per-op path can read and write the slot directly. Higher layers call `handle_of`.
+    """
+
+    __slots__ = ("__weakref__", "_handle")
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
 
 
 class Plan:
@@ -94,10 +106,10 @@ def dispatch(operation: Operation, *inputs: Any) -> Any:
         return _issue(operation, inputs, scope)
     operands = [resolve(it, scope) for it in inputs]
     if executor := scope.custom or _first_owner(operands):
-        return executor._route(operation, operands, scope)
+        return route(executor, operation, operands, scope)
     result = scope.trace.record(operation, operands, scope) if scope.trace else _issue(operation, operands, scope)
     for tape in tapes:
-        tape._record(operation, operands, result)
+        tape.record(operation, operands, result)
     return result
 
 
@@ -143,7 +155,7 @@ def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
     plan = _plans.get(key)
     if plan is None:
         if executor := _first_owner(operands):
-            return executor._route(operation, operands, scope)
+            return route(executor, operation, operands, scope)
         epoch = caches.epoch()
         plan = _plans.keep(key, Plan(operation, scope, operands), epoch)
     stream, tag = plan.stream, thread_tag() if plan.is_sync else 0

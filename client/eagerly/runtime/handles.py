@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from eagerly.runtime import caches
-from eagerly.runtime.scopes import CURRENT, Device, Executor, device_at
+from eagerly.runtime.scopes import Device, device_at
+from eagerly.runtime.state import CURRENT, Executor
 from eagerly.runtime.topology import Place
 from eagerly.streams.stream import Lease, Stream, next_id
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
@@ -89,12 +90,3 @@ class Wrapped:
 
     def locate(self) -> Device:
         return device_at(self.owner)
-
-
-class Reference:
-    """What dispatch sees of a tensor. While a function is traced, `_handle` may be a symbol instead."""
-
-    __slots__ = ("__weakref__", "_handle")
-
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle

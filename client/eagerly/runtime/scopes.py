@@ -8,12 +8,7 @@ from contextvars import ContextVar
 from typing import Any, Generic, Self, TypeVar
 
 from eagerly.runtime import caches
-from eagerly.runtime.state import CURRENT as CURRENT
-from eagerly.runtime.state import CUSTOM_DEVICES
-from eagerly.runtime.state import ROOT as ROOT
-from eagerly.runtime.state import TAPES as TAPES
-from eagerly.runtime.state import Executor as Executor
-from eagerly.runtime.state import Scope as Scope
+from eagerly.runtime.state import CURRENT, CUSTOM_DEVICES, Executor, Scope
 from eagerly.runtime.topology import Place, topology_of
 from eagerly_core.cluster.names import DeviceName
 from eagerly_core.interrupts import InterruptSafeBlock, exit_method, set_or_restore, update_effect
@@ -62,9 +57,9 @@ def device(name: str | Executor) -> Device:
     """
     if isinstance(name, Device):
         return name
-    if not isinstance(name, str) and hasattr(name, "_route"):
+    if isinstance(name, Executor):
         return device_at(name)
-    DeviceName.parse(name)  # type: ignore[arg-type]
+    DeviceName.parse(name)
     return Device(name)
 
 
@@ -72,6 +67,11 @@ def device_at(target: Place | Executor) -> Device:
     found = Device(target.name)
     found._target = target
     return found
+
+
+def target_of(scope: Device) -> Place | Executor | None:
+    """Return the device that `device_at` bound the scope to, or None if the scope is only a name."""
+    return scope._target
 
 
 def beside(handle: Any) -> contextlib.AbstractContextManager[Any]:

@@ -40,24 +40,43 @@ class Recorder(Protocol):
 
 
 class Tape(Protocol):
-    """What dispatch needs from a gradient tape."""
+    """What dispatch and tensors need from the recording behind a gradient tape."""
 
-    def _watches(self, handle: Any) -> bool: ...
+    def watches(self, handle: Any) -> bool: ...
 
-    def _record_read(self, handle: Any, data: Any, is_ufunc_result: bool) -> None: ...
+    def record_read(self, handle: Any, data: Any, is_ufunc_result: bool) -> None: ...
 
-    def _record(self, operation: Any, operands: Sequence[Any], result: Any) -> None: ...
+    def record(self, operation: Any, operands: Sequence[Any], result: Any) -> None: ...
+
+    def record_construct(self, name: str, operands: list[Any], results: list[Any], rule: Any) -> None: ...
 
 
-class Executor(Protocol):
-    """What dispatch needs from a custom device."""
+class Executor:
+    """The base class of `CustomDevice`: what dispatch needs from one.
+
+    Users subclass `CustomDevice`, so the hooks have private names. The library calls them through `route` and `export`.
+    """
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The device's full name."""
+        raise NotImplementedError
 
-    def _route(self, operation: Any, operands: Sequence[Any], scope: "Scope") -> Any: ...
+    def _route(self, operation: Any, operands: Sequence[Any], scope: "Scope") -> Any:
+        raise NotImplementedError
 
-    def _export(self, wrapped: Any) -> Any: ...
+    def _export(self, wrapped: Any) -> Any:
+        raise NotImplementedError
+
+
+def route(executor: Executor, operation: Any, operands: Sequence[Any], scope: "Scope") -> Any:
+    """Have a custom device run an op that is placed on it or has an operand on it, and return the result's handle."""
+    return executor._route(operation, operands, scope)
+
+
+def export(wrapped: Any) -> Any:
+    """Return an ordinary tensor for a value on a custom device."""
+    return wrapped.owner._export(wrapped)
 
 
 class Scope:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eagerly.runtime.handles import Reference, Snapshot
+from eagerly.runtime.dispatch import Reference
+from eagerly.runtime.handles import Snapshot
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.indexing import ARRAY, GAP, MASK, WHOLE, Pattern, as_slice

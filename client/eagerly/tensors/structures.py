@@ -16,7 +16,6 @@ from eagerly_core import trees
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.specs import Spec
-from eagerly_core.trees import rebuild as rebuild
 
 MAX_DEPTH = 100
 
@@ -56,7 +55,7 @@ class Mode(Enum):
 
 
 def flatten(value: Any, leaves: list[Any], mode: Mode = Mode.OPEN) -> Any:
-    """Append the tensors and NumPy values in `value` to `leaves`, and return a hashable structure for `rebuild`.
+    """Append the tensors and NumPy values in `value` to `leaves`. Return a hashable structure for `trees.rebuild`.
 
     Tuples, lists, dicts, dataclasses and simple namespaces are containers. Any other value is a constant, which stays
     in the structure.

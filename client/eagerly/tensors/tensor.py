@@ -14,11 +14,12 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from eagerly.runtime.copies import fetch, try_fetch
-from eagerly.runtime.dispatch import PLAIN_TYPES, binary, dispatch, refuse_symbols
-from eagerly.runtime.handles import Handle, Kind, Reference, Wrapped
+from eagerly.runtime.dispatch import PLAIN_TYPES, Reference, binary, dispatch, refuse_symbols
+from eagerly.runtime.handles import Handle, Kind, Wrapped
 from eagerly.runtime.operations import COPY, DETACH, TWIN, Operation, operation
-from eagerly.runtime.scopes import CURRENT, TAPES, Device, Executor, device_at, setting
+from eagerly.runtime.scopes import Device, device_at, setting
 from eagerly.runtime.scopes import device as device_scope
+from eagerly.runtime.state import CURRENT, TAPES, Executor, export
 from eagerly.streams.local import LocalStream
 from eagerly.tensors import dlpack, indices
 from eagerly.tensors.indices import Index
@@ -76,7 +77,7 @@ def _is_array_like(value: Any) -> bool:
 def _report_read(handle: Handle | None, data: Any, is_ufunc_result: bool = False) -> None:
     """Tell the recording tapes that the host obtained `data` from a value, so that they notice if it comes back."""
     for tape in TAPES.get():
-        tape._record_read(handle, data, is_ufunc_result)
+        tape.record_read(handle, data, is_ufunc_result)
 
 
 class Tensor(Reference):
@@ -292,7 +293,7 @@ class Tensor(Reference):
         """Wait for the value, and return the handle that was read with a copy of its array. No tape is told."""
         handle = self._handle
         if type(handle) is Wrapped:
-            return Tensor._fetch(handle.owner._export(handle), timeout)
+            return Tensor._fetch(export(handle), timeout)
         if type(handle) is not Handle:
             refuse_symbols([handle])
         if trace := CURRENT.get().trace:
@@ -385,7 +386,7 @@ class View(Tensor):
     @property
     def _handle(self) -> Any:
         root, tapes = self._root._handle, TAPES.get()
-        is_unrecorded = any(tape._watches(root) and not tape._watches(self._selected) for tape in tapes)
+        is_unrecorded = any(tape.watches(root) and not tape.watches(self._selected) for tape in tapes)
         if root.id != self._root_id or is_unrecorded or (root.kind.is_shared and not tapes):
             with setting(CURRENT, self._scope):
                 self._selected, self._root_id = self._derive(), root.id
@@ -452,7 +453,7 @@ def select(tensor: Tensor, index: Index) -> Any:
     )
 
 
-def handle_of(tensor: Tensor) -> Any:
+def handle_of(tensor: Reference) -> Any:
     """Return the handle, symbol or wrapped value of the tensor's current value. For a variable, this issues a read."""
     return tensor._handle
 
@@ -472,7 +473,7 @@ def stored_handle(tensor: Tensor) -> Any:
     return tensor._stored._handle
 
 
-def root_of(tensor: Tensor) -> Tensor:
+def root_of(tensor: Reference) -> Reference:
     """Return the tensor of which this one is a view, or else the tensor itself."""
     return tensor._root if isinstance(tensor, View) else tensor
 

@@ -9,7 +9,8 @@ from eagerly.runtime.dispatch import dispatch, drain, unshared
 from eagerly.runtime.handles import Kind, Snapshot
 from eagerly.runtime.operations import Operation, operation
 from eagerly.runtime.placement import choose_place
-from eagerly.runtime.scopes import CURRENT, Device
+from eagerly.runtime.scopes import Device
+from eagerly.runtime.state import CURRENT
 from eagerly.runtime.topology import topology_of
 from eagerly.streams import failures
 from eagerly.tensors import indices

@@ -11,6 +11,7 @@ from eagerly.runtime import scopes
 from eagerly.runtime.dispatch import dispatch, unbundle
 from eagerly.runtime.handles import Snapshot
 from eagerly.runtime.operations import COPY, operation
+from eagerly.runtime.state import CURRENT
 from eagerly.runtime.topology import topology_of
 from eagerly.tensors.tensor import Tensor
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
@@ -73,8 +74,8 @@ def is_on(x: Tensor, device: str | None) -> bool:
     if device is None or x.device == device:
         return True
     with scopes.device(device):
-        scope = scopes.CURRENT.get()
-    return x.device._target is (scope.custom or topology_of(scope).candidates(scope.request)[0])
+        scope = CURRENT.get()
+    return scopes.target_of(x.device) is (scope.custom or topology_of(scope).candidates(scope.request)[0])
 
 
 class BadAxisError(InvalidArgumentError, IndexError):

@@ -8,7 +8,7 @@ import numpy as np
 from eagerly.runtime.dispatch import dispatch, holds_tensors
 from eagerly.runtime.handles import Snapshot
 from eagerly.runtime.operations import COPY
-from eagerly.runtime.scopes import CURRENT, ROOT
+from eagerly.runtime.state import CURRENT, ROOT
 from eagerly.tensors import dlpack
 from eagerly.tensors.tensor import Tensor
 from eagerly.tensors.variable import Variable

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from eagerly.runtime.scopes import CURRENT, Device, device_at
+from eagerly.runtime.scopes import Device, device_at
+from eagerly.runtime.state import CURRENT
 from eagerly.runtime.topology import current_topology, topology_of
 from eagerly.xp.dtypes import complex128, float64, int64, isdtype
 from eagerly_core.ops.specs import DTYPES, MAX_DIMENSIONS, DType, is_half

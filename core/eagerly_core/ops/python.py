@@ -15,7 +15,7 @@ from eagerly_core.ops import dtypes, shapes
 from eagerly_core.ops.kernel_context import KernelContext
 from eagerly_core.ops.op import ANY_NUMBER, Op
 from eagerly_core.ops.specs import SCALAR_TYPES, UNKNOWN, Array, Bundle, Spec, describe, is_supported
-from eagerly_core.trees import map_leaves as map_leaves
+from eagerly_core.trees import map_leaves
 
 MAX_TRACEBACK_CHARACTERS = 100_000
 

@@ -1,0 +1,108 @@
+"""The ops that a gradient tape has recorded, and the start of the backward pass over them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from eagerly.gradients.backward import BY_NAME, Backward, Entry
+from eagerly.gradients.escapes import EscapeTracker
+from eagerly.gradients.registry import stops_gradient
+from eagerly.runtime.dispatch import resolve
+from eagerly.runtime.operations import Operation
+from eagerly.runtime.state import CURRENT
+from eagerly.tensors.tensor import Tensor
+from eagerly_core.ops.op import Op, Subject
+from eagerly_core.ops.specs import category
+
+
+class Recording:
+    """The state of one `GradientTape`. This object, and not the tape, is in `TAPES` while the tape is open.
+
+    It sees handles, or symbols in a trace. For a custom device, it sees the ops that the device issues.
+
+    Attributes:
+        is_used_up: Whether a recording that is not persistent has given its gradient.
+    """
+
+    def __init__(self, is_persistent: bool) -> None:
+        self.is_used_up = False
+        self._is_persistent = is_persistent
+        self._entries: list[Entry] = []
+        self._watched: set[Any] = set()
+        self._bundles: dict[Any, Entry] = {}
+        self._as_watched: dict[int, tuple[Tensor, Any]] = {}  # A tensor may change in place afterwards.
+        self._escapes = EscapeTracker()
+
+    def watch(self, tensor: Tensor) -> None:
+        """Record from now on the ops that depend on the tensor's current value, if its dtype has gradients."""
+        if _is_differentiable(handle := _handle_of(tensor)):
+            self._watched.add(handle)
+            self._as_watched[id(tensor)] = tensor, handle
+
+    def watches(self, handle: Any) -> bool:
+        """Return whether the value is watched, or was computed from a watched value or a variable."""
+        return handle in self._watched
+
+    def record_read(self, handle: Any, data: Any, is_ufunc_result: bool) -> None:
+        """Note that the host obtained floating-point `data` from a tensor."""
+        if handle in self._watched:
+            self._escapes.note_read(handle.id, data, is_ufunc_result)
+
+    def _track_escapes(self, op: Op, operands: Sequence[Any], result: Any) -> None:
+        """Report an op that stores a recorded value in a variable, or that may use a value which has escaped."""
+        if op.subject is Subject.CONTENT and operands[1] in self._watched:
+            self._escapes.note_assignment(operands[1].id, operands[0].id)
+        elif op.name == "variable" and operands[0] in self._watched:
+            self._escapes.note_assignment(operands[0].id, result.id)
+        elif self._escapes.is_active and op.has_result and _is_differentiable(result) and not stops_gradient(op.name):
+            # full_like uses only the shape of its first operand.
+            self._escapes.note_op(operands[1:] if op.name == "full_like" else operands, result.id)
+
+    def record(self, operation: Operation, operands: Sequence[Any], result: Any) -> None:
+        """Record an op that dispatch has issued, if it reads a variable or has a watched operand."""
+        self._track_escapes(operation.op, operands, result)
+        name, watched = operation.op.name, self._watched
+        if name == "pick" and operands[0] in self._bundles:
+            self._bundles[operands[0]].results[operation.attributes["at"]] = result
+            watched.update([result] if _is_differentiable(result) else [])
+            return
+        if self.is_used_up or not operation.op.has_result or not _is_differentiable(result):
+            return
+        if name == "read":
+            watched.add(operands[0])
+        elif operation.anchors or watched.isdisjoint(operands):
+            return
+        watched.add(result)
+        parts = result.kind.spec.parts
+        results = [None] * len(parts) if parts else [result]
+        self._entries.append(Entry(name, operands, results, operation.attributes, result, bool(parts)))
+        if parts:
+            self._bundles[result] = self._entries[-1]
+
+    def record_construct(self, name: str, operands: list[Any], results: list[Any], rule: Any) -> None:
+        """Record a traced branch or loop as one entry. `rule` is its gradient rule, or None if it has none."""
+        if not (self.is_used_up or self._watched.isdisjoint(operands)):
+            self._watched.update(filter(_is_differentiable, results))
+            self._entries.append(Entry(name, operands, results, {}, None, True, rule or BY_NAME))
+
+    def backpropagate(self, targets: list[Tensor], seeds: Sequence[Any], sources: list[Tensor]) -> list[Tensor | None]:
+        """Return the gradient for each source, or None if no target depends on it. Each target has one seed."""
+        self.is_used_up = not self._is_persistent
+        wanted = [self._as_watched[id(it)][1] if id(it) in self._as_watched else _handle_of(it) for it in sources]
+        backward = Backward(list(self._entries), self._watched, wanted)
+        handles = list(map(_handle_of, targets))
+        self._escapes.warn(handles, wanted, backward.dependents)
+        if not self._is_persistent:  # So that each value goes as soon as the backward pass is done with it.
+            self._entries, self._watched, self._bundles, self._as_watched = [], set(), {}, {}
+            self._escapes = EscapeTracker()
+        for handle, seed in zip(handles, seeds, strict=True):
+            if _is_differentiable(handle):
+                backward.seed(handle, seed)
+        return backward.run()
+
+
+def _is_differentiable(handle: Any) -> bool:
+    return any(category(it.dtype) in "fc" for it in handle.kind.spec.parts or [handle.kind.spec])
+
+
+def _handle_of(part: Tensor) -> Any:
+    return resolve(part, CURRENT.get())
