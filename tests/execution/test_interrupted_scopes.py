@@ -143,7 +143,8 @@ def test_blocks_work_with_exit_stacks_explicit_calls_and_generators(nothing_is_o
     device.__enter__()
     tape.__enter__()
     assert device.__exit__(None, None, None) is None
-    assert state.TAPES.get() == (tape,)
+    with pytest.raises(RuntimeError, match="recording already"):
+        tape.__enter__()
     type(tape).__exit__(tape, None, None, None)
     nothing_is_open()
 
