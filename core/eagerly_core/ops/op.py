@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
+from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops import dtypes
 from eagerly_core.ops.specs import DTYPES, FLOAT16, Operand, Shape, Spec, checked_spec, is_bfloat16
 
@@ -72,6 +73,7 @@ class Op:
             each = dtype if isinstance(dtype, list) else [dtype] * len(shape)
             return Spec(DTYPES["bool"], (), tuple(map(checked_spec, each, shape)))
         except (TypeError, ValueError) as error:
+            reraise_interrupt(error)
             raise self._refusal(operands, error) from (error if self.is_custom else None)
 
     def _refusal(self, operands: Sequence[Operand], error: Exception) -> InvalidArgumentError:

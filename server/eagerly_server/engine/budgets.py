@@ -14,19 +14,24 @@ from eagerly_core.ops.specs import Array, DType, Shape, Spec
 from eagerly_server.backends.base import Backend
 
 ARRIVING_BYTES = 256 << 20
-"""Transfers run ahead of the releases that make room for them, so those on their way get this beyond the limit."""
+"""Arriving transfers may exceed the limit by this much, because they can overtake the releases that make room."""
 
 
 class Account:
-    """Bytes that are counted for as long as their arrays live."""
+    """Counts the bytes of arrays for as long as they live.
+
+    The engines of all contexts and the I/O thread share an account. Its lock guards the counts, and is never held
+    across a kernel or a wait.
+    """
 
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self._used_bytes = 0
         self._arrays: dict[int, tuple[weakref.ref[Any], int]] = {}
-        self._lock = threading.RLock()  # A collection can bring a callback while this thread holds it.
+        self._lock = threading.RLock()  # A garbage collection can call `forget` while this thread holds it.
 
     def reserve(self, size_bytes: int) -> None:
+        """Count bytes that are about to be allocated, or raise ResourceExhaustedError if they exceed the limit."""
         with self._lock:
             if size_bytes > 0 and self._used_bytes + size_bytes > self.limit_bytes:
                 raise ResourceExhaustedError(
@@ -36,7 +41,7 @@ class Account:
             self._used_bytes += size_bytes
 
     def charge(self, owners: list[Any], reserved_bytes: int = 0) -> None:
-        """Counts arrays that own their memory, unless they are counted already, in place of a reservation."""
+        """Replace a reservation by these arrays, which own their memory. An array is counted only once."""
         with self._lock:
             self.reserve(-reserved_bytes)
             for owner in owners:
@@ -45,11 +50,14 @@ class Account:
                     self._arrays[key] = weakref.ref(owner, functools.partial(self.forget, key)), owner.nbytes
 
     def forget(self, key: int, _: object = None) -> None:
+        """Stop counting the array with this id. This is also the callback of the array's weak reference."""
         with self._lock:
             self._used_bytes -= self._arrays.pop(key, (None, 0))[1]
 
 
 class Budget:
+    """Enforces `memory_limit` on the results of kernels and on arriving transfers. Any thread may use it."""
+
     def __init__(self, limit_bytes: int, backend: Backend) -> None:
         self._backend = backend
         self.limit_bytes = limit_bytes
@@ -57,18 +65,19 @@ class Budget:
         self._arriving = Account(limit_bytes + ARRIVING_BYTES)
 
     def allocate(self, shape: Shape, dtype: DType) -> Array:
-        """Room for a transfer, which the engine must then `accept`."""
+        """Return an empty array for an arriving transfer. The engine calls `accept` when it receives the array."""
         Account(self.limit_bytes).reserve(Spec(dtype, shape).size_bytes)
         array = np.empty(shape, dtype)  # It takes no memory until it is filled.
         self._arriving.charge([array])
         return array
 
     def accept(self, array: Array, adopted: Any) -> None:
+        """Count a received array, now in the backend's form `adopted`, as stored instead of arriving."""
         self._arriving.forget(id(array))
         self._stored.charge(self._backend.owners(adopted))
 
     def guard(self, op: Op, kernel: Kernel, attributes: Attributes) -> Kernel:
-        """The kernel, made to refuse a result that does not fit before any of it is allocated."""
+        """Return a kernel that refuses a result that would exceed the limit, before allocating any of it."""
         infer, is_free = self._backend.inference(op, attributes), op.is_view or op.subject is Subject.VARIABLE
 
         def guarded(*operands: Any) -> Any:
@@ -78,7 +87,9 @@ class Budget:
             self._stored.reserve(reserved_bytes)
             try:
                 result = kernel(*operands)
-                if op.name == "broadcast_to":  # Or a later op could turn these few bytes into any number.
+                if (
+                    op.name == "broadcast_to"
+                ):  # A later op could otherwise expand this small view without being charged.
                     result = self._backend.copy(result)
             finally:
                 self._stored.charge(self._backend.owners(result), reserved_bytes)
@@ -88,6 +99,7 @@ class Budget:
 
 
 def parse_size(size: int | str) -> int:
+    """Return the bytes in a `memory_limit`, which is a number or a string such as '8GiB'."""
     match = re.fullmatch(r"([0-9]+(?:\.[0-9]*)?) ?(?:([kmgt])(i?))?b?", str(size).strip().lower())
     size_bytes = match and float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
     if not size_bytes or not 1 <= size_bytes < 2**63:

@@ -2,6 +2,7 @@
 
 import math
 
+from eagerly_core.ops import shapes as rules
 from eagerly_core.ops.op import Attributes, Op, Subject
 from eagerly_core.ops.specs import UNKNOWN, Shape
 from eagerly_core.ops.table import CUBIC_OPS
@@ -9,6 +10,18 @@ from eagerly_server.engine import limits
 
 Shapes = tuple[Shape, ...]
 """The shapes of an op's operands. A Python scalar has the shape `()`."""
+
+# With these shape rules, a result has no more elements than the product of the numbers of elements in the operands.
+_BOUNDED_RULES = (rules.first, rules.broadcast, rules.reduction, rules.extremum, rules.along, rules.matmul)
+
+
+def cheap_size(op: Op) -> int:
+    """Return a product of operand sizes up to which the op is cheap whatever their shapes, or 0 if there is none.
+
+    This is a shortcut for the hot loop, where comparing shapes would add a tenth to the cost of a small op.
+    """
+    is_bounded = (op.is_view or op.shape_rule in _BOUNDED_RULES) and not op.is_custom
+    return limits.INLINE_ELEMENTS // 3 if is_bounded else 0
 
 
 def is_cheap(op: Op, attributes: Attributes, shapes: Shapes) -> bool:

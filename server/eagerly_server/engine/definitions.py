@@ -1,7 +1,7 @@
 """Definitions: ops that are bound to their attributes, a backend, a device and the context that issued them."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,7 @@ class Definition:
         kernel: Computes the result from the operands.
         overwrite: Computes the result in the memory of an operand that only the given list holds, or returns None.
         label: Names the op in errors and profiles.
+        cheap_size: The op is cheap if the product of its operands' sizes is positive and at most this.
         cheap_shapes: The operand shapes for which the op is already known to be cheap.
     """
 
@@ -33,6 +34,7 @@ class Definition:
     kernel: Kernel
     overwrite: Callable[[list[Any]], Any] | None
     label: str
+    cheap_size: int
     cheap_shapes: set[costs.Shapes] = field(default_factory=set)
 
     def compute(self, operands: list[Any]) -> Any:
@@ -40,14 +42,16 @@ class Definition:
         result = self.overwrite(operands) if self.overwrite else None
         return self.kernel(*operands) if result is None else result
 
-    def is_cheap(self, operands: list[Any]) -> bool:
+    def is_cheap(self, operands: Sequence[Any]) -> bool:
         """Return whether an inline step may run the op on these operands."""
         shapes = tuple([getattr(operand, "shape", ()) for operand in operands])
-        if shapes not in self.cheap_shapes and costs.is_cheap(self.op, self.attributes, shapes):
+        if shapes not in self.cheap_shapes:
+            if not costs.is_cheap(self.op, self.attributes, shapes):
+                return False
             if len(self.cheap_shapes) >= limits.KEPT_CHEAP_SHAPES:
                 self.cheap_shapes.clear()
             self.cheap_shapes.add(shapes)
-        return shapes in self.cheap_shapes
+        return True
 
 
 class Definitions:
@@ -93,4 +97,4 @@ class Definitions:
         if self._budget:
             kernel = self._budget.guard(op, kernel, attributes)
         label = f"{op.name} {str(attributes['key'])[:100]!r}" if "key" in attributes else op.name
-        return Definition(op, attributes, kernel, overwrite, label)
+        return Definition(op, attributes, kernel, overwrite, label, costs.cheap_size(op))

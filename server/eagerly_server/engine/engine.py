@@ -84,6 +84,7 @@ class Engine:
         self._observe_batch_seconds = observe_batch_seconds
         self._batches = deque[RunBatch]()
         self.started_bytes = self._issued = self._reported = 0
+        self._current = 0, 0.0  # The running batch's `issued`, and the time at which it began.
         # Kernels must not see the context variables, such as NumPy's error state, of the thread that runs them.
         self._in_own_context = contextvars.Context().run
         self._in_own_context(np.seterr, all="ignore")
@@ -149,7 +150,8 @@ class Engine:
         """Follow the order of priority in the module's docstring."""
         interpreter, inbox = self._interpreter, self.inbox
         scheduler, frames, paused_loops = interpreter.scheduler, interpreter.frames, interpreter.paused_loops
-        deadline = interpreter.clock() + limits.STEP_S
+        clock = interpreter.clock
+        deadline = clock() + limits.STEP_S
         while True:
             if inbox:
                 if not self._take(inbox.popleft()):
@@ -166,7 +168,7 @@ class Engine:
                     paused_loops.popleft()()
             else:
                 return Status.MEMORY_PRESSURE if frames else Status.WAITING if scheduler.parked else Status.IDLE
-            if interpreter.clock() > deadline:
+            if clock() > deadline:
                 return Status.MORE_WORK
 
     def _take(self, event: Event) -> bool:
@@ -195,7 +197,7 @@ class Engine:
             run_slice(interpreter, frame, self.inbox)
             if frame.position < len(frame.words) or interpreter.frames[-1] is not frame:
                 return
-            outputs = list(map(scope.look_up, part.outputs)) if part else []
+            outputs = [*map(scope.look_up, part.outputs)] if part else []
         interpreter.frames.pop()
         frame.on_exit(outputs)
 
@@ -212,11 +214,12 @@ class Engine:
         if program.literals:  # These replace the literals of earlier batches, which parked jobs have already read.
             interpreter.scope.values.update(programs.unpack_literals(program))
 
-        def end_batch(_: list[Any]) -> None:
-            interpreter.check_limits()
-            self._issued = batch.issued
-            if self._observe_batch_seconds:
-                self._observe_batch_seconds(interpreter.clock() - began)
-
-        interpreter.frames.append(Frame(interpreter.scope, programs.unpack_words(program), None, end_batch))
+        self._current = batch.issued, began
+        interpreter.frames.append(Frame(interpreter.scope, programs.unpack_words(program), None, self._end_batch))
         return True
+
+    def _end_batch(self, _outputs: list[Any]) -> None:
+        self._interpreter.check_limits()
+        self._issued, began = self._current
+        if self._observe_batch_seconds:
+            self._observe_batch_seconds(self._interpreter.clock() - began)

@@ -27,9 +27,8 @@ def run_slice(interpreter: Interpreter, frame: Frame, events: Sized) -> None:
     if interpreter.timeline:  # Only the interpreter records spans.
         find_binary = find_pure = _NO_DEFINITIONS.get
     is_inline, clock, end = interpreter.is_inline, interpreter.clock, len(words)
-    pause = min(end, position + limits.SLICE_WORDS)
+    pause = end if end - position < limits.SLICE_WORDS else position + limits.SLICE_WORDS
     operands: Sequence[Any]
-    shapes: object
     while position < pause:
         code = words[position]
         if code < 0:
@@ -44,19 +43,19 @@ def run_slice(interpreter: Interpreter, frame: Frame, events: Sized) -> None:
         try:
             if count == 2 and (definition := find_binary(code)):
                 operands = values[words[position - 2]], values[words[position - 1]]
-                shapes = is_inline and (getattr(operands[0], "shape", ()), getattr(operands[1], "shape", ()))
-            elif (definition := find_pure(code)) and count in definition.op.operand_counts:
-                if count == 1:
-                    operands = (values[words[position - 1]],)
-                    shapes = is_inline and (getattr(operands[0], "shape", ()),)
-                else:
-                    operands = [*map(values.__getitem__, words[position - count : position])]
-                    shapes = is_inline and tuple([getattr(operand, "shape", ()) for operand in operands])
-            else:
+                size = is_inline and getattr(operands[0], "size", 1) * getattr(operands[1], "size", 1)
+            elif not (definition := find_pure(code)) or count not in definition.op.operand_counts:
                 definition = None
+            elif count == 1:
+                operands = (values[words[position - 1]],)
+                size = is_inline and getattr(operands[0], "size", 1)
+            else:
+                operands, size = [*map(values.__getitem__, words[position - count : position])], 0
         except KeyError:  # An operand is a promise, a failure or a variable.
             definition = None
-        if definition is None or (is_inline and shapes not in definition.cheap_shapes):
+        if definition is None or (
+            is_inline and not (0 < size <= definition.cheap_size or definition.is_cheap(operands))
+        ):
             operands = ()  # A reference from here would stop the next kernel from overwriting an array.
             if interpreter.execute(frame, start, position) or events:
                 break

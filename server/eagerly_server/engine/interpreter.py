@@ -178,9 +178,9 @@ class Interpreter:
             outcome = run(list.pop, [answer], weight, tokens)  # Cancelling this job ends the wait for the kernel.
         else:
             outcome = run(partial(self._apply_effect, definition, site, tokens), [previous, *operands], weight, tokens)
-        # A cancelled op finishes early, which must not let later side effects overtake earlier ones.
-        last = run(list.clear, [previous, outcome], 0) if tokens else outcome
-        scope.order.last = last if type(last) is Promise else None
+        # The chain gets a promise of its own. The op's promise would keep the result alive until the next side effect,
+        # and is fulfilled early by a cancellation, which must not let later side effects overtake earlier ones.
+        scope.order.last = run(list.clear, [previous, outcome], 0) if tokens or type(outcome) is Promise else None
         return outcome
 
     def _apply_effect(self, definition: Definition, site: int, tokens: Tokens, ready: list[Any]) -> Any:
@@ -251,9 +251,10 @@ class Interpreter:
         scope.next_tokens = tuple(operands)
 
     def _send(self, scope: Scope, site: int, result: int, operands: list[int]) -> None:
-        peer, source = operands
-        deliver = partial(self._deliver, peer, scope.key(result), site)
-        self.scheduler.run(deliver, [scope.look_up(source)], HEADER_WORDS, scope.tokens)
+        (peer, source), key = operands, scope.key(result)
+        if source not in scope.values or self._deliver(peer, key, site, [scope.values[source]]) is DEFERRED:
+            deliver = partial(self._deliver, peer, key, site)
+            self.scheduler.run(deliver, [scope.look_up(source)], HEADER_WORDS, scope.tokens)
 
     def _deliver(self, peer: int, key: Key, site: int, operands: list[Any]) -> Any:
         """Give a value or a failure to the host. The peer gets a failure if the value cannot be sent."""

@@ -54,6 +54,11 @@ class Job:
     result: Promise
     followers: list[Callable[[], object]]
 
+    def drop_references(self) -> None:
+        """Release the operands and the action. A promise that is never fulfilled may keep the job itself alive."""
+        self.operands.clear()
+        self.action = list.clear
+
 
 class Scheduler:
     """Runs an action at once if its operands exist, and otherwise parks it as a job.
@@ -105,7 +110,7 @@ class Scheduler:
             self._count_held(job.operands, 1)
             return False
         self.ready.popleft()
-        job.operands.clear()
+        job.drop_references()
         self.fulfil(job.result, result)
         self._retire(job)
         return True
@@ -144,7 +149,7 @@ class Scheduler:
     def clear(self) -> None:
         """Drop every job and its operands."""
         for job in self.parked:
-            job.operands.clear()
+            job.drop_references()
         self.parked.clear()
         self.ready.clear()
 
