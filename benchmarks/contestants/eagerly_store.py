@@ -11,9 +11,9 @@ import eagerly as eg
 from benchmarks.contestants.measuring import require, seconds_each
 from benchmarks.contestants.stores import CHANNEL_OPTIONS, serve_store
 from eagerly_coordination import ATTACH
-from eagerly_core.network.links import NEGOTIATE
 from eagerly_core.network.protocol import PROTOCOL
-from eagerly_core.network.wires import LENGTHS
+from eagerly_core.transport.codec import LENGTHS
+from eagerly_core.transport.connector import NEGOTIATE
 from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos.link_pb2 import Ask, Offer
 

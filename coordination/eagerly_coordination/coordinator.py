@@ -3,24 +3,23 @@
 import functools
 import math
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
-from typing import Any, Self
+from typing import Self
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from eagerly_coordination import SERVICE
 from eagerly_coordination.checks import check_jobs, checked_name
-from eagerly_coordination.serving import loop
 from eagerly_coordination.serving.service import Service
-from eagerly_coordination.serving.streams import DirectPort, attach
+from eagerly_coordination.serving.streams import serve_agent
 from eagerly_coordination.storage import open_storage
 from eagerly_core import environment
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
-from eagerly_core.network import options, serving, tickets
 from eagerly_core.network.security import TLS, Credentials
+from eagerly_core.transport import io_loop
+from eagerly_core.transport.listener import Listener
 from eagerly_core.waiting import MAX_TIMEOUT_S
 
 CLOSED_STREAM_GRACE_S = 2.0
@@ -87,14 +86,14 @@ class Coordinator:
     def start(self) -> Self:
         if self._running:
             raise FailedPreconditionError(f"The coordinator at {self.address} is already running.")
-        loop.run(self._start())
+        io_loop.run(self._start)
         return self
 
     def stop(self) -> None:
         """Does nothing unless it is running."""
         running, self._running = self._running, None
         if running:
-            loop.run(running.aclose())
+            io_loop.run(running.aclose)
 
     def __enter__(self) -> Self:
         return self if self._running else self.start()
@@ -106,11 +105,14 @@ class Coordinator:
         # A silent stream is first closed by a ping's time-out, and then has the grace of any closed stream.
         grace_s = min(CLOSED_STREAM_GRACE_S, self._heartbeat_timeout_s / 2)
         service = Service(open_storage(self._state), grace_s, self._run_ttl_s)
-        servers: list[grpc.aio.Server] = []
+        listener = Listener(self._credentials, self._heartbeat_timeout_s - grace_s, self._heartbeat_timeout_s)
+        servers: list[Listener | grpc.aio.Server] = [listener]
         async with AsyncExitStack() as started:
             started.push_async_callback(_stop, service, servers)
             await service.start()
-            servers.append(await self._listen(service, grace_s, started))
+            self._address = await listener.start(
+                self._address, SERVICE, {"Attach": functools.partial(serve_agent, service)}
+            )
             if self._stock_address is not None:
                 servers.append(await self._listen_for_stock_clients(service, self._stock_address))
             if self._http is not None:
@@ -121,24 +123,6 @@ class Coordinator:
                 started.callback(website.close)
             self._running = started.pop_all()
 
-    async def _listen(self, service: Service, grace_s: float, started: AsyncExitStack) -> grpc.aio.Server:
-        server = grpc.aio.server(
-            interceptors=[_TokenCheck(self._credentials)],
-            options=options.for_server(self._heartbeat_timeout_s - grace_s),
-        )
-        serving.add_service(server, SERVICE, Attach=functools.partial(attach, service))
-        health_service = health.aio.HealthServicer()
-        await health_service.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-        self._address = serving.bind(server, self._address, self._credentials)
-        serving.add_reflection(server, SERVICE)
-        if self._credentials.direct:
-            port = DirectPort(service, self._address, self._heartbeat_timeout_s)
-            await started.enter_async_context(port.listening(self._credentials))
-            serving.add_service(server, tickets.SERVICE, Negotiate=port.negotiate)
-        await server.start()
-        return server
-
     async def _listen_for_stock_clients(self, service: Service, address: Address | str) -> grpc.aio.Server:
         from eagerly_coordination.stock import job, listener
 
@@ -148,7 +132,7 @@ class Coordinator:
         return server
 
 
-async def _stop(service: Service, servers: list[grpc.aio.Server]) -> None:
+async def _stop(service: Service, servers: list[Listener | grpc.aio.Server]) -> None:
     await service.stop()
     for server in servers:
         await server.stop(_STOP_GRACE_S)
@@ -170,24 +154,6 @@ def _checked_stock_address(text: str | None, jobs: Mapping[str, int] | None, ins
             "network that you trust, pass insecure=True (--insecure)."
         )
     return address
-
-
-class _TokenCheck(grpc.aio.ServerInterceptor):
-    def __init__(self, credentials: Credentials) -> None:
-        self._credentials = credentials
-
-    async def intercept_service(
-        self,
-        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
-        details: grpc.HandlerCallDetails,
-    ) -> Any:
-        if serving.admits(self._credentials, details):
-            return await continuation(details)
-        return grpc.stream_stream_rpc_method_handler(_refuse)
-
-
-async def _refuse(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
-    await context.abort(grpc.StatusCode.UNAUTHENTICATED, serving.BAD_TOKEN)
 
 
 def _checked_seconds(option: str, value: float, least: float, most: float = math.inf) -> float:

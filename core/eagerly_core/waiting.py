@@ -1,11 +1,13 @@
-"""Deadlines. A long wait says what it is waiting for."""
+"""Deadlines, and the ways in which one thread waits for another. A long wait logs what it is waiting for."""
 
+import contextlib
 import logging
 import math
 import numbers
 import threading
 import time
 from collections.abc import Callable, Iterator
+from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
 from eagerly_core.errors import InvalidArgumentError
@@ -13,6 +15,8 @@ from eagerly_core.errors import InvalidArgumentError
 T = TypeVar("T")
 
 REPORT_EVERY_S = 30.0
+SIGNAL_CHECK_S = 0.5
+"""The kernel may deliver Ctrl-C to another thread, and then a waiting main thread notices it only when it wakes."""
 MAX_TIMEOUT_S = 1e9
 """A longer timeout, over 31 years, means no limit. Locks, timers and floats overflow on much larger values."""
 
@@ -67,3 +71,34 @@ class Latch(Generic[T]):
             pass
         self.was_read = True
         return self._value
+
+
+class Notifier:
+    """Wakes threads that wait for a condition. It holds no lock, so unlike a `Condition` it is interrupt-safe."""
+
+    def __init__(self) -> None:
+        self._waiters: set[SimpleQueue[None]] = set()
+
+    def notify_all(self) -> None:
+        """Make every waiter check its condition again. Call this after the change."""
+        for waiter in list(self._waiters):
+            waiter.put(None)
+
+    def wait_for(self, condition: Callable[[], object], timeout_s: float = math.inf) -> bool:
+        """Wait until the condition holds or the time runs out, and return whether it holds."""
+        waiter, end = SimpleQueue[None](), time.monotonic() + timeout_s
+        try:
+            self._waiters.add(waiter)
+            while not condition():
+                if (remaining_s := end - time.monotonic()) <= 0:
+                    return False
+                with contextlib.suppress(Empty):
+                    waiter.get(timeout=min(remaining_s, longest_pause_s()))
+            return True
+        finally:
+            self._waiters.discard(waiter)
+
+
+def longest_pause_s() -> float:
+    """Return how long the calling thread may sleep before it checks for signals."""
+    return SIGNAL_CHECK_S if threading.get_ident() == threading.main_thread().ident else MAX_TIMEOUT_S

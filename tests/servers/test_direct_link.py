@@ -13,8 +13,8 @@ import eagerly as eg
 from eagerly import xp
 from eagerly_coordination import ATTACH
 from eagerly_core.execution import EXECUTE
-from eagerly_core.network.links import NEGOTIATE
-from eagerly_core.network.wires import LENGTHS
+from eagerly_core.transport.codec import LENGTHS
+from eagerly_core.transport.connector import NEGOTIATE
 from eagerly_protos.link_pb2 import Ask, Offer
 from tests.support.arrays import W0, W1, assert_equals, listing
 from tests.support.certificates import issue

@@ -93,8 +93,7 @@ class Relay:
         with source, contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 if may_offer:
-                    data, count = OFFER.subn(self._rewrite, data, 1)
-                    may_offer = not count
+                    data = OFFER.sub(self._rewrite, data)
                 with self._lock:
                     self.bytes += len(data)
                     self.direct_bytes += len(data) * bool(direct_port)

@@ -8,8 +8,8 @@ from queue import SimpleQueue
 import grpc
 
 from eagerly_core.execution import EXECUTE
-from eagerly_core.network.describing import DESCRIBE
 from eagerly_core.network.protocol import PROTOCOL
+from eagerly_core.transport.describe import DESCRIBE
 from eagerly_protos import worker_pb2 as pb
 from tests.support.waiting import PATIENCE_S
 

@@ -19,8 +19,8 @@ from eagerly.runtime.dispatch import count_plans, drain, finish
 from eagerly.runtime.scopes import Device
 from eagerly.runtime.topology import LOCALHOST, Topology
 from eagerly.streams import failures
-from eagerly.streams.local import Tenant, local_stream
-from eagerly.streams.remote import Family
+from eagerly.streams.local import ContextBinding, local_stream
+from eagerly.streams.remote import StreamGroup
 from eagerly.streams.stream import Stream
 from eagerly.tensors.variable import Variable, variables_on
 from eagerly_coordination.agent.blocking import Agent
@@ -30,8 +30,8 @@ from eagerly_core import errors
 from eagerly_core.cluster.names import DeviceName, TaskName, fold_tasks
 from eagerly_core.execution import programs
 from eagerly_core.network import forks
-from eagerly_core.network.describing import describe
 from eagerly_core.network.security import Credentials
+from eagerly_core.transport.describe import describe
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Settings
 
@@ -62,12 +62,12 @@ class Context:
         self._lock = threading.Lock()
         self._is_closed = False
         self._local = local_stream()
-        self._tenant = Tenant(settings.run, settings.operation_timeout, lambda: self.agent)
+        self._binding = ContextBinding(settings.run, settings.operation_timeout, lambda: self.agent)
         config = view.config
         self._topology = Topology(
             view.local, [], is_sync, is_explicit, config.allow_soft_placement, config.log_device_placement
         )
-        self._workers = Workers(self._topology, Family(credentials, settings, view.may_talk, caches.clear_all))
+        self._workers = Workers(self._topology, StreamGroup(credentials, settings, view.may_talk, caches.clear_all))
 
     @property
     def agent(self) -> Agent:
@@ -116,7 +116,7 @@ class Context:
             tasks = fold_tasks(map(str, self._workers.streams)) or "none"
             raise errors.InvalidArgumentError(f"{name} is not in this cluster, whose workers are {tasks}.")
         try:
-            return describe(stream.address, self._workers.family.credentials).task == stream.task
+            return describe(stream.address, self._workers.group.credentials).task == stream.task
         except errors.EagerlyError:
             return False
 
@@ -138,12 +138,12 @@ class Context:
     def stats(self) -> dict[str, TaskStats]:
         """Waits for all that was issued, and gives the figures of each task that is not lost."""
         self._check_open()
-        family, streams = self._workers.family, list(self._workers.streams.values())
+        group, streams = self._workers.group, list(self._workers.streams.values())
         answers = drain([*streams, self._local], programs.SIZES)
         local_task, local = str(self._view.own_task or LOCALHOST), answers[self._local]
         # The local engine serves every context, so this one's traffic is counted on its links.
         ops = local.ops - self._local_ops_before
-        found = {local_task: TaskStats(local.tensors, local.bytes, ops, family.bytes_sent, family.bytes_received)}
+        found = {local_task: TaskStats(local.tensors, local.bytes, ops, group.bytes_sent, group.bytes_received)}
         for stream in streams:
             if it := answers.get(stream):
                 found[stream.task] = TaskStats(it.tensors, it.bytes, it.ops, it.bytes_sent, it.bytes_received)
@@ -199,7 +199,7 @@ class Context:
             drain([self._local])
             failures.read_all([self._local])  # They are from before this context, so not for its `sync` to raise.
         self._local_ops_before = self._local.engine.ops
-        self._local.tenants.append(self._tenant)
+        self._local.bindings[self._topology.key] = self._binding
         topology.push(self._topology)
         atexit.register(self._disconnect)
 
@@ -223,8 +223,7 @@ class Context:
         topology.remove(self._topology)  # This comes first, so that an interrupt cannot leave a closed context current.
         with self._lock:
             self._is_closed = True
-            if self._tenant in self._local.tenants:
-                self._local.tenants.remove(self._tenant)
+        self._local.bindings.pop(self._topology.key, None)
         # Every step can be repeated, so a second call completes one that was interrupted.
         self._workers.close()
         self._stop_following()

@@ -14,7 +14,7 @@ from eagerly.runtime.dispatch import drain
 from eagerly.runtime.topology import Topology, places_of
 from eagerly.streams import failures
 from eagerly.streams.local import local_stream
-from eagerly.streams.remote import Family, RemoteStream
+from eagerly.streams.remote import RemoteStream, StreamGroup, close_streams
 from eagerly_core import errors
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.names import DeviceName, TaskName, describe_missing
@@ -32,8 +32,8 @@ _log = logging.getLogger("eagerly")
 
 
 class Workers:
-    def __init__(self, topology: Topology, family: Family) -> None:
-        self.family = family
+    def __init__(self, topology: Topology, group: StreamGroup) -> None:
+        self.group = group
         self.streams: dict[TaskName, RemoteStream] = {}
         self.retired: list[RemoteStream] = []  # Lost with failures that nobody has heard of.
         self.consult_registry: Callable[[], None] = lambda: None
@@ -75,8 +75,8 @@ class Workers:
         """A worker that the coordinator takes for dead may be frozen or cut off, so it has its keep-alive."""
         stream = self.streams.get(task)
         if stream and not stream.is_connected and not stream.loss and (has_left or stream.is_refused):
-            stream.close(errors.UnavailableError(f"Lost {stream.label}, and the tensors on it: {why}."))
-            stream.hang_up()
+            error = errors.UnavailableError(f"Lost {stream.label}, and the tensors on it: {why}.")
+            close_streams([stream], lambda _: error)
 
     def refresh(self, request: DeviceName, insist: bool) -> None:
         """Before an op is placed by name. With `insist`, a task that is in doubt is waited for or dialled."""
@@ -105,16 +105,7 @@ class Workers:
 
     def close(self) -> None:
         self._topology.is_closed = True
-        streams = list(self.family.open.values())
-        for stream in streams:
-            stream.close(
-                errors.FailedPreconditionError(
-                    f"The context that reached {stream.task} is closed, and its tensors there are gone. Read them, or "
-                    "copy them to '/job:localhost', before it closes."
-                )
-            )
-        for stream in streams:
-            stream.hang_up()
+        close_streams(list(self.group.open.values()), _closed_error)
         failures.read_all([*self.streams.values(), *self.retired])
 
     def _finish_work_on(self, leaving: list[RemoteStream], deadline: Deadline) -> None:
@@ -141,13 +132,13 @@ class Workers:
             if stream.loss and task in self.streams and self.streams[task].address == stream.address:
                 del dialled[task]  # Why it was lost says more than that it still is.
         for earlier in self._install(dialled):
-            self._retire(earlier, earlier.restarted())
+            self._retire(earlier, earlier.restart_error())
 
     def _dial(
         self, listing: Listing, required: Mapping[str, int] | None, deadline: Deadline, is_strict: bool = True
     ) -> dict[TaskName, RemoteStream]:
         """Those that are not required and cannot be reached come back lost. If strict, any refusal raises."""
-        streams = {task: RemoteStream(str(task), address, self.family) for task, address in listing.items()}
+        streams = {task: RemoteStream(str(task), address, self.group) for task, address in listing.items()}
         wanted = Counter(task.job for task in listing) if required is None else Counter(required)
 
         def refusals() -> list[RemoteStream]:
@@ -176,8 +167,8 @@ class Workers:
             self._wait(lambda: have_all_answered() or must_stop(), first_contact, streams.values())
             if self._topology.is_closed:
                 raise errors.CancelledError("The context was closed.")
-            for stream in refusals():
-                raise failures.read(stream.lose(errors.UnknownError()))
+            for refusal in filter(None, [stream.loss for stream in refusals()]):
+                raise failures.read(refusal)
             if missing := _missing(unreachable()):
                 raise errors.UnavailableError(f"Cannot connect to {describe_missing(missing)}.", missing=missing)
             if lacking():
@@ -202,7 +193,7 @@ class Workers:
         for task, stream in dialled.items():
             earlier = self.streams.get(task)
             if earlier and earlier.welcome and stream.welcome and earlier.welcome.instance != stream.welcome.instance:
-                earlier.restate_loss(earlier.restarted())
+                earlier.restate_loss(earlier.restart_error())
         self.streams = dict(sorted({**self.streams, **dialled}.items()))
         kept = [place for place in self._topology.remote if place.stream in self.streams.values()]
         for task, stream in dialled.items():
@@ -212,19 +203,17 @@ class Workers:
         return replaced
 
     def _retire(self, stream: RemoteStream, error: errors.EagerlyError) -> None:
-        stream.close(error)
-        stream.hang_up()
-        self.retired = [it for it in (*self.retired, stream) if it.has_news]
+        close_streams([stream], lambda _: error)
+        self.retired = [it for it in (*self.retired, stream) if it.has_unread_failures]
 
     def _wait(self, condition: Callable[[], object], deadline: Deadline, awaited: Collection[RemoteStream]) -> None:
-        with self.family.changed:
-            for pause in deadline.slices(lambda: describe_missing(_missing(awaited))):
-                if self.family.changed.wait_for(condition, pause):
-                    return
+        for pause in deadline.slices(lambda: describe_missing(_missing(awaited))):
+            if self.group.changed.wait_for(condition, pause):
+                return
 
 
 def _missing(streams: Collection[RemoteStream]) -> dict[str, str]:
-    return {it.task: f"at {it.address}: {it.trouble or 'it does not answer'}" for it in streams if not it.is_connected}
+    return {it.task: f"at {it.address}: {it.outage or 'it does not answer'}" for it in streams if not it.is_connected}
 
 
 def _is_absent(stream: RemoteStream) -> bool:
@@ -232,7 +221,15 @@ def _is_absent(stream: RemoteStream) -> bool:
 
 
 def _give_up(streams: Collection[RemoteStream]) -> None:
-    for stream in streams:
-        stream.close(errors.UnavailableError(f"Cannot reach {stream.label}: {stream.trouble or 'it does not answer'}."))
-    for stream in streams:
-        stream.hang_up()
+    close_streams(streams, _unreachable_error)
+
+
+def _unreachable_error(stream: RemoteStream) -> errors.EagerlyError:
+    return errors.UnavailableError(f"Cannot reach {stream.label}: {stream.outage or 'it does not answer'}.")
+
+
+def _closed_error(stream: RemoteStream) -> errors.EagerlyError:
+    return errors.FailedPreconditionError(
+        f"The context that reached {stream.task} is closed, and its tensors there are gone. Read them, or copy them to "
+        "'/job:localhost', before it closes."
+    )

@@ -16,19 +16,20 @@ from eagerly.runtime.handles import Handle, Kind
 from eagerly.runtime.state import Scope
 from eagerly.runtime.topology import Place
 from eagerly.streams.sites import thread_tag
-from eagerly.streams.stream import LOCK, Lease, enter, next_id
+from eagerly.streams.stream import Lease, next_id
 from eagerly.tensors.tensor import handle_of
 from eagerly_core.execution.programs import CALL
-from eagerly_core.interrupts import WeakValues
+from eagerly_core.interrupts import OptimisticLock, WeakValues
 
 _alive: "WeakValues[int, PlacedFunction]" = WeakValues()
+_call_order = OptimisticLock()
+"""Engines need calls in the order of their ids, so a call takes its id and enters its streams under this lock."""
 
 
 class _Registered(NamedTuple):
     place: Place
     lease: Lease
     weight: int
-    is_heavy: bool
     inputs: list[int]  # Positions among the graph's inputs.
     outputs: list[Kind]
 
@@ -46,7 +47,7 @@ class PlacedFunction:
         graph, (placer, parts) = trace.graph, lay_out(trace, kinds, scope)
         values = [*graph.inputs, *(output for part in parts for output in part.outputs)]
         positions = {symbol: at for at, symbol in enumerate(values)}
-        encoders = list(map(Encoder, parts))
+        encoders = [Encoder(part, placer.topology) for part in parts]
         self._sizes_bytes = {
             part.place.stream: encoder.message.ByteSize() for part, encoder in zip(parts, encoders, strict=True)
         }
@@ -60,7 +61,6 @@ class PlacedFunction:
                 part.place,
                 part.place.stream.register(encoder.message),
                 encoder.weight,
-                encoder.is_heavy,
                 [positions[symbol] for symbol in part.inputs],
                 [placer.kinds[symbol] for symbol in part.outputs],
             )
@@ -76,17 +76,21 @@ class PlacedFunction:
         values = [unshared(it) if it.kind.is_shared else it for it in values]
         operands = []
         for part in self.parts:
-            part.place.stream.wait_for_room()
+            part.place.stream.wait_for_credit()
             outputs = [Handle(kind, part.place.stream) for kind in part.outputs]
             operands.append([part.lease, *[bring(values[at], part.place) for at in part.inputs], *outputs])
             values += outputs
         tag = thread_tag() if self._is_sync else 0
-        with LOCK:
-            under, call = cover(self._streams), next_id()
-            for part in self.parts:
-                part.place.stream.weigh(part.weight)
-                part.place.stream.is_heavy |= part.is_heavy
-            enter(self._streams, [(*under, CALL, tag, call, len(each), *[it.id for it in each]) for each in operands])
+        under, is_issued = cover(self._streams), False
+        while not is_issued:
+            version, call = _call_order.begin(), next_id()
+            effects = [
+                part.place.stream.enqueueing((*under, CALL, tag, call, len(ids), *ids), part.weight)
+                for part, ids in zip(self.parts, [[ref.id for ref in refs] for refs in operands], strict=True)
+            ]
+            is_issued = _call_order.commit(version, *effects)
+        for stream in self._streams:
+            stream.note_work()
         if self._is_sync:
             finish(self._streams, tag)
         for at in self._unmeasured:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from eagerly.functions.graph import COND, Symbol
 from eagerly.functions.splitting import Compute, Construct, Part, Receive, Send
 from eagerly.runtime import limits
+from eagerly.runtime.topology import Topology
 from eagerly.streams.stream import Definition, next_id
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.execution import programs
@@ -13,12 +14,12 @@ from eagerly_protos import worker_pb2 as pb
 
 
 class Encoder:
-    def __init__(self, part: Part, depth: int = 0) -> None:
+    def __init__(self, part: Part, topology: Topology, depth: int = 0) -> None:
         limits.check_depth(depth)
         self._depth = depth
         self.message = pb.Part(id=next_id(), inputs=_ids(part.inputs), outputs=_ids(part.outputs))
         self.weight = 0
-        self.is_heavy = False
+        self._topology = topology
         self._stream = part.place.stream
         self._instructions: list[list[int]] = []
         self._last_uses: dict[Symbol, int] = {}
@@ -42,8 +43,9 @@ class Encoder:
                 self._literals.append(programs.checked_literal(operand))
             operands.append(operand.id if isinstance(operand, Symbol) else -len(self._literals))
         spec = node.outputs[0].kind.spec if node.outputs else node.operation.infer(node.inputs)
-        self.is_heavy |= node.operation.is_heavy(node.inputs, spec)
-        code = self._definitions.setdefault(node.operation.definition(node.inputs, spec, step.place), next_id())
+        code = self._definitions.setdefault(
+            node.operation.definition(node.inputs, spec, step.place, self._topology), next_id()
+        )
         self._add(code, node.site, sum(_ids(node.outputs)), operands, [*node.needs, *node.outputs])
 
     def _send(self, step: Send) -> None:
@@ -61,10 +63,10 @@ class Encoder:
         self._add(programs.RECEIVE, 0, step.transfer.id, [step.source.place.stream.number, weight], [step.transfer])
 
     def _construct(self, step: Construct) -> None:
-        bodies, symbols = [Encoder(body, self._depth + 1) for body in step.bodies], step.inputs + step.outputs
+        bodies = [Encoder(body, self._topology, self._depth + 1) for body in step.bodies]
+        symbols = step.inputs + step.outputs
         self.message.bodies.extend(body.message for body in bodies)
         self.weight += max(body.weight for body in bodies)
-        self.is_heavy |= step.node.operation is not COND or any(body.is_heavy for body in bodies)
         code = programs.BRANCH if step.node.operation is COND else programs.LOOP
         self._add(code, step.node.site, step.number, [*(body.message.id for body in bodies), *_ids(symbols)], symbols)
 

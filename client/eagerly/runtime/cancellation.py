@@ -6,7 +6,7 @@ from typing import Self
 
 from eagerly.runtime.state import TOKENS
 from eagerly.streams import failures
-from eagerly.streams.stream import LOCK, Stream, next_id
+from eagerly.streams.stream import Stream, next_id
 from eagerly_core.errors import CancelledError
 from eagerly_core.execution.programs import UNDER
 from eagerly_core.execution.transfers import new_failure
@@ -21,20 +21,19 @@ class CancellationToken:
     """
 
     def __init__(self) -> None:
-        self._number = next_id()
-        self._notice: Cancel | None = None
+        self._notice = Cancel(token=next_id(), failure=new_failure(CancelledError("It was cancelled.")))
+        self._is_cancelled = False
         self._streams = WeakValues[int, Stream]()
 
     @property
     def is_cancelled(self) -> bool:
-        return self._notice is not None
+        return self._is_cancelled
 
     def cancel(self) -> None:
-        with LOCK:
-            if self._notice is None:
-                self._notice = Cancel(token=self._number, failure=new_failure(CancelledError("It was cancelled.")))
-                for stream in self._streams.values():
-                    stream.cancel(self._notice)
+        self._is_cancelled = True
+        for stream in self._streams.values():
+            stream.cancel(self._notice)
+            self._streams.discard(stream.number)
 
     def __enter__(self) -> Self:
         set_or_restore(TOKENS, (*TOKENS.get(), self))
@@ -49,11 +48,11 @@ def failure_of(token: CancellationToken) -> Failure:
 
 
 def cover(streams: Iterable[Stream]) -> tuple[int, ...]:
-    """The words to put before an instruction for these streams. Hold the lock until it has entered."""
+    """Return the words that put the next instruction for these streams under the current tokens."""
     tokens = TOKENS.get()
     for token in tokens:
-        if token._notice is not None:
-            raise failures.as_error(token._notice.failure)
-        for stream in streams:
+        for stream in streams:  # This comes before the check, so a concurrent `cancel` cannot miss a stream.
             token._streams.setdefault(stream.number, stream)
-    return (UNDER, 0, 0, len(tokens), *[token._number for token in tokens]) if tokens else ()
+        if token._is_cancelled:
+            raise failures.as_error(token._notice.failure)
+    return (UNDER, 0, 0, len(tokens), *[token._notice.token for token in tokens]) if tokens else ()

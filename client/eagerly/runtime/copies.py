@@ -6,9 +6,12 @@ from eagerly.runtime.handles import Handle, Kind, Snapshot, kind_of
 from eagerly.runtime.topology import Place, current_topology
 from eagerly.streams import failures
 from eagerly.streams.local import LocalStream
-from eagerly.streams.stream import LOCK, Stream, enter
+from eagerly.streams.stream import Stream
 from eagerly_core.execution.programs import CLIENT, RECEIVE, SEND, transfer_weight
+from eagerly_core.execution.transfers import INLINE_BYTES
+from eagerly_core.interrupts import run_atomically
 from eagerly_core.ops.specs import Array
+from eagerly_core.transport import io_loop
 from eagerly_protos.worker_pb2 import Failure
 
 
@@ -19,7 +22,7 @@ def bring(value: Handle | Snapshot, place: Place) -> Handle:
         return value
     mirror = find_mirror(value, target)
     if mirror is None:
-        target.wait_for_room()
+        target.wait_for_credit()
         mirror = upload(value.array, value.kind, place) if isinstance(value, Snapshot) else _move(value, place)
         if not value.kind.is_shared:
             value.mirrors = {**(value.mirrors or {}), target: mirror}
@@ -54,28 +57,25 @@ def look_at(handle: Handle, timeout: float | None) -> Array | Failure:
 
 
 def upload(array: Array, kind: Kind, place: Place) -> Handle:
-    target, weight = place.stream, transfer_weight(kind.spec)
+    """Start sending an array from this process to a device, and return the handle of the copy."""
+    target, cost = place.stream, transfer_weight(kind.spec)
     copy = Handle(kind_of(kind.spec, place), target)
-    with LOCK:
-        target.post((0, copy.id), array)
-        target.weigh(weight)
-        enter([target], [(RECEIVE, 0, copy.id, 2, CLIENT, weight)])
+    receive = RECEIVE, 0, copy.id, 2, CLIENT, cost
+    run_atomically(target.delivering((0, copy.id), array), target.enqueueing(receive, cost))
+    target.note_work()
+    if array.nbytes > INLINE_BYTES:
+        io_loop.call_soon(target.flush)
     return copy
 
 
 def _move(handle: Handle, place: Place) -> Handle:
-    source, target, weight = handle.stream, place.stream, transfer_weight(handle.kind.spec)
-    source.wait_for_room()
+    source, target, cost = handle.stream, place.stream, transfer_weight(handle.kind.spec)
+    source.wait_for_credit()
     if not source.reaches(target):  # Filters keep them apart, or they belong to two contexts.
         return _move(_move(handle, current_topology().local[0]), place)
-    with LOCK:
-        copy = Handle(kind_of(handle.kind.spec, place), target)
-        target.weigh(weight)
-        enter(
-            [source, target],
-            [
-                (SEND, 0, copy.id, 2, target.number, handle.id),
-                (RECEIVE, 0, copy.id, 2, source.number, weight),
-            ],
-        )
+    copy = Handle(kind_of(handle.kind.spec, place), target)
+    send, receive = (SEND, 0, copy.id, 2, target.number, handle.id), (RECEIVE, 0, copy.id, 2, source.number, cost)
+    run_atomically(source.enqueueing(send), target.enqueueing(receive, cost))
+    source.note_work()
+    target.note_work()
     return copy

@@ -19,10 +19,11 @@ from eagerly.runtime.placement import choose_place
 from eagerly.runtime.state import CURRENT, TAPES, Executor, Scope, route
 from eagerly.runtime.topology import topology_of
 from eagerly.streams import failures
+from eagerly.streams.buffer import Entry
 from eagerly.streams.sites import BASES, caller_site, thread_tag
-from eagerly.streams.stream import LOCK, Stream, next_id
+from eagerly.streams.stream import Stream, next_id
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
-from eagerly_core.execution.programs import NOTHING_MORE, SYNC
+from eagerly_core.execution.programs import NOTHING_MORE, SYNC, checked_literal
 from eagerly_core.ops.op import Subject
 from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, MAX_DIMENSIONS, SCALAR_TYPES, Spec, checked_spec
 from eagerly_core.waiting import Deadline
@@ -57,7 +58,6 @@ class Plan:
         "definition",
         "has_result",
         "is_direct",
-        "is_heavy",
         "is_sync",
         "kind",
         "needs_copies",
@@ -81,10 +81,7 @@ class Plan:
         self.needs_copies = bool(elsewhere)
         self.needs_measuring = not spec.is_known and operation is not MEASURE
         self.reads_shared = any(it.is_shared for it in kinds)
-        self.is_heavy = operation.is_heavy(operands, spec)
-        self.is_direct = not (
-            self.is_heavy or self.needs_copies or self.is_sync or self.needs_measuring or self.reads_shared
-        )
+        self.is_direct = not (self.needs_copies or self.is_sync or self.needs_measuring or self.reads_shared)
         if topology.is_explicit and operation is not COPY:
             for kind in elsewhere:
                 if kind.place is not None:
@@ -92,7 +89,7 @@ class Plan:
                         f"{operation.op.name} runs on {self.place.name}, but an input is on {kind.place.name}, and "
                         "this context has placement='explicit'. Copy the input first, with .to_device()."
                     )
-        self.definition = self.stream.define(operation.definition(operands, spec, self.place))
+        self.definition = self.stream.define(operation.definition(operands, spec, self.place, topology))
 
 
 _plans: caches.Cache[tuple[Any, ...], Plan] = caches.Cache(MAX_PLANS)
@@ -166,17 +163,15 @@ def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
             if plan.is_sync:
                 finish([stream], tag)
             return operands[0]
-    stream.wait_for_room()
+    stream.wait_for_credit()
     result = Handle(plan.kind, stream) if plan.has_result else None
-    instruction = [plan.definition.id, caller_site(2) | tag, result.id if result else 0, len(operands)]
-    with LOCK:
-        for operand in operands:
-            instruction.append(operand.id if type(operand) is Handle else stream.literal(operand))
-        if operation.op.subject is Subject.BLOCKING:
-            instruction[:0] = cover([stream])
-        stream.ring()
-        stream.is_heavy |= plan.is_heavy
-        stream.words += instruction
+    instruction: list[Entry] = [plan.definition.id, caller_site(2) | tag, result.id if result else 0, len(operands)]
+    for operand in operands:
+        instruction.append(operand.id if type(operand) is Handle else (checked_literal(operand),))
+    if operation.op.subject is Subject.BLOCKING:
+        instruction[:0] = cover([stream])
+    stream.entries += instruction
+    stream.note_work()
     if plan.is_direct:
         return result
     if plan.reads_shared:  # Its other owner may change it as soon as this returns.
@@ -214,7 +209,7 @@ def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R,
     """A function that does as `general`, which dispatches the operation, in half the time for the commonest case.
 
     That is two plain tensors with a direct plan. It is the hot path, so it calls no Python and takes no lock: its
-    one `extend` is atomic, and if Ctrl-C comes before the bell, the idle sender finds the instruction anyway.
+    one `extend` is atomic, and if an interrupt comes before `note_work`, the idle flush finds the instruction anyway.
     """
     current_scope, open_tapes, find_plan, find_base, new = CURRENT.get, TAPES.get, _plans.get, BASES.get, object.__new__
 
@@ -225,16 +220,16 @@ def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R,
             if plan is not None and plan.is_direct and not open_tapes():
                 stream, frame = plan.stream, _getframe(1)
                 base = find_base(id(frame.f_code))
-                if base and len(stream.words) < stream.room:
+                if base and len(stream.entries) < stream.flush_at:
                     result = new(type(x))
                     handle = result._handle = new(Handle)
                     number = handle.id = next_id()
                     handle.__del__ = MethodType(stream.release, -number)
                     handle.kind, handle.stream, handle.mirrors = plan.kind, stream, None
-                    stream.words.extend((plan.definition.id, base + frame.f_lasti, number, 2, left.id, right.id))
-                    stream.is_unsettled = True
-                    if not stream.bell.is_watched:
-                        stream.ring()
+                    stream.entries.extend((plan.definition.id, base + frame.f_lasti, number, 2, left.id, right.id))
+                    stream.has_unsynced_work = True
+                    if not stream.is_busy:
+                        stream.note_work()
                     return result
         return general(x, y)
 

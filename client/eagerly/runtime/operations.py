@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from eagerly.runtime import limits
-from eagerly.runtime.topology import Place
+from eagerly.runtime.topology import Place, Topology
 from eagerly.streams.stream import Definition
 from eagerly_core.execution.programs import pack_attributes, unpack_attributes
 from eagerly_core.ops.op import Attributes, Op
 from eagerly_core.ops.python import CUSTOM_OPS
 from eagerly_core.ops.specs import SCALAR_TYPES, Operand, Spec
-from eagerly_core.ops.table import OPS, checked_op
+from eagerly_core.ops.table import OPS, SUBSTITUTES, checked_op
 
 MAX_OPERATIONS = 10_000
-LIGHT_BYTES = 32 << 10
 REUSE_FROM_BYTES = 128 << 10
 """Below this, a new buffer costs less than the search for one to overwrite."""
 
@@ -36,15 +35,15 @@ class Operation:
         limits.check_operand_count(self.op.name, len(operands))
         return self.op.infer(_described(operands), self.attributes)
 
-    def is_heavy(self, operands: Sequence[Any], result: Spec) -> bool:
-        """Whether it may take long."""
-        specs = [result, *(it for it in _described(operands) if isinstance(it, Spec))]
-        return self.op.is_custom or any(it.size_bytes > LIGHT_BYTES or not it.is_known for it in specs)
-
-    def definition(self, operands: Sequence[Any], result: Spec, place: Place) -> Definition:
+    def definition(self, operands: Sequence[Any], result: Spec, place: Place, topology: Topology) -> Definition:
+        """Return what defines this operation on a device, for operands like these, in the context of a topology."""
         op, device = self.op, "" if place.name.type == "CPU" else f"{place.name.type}:{place.name.number}"
+        name, attributes = op.name, self.packed_attributes
+        if name in SUBSTITUTES and place.stream.op_table_version < SUBSTITUTES[name][0]:
+            name, attributes = SUBSTITUTES[name][1], pack_attributes(SUBSTITUTES[name][2])
         reuses = bool(op.is_elementwise or op.in_place) and (op.stateful or result.size_bytes >= REUSE_FROM_BYTES)
-        return Definition(op.name, self.packed_attributes, device, reuses, op.widens(_described(operands)))
+        context = topology.key if op.stateful and place.topology is None else 0  # The local task serves all contexts.
+        return Definition(name, attributes, device, reuses, op.widens(_described(operands)), context)
 
 
 @functools.lru_cache(MAX_OPERATIONS, typed=True)

@@ -42,7 +42,7 @@ class Topology:
     logs_placement: bool = False
     is_closed: bool = False
     refresh: Callable[[DeviceName, bool], None] = lambda *_: None
-    key: int = field(default_factory=itertools.count().__next__)  # Its key in `OPEN_TOPOLOGIES`.
+    key: int = field(default_factory=itertools.count(1).__next__)  # Its key in `OPEN_TOPOLOGIES`.
 
     def candidates(self, request: DeviceName, *, for_use: bool = False) -> list[Place]:
         """The devices that a name could mean, of which there is at least one. With no task named, it is local.

@@ -1,10 +1,12 @@
 """One ordered stream of instructions for each task, and the transfers between tasks.
 
-Why nothing hangs:
+These rules keep every wait finite:
 
-- Whatever touches several tasks enters all of their streams at once, under one lock, so they agree on the order
+- Work that involves several tasks enters all of their streams in one atomic step. So the streams agree on the order,
   and every receive has its send.
-- Entering a stream wakes its sender, so nothing that is awaited is left unsent.
-- The wait for room comes before the lock is taken, never under it.
-- A stream that is lost fails its waiters, and has every other task fail its receives from it.
+- The I/O thread flushes every stream periodically, and a thread that waits flushes them first. So nothing that is
+  awaited stays unsent.
+- A stream that is lost fails its waiters, and tells every other task to fail its receives from that task.
+
+Users' threads only append to streams and flush them. The I/O thread handles all that arrives, and every loss.
 """

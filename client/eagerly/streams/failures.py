@@ -1,6 +1,6 @@
 """The failures that tasks have reported and nobody has read. Each is raised once by `sync`, unless it was read."""
 
-import threading
+from collections import OrderedDict
 from collections.abc import Collection
 
 import numpy as np
@@ -12,45 +12,44 @@ from eagerly_protos.worker_pb2 import Failure
 MAX_KEPT = 10_000
 MAX_SHOWN = 5
 
-_lock = threading.Lock()
+# Every change to these is a single dict operation, so the I/O thread never waits for a user's thread here.
 _unread: dict[int, tuple[Failure, object]] = {}
-_read: dict[int, None] = {}  # A report can come after the read, by way of another task.
+_read = OrderedDict[int, None]()  # A report can come after the read, by way of another task.
 
 
 def report(failure: Failure, stream: object) -> None:
-    with _lock:
-        if failure.id not in _read and len(_unread) < MAX_KEPT:
-            _unread.setdefault(failure.id, (failure, stream))
+    """Record a failure from a stream's task, unless it has been read."""
+    if len(_unread) < MAX_KEPT:
+        _unread.setdefault(failure.id, (failure, stream))
+        if failure.id in _read:
+            _unread.pop(failure.id, None)
 
 
 def read(failure: Failure) -> EagerlyError:
-    """The error to raise for it."""
-    with _lock:
-        _unread.pop(failure.id, None)
-        _read[failure.id] = None
-        if len(_read) > MAX_KEPT:
-            del _read[next(iter(_read))]
+    """Mark a failure as read, and return the error to raise for it."""
+    _read[failure.id] = None
+    _unread.pop(failure.id, None)
+    if len(_read) > MAX_KEPT:
+        _read.popitem(last=False)
     return as_error(failure)
 
 
 def was_read(failure: Failure) -> bool:
+    """Return whether the failure has been raised to the user."""
     return failure.id in _read
 
 
 def has_unread(stream: object) -> bool:
-    with _lock:
-        return any(reporter is stream for _, reporter in _unread.values())
+    """Return whether the stream's task has reported a failure that nobody has read."""
+    return bool(_unread_from([stream]))
 
 
 def read_all(streams: Collection[object], tag: int = 0) -> EagerlyError | None:
-    """One error for all that is unread from these streams: the first, with a note of the others.
+    """Return one error for all unread failures from these streams: the first, with a note that lists the others.
 
-    With a thread's tag, it leaves those of other threads' ops.
+    Given a thread's tag, this leaves the failures of other threads' ops unread.
     """
-    with _lock:
-        found = [
-            it for it, stream in _unread.values() if stream in streams and (not tag or tag_of(it.site) in (0, tag))
-        ]
+    found = [failure for failure in _unread_from(streams) if not tag or tag_of(failure.site) in (0, tag)]
     if not found:
         return None
     first, *others = map(read, found)
@@ -63,6 +62,10 @@ def as_error(failure: Failure) -> EagerlyError:
     site = describe_site(failure.site)
     error_class = _LinAlgError if failure.is_singular else class_for(failure.error.code)
     return error_class(failure.error.message + (site and f"\nThe op was issued here:\n{site}"))
+
+
+def _unread_from(streams: Collection[object]) -> list[Failure]:
+    return [failure for failure, stream in list(_unread.values()) if stream in streams and not was_read(failure)]
 
 
 class _LinAlgError(InvalidArgumentError, np.linalg.LinAlgError):

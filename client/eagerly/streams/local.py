@@ -1,135 +1,128 @@
-"""The local task: the engine that workers use, on a thread of this process. It outlives every context."""
+"""The local task: the engine that workers use, running in the client's process. It outlives every context."""
 
-import functools
 import math
 import threading
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-from eagerly.streams.stream import LOCK, RELEASE_EVERY_S, Stream, Waiter
+from eagerly.streams.stream import Stream
 from eagerly_core import environment
-from eagerly_core.bells import Bell, uninterrupted
-from eagerly_core.errors import FailedPreconditionError, InternalError
+from eagerly_core.errors import EagerlyError, FailedPreconditionError, InternalError
 from eagerly_core.execution.programs import CLIENT
 from eagerly_core.execution.transfers import Delivery, Key
 from eagerly_core.files.urls import ANYWHERE, Roots
+from eagerly_core.interrupts import Effect, WeakValues
 from eagerly_core.ops.kernel_context import KeyStore
 from eagerly_core.ops.variables import NamedVariables
-from eagerly_protos.worker_pb2 import Abandon, Cancel
+from eagerly_core.transport import io_loop
+from eagerly_protos.worker_pb2 import Abandon, Cancel, Frame
 from eagerly_server.backends.base import Backend
 from eagerly_server.driver import Driver
-from eagerly_server.engine.events import Arrival, RunBatch
+from eagerly_server.engine.events import Arrival, Event, RunBatch
 
 _LABEL = "the local task"
+_BACKEND = Backend()
 
 
-@dataclass(eq=False)
-class Tenant:
-    """What an open context lends to the local task's key ops and named variables."""
+@dataclass(frozen=True)
+class ContextBinding:
+    """Implements `KernelContext` for the local ops of one context: its run, its timeout and its coordinator."""
 
     run: str
     operation_timeout_s: float
     keys: Callable[[], KeyStore]
 
-
-class _LocalDriver(Driver):
-    """The driver, with the members that remote streams and contexts use."""
-
-    attend = Driver.run_inline
-
-    @property
-    def ops(self) -> int:
-        return self.engine.ops
-
-    @property
-    def open_transfers(self) -> int:
-        return self.engine.open_transfers
-
-    def arrive(self, source: int, key: Key, value: Delivery) -> None:
-        self.inbox.append(Arrival(source, key, value))
+    backend = _BACKEND
+    allows_python = True
+    data_roots = Roots(ANYWHERE)
+    variables = NamedVariables()
 
 
 class LocalStream(Stream):
+    """The local task's stream, which is also its engine's `EngineHost`.
+
+    Attributes:
+        engine: The engine, for reading its figures.
+        bindings: The binding of each open context, by the number that its ops are defined with.
+    """
+
+    backend = _BACKEND
+    allows_python = True
+
     def __init__(self) -> None:
-        self.tenants: list[Tenant] = []
-        self.variables, self.backend, self.allows_python = NamedVariables(), Backend(), True
-        self.data_roots = Roots(ANYWHERE)
-        self.engine = _LocalDriver(
-            _LABEL, self, on_error=lambda error: self.lose(InternalError(f"The local task's engine stopped: {error!r}"))
-        )
-        super().__init__(_LABEL, CLIENT, Bell(RELEASE_EVERY_S))
-        self._targets: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
-        threading.Thread(target=self._flush_periodically, name="eagerly-local", daemon=True).start()
+        super().__init__(_LABEL, CLIENT)
+        self.bindings: dict[int, ContextBinding] = {}
+        self._targets = WeakValues[int, Stream]()
+        self._driver = Driver(_LABEL, self, on_error=self._report_engine_error)
+        self.engine = self._driver.engine
+        self._start()
 
-    @property
-    def run(self) -> str:
-        return self._tenant().run
+    def receive(self, source: int, key: Key, value: Delivery) -> None:
+        """Give the engine a value from a worker. Call this on the I/O thread."""
+        self._driver.inbox.append(Arrival(source, key, value))
+        self.flush()
 
-    @property
-    def operation_timeout_s(self) -> float:
-        return self._tenant().operation_timeout_s
-
-    def kernel_context(self, _number: int) -> "LocalStream":
-        return self
-
-    def keys(self) -> KeyStore:
-        return self._tenant().keys()
-
-    def request(self, code: int, *operands: int) -> Waiter:
-        if threading.current_thread() is self.engine.thread:
-            raise FailedPreconditionError("An op's kernel cannot wait for a tensor. Compute with NumPy inside it")
-        return super().request(code, *operands)
-
-    def post(self, key: Key, value: Delivery) -> None:
-        self.engine.arrive(CLIENT, key, value)
-        self.ring()
-
-    def hurry(self) -> None:
-        uninterrupted(self._flush)
+    def delivering(self, key: Key, value: Delivery) -> Effect:
+        return partial(self._driver.inbox.append, Arrival(CLIENT, key, value))
 
     def reaches(self, target: Stream) -> bool:
-        self._targets[target.number] = target
+        self._targets.setdefault(target.number, target)
         return True
 
     def abandon(self, notice: Abandon) -> None:
-        self.engine.inbox.append(notice)
-        self.engine.wake()
+        self._post(notice)
 
     def cancel(self, notice: Cancel) -> None:
-        self.engine.inbox.append(notice)
-        self.engine.wake()
+        self._post(notice)
+
+    def kernel_context(self, number: int, /) -> ContextBinding:
+        return self.bindings.get(number) or ContextBinding(environment.run(), math.inf, _refuse_keys)
 
     def send(self, peer: int, key: Key, value: Delivery) -> None:
         if peer == CLIENT:
             self.answer(key, value)
-        elif target := self._targets.get(peer):
-            target.post(key, value)
-            target.hurry()
+        elif (target := self._targets.get(peer)) is not None and target.loss is None:
+            target.delivering(key, value)()
+            target.flush()
 
-    def _tenant(self) -> Tenant:
-        return next(reversed(self.tenants), None) or Tenant(environment.run(), math.inf, _no_coordinator)
+    def _send_batch(self) -> None:
+        self.buffer.take_batches(self._queueing_batch)
+        if not self._driver.inbox:
+            return
+        if io_loop.is_current():
+            self._driver.run_inline()
+        else:
+            self._driver.wake()
 
-    def _flush(self) -> None:
-        with LOCK:
-            if (frame := self.cut()) is not None:
-                self.engine.inbox.append(RunBatch(frame.batches[0]))
-        if self.engine.inbox:
-            self.engine.wake()
+    def _queueing_batch(self, frame: Frame) -> Effect:
+        return partial(self._driver.inbox.append, RunBatch(frame.batches[0]))
 
-    def _flush_periodically(self) -> None:
-        while True:
-            self.bell.wait()
-            self._flush()
+    def _post(self, event: Event) -> None:
+        self._driver.inbox.append(event)
+        self._driver.wake()
+
+    def _forbid_deadlock(self) -> None:
+        super()._forbid_deadlock()
+        if threading.get_ident() == self._driver.thread.ident:
+            raise FailedPreconditionError("An op's kernel cannot wait for a tensor. Compute with NumPy inside it")
+
+    def _report_engine_error(self, error: EagerlyError) -> None:
+        io_loop.call_soon(partial(self.lose, InternalError(f"The local task's engine stopped: {error!r}")))
 
 
-def _no_coordinator() -> KeyStore:
+def _refuse_keys() -> KeyStore:
     raise FailedPreconditionError("no context is open. Connect to a coordinator's address first")
 
 
+_instance: list[LocalStream] = []
+_starting = threading.RLock()  # Only users' threads take this.
+
+
 def local_stream() -> LocalStream:
-    with LOCK:
-        return _start()
-
-
-_start = functools.cache(LocalStream)
+    """Return the process's local task, which starts at the first call."""
+    if not _instance:
+        with _starting:
+            if not _instance:
+                _instance.append(LocalStream())
+    return _instance[0]

@@ -1,163 +1,202 @@
-"""A context on one worker: the conversation with it, and what follows when it is lost."""
+"""A context on one worker: the link to it, and what follows when that link is lost."""
 
+import asyncio
 import secrets
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from eagerly.streams.local import local_stream
-from eagerly.streams.stream import LOCK, RELEASE_EVERY_S, Stream, next_id
+from eagerly.streams.stream import Stream, next_id
 from eagerly_core import errors
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.execution import EXECUTE
-from eagerly_core.execution.conversations import Conversation
-from eagerly_core.execution.dialling import Dialler
+from eagerly_core.execution.links import OutgoingLink, WorkerRestartedError
 from eagerly_core.execution.programs import CLIENT, EVERY_ID
 from eagerly_core.execution.transfers import Delivery, Inbox, Key, frames_for
-from eagerly_core.network.outbox import Outbox
+from eagerly_core.interrupts import Effect
 from eagerly_core.network.security import Credentials
-from eagerly_core.network.wires import Payload
+from eagerly_core.transport import io_loop
+from eagerly_core.transport.states import Reason, State
+from eagerly_core.waiting import Notifier
 from eagerly_protos import worker_pb2 as pb
 
 FAREWELL_S = 1.0
+"""How long a worker has to confirm that it has dropped a context."""
 
 
 @dataclass
-class Family:
-    """What the streams of one context share."""
+class StreamGroup:
+    """What the streams of one context share.
+
+    Attributes:
+        credentials: The token and TLS settings.
+        settings: What the context asks of each worker.
+        may_talk: Says whether device filters let two tasks exchange tensors directly.
+        on_outage: Called on the I/O thread when a stream's connection fails, or the stream is lost.
+        changed: Notified when any stream connects, fails to connect or is lost.
+        open: The streams that are not lost, by number.
+    """
 
     credentials: Credentials
     settings: pb.Settings
     may_talk: Callable[[str, str], bool]
-    on_trouble: Callable[[], None]
-    changed: threading.Condition = field(default_factory=threading.Condition)
+    on_outage: Callable[[], None]
+    changed: Notifier = field(default_factory=Notifier)
     open: dict[int, "RemoteStream"] = field(default_factory=dict)
     bytes_sent: int = 0
     bytes_received: int = 0
 
 
 class RemoteStream(Stream):
-    """It keeps dialling until it is first welcomed, refused or closed, or until TLS fails."""
+    """A worker's stream. It keeps trying to connect until it is first welcomed, refused or closed, or TLS fails.
 
-    def __init__(self, task: str, address: Address, family: Family) -> None:
-        self._outbox = Outbox(self._next_frame, RELEASE_EVERY_S)
-        super().__init__(f"{task} at {address}", next_id(), self._outbox.bell)
+    Attributes:
+        task: The worker's task.
+        address: The worker's address.
+        context_id: Identifies the context on the worker.
+        welcome: The worker's description of itself, once it has answered.
+    """
+
+    def __init__(self, task: str, address: Address, group: StreamGroup) -> None:
+        super().__init__(f"{task} at {address}", next_id())
         self.task = task
         self.address = address
+        self.context_id = secrets.randbits(64)
         self.welcome: pb.Welcome | None = None
-        self._family = family
-        self._context = secrets.randbits(64)
+        self._group = group
         self._introduced = {CLIENT}
         self._local = local_stream()
         self._inbox = Inbox(self._deliver)
-        self._conversation = Conversation(self._outbox, self._take)
-        opening = pb.Open(context=self._context, settings=family.settings)
-        self._dialler = Dialler(address, EXECUTE, opening, family.credentials, self._conversation, self)
-        family.open[self.number] = self
-        self._dialler.start(is_patient=True)
+        opening = pb.Open(context=self.context_id, settings=group.settings)
+        self._link = OutgoingLink(
+            self, address, EXECUTE, opening, group.credentials, State.WAITING, self._inbox, self._handle_frame
+        )
+        group.open[self.number] = self
+        io_loop.call_soon(self._link.reconnector.start)
+        self._start()
 
     @property
     def is_connected(self) -> bool:
-        return self._conversation.is_connected and self.welcome is not None and not self.loss
-
-    @property
-    def trouble(self) -> str:
-        return self._dialler.trouble
+        """Whether the worker has accepted the stream on a connection that is still open."""
+        return self._link.status.is_connected and not self.loss
 
     @property
     def is_refused(self) -> bool:
-        """Whether the last attempt found nothing listening at the worker's address."""
-        return self._dialler.is_refused
+        """Whether the latest attempt found nothing listening at the worker's address."""
+        return self._link.status.reason is Reason.REFUSED
 
-    def post(self, key: Key, value: Delivery) -> None:
-        self._family.bytes_sent += getattr(value, "nbytes", 0)
-        self._outbox.put(frames_for(key, value), bool)  # The caller then rings, or hurries.
+    @property
+    def outage(self) -> str:
+        return str(self._link.status.failure or "")
 
-    def hurry(self) -> None:
-        self._outbox.hurry()
+    @property
+    def op_table_version(self) -> int:
+        return self.welcome.op_table_version if self.welcome else 0
+
+    def delivering(self, key: Key, value: Delivery) -> Effect:
+        self._group.bytes_sent += getattr(value, "nbytes", 0)
+        return self._link.session.queueing(frames_for(key, value))
 
     def reaches(self, target: Stream) -> bool:
-        with LOCK:
-            peer = self._family.open.get(target.number)
-            if peer and peer.number not in self._introduced and self._family.may_talk(self.task, peer.task):
-                address, context = str(peer.address), peer._context
-                self._batch.peers.add(
-                    number=peer.number, task=peer.task, address=address, context=context, source=self.number
-                )
-                self._introduced.add(peer.number)
-            return target.number in self._introduced
+        peer = self._group.open.get(target.number)
+        if peer and peer.number not in self._introduced and self._group.may_talk(self.task, peer.task):
+            address, context = str(peer.address), peer.context_id
+            self.entries.append(
+                pb.Peer(number=peer.number, task=peer.task, address=address, context=context, source=self.number)
+            )
+            self._introduced.add(peer.number)
+        return target.number in self._introduced
 
     def abandon(self, notice: pb.Abandon) -> None:
-        self._outbox.put(pb.Frame(abandons=[notice]).SerializeToString())
+        self._link.send(pb.Frame(abandons=[notice]).SerializeToString())
 
     def cancel(self, notice: pb.Cancel) -> None:
-        self._outbox.put(pb.Frame(cancels=[notice]).SerializeToString())
+        self._link.send(pb.Frame(cancels=[notice]).SerializeToString())
 
-    def close(self, error: errors.EagerlyError) -> None:
-        """From now on, whatever needs this task raises the error, or the one that came first. Then call `hang_up`."""
-        with LOCK:
-            if self._family.open.pop(self.number, None) is None:
-                return
-            notice = pb.Abandon(source=self.number, below=EVERY_ID, failure=self.lose(error))
-            for other in (self._local, *self._family.open.values()):
-                other.abandon(notice)
-        self._outbox.put(pb.Frame(close=True).SerializeToString())
-        self.on_break()
+    def lose(self, error: errors.EagerlyError) -> pb.Failure:
+        if self.loss is not None:
+            return self.loss
+        del self._group.open[self.number]
+        notice = pb.Abandon(source=self.number, below=EVERY_ID, failure=(loss := super().lose(error)))
+        for other in (self._local, *self._group.open.values()):
+            other.abandon(notice)
+        self.link_changed()
+        return loss
 
-    def hang_up(self) -> None:
-        self._dialler.close(FAREWELL_S)
+    async def disconnect(self) -> None:
+        """Tell the worker to drop the context of this lost stream, give it time to confirm, and close the link."""
+        if self._link.status.is_connected:
+            self._link.send(pb.Frame(close=True).SerializeToString())
+            await self._link.reconnector.wait_closed(FAREWELL_S)
+        self._link.close()
+        await self._link.reconnector.wait_closed(FAREWELL_S)
 
-    def restarted(self) -> errors.EagerlyError:
+    def restart_error(self) -> errors.EagerlyError:
+        """Return the error for the use of a tensor that was on this worker before it restarted."""
         return errors.AbortedError(
             f"This needs a tensor that was lost when task {self.task} restarted. New ops there work: make it again."
         )
 
-    def on_welcome(self, welcome: pb.Welcome) -> None:
+    def link_welcomed(self, welcome: pb.Welcome) -> None:
         if welcome.task != self.task:
             raise errors.InvalidArgumentError(
                 f"the worker there is {welcome.task}. Give the client and the workers the same cluster"
             )
-        with self._family.changed:
-            self.welcome = welcome
-            self._family.changed.notify_all()
+        self.welcome = welcome
 
-    def on_break(self) -> None:
-        self._family.on_trouble()
-        with self._family.changed:
-            self._family.changed.notify_all()
+    def link_changed(self) -> None:
+        if not self.is_connected:
+            self._group.on_outage()
+        self._group.changed.notify_all()
 
-    def on_end(self, error: errors.EagerlyError) -> None:
-        cause = str(error).rstrip(".")
+    def link_ended(self, error: errors.EagerlyError) -> None:
+        error_class, cause = type(error), str(error).rstrip(".")
         if isinstance(error, errors.UnimplementedError):
-            error = errors.InvalidArgumentError()
+            error_class = errors.InvalidArgumentError
             cause = (
                 "the server there is not an eagerly worker. If it is a coordinator, give connect() its address alone"
             )
         if self.welcome is None:
-            self.close(type(error)(f"Cannot connect to {self.label}: {cause}."))
-        elif cause == "it restarted":
-            self.close(self.restarted())
+            self.lose(error_class(f"Cannot connect to {self.label}: {cause}."))
+        elif isinstance(error, WorkerRestartedError):
+            self.lose(self.restart_error())
         else:
-            self.close(type(error)(f"Lost {self.label}, and the tensors on it: {cause}."))
+            self.lose(error_class(f"Lost {self.label}, and the tensors on it: {cause}."))
 
-    def _next_frame(self) -> bytes:
-        frame = self.cut()
-        return b"" if frame is None else frame.SerializeToString()
+    def _send_batch(self) -> None:
+        self.buffer.take_batches(self._queueing_batch)
+        self._link.flush()
 
-    def _take(self, frame: pb.Frame, payload: Payload | None) -> None:
-        for failure in frame.failures:
+    def _queueing_batch(self, frame: pb.Frame) -> Effect:
+        return self._link.session.queueing(frame.SerializeToString())
+
+    def _handle_frame(self, frame: pb.Frame, payload_size: int) -> None:
+        for failure in frame.failures:  # These go first, so that a thread which a delivery wakes finds them.
             self.report_failure(failure)
-        self._inbox.take(frame.chunks, payload)
+        self._inbox.take(frame.chunks, payload_size)
         for broken in frame.broken_links:
-            with LOCK:
-                if peer := self._family.open.get(broken.peer):
-                    peer.mirrors_valid_from = next_id()
-                    peer.abandon(pb.Abandon(source=self.number, below=peer.mirrors_valid_from, failure=broken.failure))
+            if peer := self._group.open.get(broken.peer):
+                peer.mirrors_valid_from = next_id()
+                peer.abandon(pb.Abandon(source=self.number, below=peer.mirrors_valid_from, failure=broken.failure))
         if frame.finished:
             self.report_finished(frame.finished)
 
     def _deliver(self, key: Key, value: Delivery) -> None:
-        self._family.bytes_received += getattr(value, "nbytes", 0)
+        self._group.bytes_received += getattr(value, "nbytes", 0)
         if not self.answer(key, value):
-            self._local.engine.arrive(self.number, key, value)
-            self._local.engine.attend()
+            self._local.receive(self.number, key, value)
+
+
+def close_streams(streams: Collection[RemoteStream], error_for: Callable[[RemoteStream], errors.EagerlyError]) -> None:
+    """Close streams, and wait briefly for their workers to confirm.
+
+    From now on, whatever needs a stream's task raises the error from `error_for`, unless the stream was lost before.
+    """
+
+    async def close_all() -> None:
+        for stream in streams:
+            stream.lose(error_for(stream))
+        await asyncio.gather(*(stream.disconnect() for stream in streams))
+
+    if streams:
+        io_loop.run(close_all)

@@ -1,43 +1,48 @@
-"""What the local task's stream and a worker's have in common: the batch being written, credit and waiters."""
+"""What the local task's stream and a worker's have in common: the instruction buffer, credit, flushing and waiters."""
 
+import abc
+import asyncio
 import itertools
 import os
-import threading
-import weakref
 from collections.abc import Iterator, Sequence
+from functools import partial
 from types import MethodType
 from typing import NamedTuple
 
 from eagerly.streams import failures
+from eagerly.streams.buffer import Entry, ExtraCost, InstructionBuffer
 from eagerly_core import errors
-from eagerly_core.bells import Bell
 from eagerly_core.error_wire import encode_error
 from eagerly_core.execution import programs
 from eagerly_core.execution.transfers import Delivery, Key, new_failure
+from eagerly_core.interrupts import Effect, WeakValues
 from eagerly_core.network import forks
-from eagerly_core.ops.specs import Scalar
-from eagerly_core.waiting import Deadline, Latch
+from eagerly_core.ops.table import OP_TABLE_VERSION
+from eagerly_core.transport import io_loop
+from eagerly_core.waiting import SIGNAL_CHECK_S, Deadline, Latch, Notifier
 from eagerly_protos import worker_pb2 as pb
 
-RELEASE_EVERY_S = 0.2
-"""A finalizer wakes nobody, so an idle sender looks for releases this often."""
-
 BATCH_WORDS = 2048
-"""A busy client sends so much at a time itself, since the sender's thread would wait 5 ms for the GIL."""
-LIGHT_WEIGHT = 2 * BATCH_WORDS
+"""A busy client flushes after this many words by itself, because the I/O thread would wait 5 ms for the GIL."""
 
-LOCK = threading.RLock()
+BUSY_FLUSH_S = 0.005
+"""After an op is issued, the I/O thread flushes the stream this often, `BUSY_FLUSHES` times."""
+BUSY_FLUSHES = 20
+
+IDLE_FLUSH_S = 0.2
+"""A finalizer wakes nobody, so the I/O thread looks for an idle stream's releases this often."""
+
 next_id = itertools.count(programs.FIRST_ID).__next__
 
-_streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
-_busy: set["Stream"] = set()  # Those that may have something that is yet to be sent.
+_live: set["Stream"] = set()  # The streams that are not lost.
+_busy: set["Stream"] = set()  # The streams to which an op was issued recently.
 
 
 class Lease:
-    """An id on a task, which is released when this object goes.
+    """An id on a task, which is released when this object is finalized.
 
-    The finalizer is a slot that holds a C callable: `words.append`, bound to the release. So it takes no lock and
-    runs no Python, in which a Ctrl-C would be swallowed.
+    The finalizer is a slot that holds a C callable: the buffer's `append`, bound to the release. So it runs no Python,
+    in which an interrupt would be swallowed.
     """
 
     __slots__ = ("__del__", "__weakref__", "id")
@@ -48,235 +53,253 @@ class Lease:
 
 
 class Definition(NamedTuple):
-    """The fields of the message, but for its id."""
+    """The fields of the `Definition` message, except its id."""
 
     op: str
     attributes: str
     device: str
     reuses: bool
     widens: bool
+    context: int = 0
 
 
 class Waiter(Latch[Delivery]):
+    """Receives the answer to a request. `covers_work` says whether ops were issued since the previous request."""
+
     __slots__ = ("covers_work",)
-    covers_work: bool  # Work was issued between the previous waiter and this one.
+    covers_work: bool
 
 
-class Stream:
-    _frame: pb.Frame
-    _batch: pb.Batch
-    _literals: list[Scalar]
+class Stream(abc.ABC):
+    """The client's end of one task's instructions. Any thread may call its methods, unless they say otherwise.
 
-    def __init__(self, label: str, number: int, bell: Bell) -> None:
+    The task reports the cost of the work that it has finished. The client may be ahead by `programs.WINDOW`, and the
+    unused part of that window is its credit.
+
+    Attributes:
+        label: Names the task in messages.
+        number: Names the task in instructions.
+        entries: The instruction buffer's list.
+        flush_at: The length of `entries` from which an op must call `wait_for_credit`. It is only an estimate.
+        is_busy: Whether the I/O thread is flushing the stream every `BUSY_FLUSH_S`.
+        has_unsynced_work: Whether ops were issued that nobody has waited for since.
+        loss: The failure of everything that needs the task, once the stream is lost.
+        lost_work: Whether the stream was lost with ops that may not have run.
+        mirrors_valid_from: Copies with lower ids may have been lost on their way to the task.
+    """
+
+    def __init__(self, label: str, number: int) -> None:
         self.label = label
         self.number = number
-        self.bell = bell
-        self.words: list[int] = []  # Always this one list, since finalizers append to it.
-        self.release = self.words.append
-        self.room = BATCH_WORDS  # How long `words` may grow before `wait_for_room`.
-        self.is_heavy = False  # The batch has something that may take long.
-        self._credit = programs.WINDOW
-        self.is_unsettled = False  # Work was issued that nobody has waited for since.
+        self.buffer = InstructionBuffer()
+        self.entries = self.buffer.entries
+        self.release = self.entries.append
+        self.flush_at = BATCH_WORDS
+        self.is_busy = self.has_unsynced_work = self.lost_work = False
         self.loss: pb.Failure | None = None
-        self.lost_work = False  # It was lost with work that may not have been done.
         self.mirrors_valid_from = 0
-        self._start_batch()
-        self._definitions: weakref.WeakValueDictionary[Definition, Lease] = weakref.WeakValueDictionary()
-        self._issued = self._finished = 0
+        self._definitions = WeakValues[Definition, Lease]()
+        self._finished_cost = self._busy_flushes = 0
         self._waiters: dict[int, Waiter] = {}
-        self._progress = threading.Condition(LOCK)
-        _streams.add(self)
+        self._progress = Notifier()
+        self._flush_timer: asyncio.TimerHandle | None = None
+
+    @abc.abstractmethod
+    def delivering(self, key: Key, value: Delivery) -> Effect:
+        """Return the effect that queues a value from this process for the task. It leaves at the next flush."""
+
+    @abc.abstractmethod
+    def reaches(self, target: "Stream") -> bool:
+        """Return whether this task can send straight to the target. If so, the task is told the target's address."""
+
+    @abc.abstractmethod
+    def abandon(self, notice: pb.Abandon) -> None:
+        """Tell the task that some transfers will never arrive."""
+
+    @abc.abstractmethod
+    def cancel(self, notice: pb.Cancel) -> None:
+        """Tell the task that a cancellation token was cancelled."""
+
+    @abc.abstractmethod
+    def _send_batch(self) -> None:
+        """Take a batch from the buffer, and start everything that is queued on its way, without blocking."""
 
     @property
-    def trouble(self) -> str:
-        """Why it cannot be reached at the moment, if so."""
+    def outage(self) -> str:
+        """Why the task cannot be reached at the moment, or the empty string."""
         return ""
 
     @property
-    def has_news(self) -> bool:
-        return failures.has_unread(self) or (
-            self.loss is not None and self.lost_work and not failures.was_read(self.loss)
-        )
+    def op_table_version(self) -> int:
+        """The version of the op table that the task has."""
+        return OP_TABLE_VERSION
 
-    def post(self, key: Key, value: Delivery) -> None:
-        """Delivers a value from this process to the task."""
-        raise NotImplementedError
-
-    def reaches(self, target: "Stream") -> bool:
-        """Whether this task can send straight to that one. If so, it is told the way."""
-        raise NotImplementedError
-
-    def hurry(self) -> None:
-        """Has what has entered sent now."""
-        raise NotImplementedError
-
-    def abandon(self, notice: pb.Abandon) -> None:
-        raise NotImplementedError
-
-    def cancel(self, notice: pb.Cancel) -> None:
-        raise NotImplementedError
+    @property
+    def has_unread_failures(self) -> bool:
+        """Whether a `sync` would raise because of this stream."""
+        has_unread_loss = self.loss is not None and self.lost_work and not failures.was_read(self.loss)
+        return has_unread_loss or failures.has_unread(self)
 
     @property
     def definition_count(self) -> int:
-        return len(self._definitions)
+        """The number of ops that are defined on the task."""
+        return len(self._definitions.values())
 
     def define(self, definition: Definition) -> Lease:
-        with LOCK:
-            lease = self._definitions.get(definition)
-            if lease is None:
-                lease = Lease(self)
-                self._batch.program.definitions.add(id=lease.id, **definition._asdict())
-                self._definitions[definition] = lease
-            return lease
+        """Return the id of an op with its attributes, which is defined on the task unless it is already."""
+        lease = self._definitions.get(definition)
+        if lease is None:
+            lease = Lease(self)
+            self.entries.append(pb.Definition(id=lease.id, **definition._asdict()))
+            self.flush_at -= len(definition.attributes) // programs.BYTES_PER_WORD
+            self._definitions.setdefault(definition, lease)
+        return lease
 
     def register(self, part: pb.Part) -> Lease:
-        with LOCK:
-            lease = Lease(self)
-            part.id = lease.id
-            self._batch.parts.append(part)
-            return lease
+        """Register the task's partition of a function, and return its id."""
+        lease = Lease(self)
+        part.id = lease.id
+        self.entries.append(part)
+        self.flush_at -= part.ByteSize() // programs.BYTES_PER_WORD
+        return lease
 
-    def literal(self, value: Scalar) -> int:
-        """The operand for a scalar. Hold the lock from here until the instruction has entered."""
-        self._literals.append(programs.checked_literal(value))
-        return -len(self._literals)
+    def enqueueing(self, instruction: Sequence[Entry], extra_cost: int = 0) -> Effect:
+        """Return the effect that appends an instruction. Call `note_work` after applying it."""
+        if extra_cost:
+            self.flush_at -= extra_cost
+            instruction = (*instruction, ExtraCost(extra_cost))
+        return partial(self.entries.extend, instruction)
 
-    def ring(self) -> None:
-        """Has the sender look within a nap. Call it after an instruction has entered, or under the lock."""
-        self.is_unsettled = True
-        if not self.bell.is_watched:
+    def note_work(self) -> None:
+        """Record that an instruction was appended, and have the I/O thread flush it soon."""
+        self.has_unsynced_work = True
+        if not self.is_busy:
             _busy.add(self)
-            self.bell.nudge()
+            self.is_busy = True
+            io_loop.call_soon(self._flush_periodically)
 
-    def weigh(self, weight: int) -> None:
-        """Counts work that is heavier than its words. Hold the lock."""
-        self._issued += weight
-        self.is_heavy |= weight > LIGHT_WEIGHT
-        self._measure_room()
+    def flush(self) -> None:
+        """Send what has been issued, without blocking."""
+        if self.loss is None:
+            self._send_batch()
+            self._set_flush_at()
 
-    def wait_for_room(self) -> None:
-        if len(self.words) < self.room:
+    def wait_for_credit(self) -> None:
+        """Flush a full batch, and wait while the task is too far behind. Raises if the stream is lost."""
+        if len(self.entries) < self.flush_at:
             return
-        self._hurry_all()
-        for pause in Deadline(None).slices(lambda: f"{self.label} to catch up with the ops sent to it"):
-            with self._progress:
-                if self._progress.wait_for(lambda: len(self.words) < self._credit or self.loss, pause):
-                    self._measure_room()
+        self._flush_with_others()
+        if self._credit() <= 0:
+            self._forbid_deadlock()
+            for pause in Deadline(None).slices(lambda: f"{self.label} to catch up with the ops sent to it"):
+                if self._progress.wait_for(lambda: self._credit() > 0 or self.loss, pause):
                     break
         if self.loss:
             raise failures.read(self.loss)
 
     def request(self, code: int, *operands: int) -> Waiter:
-        """Enters an instruction that delivers something to this process."""
+        """Append an instruction that delivers something to this process, and return its waiter."""
+        self._forbid_deadlock()
         number, waiter = next_id(), Waiter()
-        with LOCK:
-            if self.loss:
-                waiter.set(self.loss)
-            else:
-                waiter.covers_work = self.is_unsettled
-                self._waiters[number] = waiter
-                self.ring()
-                self.words += code, 0, number, len(operands), *operands
-                self.is_unsettled = False
+        waiter.covers_work = self.has_unsynced_work
+        self._waiters[number] = waiter
+        self.has_unsynced_work = False
+        self.entries += code, 0, number, len(operands), *operands
+        if self.loss:  # `lose` may have failed the waiters before this one was added.
+            self.answer((0, number), self.loss)
         return waiter
 
     def wait(self, waiter: Waiter, subject: str, timeout: float | None = None) -> Delivery:
-        self._hurry_all()
+        """Flush, and wait for a request's answer, which may be a failure. `subject` names it in messages."""
+        self._flush_with_others()
         return waiter.wait(self._pauses(subject, timeout))
 
-    def cut(self) -> pb.Frame | None:
-        """Takes all that has entered, as a frame of one batch."""
-        with LOCK:
-            length = len(self.words)
-            if not length:
-                return None
-            words, literals, frame, batch = self.words[:length], self._literals, self._frame, self._batch
-            del self.words[:length]
-            self._start_batch()
-            self.weigh(length)
-            batch.issued, batch.is_light, self.is_heavy = self._issued, not self.is_heavy, False
-        programs.pack(batch.program, words, literals)
-        return frame
-
     def report_failure(self, failure: pb.Failure) -> None:
+        """Record that an op failed on the task."""
         failures.report(failure, self)
 
-    def report_finished(self, weight: int) -> None:
-        with self._progress:
-            self._finished = weight
-            self._measure_room()
-            self._progress.notify_all()
+    def report_finished(self, cost: int) -> None:
+        """Record the total cost of the work that the task has finished, which returns credit."""
+        self._finished_cost = cost
+        self._progress.notify_all()
 
     def answer(self, key: Key, value: Delivery) -> bool:
-        """Hands a delivery to its waiter, if it is for one."""
+        """Hand a delivery to its waiter, and return whether it had one."""
         waiter = None if key[0] else self._waiters.pop(key[1], None)
         if waiter is not None:
             waiter.set(value)
         return waiter is not None
 
     def lose(self, error: errors.EagerlyError) -> pb.Failure:
-        """Fails all that waits for this task, now and from now on."""
-        with self._progress:
-            if self.loss is None:
-                self.loss = new_failure(error)
-                waiters = list(self._waiters.values())
-                self.lost_work = self.is_unsettled or any(waiter.covers_work for waiter in waiters)
-                self.is_unsettled = False
-                self._measure_room()
-                self._progress.notify_all()
-                for number in list(self._waiters):
-                    self.answer((0, number), self.loss)
-            return self.loss
+        """Fail everything that waits for this task, now and from now on. Call this on the I/O thread."""
+        if self.loss is None:
+            self.lost_work = self.has_unsynced_work or any(
+                waiter.covers_work for waiter in list(self._waiters.values())
+            )
+            self.loss, self.flush_at, self.has_unsynced_work = new_failure(error), -1, False
+            _live.discard(self)
+            self._progress.notify_all()
+            for number in list(self._waiters):
+                self.answer((0, number), self.loss)
+        return self.loss
 
     def restate_loss(self, error: errors.EagerlyError) -> None:
-        """For when the cause becomes clear later. It stays the same failure, read or unread."""
+        """Replace the loss's error when its cause becomes clear. It stays the same failure, read or unread."""
         if self.loss is not None:
             self.loss = pb.Failure(id=self.loss.id, error=encode_error(error))
 
-    def _hurry_all(self) -> None:
-        """This task may be waiting for what the others have yet to be told."""
-        for other in list(_busy):
-            if other.loss or not other.bell.is_watched:
-                _busy.discard(other)
-            elif other.words and other.is_unsettled and other is not self:
-                other.hurry()
-        if self.loss is None:
-            self.hurry()
+    def _start(self) -> None:
+        """Begin the periodic flushes. A subclass calls this once it is fully constructed."""
+        _live.add(self)
+        io_loop.call_soon(self._flush_periodically)
 
-    def _start_batch(self) -> None:
-        self._frame = pb.Frame()
-        self._batch = self._frame.batches.add()
-        self._literals = []
+    def _forbid_deadlock(self) -> None:
+        """Raise if the calling thread is one that the task's progress depends on."""
+        io_loop.forbid_waiting()
+
+    def _flush_periodically(self) -> None:
+        if self._flush_timer is not None:
+            self._flush_timer.cancel()
+        self._busy_flushes += self.is_busy
+        if self._busy_flushes >= BUSY_FLUSHES or self.loss:
+            _busy.discard(self)
+            self._busy_flushes, self.is_busy = 0, False
+        if self.loss is None:
+            delay_s = BUSY_FLUSH_S if self.is_busy else IDLE_FLUSH_S
+            self._flush_timer = asyncio.get_running_loop().call_later(delay_s, self._flush_periodically)
+            self.flush()
+
+    def _flush_with_others(self) -> None:
+        """Flush the other busy streams too, because this task may be waiting for something that they must send."""
+        for other in list(_busy):
+            if other.has_unsynced_work and other.entries and other is not self:
+                other.flush()
+        self.flush()
+
+    def _credit(self) -> int:
+        return programs.WINDOW - (self.buffer.issued_cost - self._finished_cost)
+
+    def _set_flush_at(self) -> None:
+        self.flush_at = min(self._credit(), BATCH_WORDS)
+        if self.loss:  # It may have been lost just now.
+            self.flush_at = -1
 
     def _pauses(self, subject: str, timeout: float | None) -> Iterator[float]:
         if timeout is None:
-            yield 1.0  # Most waits end here, spared the rest.
+            yield SIGNAL_CHECK_S  # Most waits end within this, and so are spared the rest.
 
         def describe() -> str:
-            busy = sorted(other.label for other in list(_streams) if other.is_unsettled and other is not self)
-            trouble = self.trouble and f" ({self.trouble})"
-            return f"{subject} on {self.label}{trouble}" + (f", which may depend on {', '.join(busy)}" if busy else "")
+            busy = sorted(other.label for other in list(_live) if other.has_unsynced_work and other is not self)
+            outage = self.outage and f" ({self.outage})"
+            return f"{subject} on {self.label}{outage}" + (f", which may depend on {', '.join(busy)}" if busy else "")
 
         yield from Deadline(timeout).slices(describe)
         raise errors.DeadlineExceededError(f"Timed out after {timeout:g} s waiting for {describe()}.")
 
-    def _measure_room(self) -> None:
-        self._credit = -1 if self.loss else programs.WINDOW - (self._issued - self._finished)
-        self.room = min(self._credit, len(self.words) + BATCH_WORDS)
+
+def _lose_all_after_fork() -> None:
+    for stream in _live:
+        stream.loss, stream.flush_at = new_failure(forks.forked_error()), -1
 
 
-def enter(streams: Sequence[Stream], instructions: Sequence[Sequence[int]]) -> None:
-    """Puts one instruction in each stream: all of them or, if Ctrl-C comes, none. Hold the lock."""
-    for stream in streams:
-        stream.ring()
-    # Python looks for signals only between its own instructions, and this loop runs in C.
-    list(map(list.extend, [stream.words for stream in streams], instructions))
-
-
-def _after_fork() -> None:
-    LOCK.release()
-    for stream in list(_streams):
-        stream.loss, stream.room = new_failure(forks.forked_error()), -1
-
-
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_lose_all_after_fork)

@@ -1,11 +1,11 @@
 """Variable: a value that stays on one device and changes there."""
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
 from eagerly.runtime import scopes
-from eagerly.runtime.dispatch import dispatch, drain, unshared
+from eagerly.runtime.dispatch import dispatch, unshared
 from eagerly.runtime.handles import Kind, Snapshot
 from eagerly.runtime.operations import Operation, operation
 from eagerly.runtime.placement import choose_place
@@ -20,7 +20,7 @@ from eagerly.tensors.tensor import Tensor, View, handle_of, select, tensor_kind
 from eagerly_core import errors
 from eagerly_core.execution import programs
 from eagerly_core.ops.specs import Array
-from eagerly_protos.worker_pb2 import Header
+from eagerly_protos.worker_pb2 import Failure, Header, Stats
 
 _READ = operation("read", pinned=True)
 _READ_AS_OPERAND = operation("read", pinned=True, anchors=True)
@@ -180,11 +180,14 @@ def variables_on(device: Device) -> dict[str, Variable]:
 def _list_named() -> dict[str, Header]:
     """Those of the current scope's task."""
     scope = CURRENT.get()
-    stream = choose_place(_READ, [], scope.request, topology_of(scope)).stream
-    answers = drain([stream], programs.VARIABLES)
-    if stream.loss:
-        raise failures.read(stream.loss)
-    return dict(answers[stream].variables)
+    topology = topology_of(scope)
+    place = choose_place(_READ, [], scope.request, topology)
+    context = [topology.key] if place.topology is None else []  # Only the local task serves several contexts.
+    request = place.stream.request(programs.SYNC, programs.VARIABLES, *context)
+    answer = place.stream.wait(request, "the list of variables")
+    if isinstance(answer, Failure):
+        raise failures.read(answer)
+    return dict(cast(Stats, answer).variables)
 
 
 def _open(name: str, header: Header) -> Variable:

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterable
 from typing import Any, Self, TypeVar
 
 from eagerly_coordination.agent import requests
-from eagerly_coordination.agent.connection import Exchange, Outcome
 from eagerly_coordination.agent.joining import WAIT_S, AgentBase
 from eagerly_coordination.agent.results import Event, Member, read_event, read_member
+from eagerly_coordination.agent.session import Outcome, PendingCall
 from eagerly_coordination.agent.watches import WatchBase
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class AsyncAgent(AgentBase):
         await self._ask(requests.report_error(error))
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._connection.close)
+        await self._close(None)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -90,18 +90,23 @@ class AsyncAgent(AgentBase):
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
-        await asyncio.to_thread(self._connection.close, error)
+        await self._close(error)
+
+    async def _close(self, failure: BaseException | None) -> None:
+        closed = asyncio.Event()
+        self._connection.start_closing(failure, _on_this_loop(closed.set))
+        await closed.wait()
 
     async def _ask(self, question: requests.Question[T]) -> T:
         outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        exchange = Exchange(question.request, question.deadline, _on_this_loop(outcome.set_result))
+        call = PendingCall(question.request, question.deadline, _on_this_loop(outcome.set_result))
         try:
-            self._connection.submit(exchange)
+            self._connection.session.submit(call)
             pauses = self._connection.pauses(question.subject, question.deadline)
             while not outcome.done():
                 await asyncio.wait([outcome], timeout=next(pauses))
         except BaseException:
-            self._connection.withdraw(exchange)
+            self._connection.session.withdraw(call)
             raise
         return question.read(outcome.result())
 

@@ -108,7 +108,7 @@ class AgentBase:
     @property
     def incarnation(self) -> int | None:
         """Counts this task's registrations in the run, from 1. None unless the agent is a member."""
-        return self._connection.incarnation or None
+        return self._connection.session.incarnation or None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.task or 'looking on'} in the run {self.run!r}>"

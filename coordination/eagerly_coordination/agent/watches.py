@@ -1,36 +1,36 @@
 """Watches: events that have arrived and are yet to be read, and the iterators over them."""
 
-import threading
-import weakref
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Generic, Self, TypeVar
 
 from eagerly_coordination import limits
-from eagerly_coordination.agent.connection import Connection, Exchange, Outcome
+from eagerly_coordination.agent.connection import Connection
+from eagerly_coordination.agent.session import Outcome, PendingCall
 from eagerly_core import errors
-from eagerly_core.waiting import Deadline
+from eagerly_core.transport import io_loop
+from eagerly_core.waiting import Deadline, Notifier
 from eagerly_protos import coordination_pb2 as pb
 
 T = TypeVar("T")
 
 
 class Backlog:
-    """Filled by the connection's thread, which it never holds up."""
+    """A watch's unread events. The I/O thread appends to it and readers pop from it, so it needs no lock."""
 
     def __init__(self, connection: Connection, request: pb.Request, timeout: float | None) -> None:
         self._connection = connection
         self._timeout = Deadline(timeout).timeout
         self._subject = "a change of members" if request.watch.HasField("members") else "a change of keys"
-        self._lock = threading.Lock()
         self._events: deque[tuple[pb.Event, int]] = deque()
-        self._weight = 0
+        self._received_weight = self._read_weight = 0  # Running totals. Each event is stored with the total so far.
         self._error: errors.EagerlyError | None = None
         self.has_snapshot = False
         self.is_closed = False
         self.on_news: Callable[[], object] = lambda: None
-        self.exchange = Exchange(request, None, self._deliver)
-        connection.submit(self.exchange)
+        self.call = PendingCall(request, None, self._deliver)
+        connection.session.submit(self.call)
 
     @property
     def has_news(self) -> bool:
@@ -38,14 +38,14 @@ class Backlog:
 
     def pop(self) -> pb.Event | None:
         """The next event, or None if there is none yet. Raises once the watch has broken and been read out."""
-        with self._lock:
-            if not self._events:
-                if self._error:
-                    raise errors.copy(self._error)
-                return None
-            event, weight = self._events.popleft()
-            self._weight -= weight
-            return event
+        error = self._error  # Read first, because it is set after the last event is appended.
+        try:
+            event, self._read_weight = self._events.popleft()
+        except IndexError:
+            if error:
+                raise errors.copy(error) from None
+            return None
+        return event
 
     def pauses(self) -> Iterator[float]:
         """Lengths of time to wait for the next event. A quiet watch is no stall, so nothing is logged."""
@@ -58,31 +58,30 @@ class Backlog:
 
     def close(self) -> None:
         self.is_closed = True
-        self._connection.withdraw(self.exchange)
+        self._connection.session.withdraw(self.call)
         self.on_news()
 
     def _deliver(self, outcome: Outcome) -> None:
-        with self._lock:
-            if isinstance(outcome, errors.EagerlyError):
-                self._error = outcome
-            elif self._weight < limits.MAX_UNREAD_EVENTS or not outcome.events:
-                for event in outcome.events:
-                    # The snapshot is as large as it is; the limit is on falling behind.
-                    weight = limits.event_weight(event.ByteSize()) if self.has_snapshot else 0
-                    self._events.append((event, weight))
-                    self._weight += weight
-            else:
-                self._weight = 2 * limits.MAX_UNREAD_EVENTS + self._weight  # Stays full while it is read out.
-                self._error = errors.OutOfRangeError(
-                    f"This watch missed events: it fell {limits.MAX_UNREAD_EVENTS:,} behind. Start a new watch, "
-                    "which begins with a snapshot, and read it faster."
-                )
-                self._connection.abandoned.append(self.exchange)
-            self.has_snapshot = True
+        if isinstance(outcome, errors.EagerlyError):
+            self._error = outcome
+        elif self._received_weight - self._read_weight < limits.MAX_UNREAD_EVENTS or not outcome.events:
+            for event in outcome.events:
+                # The snapshot is as large as it is; the limit is on falling behind.
+                self._received_weight += limits.event_weight(event.ByteSize()) if self.has_snapshot else 0
+                self._events.append((event, self._received_weight))
+        else:
+            self._error = errors.OutOfRangeError(
+                f"This watch missed events: it fell {limits.MAX_UNREAD_EVENTS:,} behind. Start a new watch, "
+                "which begins with a snapshot, and read it faster."
+            )
+            self._connection.session.withdraw(self.call)
+        self.has_snapshot = True
         self.on_news()
 
 
 class WatchBase(Generic[T]):
+    __slots__ = ("__del__", "__dict__", "__weakref__")
+
     def __init__(
         self,
         connection: Connection,
@@ -92,7 +91,8 @@ class WatchBase(Generic[T]):
     ) -> None:
         self._read = read
         self._backlog = Backlog(connection, request, timeout)
-        weakref.finalize(self, connection.abandoned.append, self._backlog.exchange)
+        # A finalizer can run in the middle of a socket write, so the I/O thread does the withdrawing.
+        self.__del__ = io_loop.scheduling(functools.partial(connection.session.withdraw, self._backlog.call))
 
     def close(self) -> None:
         """Ends the iteration, from any thread."""
@@ -110,8 +110,8 @@ class Watch(WatchBase[T]):
         timeout: float | None,
     ) -> None:
         super().__init__(connection, request, read, timeout)
-        self._news = threading.Event()
-        self._backlog.on_news = self._news.set
+        self._news = Notifier()
+        self._backlog.on_news = self._news.notify_all
         self._wait(connection.pauses("a watch's snapshot", None), lambda: self._backlog.has_snapshot)
 
     def __iter__(self) -> Self:
@@ -131,8 +131,5 @@ class Watch(WatchBase[T]):
         self.close()
 
     def _wait(self, pauses: Iterator[float], is_ready: Callable[[], bool]) -> None:
-        while True:
-            self._news.clear()
-            if is_ready():
-                return
-            self._news.wait(next(pauses))
+        while not is_ready():
+            self._news.wait_for(is_ready, next(pauses))

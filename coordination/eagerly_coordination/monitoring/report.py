@@ -12,9 +12,9 @@ from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.names import describe_missing, fold_tasks
 from eagerly_core.error_wire import decode_missing
 from eagerly_core.errors import EagerlyError
-from eagerly_core.network.describing import describe
 from eagerly_core.network.security import Credentials
 from eagerly_core.text import duration
+from eagerly_core.transport.describe import describe
 from eagerly_protos.coordination_pb2 import Member, RunStatus
 
 MAX_MEMBER_ROWS = 100

@@ -9,11 +9,11 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from eagerly_coordination.machine import status
 from eagerly_coordination.machine.effects import Effects
 from eagerly_coordination.monitoring import page, report, torchrun
-from eagerly_coordination.serving import loop
 from eagerly_coordination.serving.service import Service
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.network.security import Credentials
 from eagerly_core.network.web import Website, family, histogram
+from eagerly_core.transport import io_loop
 from eagerly_protos.coordination_pb2 import RunStatus, RunSummary
 
 T = TypeVar("T")
@@ -100,4 +100,4 @@ def _on_loop(look: Callable[[], T]) -> T:
     async def looking() -> T:
         return look()
 
-    return loop.run(looking())
+    return io_loop.run(looking)

@@ -43,6 +43,7 @@ CLIENT = 0
 """The peer number of the client's process."""
 
 # Work in flight is weighed in words, and a tensor on its way weighs one word for each 2 KiB.
+BYTES_PER_WORD = 2 << 10
 WINDOW = 1 << 17
 """The weight that a client may have unfinished on one task: about 18,000 ops, or 256 MiB of transfers."""
 
@@ -50,7 +51,7 @@ _encode_literals = json.JSONEncoder(default=lambda number: [number.real, number.
 
 
 def transfer_weight(spec: Spec) -> int:
-    return spec.size_bytes >> 11
+    return spec.size_bytes // BYTES_PER_WORD
 
 
 def pack(program: Program, words: Sequence[int], literals: Sequence[Scalar]) -> None:

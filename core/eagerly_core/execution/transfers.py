@@ -3,20 +3,19 @@
 import functools
 import math
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from eagerly_core import errors
 from eagerly_core.error_wire import encode_error
-from eagerly_core.network.wires import Payload
 from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, Array, DType, Shape
 from eagerly_protos.worker_pb2 import Chunk, Failure, Frame, Header, Stats
 
 CHUNK_BYTES = 1 << 20
 INLINE_BYTES = 256 << 10
-"""Up to here, a copy into the frame costs less than a thread to send it from where it lies."""
+"""A tensor up to this size is copied into its frame, which can then be merged with other frames."""
 WANTS_ACKNOWLEDGEMENT = Frame(wants_acknowledgement=True).SerializeToString()
 
 Key = tuple[int, int]
@@ -29,7 +28,7 @@ def new_failure(error: errors.EagerlyError, site: int = 0) -> Failure:
 
 
 class Piece(NamedTuple):
-    """One chunk of a long transfer."""
+    """One chunk of a long transfer. It implements the transport's `BulkFrame`."""
 
     head: bytes
     payload: memoryview
@@ -41,8 +40,12 @@ class Piece(NamedTuple):
         return frame.SerializeToString()
 
 
-def frames_for(key: Key, value: Delivery) -> bytes | Iterator[Piece]:
-    """What to put in an outbox. An array must not change while anything holds it."""
+Sendable = bytes | list[Piece]
+"""One frame, or the pieces of a long transfer."""
+
+
+def frames_for(key: Key, value: Delivery) -> Sendable:
+    """Encode a delivery. The pieces of a large array are views of it, so it must not change while they exist."""
     call, number = key
     if isinstance(value, Failure):
         return _frame(call=call, id=number, failure=value)
@@ -51,21 +54,22 @@ def frames_for(key: Key, value: Delivery) -> bytes | Iterator[Piece]:
     header = header_for(value.dtype, value.shape)
     if value.nbytes <= INLINE_BYTES:
         return _frame(call=call, id=number, tensor=header, data=value.tobytes())
-    return _pieces(call, number, header, _bytes_of(np.ascontiguousarray(value)))
-
-
-def _pieces(call: int, number: int, header: Header, data: memoryview) -> Iterator[Piece]:
-    """What is kept of each for resuming is a view of the tensor, so the last asks to be acknowledged."""
-    for at in range(0, len(data), CHUNK_BYTES):
-        head = _frame(call=call, id=number, tensor=None if at else header)
-        is_last = at + CHUNK_BYTES >= len(data)
-        yield Piece(head + WANTS_ACKNOWLEDGEMENT * is_last, data[at : at + CHUNK_BYTES])
+    data = _bytes_of(np.ascontiguousarray(value))
+    starts = range(0, len(data), CHUNK_BYTES)
+    heads = [_frame(call=call, id=number, tensor=header), *[_frame(call=call, id=number)] * (len(starts) - 1)]
+    heads[-1] += WANTS_ACKNOWLEDGEMENT  # Until it is acknowledged, the sender's log keeps the array alive.
+    return [Piece(head, data[start : start + CHUNK_BYTES]) for head, start in zip(heads, starts, strict=True)]
 
 
 class Inbox:
     """Assembles the chunks of one link, which carries one long transfer at a time.
 
-    Raises InvalidArgumentError for chunks that make no sense. `allocate` may refuse, with MemoryError.
+    Its methods raise InvalidArgumentError for chunks that make no sense. A chunk whose payload broke off with its
+    connection arrives again, so a transfer advances only when a chunk is complete.
+
+    Args:
+        on_delivery: Receives each complete tensor, failure or set of statistics.
+        allocate: Creates the array for a long transfer. If it raises MemoryError, a failure is delivered instead.
     """
 
     def __init__(
@@ -74,66 +78,80 @@ class Inbox:
         self._on_delivery = on_delivery
         self._allocate = allocate
         self._key: Key | None = None
-        self._array: Array | None = None  # None while the rest of a refused tensor is passed over.
+        self._array: Array | None = None  # This is None while the rest of a refused tensor is discarded.
         self._missing_bytes = 0
 
-    def take(self, chunks: Sequence[Chunk], payload: Payload | None) -> None:
-        if payload is not None and (len(chunks) != 1 or chunks[0].WhichOneof("start") not in ("tensor", None)):
+    def payload_buffer(self, chunks: Sequence[Chunk], size_bytes: int) -> memoryview:
+        """Return the memory for the payload of a frame with these chunks."""
+        if len(chunks) != 1 or chunks[0].WhichOneof("start") not in ("tensor", None):
             raise errors.InvalidArgumentError("A payload belongs to a frame with one chunk of a tensor")
-        for chunk in chunks:
-            key, start = (chunk.call, chunk.id), chunk.WhichOneof("start")
-            try:
-                if start == "tensor":
-                    self._begin(key, chunk.tensor, payload or chunk.data)
-                elif start is None:
-                    self._fill(key, payload or chunk.data)
-                else:
-                    self._on_delivery(key, getattr(chunk, start))
-            except (KeyError, ValueError, OverflowError):
-                raise errors.InvalidArgumentError(
-                    f"The tensor {chunk.id} has an unknown dtype, no header, or a shape that disagrees with its bytes"
-                ) from None
+        try:
+            return self._memory_for(chunks[0], size_bytes)
+        except (KeyError, ValueError, OverflowError):
+            raise _malformed(chunks[0]) from None
 
-    def _begin(self, key: Key, header: Header, data: bytes | Payload) -> None:
-        shape, dtype = tuple(header.shape[:]), DTYPES[header.dtype]
-        size_bytes = math.prod(shape) * dtype.itemsize
-        if isinstance(data, bytes) and size_bytes == len(data):
-            if key == self._key:  # It broke off on the other kind of link.
-                self._key = self._array = None
-            self._on_delivery(key, np.ndarray(shape, dtype, bytearray(data)))
+    def take(self, chunks: Sequence[Chunk], payload_size: int) -> None:
+        """Accept the chunks of a complete frame, whose payload, if any, is in the memory from `payload_buffer`."""
+        if payload_size:
+            self._advance(payload_size)
             return
-        if self._key not in (None, key) or _size_of(data) != min(size_bytes, CHUNK_BYTES):
-            raise ValueError
-        if self._key is None:  # Else its first payload broke off, and this is the second try.
-            self._key, self._missing_bytes = key, size_bytes
+        for chunk in chunks:
             try:
-                self._array = self._allocate(shape, dtype)
+                self._take_chunk(chunk)
+            except (KeyError, ValueError, OverflowError):
+                raise _malformed(chunk) from None
+
+    def clear(self) -> None:
+        """Drop a partly received tensor."""
+        self._key = self._array = None
+
+    def _take_chunk(self, chunk: Chunk) -> None:
+        key, start, data = (chunk.call, chunk.id), chunk.WhichOneof("start"), chunk.data
+        if start == "tensor":
+            header = chunk.tensor
+            shape, dtype = tuple(header.shape[:]), DTYPES[header.dtype]
+            if math.prod(shape) * dtype.itemsize == len(data):
+                if key == self._key:  # It began as a payload, on a direct link that broke.
+                    self.clear()
+                self._on_delivery(key, np.ndarray(shape, dtype, bytearray(data)))
+                return
+        elif start is not None:
+            self._on_delivery(key, getattr(chunk, start))
+            return
+        self._memory_for(chunk, len(data))[:] = data
+        self._advance(len(data))
+
+    def _memory_for(self, chunk: Chunk, size_bytes: int) -> memoryview:
+        key = chunk.call, chunk.id
+        if self._key is None and chunk.HasField("tensor"):
+            shape, dtype = tuple(chunk.tensor.shape[:]), DTYPES[chunk.tensor.dtype]
+            self._key, self._missing_bytes = key, math.prod(shape) * dtype.itemsize
+            try:
+                self._array = self._allocate(shape, dtype) if self._is_next_chunk(key, size_bytes) else None
             except MemoryError as error:
                 self._on_delivery(key, new_failure(errors.ResourceExhaustedError(f"Cannot receive a tensor: {error}")))
-        self._fill(key, data)
-
-    def _fill(self, key: Key, data: bytes | Payload) -> None:
-        size_bytes, array = _size_of(data), self._array
-        if key != self._key or size_bytes != min(self._missing_bytes, CHUNK_BYTES):
+        if not self._is_next_chunk(key, size_bytes):
             raise ValueError
-        room = (
-            memoryview(bytearray(size_bytes))
-            if array is None
-            else _bytes_of(array)[-self._missing_bytes :][:size_bytes]
-        )
-        if isinstance(data, bytes):
-            room[:] = data
-        else:
-            data.read_into(room)
+        if self._array is None:
+            return memoryview(bytearray(size_bytes))
+        return _bytes_of(self._array)[-self._missing_bytes :][:size_bytes]
+
+    def _is_next_chunk(self, key: Key, size_bytes: int) -> bool:
+        return key == self._key and size_bytes == min(self._missing_bytes, CHUNK_BYTES)
+
+    def _advance(self, size_bytes: int) -> None:
         self._missing_bytes -= size_bytes
         if not self._missing_bytes:
-            self._key = self._array = None
-            if array is not None:
+            key, array = self._key, self._array
+            self.clear()
+            if key is not None and array is not None:
                 self._on_delivery(key, array)
 
 
-def _size_of(data: bytes | Payload) -> int:
-    return len(data) if isinstance(data, bytes) else data.size
+def _malformed(chunk: Chunk) -> errors.InvalidArgumentError:
+    return errors.InvalidArgumentError(
+        f"The tensor {chunk.id} has an unknown dtype, no header, or a shape that disagrees with its bytes"
+    )
 
 
 def _bytes_of(array: Array) -> memoryview:

@@ -1,4 +1,4 @@
-"""What the coordinator's server and a worker's have in common: binding, the token check and reflection."""
+"""Binds a gRPC server to an address, and adds services to it."""
 
 import errno
 import socket
@@ -7,17 +7,13 @@ from typing import Any
 
 import grpc
 from google.protobuf import descriptor_pool
-from grpc_reflection.v1alpha import reflection
 
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import UnavailableError
 from eagerly_core.network.security import Credentials
 
-HEALTH_SERVICE = "grpc.health.v1.Health"
-BAD_TOKEN = "The token is missing or wrong. Pass the server's token as token=, --token-file or EAGERLY_TOKEN"
 
-
-def bind(server: grpc.Server | grpc.aio.Server, address: Address, credentials: Credentials) -> Address:
+def bind(server: grpc.aio.Server, address: Address, credentials: Credentials) -> Address:
     """Binds the server, and returns the address with the port that it got."""
     tls = credentials.for_server()
     try:
@@ -51,7 +47,7 @@ def _try_binding(address: Address) -> None:
                 raise
 
 
-def add_service(server: grpc.Server | grpc.aio.Server, name: str, **methods: Callable[..., Any]) -> None:
+def add_service(server: grpc.aio.Server, name: str, **methods: Callable[..., Any]) -> None:
     """Serves methods that take and give raw bytes."""
     described = descriptor_pool.Default().FindServiceByName(name).methods_by_name
     handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
@@ -63,12 +59,3 @@ def add_service(server: grpc.Server | grpc.aio.Server, name: str, **methods: Cal
         for method, behaviour in methods.items()
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
-
-
-def add_reflection(server: grpc.Server | grpc.aio.Server, name: str) -> None:
-    reflection.enable_server_reflection([name, HEALTH_SERVICE, reflection.SERVICE_NAME], server)
-
-
-def admits(credentials: Credentials, call: grpc.HandlerCallDetails) -> bool:
-    """Health is open to all, since probes carry no token."""
-    return call.method.startswith(f"/{HEALTH_SERVICE}/") or credentials.admits(call.invocation_metadata)

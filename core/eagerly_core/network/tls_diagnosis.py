@@ -10,31 +10,18 @@ import socket
 import ssl
 
 from eagerly_core.cluster.addresses import Address
-from eagerly_core.errors import InvalidArgumentError, UnavailableError
+from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.network.certificates import VerifyCode, describe_fault, verify_own
 from eagerly_core.network.security import TLS, Credentials
 
 PROBE_TIMEOUT_S = 2.0
 """The limit on each probe's connect, and on its handshake. A diagnosis makes at most three probes."""
 
-FAILURES_TO_GIVE_UP = 2
-"""A caller that has never connected gives up after this many consecutive TLS failures at an address.
-
-One failure is not proof, because a server may start or stop between the failed attempt and the probes.
-"""
-
 # The content types of the TLS records with which a server can answer a ClientHello: alert and handshake.
 _TLS_RECORD_TYPES = (b"\x15", b"\x16")
 
 
-class TlsError(UnavailableError):
-    """A connection attempt failed because of TLS. The message gives the cause and the fix, without a final period.
-
-    This class is internal. Users get its message in a plain `UnavailableError`.
-    """
-
-
-def diagnose(address: Address, credentials: Credentials) -> TlsError | None:
+def diagnose(address: Address, credentials: Credentials) -> str | None:
     """Probe a server to which a connection has just failed. This blocks while the probes run.
 
     Args:
@@ -42,13 +29,12 @@ def diagnose(address: Address, credentials: Credentials) -> TlsError | None:
         credentials: The credentials of the failed attempt, with or without TLS.
 
     Returns:
-        The cause, or None if the probes find no TLS fault or cannot reach the server.
+        The cause and its fix, without a final period, or None if the probes find no TLS fault or reach no server.
     """
     try:
-        cause = _find_cause(address, credentials)
+        return _find_cause(address, credentials)
     except (OSError, UnicodeError, InvalidArgumentError):  # The server is down, or the name or a file is unusable.
         return None
-    return None if cause is None else TlsError(cause)
 
 
 def _find_cause(address: Address, credentials: Credentials) -> str | None:

@@ -170,6 +170,15 @@ OPS = {
     for op in family
 }
 
+OP_TABLE_VERSION = 1
+"""A worker reports this to its clients. It rises whenever an op is added."""
+
+SUBSTITUTES = {
+    # As an unsigned index, a negative label is out of range too, so it still fails, although with a poorer message.
+    "check_labels": (1, "astype", {"dtype": "uint32"}),
+}
+"""For each op that older workers lack: the table version that added it, and the op and attributes to send instead."""
+
 CUBIC_OPS = frozenset(op.name for op in _LINEAR_ALGEBRA) - {"matmul", "vecdot", "vector_norm"}
 """The decompositions and transforms, which take far longer for each element than other ops do."""
 

@@ -1,8 +1,8 @@
-"""What a worker holds for one client: an engine with its thread, and the conversations that feed it."""
+"""What a worker holds for one client: an engine, the link to the client, and the links to and from other workers."""
 
+import asyncio
 import functools
 import math
-import threading
 from collections.abc import Callable
 
 import numpy as np
@@ -10,13 +10,15 @@ import numpy as np
 from eagerly_coordination.agent.blocking import Agent
 from eagerly_coordination.agent.joining import connection_of
 from eagerly_core import errors
-from eagerly_core.execution.conversations import Conversation
+from eagerly_core.execution.links import Link
 from eagerly_core.execution.programs import CLIENT, EVERY_ID
 from eagerly_core.execution.transfers import Delivery, Inbox, Key, frames_for
-from eagerly_core.network.outbox import Outbox
-from eagerly_core.network.wires import Payload
-from eagerly_core.waiting import Deadline
-from eagerly_protos.worker_pb2 import Description, Failure, Frame, Open, Settings
+from eagerly_core.ops.table import OP_TABLE_VERSION
+from eagerly_core.transport import io_loop
+from eagerly_core.transport.comm import Comm
+from eagerly_core.transport.states import ConnectionFailedError
+from eagerly_core.waiting import MAX_TIMEOUT_S
+from eagerly_protos.worker_pb2 import Description, Failure, Frame, Open, Settings, Welcome
 from eagerly_server.driver import Driver
 from eagerly_server.engine import limits
 from eagerly_server.engine.events import Arrival
@@ -26,155 +28,193 @@ from eagerly_server.serving.worker import Worker
 
 
 class WorkerContext:
+    """One client's context. The I/O thread owns it, except for the methods of `EngineHost`, which any thread may call.
+
+    Args:
+        worker: What all contexts share.
+        settings: What the client chose.
+        client: The client's network address, for people to read.
+        on_end: Called once, with the reason, when the context ends.
+
+    Attributes:
+        engine: The context's engine, for reading its figures.
+        ending: Why the context has ended, if it has.
+    """
+
     def __init__(
         self, worker: Worker, settings: Settings, client: str, on_end: Callable[[errors.EagerlyError], None]
     ) -> None:
-        self.run = settings.run
-        self.variables, self.backend, self.allows_python = worker.variables, worker.backend, worker.allows_python
-        self.data_roots = worker.data_roots
-        self.operation_timeout_s = min(settings.operation_timeout or math.inf, worker.operation_timeout_s or math.inf)
+        self.backend, self.allows_python = worker.backend, worker.allows_python
         self.ending: errors.EagerlyError | None = None
-        self._worker = worker
-        self._client = client
+        self._worker, self._client, self._on_end = worker, client, on_end
         self._keep_alive_s = settings.keep_alive
-        self._on_end = on_end
-        self._lock = threading.Lock()
-        self._expiry: threading.Timer | None = None
-        self._agent: Agent | None = None
-        self._inlets: dict[int, tuple[int, Conversation]] = {}  # By source, with the link's number.
+        self._expiry: asyncio.TimerHandle | None = None
+        self._kernel_context = _WorkerKernelContext(worker, settings)
         self._driver = Driver(
             worker.task,
             self,
-            on_error=self.end,
-            on_exit=self._close_agent,
+            on_error=lambda error: io_loop.call_soon(functools.partial(self.end, error)),
+            on_exit=self._kernel_context.close,
             budget=worker.budget,
             observe_batch_seconds=worker.observe_batch_seconds,
         )
         self.engine = self._driver.engine
-        self.conversation = Conversation(Outbox(), functools.partial(self._take, self._inbox(CLIENT)))
-        self._peers = Peers(worker.task, settings, worker.credentials, lambda it: self._tell(Frame(broken_links=[it])))
+        self._client_inbox = self._new_inbox(CLIENT)
+        self._client_link = Link(self._client_inbox, self._handle_client_frame)
+        self._incoming_links: dict[int, tuple[int, Link]] = {}  # By source, with the link's random id.
+        self._peers = Peers(
+            worker.task, settings, worker.credentials, lambda broken: self._tell_client(Frame(broken_links=[broken]))
+        )
 
-    def inlet(self, opening: Open) -> Conversation:
-        """The conversation in which another worker delivers."""
-        with self._lock:
-            if self.ending:
-                raise errors.copy(self.ending)
-            link, conversation = self._inlets.get(opening.source, (None, None))
-            if conversation is not None and link == opening.link:
-                return conversation
-            if opening.instance or len(self._inlets) >= limits.MAX_PEERS:
+    async def serve_client(self, comm: Comm, opening: Open) -> None:
+        """Carry the client's link on a comm. The keep-alive runs while the link has no comm."""
+        self._cancel_expiry()
+        try:
+            await self._carry(self._client_link, comm, opening)
+        finally:
+            if not (self._client_link.has_comm or self.ending) and 0 < self._keep_alive_s < MAX_TIMEOUT_S:
+                self._cancel_expiry()
+                self._expiry = asyncio.get_running_loop().call_later(self._keep_alive_s, self._expire)
+
+    async def serve_peer(self, comm: Comm, opening: Open) -> None:
+        """Carry, on a comm, the link on which another worker delivers tensors."""
+        link_id, link = self._incoming_links.get(opening.source, (None, None))
+        if link is None or link_id != opening.link:
+            if opening.instance or len(self._incoming_links) >= limits.MAX_PEERS:
                 raise errors.AbortedError("it has given up on this link")
-            if conversation is not None:
-                conversation.close()
-            inbox = self._inbox(opening.source)
-            conversation = Conversation(Outbox(), functools.partial(self._take_delivery, inbox))
-            self._inlets[opening.source] = opening.link, conversation
-            return conversation
+            if link is not None:
+                link.close()
+            inbox = self._new_inbox(opening.source)
+            link = Link(inbox, functools.partial(self._handle_peer_frame, inbox))
+            self._incoming_links[opening.source] = opening.link, link
+        await self._carry(link, comm, opening)
 
-    def note_presence(self, is_present: bool) -> None:
-        """The keep-alive runs while the client has no call."""
-        with self._lock:
-            if self._expiry is not None:
-                self._expiry.cancel()
-            if not is_present and not self.ending and 0 < self._keep_alive_s < threading.TIMEOUT_MAX:
-                self._expiry = threading.Timer(self._keep_alive_s, self._expire)
-                self._expiry.daemon = True
-                self._expiry.start()
-
-    def drain(self, deadline: Deadline) -> None:
-        """Finishes what has been received, and delivers its results."""
-        idle = threading.Event()
-        self._driver.call_when_idle(idle.set)
-        idle.wait(deadline.remaining)
-        self._peers.flush(deadline)
-        if self.conversation.is_connected:
-            self.conversation.flush(deadline.remaining)
+    async def drain(self) -> None:
+        """Finish the work that has been received, and deliver its results. The caller sets a time limit."""
+        idle = asyncio.Event()
+        self._driver.call_when_idle(lambda: io_loop.call_soon(idle.set))
+        await idle.wait()
+        await self._peers.wait_until_delivered()
+        if self._client_link.has_comm:
+            await self._client_link.wait_until_delivered()
 
     def end(self, why: errors.EagerlyError) -> None:
-        with self._lock:
-            if self.ending:
-                return
-            self.ending = errors.copy(why)  # Without the traceback, whose frames hold tensors.
-        self._on_end(self.ending)
-        self.note_presence(False)
-        self._driver.stop()
-        self._peers.close()
-        for conversation in (self.conversation, *(it for _, it in list(self._inlets.values()))):
-            conversation.close()
+        """Stop the engine and close every link. The links' callers are then sent the reason."""
+        if self.ending is None:
+            self.ending = errors.copy(why)  # The copy has no traceback, whose frames would hold tensors.
+            self._on_end(self.ending)
+            self._cancel_expiry()
+            self._driver.stop()
+            self._peers.close()
+            for link in (self._client_link, *(link for _, link in self._incoming_links.values())):
+                link.close()
 
     def describe(self, memory: MemoryCounter) -> Description.Context:
+        """Return what the context holds and is doing. Any thread may call this."""
         description = self.engine.describe(memory)
-        description.client, description.run = self._client, self.run
-        description.connected = self.conversation.is_connected
+        description.client, description.run = self._client, self._kernel_context.run
+        description.connected = self._client_link.has_comm
         return description
 
-    def kernel_context(self, _number: int) -> "WorkerContext":
-        return self
-
-    def keys(self) -> Agent:
-        """Always the worker's own coordinator, so that a client cannot have it take its token elsewhere."""
-        coordinator, credentials = self._worker.coordinator, self._worker.credentials
-        if coordinator is None:
-            raise errors.FailedPreconditionError("it has no coordinator. Start it with --coordinator")
-        if self._agent is None or connection_of(self._agent).has_ended:  # Key ops run one at a time.
-            self._agent = Agent(
-                coordinator, run=self.run, token=credentials.token, tls=credentials.tls, direct=credentials.direct
-            )
-            if self.ending:
-                self._agent.close()
-        return self._agent
+    def kernel_context(self, _number: int, /) -> "_WorkerKernelContext":
+        return self._kernel_context
 
     def send(self, peer: int, key: Key, value: Delivery) -> None:
         if peer == CLIENT:
-            self.conversation.outbox.put(frames_for(key, value), self.conversation.outbox.hurry)
+            self._client_link.send(frames_for(key, value))
         else:
             self._peers.send(peer, frames_for(key, value))
 
     def report_failure(self, failure: Failure) -> None:
-        self._tell(Frame(failures=[failure]))
+        self._tell_client(Frame(failures=[failure]))
 
-    def report_finished(self, weight: int) -> None:
-        self._tell(Frame(finished=weight))
+    def report_finished(self, cost: int) -> None:
+        self._tell_client(Frame(finished=cost))
 
-    def _tell(self, frame: Frame) -> None:
-        self.conversation.outbox.put(frame.SerializeToString())
-
-    def _inbox(self, source: int) -> Inbox:
-        budget = self._worker.budget
-        return Inbox(
-            lambda key, value: self._driver.inbox.append(Arrival(source, key, value)),
-            budget.allocate if budget else np.empty,
+    async def _carry(self, link: Link, comm: Comm, opening: Open) -> None:
+        """Serve one connection, and raise the reason if the context has ended."""
+        worker = self._worker
+        link.session.check_resumable(opening.received)  # A stale call must not end the context.
+        welcome = Welcome(
+            task=worker.task, devices=worker.devices, instance=worker.instance, op_table_version=OP_TABLE_VERSION
         )
+        try:
+            await link.carry(comm, opening.received, welcome)
+        except ConnectionFailedError:
+            return
+        except errors.EagerlyError as error:
+            self.end(error)
+        if self.ending is not None:
+            raise errors.copy(self.ending)
 
-    def _take_delivery(self, inbox: Inbox, frame: Frame, payload: Payload | None) -> None:
-        inbox.take(frame.chunks, payload)
+    def _tell_client(self, frame: Frame) -> None:
+        self._client_link.send(frame.SerializeToString())
+
+    def _new_inbox(self, source: int) -> Inbox:
+        budget, events = self._worker.budget, self._driver.inbox
+        allocate = budget.allocate if budget else np.empty
+        return Inbox(lambda key, value: events.append(Arrival(source, key, value)), allocate)
+
+    def _handle_peer_frame(self, inbox: Inbox, frame: Frame, payload_size: int) -> None:
+        inbox.take(frame.chunks, payload_size)
         self._driver.run_inline()
 
-    def _take(self, inbox: Inbox, frame: Frame, payload: Payload | None) -> None:
-        """Never waits for the engine."""
-        inbox.take(frame.chunks, payload)  # First, so that the receives in the same frame need not park.
+    def _handle_client_frame(self, frame: Frame, payload_size: int) -> None:
+        driver = self._driver
+        self._client_inbox.take(frame.chunks, payload_size)  # First, so that receives in the same frame need not park.
         for batch in frame.batches:
             for peer in batch.peers:
                 self._peers.introduce(peer)
-            self._driver.submit(batch, batch.ByteSize())
+            driver.submit(batch, batch.ByteSize())
         for notice in frame.abandons:
-            self._driver.inbox.append(notice)
+            driver.inbox.append(notice)
             if notice.below == EVERY_ID:
-                self._forget(notice.source)
-        for cancel in frame.cancels:
-            self._driver.inbox.append(cancel)
-        self._driver.run_inline()
+                self._forget_peer(notice.source)
+        driver.inbox.extend(frame.cancels)
+        driver.run_inline()
         if frame.close:
             self.end(errors.AbortedError("the context has been closed"))
 
-    def _forget(self, peer: int) -> None:
-        self._peers.forget(peer)
-        if inlet := self._inlets.pop(peer, None):
-            inlet[1].close()
+    def _forget_peer(self, number: int) -> None:
+        self._peers.forget(number)
+        if incoming := self._incoming_links.pop(number, None):
+            incoming[1].close()
+
+    def _cancel_expiry(self) -> None:
+        if self._expiry is not None:
+            self._expiry.cancel()
 
     def _expire(self) -> None:
         self.end(errors.AbortedError(f"the context expired, after {self._keep_alive_s:g} s without its client"))
 
-    def _close_agent(self) -> None:
+
+class _WorkerKernelContext:
+    """Implements `KernelContext` for one client. Key ops run one at a time, so only one thread creates the agent."""
+
+    def __init__(self, worker: Worker, settings: Settings) -> None:
+        self.run = settings.run
+        self.backend, self.variables = worker.backend, worker.variables
+        self.allows_python, self.data_roots = worker.allows_python, worker.data_roots
+        self.operation_timeout_s = min(settings.operation_timeout or math.inf, worker.operation_timeout_s or math.inf)
+        self._worker = worker
+        self._agent: Agent | None = None
+        self._is_closed = False
+
+    def keys(self) -> Agent:
+        """Always use the worker's own coordinator, so that a client cannot have the token sent elsewhere."""
+        coordinator, credentials = self._worker.coordinator, self._worker.credentials
+        if coordinator is None:
+            raise errors.FailedPreconditionError("it has no coordinator. Start it with --coordinator")
+        if self._agent is None or connection_of(self._agent).has_ended:
+            self._agent = Agent(
+                coordinator, run=self.run, token=credentials.token, tls=credentials.tls, direct=credentials.direct
+            )
+            if self._is_closed:
+                self._agent.close()
+        return self._agent
+
+    def close(self) -> None:
+        """Close the agent, which ends a key op that is still waiting."""
+        self._is_closed = True
         if self._agent is not None:
             self._agent.close()

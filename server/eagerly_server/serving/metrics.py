@@ -7,6 +7,7 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 
 from eagerly_core.files import access
 from eagerly_core.network.web import family, histogram
+from eagerly_core.transport import io_loop
 from eagerly_server.serving.service import Service
 
 
@@ -21,7 +22,7 @@ def collect(service: Service, batch_seconds: Histogram) -> Iterator[Metric]:
     def gauge(name: str, help_text: str, value: float | Mapping[str, float], label: str = "") -> Metric:
         return family(GaugeMetricFamily, f"eagerly_worker_{name}", help_text, value, label)
 
-    figures, now = service.figures(), service.description()
+    figures, now = io_loop.run(service.figures), service.description()
     moved, cached = ({name: figures[name] for name in it} for it in [("sent", "received"), ("kernels", "functions")])
     held = {
         "tensors": sum(it.bytes for it in now.contexts),

@@ -1,87 +1,108 @@
-"""One context's links to other workers. A link opens at the first send, and anew at the first after it is lost."""
+"""One context's links to other workers. A link connects at the first send, and is replaced when it is lost."""
 
 import dataclasses
 import functools
 import secrets
-import threading
 from collections.abc import Callable
 
 from eagerly_core import errors
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.execution import DELIVER
-from eagerly_core.execution.conversations import Conversation
-from eagerly_core.execution.dialling import Dialler
-from eagerly_core.execution.transfers import new_failure
-from eagerly_core.network.outbox import Outbox, Sendable
+from eagerly_core.execution.links import OutgoingLink
+from eagerly_core.execution.transfers import Inbox, Sendable, new_failure
 from eagerly_core.network.security import Credentials
-from eagerly_core.waiting import Deadline
+from eagerly_core.transport import io_loop
+from eagerly_core.transport.states import State
 from eagerly_protos.worker_pb2 import BrokenLink, Open, Peer, Settings, Welcome
 from eagerly_server.engine import limits
 
 
-class PeerLink:
-    def __init__(
-        self, peer: Peer, settings: Settings, credentials: Credentials, on_end: Callable[[errors.EagerlyError], None]
-    ) -> None:
-        self.on_end = on_end
-        self.conversation = Conversation(Outbox(), lambda *_: None)
-        opening = Open(context=peer.context, source=peer.source, link=secrets.randbits(64))
-        opening.settings.keep_alive = settings.keep_alive
-        self.dialler = Dialler(Address.parse(peer.address), DELIVER, opening, credentials, self.conversation, self)
-        self.dialler.start()
-
-    def on_welcome(self, welcome: Welcome) -> None:
-        pass
-
-    def on_break(self) -> None:
-        pass
-
-
 class Peers:
+    """The workers that a client has introduced. Any thread may call `send`. The I/O thread owns the rest.
+
+    A send can go into a link just as that link is lost. That is safe, because on hearing of the loss the client
+    abandons every transfer that it had issued by then.
+
+    Args:
+        task: This worker's task, for error messages.
+        settings: The client's settings, which give the keep-alive and perhaps a CA.
+        credentials: This worker's credentials.
+        on_broken: Tells the client that a link was lost.
+    """
+
     def __init__(
         self, task: str, settings: Settings, credentials: Credentials, on_broken: Callable[[BrokenLink], None]
     ) -> None:
         self._task = task
-        self._settings = settings
+        self._keep_alive_s = settings.keep_alive
         self._credentials = dataclasses.replace(credentials, lent_ca=settings.trusted_ca)
         self._on_broken = on_broken
-        self._known: dict[int, Peer] = {}
-        self._links: dict[int, PeerLink] = {}
-        self._lock = threading.Lock()
+        self._links: dict[int, _PeerLink] = {}
 
     def introduce(self, peer: Peer) -> None:
-        if len(self._known) >= limits.MAX_PEERS:
+        """Record how to reach a worker, unless it is known already."""
+        if len(self._links) >= limits.MAX_PEERS:
             raise errors.ResourceExhaustedError(f"The context is at its limit of {limits.MAX_PEERS:,} peers")
-        self._known[peer.number] = Peer.FromString(peer.SerializeToString())  # Lets go of the frame around it.
+        if peer.number not in self._links:
+            self._add_link(Peer.FromString(peer.SerializeToString()))  # A copy does not keep its frame alive.
 
     def send(self, number: int, frames: Sendable) -> None:
-        """What is for a peer that has been forgotten is dropped, since nobody is left to wait for it."""
-        # Under the lock, so that whatever goes into a link does so before its loss is reported.
-        with self._lock:
-            if peer := self._known.get(number):
-                if number not in self._links:
-                    on_end = functools.partial(self._report, peer)
-                    self._links[number] = PeerLink(peer, self._settings, self._credentials, on_end)
-                outbox = self._links[number].conversation.outbox
-                outbox.put(frames, outbox.hurry)
+        """Send frames to a peer. Frames for a forgotten peer are dropped, since nobody is left to wait for them."""
+        if (peer := self._links.get(number)) is not None:
+            peer.link.send(frames)
+            if not peer.is_used:
+                peer.is_used = True
+                io_loop.call_soon(peer.link.reconnector.start)
 
     def forget(self, number: int) -> None:
-        with self._lock:
-            self._known.pop(number, None)
-            link = self._links.pop(number, None)
-        if link is not None:
-            link.dialler.close()
+        """Close the link to a peer that the client has lost."""
+        if (peer := self._links.pop(number, None)) is not None:
+            peer.link.close()
 
-    def flush(self, deadline: Deadline) -> None:
-        for link in list(self._links.values()):
-            link.conversation.flush(deadline.remaining)
+    async def wait_until_delivered(self) -> None:
+        """Wait until every peer has received what was sent to it."""
+        for peer in list(self._links.values()):
+            if peer.is_used:
+                await peer.link.wait_until_delivered()
 
     def close(self) -> None:
-        for number in list(self._known):
+        """Close every link."""
+        for number in list(self._links):
             self.forget(number)
 
-    def _report(self, peer: Peer, cause: errors.EagerlyError) -> None:
-        with self._lock:
-            self._links.pop(peer.number, None)
+    def _add_link(self, peer: Peer) -> None:
+        opening = Open(context=peer.context, source=peer.source, link=secrets.randbits(64))
+        opening.settings.keep_alive = self._keep_alive_s
+        on_lost = functools.partial(self._replace_link, peer)
+        self._links[peer.number] = _PeerLink(Address.parse(peer.address), opening, self._credentials, on_lost)
+
+    def _replace_link(self, peer: Peer, cause: errors.EagerlyError) -> None:
+        self._add_link(peer)
         error = errors.UnavailableError(f"{self._task} cannot send to {peer.task} at {peer.address}: {cause}.")
         self._on_broken(BrokenLink(peer=peer.number, failure=new_failure(error)))
+
+
+class _PeerLink:
+    """Owns a link on which tensors go out and only acknowledgements come back."""
+
+    def __init__(
+        self, address: Address, opening: Open, credentials: Credentials, on_lost: Callable[[errors.EagerlyError], None]
+    ) -> None:
+        self.is_used = False
+        self._on_lost = on_lost
+        self.link = OutgoingLink(
+            self, address, DELIVER, opening, credentials, State.CONNECTING, Inbox(_ignore), _ignore
+        )
+
+    def link_welcomed(self, welcome: Welcome) -> None:
+        pass
+
+    def link_changed(self) -> None:
+        pass
+
+    def link_ended(self, error: errors.EagerlyError) -> None:
+        self._on_lost(error)
+
+
+def _ignore(*_: object) -> None:
+    pass

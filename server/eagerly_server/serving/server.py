@@ -4,12 +4,8 @@ import functools
 import importlib
 import socket
 import threading
-from collections.abc import Callable, Sequence
-from concurrent import futures
-from typing import TYPE_CHECKING, Any, NoReturn, Self
-
-import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
 
 from eagerly_core import environment, execution
 from eagerly_core.cluster import server_def as server_defs
@@ -18,12 +14,13 @@ from eagerly_core.cluster.server_def import ServerDef
 from eagerly_core.cluster.spec import addresses, require_known_ports
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 from eagerly_core.files.urls import Location, Roots
-from eagerly_core.network import forks, options, serving, tickets
+from eagerly_core.network import forks, options
 from eagerly_core.network.security import TLS, Credentials
+from eagerly_core.transport import io_loop
+from eagerly_core.transport.listener import Listener
 from eagerly_core.waiting import MAX_TIMEOUT_S
 from eagerly_server.backends import open_backend
 from eagerly_server.engine.budgets import Budget, parse_size
-from eagerly_server.serving.direct import DirectPort
 from eagerly_server.serving.registration import Registration
 from eagerly_server.serving.service import Service
 from eagerly_server.serving.worker import Worker
@@ -90,8 +87,7 @@ class Server:
         _import_all([imports] if isinstance(imports, str) else imports)
         if self._coordinator is None:
             require_known_ports(server_def.cluster, server_defs.own_task(server_def))
-        self._server: grpc.Server | None = None
-        self._direct: DirectPort | None = None
+        self._listener: Listener | None = None
         self._registration: Registration | None = None
         self._stopped = threading.Event()
         self._stopped.set()
@@ -106,7 +102,7 @@ class Server:
         return None if self._http is None else str(self._http)
 
     def start(self) -> Self:
-        if self._server:
+        if self._listener:
             raise FailedPreconditionError(f"{self._task} is already running, at {self.address}.")
         forks.claim_grpc()
         config = server_defs.config(self._server_def)
@@ -129,9 +125,9 @@ class Server:
                 None if batch_seconds is None else batch_seconds.observe,
             )
         )
-        self._server = self._listen(self._service)
         self._stopped.clear()
         try:
+            io_loop.run(self._listen)
             if self._http is not None and batch_seconds is not None:
                 self._serve_http(self._http, batch_seconds)
             if self._coordinator is not None:
@@ -144,15 +140,11 @@ class Server:
 
     def stop(self) -> None:
         """Leaves the registry, gives the work that it has received 10 s to finish, and drops every context."""
-        server, self._server = self._server, None
         registration, self._registration = self._registration, None
         if registration:
             registration.close()
-        if server and not forks.is_forked():
-            self._service.stop(DRAIN_S)
-            server.stop(_STOP_GRACE_S).wait()
-            if self._direct is not None:
-                self._direct.close()
+        if not (self._stopped.is_set() or forks.is_forked()):
+            io_loop.run(self._stop_listening)
         website, self._website = self._website, None
         if website and not forks.is_forked():
             website.close()
@@ -163,30 +155,25 @@ class Server:
         return self._stopped.wait(None if timeout is None else min(timeout, MAX_TIMEOUT_S))
 
     def __enter__(self) -> Self:
-        return self if self._server else self.start()
+        return self if self._listener else self.start()
 
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def _listen(self, service: Service) -> grpc.Server:
-        server = grpc.server(
-            _ThreadPerCall(),
-            interceptors=[_TokenCheck(self._credentials)],
-            options=options.for_server(options.CLIENT_SILENCE_S),
-            maximum_concurrent_rpcs=MAX_STREAMS,
-        )
-        execute, deliver = (functools.partial(service.on_grpc, it) for it in (execution.EXECUTE, execution.DELIVER))
-        serving.add_service(server, execution.SERVICE, Execute=execute, Deliver=deliver, Describe=service.describe)
-        serving.add_reflection(server, execution.SERVICE)
-        health_service = health.HealthServicer()
-        health_service.set(execution.SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-        self._address = serving.bind(server, self._address, self._credentials)
-        if self._credentials.direct:
-            self._direct = DirectPort(service, self._address, self._credentials)
-            serving.add_service(server, tickets.SERVICE, Negotiate=self._direct.negotiate)
-        server.start()
-        return server
+    async def _listen(self) -> None:
+        self._listener = Listener(self._credentials, options.CLIENT_SILENCE_S, options.WORKER_SILENCE_S, MAX_STREAMS)
+        streams = {
+            "Execute": functools.partial(self._service.serve, is_client=True),
+            "Deliver": functools.partial(self._service.serve, is_client=False),
+        }
+        unary = {"Describe": self._service.describe}
+        self._address = await self._listener.start(self._address, execution.SERVICE, streams, unary)
+
+    async def _stop_listening(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            await self._service.stop(DRAIN_S)
+            await listener.stop(_STOP_GRACE_S)
 
     def _serve_http(self, address: Address, batch_seconds: "Histogram") -> None:
         from eagerly_core.network.web import Website
@@ -222,35 +209,3 @@ def _parse_advertised(text: str | None) -> Address | None:
     if text is None:
         return None
     return Address.parse(f"{text}:0" if ":" not in text or text.endswith("]") else text, "advertise")
-
-
-class _ThreadPerCall(futures.ThreadPoolExecutor):
-    """Our calls last as long as a client does. A pool would cap them, and its threads would hold up the exit."""
-
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> futures.Future[Any]:
-        future: futures.Future[Any] = futures.Future()
-
-        def run() -> None:
-            try:
-                fn(*args, **kwargs)
-            finally:
-                future.set_result(None)
-
-        threading.Thread(target=run, name="eagerly-call", daemon=True).start()
-        return future
-
-
-class _TokenCheck(grpc.ServerInterceptor):
-    def __init__(self, credentials: Credentials) -> None:
-        self._credentials = credentials
-
-    def intercept_service(
-        self, continuation: Callable[[grpc.HandlerCallDetails], Any], details: grpc.HandlerCallDetails
-    ) -> Any:
-        if serving.admits(self._credentials, details):
-            return continuation(details)
-        return grpc.stream_stream_rpc_method_handler(_refuse)
-
-
-def _refuse(_: object, call: grpc.ServicerContext) -> NoReturn:
-    call.abort(grpc.StatusCode.UNAUTHENTICATED, serving.BAD_TOKEN)

@@ -1,0 +1,93 @@
+"""The instruction buffer: what has been issued to one task and is not yet part of a batch.
+
+The buffer is one list. Issuing an op, defining one and releasing a tensor each append to it in a single C call, so
+they need no lock and cannot be split by an interrupt. Most entries are the words of instructions. The others are the
+things that a batch carries beside its words, which `take_batches` sorts out.
+"""
+
+import struct
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from eagerly_core.execution import programs
+from eagerly_core.interrupts import Effect, OptimisticLock
+from eagerly_core.ops.specs import Scalar
+from eagerly_protos import worker_pb2 as pb
+
+_FULL_BYTES = 8 << 20
+
+
+class ExtraCost(NamedTuple):
+    """Counts work against the stream's credit beyond the words of its instruction, as for a transfer or a call."""
+
+    cost: int
+
+
+Literal = tuple[Scalar]
+"""A scalar operand. In the batch it becomes the negated position of the scalar among the batch's literals."""
+
+Entry = int | Literal | ExtraCost | pb.Definition | pb.Part | pb.Peer
+
+
+class InstructionBuffer:
+    """Any thread may append to `entries` or take a batch.
+
+    Attributes:
+        entries: Always the same list, because finalizers hold its `append`.
+        issued_cost: The cost of all batches that have been taken.
+    """
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.issued_cost = 0
+        self._lock = OptimisticLock()
+
+    def take_batches(self, handing_over: Callable[[pb.Frame], Effect]) -> None:
+        """Turn the entries into a frame of one batch, or into several if they are large, and hand each over atomically.
+
+        Args:
+            handing_over: Returns the effect that queues the frame for the task.
+        """
+        while True:
+            version, entries = self._lock.begin(), self.entries[:]
+            if not entries:
+                return
+            frame = pb.Frame()
+            batch = frame.batches.add()
+            count, cost = _fill(batch, entries)
+            batch.issued = issued_cost = self.issued_cost + cost
+            remove_entries = partial(self.entries.__delitem__, slice(count))
+            count_cost = partial(setattr, self, "issued_cost", issued_cost)
+            if self._lock.commit(version, remove_entries, count_cost, handing_over(frame)) and count == len(entries):
+                return
+
+
+def _fill(batch: pb.Batch, entries: list[Any]) -> tuple[int, int]:
+    """Write as many entries as fit into the batch, and return their number and their cost."""
+    try:
+        programs.pack(batch.program, entries, ())
+        return len(entries), len(entries)
+    except struct.error:  # Some entries are not words.
+        pass
+    words: list[int] = []
+    literals: list[Scalar] = []
+    extra_cost = size_bytes = 0
+    for count, entry in enumerate(entries, 1):  # noqa: B007
+        entry_type = type(entry)
+        if entry_type is int:
+            words.append(entry)
+        elif entry_type is tuple:
+            literals += entry
+            words.append(-len(literals))
+        elif entry_type is ExtraCost:
+            extra_cost += entry.cost
+        elif entry_type is pb.Peer:
+            batch.peers.append(entry)
+        else:
+            (batch.parts if entry_type is pb.Part else batch.program.definitions).append(entry)
+            size_bytes += entry.ByteSize()
+            if size_bytes > _FULL_BYTES:  # These entries stand between instructions, so a batch can end here.
+                break
+    programs.pack(batch.program, words, literals)
+    return count, len(words) + extra_cost + size_bytes // programs.BYTES_PER_WORD

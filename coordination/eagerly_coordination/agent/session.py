@@ -1,0 +1,192 @@
+"""An agent's session with the coordinator: its unanswered requests, and how they resume on a new connection.
+
+Requests are numbered. Each one is sent, in order, on every connection until it is answered. The coordinator remembers
+its replies to writes, so a write that is sent twice takes effect once.
+
+Users' threads only add and remove entries of the table of unanswered requests. The I/O thread owns everything else.
+"""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from eagerly_core import errors
+from eagerly_core.error_wire import decode_error
+from eagerly_core.interrupts import OptimisticLock
+from eagerly_core.network import forks
+from eagerly_core.transport.comm import MERGE_BYTES, Comm, CommHandler
+from eagerly_core.transport.states import ConnectionFailedError
+from eagerly_core.waiting import Deadline
+from eagerly_protos.coordination_pb2 import Hello, Replies, Reply, Request, Requests
+
+Outcome = Reply | errors.EagerlyError
+
+_END_AGAIN_S = 1.0
+
+
+class PendingCall:
+    """A request that awaits its reply.
+
+    Attributes:
+        request: The message. `AgentSession.submit` gives it its number.
+        deadline: Set if the coordinator may hold the request. The remaining time is sent with it.
+        deliver: Called on the I/O thread with the outcome, or with each outcome of a watch. It must not block.
+        partial_reply: The parts that have arrived of a reply that is too long for one message.
+    """
+
+    __slots__ = ("deadline", "deliver", "partial_reply", "request")
+
+    def __init__(self, request: Request, deadline: Deadline | None, deliver: Callable[[Outcome], object]) -> None:
+        self.request = request
+        self.deadline = deadline
+        self.deliver = deliver
+        self.partial_reply: Reply | None = None
+
+
+class AgentSession:
+    """Implements the transport's `Session` for the coordinator's protocol.
+
+    Args:
+        hello: The greeting, which this session updates for each attempt.
+        on_end: Called on the I/O thread when the reconnector stops, with the error if the coordinator gave one.
+
+    Attributes:
+        incarnation: The member's incarnation, or 0.
+        final_error: What every call raises once the session has ended.
+        unanswered: The calls that await a reply, by number.
+    """
+
+    def __init__(self, hello: Hello, on_end: Callable[[errors.EagerlyError | None], None]) -> None:
+        self.hello = hello
+        self.incarnation = 0
+        self.final_error: errors.EagerlyError | None = None
+        self.unanswered: dict[int, PendingCall] = {}
+        self._on_end = on_end
+        self._numbering = OptimisticLock()
+        self._comm: Comm | None = None
+
+    @property
+    def last_number(self) -> int:
+        """The number of the latest request. Each request is one commit, so this is the lock's version."""
+        return self._numbering.begin()
+
+    def submit(self, call: PendingCall) -> None:
+        """Number a request and send it. Any thread may call this. Raises `final_error` if that is set."""
+        forks.claim_grpc()
+        is_added = False
+        while not is_added:
+            version = self._numbering.begin()
+            set_number = partial(setattr, call.request, "number", version + 1)
+            is_added = self._numbering.commit(
+                version, set_number, partial(self.unanswered.__setitem__, version + 1, call)
+            )
+        if self.final_error is not None:
+            self.unanswered.pop(version + 1, None)
+            raise errors.copy(self.final_error)
+        if (comm := self._comm) is not None:
+            comm.flush()
+
+    def withdraw(self, call: PendingCall) -> None:
+        """Give up on a request, and end any wait, watch or lock that it began. Any thread may call this."""
+        number = call.request.number
+        # An `end` is never withdrawn, or a lock whose release was interrupted would stay held.
+        if number and not call.request.HasField("end") and not forks.is_forked():
+            self.unanswered.pop(number, None)
+            self._submit_end(number)
+
+    def fail_all(self, error: errors.EagerlyError) -> None:
+        """End the session, and fail the unanswered calls and all later ones."""
+        self.final_error = self.final_error or error
+        for number in list(self.unanswered):
+            if (call := self.unanswered.pop(number, None)) is not None:
+                call.deliver(errors.copy(self.final_error))
+
+    def greeting(self) -> bytes:
+        self.hello.attempt += 1
+        self.hello.issued = self.last_number
+        self.hello.unanswered[:] = list(self.unanswered)
+        return Requests(hello=self.hello).SerializeToString()
+
+    def accept(self, answer: bytes) -> None:
+        for call in list(self.unanswered.values()):
+            call.partial_reply = None
+        self.receive(answer)
+
+    async def run(self, comm: Comm) -> None:
+        self._comm = comm
+        try:
+            await comm.run(_RequestSender(self))
+        finally:
+            self._comm = None
+
+    def status_changed(self) -> None:
+        pass
+
+    def ended(self, error: errors.EagerlyError | None) -> None:
+        self._on_end(error)
+
+    def receive(self, frame: bytes, remembered: deque[int] | None = None) -> None:
+        """Handle a frame of replies, and add to `remembered` the numbers of those that the coordinator may forget."""
+        for reply in Replies.FromString(frame).replies:
+            if reply.number:
+                self._handle_reply(reply, remembered)
+            elif reply.HasField("error"):
+                error = decode_error(reply.error)
+                raise ConnectionFailedError(str(error)) if isinstance(error, errors.UnavailableError) else error
+            else:
+                self.hello.welcomed = self.hello.welcomed or self.hello.attempt
+                self.incarnation = reply.integer
+
+    def _handle_reply(self, reply: Reply, remembered: deque[int] | None) -> None:
+        call = self.unanswered.get(reply.number)
+        if call is None:
+            return
+        if call.partial_reply is not None:
+            call.partial_reply.events.extend(reply.events)
+            call.partial_reply.partial, call.partial_reply.integer = reply.partial, reply.integer
+            reply = call.partial_reply
+        call.partial_reply = reply if reply.partial else None
+        if reply.partial:
+            return
+        has_failed = reply.HasField("error")
+        if call.request.HasField("watch") and not has_failed:
+            call.request.watch.after = reply.integer
+        else:
+            self.unanswered.pop(reply.number, None)
+        if reply.remembered and remembered is not None:
+            remembered.append(reply.number)
+        if has_failed and call.request.end:  # The coordinator could not store a lock's release.
+            asyncio.get_running_loop().call_later(_END_AGAIN_S, self._submit_end, call.request.end)
+        call.deliver(decode_error(reply.error) if has_failed else reply)
+
+    def _submit_end(self, number: int) -> None:
+        with contextlib.suppress(errors.EagerlyError):
+            self.submit(PendingCall(Request(end=number), None, lambda _: None))
+
+
+class _RequestSender(CommHandler):
+    """Sends a session's requests on one connection: first those that were unanswered when it opened, then new ones."""
+
+    def __init__(self, session: AgentSession) -> None:
+        self._session = session
+        self._last_queued = session.last_number
+        self._unsent = deque(number for number in list(session.unanswered) if number <= self._last_queued)
+        self._remembered = deque[int]()  # If these are lost with the connection, the next greeting has the same effect.
+
+    def next_frame(self) -> bytes:
+        session, unsent, messages, size = self._session, self._unsent, [], 0
+        first_new, self._last_queued = self._last_queued + 1, session.last_number
+        unsent.extend(range(first_new, self._last_queued + 1))
+        while unsent and size < MERGE_BYTES:
+            if (call := session.unanswered.get(unsent.popleft())) is not None:
+                if call.deadline is not None and call.deadline.is_finite:
+                    call.request.timeout = call.deadline.remaining
+                received = [self._remembered.popleft() for _ in range(len(self._remembered))]
+                messages.append(Requests(requests=[call.request], received=received).SerializeToString())
+                size += len(messages[-1])
+        return b"".join(messages)
+
+    def frame_received(self, frame: bytes, payload_size: int) -> None:
+        self._session.receive(frame, self._remembered)

@@ -1,0 +1,82 @@
+"""gRPC channels, which the comms of a process share, and the diagnosis of a channel that cannot connect."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import grpc
+
+from eagerly_core.cluster.addresses import Address
+from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.network import options, tls_diagnosis
+from eagerly_core.network.security import Credentials
+from eagerly_core.transport import io_loop, sockets
+from eagerly_core.transport.states import ConnectionFailedError, Reason
+
+_open_to_new_users: dict[tuple[str, Address, Credentials, float], "SharedChannel"] = {}
+
+
+@functools.cache
+def start_grpc() -> None:
+    """Start gRPC's polling thread for good. Otherwise it would stop and restart with the last channel or server."""
+    grpc.aio.init_grpc_aio()
+
+
+class SharedChannel:
+    """A channel to one server, and so one TCP connection, however many agents and contexts use it."""
+
+    def __init__(self, address: Address, credentials: Credentials, silence_s: float) -> None:
+        start_grpc()
+        try:
+            tls = credentials.for_channel()
+        except InvalidArgumentError as error:  # The TLS files may be in the middle of being replaced.
+            raise ConnectionFailedError(str(error).rstrip("."), Reason.TLS) from None
+        target, settings = f"dns:///{address}", options.for_channel(silence_s)
+        self.grpc = (
+            grpc.aio.secure_channel(target, tls, settings) if tls else grpc.aio.insecure_channel(target, settings)
+        )
+        self.users = 0
+        self._address, self._credentials = address, credentials
+        self._diagnosis: asyncio.Task[ConnectionFailedError | None] | None = None
+
+    async def diagnose(self) -> ConnectionFailedError | None:
+        """Find out why a call got no answer, or return None if the server accepts connections and TLS works.
+
+        gRPC reports every such failure with one status code, so this probes the server with a socket of its own.
+        """
+        self._diagnosis = self._diagnosis or io_loop.spawn(self._probe())
+        failure = await asyncio.shield(self._diagnosis)
+        return failure and ConnectionFailedError(str(failure), failure.reason)
+
+    async def _probe(self) -> ConnectionFailedError | None:
+        try:
+            (await sockets.connect(self._address, tls_diagnosis.PROBE_TIMEOUT_S)).close()
+            cause = await io_loop.run_blocking(lambda: tls_diagnosis.diagnose(self._address, self._credentials))
+        except ConnectionRefusedError:
+            return ConnectionFailedError("the connection was refused", Reason.REFUSED)
+        except TimeoutError:
+            return ConnectionFailedError("it does not answer", Reason.SILENT)
+        except OSError as error:
+            return ConnectionFailedError(error.strerror or str(error))
+        return None if cause is None else ConnectionFailedError(cause, Reason.TLS)
+
+
+@contextlib.contextmanager
+def borrow(method: str, address: Address, credentials: Credentials, silence_s: float) -> Iterator[SharedChannel]:
+    """Lend a channel for calls of one method, for the duration of a `with` block.
+
+    A channel gets no new users once any user has left it, since that user may have left because of a failure. A new
+    channel resolves the server's name afresh, rereads the TLS files and inherits no back-off.
+    """
+    key = method, address, credentials, silence_s
+    channel = _open_to_new_users[key] = _open_to_new_users.get(key) or SharedChannel(address, credentials, silence_s)
+    channel.users += 1
+    try:
+        yield channel
+    finally:
+        channel.users -= 1
+        if _open_to_new_users.get(key) is channel:
+            del _open_to_new_users[key]
+        if not channel.users:
+            io_loop.spawn(channel.grpc.close())

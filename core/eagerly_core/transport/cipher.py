@@ -1,0 +1,39 @@
+"""TLS for the direct link, without I/O."""
+
+import contextlib
+import ssl
+
+_RECORD_BYTES = 1 << 14
+
+
+class Cipher:
+    """One end of a TLS connection. Only one thread at a time may use it. Its methods raise `ssl.SSLError`.
+
+    Args:
+        context: The certificates and verification settings.
+        server_name: The host that the server's certificate must name, or None on the server's side.
+    """
+
+    def __init__(self, context: ssl.SSLContext, server_name: str | None) -> None:
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name)
+
+    @property
+    def is_established(self) -> bool:
+        """Whether the handshake is complete."""
+        return self._tls.version() is not None
+
+    def decrypt(self, ciphertext: bytes | bytearray) -> bytes:
+        """Advance the handshake with received bytes, and return any plaintext. Then send `encrypt(b"")`."""
+        self._incoming.write(ciphertext)
+        records = []
+        with contextlib.suppress(ssl.SSLWantReadError):
+            while record := self._tls.read(_RECORD_BYTES):
+                records.append(record)
+        return b"".join(records)
+
+    def encrypt(self, plaintext: bytes | memoryview) -> bytes:
+        """Return the bytes to send for the plaintext, after any that the handshake has produced."""
+        if plaintext:
+            self._tls.write(plaintext)
+        return self._outgoing.read()

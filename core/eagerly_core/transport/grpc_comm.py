@@ -1,0 +1,105 @@
+"""A comm that carries frames as the messages of a gRPC streaming call."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+import grpc
+
+from eagerly_core.errors import EagerlyError, class_for
+from eagerly_core.transport import io_loop
+from eagerly_core.transport.comm import Comm, CommHandler
+from eagerly_core.transport.states import ConnectionFailedError
+
+GRPC_ERRORS = (grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError)
+"""What grpc.aio raises from a call that has ended."""
+
+_CODES = grpc.StatusCode
+# gRPC reports a stopped server or a reset connection with any of these codes.
+_CONNECTION_CODES = {_CODES.UNAVAILABLE, _CODES.CANCELLED, _CODES.INTERNAL, _CODES.UNKNOWN}
+
+
+def translate(error: Exception) -> EagerlyError:
+    """Convert one of `GRPC_ERRORS` to our error for its status code."""
+    if not isinstance(error, grpc.aio.AioRpcError):
+        return ConnectionFailedError("the connection closed")
+    details = (error.details() or error.code().name).rstrip(".")
+    if error.code() in _CONNECTION_CODES:
+        return ConnectionFailedError(details)
+    return class_for(error.code().value[0])(details)
+
+
+class GrpcComm(Comm):
+    """One end of a streaming call.
+
+    Args:
+        stream: A client's `grpc.aio.StreamStreamCall` or a server's `grpc.aio.ServicerContext`.
+        peer: Names the other end.
+    """
+
+    def __init__(self, stream: Any, peer: str) -> None:
+        super().__init__(peer)
+        self._stream = stream
+        self._is_stopped = False
+        self._error: Exception | None = None
+        self._may_write, self._may_read = asyncio.Event(), asyncio.Event()
+        self._may_read.set()
+
+    async def read(self) -> bytes:
+        try:
+            frame = await self._stream.read()
+        except GRPC_ERRORS as error:
+            raise translate(error) from None
+        if not isinstance(frame, bytes):
+            raise ConnectionFailedError("the connection closed")
+        return frame
+
+    async def write(self, frame: bytes) -> None:
+        # When a write fails, the next read gives the call's last frame or its status, which says why.
+        with contextlib.suppress(*GRPC_ERRORS):
+            await self._stream.write(frame)
+
+    async def run(self, handler: CommHandler) -> None:
+        reader = asyncio.create_task(self._read_frames(handler))
+        try:
+            while not self._is_stopped:
+                self._may_write.clear()
+                if frame := handler.next_frame():
+                    await self._stream.write(frame if isinstance(frame, bytes) else frame.joined())
+                else:
+                    await self._may_write.wait()
+        except GRPC_ERRORS:
+            self._may_read.set()
+            await reader
+        finally:
+            reader.cancel()
+        if self._error is not None:
+            raise self._error
+
+    def flush(self) -> None:
+        if io_loop.is_current():
+            self._may_write.set()
+        elif not self._may_write.is_set():
+            io_loop.call_soon(self._may_write.set)
+
+    def set_reading(self, is_enabled: bool) -> None:
+        if is_enabled:
+            self._may_read.set()
+        else:
+            self._may_read.clear()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._may_write.set()
+
+    async def _read_frames(self, handler: CommHandler) -> None:
+        try:
+            while await self._may_read.wait():
+                frame = await self.read()
+                if self._is_stopped:
+                    return
+                handler.frame_received(frame, 0)
+        except Exception as error:
+            self._error = error
+        finally:
+            self.stop()

@@ -1,0 +1,104 @@
+"""Accepts comms for a worker or a coordinator, on gRPC and on the direct link."""
+
+import functools
+import ssl
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from eagerly_core.cluster.addresses import Address
+from eagerly_core.network import options, serving
+from eagerly_core.network.security import Credentials
+from eagerly_core.transport import channels, direct_port, sockets
+from eagerly_core.transport.direct_port import CommServer, DirectPort
+from eagerly_core.transport.grpc_comm import GrpcComm
+
+HEALTH_SERVICE = "grpc.health.v1.Health"
+BAD_TOKEN = "The token is missing or wrong. Pass the server's token as token=, --token-file or EAGERLY_TOKEN"
+
+_Call = grpc.aio.ServicerContext[bytes, bytes]
+
+
+class Listener:
+    """A gRPC server with a token check, health checks, reflection and a direct port. Use it on the I/O thread.
+
+    Args:
+        credentials: The token and TLS settings, and whether to offer the direct link.
+        ping_silence_s: A caller that answers no gRPC ping for this long is disconnected.
+        socket_silence_s: A direct link whose other machine acknowledges nothing for this long is closed.
+        max_calls: The limit on concurrent gRPC calls, or None.
+    """
+
+    def __init__(
+        self, credentials: Credentials, ping_silence_s: float, socket_silence_s: float, max_calls: int | None = None
+    ) -> None:
+        channels.start_grpc()
+        self._credentials, self._socket_silence_s = credentials, socket_silence_s
+        self._direct_port: DirectPort | None = None
+        self._server = grpc.aio.server(
+            interceptors=[_TokenCheck(credentials)],
+            options=options.for_server(ping_silence_s),
+            maximum_concurrent_rpcs=max_calls,
+        )
+
+    async def start(
+        self,
+        address: Address,
+        service: str,
+        streams: Mapping[str, CommServer],
+        unary: Mapping[str, Callable[[bytes, _Call], Awaitable[bytes]]] | None = None,
+    ) -> Address:
+        """Serve a gRPC service, and return the address with the port that was bound.
+
+        Args:
+            address: Where to listen. Port 0 means any free port.
+            service: The service's full name.
+            streams: The server of each streaming method, by the method's short name.
+            unary: The handler of each unary method, by the method's short name.
+        """
+        server = self._server
+        on_grpc = {name: functools.partial(_serve_on_grpc, serve) for name, serve in streams.items()}
+        serving.add_service(server, service, **on_grpc, **(unary or {}))
+        reflection.enable_server_reflection([service, HEALTH_SERVICE, reflection.SERVICE_NAME], server)
+        health_service = health.aio.HealthServicer()
+        await health_service.set(service, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+        address = serving.bind(server, address, self._credentials)
+        if self._credentials.direct:
+            servers = {f"/{service}/{name}": serve for name, serve in streams.items()}
+            tls = self._credentials.for_ssl_server(ssl.CERT_REQUIRED)
+            listener = await sockets.listen(address)
+            self._direct_port = DirectPort(listener, address.port, servers, tls, self._socket_silence_s)
+            serving.add_service(server, direct_port.SERVICE, Negotiate=self._direct_port.negotiate)
+        await server.start()
+        return address
+
+    async def stop(self, grace_s: float) -> None:
+        """Refuse new calls, give open calls `grace_s` seconds to end, and then cancel them."""
+        await self._server.stop(grace_s)
+        if self._direct_port is not None:
+            self._direct_port.close()
+
+
+async def _serve_on_grpc(serve: CommServer, _requests: object, call: _Call) -> None:
+    await serve(GrpcComm(call, call.peer()))
+
+
+class _TokenCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        is_health_check = details.method.startswith(f"/{HEALTH_SERVICE}/")  # Probes carry no token.
+        if is_health_check or self._credentials.admits(details.invocation_metadata):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+async def _refuse(_requests: object, call: _Call) -> None:
+    await call.abort(grpc.StatusCode.UNAUTHENTICATED, BAD_TOKEN)
