@@ -10,7 +10,7 @@ import pytest
 import eagerly as eg
 from eagerly import xp
 from eagerly_core.execution import programs
-from eagerly_core.execution.programs import CALL, CLIENT, RECEIVE, SEND
+from eagerly_core.execution.programs import CALL, CLIENT, RECEIVE, SEND, UNDER
 from eagerly_core.ops.variables import NamedVariables
 from eagerly_protos import worker_pb2 as pb
 from eagerly_server.backends.base import Backend
@@ -140,19 +140,36 @@ def test_an_inline_step_does_not_wait_for_a_variable_that_another_context_is_usi
     assert host.sent.get(timeout=WAIT_S)[0].tolist() == [10, 11, 12]
 
 
+class ActsWhenAdded:
+    """An operand whose addition calls a function, as if another thread had acted during that kernel."""
+
+    nbytes = 0
+
+    def __init__(self, action):
+        self.action = action
+
+    def __array_ufunc__(self, *_):
+        self.action()
+        return np.zeros(1)
+
+
 def test_a_stop_takes_effect_after_the_current_kernel_of_a_long_batch(host):
-    class StopsWhenAdded:
-        def __array_ufunc__(self, *_):
-            host.driver.stop()
-            return np.zeros(1)
-
-        nbytes = 0
-
     host.define("add")
-    host.store(LEFT, StopsWhenAdded())
+    host.store(LEFT, ActsWhenAdded(host.driver.stop))
     host.run(*[OP, 0, RESULT, 2, LEFT, -1] * 1000)
     assert host.exited.wait(WAIT_S)
     assert (host.driver.engine.ops, host.errors) == (1, [])
+
+
+def test_a_cancellation_takes_effect_after_the_current_kernel_of_a_long_call(host):
+    part = pb.Part(id=OP, inputs=[LEFT], outputs=[RESULT])
+    part.program.definitions.add(id=OP, op="add", attributes="{}")
+    programs.pack(part.program, [OP, 0, RESULT, 2, LEFT, -1] * 1000, [1])
+    host.driver.submit(pb.Batch(parts=[part]), 0)
+    notice = pb.Cancel(token=1, failure=pb.Failure(id=5))
+    host.store(LEFT, ActsWhenAdded(lambda: host.driver.inbox.append(notice)))
+    outcome, _ = host.fetch(UNDER, 0, 0, 1, notice.token, CALL, 0, RIGHT, 3, OP, LEFT, RESULT)
+    assert (host.driver.engine.ops, outcome) == (1, notice.failure)
 
 
 def test_the_driver_is_not_idle_while_a_receive_is_parked(host):
