@@ -17,6 +17,7 @@ from eagerly.processes.local_cluster import LocalCluster
 from eagerly.runtime import caches, scopes, topology
 from eagerly.runtime.dispatch import count_plans, drain, finish
 from eagerly.runtime.scopes import Device
+from eagerly.runtime.state import CURRENT
 from eagerly.runtime.topology import LOCALHOST, Topology
 from eagerly.streams import failures
 from eagerly.streams.local import ContextBinding, local_stream
@@ -124,10 +125,11 @@ class Context:
         """The run's named variables, whoever made them. A name that is on several tasks has the device added."""
         self._check_open()
         found: dict[str, Variable] = {}
-        for device in self.devices():
-            if DeviceName.parse(device).number == 0:
-                for name, variable in variables_on(device).items():
-                    found[f"{name} on {device}" if name in found else name] = variable
+        with scopes.setting(CURRENT, CURRENT.get().with_contexts((self._topology.key,))):
+            for device in self.devices():
+                if DeviceName.parse(device).number == 0:
+                    for name, variable in variables_on(device).items():
+                        found[f"{name} on {device}" if name in found else name] = variable
         return found
 
     def sync(self, timeout: float | None = None) -> None:
