@@ -103,7 +103,8 @@ def test_no_signal_handler_is_ever_replaced(processes):
         import faulthandler
         signal.signal(signal.SIGUSR1, lambda *_: None)
         faulthandler.register(signal.SIGUSR1, chain=True)  # Setting the Python handler again would remove this hook.
-        with eg.Coordinator() as coordinator, eg.Server(eg.ServerDef({{"worker": ["127.0.0.1:0"]}}, "worker")) as worker:
+        server_def = eg.ServerDef({{"worker": ["127.0.0.1:0"]}}, "worker")
+        with eg.Coordinator() as coordinator, eg.Server(server_def) as worker:
             eg.Agent(coordinator.address).increment("count")
             with eg.connect({{"worker": [worker.address]}}):
                 print(int(eg.xp.asarray(1, device="{W0}") + 1), int(eg.xp.asarray(2) + 1))

@@ -36,6 +36,7 @@ _ONE_COORDINATOR = RetryPolicy(attempt_s=options.COORDINATOR_SILENCE_S, attempt_
 _SEVERAL_COORDINATORS = RetryPolicy(attempt_s=1.0, attempt_growth=0.1, max_backoff_s=0.5)
 # The coordinator's own timeout error says who is missing, so it gets a head start on ours.
 _SLACK_S = 2.0
+_FIRST_PAUSE_S = 0.1
 
 _open: set["Connection"] = set()
 
@@ -96,7 +97,10 @@ class Connection:
             patience_s: Replaces the connection's own patience.
         """
         began, patience_s, status = time.monotonic(), patience_s or self._patience_s, self._status
-        limit, slack_s = (deadline, _SLACK_S) if deadline else (Deadline(patience_s), 0.0)
+        if patience_s > _FIRST_PAUSE_S:
+            yield _FIRST_PAUSE_S  # Most replies come within this, and so are spared the rest.
+        left_s = max(patience_s - (time.monotonic() - began), 0.001)
+        limit, slack_s = (deadline, _SLACK_S) if deadline else (Deadline(left_s), 0.0)
         for length in limit.slices(lambda: subject + self._describe_outage(), slack_s):
             end = time.monotonic() + length
             while (now := time.monotonic()) < end:

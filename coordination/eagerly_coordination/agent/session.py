@@ -177,14 +177,18 @@ class _RequestSender(CommHandler):
 
     def next_frame(self) -> bytes:
         session, unsent, messages, size = self._session, self._unsent, [], 0
-        first_new, self._last_queued = self._last_queued + 1, session.last_number
-        unsent.extend(range(first_new, self._last_queued + 1))
+        if (last_number := session.last_number) > self._last_queued:
+            unsent.extend(range(self._last_queued + 1, last_number + 1))
+            self._last_queued = last_number
         while unsent and size < MERGE_BYTES:
             if (call := session.unanswered.get(unsent.popleft())) is not None:
                 if call.deadline is not None and call.deadline.is_finite:
                     call.request.timeout = call.deadline.remaining
-                received = [self._remembered.popleft() for _ in range(len(self._remembered))]
-                messages.append(Requests(requests=[call.request], received=received).SerializeToString())
+                message = Requests()
+                message.requests.append(call.request)
+                while self._remembered:
+                    message.received.append(self._remembered.popleft())
+                messages.append(message.SerializeToString())
                 size += len(messages[-1])
         return b"".join(messages)
 

@@ -131,7 +131,7 @@ class Connector:
     async def _redeem(self, port: Address, offer: Offer) -> SocketComm:
         tls = self.credentials.for_ssl_client()
         cipher = None if tls is None else Cipher(tls, port.host)
-        comm = SocketComm(await sockets.connect(port, DIRECT_CONNECT_S), self.silence_s, cipher)
+        comm = SocketComm(await sockets.connect(port, DIRECT_CONNECT_S), self.silence_s, cipher, is_server=False)
         try:
             async with asyncio.timeout(HANDSHAKE_S):
                 await comm.start()

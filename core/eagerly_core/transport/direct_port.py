@@ -11,7 +11,6 @@ import grpc
 
 from eagerly_core.errors import EagerlyError
 from eagerly_core.transport import io_loop, sockets
-from eagerly_core.transport.busy_poll import BusyPoller
 from eagerly_core.transport.cipher import Cipher
 from eagerly_core.transport.comm import Comm
 from eagerly_core.transport.grpc_comm import GRPC_ERRORS
@@ -52,7 +51,7 @@ class DirectPort:
     ) -> None:
         self._listener, self._grpc_port, self._servers = listener, grpc_port, servers
         self._tls, self._silence_s = tls, silence_s
-        self._loop, self._poller = asyncio.get_running_loop(), BusyPoller()
+        self._loop = asyncio.get_running_loop()
         self._tickets: dict[bytes, asyncio.Future[SocketComm]] = {}
         self._handshakes: set[SocketComm] = set()
         self._resume_accepting()
@@ -103,7 +102,7 @@ class DirectPort:
                 connection.close()
                 continue
             cipher = None if self._tls is None else Cipher(self._tls, None)
-            self._handshakes.add(comm := SocketComm(connection, self._silence_s, cipher, self._poller))
+            self._handshakes.add(comm := SocketComm(connection, self._silence_s, cipher, is_server=True))
             io_loop.spawn(self._admit(comm))
 
     async def _admit(self, comm: SocketComm) -> None:

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from eagerly_core.errors import FailedPreconditionError
 from eagerly_core.network import forks
+from eagerly_core.transport.event_loop import EventLoop
 from eagerly_core.waiting import SIGNAL_CHECK_S, Latch
 
 T = TypeVar("T")
@@ -29,7 +30,7 @@ class _IoThread:
     """The loop and its thread. asyncio's `call_soon_threadsafe` is not interrupt-safe, so this has its own queue."""
 
     def __init__(self) -> None:
-        self.loop = asyncio.SelectorEventLoop()
+        self.loop = EventLoop()
         self.callbacks = deque[Callable[[], object]]()
         self.tasks: set[asyncio.Task[Any]] = set()  # asyncio itself holds tasks only weakly.
         self.blocking_slots = asyncio.Semaphore(MAX_BLOCKING_THREADS)
@@ -62,6 +63,11 @@ def _thread() -> _IoThread:
             # An empty context keeps the caller's context variables, such as open tapes, out of every callback.
             _current = _current or contextvars.Context().run(_IoThread)
     return _current
+
+
+def event_loop() -> EventLoop:
+    """Return the loop. Use it only on the I/O thread."""
+    return _thread().loop
 
 
 def is_current() -> bool:

@@ -18,7 +18,6 @@ from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.network import tcp
 from eagerly_core.network.options import MAX_MESSAGE_BYTES
 from eagerly_core.transport import codec, io_loop
-from eagerly_core.transport.busy_poll import BusyPoller
 from eagerly_core.transport.cipher import Cipher
 from eagerly_core.transport.comm import Comm, CommHandler, refuse_payload
 from eagerly_core.transport.states import ConnectionFailedError
@@ -46,15 +45,13 @@ class SocketComm(Comm):
         connection: A connected socket, which this comm closes.
         silence_s: The connection is given up when the other machine has acknowledged nothing for this long.
         cipher: The TLS state, or None for plaintext.
-        poller: A server's poller. Clients have none, because polling would take the GIL from the user's thread.
+        is_server: Whether to poll between requests. In a client, polling would take the GIL from the user's thread.
     """
 
-    def __init__(
-        self, connection: socket.socket, silence_s: float, cipher: Cipher | None, poller: BusyPoller | None = None
-    ) -> None:
+    def __init__(self, connection: socket.socket, silence_s: float, cipher: Cipher | None, *, is_server: bool) -> None:
         super().__init__("")
-        self._loop = asyncio.get_running_loop()
-        self._socket, self._silence_s, self._cipher, self._poller = connection, silence_s, cipher, poller
+        self._loop = io_loop.event_loop()
+        self._socket, self._silence_s, self._cipher, self._is_server = connection, silence_s, cipher, is_server
         self._decoder = codec.FrameDecoder(TICKET_BYTES)
         self._ciphertext = bytearray()
         self._write_lock = threading.Lock()
@@ -124,9 +121,9 @@ class SocketComm(Comm):
         if is_enabled != self._is_reading and not self._is_closed:
             self._is_reading = is_enabled
             if is_enabled:
-                self._loop.add_reader(self._socket.fileno(), self._on_readable)
+                self._loop.add_direct_reader(self._socket.fileno(), self._on_readable)
             else:
-                self._loop.remove_reader(self._socket.fileno())
+                self._loop.remove_direct_reader(self._socket.fileno())
 
     def stop(self) -> None:
         self._is_stopped, self._handler = True, None
@@ -202,8 +199,8 @@ class SocketComm(Comm):
             self._changed.set()
         while (handler := self._handler) and (message := self._decoder.next_frame(handler.payload_buffer)):
             handler.frame_received(*message)
-            if self._poller is not None and not message[1]:
-                self._poller.note_request()
+            if self._is_server and not message[1]:
+                self._loop.poller.note_request()
 
     def _flush_on_loop(self) -> None:
         if not self._lock_on_loop():
