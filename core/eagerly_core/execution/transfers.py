@@ -34,10 +34,22 @@ class Piece(NamedTuple):
     payload: memoryview
 
     def joined(self) -> bytes:
+        """Return one frame with the payload as its chunk's data. Protobuf's own encoder would copy it three times."""
         frame = Frame.FromString(self.head)
-        for chunk in frame.chunks:
-            chunk.data = bytes(self.payload)
-        return frame.SerializeToString()
+        if not frame.chunks:
+            return self.head
+        chunk = frame.chunks.pop().SerializeToString() + _field_prefix(Chunk.DATA_FIELD_NUMBER, len(self.payload))
+        chunk_prefix = _field_prefix(Frame.CHUNKS_FIELD_NUMBER, len(chunk) + len(self.payload))
+        return b"".join([frame.SerializeToString(), chunk_prefix, chunk, self.payload])
+
+
+def _field_prefix(field_number: int, size: int) -> bytes:
+    """Return protobuf's tag and varint length for a length-delimited field whose number is below 16."""
+    prefix = [field_number << 3 | 2]
+    while size >= 0x80:
+        prefix.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*prefix, size])
 
 
 Sendable = bytes | list[Piece]

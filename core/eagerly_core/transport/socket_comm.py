@@ -107,7 +107,8 @@ class SocketComm(Comm):
             self._flush_on_loop()
             return
         try:
-            if self._write_lock.acquire(blocking=False):
+            # The holder may only be waiting for the GIL, which this thread gives up by waiting.
+            if self._write_lock.acquire(True, _LOCK_WAIT_S):
                 is_finished = self._write_frames(1)
                 self._write_lock.release()
                 if is_finished:
@@ -263,7 +264,7 @@ class SocketComm(Comm):
         """Take the write lock, or else arrange to retry, and give up the connection if the lock stays held."""
         if self._is_closed:
             return False
-        if self._write_lock.acquire(timeout=_LOCK_WAIT_S):
+        if self._write_lock.acquire(True, _LOCK_WAIT_S):
             self._failed_lock_waits = 0
             return True
         self._failed_lock_waits += 1
