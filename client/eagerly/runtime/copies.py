@@ -5,7 +5,6 @@ import numpy as np
 from eagerly.runtime.handles import Handle, Kind, Snapshot, kind_of
 from eagerly.runtime.topology import Place, current_topology
 from eagerly.streams import failures
-from eagerly.streams.local import LocalStream
 from eagerly.streams.stream import Stream
 from eagerly_core.execution.programs import CLIENT, RECEIVE, SEND, transfer_weight
 from eagerly_core.execution.transfers import INLINE_BYTES
@@ -46,7 +45,7 @@ def try_fetch(handle: Handle, timeout: float | None) -> Array | Failure:
     outcome = look_at(handle, timeout)
     if isinstance(outcome, Failure):
         return outcome
-    return np.array(outcome, order="C") if isinstance(handle.stream, LocalStream) else outcome
+    return np.array(outcome, order="C") if handle.stream.number == CLIENT else outcome
 
 
 def look_at(handle: Handle, timeout: float | None) -> Array | Failure:

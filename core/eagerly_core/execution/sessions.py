@@ -82,7 +82,7 @@ class ResumableSession:
 
     def frame_at(self, number: int) -> bytes | Piece | None:
         """Return the frame with this number, taking it from the queues if it is the next one, or else None."""
-        while self._log_lock.begin() == number and (self._small or self._pieces):
+        while (self._small or self._pieces) and self._log_lock.begin() == number:
             self._log_next_frame(number)
         return self._log.get(number)
 
@@ -115,14 +115,16 @@ class ResumableSession:
         frame: bytes | Piece
         if small := self._small[:_MAX_MERGED_FRAMES]:
             count = size = 0
-            while count < len(small) and size < MERGE_BYTES:
-                size, count = size + len(small[count]), count + 1
+            for part in small:
+                size, count = size + len(part), count + 1
+                if size >= MERGE_BYTES:
+                    break
             frame, dequeue = b"".join(small[:count]), partial(self._small.__delitem__, slice(count))
         elif pieces := self._pieces[:1]:
-            frame, dequeue = pieces[0], partial(self._pieces.__delitem__, slice(1))
+            frame, size, dequeue = pieces[0], len(pieces[0].payload), partial(self._pieces.__delitem__, slice(1))
         else:
             return
-        count_bytes = partial(setattr, self, "_logged_bytes", self._logged_bytes + _size_of(frame))
+        count_bytes = partial(setattr, self, "_logged_bytes", self._logged_bytes + size)
         self._log_lock.commit(number, dequeue, count_bytes, partial(self._log.__setitem__, number, frame))
 
 
