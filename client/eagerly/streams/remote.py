@@ -171,10 +171,10 @@ class RemoteStream(Stream):
         return self._link.session.queueing(frame.SerializeToString())
 
     def _handle_frame(self, frame: pb.Frame, payload_size: int) -> None:
-        for failure in frame.failures:  # These go first, so that a thread which a delivery wakes finds them.
+        for failure in frame.failures[:]:  # These go first, so that a thread which a delivery wakes finds them.
             self.report_failure(failure)
         self._inbox.take(frame.chunks, payload_size)
-        for broken in frame.broken_links:
+        for broken in frame.broken_links[:]:
             if peer := self._group.open.get(broken.peer):
                 peer.mirrors_valid_from = next_id()
                 peer.abandon(pb.Abandon(source=self.number, below=peer.mirrors_valid_from, failure=broken.failure))

@@ -129,7 +129,7 @@ class AgentSession:
 
     def receive(self, frame: bytes, remembered: deque[int] | None = None) -> None:
         """Handle a frame of replies, and add to `remembered` the numbers of those that the coordinator may forget."""
-        for reply in Replies.FromString(frame).replies:
+        for reply in Replies.FromString(frame).replies[:]:
             if reply.number:
                 self._handle_reply(reply, remembered)
             elif reply.HasField("error"):

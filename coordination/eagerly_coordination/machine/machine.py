@@ -85,8 +85,8 @@ class Machine:
         caller = self._callers.get(stream.agent)
         if caller is None or caller.stream != stream:
             return
-        caller.forget(message.received)
-        for request in message.requests:
+        caller.forget(message.received[:])
+        for request in message.requests[:]:
             if caller.stream == stream and request.number > caller.last_number:
                 caller.last_number, writes = request.number, self._effects.write_counts
                 self._handle(caller, request)

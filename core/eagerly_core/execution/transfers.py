@@ -34,15 +34,22 @@ class Piece(NamedTuple):
     payload: memoryview
 
     def joined(self) -> bytes:
-        """Return one frame with the payload as its chunk's data. Protobuf's own encoder would copy it three times."""
+        """Return one frame with the payload as its chunk's data."""
         frame = Frame.FromString(self.head)
         if not frame.chunks:
             return self.head
-        chunk = frame.chunks.pop().SerializeToString() + _field_prefix(Chunk.DATA_FIELD_NUMBER, len(self.payload))
-        chunk_prefix = _field_prefix(Frame.CHUNKS_FIELD_NUMBER, len(chunk) + len(self.payload))
-        return b"".join([frame.SerializeToString(), chunk_prefix, chunk, self.payload])
+        chunk_fields = frame.chunks.pop().SerializeToString()
+        return _frame_with_data(frame.SerializeToString(), chunk_fields, self.payload)
 
 
+def _frame_with_data(frame_fields: bytes, chunk_fields: bytes, data: bytes | memoryview) -> bytes:
+    """Join serialised fields into a frame of one chunk. Protobuf's own encoder would copy the data three times."""
+    data_prefix = _field_prefix(Chunk.DATA_FIELD_NUMBER, len(data))
+    chunk_prefix = _field_prefix(Frame.CHUNKS_FIELD_NUMBER, len(chunk_fields) + len(data_prefix) + len(data))
+    return b"".join([frame_fields, chunk_prefix, chunk_fields, data_prefix, data])
+
+
+@functools.lru_cache(1024)
 def _field_prefix(field_number: int, size: int) -> bytes:
     """Return protobuf's tag and varint length for a length-delimited field whose number is below 16."""
     prefix = [field_number << 3 | 2]
@@ -63,9 +70,10 @@ def frames_for(key: Key, value: Delivery) -> Sendable:
         return _frame(call=call, id=number, failure=value)
     if isinstance(value, Stats):
         return _frame(call=call, id=number, stats=value)
-    header = header_for(value.dtype, value.shape)
     if value.nbytes <= INLINE_BYTES:
-        return _frame(call=call, id=number, tensor=header, data=value.tobytes())
+        chunk_fields = Chunk(call=call, id=number).SerializeToString() + _tensor_field(value.dtype, value.shape)
+        return _frame_with_data(b"", chunk_fields, value.tobytes())
+    header = header_for(value.dtype, value.shape)
     data = _bytes_of(np.ascontiguousarray(value))
     starts = range(0, len(data), CHUNK_BYTES)
     heads = [_frame(call=call, id=number, tensor=header), *[_frame(call=call, id=number)] * (len(starts) - 1)]
@@ -107,7 +115,7 @@ class Inbox:
         if payload_size:
             self._advance(payload_size)
             return
-        for chunk in chunks:
+        for chunk in chunks[:]:  # A slice is quicker than iterating over a repeated field.
             try:
                 self._take_chunk(chunk)
             except (KeyError, ValueError, OverflowError):
@@ -170,9 +178,13 @@ def _bytes_of(array: Array) -> memoryview:
     return array.ravel().view(np.uint8).data
 
 
-@functools.lru_cache(1024)
 def header_for(dtype: DType, shape: Shape) -> Header:
     return Header(dtype=DTYPE_NAMES[dtype], shape=shape)
+
+
+@functools.lru_cache(1024)
+def _tensor_field(dtype: DType, shape: Shape) -> bytes:
+    return Chunk(tensor=header_for(dtype, shape)).SerializeToString()
 
 
 def _frame(**chunk: Any) -> bytes:

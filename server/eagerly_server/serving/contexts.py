@@ -162,15 +162,15 @@ class WorkerContext:
     def _handle_client_frame(self, frame: Frame, payload_size: int) -> None:
         driver = self._driver
         self._client_inbox.take(frame.chunks, payload_size)  # First, so that receives in the same frame need not park.
-        for batch in frame.batches:
-            for peer in batch.peers:
+        for batch in frame.batches[:]:
+            for peer in batch.peers[:]:
                 self._peers.introduce(peer)
             driver.submit(batch, batch.ByteSize())
-        for notice in frame.abandons:
+        for notice in frame.abandons[:]:
             driver.inbox.append(notice)
             if notice.below == EVERY_ID:
                 self._forget_peer(notice.source)
-        driver.inbox.extend(frame.cancels)
+        driver.inbox.extend(frame.cancels[:])
         driver.run_inline()
         if frame.close:
             self.end(errors.AbortedError("the context has been closed"))
