@@ -86,7 +86,7 @@ class Connector:
     def _open_grpc(self, channel: grpc.aio.Channel, address: Address) -> Comm:
         call: grpc.aio.StreamStreamCall[bytes, bytes]
         call = channel.stream_stream(self.method)(metadata=self.credentials.metadata)
-        comm = GrpcComm(call, str(address))
+        comm = GrpcComm(call, str(address), is_server=False)
         comm.resources.callback(call.cancel)
         return comm
 

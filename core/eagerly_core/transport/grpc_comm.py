@@ -8,7 +8,7 @@ import grpc
 
 from eagerly_core.errors import EagerlyError, class_for
 from eagerly_core.transport import io_loop
-from eagerly_core.transport.comm import Comm, CommHandler
+from eagerly_core.transport.comm import MERGE_BYTES, Comm, CommHandler
 from eagerly_core.transport.states import ConnectionFailedError
 
 GRPC_ERRORS = (grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError)
@@ -35,11 +35,12 @@ class GrpcComm(Comm):
     Args:
         stream: A client's `grpc.aio.StreamStreamCall` or a server's `grpc.aio.ServicerContext`.
         peer: Names the other end.
+        is_server: Whether to poll between requests.
     """
 
-    def __init__(self, stream: Any, peer: str) -> None:
+    def __init__(self, stream: Any, peer: str, *, is_server: bool) -> None:
         super().__init__(peer)
-        self._stream = stream
+        self._stream, self._is_server = stream, is_server
         self._is_stopped = False
         self._error: Exception | None = None
         self._may_write, self._may_read = asyncio.Event(), asyncio.Event()
@@ -99,6 +100,8 @@ class GrpcComm(Comm):
                 if self._is_stopped:
                     return
                 handler.frame_received(frame, 0)
+                if self._is_server and len(frame) < MERGE_BYTES:
+                    io_loop.event_loop().poller.note_request()
         except Exception as error:
             self._error = error
         finally:

@@ -84,7 +84,7 @@ class Listener:
 
 
 async def _serve_on_grpc(serve: CommServer, _requests: object, call: _Call) -> None:
-    await serve(GrpcComm(call, call.peer()))
+    await serve(GrpcComm(call, call.peer(), is_server=True))
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):
