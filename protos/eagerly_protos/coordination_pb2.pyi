@@ -85,6 +85,22 @@ class Hello(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class InferredJobsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     PROTOCOL_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     AGENT_FIELD_NUMBER: builtins.int
@@ -97,6 +113,7 @@ class Hello(google.protobuf.message.Message):
     JOBS_FIELD_NUMBER: builtins.int
     STRICT_FIELD_NUMBER: builtins.int
     ISSUED_FIELD_NUMBER: builtins.int
+    INFERRED_JOBS_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     version: builtins.str
     """Of the package, for people to read."""
@@ -117,6 +134,10 @@ class Hello(google.protobuf.message.Message):
     def unanswered(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def jobs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
+    @property
+    def inferred_jobs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Jobs that the agent read from its environment. The run expects their tasks, but admits other tasks too."""
+
     def __init__(
         self,
         *,
@@ -132,8 +153,9 @@ class Hello(google.protobuf.message.Message):
         jobs: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         strict: builtins.bool = ...,
         issued: builtins.int = ...,
+        inferred_jobs: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "agent", b"agent", "attempt", b"attempt", "issued", b"issued", "jobs", b"jobs", "protocol", b"protocol", "run", b"run", "strict", b"strict", "task", b"task", "unanswered", b"unanswered", "version", b"version", "welcomed", b"welcomed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "agent", b"agent", "attempt", b"attempt", "inferred_jobs", b"inferred_jobs", "issued", b"issued", "jobs", b"jobs", "protocol", b"protocol", "run", b"run", "strict", b"strict", "task", b"task", "unanswered", b"unanswered", "version", b"version", "welcomed", b"welcomed"]) -> None: ...
 
 global___Hello = Hello
 

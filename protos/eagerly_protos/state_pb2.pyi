@@ -38,7 +38,10 @@ class Run(google.protobuf.message.Message):
     STRICT_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     DEATHS_FIELD_NUMBER: builtins.int
+    JOBS_ARE_INFERRED_FIELD_NUMBER: builtins.int
     strict: builtins.bool
+    jobs_are_inferred: builtins.bool
+    """The jobs came from `Hello.inferred_jobs`."""
     @property
     def jobs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     @property
@@ -52,9 +55,10 @@ class Run(google.protobuf.message.Message):
         strict: builtins.bool = ...,
         error: eagerly_protos.errors_pb2.Error | None = ...,
         deaths: collections.abc.Iterable[eagerly_protos.coordination_pb2.Member] | None = ...,
+        jobs_are_inferred: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["deaths", b"deaths", "error", b"error", "jobs", b"jobs", "strict", b"strict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["deaths", b"deaths", "error", b"error", "jobs", b"jobs", "jobs_are_inferred", b"jobs_are_inferred", "strict", b"strict"]) -> None: ...
 
 global___Run = Run
 

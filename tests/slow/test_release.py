@@ -6,11 +6,13 @@ called at once in the client's process, where `eg` is that process's revision. I
 
 import asyncio
 import json
+import os
 import signal
 import sys
 import tempfile
 from multiprocessing.connection import Client as connect_to_socket
 from types import SimpleNamespace
+from unittest import mock
 
 import cloudpickle
 import numpy as np
@@ -18,6 +20,7 @@ import pytest
 
 import eagerly as eg
 from eagerly import errors, xp
+from tests.cluster.environments import torchrun
 from tests.support import revisions
 from tests.support.arrays import LOCAL, MM, W0, W1, W2, M, assert_close, assert_equals, cpu, listing
 from tests.support.certificates import issue
@@ -475,6 +478,16 @@ def test_barriers_and_members_with_blocking_and_asynchronous_agents(client, addr
             assert (agent.members()[W1].state, agent.members()[W1].error) == ("failed", "out of memory")
             with pytest.raises(errors.InternalError, match="out of memory"):
                 agent.barrier("end")
+
+
+def test_an_extra_task_joins_a_run_whose_members_come_from_the_environment(client, address):
+    variables = {name: str(value) for name, value in torchrun(0, 2).items()}
+
+    @client.run
+    def _():
+        with mock.patch.dict(os.environ, variables), eg.Agent.from_env(address=address, run="launched") as worker:
+            with eg.Agent(address, run="launched", task="/job:chief/task:0"):
+                assert set(worker.members()) == {W0, "/job:chief/task:0"}
 
 
 def test_the_command_line(mixed, processes, address):

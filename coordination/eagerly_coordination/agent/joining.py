@@ -18,6 +18,10 @@ PATIENCE_S = 60.0
 WAIT_S = 600.0
 
 
+class _InferredJobs(dict[str, int]):
+    """Job sizes that `from_env` read from the environment. Unlike the user's own, they exclude no task from the run."""
+
+
 def parse_addresses(address: str | Sequence[str] | None) -> list[Address]:
     given = address or environment.coordinator() or environment.DEFAULT_COORDINATOR
     texts = given.split(",") if isinstance(given, str) else given
@@ -65,7 +69,8 @@ class AgentBase:
         `timeout` is how long any call bears with a coordinator that it cannot reach. `direct=False` keeps to gRPC.
         """
         check_jobs({} if jobs is None else jobs)
-        greeting = hello(run, task, jobs=jobs, strict=not recoverable)
+        declaration = {"inferred_jobs" if isinstance(jobs, _InferredJobs) else "jobs": jobs}
+        greeting = hello(run, task, strict=not recoverable, **declaration)
         self._connection = Connection(
             parse_addresses(address), greeting, Credentials.resolve(token, tls, direct), timeout
         )
@@ -77,7 +82,7 @@ class AgentBase:
 
         The task comes from EAGERLY_TASK, or else from TF_CONFIG, or else from torchrun, mpirun, Slurm or a
         StatefulSet. Where that source also gives the sizes of the jobs, the agent declares them, so that a barrier
-        waits for tasks that have not started yet.
+        waits for tasks that have not started yet. Unlike `jobs`, this declaration lets other tasks join the run too.
 
         Args:
             **options: Any argument of the constructor, which takes precedence over the environment. With `task`, or
@@ -85,7 +90,8 @@ class AgentBase:
 
         Raises:
             FailedPreconditionError: Nothing names a task, or another process could take the same task.
-            InvalidArgumentError: A variable is malformed, or the run has other jobs.
+            InvalidArgumentError: A variable is malformed, or the run has other tasks or was joined by a launch of
+                another size.
         """
         if "task" in options:
             return cls(**{**options, "run": identity.run_name(options.get("run"))})
@@ -95,7 +101,7 @@ class AgentBase:
                 f"Neither {environment.TASK} nor TF_CONFIG names a task. Start this program with `eagerly run`, srun, "
                 f"torchrun or mpirun, or set {environment.TASK} to a name like '/job:worker/task:0'."
             )
-        return cls(**{"task": str(found.task), "jobs": found.jobs, **options, "run": found.run})
+        return cls(**{"task": str(found.task), "jobs": _InferredJobs(found.jobs or {}), **options, "run": found.run})
 
     @property
     def run(self) -> str:

@@ -112,10 +112,9 @@ class Barriers:
             self._set_missed(name, task, 0)
 
     def _new_round(self, name: str, named: set[str]) -> Round:
-        expected = self._registry.expected
-        undeclared = named - expected
+        undeclared, is_exclusive = named - self._registry.expected, self._registry.is_exclusive
         if unknown := {
-            task for task in undeclared if task != canonical_task(task) or (expected and not is_evaluator(task))
+            task for task in undeclared if task != canonical_task(task) or (is_exclusive and not is_evaluator(task))
         }:
             raise errors.InvalidArgumentError(
                 f"The barrier {name!r} names {fold_tasks(unknown)}, but the tasks of the run {self._run!r} are "

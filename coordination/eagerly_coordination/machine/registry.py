@@ -33,6 +33,11 @@ class Registry:
         self.alive_evaluators: set[str] = set()  # A subset of `alive`.
         self.departed: dict[str, None] = {}  # Oldest first.
 
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether only the expected tasks and evaluators may join, because an agent has declared jobs explicitly."""
+        return bool(self.expected) and not self.settings.jobs_are_inferred
+
     def restore(self, settings: bytes | None, members: Iterable[bytes]) -> None:
         self.settings.ParseFromString(settings or b"")
         self._expect(frozenset(tasks_of(dict(self.settings.jobs))))
@@ -43,11 +48,19 @@ class Registry:
         self._effects.store(self._run, Kind.RUN, "", self.settings)
 
     def declare(self, hello: Hello) -> bool:
-        """Takes on what a new agent says about the run, or refuses it and changes nothing. True if its jobs are new."""
-        jobs = dict(hello.jobs)
+        """Record what a new agent says about the run, or refuse the agent and change nothing.
+
+        Jobs that an agent inferred from its environment exclude no task, and give way to jobs that are explicit.
+
+        Returns:
+            Whether the run's jobs have changed.
+        """
+        is_inferred = not (hello.jobs or self.is_exclusive)
+        jobs = dict(hello.inferred_jobs if is_inferred else hello.jobs)
         is_news = bool(jobs) and not self._has_jobs(jobs)
-        expected = self._check_new_jobs(jobs) if is_news else self.expected
-        if hello.task and expected and hello.task not in expected and not is_evaluator(hello.task):
+        expected = self._check_new_jobs(jobs, is_inferred) if is_news else self.expected
+        is_exclusive = not is_inferred if is_news else self.is_exclusive
+        if hello.task and is_exclusive and hello.task not in expected and not is_evaluator(hello.task):
             raise InvalidArgumentError(
                 f"{hello.task} is not in the run {self._run!r}, whose tasks are {fold_tasks(expected)}. "
                 "Check the task's name, or give this job a run of its own."
@@ -55,7 +68,9 @@ class Registry:
         if is_news or (hello.strict and not self.settings.strict):
             if is_news:
                 self._expect(expected)
+                self.settings.jobs.clear()
                 self.settings.jobs.update(jobs)
+                self.settings.jobs_are_inferred = is_inferred
             self.settings.strict |= hello.strict
             self.store_settings()
         return is_news
@@ -104,10 +119,12 @@ class Registry:
     def everyone(self) -> Set[str]:
         """Return the participants of a default barrier.
 
-        They are the declared tasks or, where none were declared, all that have registered and not left. Evaluators
-        are left out, unless the run declares no other job.
+        They are the expected tasks and, unless the run is exclusive, all others that have registered and not left.
+        Evaluators are left out, unless the run declares no other job.
         """
-        return self._expected_by_default or {
+        if self.is_exclusive:
+            return self._expected_by_default
+        return self._expected_by_default | {
             task
             for task, record in self.records.items()
             if record.member.state != Member.LEFT and not is_evaluator(task)
@@ -160,15 +177,15 @@ class Registry:
             return "disconnected, and may yet come back"
         return next((call.activity for call in caller.waits.values() if call.activity), "alive but late")
 
-    def _check_new_jobs(self, jobs: dict[str, int]) -> frozenset[str]:
+    def _check_new_jobs(self, jobs: dict[str, int], is_inferred: bool) -> frozenset[str]:
         check_jobs(jobs)
-        if self.settings.jobs:
+        if self.is_exclusive or (self.settings.jobs and is_inferred):
             raise InvalidArgumentError(
                 f"This agent declares the jobs {dict(sorted(jobs.items()))}, but the run {self._run!r} has the jobs "
                 f"{dict(sorted(self.settings.jobs.items()))}. Give each job, and each attempt, a run of its own."
             )
         expected = frozenset(tasks_of(jobs))
-        if outsiders := {task for task in self.alive - expected if not is_evaluator(task)}:
+        if not is_inferred and (outsiders := {task for task in self.alive - expected if not is_evaluator(task)}):
             raise InvalidArgumentError(
                 f"This agent declares the jobs {jobs}, but the run {self._run!r} already has the members "
                 f"{fold_tasks(outsiders)}. Give each job a run of its own."
