@@ -20,7 +20,7 @@ import pytest
 
 import eagerly as eg
 from eagerly import errors, xp
-from tests.cluster.environments import torchrun
+from tests.cluster.environments import slurm_step
 from tests.support import revisions
 from tests.support.arrays import LOCAL, MM, W0, W1, W2, M, assert_close, assert_equals, cpu, listing
 from tests.support.certificates import issue
@@ -481,13 +481,16 @@ def test_barriers_and_members_with_blocking_and_asynchronous_agents(client, addr
 
 
 def test_an_extra_task_joins_a_run_whose_members_come_from_the_environment(client, address):
-    variables = {name: str(value) for name, value in torchrun(0, 2).items()}
+    variables = {name: str(value) for name, value in slurm_step([[0, 1]], 0).items()}
 
     @client.run
     def _():
-        with mock.patch.dict(os.environ, variables), eg.Agent.from_env(address=address, run="launched") as worker:
-            with eg.Agent(address, run="launched", task="/job:chief/task:0"):
-                assert set(worker.members()) == {W0, "/job:chief/task:0"}
+        with (
+            mock.patch.dict(os.environ, variables),
+            eg.Agent.from_env(address=address, run="launched") as worker,
+            eg.Agent(address, run="launched", task="/job:chief/task:0") as chief,
+        ):
+            assert set(worker.members()) == {W0, chief.task}
 
 
 def test_the_command_line(mixed, processes, address):
