@@ -82,10 +82,13 @@ class SocketComm(Comm):
         return message[0]
 
     async def write(self, frame: bytes) -> None:
-        if self._lock_on_loop():
-            self._enqueue(codec.encode(frame))
-            self._write_lock.release()
-            self._flush_on_loop()
+        while not self._lock_on_loop():
+            if self._is_closed or self._failed_lock_waits >= _LOCK_WAITS_UNTIL_STUCK:
+                return  # The next `read` or `run` raises the comm's error.
+            await asyncio.sleep(0)
+        self._enqueue(codec.encode(frame))
+        self._write_lock.release()
+        self._flush_on_loop()
         while self._is_awaiting_writable:
             self._changed.clear()
             await self._changed.wait()
