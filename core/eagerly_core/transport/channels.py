@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import ssl
 from collections.abc import Iterator
 
 import grpc
@@ -39,6 +40,18 @@ class SharedChannel:
         self.users = 0
         self._address, self._credentials = address, credentials
         self._diagnosis: asyncio.Task[ConnectionFailedError | None] | None = None
+        self._ssl_context: ssl.SSLContext | None = None
+        self._loading_ssl_context = asyncio.Lock()
+
+    async def ssl_context(self) -> ssl.SSLContext | None:
+        """Return the TLS settings for a direct link to the server, or None for plaintext.
+
+        Parsing the system's root certificates takes tens of milliseconds, so it is done once, and off the I/O thread.
+        """
+        async with self._loading_ssl_context:
+            if self._ssl_context is None and self._credentials.tls is not None:
+                self._ssl_context = await io_loop.run_blocking(self._credentials.for_ssl_client)
+        return self._ssl_context
 
     async def diagnose(self) -> ConnectionFailedError | None:
         """Find out why a call got no answer, or return None if the server accepts connections and TLS works.

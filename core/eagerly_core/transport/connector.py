@@ -61,7 +61,7 @@ class Connector:
         with contextlib.ExitStack() as resources:
             channel = resources.enter_context(channels.borrow(self.method, address, self.credentials, self.silence_s))
             try:
-                comm = await self._open_direct(channel.grpc, address) or self._open_grpc(channel.grpc, address)
+                comm = await self._open_direct(channel, address) or self._open_grpc(channel.grpc, address)
                 resources.enter_context(comm.resources)
                 await comm.write(greeting)
                 answer = await comm.read()
@@ -90,10 +90,10 @@ class Connector:
         comm.resources.callback(call.cancel)
         return comm
 
-    async def _open_direct(self, channel: grpc.aio.Channel, address: Address) -> Comm | None:
+    async def _open_direct(self, channel: channels.SharedChannel, address: Address) -> Comm | None:
         if not (self.credentials.direct and sockets.has_spare_descriptors(len(_negotiating))):
             return None
-        negotiate = channel.unary_stream(NEGOTIATE, Ask.SerializeToString, Offer.FromString)
+        negotiate = channel.grpc.unary_stream(NEGOTIATE, Ask.SerializeToString, Offer.FromString)
         call = negotiate(Ask(method=self.method), metadata=self.credentials.metadata)
         _negotiating.add(call)
         with contextlib.ExitStack() as unless_opened, contextlib.ExitStack() as always:
@@ -108,17 +108,17 @@ class Connector:
             # A caller that dialled another port than the server's own has come through a proxy.
             if not isinstance(offer, Offer) or offer.grpc_port != address.port:
                 return None
-            comm = await self._try_offer(Address(address.host, offer.port), offer)
+            comm = await self._try_offer(channel, Address(address.host, offer.port), offer)
             if comm is not None:
                 call.add_done_callback(lambda _: comm.shut_down())
                 comm.resources.enter_context(unless_opened.pop_all())
             return comm
 
-    async def _try_offer(self, port: Address, offer: Offer) -> SocketComm | None:
+    async def _try_offer(self, channel: channels.SharedChannel, port: Address, offer: Offer) -> SocketComm | None:
         if time.monotonic() < _unreachable_until.get(port, 0):
             return None
         try:
-            return await self._redeem(port, offer)
+            return await self._redeem(port, offer, await channel.ssl_context())
         except (OSError, EagerlyError) as error:
             # A firewall in front of the direct port is normal. A certificate that only gRPC accepts is not.
             level = logging.WARNING if isinstance(error.__cause__, ssl.SSLCertVerificationError) else logging.DEBUG
@@ -128,8 +128,7 @@ class Connector:
         _unreachable_until[port] = time.monotonic() + RETRY_DIRECT_AFTER_S
         return None
 
-    async def _redeem(self, port: Address, offer: Offer) -> SocketComm:
-        tls = self.credentials.for_ssl_client()
+    async def _redeem(self, port: Address, offer: Offer, tls: ssl.SSLContext | None) -> SocketComm:
         cipher = None if tls is None else Cipher(tls, port.host)
         comm = SocketComm(await sockets.connect(port, DIRECT_CONNECT_S), self.silence_s, cipher, is_server=False)
         try:
