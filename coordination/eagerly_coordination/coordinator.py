@@ -92,7 +92,7 @@ class Coordinator:
     def stop(self) -> None:
         """Does nothing unless it is running."""
         running, self._running = self._running, None
-        if running:
+        if running and not io_loop.is_gone():
             io_loop.run(running.aclose)
 
     def __enter__(self) -> Self:

@@ -72,8 +72,8 @@ class RemoteStream(Stream):
             self, address, EXECUTE, opening, group.credentials, State.WAITING, self._inbox, self._handle_frame
         )
         group.open[self.number] = self
-        io_loop.call_soon(self._link.reconnector.start)
         self._start()
+        io_loop.call_soon(self._link.reconnector.start)
 
     @property
     def is_connected(self) -> bool:
@@ -111,7 +111,8 @@ class RemoteStream(Stream):
         self._link.send(pb.Frame(abandons=[notice]).SerializeToString())
 
     def cancel(self, notice: pb.Cancel) -> None:
-        self._link.send(pb.Frame(cancels=[notice]).SerializeToString())
+        if self.loss is None:  # In a forked child, the link's socket still belongs to the parent.
+            self._link.send(pb.Frame(cancels=[notice]).SerializeToString())
 
     def lose(self, error: errors.EagerlyError) -> pb.Failure:
         if self.loss is not None:

@@ -10,6 +10,7 @@ import functools
 import itertools
 import operator
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -75,8 +76,18 @@ def is_current() -> bool:
     return _current is not None and _current.ident == threading.get_ident()
 
 
+def is_gone() -> bool:
+    """Return whether the library's threads no longer run, as in a forked child or after the `atexit` functions."""
+    return sys.is_finalizing() or forks.is_forked()
+
+
 def forbid_waiting() -> None:
-    """Raise if the calling thread is the I/O thread, where a wait for a reply could never end."""
+    """Raise where a wait for a reply could never end: on the I/O thread, or while the interpreter is finalizing."""
+    if sys.is_finalizing():
+        raise FailedPreconditionError(
+            "This call waits for eagerly's threads, and Python has already stopped them in order to exit. Make the "
+            "call before the program ends, or from an atexit function."
+        )
     if is_current():
         raise FailedPreconditionError(
             "This call waits for the network, and it was made on eagerly's own I/O thread, probably by a finalizer or "

@@ -143,10 +143,10 @@ class Server:
         registration, self._registration = self._registration, None
         if registration:
             registration.close()
-        if not (self._stopped.is_set() or forks.is_forked()):
+        if not (self._stopped.is_set() or io_loop.is_gone()):
             io_loop.run(self._stop_listening)
         website, self._website = self._website, None
-        if website and not forks.is_forked():
+        if website and not io_loop.is_gone():
             website.close()
         self._stopped.set()
 
