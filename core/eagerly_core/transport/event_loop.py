@@ -101,10 +101,10 @@ class EventLoop(asyncio.SelectorEventLoop):
         self.remove_reader(descriptor)
         del self._direct_selector.direct_readers[descriptor]
 
-    def call_soon(self, *args: Any, **kwargs: Any) -> asyncio.Handle:
+    def call_soon(self, *args: Any, **kwargs: Any) -> asyncio.Handle:  # type: ignore[override]
         self._direct_selector.has_new_callbacks = True
         return super().call_soon(*args, **kwargs)
 
-    def call_at(self, *args: Any, **kwargs: Any) -> asyncio.TimerHandle:
+    def call_at(self, *args: Any, **kwargs: Any) -> asyncio.TimerHandle:  # type: ignore[override]
         self._direct_selector.has_new_callbacks = True
         return super().call_at(*args, **kwargs)
