@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import eagerly as eg
-from eagerly_core.cluster.ports import Claim
+from eagerly_core.cluster.ports import PortReservation
 from tests.support.arrays import W0
 from tests.support.processes import Processes
 
@@ -68,7 +68,7 @@ def sync(request):
 @pytest.fixture
 def fixed_address():
     """For a server that must come back where it was."""
-    with contextlib.closing(Claim()) as claim:
+    with contextlib.closing(PortReservation()) as claim:
         yield claim.address
 
 

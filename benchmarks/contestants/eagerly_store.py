@@ -70,7 +70,7 @@ class DirectMember(Member):
         offer = await self._call.read()
         self._reader, self._writer = await asyncio.open_connection(self._host, offer.port)
         await self._write(offer.ticket)
-        require(await self._read() == offer.countersign, "the countersign differs")
+        require(await self._read() == offer.nonce, "the nonce differs")
 
     async def _write(self, frame):
         self._writer.write(LENGTHS.pack(len(frame), 0) + frame)

@@ -11,8 +11,8 @@ import numpy as np
 from eagerly.runtime.dispatch import dispatch
 from eagerly.runtime.operations import operation
 from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import Integers, integers, tensor
-from eagerly_coordination.agent.joining import WAIT_S
+from eagerly.xp.arguments import Integers, as_tensor, integers
+from eagerly_coordination.agent.joining import DEFAULT_WAIT_S
 from eagerly_coordination.checks import checked_value, normal_key
 from eagerly_core.ops.specs import DType, dtype_name
 from eagerly_core.waiting import Deadline
@@ -23,10 +23,12 @@ __all__ = ["delete", "get", "increment", "insert"]
 def insert(key: str, value: Any, *, overwrite: bool = False) -> None:
     """Stores a tensor, or the bytes of a str or bytes. Fails with AlreadyExistsError unless `overwrite`."""
     data = np.frombuffer(checked_value(value), np.uint8) if isinstance(value, str | bytes) else value
-    _run("insert", key, (), "int64", tensor(data), overwrite=bool(overwrite))
+    _run("insert", key, (), "int64", as_tensor(data), overwrite=bool(overwrite))
 
 
-def get(key: str, shape: Integers, dtype: DType, *, wait: bool = True, timeout: float | None = WAIT_S) -> Tensor:
+def get(
+    key: str, shape: Integers, dtype: DType, *, wait: bool = True, timeout: float | None = DEFAULT_WAIT_S
+) -> Tensor:
     """The key's bytes as a tensor. Without `wait`, an absent key fails with NotFoundError."""
     seconds = None if timeout is None else Deadline(timeout).timeout
     return Tensor(_run("get", key, integers(shape, "A length"), dtype_name(dtype), wait=bool(wait), timeout=seconds))

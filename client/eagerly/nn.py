@@ -4,7 +4,7 @@ from typing import Literal
 
 from eagerly import xp
 from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import Integers, Operand, integer, integers, run, tensor
+from eagerly.xp.arguments import Integers, TensorLike, as_tensor, integer, integers, run_op
 from eagerly_core.errors import InvalidArgumentError
 
 __all__ = ["cross_entropy", "gelu", "layer_norm", "log_softmax", "relu", "sigmoid", "softmax"]
@@ -12,39 +12,47 @@ __all__ = ["cross_entropy", "gelu", "layer_norm", "log_softmax", "relu", "sigmoi
 
 def relu(x: Tensor, /) -> Tensor:
     """x where it is above 0, and 0 elsewhere."""
-    return run("relu", tensor(x))
+    return run_op("relu", as_tensor(x))
 
 
 def sigmoid(x: Tensor, /) -> Tensor:
     """`1 / (1 + exp(-x))`, without overflow."""
-    return run("sigmoid", tensor(x))
+    return run_op("sigmoid", as_tensor(x))
 
 
 def gelu(x: Tensor, /, *, approximate: bool = False) -> Tensor:
     """x times the chance that a standard normal number is below it. `approximate` is the tanh form of GPT-2."""
-    return run("gelu", tensor(x), approximate=bool(approximate))
+    return run_op("gelu", as_tensor(x), approximate=bool(approximate))
 
 
 def softmax(x: Tensor, /, axis: int = -1) -> Tensor:
     """`exp(x)`, scaled to add up to 1 along an axis, without overflow."""
-    return run("softmax", tensor(x), axis=integer(axis, "axis"))
+    return run_op("softmax", as_tensor(x), axis=integer(axis, "axis"))
 
 
 def log_softmax(x: Tensor, /, axis: int = -1) -> Tensor:
     """The logarithm of `softmax`, accurate where that is tiny."""
-    return run("log_softmax", tensor(x), axis=integer(axis, "axis"))
+    return run_op("log_softmax", as_tensor(x), axis=integer(axis, "axis"))
 
 
 def layer_norm(
-    x: Tensor, /, weight: Operand | None = None, bias: Operand | None = None, *, axis: Integers = -1, eps: float = 1e-5
+    x: Tensor,
+    /,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    *,
+    axis: Integers = -1,
+    eps: float = 1e-5,
 ) -> Tensor:
     """x with mean 0 and variance 1 along the given axes, times `weight`, plus `bias`."""
-    standard = run("standardise", tensor(x), axis=integers(axis, "An axis"), eps=float(eps))
+    standard = run_op("standardise", as_tensor(x), axis=integers(axis, "An axis"), eps=float(eps))
     scaled = standard if weight is None else standard * weight
     return scaled if bias is None else scaled + bias
 
 
-def cross_entropy(logits: Tensor, labels: Operand, /, *, reduction: Literal["mean", "sum", "none"] = "mean") -> Tensor:
+def cross_entropy(
+    logits: Tensor, labels: TensorLike, /, *, reduction: Literal["mean", "sum", "none"] = "mean"
+) -> Tensor:
     """Compute the cross-entropy loss between unnormalised scores and labels.
 
     Args:
@@ -60,7 +68,7 @@ def cross_entropy(logits: Tensor, labels: Operand, /, *, reduction: Literal["mea
     """
     if reduction not in ("mean", "sum", "none"):
         raise InvalidArgumentError(f"reduction is {reduction!r}. Use 'mean', 'sum' or 'none'.")
-    logs, labels = log_softmax(logits), tensor(labels)
+    logs, labels = log_softmax(logits), as_tensor(labels)
     are_classes = xp.isdtype(labels.dtype, "integral") and labels.ndim != logs.ndim
     wanted = logs.shape[:-1] if are_classes else logs.shape
     if labels.ndim != len(wanted) or any(len({*pair} - {None}) > 1 for pair in zip(labels.shape, wanted, strict=True)):
@@ -69,7 +77,7 @@ def cross_entropy(logits: Tensor, labels: Operand, /, *, reduction: Literal["mea
             f"the same shape, not {labels.dtype} of shape {labels.shape}."
         )
     if are_classes:
-        classes = run("check_labels", labels, classes=logs.shape[-1])
+        classes = run_op("check_labels", labels, classes=logs.shape[-1])
         losses = -xp.squeeze(xp.take_along_axis(logs, xp.expand_dims(classes, -1)), -1)
     else:
         # A masked class with probability 0 adds nothing. Any other class keeps its gradient for the label.

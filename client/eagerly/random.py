@@ -8,7 +8,7 @@ from typing import Any
 
 from eagerly.tensors.tensor import Tensor
 from eagerly.xp import arguments
-from eagerly.xp.arguments import Integers, integer, number, placed, run, tensor
+from eagerly.xp.arguments import Integers, as_tensor, integer, number, placed, run_op
 from eagerly.xp.creation import create
 from eagerly.xp.dtypes import float64, iinfo, int64, isdtype
 from eagerly.xp.manipulation import take
@@ -64,7 +64,7 @@ def permutation(x: int | Tensor, /, *, seed: Seed = None, device: str | None = N
     """The integers below x, or the rows of a tensor, in a random order."""
     if not getattr(x, "ndim", isinstance(x, list | tuple)):
         return _draw("permutation", "integral", integer(x, "x"), int64, device, seed)
-    rows = tensor(x)
+    rows = as_tensor(x)
     with placed(device):
         return take(rows, permutation(len(rows), seed=seed), axis=0)
 
@@ -75,5 +75,5 @@ def _draw(name: str, kind: str, shape: Integers, dtype: DType, device: str | Non
     if isinstance(seed, Tensor) and not isdtype(seed.dtype, "integral"):
         raise InvalidTypeError(f"A seed is made of integers, not of {seed.dtype}.")
     with placed(device):
-        source = run("entropy") if seed is None else seed if isinstance(seed, Tensor) else integer(seed, "seed")
+        source = run_op("entropy") if seed is None else seed if isinstance(seed, Tensor) else integer(seed, "seed")
         return create(f"random_{name}", arguments.integers(shape, "A length"), dtype, None, source, *more)

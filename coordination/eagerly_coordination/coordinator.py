@@ -11,7 +11,7 @@ import grpc
 
 from eagerly_coordination import SERVICE
 from eagerly_coordination.checks import check_jobs, checked_name
-from eagerly_coordination.serving.service import Service
+from eagerly_coordination.serving.service import CoordinatorService
 from eagerly_coordination.serving.streams import serve_agent
 from eagerly_coordination.storage import open_storage
 from eagerly_core import environment
@@ -104,7 +104,7 @@ class Coordinator:
     async def _start(self) -> None:
         # A silent stream is first closed by a ping's time-out, and then has the grace of any closed stream.
         grace_s = min(CLOSED_STREAM_GRACE_S, self._heartbeat_timeout_s / 2)
-        service = Service(open_storage(self._state), grace_s, self._run_ttl_s)
+        service = CoordinatorService(open_storage(self._state), grace_s, self._run_ttl_s)
         listener = Listener(self._credentials, self._heartbeat_timeout_s - grace_s, self._heartbeat_timeout_s)
         servers: list[Listener | grpc.aio.Server] = [listener]
         async with AsyncExitStack() as started:
@@ -123,8 +123,8 @@ class Coordinator:
                 started.callback(website.close)
             self._running = started.pop_all()
 
-    async def _listen_for_stock_clients(self, service: Service, address: Address | str) -> grpc.aio.Server:
-        from eagerly_coordination.stock import job, listener
+    async def _listen_for_stock_clients(self, service: CoordinatorService, address: Address | str) -> grpc.aio.Server:
+        from eagerly_coordination.compat import job, listener
 
         settings = job.Settings(*self._stock, self._heartbeat_timeout_s, self._stock_grace_s)
         server, bound = await listener.listen(service, address, settings)
@@ -132,7 +132,7 @@ class Coordinator:
         return server
 
 
-async def _stop(service: Service, servers: list[Listener | grpc.aio.Server]) -> None:
+async def _stop(service: CoordinatorService, servers: list[Listener | grpc.aio.Server]) -> None:
     await service.stop()
     for server in servers:
         await server.stop(_STOP_GRACE_S)

@@ -65,9 +65,9 @@ class Latch(Generic[T]):
         self._value = value
         self._lock.release()
 
-    def wait(self, pauses: Iterator[float]) -> T:
-        """`pauses` gives the lengths of time to wait for, and raises when it is time to give up."""
-        while not self._lock.acquire(timeout=next(pauses)):
+    def wait(self, wait_intervals: Iterator[float]) -> T:
+        """`wait_intervals` gives the lengths of time to wait for, and raises when it is time to give up."""
+        while not self._lock.acquire(timeout=next(wait_intervals)):
             pass
         self.was_read = True
         return self._value
@@ -93,12 +93,12 @@ class Notifier:
                 if (remaining_s := end - time.monotonic()) <= 0:
                     return False
                 with contextlib.suppress(Empty):
-                    waiter.get(timeout=min(remaining_s, longest_pause_s()))
+                    waiter.get(timeout=min(remaining_s, longest_wait_interval_s()))
             return True
         finally:
             self._waiters.discard(waiter)
 
 
-def longest_pause_s() -> float:
+def longest_wait_interval_s() -> float:
     """Return how long the calling thread may sleep before it checks for signals."""
     return SIGNAL_CHECK_S if threading.get_ident() == threading.main_thread().ident else MAX_TIMEOUT_S

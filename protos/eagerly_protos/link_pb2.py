@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x65\x61gerly_protos/link.proto\x12\x0c\x65\x61gerly.link\"\x15\n\x03\x41sk\x12\x0e\n\x06method\x18\x01 \x01(\t\"M\n\x05Offer\x12\x0c\n\x04port\x18\x01 \x01(\x07\x12\x0e\n\x06ticket\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63ountersign\x18\x03 \x01(\x0c\x12\x11\n\tgrpc_port\x18\x04 \x01(\x07\x32=\n\x04Link\x12\x35\n\tNegotiate\x12\x11.eagerly.link.Ask\x1a\x13.eagerly.link.Offer0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x65\x61gerly_protos/link.proto\x12\x0c\x65\x61gerly.link\"\x15\n\x03\x41sk\x12\x0e\n\x06method\x18\x01 \x01(\t\"G\n\x05Offer\x12\x0c\n\x04port\x18\x01 \x01(\x07\x12\x0e\n\x06ticket\x18\x02 \x01(\x0c\x12\r\n\x05nonce\x18\x03 \x01(\x0c\x12\x11\n\tgrpc_port\x18\x04 \x01(\x07\x32=\n\x04Link\x12\x35\n\tNegotiate\x12\x11.eagerly.link.Ask\x1a\x13.eagerly.link.Offer0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,7 +24,7 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_ASK']._serialized_start=43
   _globals['_ASK']._serialized_end=64
   _globals['_OFFER']._serialized_start=66
-  _globals['_OFFER']._serialized_end=143
-  _globals['_LINK']._serialized_start=145
-  _globals['_LINK']._serialized_end=206
+  _globals['_OFFER']._serialized_end=137
+  _globals['_LINK']._serialized_start=139
+  _globals['_LINK']._serialized_end=200
 # @@protoc_insertion_point(module_scope)

@@ -4,7 +4,7 @@ isort:skip_file
 The direct link: a socket that carries the frames of a streaming method, in place of a gRPC call.
 
 On the socket, a message is two little-endian 32-bit lengths, a frame and a payload. A payload is the `data` of the
-frame's one chunk. The caller's first frame is the ticket, and the server's is the countersign.
+frame's one chunk. The caller's first frame is the ticket, and the server's is the nonce.
 """
 
 import builtins
@@ -35,12 +35,12 @@ class Offer(google.protobuf.message.Message):
 
     PORT_FIELD_NUMBER: builtins.int
     TICKET_FIELD_NUMBER: builtins.int
-    COUNTERSIGN_FIELD_NUMBER: builtins.int
+    NONCE_FIELD_NUMBER: builtins.int
     GRPC_PORT_FIELD_NUMBER: builtins.int
     port: builtins.int
     ticket: builtins.bytes
     """Good for one connection."""
-    countersign: builtins.bytes
+    nonce: builtins.bytes
     grpc_port: builtins.int
     """A caller that dialled another has come through a proxy, and keeps to gRPC."""
     def __init__(
@@ -48,9 +48,9 @@ class Offer(google.protobuf.message.Message):
         *,
         port: builtins.int = ...,
         ticket: builtins.bytes = ...,
-        countersign: builtins.bytes = ...,
+        nonce: builtins.bytes = ...,
         grpc_port: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["countersign", b"countersign", "grpc_port", b"grpc_port", "port", b"port", "ticket", b"ticket"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["grpc_port", b"grpc_port", "nonce", b"nonce", "port", b"port", "ticket", b"ticket"]) -> None: ...
 
 global___Offer = Offer

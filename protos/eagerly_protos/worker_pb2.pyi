@@ -272,7 +272,7 @@ class Batch(google.protobuf.message.Message):
 
     ISSUED_FIELD_NUMBER: builtins.int
     PEERS_FIELD_NUMBER: builtins.int
-    PARTS_FIELD_NUMBER: builtins.int
+    PARTITIONS_FIELD_NUMBER: builtins.int
     PROGRAM_FIELD_NUMBER: builtins.int
     IS_LIGHT_FIELD_NUMBER: builtins.int
     issued: builtins.int
@@ -282,7 +282,7 @@ class Batch(google.protobuf.message.Message):
     @property
     def peers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Peer]: ...
     @property
-    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]: ...
+    def partitions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Partition]: ...
     @property
     def program(self) -> global___Program: ...
     def __init__(
@@ -290,12 +290,12 @@ class Batch(google.protobuf.message.Message):
         *,
         issued: builtins.int = ...,
         peers: collections.abc.Iterable[global___Peer] | None = ...,
-        parts: collections.abc.Iterable[global___Part] | None = ...,
+        partitions: collections.abc.Iterable[global___Partition] | None = ...,
         program: global___Program | None = ...,
         is_light: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["program", b"program"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["is_light", b"is_light", "issued", b"issued", "parts", b"parts", "peers", b"peers", "program", b"program"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_light", b"is_light", "issued", b"issued", "partitions", b"partitions", "peers", b"peers", "program", b"program"]) -> None: ...
 
 global___Batch = Batch
 
@@ -393,7 +393,7 @@ class Definition(google.protobuf.message.Message):
 global___Definition = Definition
 
 @typing.final
-class Part(google.protobuf.message.Message):
+class Partition(google.protobuf.message.Message):
     """One task's share of a function. Its program has ids of its own."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -411,7 +411,7 @@ class Part(google.protobuf.message.Message):
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
-    def bodies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
+    def bodies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Partition]:
         """Of its branches and loops."""
 
     def __init__(
@@ -421,12 +421,12 @@ class Part(google.protobuf.message.Message):
         program: global___Program | None = ...,
         inputs: collections.abc.Iterable[builtins.int] | None = ...,
         outputs: collections.abc.Iterable[builtins.int] | None = ...,
-        bodies: collections.abc.Iterable[global___Part] | None = ...,
+        bodies: collections.abc.Iterable[global___Partition] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["program", b"program"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["bodies", b"bodies", "id", b"id", "inputs", b"inputs", "outputs", b"outputs", "program", b"program"]) -> None: ...
 
-global___Part = Part
+global___Partition = Partition
 
 @typing.final
 class Chunk(google.protobuf.message.Message):
@@ -492,11 +492,11 @@ class Failure(google.protobuf.message.Message):
 
     ID_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
-    SITE_FIELD_NUMBER: builtins.int
+    LOCATION_FIELD_NUMBER: builtins.int
     IS_SINGULAR_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The same wherever this failure spreads."""
-    site: builtins.int
+    location: builtins.int
     """The client's number for the line that issued the op."""
     is_singular: builtins.bool
     """A matrix did not suit its decomposition."""
@@ -507,11 +507,11 @@ class Failure(google.protobuf.message.Message):
         *,
         id: builtins.int = ...,
         error: eagerly_protos.errors_pb2.Error | None = ...,
-        site: builtins.int = ...,
+        location: builtins.int = ...,
         is_singular: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "id", b"id", "is_singular", b"is_singular", "site", b"site"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "id", b"id", "is_singular", b"is_singular", "location", b"location"]) -> None: ...
 
 global___Failure = Failure
 
@@ -586,13 +586,13 @@ class Span(google.protobuf.message.Message):
     class _LaneEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Span._Lane.ValueType], builtins.type):
         DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
         OP: Span._Lane.ValueType  # 0
-        ERRAND: Span._Lane.ValueType  # 1
+        BLOCKING_OP: Span._Lane.ValueType  # 1
         SEND: Span._Lane.ValueType  # 2
         RECEIVE: Span._Lane.ValueType  # 3
 
     class Lane(_Lane, metaclass=_LaneEnumTypeWrapper): ...
     OP: Span.Lane.ValueType  # 0
-    ERRAND: Span.Lane.ValueType  # 1
+    BLOCKING_OP: Span.Lane.ValueType  # 1
     SEND: Span.Lane.ValueType  # 2
     RECEIVE: Span.Lane.ValueType  # 3
 
@@ -600,7 +600,7 @@ class Span(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
-    SITE_FIELD_NUMBER: builtins.int
+    LOCATION_FIELD_NUMBER: builtins.int
     BYTES_FIELD_NUMBER: builtins.int
     PEER_FIELD_NUMBER: builtins.int
     CALL_FIELD_NUMBER: builtins.int
@@ -609,7 +609,7 @@ class Span(google.protobuf.message.Message):
     name: builtins.str
     start: builtins.float
     end: builtins.float
-    site: builtins.int
+    location: builtins.int
     bytes: builtins.int
     peer: builtins.int
     call: builtins.int
@@ -621,13 +621,13 @@ class Span(google.protobuf.message.Message):
         name: builtins.str = ...,
         start: builtins.float = ...,
         end: builtins.float = ...,
-        site: builtins.int = ...,
+        location: builtins.int = ...,
         bytes: builtins.int = ...,
         peer: builtins.int = ...,
         call: builtins.int = ...,
         transfer: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "call", b"call", "end", b"end", "lane", b"lane", "name", b"name", "peer", b"peer", "site", b"site", "start", b"start", "transfer", b"transfer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "call", b"call", "end", b"end", "lane", b"lane", "location", b"location", "name", b"name", "peer", b"peer", "start", b"start", "transfer", b"transfer"]) -> None: ...
 
 global___Span = Span
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import eagerly as eg
 from eagerly_core.files.blocks import BlockCache
 from tests.support.arrays import assert_equals
-from tests.support.waiting import PATIENCE_S, Background, eventually
+from tests.support.waiting import TEST_TIMEOUT_S, Background, eventually
 
 CONTENT = bytes(range(256)) * 16
 
@@ -90,7 +90,7 @@ def test_signatures_removal_and_flushing():
 
 
 def test_different_blocks_are_fetched_at_once():
-    together = threading.Barrier(4, timeout=PATIENCE_S)
+    together = threading.Barrier(4, timeout=TEST_TIMEOUT_S)
     cache = BlockCache(Store(on_fetch=together.wait), 16, 64)
     readers = [Background(cache.read, "a", at * 16, 1) for at in range(4)]
     assert [it.result() for it in readers] == [CONTENT[at * 16 :][:1] for at in range(4)]
@@ -98,7 +98,7 @@ def test_different_blocks_are_fetched_at_once():
 
 def test_readers_of_one_block_share_a_fetch():
     go_on = threading.Event()
-    cache = BlockCache(store := Store(on_fetch=lambda: go_on.wait(PATIENCE_S)), 16, 64)
+    cache = BlockCache(store := Store(on_fetch=lambda: go_on.wait(TEST_TIMEOUT_S)), 16, 64)
     readers = [Background(cache.read, "a", offset, 8) for offset in (0, 8)]
     with pytest.raises(TimeoutError):
         readers[1].result(timeout=0.1)

@@ -9,7 +9,7 @@ import eagerly as eg
 from eagerly_protos import stock_pb2 as common
 from eagerly_protos import stock_tensorflow_pb2 as tf
 from eagerly_protos import stock_xla_pb2 as xla
-from tests.support.waiting import PATIENCE_S, eventually
+from tests.support.waiting import TEST_TIMEOUT_S, eventually
 
 TASKS = [tf.Task(job="worker", index=index) for index in range(2)]
 
@@ -20,7 +20,7 @@ def start(keep):
         coordinator = keep(eg.Coordinator(stock_listen="127.0.0.1:0", **{"stock_jobs": {"worker": 2}, **options}))
         channel = keep(grpc.insecure_channel(coordinator.stock_address, [("grpc.enable_http_proxy", 0)]))
 
-        def call(method, request, answer=common.Empty, timeout=PATIENCE_S):
+        def call(method, request, answer=common.Empty, timeout=TEST_TIMEOUT_S):
             service = "xla.coordination" if "xla" in request.DESCRIPTOR.full_name else "tensorflow"
             stub = channel.unary_unary(
                 f"/{service}.CoordinationService/{method}", type(request).SerializeToString, answer.FromString
@@ -169,7 +169,7 @@ def report_failure(call, caller):
 
 
 def barrier(call, caller, *tasks, name="b"):
-    return call("Barrier", xla.Barrier(caller=caller, name=name, tasks=tasks, timeout_ms=PATIENCE_S * 1000))
+    return call("Barrier", xla.Barrier(caller=caller, name=name, tasks=tasks, timeout_ms=TEST_TIMEOUT_S * 1000))
 
 
 def assert_stays_open(future, seconds):

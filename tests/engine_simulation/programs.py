@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from eagerly_core.execution import programs
-from eagerly_core.execution.programs import BRANCH, CALL, CLIENT, LOOP, RECEIVE, SEND, SYNC, UNDER
+from eagerly_core.execution.programs import BRANCH, CALL, CANCEL_SCOPE, CLIENT, LOOP, RECEIVE, SEND, SYNC
 from eagerly_protos import worker_pb2 as pb
 
 FAILED = "failed"
@@ -108,7 +108,7 @@ class Program:
             self._call(token)
             return token
         if token:
-            top.instruction(task, UNDER, 0, token)
+            top.instruction(task, CANCEL_SCOPE, 0, token)
             top.values[task].append(top.op(task, self.random.choice(["gate", "never"])))
         elif roll < 0.35:
             self._fetch(task, top.pick(task))
@@ -153,7 +153,7 @@ class Program:
         number, outputs = self.new_id(), {task: [top.new_value(task)] for task in self.tasks}
         for task in self.tasks:
             if token:
-                top.instruction(task, UNDER, 0, token)
+                top.instruction(task, CANCEL_SCOPE, 0, token)
             top.instruction(task, CALL, number, parts[task].id, *inputs[task], *outputs[task])
             top.values[task] += outputs[task]
         top.steps.append(lambda env: env.update(zip(flat(outputs), function.call(env, flat(inputs)), strict=True)))
@@ -186,7 +186,7 @@ class Block:
         return self.evaluate(flat(self.inputs), [env.get(number) for number in argument_ids])
 
     def part(self, task):
-        part = pb.Part(id=self.program.new_id(), inputs=self.inputs[task], outputs=self.outputs[task])
+        part = pb.Partition(id=self.program.new_id(), inputs=self.inputs[task], outputs=self.outputs[task])
         part.bodies.extend(self.bodies[task])
         part.program.definitions.extend(DEFINITIONS[code] for code in sorted(self.codes[task]))
         programs.pack(part.program, self.words[task], LITERALS)

@@ -143,8 +143,8 @@ class Task(Backend):
     def report_failure(self, failure):
         self.world.reported.add(failure.id)
 
-    def report_finished(self, weight):
-        self.finished = weight
+    def report_finished(self, cost):
+        self.finished = cost
 
 
 class World:
@@ -167,7 +167,9 @@ class World:
         self.answers, self.reported, self.injected, self.arrays = {}, set(), set(), []
         self.failing_kernels, self.is_over = 0, False
         for number, task in self.tasks.items():
-            batch = pb.Batch(parts=self.program.parts[number], program=pb.Program(definitions=DEFINITIONS.values()))
+            batch = pb.Batch(
+                partitions=self.program.parts[number], program=pb.Program(definitions=DEFINITIONS.values())
+            )
             task.from_client.append(RunBatch(batch))
 
     def note(self, what, *details):

@@ -10,7 +10,7 @@ import pytest
 import eagerly as eg
 from eagerly import xp
 from eagerly_core.execution import programs
-from eagerly_core.execution.programs import CALL, CLIENT, RECEIVE, SEND, UNDER
+from eagerly_core.execution.programs import CALL, CANCEL_SCOPE, CLIENT, RECEIVE, SEND
 from eagerly_core.ops.variables import NamedVariables
 from eagerly_protos import worker_pb2 as pb
 from eagerly_server.backends.base import Backend
@@ -162,13 +162,13 @@ def test_a_stop_takes_effect_after_the_current_kernel_of_a_long_batch(host):
 
 
 def test_a_cancellation_takes_effect_after_the_current_kernel_of_a_long_call(host):
-    part = pb.Part(id=OP, inputs=[LEFT], outputs=[RESULT])
+    part = pb.Partition(id=OP, inputs=[LEFT], outputs=[RESULT])
     part.program.definitions.add(id=OP, op="add", attributes="{}")
     programs.pack(part.program, [OP, 0, RESULT, 2, LEFT, -1] * 1000, [1])
-    host.driver.submit(pb.Batch(parts=[part]), 0)
+    host.driver.submit(pb.Batch(partitions=[part]), 0)
     notice = pb.Cancel(token=1, failure=pb.Failure(id=5))
     host.store(LEFT, ActsWhenAdded(lambda: host.driver.inbox.append(notice)))
-    outcome, _ = host.fetch(UNDER, 0, 0, 1, notice.token, CALL, 0, RIGHT, 3, OP, LEFT, RESULT)
+    outcome, _ = host.fetch(CANCEL_SCOPE, 0, 0, 1, notice.token, CALL, 0, RIGHT, 3, OP, LEFT, RESULT)
     assert (host.driver.engine.ops, outcome) == (1, notice.failure)
 
 

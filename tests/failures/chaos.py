@@ -18,7 +18,7 @@ import eagerly as eg
 from eagerly import errors, xp
 from tests.support.arrays import LOCAL, W0, W1, W2
 from tests.support.relay import Relay
-from tests.support.waiting import PATIENCE_S, Background, eventually
+from tests.support.waiting import TEST_TIMEOUT_S, Background, eventually
 
 WORKERS = [W0, W1, W2]
 LENGTHS = [3, 3, 3, 200_000]
@@ -90,7 +90,7 @@ class Program:
 
     def _read(self):
         x, a = self._random.choice(self._tensors)
-        assert np.array_equal(x.numpy(timeout=PATIENCE_S), a)
+        assert np.array_equal(x.numpy(timeout=TEST_TIMEOUT_S), a)
         self.outcomes["right"] += 1
 
     def _forget_some(self):
@@ -115,7 +115,7 @@ def run(seed, faults=12):
         for program in running:
             program.result()
         with contextlib.suppress(errors.UnavailableError, errors.AbortedError):
-            ctx.sync(PATIENCE_S)
+            ctx.sync(TEST_TIMEOUT_S)
         for task in WORKERS:
             assert int(xp.asarray(1, device=task)) == 1
         gc.collect()

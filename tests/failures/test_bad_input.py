@@ -36,7 +36,7 @@ def tensor(dtype, shape, data):
 
 
 def called(*words, **more):
-    return batch(CALL, 0, 41, 1, 40, parts=[pb.Part(id=40, program=program(*words, **more))])
+    return batch(CALL, 0, 41, 1, 40, partitions=[pb.Partition(id=40, program=program(*words, **more))])
 
 
 NONSENSE = {
@@ -119,7 +119,7 @@ FRAMES = {
             1 + len(given),
             40,
             *given,
-            parts=[pb.Part(id=40, program=body, inputs=inputs, outputs=outputs)],
+            partitions=[pb.Partition(id=40, program=body, inputs=inputs, outputs=outputs)],
         ),
         programs,
         *[st.lists(ids, max_size=1)] * 3,

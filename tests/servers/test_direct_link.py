@@ -20,7 +20,7 @@ from tests.support.arrays import W0, W1, assert_equals, listing
 from tests.support.certificates import issue
 from tests.support.processes import EAGERLY
 from tests.support.relay import Relay
-from tests.support.waiting import PATIENCE_S, eventually
+from tests.support.waiting import TEST_TIMEOUT_S, eventually
 from tests.support.wire import channel_to
 
 DATA = np.random.default_rng(0).integers(0, 255, (3 << 20) + 5, np.uint8)
@@ -71,7 +71,7 @@ def negotiate(kind, keep):
 @pytest.fixture
 def knock(keep):
     def connect(offer, data):
-        connection = keep(socket.create_connection(("127.0.0.1", offer.port), PATIENCE_S))
+        connection = keep(socket.create_connection(("127.0.0.1", offer.port), TEST_TIMEOUT_S))
         connection.sendall(data)
         return connection
 
@@ -80,7 +80,7 @@ def knock(keep):
 
 def ask_for_offer(channel, kind, **options):
     begin = channel.unary_stream(NEGOTIATE, Ask.SerializeToString, Offer.FromString)
-    return begin(Ask(method=EXECUTE if kind == "worker" else ATTACH), timeout=PATIENCE_S, **options)
+    return begin(Ask(method=EXECUTE if kind == "worker" else ATTACH), timeout=TEST_TIMEOUT_S, **options)
 
 
 def framed(data):
@@ -109,7 +109,7 @@ def test_it_is_under_the_same_tls(kind, start, echo, knock, tmp_path, caplog):
     credentials = grpc.ssl_channel_credentials(*(it.read_bytes() for it in (tls.ca, tls.key, tls.cert)))
     with grpc.secure_channel(server.address, credentials, [("grpc.enable_http_proxy", 0)]) as channel:
         offer = next(call := ask_for_offer(channel, kind))
-        assert offer.countersign not in heard(knock(offer, framed(offer.ticket)))
+        assert offer.nonce not in heard(knock(offer, framed(offer.ticket)))
         context = ssl.create_default_context(cafile=tls.ca)
         with context.wrap_socket(knock(offer, b""), server_hostname="127.0.0.1") as no_certificate:
             with contextlib.suppress(OSError):
@@ -118,7 +118,7 @@ def test_it_is_under_the_same_tls(kind, start, echo, knock, tmp_path, caplog):
         context.load_cert_chain(tls.cert, tls.key)
         with context.wrap_socket(knock(offer, b""), server_hostname="127.0.0.1") as certified:
             certified.sendall(framed(offer.ticket))
-            assert heard(certified) == framed(offer.countersign)
+            assert heard(certified) == framed(offer.nonce)
         call.cancel()
 
 
@@ -161,7 +161,7 @@ def test_an_offer_needs_the_token(start, negotiate):
 def test_a_ticket_admits_once_and_only_while_its_call_lasts(start, negotiate, knock):
     offer, call = negotiate(start())
     admitted = knock(offer, framed(offer.ticket))
-    assert heard(admitted) == framed(offer.countersign)
+    assert heard(admitted) == framed(offer.nonce)
     assert heard(knock(offer, framed(offer.ticket))) == b""
     call.cancel()
     while heard(admitted):
@@ -181,7 +181,7 @@ def test_a_coordinator_makes_the_most_of_its_limit_on_open_files(processes, keep
     command = [*EAGERLY, "coordinator", "--state", "memory", "--listen", "127.0.0.1:0"]
     coordinator = processes.start("sh", "-c", f'ulimit {limit}; exec "$@"', "-", *command)
     address = coordinator.expect(r"listening on (\S+)")[1]
-    assert [keep(eg.Agent(address, timeout=PATIENCE_S)).increment("count") for _ in range(75)] == list(range(1, 76))
+    assert [keep(eg.Agent(address, timeout=TEST_TIMEOUT_S)).increment("count") for _ in range(75)] == list(range(1, 76))
 
 
 def test_a_message_past_the_limit_is_refused_and_not_sent_for_ever(ctx):
@@ -190,7 +190,7 @@ def test_a_message_past_the_limit_is_refused_and_not_sent_for_ever(ctx):
         return x
 
     with pytest.raises(eg.errors.ResourceExhaustedError):
-        tagged(xp.ones(1, device=W0), tag="x" * (65 << 20)).numpy(PATIENCE_S)
+        tagged(xp.ones(1, device=W0), tag="x" * (65 << 20)).numpy(TEST_TIMEOUT_S)
 
 
 def test_servers_that_polled_through_a_burst_go_back_to_sleep(processes):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
-from eagerly_coordination.machine.effects import Stream
+from eagerly_coordination.machine.effects import StreamId
 from eagerly_protos import coordination_pb2 as pb
 
 KEYS = ["a", "a/x", "a/y", "a/y/z", "a0"]
@@ -16,7 +16,7 @@ WATCHED = "a"
 class Wire:
     """One stream. It keeps order, as TCP does, and each end learns of a break in its own time."""
 
-    stream: Stream
+    stream: StreamId
     up: deque = field(default_factory=deque)
     down: deque = field(default_factory=deque)
     is_broken: bool = False
@@ -41,7 +41,7 @@ class Agent:
         self.hello.attempt += 1
         self.hello.issued = len(self.requests)
         self.hello.unanswered[:] = self.unanswered
-        self.wire, self.is_welcomed = Wire(Stream(self.hello.agent, self.hello.attempt)), False
+        self.wire, self.is_welcomed = Wire(StreamId(self.hello.agent, self.hello.attempt)), False
         self.wire.up.append(pb.Requests(hello=self.hello))
         return self.wire
 

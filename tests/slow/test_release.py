@@ -26,7 +26,7 @@ from tests.support.arrays import LOCAL, MM, W0, W1, W2, M, assert_close, assert_
 from tests.support.certificates import issue
 from tests.support.processes import Processes
 from tests.support.relay import Relay
-from tests.support.waiting import PATIENCE_S, Background, eventually
+from tests.support.waiting import TEST_TIMEOUT_S, Background, eventually
 
 TOKEN = "sesame"
 
@@ -76,11 +76,11 @@ class Client:
         """Call a function in the client's process, and fail the test if it raises."""
         try:
             self._connection.send_bytes(cloudpickle.dumps(function))
-            if not self._connection.poll(PATIENCE_S):
+            if not self._connection.poll(TEST_TIMEOUT_S):
                 self._process.kill()  # Its late answer would be taken for that of the next test.
             failure = self._connection.recv()
         except (EOFError, OSError):
-            failure = f"The client died, or did not answer in {PATIENCE_S} s:\n{self._process.output}"
+            failure = f"The client died, or did not answer in {TEST_TIMEOUT_S} s:\n{self._process.output}"
         if failure:
             pytest.fail(failure, pytrace=False)
 
@@ -522,7 +522,7 @@ def test_a_coordinator_is_upgraded_on_its_state_file_while_agents_hold_locks_and
 
     running = Background(client.run, hold_state_across_the_upgrade)
     with eg.Agent(fixed_address, task=W1, jobs={"worker": 2}, token=TOKEN) as agent:
-        fence = agent.get("fence", timeout=PATIENCE_S)
+        fence = agent.get("fence", timeout=TEST_TIMEOUT_S)
         coordinator.signal(ending)
         coordinator.finish()
         current.server(processes, *arguments)
@@ -531,7 +531,7 @@ def test_a_coordinator_is_upgraded_on_its_state_file_while_agents_hold_locks_and
         with pytest.raises(errors.DeadlineExceededError, match=W0), agent.lock("lock", timeout=0.05):
             pass
         agent.insert("config/rate", "0.2", overwrite=True)
-        agent.barrier("upgraded", timeout=PATIENCE_S)
+        agent.barrier("upgraded", timeout=TEST_TIMEOUT_S)
         with agent.lock("lock") as next_fence:
             assert next_fence > int(fence)
     running.result()

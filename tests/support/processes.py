@@ -9,7 +9,7 @@ import textwrap
 from queue import Empty, SimpleQueue
 
 from eagerly.processes.children import Child
-from tests.support.waiting import PATIENCE_S
+from tests.support.waiting import TEST_TIMEOUT_S
 
 EAGERLY = [sys.executable, "-m", "eagerly"]
 
@@ -22,7 +22,7 @@ class Process(Child):
     def expect(self, pattern):
         """Reads on until a line matches, and returns the match."""
         try:
-            for line in iter(lambda: self._unread.get(timeout=PATIENCE_S), None):
+            for line in iter(lambda: self._unread.get(timeout=TEST_TIMEOUT_S), None):
                 if match := re.search(pattern, line):
                     return match
         except Empty:
@@ -30,7 +30,7 @@ class Process(Child):
         raise AssertionError(f"No line matched {pattern!r}:\n{self.output}")
 
     def finish(self):
-        assert self.wait(PATIENCE_S), f"It did not end:\n{self.output}"
+        assert self.wait(TEST_TIMEOUT_S), f"It did not end:\n{self.output}"
         return self.exit_code
 
 
@@ -68,7 +68,7 @@ class Processes:
         """Runs a short command to its end."""
         command, environment = [*EAGERLY, *map(str, arguments)], {**os.environ, **env}
         return subprocess.run(
-            command, cwd=self.folder, env=environment, input=stdin, capture_output=True, timeout=PATIENCE_S
+            command, cwd=self.folder, env=environment, input=stdin, capture_output=True, timeout=TEST_TIMEOUT_S
         )
 
     def __enter__(self):

@@ -2,12 +2,12 @@ import threading
 import time
 from concurrent.futures import Future
 
-PATIENCE_S = 60
+TEST_TIMEOUT_S = 60
 
 
 def eventually(condition):
     """Returns the first true value. For what another process does in its own time, and announces to nobody."""
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TEST_TIMEOUT_S
     while not (value := condition()):
         assert time.monotonic() < deadline, "The condition never came true."
         time.sleep(0.01)
@@ -21,10 +21,10 @@ class Background(Future):
         super().__init__()
         threading.Thread(target=self._run, args=(function, args, kwargs), daemon=True).start()
 
-    def result(self, timeout=PATIENCE_S):
+    def result(self, timeout=TEST_TIMEOUT_S):
         return super().result(timeout)
 
-    def exception(self, timeout=PATIENCE_S):
+    def exception(self, timeout=TEST_TIMEOUT_S):
         return super().exception(timeout)
 
     def _run(self, function, args, kwargs):

@@ -11,7 +11,7 @@ from eagerly_core.execution import EXECUTE
 from eagerly_core.network.protocol import PROTOCOL
 from eagerly_core.transport.describe import DESCRIBE
 from eagerly_protos import worker_pb2 as pb
-from tests.support.waiting import PATIENCE_S
+from tests.support.waiting import TEST_TIMEOUT_S
 
 
 def channel_to(server):
@@ -20,7 +20,7 @@ def channel_to(server):
 
 def contexts_of(server):
     with channel_to(server) as channel:
-        return pb.Description.FromString(channel.unary_unary(DESCRIBE)(b"", timeout=PATIENCE_S)).contexts
+        return pb.Description.FromString(channel.unary_unary(DESCRIBE)(b"", timeout=TEST_TIMEOUT_S)).contexts
 
 
 def program(*words, literals="", **definitions):
@@ -32,8 +32,8 @@ def program(*words, literals="", **definitions):
     return made
 
 
-def batch(*words, parts=(), **more):
-    return pb.Frame(batches=[pb.Batch(program=program(*words, **more), parts=parts)])
+def batch(*words, partitions=(), **more):
+    return pb.Frame(batches=[pb.Batch(program=program(*words, **more), partitions=partitions)])
 
 
 class RawClient:
@@ -42,7 +42,7 @@ class RawClient:
         self._channel, self._outgoing = channel_to(server), SimpleQueue()
         self.send(pb.Frame(open=pb.Open(**{"protocol": PROTOCOL, "context": self.context, **opening})))
         call = self._channel.stream_stream(EXECUTE, response_deserializer=pb.Frame.FromString)
-        self.frames = call(iter(self._outgoing.get, None), timeout=PATIENCE_S)
+        self.frames = call(iter(self._outgoing.get, None), timeout=TEST_TIMEOUT_S)
 
     def send(self, *frames):
         for frame in frames:

@@ -11,7 +11,7 @@ from eagerly import xp
 from tests.support.arrays import LOCAL, W0, W1, listing
 from tests.support.certificates import issue
 from tests.support.interrupts import Trigger, interrupt_everywhere
-from tests.support.waiting import PATIENCE_S
+from tests.support.waiting import TEST_TIMEOUT_S
 
 
 @pytest.mark.parametrize("task", [W0, LOCAL])
@@ -23,7 +23,7 @@ def test_an_interrupted_read_loses_and_repeats_no_queued_op(ctx, task, error_cla
 
         def check():
             count.assign_add(1)
-            assert count.numpy(PATIENCE_S) == next(expected) * 2 - 2
+            assert count.numpy(TEST_TIMEOUT_S) == next(expected) * 2 - 2
             count.assign_add(1)  # This one is still in the buffer when the next read is interrupted.
 
         assert interrupt_everywhere(count.numpy, check, error_class) > 50
@@ -38,7 +38,7 @@ def test_interrupted_copies_and_calls_leave_no_task_waiting(ctx):
         bounce(xp.asarray(np.ones(2), device=W0).to_device(W1).to_device(W0))
 
     def check():
-        ctx.sync(PATIENCE_S)
+        ctx.sync(TEST_TIMEOUT_S)
         assert ctx.cache_stats().open_transfers == 0
 
     assert interrupt_everywhere(action, check) > 100
@@ -51,7 +51,7 @@ def test_an_interrupted_write_under_tls_resumes(serve, tmp_path):
         seven = xp.asarray(7, device=W0)
 
         def check():
-            assert seven.numpy(PATIENCE_S) == 7
+            assert seven.numpy(TEST_TIMEOUT_S) == 7
 
         assert interrupt_everywhere(seven.numpy, check, stride=2) > 20
 
@@ -77,7 +77,7 @@ def test_a_handler_can_itself_read_a_tensor_wherever_it_interrupts_a_read(ctx):
         nonlocal remaining
         if remaining == 0:
             remaining = None
-            seen.append(int((seven + 1).numpy(PATIENCE_S)))
+            seen.append(int((seven + 1).numpy(TEST_TIMEOUT_S)))
         elif remaining is not None:
             remaining -= 1
             trigger[number]
@@ -87,7 +87,7 @@ def test_a_handler_can_itself_read_a_tensor_wherever_it_interrupts_a_read(ctx):
         for done in itertools.count():
             remaining = done * 5
             trigger[number]
-            value = seven.numpy(PATIENCE_S)
+            value = seven.numpy(TEST_TIMEOUT_S)
             remaining = None
             assert value == 7
             if len(seen) == done:

@@ -13,7 +13,7 @@ from eagerly_core import errors
 from eagerly_core.files import access
 from eagerly_core.files.access import File
 from eagerly_core.interrupts import reraise_interrupt
-from eagerly_core.ops.shards import Piece
+from eagerly_core.ops.shards import TensorSlice
 from eagerly_core.ops.specs import Spec
 
 MAX_INDEX_BYTES = 256 << 20
@@ -21,7 +21,7 @@ MAX_INDEX_BYTES = 256 << 20
 
 class Stored(NamedTuple):
     spec: Spec
-    pieces: tuple[Piece, ...]
+    pieces: tuple[TensorSlice, ...]
 
 
 @dataclass

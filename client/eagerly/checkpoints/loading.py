@@ -10,8 +10,8 @@ from eagerly.checkpoints.catalogue import Catalogue, Stored
 from eagerly.checkpoints.errands import all_or_nothing, wait_with_progress
 from eagerly.runtime.cancellation import CancellationToken
 from eagerly.runtime.dispatch import dispatch
-from eagerly.runtime.operations import COPY, MEASURE, operation
-from eagerly.runtime.scopes import setting
+from eagerly.runtime.operations import COPY, FETCH_SHAPE, operation
+from eagerly.runtime.scopes import set_temporarily
 from eagerly.runtime.state import TAPES
 from eagerly.tensors.structures import components
 from eagerly.tensors.tensor import Tensor
@@ -19,7 +19,7 @@ from eagerly.xp.arguments import placed
 from eagerly_core import errors
 from eagerly_core.files import access, urls
 from eagerly_core.files.access import File
-from eagerly_core.files.urls import Location
+from eagerly_core.files.urls import PathOrUrl
 from eagerly_core.ops.specs import DTYPE_NAMES, DType, Shape
 
 Devices = str | Mapping[str, str] | Callable[[str], str | None] | None
@@ -49,7 +49,7 @@ class CheckpointReader:
     Opening it reads only its index and headers.
     """
 
-    def __init__(self, url: Location) -> None:
+    def __init__(self, url: PathOrUrl) -> None:
         self._index = _find_index(urls.normalise(url))
         other_formats.refuse_lfs_pointer(self._index)
         self._catalogue = next(read for end, read in _FORMATS.items() if self._index.url.endswith(end))(self._index)
@@ -101,20 +101,20 @@ class CheckpointReader:
         for name in devices.keys() - self._catalogue.tensors.keys() if isinstance(devices, Mapping) else ():
             self._stored(name)  # Which refuses it, and suggests another spelling.
         homes = {name: _device_for(name, devices) for name in names}
-        with CancellationToken() as token, setting(TAPES, ()), all_or_nothing("load", token) as receipts:
+        with CancellationToken() as token, set_temporarily(TAPES, ()), all_or_nothing("load", token) as receipts:
             # In the files' own order, so that each block that is fetched is used up.
             for name, (spec, pieces) in sorted(stored.items(), key=lambda item: item[1].pieces[0][:2]):
                 read = operation("load", name=name, pieces=pieces, shape=spec.shape, dtype=DTYPE_NAMES[spec.dtype])
                 with placed(homes[name]):
                     tensors[name] = Tensor(dispatch(COPY, dispatch(read)))  # Which takes it to a GPU.
                 for part in components(tensors[name]):
-                    receipts.append(Tensor(dispatch(MEASURE, part)))
+                    receipts.append(Tensor(dispatch(FETCH_SHAPE, part)))
                     sizes_bytes.append(spec.size_bytes)
             wait_with_progress(receipts, sizes_bytes, "Loading")
         return {name: tensors[name] for name in names}
 
 
-def load(url: Location, *, names: Iterable[str] | None = None, devices: Devices = None) -> dict[str, Tensor]:
+def load(url: PathOrUrl, *, names: Iterable[str] | None = None, devices: Devices = None) -> dict[str, Tensor]:
     """Read tensors from a checkpoint, and return them by name. Each task reads the bytes of its own tensors.
 
     Args:

@@ -9,7 +9,7 @@ from eagerly.checkpoints.catalogue import Catalogue, Stored, parsing, read_index
 from eagerly_core import VERSION, errors
 from eagerly_core.files import access, urls
 from eagerly_core.files.access import File
-from eagerly_core.ops.shards import Piece, checksum
+from eagerly_core.ops.shards import TensorSlice, checksum
 from eagerly_core.ops.specs import DTYPE_NAMES, Spec, checked_spec
 
 INDEX = "eagerly.index.json"
@@ -79,7 +79,7 @@ def read(index: File) -> Catalogue:
         for name, entry in document["tensors"].items():
             spec, url = checked_spec(entry["dtype"], tuple(entry["shape"])), urls.join(folder, entry["shard"])
             found.tensors[name] = Stored(
-                spec, (Piece(url, entry["offset"], (0,) * len(spec.shape), spec.shape, entry["crc32c"]),)
+                spec, (TensorSlice(url, entry["offset"], (0,) * len(spec.shape), spec.shape, entry["crc32c"]),)
             )
         return found
 

@@ -8,7 +8,7 @@ from eagerly.checkpoints.catalogue import Catalogue, Stored, parsing, read_index
 from eagerly_core import errors
 from eagerly_core.files import access, urls
 from eagerly_core.files.access import File
-from eagerly_core.ops.shards import Piece
+from eagerly_core.ops.shards import TensorSlice
 from eagerly_core.ops.specs import DTYPE_NAMES, Spec, checked_spec
 
 METADATA = "__metadata__"
@@ -51,7 +51,7 @@ def read_file(file: File) -> Catalogue:
             found.tensors[name] = str(entry["dtype"])
             if entry["dtype"] in _OURS:
                 spec = checked_spec(_OURS[entry["dtype"]], tuple(map(operator.index, entry["shape"])))
-                piece = Piece(file.url, end + start, (0,) * len(spec.shape), spec.shape, None, file.version)
+                piece = TensorSlice(file.url, end + start, (0,) * len(spec.shape), spec.shape, None, file.version)
                 found.tensors[name] = Stored(spec, (piece,))
             if start != reached or (entry["dtype"] in _OURS and stop - start != spec.size_bytes):
                 raise ValueError(f"the offsets of {name!r} do not fit")

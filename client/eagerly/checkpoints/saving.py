@@ -15,15 +15,15 @@ from eagerly.checkpoints import native, safetensors
 from eagerly.checkpoints.errands import all_or_nothing, wait_with_progress
 from eagerly.runtime.cancellation import CancellationToken
 from eagerly.runtime.dispatch import dispatch, unshared
-from eagerly.runtime.handles import Handle, Snapshot
+from eagerly.runtime.handles import Handle, HostArray
 from eagerly.runtime.operations import COPY, operation
-from eagerly.runtime.scopes import beside, setting
+from eagerly.runtime.scopes import colocate_with, set_temporarily
 from eagerly.runtime.state import CURRENT, TAPES
 from eagerly.streams.stream import Stream
 from eagerly.tensors.tensor import Tensor, handle_of
 from eagerly_core import errors
 from eagerly_core.files import access, urls
-from eagerly_core.files.urls import Location
+from eagerly_core.files.urls import PathOrUrl
 from eagerly_core.interrupts import reraise_interrupt
 
 ABANDONED_AFTER_S = 24 * 3600
@@ -31,7 +31,7 @@ MAX_METADATA_DEPTH = 256
 _DRAFT_NAME = re.compile(re.escape(native.INDEX) + r"\.([0-9]+)-[0-9a-f]{8}\.draft")
 
 
-def save(url: Location, tensors: Mapping[str, Any], *, metadata: Mapping[str, Any] | None = None) -> None:
+def save(url: PathOrUrl, tensors: Mapping[str, Any], *, metadata: Mapping[str, Any] | None = None) -> None:
     """Write a checkpoint into a folder, and return once it is durable. Until then any earlier one there stays whole.
 
     Args:
@@ -54,12 +54,12 @@ def save(url: Location, tensors: Mapping[str, Any], *, metadata: Mapping[str, An
     _published_shards(folder)  # Which refuses a newer format before anything is written.
     shards: list[native.Shard] = []
     try:
-        with CancellationToken() as token, setting(TAPES, ()), all_or_nothing("save", token) as receipts:
+        with CancellationToken() as token, set_temporarily(TAPES, ()), all_or_nothing("save", token) as receipts:
             handles_by_task = _by_task(tensors)
             # An NFS client remembers that the lookups above found no folder, and would not see one that a worker made.
             access.make_folder(folder)
             for number, handles in enumerate(handles_by_task):
-                specs = {name: handle.kind.spec for name, handle in handles.items()}
+                specs = {name: handle.meta.spec for name, handle in handles.items()}
                 shards.append(
                     native.Shard(f"shard-{save_id}-{number}.safetensors", safetensors.header_for(specs), specs)
                 )
@@ -122,12 +122,12 @@ def _check_depth(metadata: dict[str, Any]) -> None:
 def _by_task(tensors: Mapping[str, Any]) -> list[dict[str, Handle]]:
     """Wider elements come first, which keeps every tensor aligned in its file."""
     found = defaultdict[Stream, dict[str, Handle]](dict)
-    with setting(CURRENT, CURRENT.get().root):
+    with set_temporarily(CURRENT, CURRENT.get().root):
         handles = {
-            name: unshared(handle_of(it)) if isinstance(it, Tensor) else dispatch(COPY, Snapshot(it))
+            name: unshared(handle_of(it)) if isinstance(it, Tensor) else dispatch(COPY, HostArray(it))
             for name, it in tensors.items()
         }
-    for name, handle in sorted(handles.items(), key=lambda item: -item[1].kind.spec.dtype.itemsize):
+    for name, handle in sorted(handles.items(), key=lambda item: -item[1].meta.spec.dtype.itemsize):
         if type(handle) is not Handle:
             raise errors.InvalidArgumentError(f"{name!r} is on a custom device. Unpack it, and save its components.")
         found[handle.stream][name] = handle
@@ -136,7 +136,7 @@ def _by_task(tensors: Mapping[str, Any]) -> list[dict[str, Handle]]:
 
 def _write(folder: str, shard: native.Shard, handles: list[Handle]) -> Tensor:
     write = operation("save", url=urls.join(folder, shard.name), shape=(len(handles),), dtype="uint32")
-    with beside(handles[0]):
+    with colocate_with(handles[0]):
         return Tensor(dispatch(write, np.frombuffer(shard.header, np.uint8), *handles))
 
 

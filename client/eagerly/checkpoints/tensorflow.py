@@ -8,7 +8,7 @@ from eagerly.checkpoints.catalogue import MAX_INDEX_BYTES, Catalogue, Stored, pa
 from eagerly.checkpoints.other_formats import TABLE_MAGIC
 from eagerly_core import errors
 from eagerly_core.files.access import File
-from eagerly_core.ops.shards import Piece, checksum
+from eagerly_core.ops.shards import TensorSlice, checksum
 from eagerly_core.ops.specs import Shape, Spec, checked_spec
 from eagerly_protos.bundle_pb2 import Entry, Header
 
@@ -77,12 +77,12 @@ def _shape(entry: Entry) -> Shape:
     return tuple([axis.length for axis in entry.shape.axes])
 
 
-def _piece(entry: Entry, start: list[int], whole: Spec, shards: list[str]) -> Piece:
+def _piece(entry: Entry, start: list[int], whole: Spec, shards: list[str]) -> TensorSlice:
     shape = _shape(entry)
     is_inside = all(0 <= at <= at + it <= limit for at, it, limit in zip(start, shape, whole.shape, strict=True))
     if not is_inside or entry.size != Spec(whole.dtype, shape).size_bytes:
         raise ValueError("a tensor's size does not fit its shape")
-    return Piece(shards[entry.shard], entry.offset, tuple(start), shape, _unmasked(entry.masked_crc32c))
+    return TensorSlice(shards[entry.shard], entry.offset, tuple(start), shape, _unmasked(entry.masked_crc32c))
 
 
 def _table(index: File) -> Iterator[tuple[bytes, bytes]]:

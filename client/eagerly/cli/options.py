@@ -93,7 +93,9 @@ def _connected(
     tls_key: TlsKey = None,
 ) -> Iterator[Connection]:
     credentials = Credentials.resolve(**security(token_file, tls_ca, tls_cert, tls_key), direct=False)  # No gain here.
-    connection = Connection(joining.parse_addresses(coordinator), joining.hello(run), credentials, joining.PATIENCE_S)
+    connection = Connection(
+        joining.parse_addresses(coordinator), joining.hello(run), credentials, joining.UNREACHABLE_TIMEOUT_S
+    )
     with contextlib.closing(joining.await_welcome(connection, FIRST_CONTACT_S)):
         yield connection
 

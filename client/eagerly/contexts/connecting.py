@@ -6,7 +6,7 @@ from typing import Literal
 
 from eagerly.contexts.context import Context, open_context
 from eagerly.contexts.discovery import await_workers, live_workers
-from eagerly.contexts.targets import Cluster, View
+from eagerly.contexts.targets import Cluster, ClusterView
 from eagerly.processes.local_cluster import LocalCluster
 from eagerly.runtime.state import CURRENT
 from eagerly_coordination.agent.blocking import Agent
@@ -66,7 +66,7 @@ def connect(
         with make_agent(timeout) as agent:
             members = await_workers(agent, wait_for or {}, deadline)
         target, wait_for = cluster_of(live_workers(members)), wait_for or {}
-    view = View(target)
+    view = ClusterView(target)
     limit_s = Deadline(operation_timeout or view.config.operation_timeout_in_ms / 1000 or None).timeout
     settings = Settings(run=run, keep_alive=keep_alive, operation_timeout=limit_s, trusted_ca=credentials.trusted_ca())
     context = Context(

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Self
 
 from eagerly.contexts import profiles
-from eagerly.contexts.following import Follower
+from eagerly.contexts.membership import MembershipWatcher
 from eagerly.contexts.stats import CacheStats, StatsByTask, TaskStats
-from eagerly.contexts.targets import Cluster, View
+from eagerly.contexts.targets import Cluster, ClusterView
 from eagerly.contexts.workers import Workers
 from eagerly.functions.function import count_registered_parts
 from eagerly.processes.local_cluster import LocalCluster
 from eagerly.runtime import caches, scopes, topology
-from eagerly.runtime.dispatch import count_plans, drain, finish
+from eagerly.runtime.dispatch import count_plans, drain, sync_streams
 from eagerly.runtime.scopes import Device
 from eagerly.runtime.state import CURRENT
 from eagerly.runtime.topology import LOCALHOST, Topology
@@ -49,7 +49,7 @@ class Context:
 
     def __init__(
         self,
-        view: View,
+        view: ClusterView,
         credentials: Credentials,
         settings: Settings,
         make_agent: Callable[[], Agent],
@@ -59,7 +59,7 @@ class Context:
         self._view = view
         self._make_agent = make_agent
         self._agent: Agent | None = None
-        self._follower: Follower | None = None
+        self._follower: MembershipWatcher | None = None
         self._lock = threading.Lock()
         self._is_closed = False
         self._local = local_stream()
@@ -85,7 +85,7 @@ class Context:
     def devices(self) -> list[Device]:
         """Every device that is not lost, the local ones first."""
         self._workers.consult_registry()
-        return [scopes.device_at(it) for it in self._topology.local + self._topology.remote if not it.stream.loss]
+        return [scopes.device_at(it) for it in self._topology.local + self._topology.remote if not it.stream.failure]
 
     def device(self, name: str) -> Device:
         """This context's first device that matches the name. Like any device, it can open a `with` block."""
@@ -98,7 +98,7 @@ class Context:
         Work in flight is finished first. From then on the context keeps to this cluster, and follows no registry.
         """
         self._check_open()
-        view = View(cluster.spec if isinstance(cluster, LocalCluster) else cluster, self._view)
+        view = ClusterView(cluster.spec if isinstance(cluster, LocalCluster) else cluster, self._view)
         with self._follower.paused() if self._follower else contextlib.nullcontext():
             self._workers.set(view.workers, None, Deadline(timeout))
             self._stop_following()
@@ -125,7 +125,7 @@ class Context:
         """The run's named variables, whoever made them. A name that is on several tasks has the device added."""
         self._check_open()
         found: dict[str, Variable] = {}
-        with scopes.setting(CURRENT, CURRENT.get().with_contexts((self._topology.key,))):
+        with scopes.set_temporarily(CURRENT, CURRENT.get().with_contexts((self._topology.key,))):
             for device in self.devices():
                 if DeviceName.parse(device).number == 0:
                     for name, variable in variables_on(device).items():
@@ -135,7 +135,7 @@ class Context:
     def sync(self, timeout: float | None = None) -> None:
         """Waits for all that was issued, and raises the first error that nobody has read. Each is raised once."""
         self._check_open()
-        finish(self._streams(), timeout=timeout)
+        sync_streams(self._streams(), timeout=timeout)
 
     def stats(self) -> dict[str, TaskStats]:
         """Waits for all that was issued, and gives the figures of each task that is not lost."""
@@ -253,7 +253,7 @@ def open_context(
     try:
         context._open(wait_for, deadline)
         if make_registry_agent is not None:
-            context._follower = Follower(context._workers, make_registry_agent, members)
+            context._follower = MembershipWatcher(context._workers, make_registry_agent, members)
     except BaseException:  # The caller will have no context to close, so it must not stay current.
         context._disconnect()
         raise

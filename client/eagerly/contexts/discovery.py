@@ -19,8 +19,8 @@ def await_workers(agent: Agent, wanted: Mapping[str, int], deadline: Deadline) -
     def missing() -> dict[str, str]:
         return _missing(members, wanted)
 
-    pauses = deadline.slices(lambda: describe_missing(missing()))
-    while missing() and (pause := next(pauses, 0)):
+    wait_intervals = deadline.slices(lambda: describe_missing(missing()))
+    while missing() and (pause := next(wait_intervals, 0)):
         with contextlib.suppress(DeadlineExceededError), agent.watch_members(timeout=pause) as changes:
             while missing() and deadline.remaining:
                 member = next(changes)

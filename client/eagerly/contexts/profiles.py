@@ -10,7 +10,7 @@ from typing import Any
 
 from eagerly.runtime.dispatch import drain
 from eagerly.runtime.state import PROFILING
-from eagerly.streams.sites import describe_site
+from eagerly.streams.locations import describe_location
 from eagerly.streams.stream import Stream, Waiter
 from eagerly_core.errors import DeadlineExceededError, FailedPreconditionError
 from eagerly_core.execution import programs
@@ -22,7 +22,7 @@ CLOCK_PROBES = 5
 AFTER_AN_ERROR_S = 1.0
 """How long each task is waited for when the block raised, perhaps because that task is stuck."""
 
-_LANES = {Span.OP: "ops", Span.ERRAND: "keys, files and calls", Span.SEND: "sends", Span.RECEIVE: "arrivals"}
+_LANES = {Span.OP: "ops", Span.BLOCKING_OP: "keys, files and calls", Span.SEND: "sends", Span.RECEIVE: "arrivals"}
 
 
 class Profile(contextlib.ContextDecorator, InterruptSafeBlock):
@@ -113,7 +113,7 @@ def _events(
     process: int, stream: Stream, stats: Stats | None, origin_s: float, streams: Sequence[Stream]
 ) -> Iterator[Any]:
     if stats is None:
-        why = "lost" if stream.loss else "still busy"
+        why = "lost" if stream.failure else "still busy"
         yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": f"{stream.label} ({why})"}}
         return
     labels = {it.number: it.label for it in streams}
@@ -121,12 +121,14 @@ def _events(
     yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": stream.label + dropped}}
     for lane, name in _LANES.items():
         yield {"ph": "M", "pid": process, "tid": process * 10 + lane, "name": "thread_name", "args": {"name": name}}
-    sites = {site: " ".join(describe_site(site).split()) for site in {span.site for span in stats.spans}}
+    locations = {
+        location: " ".join(describe_location(location).split()) for location in {span.location for span in stats.spans}
+    }
     for span in stats.spans:
         # Receives overlap, which a lane cannot show, so each is drawn at its arrival with how long it was awaited.
         start = span.end if span.lane == Span.RECEIVE else span.start
         where = {"pid": process, "tid": process * 10 + span.lane, "ts": (start - origin_s) * 1e6}
-        details: dict[str, Any] = {"line": sites[span.site]}
+        details: dict[str, Any] = {"line": locations[span.location]}
         if span.lane in (Span.SEND, Span.RECEIVE):
             details = {
                 "bytes": span.bytes,

@@ -3,7 +3,7 @@
 import warnings
 
 from eagerly.contexts.workers import Listing
-from eagerly.runtime.topology import LOCALHOST, Place, local_places
+from eagerly.runtime.topology import LOCALHOST, PhysicalDevice, local_devices
 from eagerly_core.cluster import server_def as server_defs
 from eagerly_core.cluster.names import DeviceName, TaskName
 from eagerly_core.cluster.server_def import ServerDef
@@ -14,8 +14,8 @@ from eagerly_protos.cluster_pb2 import Config
 Cluster = ClusterSpec | ServerDef | Jobs
 
 
-class View:
-    def __init__(self, cluster: Cluster, earlier: "View | None" = None) -> None:
+class ClusterView:
+    def __init__(self, cluster: Cluster, earlier: "ClusterView | None" = None) -> None:
         """An update keeps the earlier view's filters and, unless it is a ServerDef, its own task too."""
         server_def = cluster if isinstance(cluster, ServerDef) else ServerDef(cluster, "")
         is_inherited = earlier is not None and not isinstance(cluster, ServerDef)
@@ -38,8 +38,8 @@ class View:
             raise InvalidArgumentError(f"{LOCALHOST} is always the client itself. Give that job another name.")
 
     @property
-    def local(self) -> list[Place]:
-        return local_places(self.own_task or LOCALHOST, tuple(server_defs.device_names(self.config)))
+    def local(self) -> list[PhysicalDevice]:
+        return local_devices(self.own_task or LOCALHOST, tuple(server_defs.device_names(self.config)))
 
     def may_talk(self, one: str, other: str) -> bool:
         first, second = TaskName.parse(one), TaskName.parse(other)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from eagerly.runtime import caches
 from eagerly.runtime.dispatch import drain
-from eagerly.runtime.topology import Topology, places_of
+from eagerly.runtime.topology import Topology, devices_of
 from eagerly.streams import failures
 from eagerly.streams.local import local_stream
 from eagerly.streams.remote import RemoteStream, StreamGroup, close_streams
@@ -74,7 +74,7 @@ class Workers:
     def note_departed(self, task: TaskName, why: str, has_left: bool) -> None:
         """A worker that the coordinator takes for dead may be frozen or cut off, so it has its keep-alive."""
         stream = self.streams.get(task)
-        if stream and not stream.is_connected and not stream.loss and (has_left or stream.is_refused):
+        if stream and not stream.is_connected and not stream.failure and (has_left or stream.is_refused):
             error = errors.UnavailableError(f"Lost {stream.label}, and the tensors on it: {why}.")
             close_streams([stream], lambda _: error)
 
@@ -97,11 +97,11 @@ class Workers:
         self.consult_registry()
         if insist:
             self._wait(
-                lambda: is_settled() or all(it.loss for it in named().values()), Deadline(None), named().values()
+                lambda: is_settled() or all(it.failure for it in named().values()), Deadline(None), named().values()
             )
             with self._changing:
                 if not is_settled():
-                    self._redial({task: it.address for task, it in named().items() if it.loss})
+                    self._redial({task: it.address for task, it in named().items() if it.failure})
 
     def close(self) -> None:
         self._topology.is_closed = True
@@ -112,7 +112,7 @@ class Workers:
         try:
             drain([it for it in leaving if it.is_connected], timeout=deadline.timeout)
         except errors.DeadlineExceededError as error:
-            if all(it.is_connected for it in leaving if not it.loss):  # One that has gone silent will never finish.
+            if all(it.is_connected for it in leaving if not it.failure):  # One that has gone silent will never finish.
                 raise errors.DeadlineExceededError(f"{error} So the update changed nothing. Give it longer.") from None
 
     def _has(self, task: TaskName, address: Address) -> bool:
@@ -120,8 +120,8 @@ class Workers:
         if stream is None or stream.address != address:
             return False
         # If its call is broken, the next attempt tells a restart from an interruption.
-        self._wait(lambda: stream.is_connected or stream.loss, Deadline(FIRST_CONTACT_S), [stream])
-        return not stream.loss
+        self._wait(lambda: stream.is_connected or stream.failure, Deadline(FIRST_CONTACT_S), [stream])
+        return not stream.failure
 
     def _redial(self, listing: Listing) -> None:
         try:
@@ -129,7 +129,7 @@ class Workers:
         except errors.CancelledError:
             return
         for task, stream in list(dialled.items()):
-            if stream.loss and task in self.streams and self.streams[task].address == stream.address:
+            if stream.failure and task in self.streams and self.streams[task].address == stream.address:
                 del dialled[task]  # Why it was lost says more than that it still is.
         for earlier in self._install(dialled):
             self._retire(earlier, earlier.restart_error())
@@ -143,7 +143,7 @@ class Workers:
 
         def refusals() -> list[RemoteStream]:
             return [
-                it for it in streams.values() if it.loss and it.welcome is None and is_strict and not _is_absent(it)
+                it for it in streams.values() if it.failure and it.welcome is None and is_strict and not _is_absent(it)
             ]
 
         def lacking() -> Counter[str]:
@@ -159,7 +159,7 @@ class Workers:
             return bool(refusals() or unreachable() or self._topology.is_closed)
 
         def have_all_answered() -> bool:
-            return all(it.welcome or it.loss or it.is_refused for it in streams.values())
+            return all(it.welcome or it.failure or it.is_refused for it in streams.values())
 
         try:
             self._wait(lambda: not lacking() or must_stop(), deadline, streams.values())
@@ -167,7 +167,7 @@ class Workers:
             self._wait(lambda: have_all_answered() or must_stop(), first_contact, streams.values())
             if self._topology.is_closed:
                 raise errors.CancelledError("The context was closed.")
-            for refusal in filter(None, [stream.loss for stream in refusals()]):
+            for refusal in filter(None, [stream.failure for stream in refusals()]):
                 raise failures.read(refusal)
             if missing := _missing(unreachable()):
                 raise errors.UnavailableError(f"Cannot connect to {describe_missing(missing)}.", missing=missing)
@@ -193,12 +193,12 @@ class Workers:
         for task, stream in dialled.items():
             earlier = self.streams.get(task)
             if earlier and earlier.welcome and stream.welcome and earlier.welcome.instance != stream.welcome.instance:
-                earlier.restate_loss(earlier.restart_error())
+                earlier.restate_failure(earlier.restart_error())
         self.streams = dict(sorted({**self.streams, **dialled}.items()))
-        kept = [place for place in self._topology.remote if place.stream in self.streams.values()]
+        kept = [device for device in self._topology.remote if device.stream in self.streams.values()]
         for task, stream in dialled.items():
-            kept += places_of(task, stream.welcome.devices if stream.welcome else ["CPU:0"], stream, self._topology)
-        self._topology.remote = sorted(kept, key=lambda place: place.name)
+            kept += devices_of(task, stream.welcome.devices if stream.welcome else ["CPU:0"], stream, self._topology)
+        self._topology.remote = sorted(kept, key=lambda device: device.name)
         caches.clear_all()
         return replaced
 
@@ -217,7 +217,7 @@ def _missing(streams: Collection[RemoteStream]) -> dict[str, str]:
 
 
 def _is_absent(stream: RemoteStream) -> bool:
-    return stream.loss is not None and stream.loss.error.code == errors.UnavailableError.code.value[0]
+    return stream.failure is not None and stream.failure.error.code == errors.UnavailableError.code.value[0]
 
 
 def _give_up(streams: Collection[RemoteStream]) -> None:

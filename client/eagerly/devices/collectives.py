@@ -12,9 +12,9 @@ from typing import Any, Literal
 
 from eagerly import xp
 from eagerly.devices.parallel import ParallelDevice, on_each
-from eagerly.runtime.scopes import Device, device, setting
+from eagerly.runtime.scopes import Device, device, set_temporarily
 from eagerly.runtime.state import CURRENT
-from eagerly.tensors.tensor import Tensor, stored_handle, tensor_kind
+from eagerly.tensors.tensor import Tensor, stored_handle, tensor_meta
 from eagerly.xp.arguments import integer
 from eagerly.xp.manipulation import part_along
 from eagerly_core.errors import InvalidArgumentError
@@ -45,8 +45,8 @@ def all_reduce(t: Tensor, op: Literal["sum", "mean", "prod", "min", "max"] = "su
         return finish(functools.reduce(_COMBINERS[op], map(_here, parts)))
 
     # Two components that simply swap send no more than a ring does, and have no pieces to join.
-    if len(parts) > 2 and parts[0].size is not None and tensor_kind(parts[0]).spec.size_bytes >= RING_FROM_BYTES:
-        with setting(CURRENT, CURRENT.get().physical):
+    if len(parts) > 2 and parts[0].size is not None and tensor_meta(parts[0]).spec.size_bytes >= RING_FROM_BYTES:
+        with set_temporarily(CURRENT, CURRENT.get().physical):
             return parallel.wrap(_ring(parallel.devices, parts, _COMBINERS[op], finish))
     if len(parts) <= DIRECT_UP_TO_COMPONENTS:
         return parallel.wrap(on_each(parallel, reduce))

@@ -7,14 +7,14 @@ from typing import Any
 
 from eagerly.runtime import caches
 from eagerly.runtime.dispatch import dispatch
-from eagerly.runtime.handles import Kind, Snapshot, Wrapped
+from eagerly.runtime.handles import CustomHandle, HostArray, TensorMeta
 from eagerly.runtime.operations import COPY, MAX_OPERATIONS, Operation
-from eagerly.runtime.scopes import setting
-from eagerly.runtime.state import CURRENT, CUSTOM_DEVICES, Executor, Scope, export
+from eagerly.runtime.scopes import set_temporarily
+from eagerly.runtime.state import CURRENT, CUSTOM_DEVICES, DeviceHandler, Scope, export
 from eagerly.runtime.topology import current_topology
 from eagerly.tensors.structures import Mode, flatten
-from eagerly.tensors.tensor import RAGGED, Tensor, handle_of, tensor_kind
-from eagerly.xp.arguments import tensor
+from eagerly.tensors.tensor import RAGGED, Tensor, handle_of, tensor_meta
+from eagerly.xp.arguments import as_tensor
 from eagerly_core import errors
 from eagerly_core.cluster.names import DeviceName
 from eagerly_core.ops.specs import SCALAR_TYPES, UNKNOWN, Operand, Spec
@@ -33,7 +33,7 @@ class PendingOp:
         return Tensor(result) if self._operation.op.has_result else None
 
 
-class CustomDevice(Executor):
+class CustomDevice(DeviceHandler):
     """Subclass it, and use it through `device(...)`. As it stands, it passes everything through.
 
     A tensor on it wraps a *value* of your choice, best made of tensors in tuples, lists, dicts or dataclasses, which
@@ -51,7 +51,7 @@ class CustomDevice(Executor):
                 f"A custom device needs a full name, such as '/job:localhost/replica:0/task:0/device:CUSTOM:0', "
                 f"not {name!r}."
             )
-        is_physical = any(place.answers_to(self._name) for place in topology.local + topology.remote)
+        is_physical = any(device.answers_to(self._name) for device in topology.local + topology.remote)
         if is_physical or CUSTOM_DEVICES.setdefault(self._name, self) is not self:
             raise errors.AlreadyExistsError(f"There is a device {self.name} already. Choose another name, or close it.")
 
@@ -59,13 +59,13 @@ class CustomDevice(Executor):
     def name(self) -> str:
         return str(self._name)
 
-    def copy_in(self, tensor: Tensor) -> Any:
+    def copy_in(self, as_tensor: Tensor) -> Any:
         """The value for a tensor that comes from elsewhere."""
-        return Tensor(dispatch(COPY, tensor))
+        return Tensor(dispatch(COPY, as_tensor))
 
     def copy_out(self, value: Any) -> Tensor:
         """The tensor for a value that is read, or that an op elsewhere uses."""
-        return tensor(value)
+        return as_tensor(value)
 
     def execute(self, op: PendingOp, *inputs: Any) -> Any:
         """The value of an op's result, from values and Python scalars. The op has `.name` and `.attributes`."""
@@ -73,11 +73,11 @@ class CustomDevice(Executor):
 
     def wrap(self, value: Any) -> Tensor:
         """A tensor on this device, with the dtype and shape of the tensors or arrays in the value."""
-        return Tensor(Wrapped(Kind(common_spec(value), None, False), self, value))
+        return Tensor(CustomHandle(TensorMeta(common_spec(value), None, False), self, value))
 
-    def unwrap(self, tensor: Tensor) -> Any:
-        handle = handle_of(tensor) if isinstance(tensor, Tensor) else None
-        if type(handle) is not Wrapped or handle.owner is not self:
+    def unwrap(self, as_tensor: Tensor) -> Any:
+        handle = handle_of(as_tensor) if isinstance(as_tensor, Tensor) else None
+        if type(handle) is not CustomHandle or handle.owner is not self:
             raise errors.InvalidArgumentError(f"This is not a tensor on {self.name}.")
         return handle.payload
 
@@ -90,37 +90,37 @@ class CustomDevice(Executor):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
-    def _export(self, wrapped: Wrapped) -> Tensor:
-        with setting(CURRENT, CURRENT.get().physical):
+    def _export(self, wrapped: CustomHandle) -> Tensor:
+        with set_temporarily(CURRENT, CURRENT.get().physical):
             return self.copy_out(wrapped.payload)
 
     def _route(self, operation: Operation, operands: Sequence[Any], scope: Scope) -> Any:
         target = _target_of(operation, operands, scope)
-        with setting(CURRENT, scope.physical):
+        with set_temporarily(CURRENT, scope.physical):
             if target is None:
-                return dispatch(operation, *[export(it) if type(it) is Wrapped else it for it in operands])
+                return dispatch(operation, *[export(it) if type(it) is CustomHandle else it for it in operands])
             return target._run(operation, operands)
 
-    def _run(self, operation: Operation, operands: Sequence[Any]) -> Wrapped | None:
+    def _run(self, operation: Operation, operands: Sequence[Any]) -> CustomHandle | None:
         values = [it if type(it) in SCALAR_TYPES else self._value_of(it) for it in operands]
         is_arrival = operation is COPY and getattr(operands[0], "owner", None) is not self
         value = values[0] if is_arrival else self.execute(PendingOp(operation), *values)
         if not operation.op.has_result:
             return None
-        described: list[Any] = [type(it) if type(it) in SCALAR_TYPES else it.kind.spec for it in operands]
+        described: list[Any] = [type(it) if type(it) in SCALAR_TYPES else it.meta.spec for it in operands]
         spec = _inferred(operation, *described)
-        return Wrapped(Kind(spec or common_spec(value), None, operation.anchors), self, value)
+        return CustomHandle(TensorMeta(spec or common_spec(value), None, operation.returns_resource), self, value)
 
     def _value_of(self, operand: Any) -> Any:
-        if type(operand) is Wrapped and operand.owner is self:
+        if type(operand) is CustomHandle and operand.owner is self:
             return operand.payload
-        return self.copy_in(Tensor(dispatch(COPY, operand) if type(operand) is Snapshot else operand))
+        return self.copy_in(Tensor(dispatch(COPY, operand) if type(operand) is HostArray else operand))
 
 
 def common_spec(value: Any) -> Spec:
     leaves: list[Any] = []
     flatten(value, leaves, Mode.WHOLE)
-    return _merged([tensor_kind(it).spec if isinstance(it, Tensor) else Spec(it.dtype, it.shape) for it in leaves])
+    return _merged([tensor_meta(it).spec if isinstance(it, Tensor) else Spec(it.dtype, it.shape) for it in leaves])
 
 
 def _merged(specs: Sequence[Spec]) -> Spec:
@@ -147,10 +147,10 @@ def _inferred(operation: Operation, *operands: Operand) -> Spec | None:
 
 def _target_of(operation: Operation, operands: Sequence[Any], scope: Scope) -> Any:
     """The custom device that is to run the op, or None for a physical one."""
-    owners = list(dict.fromkeys(it.owner for it in operands if type(it) is Wrapped))
-    if operation.is_pinned:
+    owners = list(dict.fromkeys(it.owner for it in operands if type(it) is CustomHandle))
+    if operation.is_colocated:
         return getattr(operands[0], "owner", None)
-    if scope.custom or scope.beside or scope.request != DeviceName():
+    if scope.custom or scope.colocate_with or scope.request != DeviceName():
         return scope.custom
     if len(owners) > 1:
         raise errors.InvalidArgumentError(

@@ -8,9 +8,9 @@ import numpy as np
 
 from eagerly.devices.custom import CustomDevice, PendingOp, common_spec
 from eagerly.runtime.dispatch import dispatch
-from eagerly.runtime.handles import Handle, Kind, Wrapped, kind_of
+from eagerly.runtime.handles import CustomHandle, Handle, TensorMeta, meta_of
 from eagerly.runtime.operations import COPY
-from eagerly.runtime.scopes import Device, device, setting
+from eagerly.runtime.scopes import Device, device, set_temporarily
 from eagerly.runtime.state import CURRENT
 from eagerly.tensors.tensor import Tensor, storage_of, stored_handle
 from eagerly.tensors.variable import Variable, variable_over
@@ -46,7 +46,7 @@ class ParallelDevice(CustomDevice):
             raise errors.InvalidArgumentError(f"A component cannot itself be on {self.name}. Unpack it first.")
         if all(isinstance(it, Variable) for it in parts):
             cells = tuple([storage_of(it) for it in parts])
-            return variable_over(Tensor(Wrapped(Kind(common_spec(cells), None, True), self, cells)))
+            return variable_over(Tensor(CustomHandle(TensorMeta(common_spec(cells), None, True), self, cells)))
         return self.wrap(on_each(self, lambda at: Tensor(dispatch(COPY, _as_array(parts[at])))))
 
     def unpack(self, tensor: Tensor) -> list[Tensor]:
@@ -96,7 +96,7 @@ class ParallelDevice(CustomDevice):
 def on_each(parallel: ParallelDevice, action: Callable[[int], Any]) -> tuple[Any, ...]:
     """Call `action` with each component's index, in the scope of that component's device, and return the results."""
     results = []
-    with setting(CURRENT, CURRENT.get().physical):
+    with set_temporarily(CURRENT, CURRENT.get().physical):
         for index, component_device in enumerate(parallel.devices):
             with component_device:
                 results.append(action(index))
@@ -106,7 +106,7 @@ def on_each(parallel: ParallelDevice, action: Callable[[int], Any]) -> tuple[Any
 def _current_value(component: Tensor) -> Tensor:
     """Return a new tensor with a component's value. If the component is lost, the new tensor is lost too."""
     handle = stored_handle(component)
-    if type(handle) is Wrapped and isinstance(handle.owner, ParallelDevice):
+    if type(handle) is CustomHandle and isinstance(handle.owner, ParallelDevice):
         return handle.owner.wrap(tuple(handle.owner.unpack(component)))
     if not _is_lost(handle):
         try:
@@ -114,11 +114,11 @@ def _current_value(component: Tensor) -> Tensor:
         except errors.EagerlyError:
             if not _is_lost(handle):
                 raise
-    return Tensor(Handle(kind_of(handle.kind.spec, handle.kind.place), handle.stream))
+    return Tensor(Handle(meta_of(handle.meta.spec, handle.meta.device), handle.stream))
 
 
 def _is_lost(handle: Any) -> bool:
-    return type(handle) is Handle and handle.stream.loss is not None
+    return type(handle) is Handle and handle.stream.failure is not None
 
 
 def _as_array(value: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, overload
 import numpy as np
 
 from eagerly.runtime import caches
-from eagerly.runtime.dispatch import dispatch, unbundle
+from eagerly.runtime.dispatch import dispatch, unpack_tuple
 from eagerly.runtime.operations import MAX_OPERATIONS, Operation
 from eagerly.tensors.tensor import Tensor
 from eagerly.xp.arguments import integer
@@ -47,7 +47,7 @@ class CustomOp:
                 "position."
             ) from None
         result = dispatch(_operation(self._op, packed), *operands)
-        return tuple(map(Tensor, unbundle(result))) if result.kind.spec.parts else Tensor(result)
+        return tuple(map(Tensor, unpack_tuple(result))) if result.meta.spec.parts else Tensor(result)
 
     def _shape_rule(self, rule: Callable[..., Any]) -> Callable[..., Shape | list[Shape]]:
         def plain(shape: Sequence[Any]) -> Shape:
@@ -107,7 +107,7 @@ def _fingerprint(kernel: Kernel) -> str:
     return hashlib.sha256(repr([source, described]).encode()).hexdigest()[:12]
 
 
-def _dtype_rule(dtype: Any) -> dtypes.Rule:
+def _dtype_rule(dtype: Any) -> dtypes.DTypeRule:
     def rule(_: Any, operands: Sequence[Operand], __: Any) -> DType | list[DType]:
         is_function = callable(dtype) and not isinstance(dtype, type)
         found = dtype(*[dtypes.promote([it]) for it in operands]) if is_function else dtype

@@ -8,7 +8,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from eagerly.runtime.dispatch import dispatch, unbundle
+from eagerly.runtime.dispatch import dispatch, unpack_tuple
 from eagerly.runtime.operations import operation
 from eagerly.runtime.state import CURRENT
 from eagerly.tensors.tensor import Tensor
@@ -37,7 +37,7 @@ def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         reraise_interrupt(error)
         raise InvalidTypeError(f"call() cannot pickle this function or its arguments: {error}.") from error
     bundle = dispatch(operation("call"), np.frombuffer(payload.getbuffer(), np.uint8), *pickler.tensors)
-    skeleton, *tensors = map(Tensor, unbundle(bundle))
+    skeleton, *tensors = map(Tensor, unpack_tuple(bundle))
     result = pickle.loads(skeleton.numpy().data)
     return trees.map_leaves(result, lambda leaf: tensors[leaf.at] if type(leaf) is Slot else leaf, _split_result)
 

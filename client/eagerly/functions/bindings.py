@@ -32,8 +32,8 @@ from typing import Any
 import numpy as np
 
 from eagerly.functions.graph import Graph
-from eagerly.runtime.dispatch import Reference
-from eagerly.runtime.handles import Snapshot
+from eagerly.runtime.dispatch import TensorBase
+from eagerly.runtime.handles import HostArray
 from eagerly.runtime.user_frames import find_user_frame, is_library
 from eagerly.tensors.tensor import Tensor, handle_of, storage_of
 from eagerly_core.interrupts import reraise_interrupt
@@ -136,11 +136,11 @@ class BindingSearch:
             self._pending.popleft()()
         self._samples = {path: _sample(path.value) for path in self._paths.values() if type(path.value) is np.ndarray}
 
-    def finish(self, graph: Graph, tensors: Sequence[Reference]) -> Bindings:
+    def finish(self, graph: Graph, tensors: Sequence[TensorBase]) -> Bindings:
         """Return the bindings that matter to a graph, given the tensors that it captured or that its Python read."""
         used = set(map(id, tensors))
         unmatched = Counter(
-            _sample(handle_of(tensor).array) for tensor in tensors if type(handle_of(tensor)) is Snapshot
+            _sample(handle_of(tensor).array) for tensor in tensors if type(handle_of(tensor)) is HostArray
         )
         literals = {operand for node in graph.walk() for operand in node.inputs if type(operand) is float}
         expected: dict[_Path, Any] = {}

@@ -1,7 +1,7 @@
 """What must hold of a graph that came from a user's pass, or from a function with branches and loops."""
 
 from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
-from eagerly.streams.sites import describe_site
+from eagerly.streams.locations import describe_location
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.specs import SCALAR_TYPES, Spec
 
@@ -13,11 +13,11 @@ def check(graph: Graph, outside: frozenset[Symbol] = frozenset()) -> None:
     for node in graph.nodes:
         if not isinstance(node, Node):
             raise InvalidArgumentError(f"one of its nodes is {node!r}")
-        used = [it for it in (*node.inputs, node.beside or 0) if type(it) not in SCALAR_TYPES]
+        used = [it for it in (*node.inputs, node.colocate_with or 0) if type(it) not in SCALAR_TYPES]
         if not all(isinstance(it, Symbol) and it in known for it in used):
-            site = describe_site(node.site)
+            location = describe_location(node.location)
             raise InvalidArgumentError(
-                f"this {node.op} uses a value that is not made before it, in its own body:\n{site}"
+                f"this {node.op} uses a value that is not made before it, in its own body:\n{location}"
             )
         for body in node.bodies:
             check(body, frozenset(known))
@@ -36,7 +36,7 @@ def _define(symbols: tuple[Symbol, ...], known: set[Symbol]) -> None:
 
 
 def _specs(symbols: tuple[Symbol | complex, ...]) -> list[Spec | None]:
-    return [it.kind.spec if isinstance(it, Symbol) else None for it in symbols]
+    return [it.meta.spec if isinstance(it, Symbol) else None for it in symbols]
 
 
 def _result_specs(node: Node) -> list[Spec | None]:

@@ -8,17 +8,17 @@ from typing import Any, TypeVar, cast
 from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
 from eagerly.functions.tracing import Recorder
 from eagerly.gradients.recording import Recording
-from eagerly.runtime.cancellation import cover
+from eagerly.runtime.cancellation import cancel_scope_prefix
 from eagerly.runtime.dispatch import dispatch, resolve
-from eagerly.runtime.handles import Snapshot
+from eagerly.runtime.handles import HostArray
 from eagerly.runtime.limits import MAX_DEPTH
-from eagerly.runtime.operations import TWIN, operation
-from eagerly.runtime.scopes import Device, beside, device_at, setting
+from eagerly.runtime.operations import ALIAS, operation
+from eagerly.runtime.scopes import Device, colocate_with, device_at, set_temporarily
 from eagerly.runtime.state import CURRENT, TAPES
 from eagerly.tensors.structures import Mode, components, flatten, map_tensors
-from eagerly.tensors.tensor import Tensor, handle_of, tensor_kind
+from eagerly.tensors.tensor import Tensor, handle_of, tensor_meta
 from eagerly.tensors.variable import Variable
-from eagerly.xp.arguments import tensor
+from eagerly.xp.arguments import as_tensor
 from eagerly.xp.creation import zeros_like
 from eagerly.xp.dtypes import astype
 from eagerly.xp.manipulation import reshape
@@ -28,7 +28,7 @@ from eagerly_core.trees import map_leaves, rebuild
 
 T = TypeVar("T")
 
-_READ = operation("read", pinned=True)
+_READ = operation("read", colocated=True)
 
 
 def cond(condition: Tensor | bool, if_true: Callable[..., T], if_false: Callable[..., T], /, *operands: Any) -> T:
@@ -41,7 +41,7 @@ def cond(condition: Tensor | bool, if_true: Callable[..., T], if_false: Callable
         _trace_body(scope.trace, (), functools.partial(it, *operands)) for it in (if_true, if_false)
     )
     _require_alike("The branches of cond give", structure, first.outputs, other, second.outputs)
-    outputs = [scope.trace.new_symbol(it.kind.spec) for it in first.outputs]
+    outputs = [scope.trace.new_symbol(it.meta.spec) for it in first.outputs]
     _add(scope.trace, COND, [choice], outputs, first, second)
     return cast(T, rebuild(structure, map(Tensor, outputs)))
 
@@ -63,7 +63,7 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: T
     if not isinstance(recorder, Recorder):
         state = map_tensors(_with_tensors(state), _own)
         while _is_true(test(state)):
-            cover([])
+            cancel_scope_prefix([])
             state = _with_tensors(advance(state))
         return state
     structure, starts = _symbols_in(state)
@@ -74,7 +74,7 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: T
         _require_alike("The state of while_loop is", structure, starts, after, symbols)
         return list(map(Tensor, [_condition(test(rebuild(structure, map(Tensor, symbols)))), *symbols]))
 
-    outputs = [recorder.new_symbol(it.kind.spec) for it in starts]
+    outputs = [recorder.new_symbol(it.meta.spec) for it in starts]
     _add(recorder, WHILE, [first, *starts], outputs, _trace_body(recorder, starts, turn)[0])
     return cast(T, rebuild(structure, map(Tensor, outputs)))
 
@@ -89,7 +89,7 @@ def replay(graph: Graph, values: dict[Symbol, Any]) -> list[Tensor]:
         with _scope_of(node, value_of):
             results = _replay_node(node, list(map(value_of, node.inputs)), values)
         values.update(zip(node.outputs, results, strict=False))
-    return [Tensor(dispatch(TWIN, value_of(output))) for output in graph.outputs]
+    return [Tensor(dispatch(ALIAS, value_of(output))) for output in graph.outputs]
 
 
 def _replay_node(node: Node, inputs: list[Any], values: dict[Symbol, Any]) -> Sequence[Tensor]:
@@ -100,14 +100,14 @@ def _replay_node(node: Node, inputs: list[Any], values: dict[Symbol, Any]) -> Se
         return cond(inputs[0], *[functools.partial(run, body) for body in node.bodies])
     if node.operation is WHILE:
         return while_loop(lambda goes_on, *_: goes_on, lambda _, *state: run(node.bodies[0], *state), inputs)[1:]
-    if node.op == "read" and not tensor_kind(inputs[0]).is_anchored:  # It was given the value that was read.
+    if node.op == "read" and not tensor_meta(inputs[0]).is_resource:  # It was given the value that was read.
         return inputs
     return [Tensor(dispatch(node.operation, *inputs))]
 
 
 def _scope_of(node: Node, value_of: Callable[[Any], Any]) -> Any:
-    if node.beside:
-        return beside(resolve(value_of(node.beside), CURRENT.get()))
+    if node.colocate_with:
+        return colocate_with(resolve(value_of(node.colocate_with), CURRENT.get()))
     return device_at(node.topology.candidates(node.request)[0]) if node.topology else Device(node.request)
 
 
@@ -118,17 +118,17 @@ def _is_true(condition: Any) -> bool:
 
 def _own(start: Any) -> Any:
     """As in a trace, a change to the state is none to the tensor that it started from."""
-    return Tensor(dispatch(TWIN, start)) if isinstance(start, Tensor) else start
+    return Tensor(dispatch(ALIAS, start)) if isinstance(start, Tensor) else start
 
 
 def _with_tensors(value: T) -> T:
-    return cast(T, map_leaves(value, lambda it: tensor(it) if type(it) in SCALAR_TYPES else it))
+    return cast(T, map_leaves(value, lambda it: as_tensor(it) if type(it) in SCALAR_TYPES else it))
 
 
 def _symbols_in(value: Any) -> tuple[Any, list[Symbol]]:
     """A number stays a constant, which has no device of its own to draw a loop away from its other values."""
     leaves, scope = list[Any](), CURRENT.get()
-    as_operand: Callable[[Any], Any] = tensor if scope.custom else lambda it: Tensor(Snapshot(it))
+    as_operand: Callable[[Any], Any] = as_tensor if scope.custom else lambda it: Tensor(HostArray(it))
     structure = flatten(
         map_leaves(value, lambda it: as_operand(it) if type(it) in SCALAR_TYPES else it), leaves, Mode.READ
     )
@@ -136,15 +136,15 @@ def _symbols_in(value: Any) -> tuple[Any, list[Symbol]]:
 
 
 def _condition(value: Any) -> Symbol:
-    found = components(value.read() if isinstance(value, Variable) else tensor(value))[0]
+    found = components(value.read() if isinstance(value, Variable) else as_tensor(value))[0]
     if found.size != 1:
         raise InvalidTypeError(
             f"A condition is one value, and this has the shape {found.shape}. Reduce it with xp.all."
         )
     symbol: Symbol = resolve(found, CURRENT.get())
-    if symbol.kind.spec.dtype == DTYPES["bool"] and not symbol.shape:
+    if symbol.meta.spec.dtype == DTYPES["bool"] and not symbol.shape:
         return symbol
-    with beside(symbol):
+    with colocate_with(symbol):
         return _condition(reshape(astype(found, DTYPES["bool"]), ()))
 
 
@@ -155,7 +155,7 @@ def _trace_body(recorder: Recorder, starts: Sequence[Symbol], fn: Callable[..., 
     recorder.nodes, recorder.body, recorder.depth = [], object(), recorder.depth + 1
     try:
         inputs = tuple(map(recorder.stand_in, starts))
-        with setting(TAPES, ()):
+        with set_temporarily(TAPES, ()):
             structure, outputs = _symbols_in(fn(*map(Tensor, inputs)))
         return Graph(inputs, tuple(recorder.nodes), tuple(outputs)), structure
     finally:
@@ -163,7 +163,7 @@ def _trace_body(recorder: Recorder, starts: Sequence[Symbol], fn: Callable[..., 
 
 
 def _require_alike(subject: str, first: Any, ours: Sequence[Symbol], second: Any, theirs: Sequence[Symbol]) -> None:
-    if first != second or [it.kind.spec for it in ours] != [it.kind.spec for it in theirs]:
+    if first != second or [it.meta.spec for it in ours] != [it.meta.spec for it in theirs]:
         one, other = rebuild(first, iter(ours)), rebuild(second, iter(theirs))
         raise InvalidArgumentError(f"{subject} {one} and then {other}. Give both one structure, dtype and shape.")
 
@@ -171,7 +171,7 @@ def _require_alike(subject: str, first: Any, ours: Sequence[Symbol], second: Any
 def _add(recorder: Recorder, control: Any, inputs: list[Symbol], outputs: list[Symbol], *bodies: Graph) -> None:
     tapes, free = TAPES.get(), dict.fromkeys(it for body in bodies for it in body.free)
     # Each variable is read here too, since the backward pass runs a branch again and must see it as it was.
-    values = {it: Tensor(dispatch(_READ, it) if it.kind.is_anchored else it) for it in free} if tapes else {}
+    values = {it: Tensor(dispatch(_READ, it) if it.meta.is_resource else it) for it in free} if tapes else {}
     node = recorder.add(control, inputs, outputs, CURRENT.get(), *bodies)
     rule = functools.partial(_branch_gradient, node, values) if control is COND and not node.has_effects else None
     for tape in tapes:
@@ -186,7 +186,7 @@ def _branch_gradient(
 
     def backward(body: Graph) -> list[Tensor]:
         recording = Recording(is_persistent=False)
-        with setting(TAPES, (*TAPES.get(), recording)):
+        with set_temporarily(TAPES, (*TAPES.get(), recording)):
             for source in components(sources):
                 recording.watch(source)
             outputs = replay(body, dict(values))

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from eagerly.functions.graph import COND, Symbol
-from eagerly.functions.splitting import Compute, Construct, Part, Receive, Send
+from eagerly.functions.splitting import Compute, Construct, Receive, Send, TaskPartition
 from eagerly.runtime import limits
 from eagerly.runtime.topology import Topology
-from eagerly.streams.stream import Definition, next_id
+from eagerly.streams.stream import OpDefinition, next_id
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.execution import programs
 from eagerly_core.ops.specs import Scalar
@@ -14,16 +14,16 @@ from eagerly_protos import worker_pb2 as pb
 
 
 class Encoder:
-    def __init__(self, part: Part, topology: Topology, depth: int = 0) -> None:
+    def __init__(self, part: TaskPartition, topology: Topology, depth: int = 0) -> None:
         limits.check_depth(depth)
         self._depth = depth
-        self.message = pb.Part(id=next_id(), inputs=_ids(part.inputs), outputs=_ids(part.outputs))
-        self.weight = 0
+        self.message = pb.Partition(id=next_id(), inputs=_ids(part.inputs), outputs=_ids(part.outputs))
+        self.cost = 0
         self._topology = topology
-        self._stream = part.place.stream
+        self._stream = part.device.stream
         self._instructions: list[list[int]] = []
         self._last_uses: dict[Symbol, int] = {}
-        self._definitions: dict[Definition, int] = {}
+        self._definitions: dict[OpDefinition, int] = {}
         self._literals: list[Scalar] = []
         for step in part.steps:
             if isinstance(step, Compute):
@@ -42,14 +42,14 @@ class Encoder:
             if not isinstance(operand, Symbol):
                 self._literals.append(programs.checked_literal(operand))
             operands.append(operand.id if isinstance(operand, Symbol) else -len(self._literals))
-        spec = node.outputs[0].kind.spec if node.outputs else node.operation.infer(node.inputs)
+        spec = node.outputs[0].meta.spec if node.outputs else node.operation.infer(node.inputs)
         code = self._definitions.setdefault(
-            node.operation.definition(node.inputs, spec, step.place, self._topology), next_id()
+            node.operation.definition(node.inputs, spec, step.device, self._topology), next_id()
         )
-        self._add(code, node.site, sum(_ids(node.outputs)), operands, [*node.needs, *node.outputs])
+        self._add(code, node.location, sum(_ids(node.outputs)), operands, [*node.needs, *node.outputs])
 
     def _send(self, step: Send) -> None:
-        target = step.target.place.stream
+        target = step.target.device.stream
         if not self._stream.reaches(target):
             raise InvalidArgumentError(
                 f"This function needs a value from {self._stream.label} on {target.label}, but device filters "
@@ -58,22 +58,24 @@ class Encoder:
         self._add(programs.SEND, 0, step.transfer.id, [target.number, step.value.id], [step.value])
 
     def _receive(self, step: Receive) -> None:
-        weight = programs.transfer_weight(step.transfer.kind.spec)
-        self.weight += weight
-        self._add(programs.RECEIVE, 0, step.transfer.id, [step.source.place.stream.number, weight], [step.transfer])
+        cost = programs.transfer_cost(step.transfer.meta.spec)
+        self.cost += cost
+        self._add(programs.RECEIVE, 0, step.transfer.id, [step.source.device.stream.number, cost], [step.transfer])
 
     def _construct(self, step: Construct) -> None:
         bodies = [Encoder(body, self._topology, self._depth + 1) for body in step.bodies]
         symbols = step.inputs + step.outputs
         self.message.bodies.extend(body.message for body in bodies)
-        self.weight += max(body.weight for body in bodies)
+        self.cost += max(body.cost for body in bodies)
         code = programs.BRANCH if step.node.operation is COND else programs.LOOP
-        self._add(code, step.node.site, step.number, [*(body.message.id for body in bodies), *_ids(symbols)], symbols)
+        self._add(
+            code, step.node.location, step.number, [*(body.message.id for body in bodies), *_ids(symbols)], symbols
+        )
 
-    def _add(self, code: int, site: int, result: int, operands: list[int], symbols: list[Symbol]) -> None:
+    def _add(self, code: int, location: int, result: int, operands: list[int], symbols: list[Symbol]) -> None:
         self._last_uses.update(dict.fromkeys(symbols, len(self._instructions)))
-        self._instructions.append([code, site, result, len(operands), *operands])
-        self.weight += programs.HEADER_WORDS + len(operands)
+        self._instructions.append([code, location, result, len(operands), *operands])
+        self.cost += programs.HEADER_WORDS + len(operands)
 
     def _finish(self, outputs: set[Symbol]) -> None:
         for symbol, at in self._last_uses.items():

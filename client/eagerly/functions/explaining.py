@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from eagerly.functions.graph import Graph, Symbol
 from eagerly.functions.placing import Placer
-from eagerly.functions.splitting import Compute, Construct, Part, Receive, Send, Step
-from eagerly.runtime.topology import Place
+from eagerly.functions.splitting import Compute, Construct, Receive, Send, Step, TaskPartition
+from eagerly.runtime.topology import PhysicalDevice
 
 DRAW_S = 30.0
 
@@ -25,13 +25,13 @@ class Explanation:
     `.transfers` are those of every call, with a body's counted once. An input crosses only when it is new.
     """
 
-    def __init__(self, graph: Graph, placer: Placer, parts: list[Part]) -> None:
+    def __init__(self, graph: Graph, placer: Placer, parts: list[TaskPartition]) -> None:
         self._name, self._parts, self._placer = graph.name, parts, placer
         self._names = {symbol: f"in{at}" for at, symbol in enumerate(graph.inputs)}
         self._inputs = len(graph.inputs)
-        self.tasks = [_task(part.place) for part in parts]
+        self.tasks = [_task(part.device) for part in parts]
         self.transfers = [
-            Transfer(_task(part.place), _task(step.target.place), step.value.kind.spec.size_bytes)
+            Transfer(_task(part.device), _task(step.target.device), step.value.meta.spec.size_bytes)
             for part in parts
             for step in _all_steps(part)
             if isinstance(step, Send)
@@ -41,7 +41,7 @@ class Explanation:
         crossing = sum(transfer.bytes for transfer in self.transfers)
         lines = [f"{self._name}: {crossing:,} bytes cross between tasks in each call"]
         for part in self._parts:
-            lines += [_task(part.place), *map("  {}".format, [*self._input_lines(part), *self._lines(part)])]
+            lines += [_task(part.device), *map("  {}".format, [*self._input_lines(part), *self._lines(part)])]
         return "\n".join(lines)
 
     @property
@@ -50,26 +50,26 @@ class Explanation:
             f"digraph {_quoted(self._name)} {{",
             "node [shape=box, style=rounded, fontname=sans]; edge [fontname=sans]",
         ]
-        makers, edges = dict[tuple[Part, Symbol], str](), list[tuple[Part, Symbol, str]]()
+        makers, edges = dict[tuple[TaskPartition, Symbol], str](), list[tuple[TaskPartition, Symbol, str]]()
         senders = {
             (part, it.transfer): it.source for part in self._parts for it in part.steps if isinstance(it, Receive)
         }
         for number, part in enumerate(self._parts):
-            lines.append(f"subgraph cluster{number} {{ fontname=sans; label={_quoted(_task(part.place))}")
+            lines.append(f"subgraph cluster{number} {{ fontname=sans; label={_quoted(_task(part.device))}")
             for symbol in part.inputs:
                 makers[part, symbol] = box = f"n{number}_{self._names[symbol]}"
-                lines.append(f"{box} [shape=plain, label={_quoted(f'{self._names[symbol]}: {symbol.kind.spec}')}]")
+                lines.append(f"{box} [shape=plain, label={_quoted(f'{self._names[symbol]}: {symbol.meta.spec}')}]")
             for at, step in enumerate(part.steps):
                 if isinstance(step, Compute | Construct):
                     inputs, outputs = (step.node.needs, step.node.outputs) if isinstance(step, Compute) else step[3:]
                     makers.update({(part, it): f"n{number}_{at}" for it in outputs})
                     edges += [(part, it, f"n{number}_{at}") for it in inputs]
-                    label = " ".join([step.node.op, *(str(it.kind.spec) for it in outputs)])
+                    label = " ".join([step.node.op, *(str(it.meta.spec) for it in outputs)])
                     lines.append(f"n{number}_{at} [label={_quoted(label)}]")
             lines.append("}")
         for part, symbol, box in edges:
             source = senders.get((part, symbol), part)
-            style = "" if source is part else f' [color=red, label=" {symbol.kind.spec.size_bytes:,} bytes"]'
+            style = "" if source is part else f' [color=red, label=" {symbol.meta.spec.size_bytes:,} bytes"]'
             lines.append(f"{makers[source, symbol]} -> {box}{style}")
         return "\n".join([*lines, "}"])
 
@@ -79,22 +79,22 @@ class Explanation:
             return None
         return subprocess.check_output([program, "-Tsvg"], input=self.dot, encoding="utf-8", timeout=DRAW_S)
 
-    def _input_lines(self, part: Part) -> Iterator[str]:
+    def _input_lines(self, part: TaskPartition) -> Iterator[str]:
         for symbol in part.inputs:
-            home, spec = self._placer.kinds[symbol].place, symbol.kind.spec
+            home, spec = self._placer.metas[symbol].device, symbol.meta.spec
             origin = f", from {_task(home) if home else 'the client'} when new ({spec.size_bytes:,} bytes)"
-            yield f"{self._names[symbol]}: {spec}{'' if home and home.stream is part.place.stream else origin}"
+            yield f"{self._names[symbol]}: {spec}{'' if home and home.stream is part.device.stream else origin}"
 
-    def _lines(self, part: Part) -> Iterator[str]:
+    def _lines(self, part: TaskPartition) -> Iterator[str]:
         for step in part.steps:
             if isinstance(step, Compute):
-                made = "".join(f"{self._label(it)}: {it.kind.spec} = " for it in step.node.outputs)
+                made = "".join(f"{self._label(it)}: {it.meta.spec} = " for it in step.node.outputs)
                 yield f"{made}{step.node.op}({', '.join(map(self._label, step.node.inputs))})"
             elif isinstance(step, Send):
-                size_bytes = step.value.kind.spec.size_bytes
-                yield f"send {self._label(step.transfer)} to {_task(step.target.place)} ({size_bytes:,} bytes)"
+                size_bytes = step.value.meta.spec.size_bytes
+                yield f"send {self._label(step.transfer)} to {_task(step.target.device)} ({size_bytes:,} bytes)"
             elif isinstance(step, Receive):
-                yield f"receive {self._label(step.transfer)} from {_task(step.source.place)}"
+                yield f"receive {self._label(step.transfer)} from {_task(step.source.device)}"
             else:
                 made = ", ".join(map(self._label, step.outputs))
                 yield f"{made and made + ' = '}{step.node.op}({', '.join(map(self._label, step.inputs))})"
@@ -112,15 +112,15 @@ class Explanation:
         return self._names.setdefault(operand, f"t{len(self._names) - self._inputs}")
 
 
-def _all_steps(part: Part) -> Iterator[Step]:
+def _all_steps(part: TaskPartition) -> Iterator[Step]:
     for step in part.steps:
         yield step
         for body in step.bodies if isinstance(step, Construct) else ():
             yield from _all_steps(body)
 
 
-def _task(place: Place) -> str:
-    return f"/job:{place.name.job}/task:{place.name.task}"
+def _task(device: PhysicalDevice) -> str:
+    return f"/job:{device.name.job}/task:{device.name.task}"
 
 
 def _quoted(text: str) -> str:

@@ -15,14 +15,14 @@ from eagerly.functions.control import replay
 from eagerly.functions.explaining import Explanation
 from eagerly.functions.tracing import Trace, trace
 from eagerly.runtime import caches
-from eagerly.runtime.cancellation import cover
+from eagerly.runtime.cancellation import cancel_scope_prefix
 from eagerly.runtime.dispatch import refuse_symbols
-from eagerly.runtime.handles import Handle, Kind
-from eagerly.runtime.scopes import setting
+from eagerly.runtime.handles import Handle, TensorMeta
+from eagerly.runtime.scopes import set_temporarily
 from eagerly.runtime.state import CURRENT, TAPES, Scope
 from eagerly.tensors.structures import flatten
 from eagerly.tensors.tensor import Tensor, overwrite, root_of, stored_handle
-from eagerly.xp.arguments import tensor
+from eagerly.xp.arguments import as_tensor
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.interrupts import WeakValues
 from eagerly_core.trees import rebuild
@@ -56,7 +56,7 @@ class Function(Generic[P, R]):
         if scope.trace is not None:
             return self._fn(*args, **kwargs) if self._instance is None else self._fn(self._instance(), *args, **kwargs)
         structure, leaves, handles = _take_apart(args, kwargs, scope)
-        key = structure, scope, *[handle.kind for handle in handles]
+        key = structure, scope, *[handle.meta for handle in handles]
         placed = self._placed.get(key)
         if placed is None or placed.trace.is_stale:
             placed = self._place(key, structure, handles, scope)
@@ -71,8 +71,8 @@ class Function(Generic[P, R]):
 
     def explain(self, *args: P.args, **kwargs: P.kwargs) -> Explanation:
         """What a call with these arguments, in this scope, would have each task do. It runs nothing."""
-        traced, _, kinds = self._trace_for(args, kwargs)
-        return Explanation(traced.graph, *lay_out(traced, kinds, CURRENT.get()))
+        traced, _, metas = self._trace_for(args, kwargs)
+        return Explanation(traced.graph, *lay_out(traced, metas, CURRENT.get()))
 
     def to_bytes(self, *args: P.args, **kwargs: P.kwargs) -> bytes:
         """The trace for arguments like these, with the values of the tensors that it captures."""
@@ -104,26 +104,26 @@ class Function(Generic[P, R]):
         return name if is_named else (Function, (self._fn,))
 
     def _place(self, key: Hashable, structure: Hashable, handles: list[Handle], scope: Scope) -> PlacedFunction:
-        kinds = _kinds_of(handles)
+        metas = _metas_of(handles)
         with self._lock:
             epoch = caches.epoch()
             placed = self._placed.get(key)
             if placed is None or placed.trace.is_stale:
-                placed = PlacedFunction(self._trace(structure, kinds, scope), kinds, scope)
+                placed = PlacedFunction(self._trace(structure, metas, scope), metas, scope)
             return self._placed.keep(key, placed, epoch)
 
-    def _trace_for(self, args: Any, kwargs: Any) -> tuple[Trace, Hashable, list[Kind]]:
+    def _trace_for(self, args: Any, kwargs: Any) -> tuple[Trace, Hashable, list[TensorMeta]]:
         structure, _, handles = _take_apart(args, kwargs, scope := CURRENT.get())
         with self._lock:
-            traced = self._trace(structure, kinds := _kinds_of(handles), scope)
+            traced = self._trace(structure, metas := _metas_of(handles), scope)
         traced.bindings.check()
-        return traced, structure, kinds
+        return traced, structure, metas
 
-    def _trace(self, structure: Hashable, kinds: Sequence[Kind], scope: Scope) -> Trace:
-        signature: Any = structure, scope.custom, *[(kind.spec, kind.is_anchored) for kind in kinds]
+    def _trace(self, structure: Hashable, metas: Sequence[TensorMeta], scope: Scope) -> Trace:
+        signature: Any = structure, scope.custom, *[(meta.spec, meta.is_resource) for meta in metas]
         known = self._traces.pop(signature, None)
         if known is None or known.is_stale or known.is_orphaned:
-            known = trace(self._fn, self._instance, structure, kinds, scope)
+            known = trace(self._fn, self._instance, structure, metas, scope)
             self._count_trace()
         if not known.saw_devices:
             self._traces[signature] = known
@@ -164,22 +164,22 @@ def count_registered_parts() -> dict[str, int]:
 
 def _take_apart(args: Any, kwargs: Any, scope: Scope) -> tuple[Hashable, list[Any], list[Handle]]:
     if scope.custom:
-        with setting(CURRENT, scope.physical):
+        with set_temporarily(CURRENT, scope.physical):
             return _take_apart(args, kwargs, scope.physical)
     leaves: list[Any] = []
     structure = flatten((args, kwargs), leaves)
-    return structure, leaves, [stored_handle(tensor(it)) for it in leaves]
+    return structure, leaves, [stored_handle(as_tensor(it)) for it in leaves]
 
 
-def _kinds_of(handles: list[Handle]) -> list[Kind]:
+def _metas_of(handles: list[Handle]) -> list[TensorMeta]:
     refuse_symbols(handles)
-    return [handle.kind for handle in handles]
+    return [handle.meta for handle in handles]
 
 
 def _replay(traced: Trace, handles: list[Handle], scope: Scope) -> Iterator[Tensor]:
     """An open tape needs the result of every op."""
-    cover([])
-    with setting(CURRENT, scope.physical):
+    cancel_scope_prefix([])
+    with set_temporarily(CURRENT, scope.physical):
         inputs = [*map(Tensor, handles), *traced.captures]
         return iter(replay(traced.graph, dict(zip(traced.graph.inputs, inputs, strict=True))))
 

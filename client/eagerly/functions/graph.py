@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Generic, TypeVar
 
-from eagerly.runtime.handles import Kind
+from eagerly.runtime.handles import TensorMeta
 from eagerly.runtime.operations import Operation, checked_operation
 from eagerly.runtime.scopes import Device
 from eagerly.runtime.topology import Topology
-from eagerly.streams.sites import caller_site
+from eagerly.streams.locations import caller_location
 from eagerly.streams.stream import next_id
 from eagerly_core.cluster.names import DeviceName
 from eagerly_core.errors import OutOfRangeError
@@ -47,25 +47,25 @@ class _CachedProperty(Generic[T]):
 class Symbol:
     """Stands where a handle would, while a function is traced."""
 
-    kind: Kind
+    meta: TensorMeta
     trace: Any = None
     body: object = None  # The trace's, a branch's or a loop's, as it was made.
     id: int = field(default_factory=next_id)
 
     @property
     def dtype(self) -> DType:
-        return self.kind.spec.dtype
+        return self.meta.spec.dtype
 
     @property
     def shape(self) -> Shape:
-        return self.kind.spec.shape
+        return self.meta.spec.shape
 
     def locate(self) -> Device:
         found: Device = self.trace.locate(self)
         return found
 
     def __repr__(self) -> str:
-        return f"<{self.kind.spec}>"
+        return f"<{self.meta.spec}>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +75,8 @@ class Node:
     outputs: tuple[Symbol, ...]
     request: DeviceName  # As named inside the function, to be completed from the scope of each call.
     topology: Topology | None
-    beside: Symbol | None  # Runs where that is, whatever the scope.
-    site: int
+    colocate_with: Symbol | None  # Runs where that is, whatever the scope.
+    location: int
     bodies: "tuple[Graph, ...]" = ()  # They may use any value from before this node.
 
     @property
@@ -114,9 +114,9 @@ class Node:
         changes: dict[str, Any] = {}
         if op is not None or attributes is not None:
             chosen, flags = self.attributes if attributes is None else attributes, self.operation
-            changes["operation"] = checked_operation(op or self.op, chosen, flags.is_pinned, flags.anchors)
+            changes["operation"] = checked_operation(op or self.op, chosen, flags.is_colocated, flags.returns_resource)
         if device is not None:
-            changes.update(request=DeviceName.parse(device), topology=None, beside=None)
+            changes.update(request=DeviceName.parse(device), topology=None, colocate_with=None)
         changes.update({name: tuple(it) for name, it in [("inputs", inputs), ("bodies", bodies)] if it is not None})
         return dataclasses.replace(self, **changes)
 
@@ -159,5 +159,5 @@ class Graph:
     def node(op: str, *inputs: Symbol | Scalar, **attributes: Any) -> Node:
         """A new node, to put among the nodes."""
         operation = checked_operation(op, attributes)
-        result = Symbol(Kind(operation.infer(inputs), None, False))
-        return Node(operation, inputs, (result,), DeviceName(), None, None, caller_site(0))
+        result = Symbol(TensorMeta(operation.infer(inputs), None, False))
+        return Node(operation, inputs, (result,), DeviceName(), None, None, caller_location(0))

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from eagerly.functions.checking import check
 from eagerly.functions.graph import Graph, Node, Symbol
-from eagerly.runtime.handles import Kind
-from eagerly.runtime.operations import TWIN
+from eagerly.runtime.handles import TensorMeta
+from eagerly.runtime.operations import ALIAS
 from eagerly.runtime.state import PASSES
 from eagerly.tensors.structures import Constant
 from eagerly_core.cluster.names import DeviceName
@@ -71,9 +71,9 @@ def _with_distinct_outputs(graph: Graph) -> Graph:
     """A tape tells tensors apart by their handles, so no result may share one with another, or with an input."""
     taken, nodes, outputs = set(graph.inputs), list(graph.nodes), []
     for output in graph.outputs:
-        outputs.append(Symbol(Kind(output.kind.spec, None, False)) if output in taken else output)
+        outputs.append(Symbol(TensorMeta(output.meta.spec, None, False)) if output in taken else output)
         if output in taken:
-            nodes.append(Node(TWIN, (output,), (outputs[-1],), DeviceName(), None, None, 0))
+            nodes.append(Node(ALIAS, (output,), (outputs[-1],), DeviceName(), None, None, 0))
         taken.add(output)
     return graph.replace(nodes=nodes, outputs=outputs)
 
@@ -86,7 +86,7 @@ def prune(graph: Graph, is_placed: bool) -> Graph:
             inner = [it for body in node.bodies for it in body.walk()]
             node = node.replace(bodies=[prune(body, is_placed) for body in node.bodies]) if node.bodies else node
             kept.append(node)
-            needed.update(node.needs, [it.beside for it in (node, *inner) if it.beside and not is_placed])
+            needed.update(node.needs, [it.colocate_with for it in (node, *inner) if it.colocate_with and not is_placed])
     return graph.replace(nodes=kept[::-1])
 
 
@@ -97,11 +97,11 @@ def _merge_common_subexpressions(graph: Graph, merged: dict[Any, Symbol]) -> Gra
         node = dataclasses.replace(
             node,
             inputs=tuple([merged.get(it, it) for it in node.inputs]),
-            beside=merged.get(node.beside, node.beside),
+            colocate_with=merged.get(node.colocate_with, node.colocate_with),
             bodies=tuple([_merge_common_subexpressions(body, merged) for body in node.bodies]),
         )
         values = [it if isinstance(it, Symbol) else Constant(it) for it in node.inputs]
-        key = node.operation, node.request, node.topology, node.beside, *values
+        key = node.operation, node.request, node.topology, node.colocate_with, *values
         if node.bodies or node.operation.op.stateful or first_results.setdefault(key, *node.outputs) in node.outputs:
             nodes.append(node)
         else:
@@ -110,4 +110,4 @@ def _merge_common_subexpressions(graph: Graph, merged: dict[Any, Symbol]) -> Gra
 
 
 def _specs(graph: Graph) -> list[Hashable]:
-    return [output.kind.spec for output in graph.outputs]
+    return [output.meta.spec for output in graph.outputs]

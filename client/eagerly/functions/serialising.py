@@ -11,11 +11,11 @@ from eagerly.functions.checking import check
 from eagerly.functions.control import replay
 from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
 from eagerly.functions.tracing import Trace
-from eagerly.runtime.handles import Kind, Snapshot
+from eagerly.runtime.handles import HostArray, TensorMeta
 from eagerly.runtime.operations import checked_operation
 from eagerly.tensors.structures import flatten
-from eagerly.tensors.tensor import Tensor, handle_of, storage_of, tensor_kind
-from eagerly.xp.arguments import tensor
+from eagerly.tensors.tensor import Tensor, handle_of, storage_of, tensor_meta
+from eagerly.xp.arguments import as_tensor
 from eagerly_core import errors
 from eagerly_core.cluster.names import DeviceName
 from eagerly_core.interrupts import reraise_interrupt
@@ -29,13 +29,13 @@ _PLACEHOLDER = np.zeros(())
 
 
 def dump(trace: Trace, structure: Any, description: str | None) -> bytes:
-    if trace.changed_arguments or any(handle_of(it).kind.is_anchored for it in trace.captures):
+    if trace.changed_arguments or any(handle_of(it).meta.is_resource for it in trace.captures):
         raise errors.FailedPreconditionError(
             "A function that captures a variable, or changes an argument in place, cannot be serialised. "
             "Pass the variable as an argument, and return new values."
         )
     values = [
-        handle_of(it).array if type(handle_of(it)) is Snapshot else Tensor(handle_of(it)).numpy()
+        handle_of(it).array if type(handle_of(it)) is HostArray else Tensor(handle_of(it)).numpy()
         for it in trace.captures
     ]
     document = {
@@ -73,7 +73,7 @@ def _rebuild_function(document: Any) -> Callable[..., Any]:
     structure = flatten(_load_value(document["arguments"]), parameters)
     result = flatten(_load_value(document["result"]), results)
     constants = [
-        Tensor(Snapshot(np.frombuffer(base64.b64decode(text), symbol.dtype).reshape(symbol.shape)))
+        Tensor(HostArray(np.frombuffer(base64.b64decode(text), symbol.dtype).reshape(symbol.shape)))
         for text, symbol in zip(document["constants"], graph.inputs[len(parameters) :], strict=True)
     ]
     if len(results) != len(graph.outputs):
@@ -82,9 +82,9 @@ def _rebuild_function(document: Any) -> Callable[..., Any]:
     def loaded(*args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
         is_alike = flatten((args, kwargs), leaves) == structure
-        inputs = [storage_of(tensor(it)) for it in leaves]
+        inputs = [storage_of(as_tensor(it)) for it in leaves]
         if not is_alike or any(
-            (tensor_kind(it).spec, tensor_kind(it).is_anchored) != (symbol.kind.spec, symbol.kind.is_anchored)
+            (tensor_meta(it).spec, tensor_meta(it).is_resource) != (symbol.meta.spec, symbol.meta.is_resource)
             for it, symbol in zip(inputs, graph.inputs, strict=False)
         ):
             wanted, keywords = rebuild(structure, iter(graph.inputs))
@@ -103,15 +103,15 @@ def _dump_graph(graph: Graph, numbers: dict[Symbol, int]) -> Any:
 
     def define(symbols: tuple[Symbol, ...]) -> list[Any]:
         numbers.update({symbol: len(numbers) + at for at, symbol in enumerate(symbols)})
-        return [[_dump_spec(it.kind.spec), it.kind.is_anchored] for it in symbols]
+        return [[_dump_spec(it.meta.spec), it.meta.is_resource] for it in symbols]
 
     def dump_node(node: Node) -> Any:
         return {
             "op": node.op,
             "attributes": dict(node.attributes),
-            "pinned": node.operation.is_pinned,
+            "pinned": node.operation.is_colocated,
             "device": node.device,
-            "beside": node.beside and numbers[node.beside],
+            "beside": node.colocate_with and numbers[node.colocate_with],
             "inputs": [numbers[it] if isinstance(it, Symbol) else _dump_value(it) for it in node.inputs],
             "bodies": [_dump_graph(body, numbers) for body in node.bodies],
             "outputs": define(node.outputs),
@@ -122,21 +122,21 @@ def _dump_graph(graph: Graph, numbers: dict[Symbol, int]) -> Any:
 
 
 def _load_graph(stored: Any, symbols: list[Symbol]) -> Graph:
-    def define(kinds: Any) -> tuple[Symbol, ...]:
-        made = tuple([Symbol(Kind(_load_spec(spec), None, bool(is_anchored))) for spec, is_anchored in kinds])
+    def define(metas: Any) -> tuple[Symbol, ...]:
+        made = tuple([Symbol(TensorMeta(_load_spec(spec), None, bool(is_resource))) for spec, is_resource in metas])
         symbols.extend(made)
         return made
 
     def load_node(node: Any) -> Node:
         inputs = tuple([symbols[it] if type(it) is int else _load_value(it) for it in node["inputs"]])
-        beside = None if node["beside"] is None else symbols[node["beside"]]
+        colocate_with = None if node["beside"] is None else symbols[node["beside"]]
         bodies = tuple([_load_graph(body, symbols) for body in node["bodies"]])
         outputs = define(node["outputs"])
-        anchors = any(it.kind.is_anchored for it in outputs)
+        returns_resource = any(it.meta.is_resource for it in outputs)
         operation = _CONTROLS.get(node["op"]) or checked_operation(
-            node["op"], node["attributes"], node["pinned"], anchors
+            node["op"], node["attributes"], node["pinned"], returns_resource
         )
-        return Node(operation, inputs, outputs, DeviceName.parse(node["device"]), None, beside, 0, bodies)
+        return Node(operation, inputs, outputs, DeviceName.parse(node["device"]), None, colocate_with, 0, bodies)
 
     inputs, nodes = define(stored["inputs"]), tuple(map(load_node, stored["nodes"]))
     return Graph(inputs, nodes, tuple([symbols[it] for it in stored["outputs"]]))

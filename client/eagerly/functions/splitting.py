@@ -6,24 +6,24 @@ from typing import NamedTuple
 from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
 from eagerly.functions.placing import Placer
 from eagerly.runtime.operations import operation
-from eagerly.runtime.topology import Place
+from eagerly.runtime.topology import PhysicalDevice
 from eagerly.streams.stream import Stream, next_id
 
 
 class Compute(NamedTuple):
     node: Node
-    place: Place
+    device: PhysicalDevice
 
 
 class Send(NamedTuple):
     value: Symbol
     transfer: Symbol  # What the receiver calls it.
-    target: "Part"
+    target: "TaskPartition"
 
 
 class Receive(NamedTuple):
     transfer: Symbol
-    source: "Part"
+    source: "TaskPartition"
 
 
 class Construct(NamedTuple):
@@ -31,7 +31,7 @@ class Construct(NamedTuple):
 
     node: Node
     number: int
-    bodies: "list[Part]"
+    bodies: "list[TaskPartition]"
     inputs: list[Symbol]
     outputs: list[Symbol]
 
@@ -39,9 +39,9 @@ class Construct(NamedTuple):
 Step = Compute | Send | Receive | Construct
 
 
-class Part:
-    def __init__(self, place: Place) -> None:
-        self.place = place
+class TaskPartition:
+    def __init__(self, device: PhysicalDevice) -> None:
+        self.device = device
         self.inputs: list[Symbol] = []
         self.outputs: list[Symbol] = []
         self._groups: list[list[Step]] = [[]]  # A step, and the sends of what it makes, which go at once.
@@ -62,12 +62,12 @@ class Part:
         self._groups.append([step])
         self._origins.update(dict.fromkeys(made, self._groups[-1]))
 
-    def send(self, value: Symbol, transfer: Symbol, target: "Part") -> None:
+    def send(self, value: Symbol, transfer: Symbol, target: "TaskPartition") -> None:
         self._origins[value].append(Send(value, transfer, target))
         target.add(Receive(transfer, self), [transfer])
 
 
-def split(graph: Graph, placer: Placer) -> list[Part]:
+def split(graph: Graph, placer: Placer) -> list[TaskPartition]:
     """The graph's own inputs are not sent by the parts: the call brings each to where it is needed."""
     splitter = _Splitter(placer)
     splitter.add_nodes(graph)
@@ -80,13 +80,13 @@ def split(graph: Graph, placer: Placer) -> list[Part]:
 class _Splitter:
     def __init__(self, placer: Placer) -> None:
         self._placer = placer
-        self.parts: dict[Stream, Part] = {}
-        self.homes: dict[Symbol, Part] = {}
+        self.parts: dict[Stream, TaskPartition] = {}
+        self.homes: dict[Symbol, TaskPartition] = {}
 
-    def part_on(self, place: Place) -> Part:
-        return self.parts.get(place.stream) or self.parts.setdefault(place.stream, Part(place))
+    def part_on(self, device: PhysicalDevice) -> TaskPartition:
+        return self.parts.get(device.stream) or self.parts.setdefault(device.stream, TaskPartition(device))
 
-    def supply(self, symbol: Symbol, part: Part) -> Symbol:
+    def supply(self, symbol: Symbol, part: TaskPartition) -> Symbol:
         """What was made outside this graph becomes an input."""
         if not part.has(symbol):
             if symbol in self.homes:
@@ -102,10 +102,10 @@ class _Splitter:
             elif node.operation is WHILE:
                 self._add_loop(node)
             else:
-                self._add(Compute(node, place := self._placer.places[node]), place, node.needs, node.outputs)
+                self._add(Compute(node, device := self._placer.devices[node]), device, node.needs, node.outputs)
 
-    def _add(self, step: Step, place: Place, inputs: Sequence[Symbol], outputs: Sequence[Symbol]) -> None:
-        part = self.part_on(place)
+    def _add(self, step: Step, device: PhysicalDevice, inputs: Sequence[Symbol], outputs: Sequence[Symbol]) -> None:
+        part = self.part_on(device)
         for symbol in inputs:
             self.supply(symbol, part)
         part.add(step, outputs)
@@ -114,27 +114,27 @@ class _Splitter:
     def _hand_over(self, values: Sequence[Symbol], destinations: Sequence[Symbol]) -> None:
         """Each of a body's values becomes an output of the task on which its destination lives."""
         for value, destination in zip(values, destinations, strict=True):
-            part = self.part_on(self._placer.place_of(destination))
+            part = self.part_on(self._placer.device_of(destination))
             part.outputs.append(self.supply(value, part))
 
-    def _living_on(self, place: Place, symbols: Sequence[Symbol]) -> list[Symbol]:
-        return [it for it in symbols if self._placer.place_of(it).stream is place.stream]
+    def _living_on(self, device: PhysicalDevice, symbols: Sequence[Symbol]) -> list[Symbol]:
+        return [it for it in symbols if self._placer.device_of(it).stream is device.stream]
 
     def _add_branch(self, node: Node) -> None:
         number, branches = next_id(), [_Splitter(self._placer) for _ in node.bodies]
         for branch, body in zip(branches, node.bodies, strict=True):
             branch.add_nodes(body)
             branch._hand_over(body.outputs, node.outputs)
-        for place in {stream: part.place for it in branches for stream, part in it.parts.items()}.values():
-            first, second = bodies = [branch.part_on(place) for branch in branches]
+        for device in {stream: part.device for it in branches for stream, part in it.parts.items()}.values():
+            first, second = bodies = [branch.part_on(device) for branch in branches]
             first.inputs = second.inputs = list(dict.fromkeys(first.inputs + second.inputs))
-            inputs, outputs = [node.needs[0], *first.inputs], self._living_on(place, node.outputs)
-            self._add(Construct(node, number, bodies, inputs, outputs), place, inputs, outputs)
+            inputs, outputs = [node.needs[0], *first.inputs], self._living_on(device, node.outputs)
+            self._add(Construct(node, number, bodies, inputs, outputs), device, inputs, outputs)
 
     def _add_loop(self, node: Node) -> None:
         (body,), number, inner = node.bodies, next_id(), _Splitter(self._placer)
         for symbol in body.inputs:
-            inner.homes[symbol] = inner.part_on(self._placer.place_of(symbol))
+            inner.homes[symbol] = inner.part_on(self._placer.device_of(symbol))
             inner.homes[symbol].take(symbol)
         inner.add_nodes(body)
         inner._hand_over(body.outputs[1:], body.inputs)
@@ -142,24 +142,24 @@ class _Splitter:
         starts = dict(zip([turn, *body.inputs], [it for it in node.inputs if isinstance(it, Symbol)], strict=True))
         for part in inner.parts.values():
             part.inputs.sort(key=lambda symbol: symbol is not turn)
-            inputs, outputs = [starts.get(it, it) for it in part.inputs], self._living_on(part.place, node.outputs)
-            self._add(Construct(node, number, [part], inputs, outputs), part.place, inputs, outputs)
+            inputs, outputs = [starts.get(it, it) for it in part.inputs], self._living_on(part.device, node.outputs)
+            self._add(Construct(node, number, [part], inputs, outputs), part.device, inputs, outputs)
 
     def _share_condition(self, loop: Node, condition: Symbol) -> Symbol:
         """Returns what a turn calls the condition that began it.
 
         Every task answers that to the one that makes the next, so none runs ahead, and one's failure ends all.
         """
-        leader = self.homes.get(condition) or self.part_on(self._placer.place_of(condition))
-        turn, agreed, answers = Symbol(condition.kind), Symbol(condition.kind), []
+        leader = self.homes.get(condition) or self.part_on(self._placer.device_of(condition))
+        turn, agreed, answers = Symbol(condition.meta), Symbol(condition.meta), []
         for part in self.parts.values():
             part.take(turn)
             if part is not leader:
-                answers.append(Symbol(condition.kind))
+                answers.append(Symbol(condition.meta))
                 part.send(turn, answers[-1], leader)
         if answers:
-            join = Node(operation("after"), (condition, *answers), (agreed,), loop.request, None, None, loop.site)
-            self._add(Compute(join, leader.place), leader.place, join.needs, join.outputs)
+            join = Node(operation("after"), (condition, *answers), (agreed,), loop.request, None, None, loop.location)
+            self._add(Compute(join, leader.device), leader.device, join.needs, join.outputs)
         for part in self.parts.values():
             part.outputs.insert(0, self.supply(agreed if answers else condition, part))
         return turn

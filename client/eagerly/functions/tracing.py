@@ -10,17 +10,17 @@ from eagerly.functions.bindings import Bindings, BindingSearch
 from eagerly.functions.checking import check
 from eagerly.functions.graph import Graph, Node, Symbol
 from eagerly.functions.placing import Placer
-from eagerly.runtime.dispatch import Reference, refuse_symbols, resolve
-from eagerly.runtime.handles import Handle, Kind, Wrapped
+from eagerly.runtime.dispatch import TensorBase, refuse_symbols, resolve
+from eagerly.runtime.handles import CustomHandle, Handle, TensorMeta
 from eagerly.runtime.limits import MAX_DEPTH
 from eagerly.runtime.operations import COPY, Operation
-from eagerly.runtime.scopes import Device, device_at, setting
+from eagerly.runtime.scopes import Device, device_at, set_temporarily
 from eagerly.runtime.state import CURRENT, TAPES, Scope
-from eagerly.streams.sites import caller_site
+from eagerly.streams.locations import caller_location
 from eagerly.tensors.structures import Mode, flatten
 from eagerly.tensors.tensor import Tensor, handle_of
 from eagerly.tensors.variable import variable_over
-from eagerly.xp.arguments import tensor
+from eagerly.xp.arguments import as_tensor
 from eagerly_core.cluster.names import DeviceName
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from eagerly_core.execution.programs import checked_literal
@@ -38,23 +38,23 @@ class Trace:
     """
 
     graph: Graph
-    captures: list[Reference]  # Read afresh at every call, so a change in place is seen.
+    captures: list[TensorBase]  # Read afresh at every call, so a change in place is seen.
     result: Hashable
     changed_arguments: list[int]
     saw_devices: bool  # The Python asked where a tensor is, so the trace holds only for this placement.
-    reads: list[tuple[Reference, int]]  # The captured tensors whose values the Python read, with their handles' ids.
+    reads: list[tuple[TensorBase, int]]  # The captured tensors whose values the Python read, with their handles' ids.
     bindings: Bindings
 
     @property
     def is_stale(self) -> bool:
         return bool(self.reads) and any(
-            handle_of(it).id != was or handle_of(it).kind.is_shared for it, was in self.reads
+            handle_of(it).id != was or handle_of(it).meta.is_shared for it, was in self.reads
         )
 
     @property
     def is_orphaned(self) -> bool:
         """What it names on a task that is gone may have been made again, under the same Python name."""
-        return any(isinstance(handle_of(it), Handle) and handle_of(it).stream.loss for it in self.captures) or any(
+        return any(isinstance(handle_of(it), Handle) and handle_of(it).stream.failure for it in self.captures) or any(
             node.topology and node.topology.is_closed for node in self.graph.walk()
         )
 
@@ -64,7 +64,11 @@ class TraceRecursionError(ResourceExhaustedError, RecursionError):
 
 
 def trace(
-    fn: Callable[..., Any], instance: Callable[[], Any] | None, structure: Hashable, kinds: Sequence[Kind], scope: Scope
+    fn: Callable[..., Any],
+    instance: Callable[[], Any] | None,
+    structure: Hashable,
+    metas: Sequence[TensorMeta],
+    scope: Scope,
 ) -> Trace:
     """Run a function on symbols, and return its simplified graph.
 
@@ -76,12 +80,12 @@ def trace(
         scope: The device scope of the call.
     """
     recorder, name = Recorder(scope), getattr(fn, "__name__", "function")
-    symbols = [recorder.add_input(kind) for kind in kinds]
+    symbols = [recorder.add_input(meta) for meta in metas]
     arguments = list(map(Tensor, symbols))
-    passed = [variable_over(it) if kind.is_anchored else it for it, kind in zip(arguments, kinds, strict=True)]
+    passed = [variable_over(it) if meta.is_resource else it for it, meta in zip(arguments, metas, strict=True)]
     results: list[Any] = []
     inner = Scope(DeviceName(), None, recorder, scope.root)
-    with setting(CURRENT, inner), setting(TAPES, ()):
+    with set_temporarily(CURRENT, inner), set_temporarily(TAPES, ()):
         with device_at(scope.custom) if scope.custom else contextlib.nullcontext():
             args, kwargs = rebuild(structure, iter(passed))
             search = BindingSearch(fn, instance, {f"args[{at}]": value for at, value in enumerate(args)} | kwargs)
@@ -97,11 +101,11 @@ def trace(
             result = flatten(returned, results, Mode.READ)
         _check_containers((args, kwargs), structure, passed)
         changed = [at for at, argument in enumerate(arguments) if handle_of(argument) is not symbols[at]]
-        outputs = tuple([resolve(tensor(it), inner) for it in results + [arguments[at] for at in changed]])
+        outputs = tuple([resolve(as_tensor(it), inner) for it in results + [arguments[at] for at in changed]])
     graph = Graph(tuple(recorder.inputs), tuple(recorder.nodes), outputs, name)
     if any(node.bodies for node in graph.nodes):
         _check_bodies(graph)
-    bindings = search.finish(graph, [*recorder.captures, *(tensor for tensor, _ in recorder.reads)])
+    bindings = search.finish(graph, [*recorder.captures, *(as_tensor for as_tensor, _ in recorder.reads)])
     graph = passes.run_passes(graph)
     return Trace(graph, recorder.captures, result, changed, recorder.saw_devices, recorder.reads, bindings)
 
@@ -131,32 +135,32 @@ class Recorder:
         self.nodes: list[Node] = []  # Those of the body that is being traced.
         self.body = object()
         self.depth = 0  # How many branches and loops enclose that body.
-        self.captures: list[Reference] = []
+        self.captures: list[TensorBase] = []
         self.saw_devices = False
-        self.reads: list[tuple[Reference, int]] = []
+        self.reads: list[tuple[TensorBase, int]] = []
         self._captured: dict[int, Symbol] = {}
         self._placer = Placer(scope)
         self._unplaced: list[Node] = []  # They are placed now only if the Python asks where a tensor is.
         self._count = 0
 
-    def new_symbol(self, spec: Spec, is_anchored: bool = False) -> Symbol:
+    def new_symbol(self, spec: Spec, is_resource: bool = False) -> Symbol:
         # A kind of its own, so that a symbol which leaks out of its trace matches no plan.
-        return Symbol(Kind(spec, None, is_anchored), self, self.body)
+        return Symbol(TensorMeta(spec, None, is_resource), self, self.body)
 
-    def add_input(self, kind: Kind) -> Symbol:
-        self.inputs.append(symbol := self.new_symbol(kind.spec, kind.is_anchored))
-        self._placer.kinds[symbol] = kind
+    def add_input(self, meta: TensorMeta) -> Symbol:
+        self.inputs.append(symbol := self.new_symbol(meta.spec, meta.is_resource))
+        self._placer.metas[symbol] = meta
         return symbol
 
     def stand_in(self, start: Symbol) -> Symbol:
         """For a loop's state, which is at first where it starts."""
-        symbol = self.new_symbol(start.kind.spec)
+        symbol = self.new_symbol(start.meta.spec)
         self._unplaced.append(Node(COPY, (start,), (symbol,), DeviceName(), None, start, 0))
         return symbol
 
     def record(self, operation: Operation, operands: Sequence[Any], scope: Scope) -> Symbol:
         inputs = [checked_literal(it) if type(it) in SCALAR_TYPES else it for it in operands]
-        result = self.new_symbol(operation.infer(inputs), operation.anchors)
+        result = self.new_symbol(operation.infer(inputs), operation.returns_resource)
         self.add(operation, inputs, [result] if operation.op.has_result else [], scope)
         return result
 
@@ -172,34 +176,34 @@ class Recorder:
             tuple(outputs),
             scope.request,
             scope.topology,
-            scope.beside,
-            caller_site(0),
+            scope.colocate_with,
+            caller_location(0),
             bodies,
         )
         self.nodes.append(node)
         self._unplaced.append(node)
         return node
 
-    def note_read(self, value: Reference) -> None:
+    def note_read(self, value: TensorBase) -> None:
         self.reads.append((value, handle_of(value).id))
 
     def symbol_for(self, value: Any, handle: Any) -> Any:
         if getattr(handle, "trace", None) is self:
             return handle
-        if type(handle) is Wrapped:  # Its components are captured, so it must not change.
-            if isinstance(value, Reference):
+        if type(handle) is CustomHandle:  # Its components are captured, so it must not change.
+            if isinstance(value, TensorBase):
                 self.note_read(value)
             return handle
         refuse_symbols([handle])
-        source = value if isinstance(value, Reference) else Tensor(handle)
+        source = value if isinstance(value, TensorBase) else Tensor(handle)
         if id(source) not in self._captured:
-            self._captured[id(source)] = self.add_input(handle.kind)
+            self._captured[id(source)] = self.add_input(handle.meta)
             self.captures.append(source)
         return self._captured[id(source)]
 
     def locate(self, symbol: Symbol) -> Device:
         self.saw_devices = True
         for node in self._unplaced:
-            self._placer.place(node)
+            self._placer.place_node(node)
         self._unplaced.clear()
-        return device_at(self._placer.place_of(symbol))
+        return device_at(self._placer.device_of(symbol))

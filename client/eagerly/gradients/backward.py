@@ -8,9 +8,9 @@ from eagerly import xp
 from eagerly.gradients.registry import RULES, stops_gradient
 from eagerly.runtime.dispatch import dispatch
 from eagerly.runtime.operations import COPY
-from eagerly.runtime.scopes import beside
-from eagerly.tensors.tensor import Tensor, tensor_kind
-from eagerly.xp.arguments import tensor
+from eagerly.runtime.scopes import colocate_with
+from eagerly.tensors.tensor import Tensor, tensor_meta
+from eagerly.xp.arguments import as_tensor
 from eagerly_core import errors
 from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.op import Attributes
@@ -19,18 +19,18 @@ from eagerly_core.ops.specs import SCALAR_TYPES, UNKNOWN
 BY_NAME: Any = object()
 
 
-class Entry(NamedTuple):
+class TapeEntry(NamedTuple):
     name: str
     operands: Sequence[Any]
     results: list[Any]
     attributes: Attributes
-    place: Any  # The handle beside which its backward ops run, if any.
+    device: Any  # The handle beside which its backward ops run, if any.
     has_several: bool
     rule: Any = BY_NAME
 
 
 class Backward:
-    def __init__(self, entries: list[Entry], watched: set[Any], sources: list[Any]) -> None:
+    def __init__(self, entries: list[TapeEntry], watched: set[Any], sources: list[Any]) -> None:
         self._entries, self._sources, self._kept = entries, sources, set(sources)
         self._totals: dict[Any, Tensor] = {}
         self._on_a_path = watched.intersection(sources)
@@ -61,12 +61,12 @@ class Backward:
 
 
 @contextlib.contextmanager
-def _minding_unknown_lengths(entry: Entry) -> Iterator[None]:
+def _minding_unknown_lengths(entry: TapeEntry) -> Iterator[None]:
     try:
         yield
     except TypeError as error:
         reraise_interrupt(error)
-        if all(type(it) in SCALAR_TYPES or it.kind.spec.is_known for it in entry.operands):
+        if all(type(it) in SCALAR_TYPES or it.meta.spec.is_known for it in entry.operands):
             raise
         raise errors.InvalidTypeError(
             f"The gradient of {entry.name} needs a length that depends on data, which a trace cannot know. Use "
@@ -74,9 +74,9 @@ def _minding_unknown_lengths(entry: Entry) -> Iterator[None]:
         ) from error
 
 
-def _differentiate(entry: Entry, gradients: list[Any], on_a_path: set[Any]) -> list[tuple[Any, Tensor]]:
+def _differentiate(entry: TapeEntry, gradients: list[Any], on_a_path: set[Any]) -> list[tuple[Any, Tensor]]:
     if entry.rule is BY_NAME and entry.name not in RULES:
-        remedy = "Give it one with eg.register_gradient" if entry.place else "Put the tape around the traced function"
+        remedy = "Give it one with eg.register_gradient" if entry.device else "Put the tape around the traced function"
         raise errors.InvalidArgumentError(
             f"There is no gradient for {entry.name}. {remedy}, or keep it off the path with eg.stop_gradient."
         )
@@ -87,10 +87,10 @@ def _differentiate(entry: Entry, gradients: list[Any], on_a_path: set[Any]) -> l
         [it if type(it) in SCALAR_TYPES else Tensor(it) for it in entry.operands],
         list(map(Tensor, entry.results)),
     )
-    with beside(entry.place) if entry.place else contextlib.nullcontext():
+    with colocate_with(entry.device) if entry.device else contextlib.nullcontext():
         whole = [filled(result, 0) if it is None else it for it, result in zip(gradients, entry.results, strict=True)]
         given, made = (tuple(whole), tuple(results)) if entry.has_several else (whole[0], results[0])
-        attributes = entry.attributes if entry.place else {"needed": [it in on_a_path for it in entry.operands]}
+        attributes = entry.attributes if entry.device else {"needed": [it in on_a_path for it in entry.operands]}
         found = rule(given, made, *inputs, **attributes)
         found = found if isinstance(found, tuple | list) else [found]
         if len(found) != len(inputs):
@@ -103,13 +103,13 @@ def _differentiate(entry: Entry, gradients: list[Any], on_a_path: set[Any]) -> l
             if it in on_a_path
         ]
         return [
-            (it, fitted(tensor(gradient), Tensor(it), entry.name)) for it, gradient in needed if gradient is not None
+            (it, fitted(as_tensor(gradient), Tensor(it), entry.name)) for it, gradient in needed if gradient is not None
         ]
 
 
 def fitted(gradient: Tensor, value: Tensor, name: str) -> Tensor:
     """Undoes the forward op's broadcasting and promotion."""
-    if tensor_kind(gradient).spec == tensor_kind(value).spec:
+    if tensor_meta(gradient).spec == tensor_meta(value).spec:
         return gradient
     if (extra := gradient.ndim - value.ndim) > 0:
         gradient = xp.sum(gradient, axis=tuple(range(extra)))
@@ -128,21 +128,21 @@ def fitted(gradient: Tensor, value: Tensor, name: str) -> Tensor:
 
 
 def _accumulate(totals: dict[Any, Tensor], handle: Any, gradient: Tensor) -> None:
-    if tensor_kind(gradient).place is not handle.kind.place:
+    if tensor_meta(gradient).device is not handle.meta.device:
         gradient = _moved(gradient, handle)
     if handle in totals:
-        with beside(handle):
+        with colocate_with(handle):
             gradient = totals[handle] + gradient
     totals[handle] = gradient
 
 
 def filled(handle: Any, value: int) -> Tensor:
-    with beside(handle):
+    with colocate_with(handle):
         like = Tensor(handle)
         return xp.full_like(like, value) if like.size is None else xp.full(like.shape, value, dtype=like.dtype)
 
 
 def _moved(gradient: Tensor, handle: Any) -> Tensor:
     """Always another tensor, since one gradient may serve several sources."""
-    with beside(handle):
+    with colocate_with(handle):
         return Tensor(dispatch(COPY, gradient))

@@ -9,7 +9,7 @@ from eagerly import xp
 from eagerly.gradients.tape import GradientTape
 from eagerly.tensors.structures import components
 from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import tensor
+from eagerly.xp.arguments import as_tensor
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops.specs import Array, category
 
@@ -23,7 +23,7 @@ def check_gradients(
 
     Returns the numerical gradient for each input. It works in double precision, and calls `fn` twice for each element.
     """
-    points = [_in_double(tensor(it)) for it in (inputs if isinstance(inputs, tuple | list) else [inputs])]
+    points = [_in_double(as_tensor(it)) for it in (inputs if isinstance(inputs, tuple | list) else [inputs])]
 
     def total(arguments: list[Tensor]) -> Tensor:
         return xp.sum(xp.stack([xp.sum(xp.real(it)) for it in components(fn(*map(xp.positive, arguments)))]))

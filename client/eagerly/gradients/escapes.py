@@ -25,7 +25,7 @@ from typing import Any
 
 import numpy as np
 
-from eagerly.runtime.handles import Snapshot
+from eagerly.runtime.handles import HostArray
 from eagerly.runtime.user_frames import find_user_frame
 from eagerly_core.ops.specs import Array, category
 
@@ -63,11 +63,11 @@ class _Read:
     data: Any
     is_ufunc_result: bool
 
-    def explains(self, operand: Snapshot | complex, frame: FrameType) -> bool:
+    def explains(self, operand: HostArray | complex, frame: FrameType) -> bool:
         """Return whether host data, which an op in this frame takes, appears to come from this read."""
         if operand is self.data:
             return True
-        if isinstance(operand, Snapshot) and operand.array.shape == np.shape(self.data):
+        if isinstance(operand, HostArray) and operand.array.shape == np.shape(self.data):
             if np.array_equal(operand.array, self.data):
                 return True
             if self.is_ufunc_result and _is_linear_function(operand.array, np.asarray(self.data)):
@@ -155,5 +155,7 @@ def _is_linear_function(derived: Array, original: Array) -> bool:
         return bool(np.abs(np.corrcoef(samples)).min() > 1 - 1e-9)
 
 
-def _is_floating(operand: Snapshot | complex) -> bool:
-    return category(operand.array.dtype) in "fc" if isinstance(operand, Snapshot) else type(operand) in (float, complex)
+def _is_floating(operand: HostArray | complex) -> bool:
+    return (
+        category(operand.array.dtype) in "fc" if isinstance(operand, HostArray) else type(operand) in (float, complex)
+    )

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from eagerly.gradients.backward import BY_NAME, Backward, Entry
+from eagerly.gradients.backward import BY_NAME, Backward, TapeEntry
 from eagerly.gradients.escapes import EscapeTracker
 from eagerly.gradients.registry import stops_gradient
 from eagerly.runtime.dispatch import resolve
 from eagerly.runtime.operations import Operation
 from eagerly.runtime.state import CURRENT
 from eagerly.tensors.tensor import Tensor
-from eagerly_core.ops.op import Op, Subject
+from eagerly_core.ops.op import EffectKind, Op
 from eagerly_core.ops.specs import category
 
 
@@ -26,9 +26,9 @@ class Recording:
     def __init__(self, is_persistent: bool) -> None:
         self.is_used_up = False
         self._is_persistent = is_persistent
-        self._entries: list[Entry] = []
+        self._entries: list[TapeEntry] = []
         self._watched: set[Any] = set()
-        self._bundles: dict[Any, Entry] = {}
+        self._bundles: dict[Any, TapeEntry] = {}
         self._as_watched: dict[int, tuple[Tensor, Any]] = {}  # A tensor may change in place afterwards.
         self._escapes = EscapeTracker()
 
@@ -49,7 +49,7 @@ class Recording:
 
     def _track_escapes(self, op: Op, operands: Sequence[Any], result: Any) -> None:
         """Report an op that stores a recorded value in a variable, or that may use a value which has escaped."""
-        if op.subject is Subject.CONTENT and operands[1] in self._watched:
+        if op.effect_kind is EffectKind.VARIABLE_UPDATE and operands[1] in self._watched:
             self._escapes.note_assignment(operands[1].id, operands[0].id)
         elif op.name == "variable" and operands[0] in self._watched:
             self._escapes.note_assignment(operands[0].id, result.id)
@@ -69,12 +69,12 @@ class Recording:
             return
         if name == "read":
             watched.add(operands[0])
-        elif operation.anchors or watched.isdisjoint(operands):
+        elif operation.returns_resource or watched.isdisjoint(operands):
             return
         watched.add(result)
-        parts = result.kind.spec.parts
+        parts = result.meta.spec.parts
         results = [None] * len(parts) if parts else [result]
-        self._entries.append(Entry(name, operands, results, operation.attributes, result, bool(parts)))
+        self._entries.append(TapeEntry(name, operands, results, operation.attributes, result, bool(parts)))
         if parts:
             self._bundles[result] = self._entries[-1]
 
@@ -82,7 +82,7 @@ class Recording:
         """Record a traced branch or loop as one entry. `rule` is its gradient rule, or None if it has none."""
         if not (self.is_used_up or self._watched.isdisjoint(operands)):
             self._watched.update(filter(_is_differentiable, results))
-            self._entries.append(Entry(name, operands, results, {}, None, True, rule or BY_NAME))
+            self._entries.append(TapeEntry(name, operands, results, {}, None, True, rule or BY_NAME))
 
     def backpropagate(self, targets: list[Tensor], seeds: Sequence[Any], sources: list[Tensor]) -> list[Tensor | None]:
         """Return the gradient for each source, or None if no target depends on it. Each target has one seed."""
@@ -101,7 +101,7 @@ class Recording:
 
 
 def _is_differentiable(handle: Any) -> bool:
-    return any(category(it.dtype) in "fc" for it in handle.kind.spec.parts or [handle.kind.spec])
+    return any(category(it.dtype) in "fc" for it in handle.meta.spec.parts or [handle.meta.spec])
 
 
 def _handle_of(part: Tensor) -> Any:

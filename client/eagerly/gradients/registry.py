@@ -13,10 +13,10 @@ from eagerly.extending.custom_ops import CustomOp, registered_name
 from eagerly_core import errors
 from eagerly_core.ops.table import OPS
 
-Rule = Callable[..., Any]
-R = TypeVar("R", bound=Rule | None)
+GradientRule = Callable[..., Any]
+R = TypeVar("R", bound=GradientRule | None)
 
-RULES: dict[str, Rule | None] = {}
+RULES: dict[str, GradientRule | None] = {}
 """None for an op that passes no gradient on."""
 
 _ABSENT: Any = object()
@@ -49,7 +49,7 @@ def stops_gradient(name: str) -> bool:
     return RULES.get(name, _ABSENT) is None
 
 
-def each(*makers: Rule | None) -> Rule:
+def each(*makers: GradientRule | None) -> GradientRule:
     """A rule from a function for each of the first inputs, which runs only if that input's gradient is needed."""
 
     def rule(gradient: Any, result: Any, *inputs: Any, **attributes: Any) -> list[Any]:

@@ -9,12 +9,12 @@ from eagerly import xp
 from eagerly.gradients.backward import filled, fitted
 from eagerly.gradients.recording import Recording
 from eagerly.runtime.dispatch import resolve
-from eagerly.runtime.handles import Kind, Wrapped
-from eagerly.runtime.scopes import setting
+from eagerly.runtime.handles import CustomHandle, TensorMeta
+from eagerly.runtime.scopes import set_temporarily
 from eagerly.runtime.state import CURRENT, TAPES
 from eagerly.tensors.structures import components, map_tensors
 from eagerly.tensors.tensor import Tensor, stored_handle
-from eagerly.xp.arguments import run, tensor
+from eagerly.xp.arguments import as_tensor, run_op
 from eagerly_core import errors
 from eagerly_core.interrupts import InterruptSafeBlock, set_or_restore, update_effect
 from eagerly_core.ops.specs import SCALAR_TYPES
@@ -60,7 +60,7 @@ class GradientTape(InterruptSafeBlock):
                 "Record a tape and ask it in one place: both inside a traced function, or both outside."
             )
         targets, wanted = _parts(target, "target"), _parts(sources, "sources")
-        with setting(CURRENT, CURRENT.get().physical):
+        with set_temporarily(CURRENT, CURRENT.get().physical):
             seeds = [None] * len(targets) if output_gradients is None else _seeds(output_gradients, targets)
             found = iter(map(_conjugate, self._recording.backpropagate(targets, seeds, wanted)))
             return map_tensors(sources, lambda source: _assemble(source, found.__next__))
@@ -68,7 +68,7 @@ class GradientTape(InterruptSafeBlock):
 
 def stop_gradient(x: Tensor, /) -> Tensor:
     """The same value, through which no gradient passes."""
-    return run("stop_gradient", tensor(x))
+    return run_op("stop_gradient", as_tensor(x))
 
 
 def _parts(value: Any, what: str) -> list[Tensor]:
@@ -85,7 +85,7 @@ def _parts(value: Any, what: str) -> list[Tensor]:
 
 
 def _seeds(given: Any, targets: list[Tensor]) -> list[Tensor]:
-    seeds = components(map_tensors(given, tensor)) or [tensor(given)]
+    seeds = components(map_tensors(given, as_tensor)) or [as_tensor(given)]
     if len(seeds) not in (1, len(targets)):
         raise errors.InvalidArgumentError(f"There are {len(seeds)} output gradients for {len(targets)} targets.")
     pairs = zip(seeds * len(targets), targets, strict=False)
@@ -112,7 +112,7 @@ def _assemble(source: Tensor, take: Callable[[], Tensor | None]) -> Tensor | Non
 
 def _in_the_form_of(gradients: Iterator[Tensor], like: Tensor) -> Tensor:
     handle = stored_handle(like)
-    if type(handle) is not Wrapped:
+    if type(handle) is not CustomHandle:
         return next(gradients)
     payload = map_tensors(handle.payload, functools.partial(_in_the_form_of, gradients))
-    return Tensor(Wrapped(Kind(handle.kind.spec, None, False), handle.owner, payload))
+    return Tensor(CustomHandle(TensorMeta(handle.meta.spec, None, False), handle.owner, payload))

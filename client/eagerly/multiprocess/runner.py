@@ -150,8 +150,8 @@ class MultiProcessRunner:
             return self._chief_grace_s if any(process.task == CHIEF for process in ended) else None
 
         try:
-            pauses = deadline.slices(lambda: fold_tasks(set(supervisor.running)))
-            if not any(supervisor.wait(lambda: is_done() or grace_s() is not None, pause) for pause in pauses):
+            wait_intervals = deadline.slices(lambda: fold_tasks(set(supervisor.running)))
+            if not any(supervisor.wait(lambda: is_done() or grace_s() is not None, pause) for pause in wait_intervals):
                 self._give_up(deadline.timeout)
             elif not supervisor.wait(is_done, min(grace_s() or 0, deadline.remaining)):
                 self._give_up(None)

@@ -14,7 +14,7 @@ from eagerly_coordination.agent.blocking import Agent
 from eagerly_coordination.coordinator import Coordinator
 from eagerly_core import environment
 from eagerly_core.cluster.names import TaskName, check_job_sizes, tasks_of
-from eagerly_core.cluster.ports import Claim
+from eagerly_core.cluster.ports import PortReservation
 from eagerly_core.cluster.spec import ClusterSpec
 from eagerly_core.errors import InvalidArgumentError
 
@@ -41,7 +41,7 @@ class Launch:
         self.tasks = checked_tasks(jobs)
         self._jobs = dict(jobs)
         self.cluster = ClusterSpec.local(jobs)
-        self._master = Claim()
+        self._master = PortReservation()
         self.token = token if coordinator else token or secrets.token_urlsafe(24)
         self._folder = _socket_folder()
         # JAX has no token, and only this user can open the folder. gRPC reads the address as a URL.

@@ -8,7 +8,7 @@ from eagerly.runtime.state import TOKENS
 from eagerly.streams import failures
 from eagerly.streams.stream import Stream, next_id
 from eagerly_core.errors import CancelledError
-from eagerly_core.execution.programs import UNDER
+from eagerly_core.execution.programs import CANCEL_SCOPE
 from eagerly_core.execution.transfers import new_failure
 from eagerly_core.interrupts import WeakValues, exit_method, set_or_restore, update_effect
 from eagerly_protos.worker_pb2 import Cancel, Failure
@@ -47,7 +47,7 @@ def failure_of(token: CancellationToken) -> Failure:
     return Failure() if token._notice is None else token._notice.failure
 
 
-def cover(streams: Iterable[Stream]) -> tuple[int, ...]:
+def cancel_scope_prefix(streams: Iterable[Stream]) -> tuple[int, ...]:
     """Return the words that put the next instruction for these streams under the current tokens."""
     tokens = TOKENS.get()
     for token in tokens:
@@ -55,4 +55,4 @@ def cover(streams: Iterable[Stream]) -> tuple[int, ...]:
             token._streams.setdefault(stream.number, stream)
         if token._is_cancelled:
             raise failures.as_error(token._notice.failure)
-    return (UNDER, 0, 0, len(tokens), *[token._notice.token for token in tokens]) if tokens else ()
+    return (CANCEL_SCOPE, 0, 0, len(tokens), *[token._notice.token for token in tokens]) if tokens else ()

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from eagerly.runtime.handles import Handle, Kind, Snapshot, kind_of
-from eagerly.runtime.topology import Place, current_topology
+from eagerly.runtime.handles import Handle, HostArray, TensorMeta, meta_of
+from eagerly.runtime.topology import PhysicalDevice, current_topology
 from eagerly.streams import failures
 from eagerly.streams.stream import Stream
-from eagerly_core.execution.programs import CLIENT, RECEIVE, SEND, transfer_weight
+from eagerly_core.execution.programs import CLIENT, RECEIVE, SEND, transfer_cost
 from eagerly_core.execution.transfers import INLINE_BYTES
 from eagerly_core.interrupts import run_atomically
 from eagerly_core.ops.specs import Array
@@ -14,21 +14,21 @@ from eagerly_core.transport import io_loop
 from eagerly_protos.worker_pb2 import Failure
 
 
-def bring(value: Handle | Snapshot, place: Place) -> Handle:
+def ensure_on_device(value: Handle | HostArray, device: PhysicalDevice) -> Handle:
     """A handle to the value on that device's task. It does not wait for the copy."""
-    target = place.stream
+    target = device.stream
     if isinstance(value, Handle) and value.stream is target:
         return value
     mirror = find_mirror(value, target)
     if mirror is None:
         target.wait_for_credit()
-        mirror = upload(value.array, value.kind, place) if isinstance(value, Snapshot) else _move(value, place)
-        if not value.kind.is_shared:
+        mirror = upload(value.array, value.meta, device) if isinstance(value, HostArray) else _move(value, device)
+        if not value.meta.is_shared:
             value.mirrors = {**(value.mirrors or {}), target: mirror}
     return mirror
 
 
-def find_mirror(value: Handle | Snapshot, target: Stream) -> Handle | None:
+def find_mirror(value: Handle | HostArray, target: Stream) -> Handle | None:
     mirror = value.mirrors.get(target) if value.mirrors else None
     return mirror if mirror is not None and mirror.id >= target.mirrors_valid_from else None
 
@@ -42,23 +42,23 @@ def fetch(handle: Handle, timeout: float | None) -> Array:
 
 
 def try_fetch(handle: Handle, timeout: float | None) -> Array | Failure:
-    outcome = look_at(handle, timeout)
+    outcome = fetch_without_copy(handle, timeout)
     if isinstance(outcome, Failure):
         return outcome
     return np.array(outcome, order="C") if handle.stream.number == CLIENT else outcome
 
 
-def look_at(handle: Handle, timeout: float | None) -> Array | Failure:
+def fetch_without_copy(handle: Handle, timeout: float | None) -> Array | Failure:
     """For a local value, this is the engine's own array."""
     stream = handle.stream
     outcome = stream.wait(stream.request(SEND, CLIENT, handle.id), "a tensor", timeout)
     return outcome if isinstance(outcome, Failure) else np.asarray(outcome)
 
 
-def upload(array: Array, kind: Kind, place: Place) -> Handle:
+def upload(array: Array, meta: TensorMeta, device: PhysicalDevice) -> Handle:
     """Start sending an array from this process to a device, and return the handle of the copy."""
-    target, cost = place.stream, transfer_weight(kind.spec)
-    copy = Handle(kind_of(kind.spec, place), target)
+    target, cost = device.stream, transfer_cost(meta.spec)
+    copy = Handle(meta_of(meta.spec, device), target)
     receive = RECEIVE, 0, copy.id, 2, CLIENT, cost
     run_atomically(target.delivering((0, copy.id), array), target.enqueueing(receive, cost))
     target.note_work()
@@ -67,12 +67,12 @@ def upload(array: Array, kind: Kind, place: Place) -> Handle:
     return copy
 
 
-def _move(handle: Handle, place: Place) -> Handle:
-    source, target, cost = handle.stream, place.stream, transfer_weight(handle.kind.spec)
+def _move(handle: Handle, device: PhysicalDevice) -> Handle:
+    source, target, cost = handle.stream, device.stream, transfer_cost(handle.meta.spec)
     source.wait_for_credit()
     if not source.reaches(target):  # Filters keep them apart, or they belong to two contexts.
-        return _move(_move(handle, current_topology().local[0]), place)
-    copy = Handle(kind_of(handle.kind.spec, place), target)
+        return _move(_move(handle, current_topology().local[0]), device)
+    copy = Handle(meta_of(handle.meta.spec, device), target)
     send, receive = (SEND, 0, copy.id, 2, target.number, handle.id), (RECEIVE, 0, copy.id, 2, source.number, cost)
     run_atomically(source.enqueueing(send), target.enqueueing(receive, cost))
     source.note_work()

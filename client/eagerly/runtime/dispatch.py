@@ -11,25 +11,25 @@ from types import MethodType
 from typing import Any, TypeVar
 
 from eagerly.runtime import caches
-from eagerly.runtime.cancellation import cover
-from eagerly.runtime.copies import bring, fetch, find_mirror
-from eagerly.runtime.handles import Handle, Kind, Snapshot, Wrapped, kind_of
-from eagerly.runtime.operations import COPY, DETACH, MEASURE, Operation, operation
-from eagerly.runtime.placement import choose_place
-from eagerly.runtime.state import CURRENT, TAPES, Executor, Scope, route
+from eagerly.runtime.cancellation import cancel_scope_prefix
+from eagerly.runtime.copies import ensure_on_device, fetch, find_mirror
+from eagerly.runtime.handles import CustomHandle, Handle, HostArray, TensorMeta, meta_of
+from eagerly.runtime.operations import COPY, DEEP_COPY, FETCH_SHAPE, Operation, operation
+from eagerly.runtime.placement import choose_device
+from eagerly.runtime.state import CURRENT, TAPES, DeviceHandler, Scope, route
 from eagerly.runtime.topology import topology_of
 from eagerly.streams import failures
-from eagerly.streams.buffer import Entry
-from eagerly.streams.sites import BASES, caller_site, thread_tag
+from eagerly.streams.buffer import BufferEntry
+from eagerly.streams.locations import BASES, caller_location, thread_tag
 from eagerly.streams.stream import Stream, next_id
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 from eagerly_core.execution.programs import NOTHING_MORE, SYNC, checked_literal
-from eagerly_core.ops.op import Subject
+from eagerly_core.ops.op import EffectKind
 from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, MAX_DIMENSIONS, SCALAR_TYPES, Spec, checked_spec
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Stats
 
-R = TypeVar("R", bound="Reference")
+R = TypeVar("R", bound="TensorBase")
 
 MAX_PLANS = 10_000
 
@@ -39,7 +39,7 @@ PLAIN_TYPES: set[type] = set()
 _STACK = operation("stack", axis=0)
 
 
-class Reference:
+class TensorBase:
     """The base class of `Tensor`: all that dispatch knows of one. In a trace, `_handle` may be a symbol.
 
     It is defined here so that the per-op path can read and write the slot directly. Higher layers call `handle_of`.
@@ -56,40 +56,40 @@ class Plan:
 
     __slots__ = (
         "definition",
+        "device",
         "has_result",
         "is_direct",
         "is_sync",
-        "kind",
+        "meta",
         "needs_copies",
-        "needs_measuring",
-        "place",
+        "needs_shape_fetch",
         "reads_shared",
         "stream",
     )
 
     def __init__(self, operation: Operation, scope: Scope, operands: Sequence[Any]) -> None:
-        kinds = [it.kind for it in operands if type(it) not in SCALAR_TYPES]
+        metas = [it.meta for it in operands if type(it) not in SCALAR_TYPES]
         refuse_symbols(operands)
         spec = operation.infer(operands)
         topology = topology_of(scope)
-        self.place = choose_place(operation, kinds, scope.request, topology)
-        self.stream = self.place.stream
-        self.kind = kind_of(spec, self.place, operation.anchors)
+        self.device = choose_device(operation, metas, scope.request, topology)
+        self.stream = self.device.stream
+        self.meta = meta_of(spec, self.device, operation.returns_resource)
         self.has_result = operation.op.has_result
-        self.is_sync = (self.place.topology or topology).is_sync
-        elsewhere: list[Kind] = [it for it in kinds if it.place is None or it.place.stream is not self.stream]
+        self.is_sync = (self.device.topology or topology).is_sync
+        elsewhere: list[TensorMeta] = [it for it in metas if it.device is None or it.device.stream is not self.stream]
         self.needs_copies = bool(elsewhere)
-        self.needs_measuring = not spec.is_known and operation is not MEASURE
-        self.reads_shared = any(it.is_shared for it in kinds)
-        self.is_direct = not (self.needs_copies or self.is_sync or self.needs_measuring or self.reads_shared)
+        self.needs_shape_fetch = not spec.is_known and operation is not FETCH_SHAPE
+        self.reads_shared = any(it.is_shared for it in metas)
+        self.is_direct = not (self.needs_copies or self.is_sync or self.needs_shape_fetch or self.reads_shared)
         if topology.is_explicit and operation is not COPY:
-            for kind in elsewhere:
-                if kind.place is not None:
+            for meta in elsewhere:
+                if meta.device is not None:
                     raise InvalidArgumentError(
-                        f"{operation.op.name} runs on {self.place.name}, but an input is on {kind.place.name}, and "
+                        f"{operation.op.name} runs on {self.device.name}, but an input is on {meta.device.name}, and "
                         "this context has placement='explicit'. Copy the input first, with .to_device()."
                     )
-        self.definition = self.stream.define(operation.definition(operands, spec, self.place, topology))
+        self.definition = self.stream.define(operation.definition(operands, spec, self.device, topology))
 
 
 _plans: caches.Cache[tuple[Any, ...], Plan] = caches.Cache(MAX_PLANS)
@@ -114,39 +114,39 @@ def resolve(value: Any, scope: Scope) -> Any:
     """What an op in this scope gets for an input: a scalar, a snapshot, a handle, a symbol or a wrapped value."""
     if type(value) in SCALAR_TYPES:
         return value
-    handle = value._handle if isinstance(value, Reference) else _as_operand(value)
+    handle = value._handle if isinstance(value, TensorBase) else _as_operand(value)
     return scope.trace.symbol_for(value, handle) if scope.trace else handle
 
 
 def _as_operand(value: Any) -> Any:
-    if type(getattr(value, "kind", None)) is Kind:
+    if type(getattr(value, "meta", None)) is TensorMeta:
         return value
-    return dispatch(_STACK, *value) if holds_tensors(value) else Snapshot(value)
+    return dispatch(_STACK, *value) if holds_tensors(value) else HostArray(value)
 
 
 def holds_tensors(value: Any, depth: int = 0) -> bool:
     """Such a list is stacked, since reading each tensor would wait, and would hide it from a trace or a tape."""
     if not isinstance(value, list | tuple) or depth > MAX_DIMENSIONS:
-        return depth > 0 and isinstance(value, Reference)
+        return depth > 0 and isinstance(value, TensorBase)
     return not set(map(type, value)) <= SCALAR_TYPES and any(holds_tensors(item, depth + 1) for item in value)
 
 
-def _first_owner(operands: Sequence[Any]) -> Executor | None:
-    return next((it.owner for it in operands if type(it) is Wrapped), None)
+def _first_owner(operands: Sequence[Any]) -> DeviceHandler | None:
+    return next((it.owner for it in operands if type(it) is CustomHandle), None)
 
 
 def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
     signature: list[Any] = [operation, scope]
     operands = []
     for operand in inputs:
-        if isinstance(operand, Reference):
+        if isinstance(operand, TensorBase):
             operand = operand._handle
-            signature.append(operand.kind)
+            signature.append(operand.meta)
         elif type(operand) in SCALAR_TYPES:
             signature.append(type(operand))
         else:
             operand = _as_operand(operand)
-            signature.append(operand.kind)
+            signature.append(operand.meta)
         operands.append(operand)
     key = tuple(signature)
     plan = _plans.get(key)
@@ -158,51 +158,56 @@ def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
     stream, tag = plan.stream, thread_tag() if plan.is_sync else 0
     if plan.needs_copies:
         is_first_copy = operation is COPY and not plan.reads_shared and find_mirror(operands[0], stream) is None
-        operands = [it if type(it) in SCALAR_TYPES else bring(it, plan.place) for it in operands]
-        if is_first_copy and operands[0].kind is plan.kind:
+        operands = [it if type(it) in SCALAR_TYPES else ensure_on_device(it, plan.device) for it in operands]
+        if is_first_copy and operands[0].meta is plan.meta:
             if plan.is_sync:
-                finish([stream], tag)
+                sync_streams([stream], tag)
             return operands[0]
     stream.wait_for_credit()
-    result = Handle(plan.kind, stream) if plan.has_result else None
-    instruction: list[Entry] = [plan.definition.id, caller_site(2) | tag, result.id if result else 0, len(operands)]
+    result = Handle(plan.meta, stream) if plan.has_result else None
+    instruction: list[BufferEntry] = [
+        plan.definition.id,
+        caller_location(2) | tag,
+        result.id if result else 0,
+        len(operands),
+    ]
     for operand in operands:
         instruction.append(operand.id if type(operand) is Handle else (checked_literal(operand),))
-    if operation.op.subject is Subject.BLOCKING:
-        instruction[:0] = cover([stream])
+    if operation.op.effect_kind is EffectKind.BLOCKING:
+        instruction[:0] = cancel_scope_prefix([stream])
     stream.entries += instruction
     stream.note_work()
     if plan.is_direct:
         return result
     if plan.reads_shared:  # Its other owner may change it as soon as this returns.
-        if result and operation is not DETACH and plan.kind.spec.is_known and not plan.kind.spec.parts:
-            result = _issue(DETACH, [result], scope)
+        if result and operation is not DEEP_COPY and plan.meta.spec.is_known and not plan.meta.spec.parts:
+            result = _issue(DEEP_COPY, [result], scope)
         drain([stream])
     if plan.is_sync:
-        finish([stream], tag)
-    if result and plan.needs_measuring:
-        measure(result)
+        sync_streams([stream], tag)
+    if result and plan.needs_shape_fetch:
+        fetch_shape(result)
     return result
 
 
-def measure(handle: Handle) -> None:
+def fetch_shape(handle: Handle) -> None:
     """Waits for a value whose shape depends on data, and corrects its kind."""
-    found = json.loads(fetch(_issue(MEASURE, [handle], CURRENT.get().root), None).tobytes())
+    found = json.loads(fetch(_issue(FETCH_SHAPE, [handle], CURRENT.get().root), None).tobytes())
     specs = tuple([checked_spec(dtype, tuple(shape)) for dtype, shape in found])
-    handle.kind = kind_of(Spec(DTYPES["bool"], (), specs) if handle.kind.spec.parts else specs[0], handle.kind.place)
+    handle.meta = meta_of(Spec(DTYPES["bool"], (), specs) if handle.meta.spec.parts else specs[0], handle.meta.device)
 
 
-def unbundle(bundle: Any) -> list[Any]:
+def unpack_tuple(bundle: Any) -> list[Any]:
     """The results of an op that has several."""
     return [
-        dispatch(operation("pick", pinned=True, at=at, shape=it.shape, dtype=DTYPE_NAMES[it.dtype]), bundle)
-        for at, it in enumerate(bundle.kind.spec.parts)
+        dispatch(operation("pick", colocated=True, at=at, shape=it.shape, dtype=DTYPE_NAMES[it.dtype]), bundle)
+        for at, it in enumerate(bundle.meta.spec.parts)
     ]
 
 
 def unshared(handle: Any) -> Any:
     """For what keeps a value, or may pass it on as it is."""
-    return dispatch(DETACH, handle) if handle.kind.is_shared else handle
+    return dispatch(DEEP_COPY, handle) if handle.meta.is_shared else handle
 
 
 def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R, Any], R]:
@@ -216,7 +221,7 @@ def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R,
     def apply(x: R, y: Any) -> R:
         if type(x) is type(y) and type(x) in PLAIN_TYPES:
             left, right = x._handle, y._handle
-            plan = find_plan((operation, current_scope(), left.kind, right.kind))
+            plan = find_plan((operation, current_scope(), left.meta, right.meta))
             if plan is not None and plan.is_direct and not open_tapes():
                 stream, frame = plan.stream, _getframe(1)
                 base = find_base(id(frame.f_code))
@@ -225,7 +230,7 @@ def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R,
                     handle = result._handle = new(Handle)
                     number = handle.id = next_id()
                     handle.__del__ = MethodType(stream.release, -number)
-                    handle.kind, handle.stream, handle.mirrors = plan.kind, stream, None
+                    handle.meta, handle.stream, handle.mirrors = plan.meta, stream, None
                     stream.entries.extend((plan.definition.id, base + frame.f_lasti, number, 2, left.id, right.id))
                     stream.has_unsynced_work = True
                     if not stream.is_busy:
@@ -248,18 +253,18 @@ def drain(streams: Collection[Stream], asking: int = NOTHING_MORE, timeout: floa
     return {stream: outcome for stream, outcome in outcomes.items() if isinstance(outcome, Stats)}
 
 
-def finish(streams: Collection[Stream], tag: int = 0, timeout: float | None = None) -> None:
+def sync_streams(streams: Collection[Stream], tag: int = 0, timeout: float | None = None) -> None:
     """Drains the tasks, and raises if any of them had a failure, or lost work, that nobody has heard of."""
     drain(streams, timeout=timeout)
     for stream in streams:
-        if stream.loss and stream.lost_work:
-            stream.report_failure(stream.loss)
+        if stream.failure and stream.lost_work:
+            stream.report_failure(stream.failure)
     if error := failures.read_all(streams, tag):
         raise error
 
 
 def refuse_symbols(operands: Sequence[Any]) -> None:
-    if any(type(it) not in (Handle, Snapshot, *SCALAR_TYPES) for it in operands):
+    if any(type(it) not in (Handle, HostArray, *SCALAR_TYPES) for it in operands):
         raise FailedPreconditionError(
             "This tensor was made while a function was being traced, and has no value. Inside the function, use "
             "eg.cond or xp.where in place of Python's `if`, and eg.while_loop in place of `while`. Return the tensor "

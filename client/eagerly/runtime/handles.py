@@ -6,54 +6,56 @@ import numpy as np
 
 from eagerly.runtime import caches
 from eagerly.runtime.scopes import Device, device_at
-from eagerly.runtime.state import CURRENT, Executor
-from eagerly.runtime.topology import Place
-from eagerly.streams.stream import Lease, Stream, next_id
+from eagerly.runtime.state import CURRENT, DeviceHandler
+from eagerly.runtime.topology import PhysicalDevice
+from eagerly.streams.stream import RemoteRef, Stream, next_id
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.specs import DTYPE_NAMES, Spec, category, checked_spec
 
-MAX_KINDS = 20_000
+MAX_METAS = 20_000
 
 
-class Kind:
+class TensorMeta:
     """All that dispatch needs to know of an operand. It hashes by identity, so equal ones are shared where they can be.
 
-    `place` is None for what is on no device yet. An anchored value is a variable's, and draws unplaced ops to it.
+    `device` is None for what is on no device yet. An anchored value is a variable's, and draws unplaced ops to it.
     A shared one is in memory that another library has too, and may change between two ops.
     """
 
-    __slots__ = ("is_anchored", "is_shared", "place", "spec")
+    __slots__ = ("device", "is_resource", "is_shared", "spec")
 
-    def __init__(self, spec: Spec, place: Place | None, is_anchored: bool, is_shared: bool = False) -> None:
+    def __init__(self, spec: Spec, device: PhysicalDevice | None, is_resource: bool, is_shared: bool = False) -> None:
         self.spec = spec
-        self.place = place
-        self.is_anchored = is_anchored
+        self.device = device
+        self.is_resource = is_resource
         self.is_shared = is_shared
 
 
-_kinds: caches.Cache[tuple[Spec, Place | None, bool, bool], Kind] = caches.Cache(MAX_KINDS)
+_metas: caches.Cache[tuple[Spec, PhysicalDevice | None, bool, bool], TensorMeta] = caches.Cache(MAX_METAS)
 
 
-def kind_of(spec: Spec, place: Place | None, is_anchored: bool = False, is_shared: bool = False) -> Kind:
-    key = spec, place, is_anchored, is_shared
-    return _kinds.get(key) or _kinds.keep(key, Kind(*key), caches.epoch())
+def meta_of(
+    spec: Spec, device: PhysicalDevice | None, is_resource: bool = False, is_shared: bool = False
+) -> TensorMeta:
+    key = spec, device, is_resource, is_shared
+    return _metas.get(key) or _metas.keep(key, TensorMeta(*key), caches.epoch())
 
 
-class Handle(Lease):
-    __slots__ = ("kind", "mirrors", "stream")
+class Handle(RemoteRef):
+    __slots__ = ("meta", "mirrors", "stream")
 
-    def __init__(self, kind: Kind, stream: Stream) -> None:
-        Lease.__init__(self, stream)
-        self.kind = kind
+    def __init__(self, meta: TensorMeta, stream: Stream) -> None:
+        RemoteRef.__init__(self, stream)
+        self.meta = meta
         self.stream = stream
         self.mirrors: dict[Stream, Handle] | None = None
 
 
-class Snapshot:
+class HostArray:
     """A copy of the user's own data, to be uploaded to wherever it is needed."""
 
-    __slots__ = ("array", "kind", "mirrors")
+    __slots__ = ("array", "meta", "mirrors")
 
     def __init__(self, data: Any, dtype: Any = None) -> None:
         try:
@@ -71,18 +73,18 @@ class Snapshot:
             checked_spec(array.dtype, array.shape) if array.dtype not in DTYPE_NAMES else Spec(array.dtype, array.shape)
         )
         self.array = array.astype(spec.dtype, copy=False)
-        self.kind = kind_of(spec, None)
+        self.meta = meta_of(spec, None)
         self.mirrors: dict[Stream, Handle] | None = None
 
 
-class Wrapped:
+class CustomHandle:
     """Stands where a handle would, for a value on a custom device. The payload is that device's own affair."""
 
-    __slots__ = ("body", "id", "kind", "owner", "payload", "trace")
+    __slots__ = ("body", "id", "meta", "owner", "payload", "trace")
 
-    def __init__(self, kind: Kind, owner: Executor, payload: Any) -> None:
+    def __init__(self, meta: TensorMeta, owner: DeviceHandler, payload: Any) -> None:
         self.id = next_id()
-        self.kind = kind
+        self.meta = meta
         self.owner = owner
         self.payload = payload
         self.trace = CURRENT.get().trace

@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from typing import Any, Generic, Self, TypeVar
 
 from eagerly.runtime import caches
-from eagerly.runtime.state import CURRENT, CUSTOM_DEVICES, Executor, Scope
-from eagerly.runtime.topology import Place, topology_of
+from eagerly.runtime.state import CURRENT, CUSTOM_DEVICES, DeviceHandler, Scope
+from eagerly.runtime.topology import PhysicalDevice, topology_of
 from eagerly_core.cluster.names import DeviceName
 from eagerly_core.interrupts import InterruptSafeBlock, exit_method, set_or_restore, update_effect
 
@@ -18,13 +18,13 @@ T = TypeVar("T")
 MAX_SCOPES = 10_000
 
 # A scope that is entered again must be the same object, because plans are cached by scope.
-_entered: caches.Cache[tuple[Scope, str, Place | Executor | None], Scope] = caches.Cache(MAX_SCOPES)
+_entered: caches.Cache[tuple[Scope, str, PhysicalDevice | DeviceHandler | None], Scope] = caches.Cache(MAX_SCOPES)
 
 
 class Device(str):
     """A device's name. In a `with` statement it places the ops of the block."""
 
-    _target: Place | Executor | None = None
+    _target: PhysicalDevice | DeviceHandler | None = None
 
     def __enter__(self) -> Self:
         outer = CURRENT.get()
@@ -38,7 +38,7 @@ class Device(str):
 
     def _new_scope(self, outer: Scope) -> Scope:
         epoch, target = caches.epoch(), self._target or CUSTOM_DEVICES.get(DeviceName.parse(self))
-        if isinstance(target, Place):
+        if isinstance(target, PhysicalDevice):
             scope = Scope(target.address, target.topology, outer.trace, outer)
         elif target is not None:
             scope = Scope(outer.request, outer.topology, outer.trace, outer, custom=target)
@@ -50,36 +50,36 @@ class Device(str):
         return _entered.keep((outer, self, self._target), scope, epoch)
 
 
-def device(name: str | Executor) -> Device:
+def device(name: str | DeviceHandler) -> Device:
     """A scope that places this thread's ops, such as `with device("/job:worker/task:1"):`.
 
     A partial name is completed from the scope around it. An unknown one raises as the scope is entered.
     """
     if isinstance(name, Device):
         return name
-    if isinstance(name, Executor):
+    if isinstance(name, DeviceHandler):
         return device_at(name)
     DeviceName.parse(name)
     return Device(name)
 
 
-def device_at(target: Place | Executor) -> Device:
+def device_at(target: PhysicalDevice | DeviceHandler) -> Device:
     found = Device(target.name)
     found._target = target
     return found
 
 
-def target_of(scope: Device) -> Place | Executor | None:
+def target_of(scope: Device) -> PhysicalDevice | DeviceHandler | None:
     """Return the device that `device_at` bound the scope to, or None if the scope is only a name."""
     return scope._target
 
 
-def beside(handle: Any) -> contextlib.AbstractContextManager[Any]:
+def colocate_with(handle: Any) -> contextlib.AbstractContextManager[Any]:
     """Places ops on the device of a handle or, in a trace, of a symbol."""
     outer = CURRENT.get()
     if outer.trace is not None:
-        return setting(CURRENT, Scope(DeviceName(), None, outer.trace, outer, beside=handle))
-    return device_at(handle.kind.place) if handle.kind.place else setting(CURRENT, outer.physical)
+        return set_temporarily(CURRENT, Scope(DeviceName(), None, outer.trace, outer, colocate_with=handle))
+    return device_at(handle.meta.device) if handle.meta.device else set_temporarily(CURRENT, outer.physical)
 
 
 class _Setting(InterruptSafeBlock, Generic[T]):
@@ -95,6 +95,6 @@ class _Setting(InterruptSafeBlock, Generic[T]):
         return functools.partial(self._variable.set, self._previous)
 
 
-def setting(variable: ContextVar[T], value: T) -> contextlib.AbstractContextManager[None]:
+def set_temporarily(variable: ContextVar[T], value: T) -> contextlib.AbstractContextManager[None]:
     """Return a context manager that gives a context variable a value for one `with` block. Enter it at once."""
     return _Setting(variable, value)

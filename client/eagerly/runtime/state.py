@@ -29,7 +29,7 @@ from eagerly_core.cluster.names import DeviceName
 from eagerly_core.interrupts import WeakValues
 
 
-class Recorder(Protocol):
+class TraceRecorder(Protocol):
     """What dispatch needs from the trace of a function."""
 
     def record(self, operation: Any, operands: Sequence[Any], scope: "Scope") -> Any: ...
@@ -51,7 +51,7 @@ class Tape(Protocol):
     def record_construct(self, name: str, operands: list[Any], results: list[Any], rule: Any) -> None: ...
 
 
-class Executor:
+class DeviceHandler:
     """The base class of `CustomDevice`: what dispatch needs from one.
 
     Users subclass `CustomDevice`, so the hooks have private names. The library calls them through `route` and `export`.
@@ -69,7 +69,7 @@ class Executor:
         raise NotImplementedError
 
 
-def route(executor: Executor, operation: Any, operands: Sequence[Any], scope: "Scope") -> Any:
+def route(executor: DeviceHandler, operation: Any, operands: Sequence[Any], scope: "Scope") -> Any:
     """Have a custom device run an op that is placed on it or has an operand on it, and return the result's handle."""
     return executor._route(operation, operands, scope)
 
@@ -94,16 +94,16 @@ class Scope:
         intercepts: Whether a trace or a custom device takes the ops.
     """
 
-    __slots__ = ("beside", "contexts", "custom", "intercepts", "outer", "request", "root", "topology", "trace")
+    __slots__ = ("colocate_with", "contexts", "custom", "intercepts", "outer", "request", "root", "topology", "trace")
 
     def __init__(
         self,
         request: DeviceName,
         topology: Any,
-        trace: Recorder | None,
+        trace: TraceRecorder | None,
         outer: "Scope | None",
-        custom: Executor | None = None,
-        beside: Any = None,
+        custom: DeviceHandler | None = None,
+        colocate_with: Any = None,
         contexts: tuple[int, ...] = (),
     ) -> None:
         self.request = request
@@ -111,7 +111,7 @@ class Scope:
         self.trace = trace
         self.outer: Scope = outer or self
         self.custom = custom
-        self.beside = beside
+        self.colocate_with = colocate_with
         self.contexts: tuple[int, ...] = outer.contexts if outer else contexts
         self.root: Scope = outer.root if outer else self
         self.intercepts = trace is not None or custom is not None
@@ -124,7 +124,7 @@ class Scope:
     def with_contexts(self, contexts: tuple[int, ...]) -> "Scope":
         """Return a copy with other contexts. The outer scopes are copied too, so the change outlasts device blocks."""
         outer = None if self.outer is self else self.outer.with_contexts(contexts)
-        return Scope(self.request, self.topology, self.trace, outer, self.custom, self.beside, contexts)
+        return Scope(self.request, self.topology, self.trace, outer, self.custom, self.colocate_with, contexts)
 
 
 ROOT = Scope(DeviceName(), None, None, None)
@@ -137,7 +137,7 @@ TOKENS: ContextVar[tuple[Any, ...]] = ContextVar("eagerly.tokens", default=())
 OPEN_TOPOLOGIES: dict[int, Any] = {}
 """The topologies of the open contexts, oldest first. Scopes hold only keys, so they keep no closed context alive."""
 
-CUSTOM_DEVICES = WeakValues[DeviceName, Executor]()
+CUSTOM_DEVICES = WeakValues[DeviceName, DeviceHandler]()
 
 PASSES: dict[Callable[[Any], Any], None] = {}
 """The registered graph passes, as an ordered set."""

@@ -16,7 +16,7 @@ LOCALHOST = TaskName("localhost", 0)
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class PhysicalDevice:
     """A device as the runtime knows it."""
 
     name: DeviceName
@@ -34,8 +34,8 @@ class Place:
 
 @dataclass(eq=False)
 class Topology:
-    local: list[Place]
-    remote: list[Place] = field(default_factory=list)
+    local: list[PhysicalDevice]
+    remote: list[PhysicalDevice] = field(default_factory=list)
     is_sync: bool = False
     is_explicit: bool = False
     is_soft: bool = False
@@ -44,47 +44,49 @@ class Topology:
     refresh: Callable[[DeviceName, bool], None] = lambda *_: None
     key: int = field(default_factory=itertools.count(1).__next__)  # Its key in `OPEN_TOPOLOGIES`.
 
-    def candidates(self, request: DeviceName, *, for_use: bool = False) -> list[Place]:
+    def candidates(self, request: DeviceName, *, for_use: bool = False) -> list[PhysicalDevice]:
         """The devices that a name could mean, of which there is at least one. With no task named, it is local.
 
         For use, a task that is lost is first dialled again, and is left out if there is another.
         """
         is_local = request.job is None and request.task is None
-        if not is_local and not any(place.answers_to(request) for place in self.local):
+        if not is_local and not any(device.answers_to(request) for device in self.local):
             self.refresh(request, for_use)
         pool = self.local if is_local else self.local + self.remote
-        found = [place for place in pool if place.answers_to(request)]
+        found = [device for device in pool if device.answers_to(request)]
         if not found and self.is_soft:
-            found = [place for place in pool if place.answers_to(request._replace(type=None, number=None))]
+            found = [device for device in pool if device.answers_to(request._replace(type=None, number=None))]
         if not found:
             raise InvalidArgumentError(f"Unknown device {str(request)!r}. {self._advice(request, pool)}")
-        return [place for place in found if not (for_use and place.stream.loss)] or found
+        return [device for device in found if not (for_use and device.stream.failure)] or found
 
-    def _advice(self, request: DeviceName, pool: list[Place]) -> str:
-        if on_task := [place for place in pool if place.answers_to(request._replace(type=None, number=None))]:
-            devices = dict.fromkeys(f"{place.name.type}:{place.name.number}" for place in on_task)
+    def _advice(self, request: DeviceName, pool: list[PhysicalDevice]) -> str:
+        if on_task := [device for device in pool if device.answers_to(request._replace(type=None, number=None))]:
+            devices = dict.fromkeys(f"{device.name.type}:{device.name.number}" for device in on_task)
             return f"The devices there are {', '.join(devices)}."
         if not self.remote:
             return "No worker is connected: call eagerly.connect() first."
-        names = [place.name for place in self.local + self.remote]
+        names = [device.name for device in self.local + self.remote]
         jobs = {str(name.job) for name in names}
         nearest = "" if request.job in jobs else suggest(request.job or "", jobs)
         return f"The tasks are {fold_tasks({f'/job:{name.job}/task:{name.task}' for name in names})}.{nearest}"
 
 
-def places_of(task: TaskName, devices: Iterable[str], stream: Stream, topology: Topology | None) -> list[Place]:
+def devices_of(
+    task: TaskName, devices: Iterable[str], stream: Stream, topology: Topology | None
+) -> list[PhysicalDevice]:
     within = DeviceName(task.job, 0, task.number)
-    return [Place(DeviceName.parse(f"device:{device}").within(within), stream, topology) for device in devices]
+    return [PhysicalDevice(DeviceName.parse(f"device:{device}").within(within), stream, topology) for device in devices]
 
 
 @functools.cache
-def local_places(task: TaskName, devices: tuple[str, ...]) -> list[Place]:
-    return places_of(task, devices, local_stream(), None)
+def local_devices(task: TaskName, devices: tuple[str, ...]) -> list[PhysicalDevice]:
+    return devices_of(task, devices, local_stream(), None)
 
 
 @functools.cache
 def _unconnected() -> Topology:
-    return Topology(local_places(LOCALHOST, ("CPU:0",)))
+    return Topology(local_devices(LOCALHOST, ("CPU:0",)))
 
 
 def topology_of(scope: Scope) -> Topology:

@@ -27,7 +27,7 @@ class ExtraCost(NamedTuple):
 Literal = tuple[Scalar]
 """A scalar operand. In the batch it becomes the negated position of the scalar among the batch's literals."""
 
-Entry = int | Literal | ExtraCost | pb.Definition | pb.Part | pb.Peer
+BufferEntry = int | Literal | ExtraCost | pb.Definition | pb.Partition | pb.Peer
 
 
 class InstructionBuffer:
@@ -39,7 +39,7 @@ class InstructionBuffer:
     """
 
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[BufferEntry] = []
         self.issued_cost = 0
         self._lock = OptimisticLock()
 
@@ -85,7 +85,7 @@ def _fill(batch: pb.Batch, entries: list[Any]) -> tuple[int, int]:
         elif entry_type is pb.Peer:
             batch.peers.append(entry)
         else:
-            (batch.parts if entry_type is pb.Part else batch.program.definitions).append(entry)
+            (batch.partitions if entry_type is pb.Partition else batch.program.definitions).append(entry)
             size_bytes += entry.ByteSize()
             if size_bytes > _FULL_BYTES:  # These entries stand between instructions, so a batch can end here.
                 break

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from eagerly.streams.sites import describe_site, tag_of
+from eagerly.streams.locations import describe_location, tag_of
 from eagerly_core.errors import EagerlyError, InvalidArgumentError, class_for
 from eagerly_protos.worker_pb2 import Failure
 
@@ -49,7 +49,7 @@ def read_all(streams: Collection[object], tag: int = 0) -> EagerlyError | None:
 
     Given a thread's tag, this leaves the failures of other threads' ops unread.
     """
-    found = [failure for failure in _unread_from(streams) if not tag or tag_of(failure.site) in (0, tag)]
+    found = [failure for failure in _unread_from(streams) if not tag or tag_of(failure.location) in (0, tag)]
     if not found:
         return None
     first, *others = map(read, found)
@@ -59,9 +59,9 @@ def read_all(streams: Collection[object], tag: int = 0) -> EagerlyError | None:
 
 
 def as_error(failure: Failure) -> EagerlyError:
-    site = describe_site(failure.site)
+    location = describe_location(failure.location)
     error_class = _LinAlgError if failure.is_singular else class_for(failure.error.code)
-    return error_class(failure.error.message + (site and f"\nThe op was issued here:\n{site}"))
+    return error_class(failure.error.message + (location and f"\nThe op was issued here:\n{location}"))
 
 
 def _unread_from(streams: Collection[object]) -> list[Failure]:

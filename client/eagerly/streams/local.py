@@ -10,7 +10,7 @@ from eagerly.streams.stream import Stream
 from eagerly_core import environment
 from eagerly_core.errors import EagerlyError, FailedPreconditionError, InternalError
 from eagerly_core.execution.programs import CLIENT
-from eagerly_core.execution.transfers import Delivery, Key
+from eagerly_core.execution.transfers import Delivery, TransferKey
 from eagerly_core.files.urls import ANYWHERE, Roots
 from eagerly_core.interrupts import Effect, WeakValues
 from eagerly_core.ops.kernel_context import KeyStore
@@ -19,7 +19,7 @@ from eagerly_core.transport import io_loop
 from eagerly_protos.worker_pb2 import Abandon, Cancel, Frame
 from eagerly_server.backends.base import Backend
 from eagerly_server.driver import Driver
-from eagerly_server.engine.events import Arrival, Event, RunBatch
+from eagerly_server.engine.events import Arrival, EngineEvent, RunBatch
 
 _LABEL = "the local task"
 _BACKEND = Backend()
@@ -58,12 +58,12 @@ class LocalStream(Stream):
         self.engine = self._driver.engine
         self._start()
 
-    def receive(self, source: int, key: Key, value: Delivery) -> None:
+    def receive(self, source: int, key: TransferKey, value: Delivery) -> None:
         """Give the engine a value from a worker. Call this on the I/O thread."""
         self._driver.inbox.append(Arrival(source, key, value))
         self.flush()
 
-    def delivering(self, key: Key, value: Delivery) -> Effect:
+    def delivering(self, key: TransferKey, value: Delivery) -> Effect:
         return partial(self._driver.inbox.append, Arrival(CLIENT, key, value))
 
     def reaches(self, target: Stream) -> bool:
@@ -79,10 +79,10 @@ class LocalStream(Stream):
     def kernel_context(self, number: int, /) -> ContextBinding:
         return self.bindings.get(number) or ContextBinding(environment.run(), math.inf, _refuse_keys)
 
-    def send(self, peer: int, key: Key, value: Delivery) -> None:
+    def send(self, peer: int, key: TransferKey, value: Delivery) -> None:
         if peer == CLIENT:
             self.answer(key, value)
-        elif (target := self._targets.get(peer)) is not None and target.loss is None:
+        elif (target := self._targets.get(peer)) is not None and target.failure is None:
             target.delivering(key, value)()
             target.flush()
 
@@ -98,7 +98,7 @@ class LocalStream(Stream):
     def _queueing_batch(self, frame: Frame) -> Effect:
         return partial(self._driver.inbox.append, RunBatch(frame.batches[0]))
 
-    def _post(self, event: Event) -> None:
+    def _post(self, event: EngineEvent) -> None:
         self._driver.inbox.append(event)
         self._driver.wake()
 

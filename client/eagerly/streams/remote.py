@@ -12,11 +12,11 @@ from eagerly_core.cluster.addresses import Address
 from eagerly_core.execution import EXECUTE
 from eagerly_core.execution.links import OutgoingLink, WorkerRestartedError
 from eagerly_core.execution.programs import CLIENT, EVERY_ID
-from eagerly_core.execution.transfers import Delivery, Inbox, Key, frames_for
+from eagerly_core.execution.transfers import Delivery, Inbox, TransferKey, frames_for
 from eagerly_core.interrupts import Effect
 from eagerly_core.network.security import Credentials
 from eagerly_core.transport import io_loop
-from eagerly_core.transport.states import Reason, State
+from eagerly_core.transport.states import ConnectionState, FailureReason
 from eagerly_core.waiting import Notifier
 from eagerly_protos import worker_pb2 as pb
 
@@ -69,7 +69,7 @@ class RemoteStream(Stream):
         self._inbox = Inbox(self._deliver)
         opening = pb.Open(context=self.context_id, settings=group.settings)
         self._link = OutgoingLink(
-            self, address, EXECUTE, opening, group.credentials, State.WAITING, self._inbox, self._handle_frame
+            self, address, EXECUTE, opening, group.credentials, ConnectionState.WAITING, self._inbox, self._handle_frame
         )
         group.open[self.number] = self
         self._start()
@@ -78,12 +78,12 @@ class RemoteStream(Stream):
     @property
     def is_connected(self) -> bool:
         """Whether the worker has accepted the stream on a connection that is still open."""
-        return self._link.status.is_connected and not self.loss
+        return self._link.status.is_connected and not self.failure
 
     @property
     def is_refused(self) -> bool:
         """Whether the latest attempt found nothing listening at the worker's address."""
-        return self._link.status.reason is Reason.REFUSED
+        return self._link.status.reason is FailureReason.REFUSED
 
     @property
     def outage(self) -> str:
@@ -93,7 +93,7 @@ class RemoteStream(Stream):
     def op_table_version(self) -> int:
         return self.welcome.op_table_version if self.welcome else 0
 
-    def delivering(self, key: Key, value: Delivery) -> Effect:
+    def delivering(self, key: TransferKey, value: Delivery) -> Effect:
         self._group.bytes_sent += getattr(value, "nbytes", 0)
         return self._link.session.queueing(frames_for(key, value))
 
@@ -111,12 +111,12 @@ class RemoteStream(Stream):
         self._link.send(pb.Frame(abandons=[notice]).SerializeToString())
 
     def cancel(self, notice: pb.Cancel) -> None:
-        if self.loss is None:  # In a forked child, the link's socket still belongs to the parent.
+        if self.failure is None:  # In a forked child, the link's socket still belongs to the parent.
             self._link.send(pb.Frame(cancels=[notice]).SerializeToString())
 
     def lose(self, error: errors.EagerlyError) -> pb.Failure:
-        if self.loss is not None:
-            return self.loss
+        if self.failure is not None:
+            return self.failure
         del self._group.open[self.number]
         notice = pb.Abandon(source=self.number, below=EVERY_ID, failure=(loss := super().lose(error)))
         for other in (self._local, *self._group.open.values()):
@@ -182,7 +182,7 @@ class RemoteStream(Stream):
         if frame.finished:
             self.report_finished(frame.finished)
 
-    def _deliver(self, key: Key, value: Delivery) -> None:
+    def _deliver(self, key: TransferKey, value: Delivery) -> None:
         self._group.bytes_received += getattr(value, "nbytes", 0)
         if not self.answer(key, value):
             self._local.receive(self.number, key, value)

@@ -10,11 +10,11 @@ from types import MethodType
 from typing import NamedTuple
 
 from eagerly.streams import failures
-from eagerly.streams.buffer import Entry, ExtraCost, InstructionBuffer
+from eagerly.streams.buffer import BufferEntry, ExtraCost, InstructionBuffer
 from eagerly_core import errors
 from eagerly_core.error_wire import encode_error
 from eagerly_core.execution import programs
-from eagerly_core.execution.transfers import Delivery, Key, new_failure
+from eagerly_core.execution.transfers import Delivery, TransferKey, new_failure
 from eagerly_core.interrupts import Effect, WeakValues
 from eagerly_core.network import forks
 from eagerly_core.ops.table import OP_TABLE_VERSION
@@ -38,7 +38,7 @@ _live: set["Stream"] = set()  # The streams that are not lost.
 _busy: set["Stream"] = set()  # The streams to which an op was issued recently.
 
 
-class Lease:
+class RemoteRef:
     """An id on a task, which is released when this object is finalized.
 
     The finalizer is a slot that holds a C callable: the buffer's `append`, bound to the release. So it runs no Python,
@@ -52,8 +52,8 @@ class Lease:
         self.__del__ = MethodType(stream.release, -self.id)
 
 
-class Definition(NamedTuple):
-    """The fields of the `Definition` message, except its id."""
+class OpDefinition(NamedTuple):
+    """The fields of the `OpDefinition` message, except its id."""
 
     op: str
     attributes: str
@@ -96,16 +96,16 @@ class Stream(abc.ABC):
         self.release = self.entries.append
         self.flush_at = BATCH_WORDS
         self.is_busy = self.has_unsynced_work = self.lost_work = False
-        self.loss: pb.Failure | None = None
+        self.failure: pb.Failure | None = None
         self.mirrors_valid_from = 0
-        self._definitions = WeakValues[Definition, Lease]()
+        self._definitions = WeakValues[OpDefinition, RemoteRef]()
         self._finished_cost = self._busy_flushes = 0
         self._waiters: dict[int, Waiter] = {}
         self._progress = Notifier()
         self._flush_timer: asyncio.TimerHandle | None = None
 
     @abc.abstractmethod
-    def delivering(self, key: Key, value: Delivery) -> Effect:
+    def delivering(self, key: TransferKey, value: Delivery) -> Effect:
         """Return the effect that queues a value from this process for the task. It leaves at the next flush."""
 
     @abc.abstractmethod
@@ -137,7 +137,7 @@ class Stream(abc.ABC):
     @property
     def has_unread_failures(self) -> bool:
         """Whether a `sync` would raise because of this stream."""
-        has_unread_loss = self.loss is not None and self.lost_work and not failures.was_read(self.loss)
+        has_unread_loss = self.failure is not None and self.lost_work and not failures.was_read(self.failure)
         return has_unread_loss or failures.has_unread(self)
 
     @property
@@ -145,25 +145,25 @@ class Stream(abc.ABC):
         """The number of ops that are defined on the task."""
         return len(self._definitions.values())
 
-    def define(self, definition: Definition) -> Lease:
+    def define(self, definition: OpDefinition) -> RemoteRef:
         """Return the id of an op with its attributes, which is defined on the task unless it is already."""
-        lease = self._definitions.get(definition)
-        if lease is None:
-            lease = Lease(self)
-            self.entries.append(pb.Definition(id=lease.id, **definition._asdict()))
+        remote_ref = self._definitions.get(definition)
+        if remote_ref is None:
+            remote_ref = RemoteRef(self)
+            self.entries.append(pb.Definition(id=remote_ref.id, **definition._asdict()))
             self.flush_at -= len(definition.attributes) // programs.BYTES_PER_WORD
-            self._definitions.setdefault(definition, lease)
-        return lease
+            self._definitions.setdefault(definition, remote_ref)
+        return remote_ref
 
-    def register(self, part: pb.Part) -> Lease:
+    def register(self, part: pb.Partition) -> RemoteRef:
         """Register the task's partition of a function, and return its id."""
-        lease = Lease(self)
-        part.id = lease.id
+        remote_ref = RemoteRef(self)
+        part.id = remote_ref.id
         self.entries.append(part)
         self.flush_at -= part.ByteSize() // programs.BYTES_PER_WORD
-        return lease
+        return remote_ref
 
-    def enqueueing(self, instruction: Sequence[Entry], extra_cost: int = 0) -> Effect:
+    def enqueueing(self, instruction: Sequence[BufferEntry], extra_cost: int = 0) -> Effect:
         """Return the effect that appends an instruction. Call `note_work` after applying it."""
         if extra_cost:
             self.flush_at -= extra_cost
@@ -180,7 +180,7 @@ class Stream(abc.ABC):
 
     def flush(self) -> None:
         """Send what has been issued, without blocking."""
-        if self.loss is None:
+        if self.failure is None:
             self._send_batch()
             self._set_flush_at()
 
@@ -192,10 +192,10 @@ class Stream(abc.ABC):
         if self._credit() <= 0:
             self._forbid_deadlock()
             for pause in Deadline(None).slices(lambda: f"{self.label} to catch up with the ops sent to it"):
-                if self._progress.wait_for(lambda: self._credit() > 0 or self.loss, pause):
+                if self._progress.wait_for(lambda: self._credit() > 0 or self.failure, pause):
                     break
-        if self.loss:
-            raise failures.read(self.loss)
+        if self.failure:
+            raise failures.read(self.failure)
 
     def request(self, code: int, *operands: int) -> Waiter:
         """Append an instruction that delivers something to this process, and return its waiter."""
@@ -205,14 +205,14 @@ class Stream(abc.ABC):
         self._waiters[number] = waiter
         self.has_unsynced_work = False
         self.entries += code, 0, number, len(operands), *operands
-        if self.loss:  # `lose` may have failed the waiters before this one was added.
-            self.answer((0, number), self.loss)
+        if self.failure:  # `lose` may have failed the waiters before this one was added.
+            self.answer((0, number), self.failure)
         return waiter
 
     def wait(self, waiter: Waiter, subject: str, timeout: float | None = None) -> Delivery:
         """Flush, and wait for a request's answer, which may be a failure. `subject` names it in messages."""
         self._flush_with_others()
-        return waiter.wait(self._pauses(subject, timeout))
+        return waiter.wait(self._wait_intervals(subject, timeout))
 
     def report_failure(self, failure: pb.Failure) -> None:
         """Record that an op failed on the task."""
@@ -223,7 +223,7 @@ class Stream(abc.ABC):
         self._finished_cost = cost
         self._progress.notify_all()
 
-    def answer(self, key: Key, value: Delivery) -> bool:
+    def answer(self, key: TransferKey, value: Delivery) -> bool:
         """Hand a delivery to its waiter, and return whether it had one."""
         waiter = None if key[0] else self._waiters.pop(key[1], None)
         if waiter is not None:
@@ -232,21 +232,21 @@ class Stream(abc.ABC):
 
     def lose(self, error: errors.EagerlyError) -> pb.Failure:
         """Fail everything that waits for this task, now and from now on. Call this on the I/O thread."""
-        if self.loss is None:
+        if self.failure is None:
             self.lost_work = self.has_unsynced_work or any(
                 waiter.covers_work for waiter in list(self._waiters.values())
             )
-            self.loss, self.flush_at, self.has_unsynced_work = new_failure(error), -1, False
+            self.failure, self.flush_at, self.has_unsynced_work = new_failure(error), -1, False
             _live.discard(self)
             self._progress.notify_all()
             for number in list(self._waiters):
-                self.answer((0, number), self.loss)
-        return self.loss
+                self.answer((0, number), self.failure)
+        return self.failure
 
-    def restate_loss(self, error: errors.EagerlyError) -> None:
+    def restate_failure(self, error: errors.EagerlyError) -> None:
         """Replace the loss's error when its cause becomes clear. It stays the same failure, read or unread."""
-        if self.loss is not None:
-            self.loss = pb.Failure(id=self.loss.id, error=encode_error(error))
+        if self.failure is not None:
+            self.failure = pb.Failure(id=self.failure.id, error=encode_error(error))
 
     def _start(self) -> None:
         """Begin the periodic flushes. A subclass calls this once it is fully constructed."""
@@ -261,10 +261,10 @@ class Stream(abc.ABC):
         if self._flush_timer is not None:
             self._flush_timer.cancel()
         self._busy_flushes += self.is_busy
-        if self._busy_flushes >= BUSY_FLUSHES or self.loss:
+        if self._busy_flushes >= BUSY_FLUSHES or self.failure:
             _busy.discard(self)
             self._busy_flushes, self.is_busy = 0, False
-        if self.loss is None:
+        if self.failure is None:
             delay_s = BUSY_FLUSH_S if self.is_busy else IDLE_FLUSH_S
             self._flush_timer = asyncio.get_running_loop().call_later(delay_s, self._flush_periodically)
             self.flush()
@@ -281,10 +281,10 @@ class Stream(abc.ABC):
 
     def _set_flush_at(self) -> None:
         self.flush_at = min(self._credit(), BATCH_WORDS)
-        if self.loss:  # It may have been lost just now.
+        if self.failure:  # It may have been lost just now.
             self.flush_at = -1
 
-    def _pauses(self, subject: str, timeout: float | None) -> Iterator[float]:
+    def _wait_intervals(self, subject: str, timeout: float | None) -> Iterator[float]:
         if timeout is None:
             yield SIGNAL_CHECK_S  # Most waits end within this, and so are spared the rest.
 
@@ -299,7 +299,7 @@ class Stream(abc.ABC):
 
 def _lose_all_after_fork() -> None:
     for stream in _live:
-        stream.loss, stream.flush_at = new_failure(forks.forked_error()), -1
+        stream.failure, stream.flush_at = new_failure(forks.forked_error()), -1
 
 
 os.register_at_fork(after_in_child=_lose_all_after_fork)

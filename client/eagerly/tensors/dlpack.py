@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from eagerly.runtime.copies import look_at, upload
-from eagerly.runtime.handles import Handle, kind_of
+from eagerly.runtime.copies import fetch_without_copy, upload
+from eagerly.runtime.handles import Handle, meta_of
 from eagerly.runtime.topology import current_topology
 from eagerly.streams import failures
 from eagerly_core.errors import InvalidArgumentError
@@ -50,15 +50,15 @@ def from_producer(producer: Any, copy: bool | None) -> Array:
 
 def adopt(array: Array) -> Handle:
     """A local value that is this very array."""
-    place = current_topology().local[0]
-    kind = kind_of(checked_spec(array.dtype, array.shape), place, is_shared=True)
-    handle = upload(array.view(), kind, place)  # The engine never overwrites a view.
-    handle.kind = kind
+    device = current_topology().local[0]
+    meta = meta_of(checked_spec(array.dtype, array.shape), device, is_shared=True)
+    handle = upload(array.view(), meta, device)  # The engine never overwrites a view.
+    handle.meta = meta
     return handle
 
 
 def memory_of(handle: Handle) -> Array:
-    outcome = look_at(handle, None)
+    outcome = fetch_without_copy(handle, None)
     if isinstance(outcome, Failure):
         raise failures.read(outcome)
     return outcome

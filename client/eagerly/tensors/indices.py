@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eagerly.runtime.dispatch import Reference
-from eagerly.runtime.handles import Snapshot
+from eagerly.runtime.dispatch import TensorBase
+from eagerly.runtime.handles import HostArray
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.indexing import ARRAY, GAP, MASK, WHOLE, Pattern, as_slice
@@ -96,7 +96,7 @@ def split(index: Index) -> tuple[Pattern, list[Any]]:
 def _read(entry: Any) -> Any:
     if entry is None or entry is ... or type(entry) in (int, slice):
         return entry
-    if not isinstance(entry, Reference):
+    if not isinstance(entry, TensorBase):
         if hasattr(entry, "__index__") and not isinstance(entry, bool | np.ndarray) and not np.ndim(entry):
             return operator.index(entry)
         entry = np.asarray(entry, np.int64 if isinstance(entry, list | tuple | range) and not np.size(entry) else None)
@@ -124,14 +124,14 @@ def _checked_picker(picker: Picker, axis: int, shape: Shape) -> list[Picker]:
             for ours, theirs in zip(lengths, array.shape, strict=True)
         ):
             raise OutOfRangeError(f"A mask of shape {array.shape} does not fit the lengths {lengths} from axis {axis}.")
-    if isinstance(array, Reference):
+    if isinstance(array, TensorBase):
         return [picker]
     if picker.word == MASK and array.ndim:
-        return [Picker(ARRAY, Snapshot(positions)) for positions in np.nonzero(array)]
+        return [Picker(ARRAY, HostArray(positions)) for positions in np.nonzero(array)]
     if picker.word == ARRAY and array.size:
         for extreme in (array.min(), array.max()):
             _within(int(extreme), axis, shape[axis])
-    return [Picker(picker.word, Snapshot(array))]
+    return [Picker(picker.word, HostArray(array))]
 
 
 def _within(entry: int | slice, axis: int, length: int) -> int | range:

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from eagerly.runtime.handles import Kind, Wrapped
-from eagerly.tensors.tensor import Tensor, handle_of, storage_of, stored_handle, tensor_kind
+from eagerly.runtime.handles import CustomHandle, TensorMeta
+from eagerly.tensors.tensor import Tensor, handle_of, storage_of, stored_handle, tensor_meta
 from eagerly_core import trees
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.interrupts import reraise_interrupt
@@ -78,20 +78,20 @@ def components(value: Any) -> list[Tensor]:
     found = []
     for stored in [storage_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]:
         handle = handle_of(stored)
-        found += components(handle.payload) if type(handle) is Wrapped else [stored]
+        found += components(handle.payload) if type(handle) is CustomHandle else [stored]
     return found
 
 
 def _split(mode: Mode, value: Any, depth: int) -> tuple[trees.Layout | None, Any]:
     """The `trees.Splitter` of `flatten`. A constant is a container without children."""
     if isinstance(value, Tensor):
-        if mode is Mode.READ and tensor_kind(value).is_anchored:
+        if mode is Mode.READ and tensor_meta(value).is_resource:
             value = value.read()  # type: ignore[attr-defined]
-        if mode is Mode.WHOLE or tensor_kind(value).place or type(handle := stored_handle(value)) is not Wrapped:
+        if mode is Mode.WHOLE or tensor_meta(value).device or type(handle := stored_handle(value)) is not CustomHandle:
             return None, value
-        if handle.kind.is_anchored:
+        if handle.meta.is_resource:
             return (_constant, Constant(value), None), ()
-        return (_wrapped, handle.owner, handle.kind.spec), [handle.payload]
+        return (_wrapped, handle.owner, handle.meta.spec), [handle.payload]
     if isinstance(value, np.ndarray | np.number | np.bool):
         return None, value
     if depth > MAX_DEPTH:
@@ -114,7 +114,7 @@ def _constant(constant: Constant, _keys: None, _items: list[Any]) -> Any:
 
 
 def _wrapped(owner: Any, spec: Spec, items: list[Any]) -> Tensor:
-    return Tensor(Wrapped(Kind(spec, None, False), owner, items[0]))
+    return Tensor(CustomHandle(TensorMeta(spec, None, False), owner, items[0]))
 
 
 def _attribute_names(value: Any) -> tuple[str, ...]:

@@ -14,12 +14,12 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from eagerly.runtime.copies import fetch, try_fetch
-from eagerly.runtime.dispatch import PLAIN_TYPES, Reference, binary, dispatch, refuse_symbols
-from eagerly.runtime.handles import Handle, Kind, Wrapped
-from eagerly.runtime.operations import COPY, DETACH, TWIN, Operation, operation
-from eagerly.runtime.scopes import Device, device_at, setting
+from eagerly.runtime.dispatch import PLAIN_TYPES, TensorBase, binary, dispatch, refuse_symbols
+from eagerly.runtime.handles import CustomHandle, Handle, TensorMeta
+from eagerly.runtime.operations import ALIAS, COPY, DEEP_COPY, Operation, operation
+from eagerly.runtime.scopes import Device, device_at, set_temporarily
 from eagerly.runtime.scopes import device as device_scope
-from eagerly.runtime.state import CURRENT, TAPES, Executor, export
+from eagerly.runtime.state import CURRENT, TAPES, DeviceHandler, export
 from eagerly.streams.local import LocalStream
 from eagerly.tensors import dlpack, indices
 from eagerly.tensors.indices import Index
@@ -57,11 +57,11 @@ def _binary(name: str) -> Operator:
 
 def _operators(name: str) -> tuple[Operator, Operator, Operator]:
     """The plain, the reflected and the in-place form."""
-    op, pinned = operation(name), operation(name, pinned=True)
+    op, colocated = operation(name), operation(name, colocated=True)
     return (
         _binary(name),
         lambda self, other: Tensor(dispatch(op, other, self)),
-        lambda self, other: self._update(pinned, other),
+        lambda self, other: self._update(colocated, other),
     )
 
 
@@ -71,7 +71,7 @@ def _equality(name: str) -> Callable[["Tensor", Any], Any]:
 
 
 def _is_array_like(value: Any) -> bool:
-    return isinstance(value, Reference | int | float | complex | list | tuple) or hasattr(value, "__array__")
+    return isinstance(value, TensorBase | int | float | complex | list | tuple) or hasattr(value, "__array__")
 
 
 def _report_read(handle: Handle | None, data: Any, is_ufunc_result: bool = False) -> None:
@@ -80,7 +80,7 @@ def _report_read(handle: Handle | None, data: Any, is_ufunc_result: bool = False
         tape.record_read(handle, data, is_ufunc_result)
 
 
-class Tensor(Reference):
+class Tensor(TensorBase):
     """An array on a device. Make one with `xp.asarray` or any other function of `xp`.
 
     Ops return at once, and only reading a value waits for it. Its dtype, shape and device are known without waiting.
@@ -91,11 +91,11 @@ class Tensor(Reference):
 
     @property
     def dtype(self) -> DType:
-        return self._kind.spec.dtype
+        return self._meta.spec.dtype
 
     @property
     def shape(self) -> Shape:
-        shape = self._kind.spec.shape
+        shape = self._meta.spec.shape
         if shape is RAGGED:
             raise errors.InvalidArgumentError("This tensor has no shape, since its components differ in rank.")
         return shape
@@ -107,13 +107,13 @@ class Tensor(Reference):
     @property
     def size(self) -> int:
         """None if a length is not known: it depends on data in a trace, or differs between components."""
-        size: int = UNKNOWN if UNKNOWN in self._kind.spec.shape else math.prod(self.shape)
+        size: int = UNKNOWN if UNKNOWN in self._meta.spec.shape else math.prod(self.shape)
         return size
 
     @property
     def device(self) -> Device:
-        place = self._kind.place
-        return device_at(place) if place else self._handle.locate()
+        device = self._meta.device
+        return device_at(device) if device else self._handle.locate()
 
     @property
     def T(self) -> "Tensor":
@@ -136,7 +136,7 @@ class Tensor(Reference):
         _report_read(handle, array)
         return array
 
-    def to_device(self, device: str | Executor, /, *, stream: None = None) -> "Tensor":
+    def to_device(self, device: str | DeviceHandler, /, *, stream: None = None) -> "Tensor":
         """A copy on that device. Between two workers, the data goes straight from one to the other."""
         with device_scope(device):
             return Tensor(dispatch(COPY, self))
@@ -186,7 +186,7 @@ class Tensor(Reference):
 
     def __index__(self) -> int:
         if self.shape or self.dtype.kind not in "iu":
-            raise errors.InvalidTypeError(f"Only one integer can be an index, and this is {self._kind.spec}.")
+            raise errors.InvalidTypeError(f"Only one integer can be an index, and this is {self._meta.spec}.")
         return operator.index(self._item())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -243,7 +243,7 @@ class Tensor(Reference):
         return self.__array_namespace__().asarray, (self.numpy(),)
 
     def __copy__(self) -> "Tensor":
-        return Tensor(dispatch(TWIN, self))
+        return Tensor(dispatch(ALIAS, self))
 
     def __deepcopy__(self, _: object) -> "Tensor":
         return self.__copy__()
@@ -252,17 +252,17 @@ class Tensor(Reference):
         return format(self._item(), style) if style else str(self)
 
     def __repr__(self) -> str:
-        name, place = "Tensor" if isinstance(self, View) else type(self).__name__, self._kind.place
-        if place is None:
+        name, device = "Tensor" if isinstance(self, View) else type(self).__name__, self._meta.device
+        if device is None:
             handle = self._handle
-            shown = f"{handle.payload!r}, device='{handle.owner.name}'" if type(handle) is Wrapped else "<traced>"
-            return f"{name}({shown}, shape={self._kind.spec.shape}, dtype={self.dtype})"
-        return f"{name}({self._preview(f'{name}(')}, shape={self.shape}, dtype={self.dtype}, device='{place.name}')"
+            shown = f"{handle.payload!r}, device='{handle.owner.name}'" if type(handle) is CustomHandle else "<traced>"
+            return f"{name}({shown}, shape={self._meta.spec.shape}, dtype={self.dtype})"
+        return f"{name}({self._preview(f'{name}(')}, shape={self.shape}, dtype={self.dtype}, device='{device.name}')"
 
     __abs__, __neg__, __pos__ = _unary("abs"), _unary("negative"), _unary("positive")
     __invert__ = _unary("bitwise_invert")
     __eq__, __ne__ = _equality("equal"), _equality("not_equal")
-    __hash__ = Reference.__hash__
+    __hash__ = TensorBase.__hash__
     __lt__, __le__ = _binary("less"), _binary("less_equal")
     __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
     __add__, __radd__, __iadd__ = _operators("add")
@@ -280,9 +280,9 @@ class Tensor(Reference):
     __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
 
     @property
-    def _kind(self) -> Kind:
-        kind: Kind = self._handle.kind
-        return kind
+    def _meta(self) -> TensorMeta:
+        meta: TensorMeta = self._handle.meta
+        return meta
 
     @property
     def _stored(self) -> "Tensor":
@@ -292,7 +292,7 @@ class Tensor(Reference):
     def _fetch(self, timeout: float | None = None) -> tuple[Handle, Array]:
         """Wait for the value, and return the handle that was read with a copy of its array. No tape is told."""
         handle = self._handle
-        if type(handle) is Wrapped:
+        if type(handle) is CustomHandle:
             return Tensor._fetch(export(handle), timeout)
         if type(handle) is not Handle:
             refuse_symbols([handle])
@@ -332,8 +332,8 @@ class Tensor(Reference):
         """The memory, from now on shared, of a tensor that can share it."""
         if not isinstance(getattr(self._handle, "stream", None), LocalStream) or CURRENT.get().trace or TAPES.get():
             return None
-        if not self._kind.is_shared:
-            self._handle = dispatch(DETACH, self)  # Which copies a large one only if another tensor has its memory.
+        if not self._meta.is_shared:
+            self._handle = dispatch(DEEP_COPY, self)  # Which copies a large one only if another tensor has its memory.
             self._handle = dlpack.adopt(dlpack.memory_of(self._handle))
         return dlpack.memory_of(self._handle)
 
@@ -343,13 +343,13 @@ class Tensor(Reference):
     def _update(self, op: Operation, other: Any) -> Self:
         """An in-place operator."""
         result = Tensor(dispatch(op, self, other))
-        ours, theirs = self._kind.spec, result._kind.spec
+        ours, theirs = self._meta.spec, result._meta.spec
         if theirs != ours:
             if theirs.shape != ours.shape or not dtypes.fits(theirs.dtype, ours.dtype):
                 raise errors.InvalidTypeError(
                     f"An in-place operator cannot turn {ours} into {theirs}. Write `x = x + y` for `x += y`."
                 )
-            result = Tensor(dispatch(operation("astype", pinned=True, dtype=DTYPE_NAMES[ours.dtype]), result))
+            result = Tensor(dispatch(operation("astype", colocated=True, dtype=DTYPE_NAMES[ours.dtype]), result))
         self._write(result)
         if TAPES.get():
             self._stored._handle  # noqa: B018  A view must follow the write while the tape is open.
@@ -365,7 +365,7 @@ class Tensor(Reference):
 
     def _write_at(self, index: Index, value: Any) -> None:
         pattern, operands = indices.split(index)
-        self._write(Tensor(dispatch(operation("setitem", pinned=True, pattern=pattern), self, value, *operands)))
+        self._write(Tensor(dispatch(operation("setitem", colocated=True, pattern=pattern), self, value, *operands)))
 
 
 PLAIN_TYPES.add(Tensor)
@@ -387,15 +387,15 @@ class View(Tensor):
     def _handle(self) -> Any:
         root, tapes = self._root._handle, TAPES.get()
         is_unrecorded = any(tape.watches(root) and not tape.watches(self._selected) for tape in tapes)
-        if root.id != self._root_id or is_unrecorded or (root.kind.is_shared and not tapes):
-            with setting(CURRENT, self._scope):
+        if root.id != self._root_id or is_unrecorded or (root.meta.is_shared and not tapes):
+            with set_temporarily(CURRENT, self._scope):
                 self._selected, self._root_id = self._derive(), root.id
         return self._selected
 
     @property
-    def _kind(self) -> Kind:
-        kind: Kind = self._selected.kind
-        return kind
+    def _meta(self) -> TensorMeta:
+        meta: TensorMeta = self._selected.meta
+        return meta
 
     def _derive(self) -> Any:
         return select(self._root, self._index)
@@ -440,7 +440,7 @@ class Reshaped(View):
         return View(self, index)
 
     def _write(self, value: Tensor) -> None:
-        self._root._write(Tensor(dispatch(operation("reshape", pinned=True, shape=self._root.shape), value)))
+        self._root._write(Tensor(dispatch(operation("reshape", colocated=True, shape=self._root.shape), value)))
 
     def _write_at(self, index: Index, value: Any) -> None:
         Tensor._write_at(self, index, value)
@@ -453,14 +453,14 @@ def select(tensor: Tensor, index: Index) -> Any:
     )
 
 
-def handle_of(tensor: Reference) -> Any:
+def handle_of(tensor: TensorBase) -> Any:
     """Return the handle, symbol or wrapped value of the tensor's current value. For a variable, this issues a read."""
     return tensor._handle
 
 
-def tensor_kind(tensor: Tensor) -> Kind:
+def tensor_meta(tensor: Tensor) -> TensorMeta:
     """Return the tensor's dtype, shape and device, without issuing an op."""
-    return tensor._kind
+    return tensor._meta
 
 
 def storage_of(tensor: Tensor) -> Tensor:
@@ -473,7 +473,7 @@ def stored_handle(tensor: Tensor) -> Any:
     return tensor._stored._handle
 
 
-def root_of(tensor: Reference) -> Reference:
+def root_of(tensor: TensorBase) -> TensorBase:
     """Return the tensor of which this one is a view, or else the tensor itself."""
     return tensor._root if isinstance(tensor, View) else tensor
 

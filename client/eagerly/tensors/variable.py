@@ -6,9 +6,9 @@ import numpy as np
 
 from eagerly.runtime import scopes
 from eagerly.runtime.dispatch import dispatch, unshared
-from eagerly.runtime.handles import Kind, Snapshot
+from eagerly.runtime.handles import HostArray, TensorMeta
 from eagerly.runtime.operations import Operation, operation
-from eagerly.runtime.placement import choose_place
+from eagerly.runtime.placement import choose_device
 from eagerly.runtime.scopes import Device
 from eagerly.runtime.state import CURRENT
 from eagerly.runtime.topology import topology_of
@@ -16,16 +16,16 @@ from eagerly.streams import failures
 from eagerly.tensors import indices
 from eagerly.tensors.indices import Index
 from eagerly.tensors.structures import components
-from eagerly.tensors.tensor import Tensor, View, handle_of, select, tensor_kind
+from eagerly.tensors.tensor import Tensor, View, handle_of, select, tensor_meta
 from eagerly_core import errors
 from eagerly_core.execution import programs
 from eagerly_core.ops.specs import Array
 from eagerly_protos.worker_pb2 import Failure, Header, Stats
 
-_READ = operation("read", pinned=True)
-_READ_AS_OPERAND = operation("read", pinned=True, anchors=True)
-_ASSIGN, _ADD, _SUBTRACT = (operation(name, pinned=True) for name in ("assign", "assign_add", "assign_sub"))
-_CHECK, _DESTROY = operation("check", pinned=True), operation("destroy", pinned=True)
+_READ = operation("read", colocated=True)
+_READ_AS_OPERAND = operation("read", colocated=True, returns_resource=True)
+_ASSIGN, _ADD, _SUBTRACT = (operation(name, colocated=True) for name in ("assign", "assign_add", "assign_sub"))
+_CHECK, _DESTROY = operation("check", colocated=True), operation("destroy", colocated=True)
 
 
 class Variable(Tensor):
@@ -42,9 +42,9 @@ class Variable(Tensor):
         _refuse_tracing("create")
         if not isinstance(name, str | None):
             raise errors.InvalidTypeError(f"A variable's name is a str, not {type(name).__name__}.")
-        create = operation("variable", anchors=True, name=name, exist_ok=bool(exist_ok))
+        create = operation("variable", returns_resource=True, name=name, exist_ok=bool(exist_ok))
         self._cell = Tensor(
-            dispatch(create, Tensor(unshared(handle_of(value))) if isinstance(value, Tensor) else Snapshot(value))
+            dispatch(create, Tensor(unshared(handle_of(value))) if isinstance(value, Tensor) else HostArray(value))
         )
         self._name = name
         if name is not None:
@@ -111,8 +111,8 @@ class Variable(Tensor):
         return dispatch(_READ_AS_OPERAND, self._cell)
 
     @property
-    def _kind(self) -> Kind:
-        return tensor_kind(self._cell)
+    def _meta(self) -> TensorMeta:
+        return tensor_meta(self._cell)
 
     @property
     def _stored(self) -> Tensor:
@@ -133,7 +133,7 @@ class Variable(Tensor):
 
     def _write_at(self, index: Index, value: Any) -> None:
         pattern, operands = indices.split(index)
-        dispatch(operation("assign_item", pinned=True, pattern=pattern), self._cell, value, *operands)
+        dispatch(operation("assign_item", colocated=True, pattern=pattern), self._cell, value, *operands)
 
 
 class _Slice(View):
@@ -181,17 +181,17 @@ def _list_named() -> dict[str, Header]:
     """Those of the current scope's task."""
     scope = CURRENT.get()
     topology = topology_of(scope)
-    place = choose_place(_READ, [], scope.request, topology)
-    context = [topology.key] if place.topology is None else []  # Only the local task serves several contexts.
-    request = place.stream.request(programs.SYNC, programs.VARIABLES, *context)
-    answer = place.stream.wait(request, "the list of variables")
+    device = choose_device(_READ, [], scope.request, topology)
+    context = [topology.key] if device.topology is None else []  # Only the local task serves several contexts.
+    request = device.stream.request(programs.SYNC, programs.VARIABLES, *context)
+    answer = device.stream.wait(request, "the list of variables")
     if isinstance(answer, Failure):
         raise failures.read(answer)
     return dict(cast(Stats, answer).variables)
 
 
 def _open(name: str, header: Header) -> Variable:
-    find = operation("open", anchors=True, name=name, shape=tuple(header.shape), dtype=header.dtype)
+    find = operation("open", returns_resource=True, name=name, shape=tuple(header.shape), dtype=header.dtype)
     return variable_over(Tensor(dispatch(find)), name)
 
 

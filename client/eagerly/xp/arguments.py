@@ -8,8 +8,8 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from eagerly.runtime import scopes
-from eagerly.runtime.dispatch import dispatch, unbundle
-from eagerly.runtime.handles import Snapshot
+from eagerly.runtime.dispatch import dispatch, unpack_tuple
+from eagerly.runtime.handles import HostArray
 from eagerly.runtime.operations import COPY, operation
 from eagerly.runtime.state import CURRENT
 from eagerly.runtime.topology import topology_of
@@ -18,20 +18,20 @@ from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.specs import SCALAR_TYPES, Array
 
-Operand = Tensor | Array | complex
+TensorLike = Tensor | Array | complex
 Integers = SupportsIndex | Sequence[SupportsIndex]
 
 
-def run(name: str, /, *operands: Any, **attributes: Any) -> Tensor:
+def run_op(name: str, /, *operands: Any, **attributes: Any) -> Tensor:
     return Tensor(dispatch(operation(name, **attributes), *operands))
 
 
-def run_several(name: str, /, *operands: Any, **attributes: Any) -> list[Tensor]:
-    return list(map(Tensor, unbundle(dispatch(operation(name, **attributes), *operands))))
+def run_tuple_op(name: str, /, *operands: Any, **attributes: Any) -> list[Tensor]:
+    return list(map(Tensor, unpack_tuple(dispatch(operation(name, **attributes), *operands))))
 
 
-def tensor(x: Any) -> Tensor:
-    return x if isinstance(x, Tensor) else Tensor(dispatch(COPY, Snapshot(x) if type(x) in SCALAR_TYPES else x))
+def as_tensor(x: Any) -> Tensor:
+    return x if isinstance(x, Tensor) else Tensor(dispatch(COPY, HostArray(x) if type(x) in SCALAR_TYPES else x))
 
 
 def integer(value: Any, what: str) -> int:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from eagerly.runtime.dispatch import dispatch, holds_tensors
-from eagerly.runtime.handles import Snapshot
+from eagerly.runtime.handles import HostArray
 from eagerly.runtime.operations import COPY
 from eagerly.runtime.state import CURRENT, ROOT
 from eagerly.tensors import dlpack
 from eagerly.tensors.tensor import Tensor
 from eagerly.tensors.variable import Variable
-from eagerly.xp.arguments import Integers, integer, integers, is_on, number, placed, run, tensor
+from eagerly.xp.arguments import Integers, as_tensor, integer, integers, is_on, number, placed, run_op
 from eagerly.xp.dtypes import astype, float64
 from eagerly.xp.manipulation import broadcast_to, reshape
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
@@ -28,7 +28,7 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = Non
         raise InvalidArgumentError("This tensor cannot be made without a copy. Leave out copy=False.")
     with placed(device):
         if not (isinstance(obj, Tensor) or holds_tensors(obj)):
-            return Tensor(dispatch(COPY, Snapshot(obj, None if dtype is None else dtype_name(dtype))))
+            return Tensor(dispatch(COPY, HostArray(obj, None if dtype is None else dtype_name(dtype))))
         made = Tensor(dispatch(COPY, obj))
         return made if dtype is None else astype(made, dtype, copy=False)
 
@@ -74,11 +74,11 @@ def empty(shape: Integers, *, dtype: DType | None = None, device: str | None = N
 
 def full_like(x: Tensor, /, fill_value: Any, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """`full`, with the shape of x and by default its dtype. Unless it is placed, it is made beside x."""
-    x = tensor(x)
+    x = as_tensor(x)
     chosen = x.dtype if dtype is None else dtype
     if x.size is None or (device is None and CURRENT.get().request == ROOT.request):
         with placed(device):
-            return run("full_like", x, fill_value, dtype=dtype_name(chosen))
+            return run_op("full_like", x, fill_value, dtype=dtype_name(chosen))
     return full(x.shape, fill_value, dtype=chosen, device=device)  # Which does not bring x to that device.
 
 
@@ -148,7 +148,7 @@ def meshgrid(*arrays: Tensor, indexing: str = "xy") -> tuple[Tensor, ...]:
     """The coordinates of the grid that the vectors span. With 'xy', and not 'ij', the first two axes are swapped."""
     if indexing not in ("xy", "ij"):
         raise InvalidArgumentError(f"indexing is {indexing!r}. Use 'xy' or 'ij'.")
-    vectors, axes = list(map(tensor, arrays)), list(range(len(arrays)))
+    vectors, axes = list(map(as_tensor, arrays)), list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = axes[1::-1]
     shape = [vectors[axis].size for axis in axes]
@@ -160,17 +160,17 @@ def meshgrid(*arrays: Tensor, indexing: str = "xy") -> tuple[Tensor, ...]:
 
 def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
     """Each matrix with zeros above the diagonal that is `k` places above the main one."""
-    return run("tril", x, k=integer(k, "k"))
+    return run_op("tril", x, k=integer(k, "k"))
 
 
 def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
     """Each matrix with zeros below the diagonal that is `k` places above the main one."""
-    return run("triu", x, k=integer(k, "k"))
+    return run_op("triu", x, k=integer(k, "k"))
 
 
 def create(name: str, shape: tuple[int, ...], dtype: Any, device: str | None, *operands: Any, **more: Any) -> Tensor:
     with placed(device):
-        return run(name, *operands, shape=shape, dtype=dtype_name(dtype), **more)
+        return run_op(name, *operands, shape=shape, dtype=dtype_name(dtype), **more)
 
 
 class _NoDLPackError(InvalidTypeError, AttributeError):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import is_on, placed, run, tensor
+from eagerly.xp.arguments import as_tensor, is_on, placed, run_op
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops.dtypes import promote
 from eagerly_core.ops.specs import DTYPES, SCALAR_TYPES, DType, Spec, category, dtype_name, is_bfloat16
@@ -46,13 +46,13 @@ class FloatInfo:
 
 def astype(x: Tensor, dtype: DType, /, *, copy: builtins.bool = True, device: str | None = None) -> Tensor:
     """The tensor in another dtype. With `copy=False`, x itself if nothing is to change."""
-    x, name = tensor(x), dtype_name(dtype)
+    x, name = as_tensor(x), dtype_name(dtype)
     if x.dtype.kind == "c" and DTYPES[name].kind not in "cb":
         raise InvalidTypeError(f"Casting {x.dtype} to {name} would drop the imaginary part. Take xp.real first.")
     if not copy and x.dtype == DTYPES[name] and is_on(x, device):
         return x
     with placed(device):
-        return run("identity", x) if x.dtype == DTYPES[name] else run("astype", x, dtype=name)
+        return run_op("identity", x) if x.dtype == DTYPES[name] else run_op("astype", x, dtype=name)
 
 
 def can_cast(from_: DType | Tensor, to: DType, /) -> builtins.bool:

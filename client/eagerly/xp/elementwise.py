@@ -7,24 +7,24 @@ from typing import Any, Protocol, cast
 from eagerly.runtime.dispatch import binary, dispatch
 from eagerly.runtime.operations import operation
 from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import Operand, run, tensor
+from eagerly.xp.arguments import TensorLike, as_tensor, run_op
 from eagerly.xp.dtypes import astype, iinfo
 from eagerly_core.ops.specs import SCALAR_TYPES
 
 
 class Unary(Protocol):
-    def __call__(self, x: Operand, /) -> Tensor: ...
+    def __call__(self, x: TensorLike, /) -> Tensor: ...
 
 
 class Binary(Protocol):
-    def __call__(self, x1: Operand, x2: Operand, /) -> Tensor: ...
+    def __call__(self, x1: TensorLike, x2: TensorLike, /) -> Tensor: ...
 
 
 def _unary(name: str, doc: str) -> Unary:
     op = operation(name)
 
-    def function(x: Operand, /) -> Tensor:
-        return Tensor(dispatch(op, tensor(x)))
+    def function(x: TensorLike, /) -> Tensor:
+        return Tensor(dispatch(op, as_tensor(x)))
 
     _describe(function, name, doc)
     return function
@@ -34,7 +34,7 @@ def _binary(name: str, doc: str) -> Binary:
     op = operation(name)
 
     def general(x1: Any, x2: Any, /) -> Tensor:
-        return Tensor(dispatch(op, tensor(x1) if {type(x1), type(x2)} <= SCALAR_TYPES else x1, x2))
+        return Tensor(dispatch(op, as_tensor(x1) if {type(x1), type(x2)} <= SCALAR_TYPES else x1, x2))
 
     function: Any = binary(op, general)
     function.__signature__ = inspect.signature(general)
@@ -116,14 +116,14 @@ remainder = _binary("remainder", "`x1 % x2`.")
 subtract = _binary("subtract", "`x1 - x2`.")
 
 
-def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
+def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """x1 where the condition is true, and x2 elsewhere."""
-    return run("where", tensor(condition), x1, x2)
+    return run_op("where", as_tensor(condition), x1, x2)
 
 
-def clip(x: Tensor, /, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+def clip(x: Tensor, /, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     """Each element held within the bounds that are given, in the dtype of x."""
-    x = tensor(x)
+    x = as_tensor(x)
     if x.dtype.kind in "iu":  # A bound that the dtype cannot hold binds nothing.
         min = builtins.max(min, iinfo(x).min) if type(min) is int else min
         max = builtins.min(max, iinfo(x).max) if type(max) is int else max

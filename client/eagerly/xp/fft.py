@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import Integers, axis_in, integer, integers, run, tensor
+from eagerly.xp.arguments import Integers, as_tensor, axis_in, integer, integers, run_op
 from eagerly.xp.creation import arange
 from eagerly.xp.dtypes import astype, float64
 from eagerly.xp.elementwise import conj
@@ -87,23 +87,23 @@ def rfftfreq(n: int, /, *, d: float = 1.0, dtype: DType | None = None, device: s
 
 def fftshift(x: Tensor, /, *, axes: Integers | None = None) -> Tensor:
     """The spectrum with frequency 0 in the middle of the given axes, by default all."""
-    return _shift(tensor(x), axes, 1)
+    return _shift(as_tensor(x), axes, 1)
 
 
 def ifftshift(x: Tensor, /, *, axes: Integers | None = None) -> Tensor:
     """The inverse of `fftshift`."""
-    return _shift(tensor(x), axes, -1)
+    return _shift(as_tensor(x), axes, -1)
 
 
 def _transform(name: str, x: Tensor, s: Integers | None, axes: Integers | None, norm: Norm) -> Tensor:
-    x, asked = tensor(x), None if s is None else integers(s, "A length")
+    x, asked = as_tensor(x), None if s is None else integers(s, "A length")
     along = _axes(x, list(range(-len(asked), 0)) if axes is None and asked else axes)
     if asked is not None and len(asked) != len(along):
         raise InvalidArgumentError(f"The lengths {asked} and the axes {along} must be as many.")
     lengths = [x.shape[axis] if it == -1 else it for axis, it in zip(along, asked or [-1] * len(along), strict=True)]
     if name == "irfftn" and asked is None and lengths:
         lengths[-1] = 2 * (lengths[-1] - 1)
-    return run(name, x, s=tuple(lengths), axes=along, norm=norm or "backward")
+    return run_op(name, x, s=tuple(lengths), axes=along, norm=norm or "backward")
 
 
 def _shift(x: Tensor, axes: Integers | None, direction: int) -> Tensor:

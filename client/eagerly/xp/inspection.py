@@ -22,7 +22,7 @@ class Info:
 
     def devices(self) -> tuple[Device, ...]:
         topology = current_topology()
-        return tuple(device_at(it) for it in topology.local + topology.remote if not it.stream.loss)
+        return tuple(device_at(it) for it in topology.local + topology.remote if not it.stream.failure)
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
         return {"real floating": float64, "complex floating": complex128, "integral": int64, "indexing": int64}

@@ -7,7 +7,7 @@ import numpy as np
 
 from eagerly.tensors import indices as indexing
 from eagerly.tensors.tensor import Reshaped, Tensor, select
-from eagerly.xp.arguments import Integers, Operand, axis_in, integer, integers, only_axis, run, tensor
+from eagerly.xp.arguments import Integers, TensorLike, as_tensor, axis_in, integer, integers, only_axis, run_op
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops.shapes import broadcast
@@ -19,28 +19,28 @@ def reshape(x: Tensor, /, shape: Integers, *, copy: bool | None = None) -> Tenso
 
     With `copy=False` it is a view of x.
     """
-    result = run("reshape", x := tensor(x), shape=integers(shape, "A length"))
+    result = run_op("reshape", x := as_tensor(x), shape=integers(shape, "A length"))
     return Reshaped(x, result) if copy is False else result
 
 
 def permute_dims(x: Tensor, /, axes: Integers) -> Tensor:
     """The tensor with its axes in the given order."""
-    return run("permute_dims", tensor(x), axes=integers(axes, "An axis"))
+    return run_op("permute_dims", as_tensor(x), axes=integers(axes, "An axis"))
 
 
 def moveaxis(x: Tensor, source: Integers, destination: Integers, /) -> Tensor:
     """The tensor with some axes at new positions, and the others in their order."""
-    x = tensor(x)
-    moved, places = ([axis_in(it, x.ndim) for it in integers(axes, "An axis")] for axes in (source, destination))
-    if not len(moved) == len(set(moved)) == len(places) == len(set(places)):
+    x = as_tensor(x)
+    moved, devices = ([axis_in(it, x.ndim) for it in integers(axes, "An axis")] for axes in (source, destination))
+    if not len(moved) == len(set(moved)) == len(devices) == len(set(devices)):
         raise InvalidArgumentError(f"Cannot move the axes {source} to {destination}. Give each axis one place.")
-    others, arriving = (it for it in range(x.ndim) if it not in moved), dict(zip(places, moved, strict=True))
+    others, arriving = (it for it in range(x.ndim) if it not in moved), dict(zip(devices, moved, strict=True))
     return permute_dims(x, [arriving[at] if at in arriving else next(others) for at in range(x.ndim)])
 
 
 def broadcast_to(x: Tensor, /, shape: Integers) -> Tensor:
     """The tensor repeated to fill a shape."""
-    return run("broadcast_to", tensor(x), shape=integers(shape, "A length"))
+    return run_op("broadcast_to", as_tensor(x), shape=integers(shape, "A length"))
 
 
 def broadcast_shapes(*shapes: Integers) -> Shape:
@@ -54,83 +54,83 @@ def broadcast_shapes(*shapes: Integers) -> Shape:
 
 def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
     """The tensors, each repeated to fill their common shape."""
-    tensors = list(map(tensor, arrays))
+    tensors = list(map(as_tensor, arrays))
     shape = broadcast_shapes(*[it.shape for it in tensors])
     return tuple(broadcast_to(it, shape) for it in tensors)
 
 
 def expand_dims(x: Tensor, /, axis: Integers = 0) -> Tensor:
     """The tensor with an axis of length 1 at each given position of the result."""
-    x, axes = tensor(x), integers(axis, "An axis")
-    return run("expand_dims", x, axis=tuple([axis_in(it, x.ndim + len(axes)) for it in axes]))
+    x, axes = as_tensor(x), integers(axis, "An axis")
+    return run_op("expand_dims", x, axis=tuple([axis_in(it, x.ndim + len(axes)) for it in axes]))
 
 
 def squeeze(x: Tensor, /, axis: Integers) -> Tensor:
     """The tensor without the given axes, which must have length 1."""
-    return run("squeeze", tensor(x), axis=integers(axis, "An axis"))
+    return run_op("squeeze", as_tensor(x), axis=integers(axis, "An axis"))
 
 
 def flip(x: Tensor, /, *, axis: Integers | None = None) -> Tensor:
     """The tensor with the given axes, by default all, reversed."""
-    return run("flip", tensor(x), axis=None if axis is None else integers(axis, "An axis"))
+    return run_op("flip", as_tensor(x), axis=None if axis is None else integers(axis, "An axis"))
 
 
 def roll(x: Tensor, /, shift: Integers, *, axis: Integers | None = None) -> Tensor:
     """The elements moved round the given axes, or round the flattened tensor."""
     axes = None if axis is None else integers(axis, "An axis")
-    return run("roll", tensor(x), shift=integers(shift, "A shift"), axis=axes)
+    return run_op("roll", as_tensor(x), shift=integers(shift, "A shift"), axis=axes)
 
 
 def tile(x: Tensor, repetitions: Integers, /) -> Tensor:
     """The whole tensor, so many times along each axis."""
-    return run("tile", tensor(x), reps=integers(repetitions, "A count"))
+    return run_op("tile", as_tensor(x), reps=integers(repetitions, "A count"))
 
 
 def repeat(x: Tensor, repeats: int | Tensor, /, *, axis: int | None = None) -> Tensor:
     """Each element so many times, along an axis or in the flattened tensor. It waits for a tensor of counts."""
-    x = reshape(x, -1) if axis is None else tensor(x)
+    x = reshape(x, -1) if axis is None else as_tensor(x)
     along, counts = axis_in(axis or 0, x.ndim), np.asarray(repeats)
     if counts.dtype.kind not in "iu" or counts.min(initial=0) < 0:
         raise InvalidArgumentError("repeats must be integers that are not negative.")
     length = counts.item() * x.shape[along] if counts.size == 1 else int(counts.sum())
-    return run("repeat", x, counts.item() if counts.size == 1 else counts, axis=along, length=length)
+    return run_op("repeat", x, counts.item() if counts.size == 1 else counts, axis=along, length=length)
 
 
-def concat(arrays: Sequence[Operand], /, *, axis: int | None = 0) -> Tensor:
+def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
     """The tensors joined along an axis or, for None, flattened and joined."""
-    return run("concat", *_some(arrays), axis=None if axis is None else integer(axis, "axis"))
+    return run_op("concat", *_some(arrays), axis=None if axis is None else integer(axis, "axis"))
 
 
-def stack(arrays: Sequence[Operand], /, *, axis: int = 0) -> Tensor:
+def stack(arrays: Sequence[TensorLike], /, *, axis: int = 0) -> Tensor:
     """The tensors joined along a new axis."""
-    return run("stack", *_some(arrays), axis=integer(axis, "axis"))
+    return run_op("stack", *_some(arrays), axis=integer(axis, "axis"))
 
 
 def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices along an axis."""
-    x = tensor(x)
+    x = as_tensor(x)
     along = axis_in(axis, x.ndim)
     if x.shape[along] is UNKNOWN:
         raise InvalidTypeError("This axis has a length that depends on data, so a trace cannot unstack it.")
     return tuple(part_along(x, along, at) for at in range(x.shape[along]))
 
 
-def take(x: Tensor, indices: Operand, /, *, axis: int | None = None) -> Tensor:
+def take(x: Tensor, indices: TensorLike, /, *, axis: int | None = None) -> Tensor:
     """The slices at the given indices along an axis, which a tensor of one dimension need not name."""
-    x = tensor(x)
-    return run("take", x, indices, axis=only_axis(axis, x, "take"))
+    x = as_tensor(x)
+    return run_op("take", x, indices, axis=only_axis(axis, x, "take"))
 
 
 def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
     """For each place in `indices`, the element of x that it names along the axis, as from `argsort`."""
-    return run("take_along_axis", x, indices, axis=integer(axis, "axis"))
+    return run_op("take_along_axis", x, indices, axis=integer(axis, "axis"))
 
 
 def part_along(x: Tensor, axis: int, key: int | slice) -> Tensor:
     return Tensor(select(x, indexing.normalise((*[slice(None)] * axis, key), x.shape)))
 
 
-def _some(arrays: Sequence[Operand]) -> Sequence[Any]:
+def _some(arrays: Sequence[TensorLike]) -> Sequence[Any]:
     if not len(arrays):
         raise InvalidArgumentError("There is nothing to join. Give at least one tensor.")
     return arrays

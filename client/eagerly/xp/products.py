@@ -4,29 +4,29 @@ import math
 from collections.abc import Sequence
 
 from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import Operand, axis_in, integer, integers, run, tensor
+from eagerly.xp.arguments import TensorLike, as_tensor, axis_in, integer, integers, run_op
 from eagerly.xp.manipulation import moveaxis, permute_dims, reshape
 from eagerly_core.errors import InvalidArgumentError
 
 
-def matmul(x1: Operand, x2: Operand, /) -> Tensor:
+def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 @ x2`."""
-    return run("matmul", x1, x2)
+    return run_op("matmul", x1, x2)
 
 
 def matrix_transpose(x: Tensor, /) -> Tensor:
     """The tensor with its last two axes swapped."""
-    return tensor(x).mT
+    return as_tensor(x).mT
 
 
 def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     """The dot products of the vectors along an axis, with those of x1 conjugated."""
-    return run("vecdot", *[it if axis == -1 else moveaxis(it, axis, -1) for it in (x1, x2)])
+    return run_op("vecdot", *[it if axis == -1 else moveaxis(it, axis, -1) for it in (x1, x2)])
 
 
 def tensordot(x1: Tensor, x2: Tensor, /, *, axes: int | tuple[Sequence[int], Sequence[int]] = 2) -> Tensor:
     """The sum of products over the given axes of each, or over so many last axes of x1 and first axes of x2."""
-    x1, x2 = tensor(x1), tensor(x2)
+    x1, x2 = as_tensor(x1), as_tensor(x2)
     if not isinstance(axes, tuple | list):
         axes = list(range(-integer(axes, "axes"), 0)), list(range(axes))
     (summed1, kept1), (summed2, kept2) = _divide_axes(x1, axes[0]), _divide_axes(x2, axes[1])

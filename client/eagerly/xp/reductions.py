@@ -3,7 +3,7 @@
 from typing import Any
 
 from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import Integers, axis_in, integer, integers, only_axis, run, tensor
+from eagerly.xp.arguments import Integers, as_tensor, axis_in, integer, integers, only_axis, run_op
 from eagerly.xp.dtypes import astype
 from eagerly.xp.elementwise import not_equal
 from eagerly.xp.manipulation import concat, part_along
@@ -77,7 +77,7 @@ def cumulative_sum(
     x: Tensor, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
 ) -> Tensor:
     """The running sum along an axis, which a tensor of one dimension need not name."""
-    along = only_axis(axis, x := tensor(x), "cumulative_sum")
+    along = only_axis(axis, x := as_tensor(x), "cumulative_sum")
     return _accumulate("cumulative_sum", x, dtype, axis=along, include_initial=bool(include_initial))
 
 
@@ -85,7 +85,7 @@ def cumulative_prod(
     x: Tensor, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
 ) -> Tensor:
     """The running product along an axis, which a tensor of one dimension need not name."""
-    along = only_axis(axis, x := tensor(x), "cumulative_prod")
+    along = only_axis(axis, x := as_tensor(x), "cumulative_prod")
     return _accumulate("cumulative_prod", x, dtype, axis=along, include_initial=bool(include_initial))
 
 
@@ -95,7 +95,7 @@ def diff(
     """Each element less the one before it, `n` times over."""
     if integer(n, "n") < 0:
         raise InvalidArgumentError(f"n is {n}, and cannot be negative.")
-    along = axis_in(axis, (x := tensor(x)).ndim)
+    along = axis_in(axis, (x := as_tensor(x)).ndim)
     x = concat([it for it in (prepend, x, append) if it is not None], axis=along)
     for _ in range(n):
         later, earlier = part_along(x, along, slice(1, None)), part_along(x, along, slice(-1))
@@ -108,15 +108,15 @@ def _axes(axis: Axes) -> tuple[int, ...] | None:
 
 
 def _reduce(name: str, x: Tensor, axis: Axes, keepdims: bool, **more: Any) -> Tensor:
-    return run(name, tensor(x), axis=_axes(axis), keepdims=bool(keepdims), **more)
+    return run_op(name, as_tensor(x), axis=_axes(axis), keepdims=bool(keepdims), **more)
 
 
 def _accumulate(name: str, x: Tensor, dtype: DType | None, **attributes: Any) -> Tensor:
     chosen = None if dtype is None else dtype_name(dtype)
     if chosen and is_half(DTYPES[chosen]):  # Halves are summed in float32, and rounded once.
         x, chosen = astype(x, DTYPES[chosen], copy=False), None
-    return run(name, tensor(x), dtype=chosen, **attributes)
+    return run_op(name, as_tensor(x), dtype=chosen, **attributes)
 
 
 def _search(name: str, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
-    return run(name, tensor(x), axis=None if axis is None else integer(axis, "axis"), keepdims=bool(keepdims))
+    return run_op(name, as_tensor(x), axis=None if axis is None else integer(axis, "axis"), keepdims=bool(keepdims))

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterable
 from typing import Any, Self, TypeVar
 
 from eagerly_coordination.agent import requests
-from eagerly_coordination.agent.joining import WAIT_S, AgentBase
+from eagerly_coordination.agent.joining import DEFAULT_WAIT_S, AgentBase
 from eagerly_coordination.agent.results import Event, Member, read_event, read_member
 from eagerly_coordination.agent.session import Outcome, PendingCall
 from eagerly_coordination.agent.watches import WatchBase
@@ -24,7 +24,7 @@ class AsyncAgent(AgentBase):
     async def insert(self, key: str, value: bytes | str, *, overwrite: bool = False, ephemeral: bool = False) -> None:
         await self._ask(requests.insert(key, value, overwrite, ephemeral))
 
-    async def get(self, key: str, timeout: float | None = WAIT_S) -> bytes:
+    async def get(self, key: str, timeout: float | None = DEFAULT_WAIT_S) -> bytes:
         return await self._ask(requests.get(key, timeout))
 
     async def try_get(self, key: str) -> bytes | None:
@@ -46,7 +46,7 @@ class AsyncAgent(AgentBase):
         return AsyncWatch(self._connection, requests.watch_keys(directory), read_event, timeout)
 
     @contextlib.asynccontextmanager
-    async def lock(self, name: str, timeout: float | None = WAIT_S) -> AsyncIterator[int]:
+    async def lock(self, name: str, timeout: float | None = DEFAULT_WAIT_S) -> AsyncIterator[int]:
         question = requests.lock(name, timeout)
         fence = await self._ask(question)
         try:
@@ -54,13 +54,15 @@ class AsyncAgent(AgentBase):
         finally:
             await self._ask(requests.unlock(question))
 
-    async def barrier(self, name: str, *, tasks: Iterable[str] | None = None, timeout: float | None = WAIT_S) -> None:
+    async def barrier(
+        self, name: str, *, tasks: Iterable[str] | None = None, timeout: float | None = DEFAULT_WAIT_S
+    ) -> None:
         await self._ask(requests.barrier(name, tasks, timeout))
 
     async def cancel_barrier(self, name: str) -> None:
         await self._ask(requests.cancel_barrier(name))
 
-    async def wait_for_all(self, timeout: float | None = WAIT_S) -> None:
+    async def wait_for_all(self, timeout: float | None = DEFAULT_WAIT_S) -> None:
         await self._ask(requests.wait_for_all(timeout))
 
     async def members(self) -> dict[str, Member]:
@@ -69,7 +71,7 @@ class AsyncAgent(AgentBase):
     def watch_members(self, *, timeout: float | None = None) -> "AsyncWatch[Member]":
         return AsyncWatch(self._connection, requests.watch_members(), read_member, timeout)
 
-    async def alive_tasks(self, timeout: float | None = WAIT_S) -> builtins.list[str]:
+    async def alive_tasks(self, timeout: float | None = DEFAULT_WAIT_S) -> builtins.list[str]:
         return await self._ask(requests.alive_tasks(timeout))
 
     async def report_error(self, error: BaseException | str) -> None:
@@ -97,14 +99,14 @@ class AsyncAgent(AgentBase):
         self._connection.start_closing(failure, _on_this_loop(closed.set))
         await closed.wait()
 
-    async def _ask(self, question: requests.Question[T]) -> T:
+    async def _ask(self, question: requests.AgentRequest[T]) -> T:
         outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         call = PendingCall(question.request, question.deadline, _on_this_loop(outcome.set_result))
         try:
             self._connection.session.submit(call)
-            pauses = self._connection.pauses(question.subject, question.deadline)
+            wait_intervals = self._connection.wait_intervals(question.subject, question.deadline)
             while not outcome.done():
-                await asyncio.wait([outcome], timeout=next(pauses))
+                await asyncio.wait([outcome], timeout=next(wait_intervals))
         except BaseException:
             self._connection.session.withdraw(call)
             raise
@@ -118,13 +120,13 @@ class AsyncWatch(WatchBase[T]):
         return self
 
     async def __anext__(self) -> T:
-        news, pauses = asyncio.Event(), self._backlog.pauses()
+        news, wait_intervals = asyncio.Event(), self._backlog.wait_intervals()
         self._backlog.on_news = _on_this_loop(news.set)
         while not self._backlog.is_closed:
             news.clear()
             if (event := self._backlog.pop()) is not None:
                 return self._read(event)
-            pause = next(pauses)
+            pause = next(wait_intervals)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     await news.wait()

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Self
 
 from eagerly_coordination.agent import requests
-from eagerly_coordination.agent.joining import WAIT_S, AgentBase, await_welcome
+from eagerly_coordination.agent.joining import DEFAULT_WAIT_S, AgentBase, await_welcome
 from eagerly_coordination.agent.results import Event, Member, read_event, read_member
 from eagerly_coordination.agent.watches import Watch
 from eagerly_core.errors import EagerlyError
@@ -19,7 +19,7 @@ class Agent(AgentBase):
         """Raises AlreadyExistsError if the key exists, unless `overwrite`. An ephemeral key goes with this agent."""
         self._connection.ask(requests.insert(key, value, overwrite, ephemeral))
 
-    def get(self, key: str, timeout: float | None = WAIT_S) -> bytes:
+    def get(self, key: str, timeout: float | None = DEFAULT_WAIT_S) -> bytes:
         """Waits until the key exists, and returns its value."""
         return self._connection.ask(requests.get(key, timeout))
 
@@ -47,7 +47,7 @@ class Agent(AgentBase):
         return Watch(self._connection, requests.watch_keys(directory), read_event, timeout)
 
     @contextmanager
-    def lock(self, name: str, timeout: float | None = WAIT_S) -> Iterator[int]:
+    def lock(self, name: str, timeout: float | None = DEFAULT_WAIT_S) -> Iterator[int]:
         """Holds the lock for a `with` block, and gives a fencing number above that of every earlier holder."""
         question = requests.lock(name, timeout)
         fence = self._connection.ask(question)
@@ -59,7 +59,7 @@ class Agent(AgentBase):
             raise
         self._connection.ask(requests.unlock(question))
 
-    def barrier(self, name: str, *, tasks: Iterable[str] | None = None, timeout: float | None = WAIT_S) -> None:
+    def barrier(self, name: str, *, tasks: Iterable[str] | None = None, timeout: float | None = DEFAULT_WAIT_S) -> None:
         """Waits until `tasks`, by default all, have arrived. An error's `.missing` says who did not, and why."""
         self._connection.ask(requests.barrier(name, tasks, timeout))
 
@@ -67,7 +67,7 @@ class Agent(AgentBase):
         """Fails the barrier's current round, for those who wait and those still to come."""
         self._connection.ask(requests.cancel_barrier(name))
 
-    def wait_for_all(self, timeout: float | None = WAIT_S) -> None:
+    def wait_for_all(self, timeout: float | None = DEFAULT_WAIT_S) -> None:
         """Waits until every task of the declared jobs has registered."""
         self._connection.ask(requests.wait_for_all(timeout))
 
@@ -78,7 +78,7 @@ class Agent(AgentBase):
         """Every member as it is now, then each again whenever it changes. `timeout` bounds each wait."""
         return Watch(self._connection, requests.watch_members(), read_member, timeout)
 
-    def alive_tasks(self, timeout: float | None = WAIT_S) -> builtins.list[str]:
+    def alive_tasks(self, timeout: float | None = DEFAULT_WAIT_S) -> builtins.list[str]:
         """Waits until every live member has called this too, and gives them all the same list."""
         return self._connection.ask(requests.alive_tasks(timeout))
 

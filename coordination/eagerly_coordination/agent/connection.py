@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from eagerly_coordination import ATTACH
 from eagerly_coordination.agent import requests
-from eagerly_coordination.agent.requests import Question
+from eagerly_coordination.agent.requests import AgentRequest
 from eagerly_coordination.agent.session import AgentSession, Outcome, PendingCall
 from eagerly_core import VERSION, errors
 from eagerly_core.cluster.addresses import Address
@@ -22,8 +22,8 @@ from eagerly_core.network.security import Credentials
 from eagerly_core.transport import io_loop
 from eagerly_core.transport.connector import Connector
 from eagerly_core.transport.reconnector import Reconnector
-from eagerly_core.transport.states import RetryPolicy, State
-from eagerly_core.waiting import Deadline, Latch, Notifier, longest_pause_s
+from eagerly_core.transport.states import ConnectionState, RetryPolicy
+from eagerly_core.waiting import Deadline, Latch, Notifier, longest_wait_interval_s
 from eagerly_protos.coordination_pb2 import Hello, Request
 
 T = TypeVar("T")
@@ -52,21 +52,21 @@ class Connection:
     """
 
     def __init__(
-        self, addresses: Sequence[Address], hello: Hello, credentials: Credentials, patience_s: float | None
+        self, addresses: Sequence[Address], hello: Hello, credentials: Credentials, unreachable_timeout_s: float | None
     ) -> None:
         forks.claim_grpc()
         credentials.for_channel()  # Raises now if a TLS file is unusable.
         hello.protocol, hello.version, hello.agent = PROTOCOL, VERSION, secrets.token_hex(16)
         self.addresses, self.hello, self.credentials = addresses, hello, credentials
         self.session = AgentSession(hello, self._on_end)
-        self._patience_s = Deadline(patience_s).timeout
+        self._unreachable_timeout_s = Deadline(unreachable_timeout_s).timeout
         self._is_leaving = False
         self._ended = Notifier()
         has_choice = len(addresses) > 1
         silence_s = options.LEADER_SILENCE_S if has_choice else options.COORDINATOR_SILENCE_S
         policy = _SEVERAL_COORDINATORS if has_choice else _ONE_COORDINATOR
         connector = Connector(ATTACH, credentials, silence_s)
-        self._reconnector = Reconnector(self.session, connector, addresses, policy, State.WAITING)
+        self._reconnector = Reconnector(self.session, connector, addresses, policy, ConnectionState.WAITING)
         self._status = self._reconnector.status
         _open.add(self)
         io_loop.call_soon(self._reconnector.start)
@@ -76,19 +76,23 @@ class Connection:
         """Whether the agent has been closed, evicted or refused."""
         return self.session.final_error is not None
 
-    def ask(self, question: Question[T], patience_s: float | None = None) -> T:
-        """Send a request, wait for the reply and return its result. `patience_s` replaces the connection's own."""
+    def ask(self, question: AgentRequest[T], unreachable_timeout_s: float | None = None) -> T:
+        """Send a request, wait for the reply and return its result. A timeout given here replaces the default one."""
         io_loop.forbid_waiting()
         outcome: Latch[Outcome] = Latch()
         call = PendingCall(question.request, question.deadline, outcome.set)
         try:
             self.session.submit(call)
-            return question.read(outcome.wait(self.pauses(question.subject, question.deadline, patience_s)))
+            return question.read(
+                outcome.wait(self.wait_intervals(question.subject, question.deadline, unreachable_timeout_s))
+            )
         finally:
             if not outcome.was_read:
                 self.session.withdraw(call)
 
-    def pauses(self, subject: str, deadline: Deadline | None, patience_s: float | None = None) -> Iterator[float]:
+    def wait_intervals(
+        self, subject: str, deadline: Deadline | None, unreachable_timeout_s: float | None = None
+    ) -> Iterator[float]:
         """Yield successive lengths of time to wait for a reply, and raise when it is time to give up.
 
         Args:
@@ -96,18 +100,22 @@ class Connection:
             deadline: The request's deadline, or None for a request that the coordinator answers at once.
             patience_s: Replaces the connection's own patience.
         """
-        began, patience_s, status = time.monotonic(), patience_s or self._patience_s, self._status
-        if patience_s > _FIRST_PAUSE_S:
+        began, unreachable_timeout_s, status = (
+            time.monotonic(),
+            unreachable_timeout_s or self._unreachable_timeout_s,
+            self._status,
+        )
+        if unreachable_timeout_s > _FIRST_PAUSE_S:
             yield _FIRST_PAUSE_S  # Most replies come within this, and so are spared the rest.
-        left_s = max(patience_s - (time.monotonic() - began), 0.001)
+        left_s = max(unreachable_timeout_s - (time.monotonic() - began), 0.001)
         limit, slack_s = (deadline, _SLACK_S) if deadline else (Deadline(left_s), 0.0)
         for length in limit.slices(lambda: subject + self._describe_outage(), slack_s):
             end = time.monotonic() + length
             while (now := time.monotonic()) < end:
                 unreachable_s = 0.0 if status.is_connected else now - max(status.outage_start, began)
-                if unreachable_s >= patience_s:
+                if unreachable_s >= unreachable_timeout_s:
                     raise self._gave_up(errors.UnavailableError, subject, now - began)
-                yield min(end - now, patience_s - unreachable_s, longest_pause_s())
+                yield min(end - now, unreachable_timeout_s - unreachable_s, longest_wait_interval_s())
         error_class = errors.DeadlineExceededError if deadline else errors.UnavailableError
         raise self._gave_up(error_class, subject, time.monotonic() - began)
 
@@ -139,7 +147,7 @@ class Connection:
             # A coordinator that has been away for long is not worth waiting for.
             away_s = 0.0 if self._status.is_connected else time.monotonic() - self._status.outage_start
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(confirmed.wait(), min(FAREWELL_S, self._patience_s) - away_s)
+                await asyncio.wait_for(confirmed.wait(), min(FAREWELL_S, self._unreachable_timeout_s) - away_s)
         self._reconnector.close()
         await self._reconnector.wait_closed(FAREWELL_S)
         self._end(_closed())

@@ -14,8 +14,8 @@ from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 from eagerly_core.network.security import TLS, Credentials
 from eagerly_protos.coordination_pb2 import Hello
 
-PATIENCE_S = 60.0
-WAIT_S = 600.0
+UNREACHABLE_TIMEOUT_S = 60.0
+DEFAULT_WAIT_S = 600.0
 
 
 class _InferredJobs(dict[str, int]):
@@ -35,9 +35,9 @@ def hello(run: str | None, task: str | None = None, **fields: Any) -> Hello:
     return Hello(run=run, task="" if task is None else canonical_task(task), **fields)
 
 
-def await_welcome(connection: Connection, patience_s: float | None = None) -> Connection:
+def await_welcome(connection: Connection, unreachable_timeout_s: float | None = None) -> Connection:
     try:
-        connection.ask(requests.welcome(), patience_s)
+        connection.ask(requests.welcome(), unreachable_timeout_s)
     except BaseException:
         connection.close()
         raise
@@ -60,7 +60,7 @@ class AgentBase:
         recoverable: bool = True,
         token: str | None = None,
         tls: TLS | None = None,
-        timeout: float | None = PATIENCE_S,
+        timeout: float | None = UNREACHABLE_TIMEOUT_S,
         direct: bool | None = None,
     ) -> None:
         """With `task` the agent registers as a member; without, it only uses keys and looks on.

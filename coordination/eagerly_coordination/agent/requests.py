@@ -23,7 +23,7 @@ _NOTHING = pb.Nothing()
 
 
 @dataclass(slots=True)
-class Question(Generic[T]):
+class AgentRequest(Generic[T]):
     request: pb.Request
     subject: str  # Completes "waiting for ...".
     result: Callable[[pb.Reply], T]
@@ -47,48 +47,48 @@ def _write(verb: str, key: str) -> str:
     return f"the {verb} of {key!r}, which may or may not take effect"
 
 
-def welcome() -> Question[None]:
+def welcome() -> AgentRequest[None]:
     """Ends nothing, and is answered only after the hello has been."""
-    return Question(pb.Request(end=0), "a connection", _none)
+    return AgentRequest(pb.Request(end=0), "a connection", _none)
 
 
-def insert(key: str, value: Value, overwrite: bool, ephemeral: bool) -> Question[None]:
+def insert(key: str, value: Value, overwrite: bool, ephemeral: bool) -> AgentRequest[None]:
     command = pb.Insert(
         key=normal_key(key), value=checked_value(value), overwrite=bool(overwrite), ephemeral=bool(ephemeral)
     )
-    return Question(pb.Request(insert=command), _write("insert", key), _none)
+    return AgentRequest(pb.Request(insert=command), _write("insert", key), _none)
 
 
-def get(key: str, timeout: float | None) -> Question[bytes]:
+def get(key: str, timeout: float | None) -> AgentRequest[bytes]:
     request = pb.Request(get=pb.Key(name=normal_key(key)))
-    return Question(request, f"the key {key!r}", lambda reply: reply.value, Deadline(timeout))
+    return AgentRequest(request, f"the key {key!r}", lambda reply: reply.value, Deadline(timeout))
 
 
-def try_get(key: str) -> Question[bytes | None]:
+def try_get(key: str) -> AgentRequest[bytes | None]:
     request = pb.Request(try_get=pb.Key(name=normal_key(key)))
-    return Question(request, f"the key {key!r}", lambda reply: reply.value if reply.HasField("value") else None)
+    return AgentRequest(request, f"the key {key!r}", lambda reply: reply.value if reply.HasField("value") else None)
 
 
-def list_keys(directory: str) -> Question[dict[str, bytes]]:
+def list_keys(directory: str) -> AgentRequest[dict[str, bytes]]:
     request = pb.Request(list=pb.Key(name=normal_directory(directory)))
-    return Question(request, f"the keys in {directory!r}", lambda reply: {it.key: it.value for it in reply.events})
+    return AgentRequest(request, f"the keys in {directory!r}", lambda reply: {it.key: it.value for it in reply.events})
 
 
-def delete(key: str) -> Question[int]:
-    return Question(pb.Request(delete=pb.Key(name=normal_key(key))), _write("deletion", key), _integer)
+def delete(key: str) -> AgentRequest[int]:
+    return AgentRequest(pb.Request(delete=pb.Key(name=normal_key(key))), _write("deletion", key), _integer)
 
 
-def increment(key: str, by: int) -> Question[int]:
+def increment(key: str, by: int) -> AgentRequest[int]:
     try:
         command = pb.Increment(key=normal_key(key), by=operator.index(by))
     except errors.EagerlyError:
         raise
     except (TypeError, ValueError):
         raise errors.InvalidTypeError(f"by is {by!r}. Give a whole number that fits in 64 bits.") from None
-    return Question(pb.Request(increment=command), _write("increment", key), _integer)
+    return AgentRequest(pb.Request(increment=command), _write("increment", key), _integer)
 
 
-def compare_and_swap(key: str, expected: Value | None, value: Value) -> Question[bool]:
+def compare_and_swap(key: str, expected: Value | None, value: Value) -> AgentRequest[bool]:
     old = None if expected is None else checked_value(expected)
     new = checked_value(value)
     if len(old or b"") + len(new) > limits.MAX_SWAP_BYTES:
@@ -97,19 +97,19 @@ def compare_and_swap(key: str, expected: Value | None, value: Value) -> Question
             "Swap a small key that names the large one."
         )
     command = pb.CompareAndSwap(key=normal_key(key), expected=old, value=new)
-    return Question(pb.Request(compare_and_swap=command), _write("swap", key), lambda reply: bool(reply.integer))
+    return AgentRequest(pb.Request(compare_and_swap=command), _write("swap", key), lambda reply: bool(reply.integer))
 
 
-def lock(name: str, timeout: float | None) -> Question[int]:
+def lock(name: str, timeout: float | None) -> AgentRequest[int]:
     request = pb.Request(lock=pb.Key(name=checked_name(name, "lock's name")))
-    return Question(request, f"the lock {name!r}", _integer, Deadline(timeout))
+    return AgentRequest(request, f"the lock {name!r}", _integer, Deadline(timeout))
 
 
-def unlock(taken: Question[int]) -> Question[None]:
-    return Question(pb.Request(end=taken.request.number), f"the release of {taken.subject}", _none)
+def unlock(taken: AgentRequest[int]) -> AgentRequest[None]:
+    return AgentRequest(pb.Request(end=taken.request.number), f"the release of {taken.subject}", _none)
 
 
-def barrier(name: str, tasks: Iterable[str] | None, timeout: float | None) -> Question[None]:
+def barrier(name: str, tasks: Iterable[str] | None, timeout: float | None) -> AgentRequest[None]:
     named = (
         [] if isinstance(tasks, str) or not isinstance(tasks, Iterable) else [canonical_task(task) for task in tasks]
     )
@@ -118,46 +118,48 @@ def barrier(name: str, tasks: Iterable[str] | None, timeout: float | None) -> Qu
             f"tasks is {tasks!r}. List the tasks that meet here, like ['/job:worker/task:0'], or give None for all."
         )
     request = pb.Request(barrier=pb.Arrival(name=checked_name(name, "barrier's name"), tasks=named))
-    return Question(request, f"the barrier {name!r} (`eagerly status` shows who is missing)", _none, Deadline(timeout))
+    return AgentRequest(
+        request, f"the barrier {name!r} (`eagerly status` shows who is missing)", _none, Deadline(timeout)
+    )
 
 
-def cancel_barrier(name: str) -> Question[None]:
+def cancel_barrier(name: str) -> AgentRequest[None]:
     request = pb.Request(cancel_barrier=pb.Key(name=checked_name(name, "barrier's name")))
-    return Question(request, _write("cancelling", name), _none)
+    return AgentRequest(request, _write("cancelling", name), _none)
 
 
-def wait_for_all(timeout: float | None) -> Question[None]:
-    return Question(pb.Request(wait_for_all=_NOTHING), "all tasks to register", _none, Deadline(timeout))
+def wait_for_all(timeout: float | None) -> AgentRequest[None]:
+    return AgentRequest(pb.Request(wait_for_all=_NOTHING), "all tasks to register", _none, Deadline(timeout))
 
 
-def members() -> Question[dict[str, Member]]:
+def members() -> AgentRequest[dict[str, Member]]:
     def by_task(reply: pb.Reply) -> dict[str, Member]:
         found = sorted(map(read_member, reply.events), key=lambda member: TaskName.parse(member.task))
         return {member.task: member for member in found}
 
-    return Question(pb.Request(members=_NOTHING), "the list of members", by_task)
+    return AgentRequest(pb.Request(members=_NOTHING), "the list of members", by_task)
 
 
-def alive_tasks(timeout: float | None, among: Iterable[str] = ()) -> Question[list[str]]:
+def alive_tasks(timeout: float | None, among: Iterable[str] = ()) -> AgentRequest[list[str]]:
     subject = "all live tasks to call alive_tasks"
     request = pb.Request(alive_tasks=pb.Tasks(names=among))
-    return Question(request, subject, lambda reply: list(decode_missing(reply.tasks)), Deadline(timeout))
+    return AgentRequest(request, subject, lambda reply: list(decode_missing(reply.tasks)), Deadline(timeout))
 
 
-def report_error(error: BaseException | str) -> Question[None]:
+def report_error(error: BaseException | str) -> AgentRequest[None]:
     kind = type(error) if isinstance(error, errors.EagerlyError) else errors.UnknownError
     text = "".join(traceback.format_exception_only(error)) if isinstance(error, BaseException) else str(error)
     message = text.strip()[: limits.MAX_ERROR_CHARACTERS].encode(errors="backslashreplace").decode()
     request = pb.Request(report_error=Error(code=kind.code.value[0], message=message))
-    return Question(request, "the report of an error", _none)
+    return AgentRequest(request, "the report of an error", _none)
 
 
-def advertise(address: str) -> Question[None]:
-    return Question(pb.Request(advertise=address), "the registration of an address", _none)
+def advertise(address: str) -> AgentRequest[None]:
+    return AgentRequest(pb.Request(advertise=address), "the registration of an address", _none)
 
 
-def forget(agent_prefix: str) -> Question[None]:
-    return Question(pb.Request(forget=agent_prefix), "the end of an earlier launch", _none)
+def forget(agent_prefix: str) -> AgentRequest[None]:
+    return AgentRequest(pb.Request(forget=agent_prefix), "the end of an earlier launch", _none)
 
 
 def leave() -> pb.Request:
@@ -172,14 +174,14 @@ def watch_members() -> pb.Request:
     return pb.Request(watch=pb.Watch(members=_NOTHING))
 
 
-def status() -> Question[pb.RunStatus]:
-    return Question(pb.Request(status=_NOTHING), "the run's status", lambda reply: reply.status)
+def status() -> AgentRequest[pb.RunStatus]:
+    return AgentRequest(pb.Request(status=_NOTHING), "the run's status", lambda reply: reply.status)
 
 
-def list_runs() -> Question[list[pb.RunSummary]]:
-    return Question(pb.Request(list_runs=_NOTHING), "the list of runs", lambda reply: list(reply.runs))
+def list_runs() -> AgentRequest[list[pb.RunSummary]]:
+    return AgentRequest(pb.Request(list_runs=_NOTHING), "the list of runs", lambda reply: list(reply.runs))
 
 
-def remove_run(name: str, force: bool) -> Question[None]:
+def remove_run(name: str, force: bool) -> AgentRequest[None]:
     command = pb.RemoveRun(name=checked_name(name, "run's name"), force=force)
-    return Question(pb.Request(remove_run=command), _write("removal", name), _none)
+    return AgentRequest(pb.Request(remove_run=command), _write("removal", name), _none)

@@ -47,10 +47,10 @@ class Backlog:
             return None
         return event
 
-    def pauses(self) -> Iterator[float]:
+    def wait_intervals(self) -> Iterator[float]:
         """Lengths of time to wait for the next event. A quiet watch is no stall, so nothing is logged."""
         deadline = Deadline(self._timeout)
-        for pause in self._connection.pauses(self._subject, Deadline(None, quiet=True)):
+        for pause in self._connection.wait_intervals(self._subject, Deadline(None, quiet=True)):
             if not deadline.remaining:
                 break
             yield min(pause, deadline.remaining)
@@ -112,7 +112,7 @@ class Watch(WatchBase[T]):
         super().__init__(connection, request, read, timeout)
         self._news = Notifier()
         self._backlog.on_news = self._news.notify_all
-        self._wait(connection.pauses("a watch's snapshot", None), lambda: self._backlog.has_snapshot)
+        self._wait(connection.wait_intervals("a watch's snapshot", None), lambda: self._backlog.has_snapshot)
 
     def __iter__(self) -> Self:
         return self
@@ -121,7 +121,7 @@ class Watch(WatchBase[T]):
         while not self._backlog.is_closed:
             if (event := self._backlog.pop()) is not None:
                 return self._read(event)
-            self._wait(self._backlog.pauses(), lambda: self._backlog.has_news)
+            self._wait(self._backlog.wait_intervals(), lambda: self._backlog.has_news)
         raise StopIteration
 
     def __enter__(self) -> Self:
@@ -130,6 +130,6 @@ class Watch(WatchBase[T]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _wait(self, pauses: Iterator[float], is_ready: Callable[[], bool]) -> None:
+    def _wait(self, wait_intervals: Iterator[float], is_ready: Callable[[], bool]) -> None:
         while not is_ready():
-            self._news.wait_for(is_ready, next(pauses))
+            self._news.wait_for(is_ready, next(wait_intervals))

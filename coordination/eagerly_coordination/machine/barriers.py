@@ -13,7 +13,7 @@ from eagerly_coordination.checks import checked_name
 from eagerly_coordination.machine import absences
 from eagerly_coordination.machine.calls import Call
 from eagerly_coordination.machine.clock import Alarm, Clock
-from eagerly_coordination.machine.effects import Collector, Kind
+from eagerly_coordination.machine.effects import Collector, RecordKind
 from eagerly_coordination.machine.registry import Registry
 from eagerly_core import errors
 from eagerly_core.cluster.names import canonical_task, fold_tasks, is_evaluator
@@ -202,7 +202,7 @@ class Barriers:
             failure = earlier.last_failure
         record = state_pb2.Barrier(order=order, passed=error is None, last_failure=failure)
         self._finished[current.name] = record
-        self._effects.store(self._run, Kind.BARRIER, current.name, record)
+        self._effects.store(self._run, RecordKind.BARRIER, current.name, record)
         while len(self._finished) > limits.KEPT_FINISHED_BARRIERS or self._missed_size > limits.KEPT_MISSED_ROUNDS:
             self._forget_oldest()
 
@@ -212,7 +212,7 @@ class Barriers:
 
     def _forget_oldest(self) -> None:
         name, _ = self._finished.popitem(last=False)
-        self._effects.store(self._run, Kind.BARRIER, name, None)
+        self._effects.store(self._run, RecordKind.BARRIER, name, None)
         for task in list(self._missed.get(name, ())):
             self._set_missed(name, task, 0)
 
@@ -226,4 +226,4 @@ class Barriers:
         if not tasks:
             del self._missed[name]
         record = state_pb2.MissedRounds(count=count) if count else None
-        self._effects.store(self._run, Kind.MISSED, f"{task} {name}", record)
+        self._effects.store(self._run, RecordKind.MISSED, f"{task} {name}", record)

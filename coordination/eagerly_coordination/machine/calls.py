@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterable
 
 from eagerly_coordination import limits
 from eagerly_coordination.machine.clock import Alarm, Clock
-from eagerly_coordination.machine.effects import Collector, Kind, Outgoing, Stream
+from eagerly_coordination.machine.effects import Collector, Outgoing, RecordKind, StreamId
 from eagerly_core.error_wire import encode_error
 from eagerly_core.errors import EagerlyError, FailedPreconditionError, ResourceExhaustedError
 from eagerly_protos import state_pb2
 from eagerly_protos.coordination_pb2 import Event, Reply, Request
 
 
-class Caller:
+class RemoteAgent:
     def __init__(self, agent: str, run: str, task: str, effects: Collector, clock: Clock) -> None:
         self.id = agent
         self.run = run
         self.task = task
         self.effects = effects
         self.clock = clock
-        self.stream: Stream | None = None
+        self.stream: StreamId | None = None
         self.welcomed = 0
         self.last_attempt = 0
         self.last_number = 0
@@ -36,7 +36,7 @@ class Caller:
 
     def welcome(self, attempt: int) -> None:
         self.welcomed = attempt
-        self.effects.store(self.run, Kind.AGENT, self.id, state_pb2.Agent(task=self.task, welcomed=attempt))
+        self.effects.store(self.run, RecordKind.AGENT, self.id, state_pb2.Agent(task=self.task, welcomed=attempt))
 
     def require_member(self, action: str) -> None:
         if not self.task:
@@ -49,12 +49,12 @@ class Caller:
     def remember(self, reply: Reply) -> None:
         reply.remembered = True
         self.remembered[reply.number] = reply
-        self.effects.store(self.run, Kind.REPLY, f"{self.id}/{reply.number}", reply)
+        self.effects.store(self.run, RecordKind.REPLY, f"{self.id}/{reply.number}", reply)
 
     def forget(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             if self.remembered.pop(number, None) is not None:
-                self.effects.discard(self.run, Kind.REPLY, f"{self.id}/{number}")
+                self.effects.discard(self.run, RecordKind.REPLY, f"{self.id}/{number}")
 
     def withdraw_waits(self) -> None:
         for call in list(self.waits.values()):
@@ -66,7 +66,7 @@ class Call:
 
     __slots__ = ("_alarm", "_on_withdraw", "activity", "caller", "command", "number", "started", "timeout")
 
-    def __init__(self, caller: Caller, number: int, command: str, timeout: float | None) -> None:
+    def __init__(self, caller: RemoteAgent, number: int, command: str, timeout: float | None) -> None:
         self.caller = caller
         self.command = command
         self.number = number
@@ -130,7 +130,7 @@ class Call:
         self.caller.send(part)
 
 
-class WaitingRooms:
+class WaitQueues:
     """Held calls by name, in order of arrival. An empty room takes no space."""
 
     def __init__(self) -> None:

@@ -10,14 +10,14 @@ from google.protobuf.message import Message
 from eagerly_protos.coordination_pb2 import Reply, Request
 
 
-class Stream(NamedTuple):
+class StreamId(NamedTuple):
     """One connection of one agent."""
 
     agent: str
     attempt: int
 
 
-class Kind(StrEnum):
+class RecordKind(StrEnum):
     """The kinds of record. These strings are stored, so they never change."""
 
     RUN = "run"
@@ -38,7 +38,7 @@ Record = tuple[str, str, str, bytes]
 Farewell = tuple[str, Request]
 """An agent's id, and a `report_error` or `leave` request from it. An agent that is closing sends neither again."""
 
-_DEFERRABLE_KINDS = frozenset({Kind.AGENT, Kind.BARRIER, Kind.MISSED, Kind.JOURNAL})
+_DEFERRABLE_KINDS = frozenset({RecordKind.AGENT, RecordKind.BARRIER, RecordKind.MISSED, RecordKind.JOURNAL})
 """Records that may wait in the backlog of full storage, as may error replies and the removal of a blank run.
 
 A new revision always comes with a key, a lock or a member, and a barrier that passes comes with successful replies.
@@ -59,14 +59,14 @@ class Changes:
 
 
 class Outgoing(NamedTuple):
-    stream: Stream
+    stream: StreamId
     reply: Reply
     pushed: bool  # A watch's event, which can pile up without the agent asking for anything.
 
 
 class Effects(NamedTuple):
     changes: Changes | None
-    writers: list[tuple[Stream, int]]  # The requests that made the changes, to be refused if the commit fails.
+    writers: list[tuple[StreamId, int]]  # The requests that made the changes, to be refused if the commit fails.
     outgoing: list[Outgoing]
     news: list[tuple[str, str]]  # For the log: a run, and what happened in it.
     commands: list[str]  # For metrics, as are the commands that have finished waiting, with their seconds.
@@ -87,21 +87,21 @@ class Collector:
         """The number of writes in this batch, and the number of those that cannot be deferred."""
         return self._writes, self._essential_writes
 
-    def note_writer(self, stream: Stream, number: int, counts_before: tuple[int, int]) -> None:
+    def note_writer(self, stream: StreamId, number: int, counts_before: tuple[int, int]) -> None:
         """Attribute to a request the writes, if any, that were made since `write_counts` gave `counts_before`."""
         if self._essential_writes != counts_before[1]:
             self._essential_writers.append((stream, number))
         elif self._writes != counts_before[0]:
             self._deferrable_writers.append((stream, number))
 
-    def store(self, run: str, kind: Kind, name: str, record: Message | None) -> None:
+    def store(self, run: str, kind: RecordKind, name: str, record: Message | None) -> None:
         """Write a record, or delete it if `record` is None."""
         self._changes.records[run, kind, name] = record
         self._writes += 1
         if kind not in _DEFERRABLE_KINDS and not (isinstance(record, Reply) and record.HasField("error")):
             self._essential_writes += 1
 
-    def discard(self, run: str, kind: Kind, name: str) -> None:
+    def discard(self, run: str, kind: RecordKind, name: str) -> None:
         """Delete a record that does no harm if it stays, so the deletion can wait for the next commit."""
         self._changes.records[run, kind, name] = None
 
@@ -133,8 +133,8 @@ class Collector:
 
     def _start_batch(self) -> None:
         self._writes = self._essential_writes = 0
-        self._essential_writers: list[tuple[Stream, int]] = []
-        self._deferrable_writers: list[tuple[Stream, int]] = []
+        self._essential_writers: list[tuple[StreamId, int]] = []
+        self._deferrable_writers: list[tuple[StreamId, int]] = []
         self.outgoing: list[Outgoing] = []
         self.news: list[tuple[str, str]] = []
         self.commands: list[str] = []

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from eagerly_coordination import limits
-from eagerly_coordination.machine.calls import Call, WaitingRooms
-from eagerly_coordination.machine.effects import Collector, Kind
+from eagerly_coordination.machine.calls import Call, WaitQueues
+from eagerly_coordination.machine.effects import Collector, RecordKind
 from eagerly_core.errors import OutOfRangeError
 from eagerly_protos import state_pb2
 from eagerly_protos.coordination_pb2 import Event, Reply
@@ -22,7 +22,7 @@ class Journal:
         self._events: deque[Event] = deque()
         self._kept_weight = 0
         self._weight_since_progress = 0
-        self._watches = WaitingRooms()
+        self._watches = WaitQueues()
 
     @property
     def revision(self) -> int:
@@ -37,7 +37,7 @@ class Journal:
         """Gives a change the next revision, and tells those who watch it."""
         state = self._state
         state.revision = event.revision = state.revision + 1
-        self._effects.store(self._run, Kind.JOURNAL, "", state)
+        self._effects.store(self._run, RecordKind.JOURNAL, "", state)
         # Events are kept only so that watches can resume. A run that nobody ever watched is spared the cost.
         if state.watched:
             self._keep(event)
@@ -59,17 +59,17 @@ class Journal:
         self._watches.hold(subject, call, "", None)
         if not self._state.watched:
             self._state.watched = True
-            self._effects.store(self._run, Kind.JOURNAL, "", self._state)
+            self._effects.store(self._run, RecordKind.JOURNAL, "", self._state)
         call.send_events(events, self.revision)
 
     def _keep(self, event: Event) -> None:
         self._events.append(event)
         self._kept_weight += _weight(event)
-        self._effects.store(self._run, Kind.EVENT, str(event.revision), event)
+        self._effects.store(self._run, RecordKind.EVENT, str(event.revision), event)
         while self._kept_weight > limits.KEPT_EVENTS:
             oldest = self._events.popleft()
             self._kept_weight -= _weight(oldest)
-            self._effects.store(self._run, Kind.EVENT, str(oldest.revision), None)
+            self._effects.store(self._run, RecordKind.EVENT, str(oldest.revision), None)
 
     def _report_progress(self, weight: int) -> None:
         """Keeps the watch of a quiet directory in a busy run within the kept events."""

@@ -9,8 +9,8 @@ from sortedcontainers import SortedDict
 
 from eagerly_coordination import limits
 from eagerly_coordination.checks import checked_value, normal_directory, normal_key
-from eagerly_coordination.machine.calls import Call, WaitingRooms
-from eagerly_coordination.machine.effects import Collector, Kind
+from eagerly_coordination.machine.calls import Call, WaitQueues
+from eagerly_coordination.machine.effects import Collector, RecordKind
 from eagerly_coordination.machine.journal import Journal
 from eagerly_core import errors
 from eagerly_protos import coordination_pb2 as pb
@@ -31,7 +31,7 @@ class Keys:
         self._entries: SortedDict[str, Entry] = SortedDict()
         self.size_bytes = 0
         self._ephemeral = defaultdict[str, set[str]](set)
-        self.waiting = WaitingRooms()
+        self.waiting = WaitQueues()
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -120,13 +120,13 @@ class Keys:
         if old:
             self._subtract(key, old)
         self._add(key, Entry(value, revision, owner))
-        self._effects.store(self._run, Kind.KEY, key, state_pb2.Key(value=value, revision=revision, owner=owner))
+        self._effects.store(self._run, RecordKind.KEY, key, state_pb2.Key(value=value, revision=revision, owner=owner))
         for call in self.waiting.calls(key):
             call.answer(pb.Reply(value=value))
 
     def _erase(self, key: str) -> None:
         self._subtract(key, self._entries.pop(key))
-        self._effects.store(self._run, Kind.KEY, key, None)
+        self._effects.store(self._run, RecordKind.KEY, key, None)
         self._journal.record(pb.Event(key=key))
 
     def _add(self, key: str, entry: Entry) -> None:

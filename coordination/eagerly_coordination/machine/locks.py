@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from eagerly_coordination.checks import checked_name
-from eagerly_coordination.machine.calls import Call, Caller, WaitingRooms
-from eagerly_coordination.machine.effects import Collector, Kind
+from eagerly_coordination.machine.calls import Call, RemoteAgent, WaitQueues
+from eagerly_coordination.machine.effects import Collector, RecordKind
 from eagerly_coordination.machine.journal import Journal
 from eagerly_core.errors import DeadlineExceededError
 from eagerly_protos import coordination_pb2 as pb
@@ -13,14 +13,14 @@ from eagerly_protos import state_pb2
 
 
 class Locks:
-    def __init__(self, run: str, effects: Collector, journal: Journal, callers: Mapping[str, Caller]) -> None:
+    def __init__(self, run: str, effects: Collector, journal: Journal, callers: Mapping[str, RemoteAgent]) -> None:
         self._run = run
         self._effects = effects
         self._journal = journal
         self._callers = callers
         self._names_by_agent = defaultdict[str, dict[int, str]](dict)
         self.held: dict[str, state_pb2.Lock] = {}
-        self.waiting = WaitingRooms()
+        self.waiting = WaitQueues()
 
     def restore(self, records: Mapping[str, bytes]) -> None:
         for name, data in records.items():
@@ -48,7 +48,7 @@ class Locks:
         if name is None:
             return
         del self.held[name]
-        self._effects.store(self._run, Kind.LOCK, name, None)
+        self._effects.store(self._run, RecordKind.LOCK, name, None)
         if name in self.waiting.rooms:
             self._grant(name, next(iter(self.waiting.rooms[name])))
 
@@ -60,7 +60,7 @@ class Locks:
     def _grant(self, name: str, call: Call) -> None:
         lock = state_pb2.Lock(agent=call.caller.id, request=call.number, fence=self._journal.record(pb.Event()))
         self._note(name, lock)
-        self._effects.store(self._run, Kind.LOCK, name, lock)
+        self._effects.store(self._run, RecordKind.LOCK, name, lock)
         call.answer(pb.Reply(integer=lock.fence), remember=True)
 
     def _note(self, name: str, lock: state_pb2.Lock) -> None:

@@ -16,9 +16,9 @@ from typing import Any
 from eagerly_coordination import ADMINISTRATIVE_RUN, limits
 from eagerly_coordination.checks import checked_name
 from eagerly_coordination.machine import status
-from eagerly_coordination.machine.calls import Call, Caller
+from eagerly_coordination.machine.calls import Call, RemoteAgent
 from eagerly_coordination.machine.clock import Clock
-from eagerly_coordination.machine.effects import Collector, Effects, Farewell, Outgoing, Record, Stream
+from eagerly_coordination.machine.effects import Collector, Effects, Farewell, Outgoing, Record, StreamId
 from eagerly_coordination.machine.run import Handler, Run
 from eagerly_core import errors
 from eagerly_core.cluster.names import canonical_task
@@ -37,8 +37,8 @@ class Machine:
         self._run_ttl_s = run_ttl_s
         self._lenient_until = now
         self.runs: dict[str, Run] = {}
-        self._callers: dict[str, Caller] = {}
-        self._leaving: dict[str, Caller] = {}  # The callers that have an `unstored_leave`.
+        self._callers: dict[str, RemoteAgent] = {}
+        self._leaving: dict[str, RemoteAgent] = {}  # The callers that have an `unstored_leave`.
         self._handlers: dict[str, Handler] = {
             "leave": self._leave,
             "forget": self._forget,
@@ -59,7 +59,7 @@ class Machine:
         self._clock.advance(now)
 
     def connect(self, hello: pb.Hello) -> None:
-        stream, writes = Stream(hello.agent, hello.attempt), self._effects.write_counts
+        stream, writes = StreamId(hello.agent, hello.attempt), self._effects.write_counts
         try:
             caller = self._callers.get(hello.agent) or self._admit(hello)
             if hello.attempt <= caller.last_attempt:
@@ -81,7 +81,7 @@ class Machine:
         caller.send(pb.Reply(integer=record.member.incarnation if record else 0))
         self._effects.note_writer(stream, 0, writes)
 
-    def receive(self, stream: Stream, message: pb.Requests) -> None:
+    def receive(self, stream: StreamId, message: pb.Requests) -> None:
         caller = self._callers.get(stream.agent)
         if caller is None or caller.stream != stream:
             return
@@ -92,7 +92,7 @@ class Machine:
                 self._handle(caller, request)
                 self._effects.note_writer(stream, request.number, writes)
 
-    def disconnect(self, stream: Stream, death: errors.EagerlyError | None = None) -> None:
+    def disconnect(self, stream: StreamId, death: errors.EagerlyError | None = None) -> None:
         """`death` is for an agent that is known never to come back."""
         caller = self._callers.get(stream.agent)
         if caller is None or caller.stream != stream:
@@ -150,7 +150,7 @@ class Machine:
         for caller in self._callers.values():
             self._await_return(caller, LENIENT_GRACE_S)
 
-    def _handle(self, caller: Caller, request: pb.Request) -> None:
+    def _handle(self, caller: RemoteAgent, request: pb.Request) -> None:
         if request.number in caller.remembered:
             caller.send(caller.remembered[request.number])
             return
@@ -172,7 +172,7 @@ class Machine:
         except errors.EagerlyError as error:
             call.fail(error)
 
-    def _admit(self, hello: pb.Hello) -> Caller:
+    def _admit(self, hello: pb.Hello) -> RemoteAgent:
         if hello.welcomed:
             raise self._unknown_agent(hello)
         checked_name(hello.agent, "agent's id")
@@ -209,7 +209,7 @@ class Machine:
             why = "it left" if record.member.state == pb.Member.LEFT else record.member.error
         return _evicted(hello.task, why)
 
-    def _await_return(self, caller: Caller, grace_s: float) -> None:
+    def _await_return(self, caller: RemoteAgent, grace_s: float) -> None:
         death = errors.UnavailableError(
             f"its connection closed or went silent, and it was not back within {grace_s:g} s"
         )
@@ -217,13 +217,13 @@ class Machine:
         if caller.unstored_leave is None:
             caller.expiry = self._clock.after(grace_s, lambda: self._dismiss(caller, death))
 
-    def _hang_up(self, caller: Caller, error: errors.EagerlyError) -> None:
+    def _hang_up(self, caller: RemoteAgent, error: errors.EagerlyError) -> None:
         caller.send(pb.Reply(error=encode_error(error)))
         caller.stream = None
         caller.withdraw_waits()
         self._clock.cancel(caller.expiry)
 
-    def _dismiss(self, caller: Caller, death: errors.EagerlyError | None, replaced: bool = False) -> None:
+    def _dismiss(self, caller: RemoteAgent, death: errors.EagerlyError | None, replaced: bool = False) -> None:
         self._hang_up(caller, _evicted(caller.task, str(death or "it left")))
         del self._callers[caller.id]
         self._leaving.pop(caller.id, None)
@@ -256,7 +256,7 @@ class Machine:
         call.caller.unstored_leave = pb.Request(number=call.number, leave=pb.Nothing())
         self._complete_departure(call.caller)
 
-    def _complete_departure(self, caller: Caller) -> None:
+    def _complete_departure(self, caller: RemoteAgent) -> None:
         run, report, leave = self.runs[caller.run], caller.unstored_report, caller.unstored_leave
         assert leave is not None
         # An agent that closes after an exception sends these two requests together. It has failed, and not just left.

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from eagerly_coordination import limits
 from eagerly_coordination.checks import check_jobs
 from eagerly_coordination.machine import absences
-from eagerly_coordination.machine.calls import Caller
+from eagerly_coordination.machine.calls import RemoteAgent
 from eagerly_coordination.machine.clock import Clock
-from eagerly_coordination.machine.effects import Collector, Kind
+from eagerly_coordination.machine.effects import Collector, RecordKind
 from eagerly_coordination.machine.journal import Journal
 from eagerly_core.cluster.names import EVALUATOR, fold_tasks, is_evaluator, tasks_of
 from eagerly_core.errors import InvalidArgumentError
@@ -18,7 +18,7 @@ from eagerly_protos.errors_pb2 import Absence, Error
 
 class Registry:
     def __init__(
-        self, run: str, effects: Collector, clock: Clock, journal: Journal, callers: Mapping[str, Caller]
+        self, run: str, effects: Collector, clock: Clock, journal: Journal, callers: Mapping[str, RemoteAgent]
     ) -> None:
         self._run = run
         self._effects = effects
@@ -45,7 +45,7 @@ class Registry:
             self._note(record)
 
     def store_settings(self) -> None:
-        self._effects.store(self._run, Kind.RUN, "", self.settings)
+        self._effects.store(self._run, RecordKind.RUN, "", self.settings)
 
     def declare(self, hello: Hello) -> bool:
         """Record what a new agent says about the run, or refuse the agent and change nothing.
@@ -162,7 +162,7 @@ class Registry:
 
     def _forget(self, task: str) -> None:
         del self.departed[task], self.records[task]
-        self._effects.store(self._run, Kind.MEMBER, task, None)
+        self._effects.store(self._run, RecordKind.MEMBER, task, None)
 
     def _reason(self, task: str) -> str:
         record = self.records[task]
@@ -195,7 +195,7 @@ class Registry:
     def _publish(self, record: state_pb2.Member) -> None:
         record.member.since = self._clock.now
         self._note(record)
-        self._effects.store(self._run, Kind.MEMBER, record.member.task, record)
+        self._effects.store(self._run, RecordKind.MEMBER, record.member.task, record)
         self._journal.record(Event(member=record.member))
 
     def _note(self, record: state_pb2.Member) -> None:

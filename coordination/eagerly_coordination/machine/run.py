@@ -6,14 +6,14 @@ from typing import Any
 from eagerly_coordination import limits
 from eagerly_coordination.checks import normal_directory
 from eagerly_coordination.machine.barriers import Barriers
-from eagerly_coordination.machine.calls import Call, Caller
+from eagerly_coordination.machine.calls import Call, RemoteAgent
 from eagerly_coordination.machine.clock import Alarm, Clock
-from eagerly_coordination.machine.effects import Collector, Kind
+from eagerly_coordination.machine.effects import Collector, RecordKind
 from eagerly_coordination.machine.journal import MEMBERS, Journal
 from eagerly_coordination.machine.keys import Keys
+from eagerly_coordination.machine.liveness_rounds import LivenessRounds
 from eagerly_coordination.machine.locks import Locks
 from eagerly_coordination.machine.registry import Registry
-from eagerly_coordination.machine.roll_calls import RollCalls
 from eagerly_core import errors
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.error_wire import decode_error, decode_missing, encode_error
@@ -29,7 +29,7 @@ class Run:
         self.name = name
         self._effects = effects
         self._clock = clock
-        self.callers: dict[str, Caller] = {}
+        self.callers: dict[str, RemoteAgent] = {}
         self.idle_since: float | None = None
         self.expiry: Alarm | None = None
         self.journal = Journal(name, effects)
@@ -37,7 +37,7 @@ class Run:
         self.locks = Locks(name, effects, self.journal, self.callers)
         self.registry = Registry(name, effects, clock, self.journal, self.callers)
         self.barriers = Barriers(name, effects, clock, self.registry)
-        self.roll_calls = RollCalls(self.registry)
+        self.roll_calls = LivenessRounds(self.registry)
         self._for_the_healthy: dict[str, Handler] = {
             "insert": self.keys.insert,
             "get": self.keys.get,
@@ -66,18 +66,18 @@ class Run:
 
     def restore(self, records: Mapping[str, Mapping[str, bytes]]) -> None:
         """Takes this run's records, by kind and then by name. Every kind must be there, if only empty."""
-        for agent, data in records[Kind.AGENT].items():
+        for agent, data in records[RecordKind.AGENT].items():
             record = state_pb2.Agent.FromString(data)
-            caller = self.callers[agent] = Caller(agent, self.name, record.task, self._effects, self._clock)
+            caller = self.callers[agent] = RemoteAgent(agent, self.name, record.task, self._effects, self._clock)
             caller.welcomed = caller.last_attempt = record.welcomed
-        for name, data in records[Kind.REPLY].items():
+        for name, data in records[RecordKind.REPLY].items():
             reply = pb.Reply.FromString(data)
             self.callers[name.rpartition("/")[0]].remembered[reply.number] = reply
-        self.journal.restore(records[Kind.JOURNAL].get(""), records[Kind.EVENT].values())
-        self.keys.restore(records[Kind.KEY])
-        self.locks.restore(records[Kind.LOCK])
-        self.registry.restore(records[Kind.RUN].get(""), records[Kind.MEMBER].values())
-        self.barriers.restore(records[Kind.BARRIER], records[Kind.MISSED])
+        self.journal.restore(records[RecordKind.JOURNAL].get(""), records[RecordKind.EVENT].values())
+        self.keys.restore(records[RecordKind.KEY])
+        self.locks.restore(records[RecordKind.LOCK])
+        self.registry.restore(records[RecordKind.RUN].get(""), records[RecordKind.MEMBER].values())
+        self.barriers.restore(records[RecordKind.BARRIER], records[RecordKind.MISSED])
 
     def handle(self, call: Call, command: str, argument: Any) -> None:
         if command in self._for_the_healthy:
@@ -88,7 +88,7 @@ class Run:
         else:
             raise errors.UnimplementedError("This coordinator does not know that request. Upgrade it.")
 
-    def vet(self, hello: pb.Hello) -> Caller | None:
+    def vet(self, hello: pb.Hello) -> RemoteAgent | None:
         """Refuses a new agent, or returns the one that it must replace, if any."""
         settings = self.registry.settings
         if hello.task and settings.HasField("error"):
@@ -108,15 +108,15 @@ class Run:
             raise error
         return self.callers.get(record.agent) if record else None
 
-    def admit(self, hello: pb.Hello) -> Caller:
-        caller = self.callers[hello.agent] = Caller(hello.agent, self.name, hello.task, self._effects, self._clock)
+    def admit(self, hello: pb.Hello) -> RemoteAgent:
+        caller = self.callers[hello.agent] = RemoteAgent(hello.agent, self.name, hello.task, self._effects, self._clock)
         if caller.task:
             self.registry.register(hello)
             self.barriers.on_joined([caller.task])
             self.roll_calls.reconsider()
         return caller
 
-    def remove(self, caller: Caller, death: errors.EagerlyError | None, replaced: bool = False) -> None:
+    def remove(self, caller: RemoteAgent, death: errors.EagerlyError | None, replaced: bool = False) -> None:
         """Undoes an agent's presence. `death` says why it went, unless it left of its own accord."""
         caller.withdraw_waits()
         caller.forget(list(caller.remembered))
@@ -125,9 +125,9 @@ class Run:
         if caller.task in self.registry.alive:
             self._depart(caller.task, pb.Member.DEAD if death else pb.Member.LEFT, death, replaced)
         del self.callers[caller.id]
-        self._effects.store(self.name, Kind.AGENT, caller.id, None)
+        self._effects.store(self.name, RecordKind.AGENT, caller.id, None)
 
-    def fail_member(self, caller: Caller, report: Error) -> None:
+    def fail_member(self, caller: RemoteAgent, report: Error) -> None:
         """Record the error that a live member has reported."""
         error = errors.class_for(report.code)(report.message[: limits.MAX_ERROR_CHARACTERS])
         _fail_waits(caller, _own_failure(caller.task, error))
@@ -157,7 +157,7 @@ class Run:
             if caller.task:
                 _fail_waits(caller, error)
 
-    def _check_health(self, caller: Caller) -> None:
+    def _check_health(self, caller: RemoteAgent) -> None:
         if not caller.task:
             return
         if self.registry.settings.HasField("error"):
@@ -198,7 +198,7 @@ class Run:
         call.answer(pb.Reply())
 
 
-def _fail_waits(caller: Caller, error: errors.EagerlyError) -> None:
+def _fail_waits(caller: RemoteAgent, error: errors.EagerlyError) -> None:
     """Watches, which have no activity, go on: they are how a member learns what happened."""
     for call in [call for call in caller.waits.values() if call.activity]:
         call.fail(error)

@@ -9,7 +9,7 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from eagerly_coordination.machine import status
 from eagerly_coordination.machine.effects import Effects
 from eagerly_coordination.monitoring import page, report, torchrun
-from eagerly_coordination.serving.service import Service
+from eagerly_coordination.serving.service import CoordinatorService
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.network.security import Credentials
 from eagerly_core.network.web import Website, family, histogram
@@ -43,7 +43,7 @@ class _Measurements:
         self.commits.observe(seconds)
 
 
-def serve(service: Service, address: Address, credentials: Credentials) -> Website:
+def serve(service: CoordinatorService, address: Address, credentials: Credentials) -> Website:
     """Start measuring the service, and serve its health, metrics and status page. Call it on the coordinator's loop."""
     measurements = service.observer = _Measurements()
 
@@ -76,7 +76,7 @@ def serve(service: Service, address: Address, credentials: Credentials) -> Websi
     return Website(address, credentials, health, lambda: _on_loop(lambda: list(_metrics(service, measurements))), draw)
 
 
-def _metrics(service: Service, measurements: _Measurements) -> Iterable[Metric]:
+def _metrics(service: CoordinatorService, measurements: _Measurements) -> Iterable[Metric]:
     def gauge(name: str, help_text: str, value: float | Mapping[str, float], label: str = "") -> Metric:
         return family(GaugeMetricFamily, f"eagerly_coordinator_{name}", help_text, value, label)
 

@@ -15,7 +15,7 @@ from typing import Protocol
 from google.protobuf.message import DecodeError
 
 from eagerly_coordination.machine.backlog import Backlog
-from eagerly_coordination.machine.effects import Changes, Effects, Farewell, Record, Stream
+from eagerly_coordination.machine.effects import Changes, Effects, Farewell, Record, StreamId
 from eagerly_coordination.machine.machine import Machine
 from eagerly_coordination.machine.run import Run
 from eagerly_coordination.storage import Storage
@@ -51,7 +51,7 @@ class Observer(Protocol):
         """Record the duration of a successful commit."""
 
 
-class Service:
+class CoordinatorService:
     """Owns the machine, its storage and its backlog. Only the coordinator's event loop may call it."""
 
     def __init__(self, storage: Storage, grace_s: float, run_ttl_s: float | None) -> None:
@@ -62,7 +62,7 @@ class Service:
         self._run_ttl_s = run_ttl_s
         # Reads like the time of day, for people, but never jumps.
         self._epoch = time.time() - time.monotonic()
-        self._outlets: dict[Stream, Sink] = {}
+        self._outlets: dict[StreamId, Sink] = {}
         self._committer: asyncio.Task[None] | None = None
         self._ticker: asyncio.TimerHandle | None = None
         self._is_loaded = self._stopping = False
@@ -102,9 +102,9 @@ class Service:
         self._hang_up(self._stopped())
         await self._storage.close()
 
-    def connect(self, hello: Hello, sink: Sink) -> Stream:
+    def connect(self, hello: Hello, sink: Sink) -> StreamId:
         check_protocol(hello.protocol)
-        stream = Stream(hello.agent, hello.attempt)
+        stream = StreamId(hello.agent, hello.attempt)
         if stream in self._outlets:
             raise errors.InvalidArgumentError("Each stream of an agent needs an attempt number of its own.")
         self._admit_input()
@@ -112,12 +112,12 @@ class Service:
         self._machine.connect(hello)
         return stream
 
-    def receive(self, stream: Stream, message: Requests) -> None:
+    def receive(self, stream: StreamId, message: Requests) -> None:
         self._admit_input()
         self._machine.receive(stream, message)
         self._publish()
 
-    def disconnect(self, stream: Stream, death: errors.EagerlyError | None = None) -> None:
+    def disconnect(self, stream: StreamId, death: errors.EagerlyError | None = None) -> None:
         if self._outlets.pop(stream, None) is not None:
             self._advance()
             self._machine.disconnect(stream, death)

@@ -4,15 +4,15 @@ import contextlib
 
 from google.protobuf.message import DecodeError
 
-from eagerly_coordination.machine.effects import Stream
-from eagerly_coordination.serving.outlet import Outlet
-from eagerly_coordination.serving.service import Service
+from eagerly_coordination.machine.effects import StreamId
+from eagerly_coordination.serving.reply_queue import ReplyQueue
+from eagerly_coordination.serving.service import CoordinatorService
 from eagerly_core import errors
 from eagerly_core.transport.comm import Comm, CommHandler
 from eagerly_protos.coordination_pb2 import Requests
 
 
-async def serve_agent(service: Service, comm: Comm) -> None:
+async def serve_agent(service: CoordinatorService, comm: Comm) -> None:
     """Serve the `Attach` method until the agent disconnects or the service hangs up."""
     with contextlib.closing(_AgentHandler(service, comm)) as handler, contextlib.suppress(errors.EagerlyError):
         await comm.run(handler)
@@ -21,10 +21,10 @@ async def serve_agent(service: Service, comm: Comm) -> None:
 class _AgentHandler(CommHandler):
     """The coordinator flushes only on the I/O thread, so all of these methods run there."""
 
-    def __init__(self, service: Service, comm: Comm) -> None:
+    def __init__(self, service: CoordinatorService, comm: Comm) -> None:
         self._service, self._comm = service, comm
-        self._replies = Outlet(comm.flush)
-        self._stream: Stream | None = None
+        self._replies = ReplyQueue(comm.flush)
+        self._stream: StreamId | None = None
         self._is_paused = False
 
     def frame_received(self, frame: bytes, payload_size: int) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from eagerly_coordination.machine.effects import Changes, Kind, Record
+from eagerly_coordination.machine.effects import Changes, Record, RecordKind
 from eagerly_core import VERSION, errors
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class SqliteStorage:
         deleted = [key for key, record in records.items() if record is None]
 
         size_bytes = sum(len(run) + len(name) + len(data) for run, _, name, data in written)
-        has_keys = any(kind == Kind.KEY for _, kind, _, _ in written)
+        has_keys = any(kind == RecordKind.KEY for _, kind, _, _ in written)
 
         def write() -> None:
             with self._opened() as database:

@@ -13,7 +13,7 @@ from eagerly_core.errors import ResourceExhaustedError
 PORTS = range(10_000, 16_000)
 
 
-class Claim:
+class PortReservation:
     """A loopback address that is ours until this is closed or dropped."""
 
     __slots__ = ("__del__", "_socket", "address", "port")

@@ -8,7 +8,7 @@ from eagerly_core import environment
 from eagerly_core.cluster import formats, schedulers
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.names import TaskName, check_job_name, check_job_sizes
-from eagerly_core.cluster.ports import Claim
+from eagerly_core.cluster.ports import PortReservation
 from eagerly_core.errors import InvalidArgumentError
 
 Jobs = Mapping[str, Sequence[str] | Mapping[Any, str]]
@@ -32,7 +32,7 @@ class ClusterSpec:
     def local(cls, jobs: Mapping[str, int]) -> Self:
         """A cluster of the given size on this machine, on free ports that no other spec gets while this one lives."""
         check_job_sizes(jobs)
-        claims = {job: [Claim() for _ in range(size)] for job, size in jobs.items()}
+        claims = {job: [PortReservation() for _ in range(size)] for job, size in jobs.items()}
         spec = cls({job: [claim.address for claim in each] for job, each in claims.items()})
         spec._claims = claims
         return spec

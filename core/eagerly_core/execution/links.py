@@ -15,7 +15,7 @@ from eagerly_core.network.security import Credentials
 from eagerly_core.transport.comm import Comm
 from eagerly_core.transport.connector import Connector
 from eagerly_core.transport.reconnector import Reconnector
-from eagerly_core.transport.states import RetryPolicy, State
+from eagerly_core.transport.states import ConnectionState, RetryPolicy
 from eagerly_protos.worker_pb2 import Frame, Open, Welcome
 
 REFUSED_GRACE_S = 2.0
@@ -128,7 +128,7 @@ class OutgoingLink(Link):
         method: str,
         opening: Open,
         credentials: Credentials,
-        state: State,
+        state: ConnectionState,
         inbox: Inbox,
         on_frame: Callable[[Frame, int], object],
     ) -> None:

@@ -33,7 +33,7 @@ LOOP = 6
 
 The inputs are a condition, the state and whatever else the body reads. Its outputs are the next condition and state.
 """
-UNDER = 7
+CANCEL_SCOPE = 7
 """Operands: the tokens that can cancel the next instruction, which is a call or an op that may wait."""
 
 FIRST_ID = 16
@@ -50,7 +50,7 @@ WINDOW = 1 << 17
 _encode_literals = json.JSONEncoder(default=lambda number: [number.real, number.imag]).encode
 
 
-def transfer_weight(spec: Spec) -> int:
+def transfer_cost(spec: Spec) -> int:
     return spec.size_bytes // BYTES_PER_WORD
 
 

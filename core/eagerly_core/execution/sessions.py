@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 from eagerly_core.error_wire import decode_error
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.execution.transfers import WANTS_ACKNOWLEDGEMENT, Inbox, Piece, Sendable
+from eagerly_core.execution.transfers import WANTS_ACKNOWLEDGEMENT, BulkChunk, Inbox, Sendable
 from eagerly_core.interrupts import Effect, OptimisticLock
 from eagerly_core.transport.comm import MERGE_BYTES, CommHandler
 from eagerly_protos.worker_pb2 import Frame
@@ -45,15 +45,15 @@ class ResumableSession:
         self._on_frame = on_frame
         self._unacknowledged_bytes = 0
         self._small: list[bytes] = []
-        self._pieces: list[Piece] = []  # These wait while there are small frames, which so overtake long transfers.
-        self._log: dict[int, bytes | Piece] = {}
+        self._pieces: list[BulkChunk] = []  # These wait while there are small frames, which so overtake long transfers.
+        self._log: dict[int, bytes | BulkChunk] = {}
         self._log_lock = OptimisticLock()  # Each commit logs one frame, so the version is the next frame's number.
         self._logged_bytes = self._dropped_bytes = self._dropped = 0
 
     @property
     def has_unacknowledged_pieces(self) -> bool:
         """Whether any piece of a long transfer, or a `request_acknowledgement`, is not yet known to have arrived."""
-        return bool(self._pieces) or Piece in map(type, list(self._log.values()))
+        return bool(self._pieces) or BulkChunk in map(type, list(self._log.values()))
 
     def queueing(self, item: Sendable) -> Effect:
         """Return the effect that queues a frame or a long transfer, for use in an atomic update."""
@@ -68,7 +68,7 @@ class ResumableSession:
 
     def request_acknowledgement(self) -> None:
         """Queue an empty piece, whose acknowledgement shows that everything queued before it has arrived."""
-        self.queue([Piece(WANTS_ACKNOWLEDGEMENT, memoryview(b""))])
+        self.queue([BulkChunk(WANTS_ACKNOWLEDGEMENT, memoryview(b""))])
 
     def check_resumable(self, peer_received: int) -> None:
         """Raise InvalidArgumentError if the other end asks for frames that were never sent or are no longer kept."""
@@ -80,7 +80,7 @@ class ResumableSession:
         self.check_resumable(peer_received)
         return _Connection(self, peer_received, flush)
 
-    def frame_at(self, number: int) -> bytes | Piece | None:
+    def frame_at(self, number: int) -> bytes | BulkChunk | None:
         """Return the frame with this number, taking it from the queues if it is the next one, or else None."""
         while (self._small or self._pieces) and self._log_lock.begin() == number:
             self._log_next_frame(number)
@@ -112,7 +112,7 @@ class ResumableSession:
         self.inbox.clear()
 
     def _log_next_frame(self, number: int) -> None:
-        frame: bytes | Piece
+        frame: bytes | BulkChunk
         if small := self._small[:_MAX_MERGED_FRAMES]:
             count = size = 0
             for part in small:
@@ -134,7 +134,7 @@ class _Connection(CommHandler):
     def __init__(self, session: ResumableSession, sent: int, flush: Callable[[], None]) -> None:
         self._session, self._sent, self._flush = session, sent, flush
 
-    def next_frame(self) -> bytes | Piece | None:
+    def next_frame(self) -> bytes | BulkChunk | None:
         frame = self._session.frame_at(self._sent)
         self._sent += frame is not None
         return frame
@@ -163,5 +163,5 @@ def decode(data: bytes) -> Frame:
         raise InvalidArgumentError("A frame cannot be decoded") from None
 
 
-def _size_of(frame: bytes | Piece) -> int:
+def _size_of(frame: bytes | BulkChunk) -> int:
     return len(frame if isinstance(frame, bytes) else frame.payload)

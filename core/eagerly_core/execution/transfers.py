@@ -18,16 +18,16 @@ INLINE_BYTES = 256 << 10
 """A tensor up to this size is copied into its frame, which can then be merged with other frames."""
 WANTS_ACKNOWLEDGEMENT = Frame(wants_acknowledgement=True).SerializeToString()
 
-Key = tuple[int, int]
+TransferKey = tuple[int, int]
 """The function call that a transfer belongs to, or 0, and its id."""
 Delivery = Array | Failure | Stats
 
 
-def new_failure(error: errors.EagerlyError, site: int = 0) -> Failure:
-    return Failure(id=secrets.randbits(64), error=encode_error(error), site=site)
+def new_failure(error: errors.EagerlyError, location: int = 0) -> Failure:
+    return Failure(id=secrets.randbits(64), error=encode_error(error), location=location)
 
 
-class Piece(NamedTuple):
+class BulkChunk(NamedTuple):
     """One chunk of a long transfer. It implements the transport's `BulkFrame`."""
 
     head: bytes
@@ -59,11 +59,11 @@ def _field_prefix(field_number: int, size: int) -> bytes:
     return bytes([*prefix, size])
 
 
-Sendable = bytes | list[Piece]
+Sendable = bytes | list[BulkChunk]
 """One frame, or the pieces of a long transfer."""
 
 
-def frames_for(key: Key, value: Delivery) -> Sendable:
+def frames_for(key: TransferKey, value: Delivery) -> Sendable:
     """Encode a delivery. The pieces of a large array are views of it, so it must not change while they exist."""
     call, number = key
     if isinstance(value, Failure):
@@ -78,7 +78,7 @@ def frames_for(key: Key, value: Delivery) -> Sendable:
     starts = range(0, len(data), CHUNK_BYTES)
     heads = [_frame(call=call, id=number, tensor=header), *[_frame(call=call, id=number)] * (len(starts) - 1)]
     heads[-1] += WANTS_ACKNOWLEDGEMENT  # Until it is acknowledged, the sender's log keeps the array alive.
-    return [Piece(head, data[start : start + CHUNK_BYTES]) for head, start in zip(heads, starts, strict=True)]
+    return [BulkChunk(head, data[start : start + CHUNK_BYTES]) for head, start in zip(heads, starts, strict=True)]
 
 
 class Inbox:
@@ -93,11 +93,13 @@ class Inbox:
     """
 
     def __init__(
-        self, on_delivery: Callable[[Key, Delivery], object], allocate: Callable[[Shape, DType], Array] = np.empty
+        self,
+        on_delivery: Callable[[TransferKey, Delivery], object],
+        allocate: Callable[[Shape, DType], Array] = np.empty,
     ) -> None:
         self._on_delivery = on_delivery
         self._allocate = allocate
-        self._key: Key | None = None
+        self._key: TransferKey | None = None
         self._array: Array | None = None  # This is None while the rest of a refused tensor is discarded.
         self._missing_bytes = 0
 
@@ -156,7 +158,7 @@ class Inbox:
             return memoryview(bytearray(size_bytes))
         return _bytes_of(self._array)[-self._missing_bytes :][:size_bytes]
 
-    def _is_next_chunk(self, key: Key, size_bytes: int) -> bool:
+    def _is_next_chunk(self, key: TransferKey, size_bytes: int) -> bool:
         return key == self._key and size_bytes == min(self._missing_bytes, CHUNK_BYTES)
 
     def _advance(self, size_bytes: int) -> None:

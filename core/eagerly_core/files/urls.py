@@ -8,12 +8,12 @@ from urllib.parse import unquote
 
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError, PermissionDeniedError
 
-Location = str | os.PathLike[str]
+PathOrUrl = str | os.PathLike[str]
 
 ANYWHERE = "*"
 
 
-def normalise(location: Location, *, may_be_bare: bool = False) -> str:
+def normalise(location: PathOrUrl, *, may_be_bare: bool = False) -> str:
     """An absolute path, or `scheme://host/path`, with no `.`, `..` or repeated slash."""
     text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
     if not isinstance(text, str):
@@ -45,7 +45,7 @@ def join(folder: str, name: str) -> str:
 class Roots:
     """Folders and URL prefixes. A bare scheme, such as `s3://`, is all of it."""
 
-    def __init__(self, locations: Location | Iterable[Location]) -> None:
+    def __init__(self, locations: PathOrUrl | Iterable[PathOrUrl]) -> None:
         listed = [locations] if isinstance(locations, str | os.PathLike) else list(locations)
         self._is_unbounded = ANYWHERE in listed
         self._roots = [normalise(it, may_be_bare=True) for it in listed if it != ANYWHERE]

@@ -10,7 +10,7 @@ import numpy as np
 
 from eagerly_core.ops.specs import DTYPES, FLOAT16, FLOAT32, DType, Operand, Spec, category, is_bfloat16
 
-Rule = Callable[[Callable[..., Any], Sequence[Operand], Mapping[str, Any]], Any]
+DTypeRule = Callable[[Callable[..., Any], Sequence[Operand], Mapping[str, Any]], Any]
 
 
 def with_bfloat16(rule: Callable[[Sequence[Operand]], Any], operands: Sequence[Operand]) -> Any:
@@ -101,7 +101,7 @@ def complex_(*arguments: Any) -> Any:
     return np.result_type(inexact(*arguments), np.complex64)
 
 
-def of_reals(rule: Rule) -> Rule:
+def of_reals(rule: DTypeRule) -> DTypeRule:
     def checked(kernel: Any, operands: Sequence[Operand], attributes: Any) -> Any:
         if category(promote(operands)) == "c":
             raise TypeError("it takes real numbers")
@@ -110,11 +110,11 @@ def of_reals(rule: Rule) -> Rule:
     return checked
 
 
-def fixed(name: str) -> Rule:
+def fixed(name: str) -> DTypeRule:
     return lambda *_: name
 
 
-def each(*rules: Rule) -> Rule:
+def each(*rules: DTypeRule) -> DTypeRule:
     return lambda *arguments: [rule(*arguments) for rule in rules]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.ops.indexing import ARRAY, MASK, Pattern, join
-from eagerly_core.ops.specs import DTYPE_NAMES, Array, Bundle, Scalar, Shape
+from eagerly_core.ops.specs import DTYPE_NAMES, Array, Scalar, Shape, TupleValue
 
 SMALL_SHARE = 16
 
@@ -93,8 +93,8 @@ def unique_values(x: Array) -> Array:
     return np.unique(x, equal_nan=False)  # Sorted, unlike np.unique_values. Much code counts on it.
 
 
-def eig(x: Array) -> Bundle:
-    return Bundle(it.astype(np.result_type(it, np.complex64)) for it in np.linalg.eig(x))
+def eig(x: Array) -> TupleValue:
+    return TupleValue(it.astype(np.result_type(it, np.complex64)) for it in np.linalg.eig(x))
 
 
 def eigvals(x: Array) -> Array:
@@ -106,17 +106,17 @@ def pinv(x: Array, rtol: Array | float) -> Array:
     return np.linalg.pinv(x, rtol=rtol)
 
 
-def bundled(kernel: Callable[..., Any]) -> Callable[..., Bundle]:
-    return lambda *operands, **attributes: Bundle(kernel(*operands, **attributes))
+def returning_tuple_value(kernel: Callable[..., Any]) -> Callable[..., TupleValue]:
+    return lambda *operands, **attributes: TupleValue(kernel(*operands, **attributes))
 
 
-def pick(bundle: Bundle, *, at: int, **_: Any) -> Any:
+def get_tuple_item(bundle: TupleValue, *, at: int, **_: Any) -> Any:
     return bundle[at]
 
 
-def measure(value: Any, name_of: Callable[[Any], str] = DTYPE_NAMES.__getitem__, **_: Any) -> Array:
+def fetch_shape(value: Any, name_of: Callable[[Any], str] = DTYPE_NAMES.__getitem__, **_: Any) -> Array:
     """The dtype and shape of a value, or of each in a bundle, as the bytes of JSON."""
-    found = [(name_of(it.dtype), tuple(it.shape)) for it in (value if type(value) is Bundle else [value])]
+    found = [(name_of(it.dtype), tuple(it.shape)) for it in (value if type(value) is TupleValue else [value])]
     return np.frombuffer(json.dumps(found).encode(), np.uint8)
 
 

@@ -21,12 +21,12 @@ NONE, ONE, TWO, THREE = (range(count, count + 1) for count in range(4))
 ANY_NUMBER, ONE_OR_MORE, TWO_OR_MORE = (range(count, MAX_OPERANDS) for count in range(3))
 
 
-class Subject(Enum):
+class EffectKind(Enum):
     """What a kernel takes first. Any op but one on arrays keeps its place in the order of side effects."""
 
-    ARRAYS = auto()
+    PURE = auto()
     VARIABLE = auto()  # Its first operand.
-    CONTENT = auto()  # The value of its first operand, a variable, which the result replaces.
+    VARIABLE_UPDATE = auto()  # The value of its first operand, a variable, which the result replaces.
     CONTEXT = auto()  # The KernelContext, ahead of the operands.
     BLOCKING = auto()  # The KernelContext too. The kernel may wait, so it runs on a thread of its own.
 
@@ -40,8 +40,8 @@ class Op:
     operand_counts: range
     attribute_names: str
     shape_rule: Callable[..., Shape | list[Shape]]  # A list for several results.
-    dtype_rule: dtypes.Rule = dtypes.probed
-    subject: Subject = Subject.ARRAYS
+    dtype_rule: dtypes.DTypeRule = dtypes.probed
+    effect_kind: EffectKind = EffectKind.PURE
     has_result: bool = True
     is_view: bool = False  # Its result is no larger than its first operand, and may share its memory.
     in_place: Kernel | None = None  # Does the same, over its first operand.
@@ -49,7 +49,7 @@ class Op:
 
     @property
     def stateful(self) -> bool:
-        return self.subject is not Subject.ARRAYS
+        return self.effect_kind is not EffectKind.PURE
 
     @property
     def is_elementwise(self) -> bool:

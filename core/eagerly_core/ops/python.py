@@ -14,7 +14,7 @@ from eagerly_core import errors
 from eagerly_core.ops import dtypes, shapes
 from eagerly_core.ops.kernel_context import KernelContext
 from eagerly_core.ops.op import ANY_NUMBER, Op
-from eagerly_core.ops.specs import SCALAR_TYPES, UNKNOWN, Array, Bundle, Spec, describe, is_supported
+from eagerly_core.ops.specs import SCALAR_TYPES, UNKNOWN, Array, Spec, TupleValue, describe, is_supported
 from eagerly_core.trees import map_leaves
 
 MAX_TRACEBACK_CHARACTERS = 100_000
@@ -32,7 +32,7 @@ class Slot(NamedTuple):
     at: int
 
 
-def define(name: str, fn: Callable[..., Any], shape_rule: Callable[..., Any], dtype_rule: dtypes.Rule) -> Op:
+def define(name: str, fn: Callable[..., Any], shape_rule: Callable[..., Any], dtype_rule: dtypes.DTypeRule) -> Op:
     def kernel(*operands: Any, **attributes: Any) -> Any:
         promised = op.infer(list(map(describe, operands)), attributes)
         result = _run(lambda: fn(*map(_read_only, operands), **attributes))
@@ -42,7 +42,7 @@ def define(name: str, fn: Callable[..., Any], shape_rule: Callable[..., Any], dt
             raise errors.InvalidArgumentError(
                 f"it must give a tuple of {len(promised.parts)} arrays, as its shape= says"
             )
-        return Bundle(_as_promised(*pair) for pair in zip(result, promised.parts, strict=True))
+        return TupleValue(_as_promised(*pair) for pair in zip(result, promised.parts, strict=True))
 
     op = CUSTOM_OPS[name] = Op(name, kernel, ANY_NUMBER, "", shape_rule, dtype_rule, is_custom=True)
     return op
@@ -68,7 +68,7 @@ def find(name: str, may_import: bool) -> Op:
     return CUSTOM_OPS.get(name) or Op(name, refuse, ANY_NUMBER, "", shapes.scalar, dtypes.index, is_custom=True)
 
 
-def call(context: KernelContext, payload: Any, *operands: Any) -> Bundle:
+def call(context: KernelContext, payload: Any, *operands: Any) -> TupleValue:
     """Gives the pickled result, with slots for its arrays, and then the arrays."""
     import cloudpickle
 
@@ -89,7 +89,7 @@ def call(context: KernelContext, payload: Any, *operands: Any) -> Bundle:
         arrays.append(np.asarray(leaf).copy())  # The function may keep it, and change it later.
         return Slot(len(arrays) - 1)
 
-    return Bundle((np.frombuffer(_run(unpickle_and_call), np.uint8), *arrays))
+    return TupleValue((np.frombuffer(_run(unpickle_and_call), np.uint8), *arrays))
 
 
 class _Unpickler(pickle.Unpickler):

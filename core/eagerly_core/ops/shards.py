@@ -11,7 +11,7 @@ from eagerly_core.ops.kernel_context import KernelContext
 from eagerly_core.ops.specs import DTYPES, Array, Shape
 
 
-class Piece(NamedTuple):
+class TensorSlice(NamedTuple):
     """A block of a tensor, whose elements lie in a file in row-major order."""
 
     url: str
@@ -45,7 +45,7 @@ def write(context: KernelContext, header: Any, *values: Any, url: str, **_: Any)
 
 def read(context: KernelContext, *, name: str, pieces: tuple[Any, ...], shape: Shape, dtype: str) -> Array:
     tensor = np.zeros(shape, DTYPES[dtype])
-    for piece in map(Piece._make, pieces):
+    for piece in map(TensorSlice._make, pieces):
         file = access.find(context.data_roots.admit(piece.url))
         if file is None:
             raise errors.NotFoundError(f"it finds no {piece.url}. Every task must see the checkpoint at one path")

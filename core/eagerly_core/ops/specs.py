@@ -77,7 +77,7 @@ Operand = Spec | type
 """A tensor's spec, or the type of a Python scalar."""
 
 
-class Bundle(tuple[Any, ...]):
+class TupleValue(tuple[Any, ...]):
     """The results of one op. They stay on its task, where `pick` takes them out."""
 
     @property

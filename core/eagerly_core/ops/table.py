@@ -13,10 +13,10 @@ from eagerly_core import VERSION
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops import dtypes, kernels, keys, neural, python, sampling, shapes, shards, variable_kernels
 from eagerly_core.ops.dtypes import complex_, each, index, inexact, kept, named, of_reals, promoted, real
-from eagerly_core.ops.kernels import bundled
-from eagerly_core.ops.op import NONE, ONE, ONE_OR_MORE, THREE, TWO, TWO_OR_MORE, Attributes, Kernel, Op, Subject
+from eagerly_core.ops.kernels import returning_tuple_value
+from eagerly_core.ops.op import NONE, ONE, ONE_OR_MORE, THREE, TWO, TWO_OR_MORE, Attributes, EffectKind, Kernel, Op
 from eagerly_core.ops.specs import dtype_name
-from eagerly_core.ops.variables import Cell
+from eagerly_core.ops.variables import VariableCell
 
 _UNARY = """
     abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp expm1 floor isfinite isinf isnan
@@ -44,7 +44,13 @@ def _write(name: str, in_place: Kernel, counts: range, attribute_names: str, **m
 
 def _assignment(name: str, in_place: Kernel, counts: range = TWO, attribute_names: str = "") -> Op:
     return _write(
-        name, in_place, counts, attribute_names, dtype_rule=dtypes.assigned, subject=Subject.CONTENT, has_result=False
+        name,
+        in_place,
+        counts,
+        attribute_names,
+        dtype_rule=dtypes.assigned,
+        effect_kind=EffectKind.VARIABLE_UPDATE,
+        has_result=False,
     )
 
 
@@ -54,7 +60,7 @@ def _random(name: str, counts: range) -> Op:
 
 def _key(name: str, counts: range, attribute_names: str, *, has_result: bool = True) -> Op:
     kernel, names = getattr(keys, name), f"key shape dtype {attribute_names}"
-    return Op(f"key_{name}", kernel, counts, names, shapes.given, named, Subject.BLOCKING, has_result)
+    return Op(f"key_{name}", kernel, counts, names, shapes.given, named, EffectKind.BLOCKING, has_result)
 
 
 _ELEMENTWISE = [
@@ -79,7 +85,7 @@ _CREATION = [
     *_from(kernels, "eye", NONE, "shape dtype k", shapes.given, named),
     *(_random(name, THREE) for name in ("uniform", "normal", "integers")),
     _random("permutation", ONE),
-    Op("entropy", sampling.entropy, NONE, "", shapes.scalar, dtypes.fixed("uint64"), Subject.CONTEXT),
+    Op("entropy", sampling.entropy, NONE, "", shapes.scalar, dtypes.fixed("uint64"), EffectKind.CONTEXT),
 ]
 _MANIPULATION = [
     _view("identity", np.asarray, ONE, "", shapes.first),
@@ -109,8 +115,10 @@ _SEARCHING = [
     *_from(np, "searchsorted", TWO, "side", shapes.insertion, index),
     *_from(np, "isin", TWO, "", shapes.first, dtypes.fixed("bool")),
     *_from(kernels, "unique_values", ONE, "", shapes.unknown, promoted),
-    Op("unique_all", bundled(np.unique_all), ONE, "", shapes.uniques, each(promoted, index, index, index)),
-    Op("nonzero", bundled(np.nonzero), ONE, "", shapes.coordinates, index),
+    Op(
+        "unique_all", returning_tuple_value(np.unique_all), ONE, "", shapes.uniques, each(promoted, index, index, index)
+    ),
+    Op("nonzero", returning_tuple_value(np.nonzero), ONE, "", shapes.coordinates, index),
 ]
 _LINEAR_ALGEBRA = [
     *_from(np, "matmul", TWO, "", shapes.matmul),
@@ -126,10 +134,10 @@ _LINEAR_ALGEBRA = [
     *_from(np.linalg, "solve", TWO, "", shapes.solution, inexact),
     *_from(kernels, "pinv", TWO, "", shapes.pseudo_inverse, dtypes.first_inexact),
     *_from(np.linalg, "vector_norm", ONE, "axis keepdims ord", shapes.reduction, real),
-    Op("eigh", bundled(np.linalg.eigh), ONE, "", shapes.eigenpairs, each(real, inexact)),
-    Op("qr", bundled(np.linalg.qr), ONE, "mode", shapes.qr, inexact),
-    Op("slogdet", bundled(np.linalg.slogdet), ONE, "", shapes.two_per_square, each(inexact, real)),
-    Op("svd", bundled(np.linalg.svd), ONE, "full_matrices", shapes.svd, each(inexact, real, inexact)),
+    Op("eigh", returning_tuple_value(np.linalg.eigh), ONE, "", shapes.eigenpairs, each(real, inexact)),
+    Op("qr", returning_tuple_value(np.linalg.qr), ONE, "mode", shapes.qr, inexact),
+    Op("slogdet", returning_tuple_value(np.linalg.slogdet), ONE, "", shapes.two_per_square, each(inexact, real)),
+    Op("svd", returning_tuple_value(np.linalg.svd), ONE, "full_matrices", shapes.svd, each(inexact, real, inexact)),
     *_from(np.fft, "fftn ifftn", ONE, "s axes norm", shapes.spectrum, complex_),
     *_from(np.fft, "rfftn", ONE, "s axes norm", shapes.half_spectrum, of_reals(complex_)),
     *_from(np.fft, "irfftn", ONE, "s axes norm", shapes.spectrum, real),
@@ -145,19 +153,19 @@ _NEURAL = [
 _RUNTIME = [
     _view("after", kernels.first, ONE_OR_MORE, "", shapes.first),
     _view("stop_gradient", kernels.first, ONE, "", shapes.first),
-    Op("pick", kernels.pick, ONE, "at shape dtype", shapes.given, named, is_view=True),
-    Op("measure", kernels.measure, ONE, "dtype", shapes.unknown, named, is_view=True),
-    Op("call", python.call, ONE_OR_MORE, "", shapes.unknowns, dtypes.fixed("uint8"), Subject.BLOCKING),
-    Op("variable", variable_kernels.create, ONE, "name exist_ok", shapes.first, kept, Subject.CONTEXT, is_view=True),
-    Op("open", variable_kernels.find, NONE, "name shape dtype", shapes.given, named, Subject.CONTEXT, is_view=True),
-    Op("read", Cell.read, ONE, "", shapes.first, kept, Subject.VARIABLE, is_view=True),
-    *_from(Cell, "check destroy", ONE, "", shapes.scalar, kept, Subject.VARIABLE),
+    Op("pick", kernels.get_tuple_item, ONE, "at shape dtype", shapes.given, named, is_view=True),
+    Op("measure", kernels.fetch_shape, ONE, "dtype", shapes.unknown, named, is_view=True),
+    Op("call", python.call, ONE_OR_MORE, "", shapes.unknowns, dtypes.fixed("uint8"), EffectKind.BLOCKING),
+    Op("variable", variable_kernels.create, ONE, "name exist_ok", shapes.first, kept, EffectKind.CONTEXT, is_view=True),
+    Op("open", variable_kernels.find, NONE, "name shape dtype", shapes.given, named, EffectKind.CONTEXT, is_view=True),
+    Op("read", VariableCell.read, ONE, "", shapes.first, kept, EffectKind.VARIABLE, is_view=True),
+    *_from(VariableCell, "check destroy", ONE, "", shapes.scalar, kept, EffectKind.VARIABLE),
     _assignment("assign", kernels.fill),
     _assignment("assign_add", kernels.add_to),
     _assignment("assign_sub", kernels.subtract_from),
     _assignment("assign_item", kernels.set_item, TWO_OR_MORE, "pattern"),
-    Op("save", shards.write, ONE_OR_MORE, "url shape dtype", shapes.given, named, Subject.BLOCKING),
-    Op("load", shards.read, NONE, "name pieces shape dtype", shapes.given, named, Subject.BLOCKING),
+    Op("save", shards.write, ONE_OR_MORE, "url shape dtype", shapes.given, named, EffectKind.BLOCKING),
+    Op("load", shards.read, NONE, "name pieces shape dtype", shapes.given, named, EffectKind.BLOCKING),
     _key("insert", ONE, "overwrite", has_result=False),
     _key("delete", NONE, "", has_result=False),
     _key("get", NONE, "wait timeout"),

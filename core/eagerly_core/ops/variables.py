@@ -13,7 +13,7 @@ MAX_NAMED_VARIABLES = 100_000
 MAX_NAME_CHARACTERS = 1024
 
 
-class Cell:
+class VariableCell:
     """A variable. An assignment writes in place only if nothing else holds the array, so earlier reads stay valid.
 
     The engines of several clients can share a named variable, so a lock guards the array.
@@ -76,22 +76,22 @@ class NamedVariables:
     """A task's named variables. Engines on several threads share it, and each change is one atomic dict operation."""
 
     def __init__(self) -> None:
-        self.cells: dict[tuple[str, str], Cell] = {}
+        self.cells: dict[tuple[str, str], VariableCell] = {}
         """By run and name."""
 
-    def create(self, run: str, name: str, value: Any, spec: Spec, exist_ok: bool) -> Cell:
+    def create(self, run: str, name: str, value: Any, spec: Spec, exist_ok: bool) -> VariableCell:
         """Create a named variable. With `exist_ok`, return the existing one of that name if its spec is the same."""
         if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_CHARACTERS):
             raise errors.InvalidArgumentError(f"a variable's name is a str of 1 to {MAX_NAME_CHARACTERS:,} characters")
         if (run, name) not in self.cells and len(self.cells) >= MAX_NAMED_VARIABLES:
             raise errors.ResourceExhaustedError(f"it is at its limit of {MAX_NAMED_VARIABLES:,} named variables")
-        created = Cell(value, spec, lambda: self.cells.pop((run, name)))
+        created = VariableCell(value, spec, lambda: self.cells.pop((run, name)))
         cell = self.cells.setdefault((run, name), created)
         if cell is not created and not exist_ok:
             raise errors.AlreadyExistsError(f"the variable {name!r} exists already. To share it, pass exist_ok=True")
         return _checked(cell, name, spec)
 
-    def find(self, run: str, name: str, spec: Spec) -> Cell:
+    def find(self, run: str, name: str, spec: Spec) -> VariableCell:
         """Return the variable of this name, which must exist and have this spec."""
         cell = self.cells.get((run, name))
         if cell is None:
@@ -99,7 +99,7 @@ class NamedVariables:
         return _checked(cell, name, spec)
 
 
-def _checked(cell: Cell, name: str, spec: Spec) -> Cell:
+def _checked(cell: VariableCell, name: str, spec: Spec) -> VariableCell:
     if cell.spec != spec:
         raise errors.InvalidArgumentError(f"the variable {name!r} is {cell.spec}, not {spec}")
     return cell

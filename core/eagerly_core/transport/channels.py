@@ -13,7 +13,7 @@ from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.network import options, tls_diagnosis
 from eagerly_core.network.security import Credentials
 from eagerly_core.transport import io_loop, sockets
-from eagerly_core.transport.states import ConnectionFailedError, Reason
+from eagerly_core.transport.states import ConnectionFailedError, FailureReason
 
 _open_to_new_users: dict[tuple[str, Address, Credentials, float], "SharedChannel"] = {}
 
@@ -32,7 +32,7 @@ class SharedChannel:
         try:
             tls = credentials.for_channel()
         except InvalidArgumentError as error:  # The TLS files may be in the middle of being replaced.
-            raise ConnectionFailedError(str(error).rstrip("."), Reason.TLS) from None
+            raise ConnectionFailedError(str(error).rstrip("."), FailureReason.TLS) from None
         target, settings = f"dns:///{address}", options.for_channel(silence_s)
         self.grpc = (
             grpc.aio.secure_channel(target, tls, settings) if tls else grpc.aio.insecure_channel(target, settings)
@@ -67,12 +67,12 @@ class SharedChannel:
             (await sockets.connect(self._address, tls_diagnosis.PROBE_TIMEOUT_S)).close()
             cause = await io_loop.run_blocking(lambda: tls_diagnosis.diagnose(self._address, self._credentials))
         except ConnectionRefusedError:
-            return ConnectionFailedError("the connection was refused", Reason.REFUSED)
+            return ConnectionFailedError("the connection was refused", FailureReason.REFUSED)
         except TimeoutError:
-            return ConnectionFailedError("it does not answer", Reason.SILENT)
+            return ConnectionFailedError("it does not answer", FailureReason.SILENT)
         except OSError as error:
             return ConnectionFailedError(error.strerror or str(error))
-        return None if cause is None else ConnectionFailedError(cause, Reason.TLS)
+        return None if cause is None else ConnectionFailedError(cause, FailureReason.TLS)
 
 
 @contextlib.contextmanager

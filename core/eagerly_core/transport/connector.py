@@ -135,7 +135,7 @@ class Connector:
             async with asyncio.timeout(HANDSHAKE_S):
                 await comm.start()
                 await comm.write(offer.ticket)
-                if not hmac.compare_digest(await comm.read(), offer.countersign):
+                if not hmac.compare_digest(await comm.read(), offer.nonce):
                     raise ConnectionFailedError("another server has that port")
         except BaseException:
             comm.close()

@@ -62,7 +62,7 @@ class DirectPort:
         if serve is None or not sockets.has_spare_descriptors(len(self._tickets)):
             return
         ticket, nonce = secrets.token_bytes(TICKET_BYTES), secrets.token_bytes(TICKET_BYTES)
-        offer = Offer(port=self._listener.getsockname()[1], grpc_port=self._grpc_port, ticket=ticket, countersign=nonce)
+        offer = Offer(port=self._listener.getsockname()[1], grpc_port=self._grpc_port, ticket=ticket, nonce=nonce)
         redeemed = self._tickets[ticket] = self._loop.create_future()
         try:
             with contextlib.suppress(*GRPC_ERRORS):

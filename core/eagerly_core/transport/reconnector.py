@@ -13,7 +13,13 @@ from eagerly_core.cluster.addresses import Address
 from eagerly_core.transport import io_loop
 from eagerly_core.transport.comm import Comm
 from eagerly_core.transport.connector import Connector
-from eagerly_core.transport.states import ConnectionFailedError, ConnectionStatus, Reason, RetryPolicy, State
+from eagerly_core.transport.states import (
+    ConnectionFailedError,
+    ConnectionState,
+    ConnectionStatus,
+    FailureReason,
+    RetryPolicy,
+)
 
 _jitter = random.Random()  # The module's own generator belongs to the user, who may have seeded it.
 
@@ -49,7 +55,12 @@ class Reconnector:
     """
 
     def __init__(
-        self, session: Session, connector: Connector, addresses: Sequence[Address], policy: RetryPolicy, state: State
+        self,
+        session: Session,
+        connector: Connector,
+        addresses: Sequence[Address],
+        policy: RetryPolicy,
+        state: ConnectionState,
     ) -> None:
         self.status = ConnectionStatus(state, policy, len(addresses), monotonic())
         self.address = addresses[0]
@@ -58,13 +69,13 @@ class Reconnector:
 
     def start(self) -> None:
         """Begin to connect, unless this has been started or closed before. Call this on the I/O thread."""
-        if self._task is None and self.status.state is not State.CLOSED:
+        if self._task is None and self.status.state is not ConnectionState.CLOSED:
             self.status.outage_start = monotonic()
             self._task = io_loop.spawn(self._run())
 
     def close(self) -> None:
         """Drop the connection, without a call of the session's `ended`. Call this on the I/O thread."""
-        self.status.state = State.CLOSED
+        self.status.state = ConnectionState.CLOSED
         if self._task is not None:
             self._task.cancel()
 
@@ -81,7 +92,7 @@ class Reconnector:
             outcome = errors.copy(error)
         except Exception as error:
             outcome = errors.InternalError(f"a message from it could not be handled ({error!r})")
-        self.status.state = State.CLOSED
+        self.status.state = ConnectionState.CLOSED
         self._session.ended(outcome)
 
     async def _retry_until_closed(self) -> None:
@@ -91,7 +102,7 @@ class Reconnector:
                 return
             except ConnectionFailedError as failure:
                 self.status.record_failure(self.address, failure, monotonic())
-            if self.status.state is State.CLOSED:
+            if self.status.state is ConnectionState.CLOSED:
                 return
             self._session.status_changed()
             await asyncio.sleep(self.status.backoff_s * _jitter.uniform(0.5, 1.0))
@@ -102,7 +113,7 @@ class Reconnector:
             async with limit:
                 comm, answer = await self._connector.connect(self.address, self._session.greeting())
         except TimeoutError:
-            raise ConnectionFailedError("it does not answer", Reason.SILENT) from None
+            raise ConnectionFailedError("it does not answer", FailureReason.SILENT) from None
         with contextlib.closing(comm):
             self._session.accept(answer)
             self.status.record_welcome()

@@ -14,7 +14,7 @@ _FIRST_BACKOFF_S = 0.005
 _SHORTEST_ATTEMPT_S = 0.1
 
 
-class Reason(enum.Enum):
+class FailureReason(enum.Enum):
     """Why a connection attempt, or an open connection, failed."""
 
     REFUSED = enum.auto()  # Nothing listens at the address, so the process is gone or has not started.
@@ -26,12 +26,12 @@ class Reason(enum.Enum):
 class ConnectionFailedError(UnavailableError):
     """A failure after which a new connection may succeed. Users get its message in a plain `UnavailableError`."""
 
-    def __init__(self, message: str, reason: Reason = Reason.BROKEN) -> None:
+    def __init__(self, message: str, reason: FailureReason = FailureReason.BROKEN) -> None:
         super().__init__(message)
         self.reason = reason
 
 
-class State(enum.Enum):
+class ConnectionState(enum.Enum):
     """The state of a session's connection."""
 
     WAITING = enum.auto()  # It has never connected, and the server may not have started yet.
@@ -41,7 +41,7 @@ class State(enum.Enum):
     CLOSED = enum.auto()
 
 
-class Event(enum.Enum):
+class ConnectionEvent(enum.Enum):
     """What can change a connection's state. Closing it, or a refusal by the server, ends it from any state."""
 
     WELCOMED = enum.auto()  # The server accepted the session.
@@ -51,14 +51,14 @@ class Event(enum.Enum):
 
 
 TRANSITIONS = {
-    (State.WAITING, Event.WELCOMED): State.CONNECTED,
-    (State.WAITING, Event.TLS_REJECTED): State.CLOSED,
-    (State.CONNECTING, Event.WELCOMED): State.CONNECTED,
-    (State.CONNECTING, Event.TLS_REJECTED): State.CLOSED,
-    (State.CONNECTING, Event.EXPIRED): State.CLOSED,
-    (State.CONNECTED, Event.FAILED): State.RECONNECTING,
-    (State.RECONNECTING, Event.WELCOMED): State.CONNECTED,
-    (State.RECONNECTING, Event.EXPIRED): State.CLOSED,
+    (ConnectionState.WAITING, ConnectionEvent.WELCOMED): ConnectionState.CONNECTED,
+    (ConnectionState.WAITING, ConnectionEvent.TLS_REJECTED): ConnectionState.CLOSED,
+    (ConnectionState.CONNECTING, ConnectionEvent.WELCOMED): ConnectionState.CONNECTED,
+    (ConnectionState.CONNECTING, ConnectionEvent.TLS_REJECTED): ConnectionState.CLOSED,
+    (ConnectionState.CONNECTING, ConnectionEvent.EXPIRED): ConnectionState.CLOSED,
+    (ConnectionState.CONNECTED, ConnectionEvent.FAILED): ConnectionState.RECONNECTING,
+    (ConnectionState.RECONNECTING, ConnectionEvent.WELCOMED): ConnectionState.CONNECTED,
+    (ConnectionState.RECONNECTING, ConnectionEvent.EXPIRED): ConnectionState.CLOSED,
 }
 """Any other pair changes nothing. TLS failures do not end a reconnect, because the server may be getting new files."""
 
@@ -92,7 +92,7 @@ class ConnectionStatus:
         backoff_s: The pause before the next attempt.
     """
 
-    def __init__(self, state: State, policy: RetryPolicy, address_count: int, now: float) -> None:
+    def __init__(self, state: ConnectionState, policy: RetryPolicy, address_count: int, now: float) -> None:
         self.state = state
         self.failure: ConnectionFailedError | None = None
         self.outage_start = now
@@ -107,17 +107,17 @@ class ConnectionStatus:
     @property
     def is_connected(self) -> bool:
         """Whether the server has accepted the session on the current connection."""
-        return self.state is State.CONNECTED
+        return self.state is ConnectionState.CONNECTED
 
     @property
-    def reason(self) -> Reason | None:
+    def reason(self) -> FailureReason | None:
         """The reason of the latest failure."""
         failure = self.failure
         return None if failure is None else failure.reason
 
     def describe_outage(self) -> str:
         """Say why the connection was given up, in words that can follow a colon."""
-        if self.reason is Reason.TLS and self._outage_s < self._policy.outage_s:
+        if self.reason is FailureReason.TLS and self._outage_s < self._policy.outage_s:
             return str(self.failure)
         return f"it has been out of reach for {self._outage_s:.0f} s ({self.failure})"
 
@@ -128,13 +128,13 @@ class ConnectionStatus:
     def attempt_timeout_s(self, now: float) -> float:
         """Return the time limit for an attempt that starts now."""
         policy, outage_s = self._policy, now - self.outage_start
-        remaining_s = policy.outage_s - outage_s if (self.state, Event.EXPIRED) in TRANSITIONS else math.inf
+        remaining_s = policy.outage_s - outage_s if (self.state, ConnectionEvent.EXPIRED) in TRANSITIONS else math.inf
         return min(policy.attempt_s + policy.attempt_growth * outage_s, max(remaining_s, _SHORTEST_ATTEMPT_S))
 
     def record_welcome(self) -> None:
         """Record that the server has accepted the session."""
         self.failure, self.backoff_s, self._tls_failures = None, 0.0, {}
-        self._apply(Event.WELCOMED)
+        self._apply(ConnectionEvent.WELCOMED)
 
     def record_failure(self, address: Address, failure: ConnectionFailedError, now: float) -> None:
         """Record a failed attempt or a broken connection. Afterwards, the state is CLOSED if it is time to give up."""
@@ -147,14 +147,14 @@ class ConnectionStatus:
         self.failure = ConnectionFailedError(str(failure), failure.reason)  # A traceback would keep frames alive.
         self.backoff_s = min(2 * self.backoff_s + _FIRST_BACKOFF_S, self._policy.max_backoff_s)
         self._tls_failures.pop(address, None)
-        self._apply(Event.FAILED)
-        if failure.reason is Reason.TLS:
+        self._apply(ConnectionEvent.FAILED)
+        if failure.reason is FailureReason.TLS:
             self._tls_failures[address] = str(failure)
             if self._repeats >= TLS_FAILURES_TO_GIVE_UP * self._address_count:
-                self._apply(Event.TLS_REJECTED)
-        is_gone = failure.reason is Reason.REFUSED and now - self._repeating_since >= self._policy.refused_s
+                self._apply(ConnectionEvent.TLS_REJECTED)
+        is_gone = failure.reason is FailureReason.REFUSED and now - self._repeating_since >= self._policy.refused_s
         if is_gone or self._outage_s >= self._policy.outage_s:
-            self._apply(Event.EXPIRED)
+            self._apply(ConnectionEvent.EXPIRED)
 
-    def _apply(self, event: Event) -> None:
+    def _apply(self, event: ConnectionEvent) -> None:
         self.state = TRANSITIONS.get((self.state, event), self.state)

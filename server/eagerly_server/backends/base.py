@@ -9,7 +9,7 @@ import numpy as np
 
 from eagerly_core.ops import specs
 from eagerly_core.ops.op import Attributes, Kernel, Op
-from eagerly_core.ops.specs import FLOAT32, Array, Bundle, Operand, Spec, is_half
+from eagerly_core.ops.specs import FLOAT32, Array, Operand, Spec, TupleValue, is_half
 
 Inference = Callable[[Sequence[Any]], Spec]
 
@@ -38,7 +38,7 @@ class Backend:
 
     def owners(self, value: Any) -> list[Any]:
         """The arrays whose memory a result keeps alive."""
-        if type(value) is Bundle:
+        if type(value) is TupleValue:
             return [owner for part in value for owner in self.owners(part)]
         if not isinstance(value, np.ndarray):
             return []
@@ -87,7 +87,7 @@ def _widened(op: Op, kernel: Kernel, infer: Inference) -> Kernel:
         rounded = [np.asarray(it, halves[0]) if type(it) is float and op.is_elementwise else it for it in operands]
         result = kernel(*[it.astype(FLOAT32) if is_half(getattr(it, "dtype", FLOAT32)) else it for it in rounded])
         if spec.parts:
-            return Bundle(np.asarray(it, part.dtype) for it, part in zip(result, spec.parts, strict=True))
+            return TupleValue(np.asarray(it, part.dtype) for it, part in zip(result, spec.parts, strict=True))
         return np.asarray(result, spec.dtype)
 
     return widened

@@ -19,9 +19,9 @@ from eagerly_core.ops.specs import (
     DTYPES,
     SCALAR_TYPES,
     Array,
-    Bundle,
     Operand,
     Spec,
+    TupleValue,
     category,
     is_bfloat16,
 )
@@ -73,7 +73,7 @@ class TorchBackend(Backend):
     def kernel(self, op: Op, attributes: Attributes, device: str, widens: bool) -> Kernel:
         if op.name in ("pick", "measure"):
             more: Attributes = {"name_of": lambda dtype: str(dtype).removeprefix("torch.")}
-            return functools.partial(op.kernel, **(more if op.kernel is kernels.measure else attributes))
+            return functools.partial(op.kernel, **(more if op.kernel is kernels.fetch_shape else attributes))
         target, infer = self._device(device), self.inference(op, attributes)
         on_host, native = super().kernel(op, attributes, device, widens), KERNELS.get(op.name)
         options = {
@@ -92,7 +92,11 @@ class TorchBackend(Backend):
                 except (RuntimeError, TypeError, ValueError, IndexError, OverflowError) as error:
                     _log.debug("NumPy computes %s, since torch does not: %s", op.name, error)
             result = on_host(*map(self.to_host, operands))
-            return Bundle(self._on(it, target) for it in result) if type(result) is Bundle else self._on(result, target)
+            return (
+                TupleValue(self._on(it, target) for it in result)
+                if type(result) is TupleValue
+                else self._on(result, target)
+            )
 
         return kernel
 
@@ -134,7 +138,7 @@ class TorchBackend(Backend):
 
 def _conformed(result: Any, spec: Spec) -> Any:
     if spec.parts:
-        return Bundle(_conformed(*pair) for pair in zip(result, spec.parts, strict=True))
+        return TupleValue(_conformed(*pair) for pair in zip(result, spec.parts, strict=True))
     if spec.is_known and result.shape != spec.shape:
         raise ValueError(f"it gives the shape {result.shape}")
     return result.to(_TO_TORCH[spec.dtype])

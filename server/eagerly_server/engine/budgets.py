@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.errors import InvalidArgumentError, ResourceExhaustedError
-from eagerly_core.ops.op import Attributes, Kernel, Op, Subject
+from eagerly_core.ops.op import Attributes, EffectKind, Kernel, Op
 from eagerly_core.ops.specs import Array, DType, Shape, Spec
 from eagerly_server.backends.base import Backend
 
@@ -78,7 +78,7 @@ class Budget:
 
     def guard(self, op: Op, kernel: Kernel, attributes: Attributes) -> Kernel:
         """Return a kernel that refuses a result that would exceed the limit, before allocating any of it."""
-        infer, is_free = self._backend.inference(op, attributes), op.is_view or op.subject is Subject.VARIABLE
+        infer, is_free = self._backend.inference(op, attributes), op.is_view or op.effect_kind is EffectKind.VARIABLE
 
         def guarded(*operands: Any) -> Any:
             reserved_bytes, result = 0 if is_free else infer(operands).size_bytes, None

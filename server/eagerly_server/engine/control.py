@@ -16,7 +16,7 @@ from eagerly_server.engine import limits
 from eagerly_server.engine.host import EngineHost
 from eagerly_server.engine.jobs import Promise, Scheduler, Tokens, settled
 from eagerly_server.engine.rendezvous import Rendezvous
-from eagerly_server.engine.scopes import EffectOrder, Frame, Part, Scope
+from eagerly_server.engine.scopes import EffectOrder, ExecutionFrame, LoadedPartition, ValueScope
 
 
 class Runner(Protocol):
@@ -26,20 +26,20 @@ class Runner(Protocol):
     clock: Callable[[], float]
     scheduler: Scheduler
     rendezvous: Rendezvous
-    frames: list[Frame]
+    frames: list[ExecutionFrame]
     paused_loops: deque[Callable[[], object]]
 
     def cancellation(self, tokens: Tokens) -> Failure | None:
         """Return the failure of the first of these tokens that was cancelled, if any."""
 
 
-def call(runner: Runner, scope: Scope, site: int, number: int, operands: list[int]) -> None:
+def call(runner: Runner, scope: ValueScope, location: int, number: int, operands: list[int]) -> None:
     """Execute a CALL instruction. Its outputs are bound when the frame of the called part exits."""
     part = scope.parts.get(operands[0])
     if part is None or scope.call:
         raise InvalidArgumentError("A call names no part, or is itself inside a part")
-    inner = Scope(part.definitions, part.bodies, scope.order)
-    inner.call, inner.site, inner.tokens = number, site, scope.take_tokens()
+    inner = ValueScope(part.definitions, part.bodies, scope.order)
+    inner.call, inner.location, inner.tokens = number, location, scope.take_tokens()
     first_output = 1 + len(part.inputs)
 
     def bind_outputs(outputs: list[Any]) -> None:
@@ -51,17 +51,17 @@ def call(runner: Runner, scope: Scope, site: int, number: int, operands: list[in
     _enter(runner, part, inner, list(map(scope.look_up, operands[1:first_output])), bind_outputs)
 
 
-def branch(runner: Runner, scope: Scope, _site: int, number: int, operands: list[int]) -> None:
+def branch(runner: Runner, scope: ValueScope, _location: int, number: int, operands: list[int]) -> None:
     """Execute a BRANCH instruction."""
     _Branch(runner, scope, number, operands[:2], operands[3:]).start(scope.look_up(operands[2]))
 
 
-def loop(runner: Runner, scope: Scope, _site: int, number: int, operands: list[int]) -> None:
+def loop(runner: Runner, scope: ValueScope, _location: int, number: int, operands: list[int]) -> None:
     """Execute a LOOP instruction."""
     _Loop(runner, scope, number, operands[:1], operands[1:]).start()
 
 
-def skip(runner: Runner, part: Part, scope: Scope, failure: Failure, position: int = 0) -> list[Any]:
+def skip(runner: Runner, part: LoadedPartition, scope: ValueScope, failure: Failure, position: int = 0) -> list[Any]:
     """Fail the part's transfers from this position on, instead of running it. Return the failure for each output."""
     for code, result, operands in part.instructions(position):
         if code == SEND:
@@ -74,12 +74,14 @@ def skip(runner: Runner, part: Part, scope: Scope, failure: Failure, position: i
     return [failure] * len(part.outputs)
 
 
-def _enter(runner: Runner, part: Part, scope: Scope, inputs: list[Any], on_exit: Callable[[list[Any]], None]) -> None:
+def _enter(
+    runner: Runner, part: LoadedPartition, scope: ValueScope, inputs: list[Any], on_exit: Callable[[list[Any]], None]
+) -> None:
     """Push a frame for the part. This empties `inputs`, so that a kernel can overwrite one that nothing else holds."""
     scope.values.update(part.literals)
     for number in reversed(part.inputs):
         scope.bind(number, settled(inputs.pop()))
-    runner.frames.append(Frame(scope, part.words, part, on_exit))
+    runner.frames.append(ExecutionFrame(scope, part.words, part, on_exit))
 
 
 class _Construct:
@@ -89,7 +91,7 @@ class _Construct:
     that follow see promises of its outputs, and their side effects wait for all of the construct's own.
     """
 
-    def __init__(self, runner: Runner, scope: Scope, number: int, bodies: list[int], operands: list[int]) -> None:
+    def __init__(self, runner: Runner, scope: ValueScope, number: int, bodies: list[int], operands: list[int]) -> None:
         if not scope.call:
             raise InvalidArgumentError("A branch or a loop is outside a part")
         self._runner, self._scope, self._number = runner, scope, number
@@ -121,7 +123,7 @@ class _Construct:
     def _is_true(self, condition: Any) -> bool:
         return bool(self._runner.host.backend.to_host(condition))
 
-    def _scope_of(self, body: Part, iteration: int) -> Scope:
+    def _scope_of(self, body: LoadedPartition, iteration: int) -> ValueScope:
         return self._scope.for_body(body, self._order, self._number, iteration)
 
     def _finish(self, outputs: list[Any]) -> None:

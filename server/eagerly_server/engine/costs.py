@@ -3,7 +3,7 @@
 import math
 
 from eagerly_core.ops import shapes as rules
-from eagerly_core.ops.op import Attributes, Op, Subject
+from eagerly_core.ops.op import Attributes, EffectKind, Op
 from eagerly_core.ops.specs import UNKNOWN, Shape
 from eagerly_core.ops.table import CUBIC_OPS
 from eagerly_server.engine import limits
@@ -31,9 +31,9 @@ def is_cheap(op: Op, attributes: Attributes, shapes: Shapes) -> bool:
     small operands. An op is costly if its cost cannot be known: it runs the user's code, the size of its result depends
     on data, or its shape rule rejects the operands.
     """
-    if op.is_custom or op.subject is Subject.BLOCKING:
+    if op.is_custom or op.effect_kind is EffectKind.BLOCKING:
         return False
-    if op.subject in (Subject.VARIABLE, Subject.CONTEXT):  # These kernels do not touch the elements.
+    if op.effect_kind in (EffectKind.VARIABLE, EffectKind.CONTEXT):  # These kernels do not touch the elements.
         return True
     try:
         inferred = op.shape_rule(*shapes, **attributes)

@@ -7,7 +7,7 @@ from typing import Any
 
 from eagerly_core.execution import programs
 from eagerly_core.ops import python
-from eagerly_core.ops.op import TWO, Attributes, Kernel, Op, Subject
+from eagerly_core.ops.op import TWO, Attributes, EffectKind, Kernel, Op
 from eagerly_core.ops.table import checked_op
 from eagerly_protos import worker_pb2 as pb
 from eagerly_server.engine import costs, limits
@@ -16,7 +16,7 @@ from eagerly_server.engine.host import EngineHost
 
 
 @dataclass(slots=True)
-class Definition:
+class BoundOp:
     """An op that is ready to be called.
 
     Attributes:
@@ -54,7 +54,7 @@ class Definition:
         return True
 
 
-class Definitions:
+class BoundOps:
     """The definitions of a context or of one function part, by id.
 
     Attributes:
@@ -66,9 +66,9 @@ class Definitions:
     def __init__(self, host: EngineHost, budget: Budget | None) -> None:
         self._host = host
         self._budget = budget
-        self.all: dict[int, Definition] = {}
-        self.binary: dict[int, Definition] = {}
-        self.pure: dict[int, Definition] = {}
+        self.all: dict[int, BoundOp] = {}
+        self.binary: dict[int, BoundOp] = {}
+        self.pure: dict[int, BoundOp] = {}
 
     def add(self, messages: Iterable[pb.Definition]) -> None:
         """Bind each message to a kernel. This may import the module of a custom op."""
@@ -82,19 +82,19 @@ class Definitions:
         for table in (self.all, self.pure, self.binary):
             table.pop(number, None)
 
-    def _define(self, message: pb.Definition) -> Definition:
+    def _define(self, message: pb.Definition) -> BoundOp:
         attributes, backend, overwrite = programs.unpack_attributes(message.attributes), self._host.backend, None
         name = message.op[:1000]
         op = python.find(name, self._host.allows_python) if ":" in name else checked_op(name, attributes)
-        if op.subject in (Subject.ARRAYS, Subject.CONTENT):
+        if op.effect_kind in (EffectKind.PURE, EffectKind.VARIABLE_UPDATE):
             kernel = backend.kernel(op, attributes, message.device, message.widens)
             if message.reuses and not message.widens:
                 overwrite = backend.overwriter(op, attributes)
-        elif op.subject is Subject.VARIABLE:
+        elif op.effect_kind is EffectKind.VARIABLE:
             kernel = op.kernel
         else:
             kernel = functools.partial(op.kernel, self._host.kernel_context(message.context), **attributes)
         if self._budget:
             kernel = self._budget.guard(op, kernel, attributes)
         label = f"{op.name} {str(attributes['key'])[:100]!r}" if "key" in attributes else op.name
-        return Definition(op, attributes, kernel, overwrite, label, costs.cheap_size(op))
+        return BoundOp(op, attributes, kernel, overwrite, label, costs.cheap_size(op))

@@ -32,12 +32,12 @@ from eagerly_core.execution import programs
 from eagerly_protos.worker_pb2 import Abandon, Cancel, Description
 from eagerly_server.engine import control, limits
 from eagerly_server.engine.budgets import Budget
-from eagerly_server.engine.events import Arrival, BlockingOpFinished, Event, RunBatch
+from eagerly_server.engine.events import Arrival, BlockingOpFinished, EngineEvent, RunBatch
 from eagerly_server.engine.host import EngineHost
 from eagerly_server.engine.hot_loop import run_slice
 from eagerly_server.engine.interpreter import BlockingOp, Interpreter
 from eagerly_server.engine.memory import MemoryCounter
-from eagerly_server.engine.scopes import Frame
+from eagerly_server.engine.scopes import ExecutionFrame
 
 
 class Status(Enum):
@@ -79,7 +79,7 @@ class Engine:
         budget: Budget | None = None,
         observe_batch_seconds: Callable[[float], None] | None = None,
     ) -> None:
-        self.inbox = deque[Event]()
+        self.inbox = deque[EngineEvent]()
         self._interpreter = Interpreter(task, host, budget, start_blocking_op, clock)
         self._observe_batch_seconds = observe_batch_seconds
         self._batches = deque[RunBatch]()
@@ -134,7 +134,7 @@ class Engine:
         interpreter.is_inline = inline
         status = self._in_own_context(self._work)
         interpreter.running = None
-        finished = self._issued - interpreter.scheduler.parked_weight
+        finished = self._issued - interpreter.scheduler.parked_cost
         if finished - self._reported >= programs.WINDOW // 4:
             self._reported = finished
             interpreter.host.report_finished(finished)
@@ -171,7 +171,7 @@ class Engine:
             if clock() > deadline:
                 return Status.MORE_WORK
 
-    def _take(self, event: Event) -> bool:
+    def _take(self, event: EngineEvent) -> bool:
         """Apply an event. Return False if it is `Stop`."""
         if type(event) is RunBatch:
             self._batches.append(event)
@@ -188,7 +188,7 @@ class Engine:
             return False
         return True
 
-    def _run(self, frame: Frame) -> None:
+    def _run(self, frame: ExecutionFrame) -> None:
         """Issue a slice of the top frame, and pop the frame if it has ended or its call has been cancelled."""
         interpreter, scope, part = self._interpreter, frame.scope, frame.part
         if part and scope.tokens and (failure := interpreter.cancellation(scope.tokens)):
@@ -205,7 +205,7 @@ class Engine:
         """Push a frame for the next batch. Return False if the step is inline and decoding the batch may be slow."""
         interpreter, batch, size_bytes = self._interpreter, self._batches[0].batch, self._batches[0].size_bytes
         program, began = batch.program, interpreter.clock()
-        if program.definitions or batch.parts or size_bytes > limits.INLINE_BYTES:
+        if program.definitions or batch.partitions or size_bytes > limits.INLINE_BYTES:
             if interpreter.is_inline:  # Defining an op can import a module.
                 return False
             interpreter.define(batch)
@@ -215,7 +215,9 @@ class Engine:
             interpreter.scope.values.update(programs.unpack_literals(program))
 
         self._current = batch.issued, began
-        interpreter.frames.append(Frame(interpreter.scope, programs.unpack_words(program), None, self._end_batch))
+        interpreter.frames.append(
+            ExecutionFrame(interpreter.scope, programs.unpack_words(program), None, self._end_batch)
+        )
         return True
 
     def _end_batch(self, _outputs: list[Any]) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from eagerly_core.execution.transfers import Delivery, Key
+from eagerly_core.execution.transfers import Delivery, TransferKey
 from eagerly_protos.worker_pb2 import Abandon, Batch, Cancel
 
 
@@ -20,7 +20,7 @@ class Arrival:
     """Delivers a tensor or a failure from the peer with the number `source`, before or after its receive is issued."""
 
     source: int
-    key: Key
+    key: TransferKey
     value: Delivery
 
 
@@ -37,5 +37,5 @@ class Stop:
     """Ends the engine after the kernel that is running. Queued and parked work is dropped."""
 
 
-Event = RunBatch | Arrival | BlockingOpFinished | Abandon | Cancel | Stop
+EngineEvent = RunBatch | Arrival | BlockingOpFinished | Abandon | Cancel | Stop
 """`Abandon` and `Cancel` are the protocol's own messages."""

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from eagerly_core.execution.transfers import Delivery, Key
+from eagerly_core.execution.transfers import Delivery, TransferKey
 from eagerly_core.ops.kernel_context import KernelContext
 from eagerly_protos.worker_pb2 import Failure
 from eagerly_server.backends.base import Backend
@@ -22,11 +22,11 @@ class EngineHost(Protocol):
     def kernel_context(self, number: int, /) -> KernelContext:
         """Return the context that `Definition.context` names. The engine asks once, when it defines the op."""
 
-    def send(self, peer: int, key: Key, value: Delivery) -> None:
+    def send(self, peer: int, key: TransferKey, value: Delivery) -> None:
         """Start delivering a value to the task with the number `peer`, or to the client."""
 
     def report_failure(self, failure: Failure) -> None:
         """Tell the client that an op failed, whether or not its result is ever read."""
 
-    def report_finished(self, weight: int) -> None:
+    def report_finished(self, cost: int) -> None:
         """Tell the client how much of the work that it issued is done, which gives it credit to issue more."""

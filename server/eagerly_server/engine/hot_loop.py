@@ -10,14 +10,14 @@ from typing import Any
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.execution.programs import HEADER_WORDS
 from eagerly_server.engine import limits
-from eagerly_server.engine.definitions import Definition
+from eagerly_server.engine.definitions import BoundOp
 from eagerly_server.engine.interpreter import Interpreter
-from eagerly_server.engine.scopes import Frame
+from eagerly_server.engine.scopes import ExecutionFrame
 
-_NO_DEFINITIONS: dict[int, Definition] = {}
+_NO_DEFINITIONS: dict[int, BoundOp] = {}
 
 
-def run_slice(interpreter: Interpreter, frame: Frame, events: Sized) -> None:
+def run_slice(interpreter: Interpreter, frame: ExecutionFrame, events: Sized) -> None:
     """Issue the frame's next instructions, and advance its position.
 
     The slice ends after `limits.SLICE_WORDS` words, when an event is waiting, or when the interpreter asks for a pause.
@@ -66,7 +66,7 @@ def run_slice(interpreter: Interpreter, frame: Frame, events: Sized) -> None:
         try:
             values[words[start + 2]] = definition.kernel(*operands)
         except Exception as error:
-            scope.bind(words[start + 2], interpreter.fail(definition.label, error, words[start + 1] | scope.site))
+            scope.bind(words[start + 2], interpreter.fail(definition.label, error, words[start + 1] | scope.location))
         if events:
             break
     frame.position = position

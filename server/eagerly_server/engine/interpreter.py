@@ -14,20 +14,20 @@ import numpy as np
 
 from eagerly_core import errors
 from eagerly_core.execution import programs
-from eagerly_core.execution.programs import BRANCH, CALL, CLIENT, HEADER_WORDS, LOOP, RECEIVE, SEND, SYNC, UNDER
-from eagerly_core.execution.transfers import Key, header_for, new_failure
-from eagerly_core.ops.op import Subject
-from eagerly_core.ops.variables import Cell
+from eagerly_core.execution.programs import BRANCH, CALL, CANCEL_SCOPE, CLIENT, HEADER_WORDS, LOOP, RECEIVE, SEND, SYNC
+from eagerly_core.execution.transfers import TransferKey, header_for, new_failure
+from eagerly_core.ops.op import EffectKind
+from eagerly_core.ops.variables import VariableCell
 from eagerly_protos import worker_pb2 as pb
 from eagerly_server.engine import control, limits
 from eagerly_server.engine.budgets import Budget
-from eagerly_server.engine.definitions import Definition, Definitions
+from eagerly_server.engine.definitions import BoundOp, BoundOps
 from eagerly_server.engine.events import BlockingOpFinished
 from eagerly_server.engine.host import EngineHost
 from eagerly_server.engine.jobs import DEFERRED, Promise, Scheduler, Tokens
 from eagerly_server.engine.memory import MemoryCounter
 from eagerly_server.engine.rendezvous import Rendezvous
-from eagerly_server.engine.scopes import EffectOrder, Frame, Part, Scope
+from eagerly_server.engine.scopes import EffectOrder, ExecutionFrame, LoadedPartition, ValueScope
 from eagerly_server.engine.timelines import Timeline
 
 BlockingOp = Callable[[], BlockingOpFinished]
@@ -57,24 +57,24 @@ class Interpreter:
     ) -> None:
         self._task, self.host, self._budget, self.clock = task, host, budget, clock
         self._start_blocking_op = start_blocking_op
-        self._new_definitions = partial(Definitions, host, budget)
+        self._new_definitions = partial(BoundOps, host, budget)
         self.scheduler = Scheduler()
         self.rendezvous = Rendezvous(self.scheduler)
-        self.scope = Scope(self._new_definitions(), {}, EffectOrder())
-        self.frames: list[Frame] = []
+        self.scope = ValueScope(self._new_definitions(), {}, EffectOrder())
+        self.frames: list[ExecutionFrame] = []
         self.paused_loops = deque[Callable[[], object]]()
         self.is_inline = False
-        self.running: tuple[Definition, float] | None = None
-        self.blocking_ops: dict[int, tuple[Definition, float, Callable[[Any, float], None]]] = {}
+        self.running: tuple[BoundOp, float] | None = None
+        self.blocking_ops: dict[int, tuple[BoundOp, float, Callable[[Any, float], None]]] = {}
         self.timeline: Timeline | None = None
         self.ops = self.bytes_sent = self.bytes_received = self._part_bytes = 0
         self._next_number = itertools.count().__next__
         self._cancelled: dict[int, pb.Failure] = {}
-        self._built_in: dict[int, Callable[[Scope, int, int, list[int]], None]] = {
+        self._built_in: dict[int, Callable[[ValueScope, int, int, list[int]], None]] = {
             SEND: self._send,
             RECEIVE: self._receive,
             SYNC: self._sync,
-            UNDER: self._set_tokens,
+            CANCEL_SCOPE: self._set_tokens,
             CALL: partial(control.call, self),
             BRANCH: partial(control.branch, self),
             LOOP: partial(control.loop, self),
@@ -83,8 +83,8 @@ class Interpreter:
     def define(self, batch: pb.Batch) -> None:
         """Add the batch's definitions and function parts to the context's scope."""
         self.scope.definitions.add(batch.program.definitions)
-        for message in batch.parts:
-            part = self.scope.parts[message.id] = Part(message, self._new_definitions)
+        for message in batch.partitions:
+            part = self.scope.parts[message.id] = LoadedPartition(message, self._new_definitions)
             self._part_bytes += part.size_bytes
 
     def check_limits(self) -> None:
@@ -101,7 +101,7 @@ class Interpreter:
 
     def clear(self) -> None:
         """Free every value now, because an idle worker might not collect reference cycles for hours."""
-        self.scope = Scope(self._new_definitions(), {}, EffectOrder())
+        self.scope = ValueScope(self._new_definitions(), {}, EffectOrder())
         for holder in (self.scheduler, self.rendezvous, self.frames, self.paused_loops, self.blocking_ops):
             holder.clear()
 
@@ -122,7 +122,7 @@ class Interpreter:
                 return failure
         return None
 
-    def fail(self, label: str, error: Exception, site: int, communicates: bool = False) -> pb.Failure:
+    def fail(self, label: str, error: Exception, location: int, communicates: bool = False) -> pb.Failure:
         """Turn an op's exception into a failure, and report it to the client.
 
         Only an op that `communicates` may fail as unavailable. From any other, that would imply that this task is.
@@ -130,24 +130,24 @@ class Interpreter:
         error_class = errors.class_like(error, errors.InternalError)
         if error_class is errors.UnavailableError and not communicates:
             error_class = errors.InternalError
-        failure = new_failure(error_class(f"{label} failed on {self._task}: {error}"), site)
+        failure = new_failure(error_class(f"{label} failed on {self._task}: {error}"), location)
         failure.is_singular = isinstance(error, np.linalg.LinAlgError)
         self.host.report_failure(failure)
         return failure
 
-    def release(self, scope: Scope, number: int) -> None:
+    def release(self, scope: ValueScope, number: int) -> None:
         """Release an id that does not name an array: a promise, failure, variable, definition or part."""
         if scope.others.pop(number, None) is None and scope is self.scope:
             scope.definitions.remove(number)
             if part := scope.parts.pop(number, None):
                 self._part_bytes -= part.size_bytes
 
-    def execute(self, frame: Frame, start: int, end: int) -> bool:
+    def execute(self, frame: ExecutionFrame, start: int, end: int) -> bool:
         """Execute the instruction `frame.words[start:end]`. Return whether the frame must pause for other work."""
         scope, scheduler = frame.scope, self.scheduler
-        code, site, result, _, *operands = frame.words[start:end]
+        code, location, result, _, *operands = frame.words[start:end]
         if code in self._built_in:
-            self._built_in[code](scope, site | scope.site, result, operands)
+            self._built_in[code](scope, location | scope.location, result, operands)
         else:
             definition = scope.definitions.all.get(code)
             if definition is None or len(operands) not in definition.op.operand_counts:
@@ -158,63 +158,69 @@ class Interpreter:
                 if released in operands and scope.values.pop(released, None) is None:
                     scope.others.pop(released, None)
                 end += 1
-            outcome = self._issue(definition, site | scope.site, values, scope)
+            outcome = self._issue(definition, location | scope.location, values, scope)
             if result:
                 scope.bind(result, outcome)
         return self.frames[-1] is not frame or scheduler.holds_too_much or bool(scheduler.ready)
 
-    def _issue(self, definition: Definition, site: int, operands: list[Any], scope: Scope) -> Any:
+    def _issue(self, definition: BoundOp, location: int, operands: list[Any], scope: ValueScope) -> Any:
         """Run or park an op, and return its outcome or a promise of it.
 
         An op with side effects also waits for the previous one, but does not inherit its failure.
         """
-        run, weight, tokens = self.scheduler.run, HEADER_WORDS + len(operands), scope.take_tokens()
+        run, cost, tokens = self.scheduler.run, HEADER_WORDS + len(operands), scope.take_tokens()
         if not definition.op.stateful:
-            return run(partial(self._compute, definition, site), operands, weight, tokens)
+            return run(partial(self._compute, definition, location), operands, cost, tokens)
         previous = scope.order.last
-        if definition.op.subject is Subject.BLOCKING:
+        if definition.op.effect_kind is EffectKind.BLOCKING:
             answer = Promise()
-            run(partial(self._begin_blocking_op, definition, site, tokens, answer), [previous, *operands], 0, tokens)
-            outcome = run(list.pop, [answer], weight, tokens)  # Cancelling this job ends the wait for the kernel.
+            run(
+                partial(self._begin_blocking_op, definition, location, tokens, answer), [previous, *operands], 0, tokens
+            )
+            outcome = run(list.pop, [answer], cost, tokens)  # Cancelling this job ends the wait for the kernel.
         else:
-            outcome = run(partial(self._apply_effect, definition, site, tokens), [previous, *operands], weight, tokens)
+            outcome = run(
+                partial(self._apply_effect, definition, location, tokens), [previous, *operands], cost, tokens
+            )
         # The chain gets a promise of its own. The op's promise would keep the result alive until the next side effect,
         # and is fulfilled early by a cancellation, which must not let later side effects overtake earlier ones.
         scope.order.last = run(list.clear, [previous, outcome], 0) if tokens or type(outcome) is Promise else None
         return outcome
 
-    def _apply_effect(self, definition: Definition, site: int, tokens: Tokens, ready: list[Any]) -> Any:
+    def _apply_effect(self, definition: BoundOp, location: int, tokens: Tokens, ready: list[Any]) -> Any:
         """Run an op with side effects. An inline step defers it if another context is using its variable."""
         operands = ready[1:]
         if failure := self.cancellation(tokens):
             return failure
-        if not (self.is_inline and operands and type(operands[0]) is Cell):
-            return self._compute(definition, site, operands)
-        return operands[0].run_if_free(partial(self._compute, definition, site, operands), otherwise=DEFERRED)
+        if not (self.is_inline and operands and type(operands[0]) is VariableCell):
+            return self._compute(definition, location, operands)
+        return operands[0].run_if_free(partial(self._compute, definition, location, operands), otherwise=DEFERRED)
 
-    def _compute(self, definition: Definition, site: int, operands: list[Any]) -> Any:
+    def _compute(self, definition: BoundOp, location: int, operands: list[Any]) -> Any:
         """Run an op's kernel, unless an operand is a failure. Return the result, a failure or `DEFERRED`."""
         if self.is_inline and not definition.is_cheap(operands):
             return DEFERRED
         self.ops += 1
-        types, subject, began = list(map(type, operands)), definition.op.subject, self.clock()
+        types, effect_kind, began = list(map(type, operands)), definition.op.effect_kind, self.clock()
         if pb.Failure in types:
             return operands[types.index(pb.Failure)]
         self.running = definition, began
         try:
-            if Cell in types[1:] or (types[:1] == [Cell]) != (subject in (Subject.VARIABLE, Subject.CONTENT)):
+            if VariableCell in types[1:] or (types[:1] == [VariableCell]) != (
+                effect_kind in (EffectKind.VARIABLE, EffectKind.VARIABLE_UPDATE)
+            ):
                 raise TypeError("it was given a variable for a value, or a value for a variable")
-            if subject is Subject.CONTENT:
+            if effect_kind is EffectKind.VARIABLE_UPDATE:
                 return operands[0].update(definition.compute, operands[1:])
             return definition.compute(operands)
         except Exception as error:
-            return self.fail(definition.label, error, site)
+            return self.fail(definition.label, error, location)
         finally:
             if self.timeline:
-                self.timeline.add(pb.Span.OP, definition.label, began, self.clock(), site=site)
+                self.timeline.add(pb.Span.OP, definition.label, began, self.clock(), location=location)
 
     def _begin_blocking_op(
-        self, definition: Definition, site: int, tokens: Tokens, answer: Promise, ready: list[Any]
+        self, definition: BoundOp, location: int, tokens: Tokens, answer: Promise, ready: list[Any]
     ) -> Any:
         """Ask the driver to run a kernel that may wait, and arrange for its outcome to fulfil `answer`."""
         if self.is_inline:  # Starting a thread waits for that thread.
@@ -227,7 +233,7 @@ class Interpreter:
 
         def run_kernel() -> BlockingOpFinished:
             try:
-                if Cell in map(type, operands):
+                if VariableCell in map(type, operands):
                     raise TypeError("it was given a variable for a value")
                 return BlockingOpFinished(number, definition.kernel(*operands), clock())
             except Exception as error:
@@ -238,25 +244,25 @@ class Interpreter:
         def finish(outcome: Any, ended: float) -> None:
             if isinstance(outcome, Exception):
                 communicates = definition.op.name != "call"
-                outcome = self.cancellation(tokens) or self.fail(definition.label, outcome, site, communicates)
+                outcome = self.cancellation(tokens) or self.fail(definition.label, outcome, location, communicates)
             if self.timeline:
-                self.timeline.add(pb.Span.ERRAND, definition.label, began, ended, site=site)
+                self.timeline.add(pb.Span.BLOCKING_OP, definition.label, began, ended, location=location)
             self.scheduler.fulfil(answer, outcome)
 
         self.blocking_ops[number] = definition, began, finish
         self._start_blocking_op(run_kernel)
         return None
 
-    def _set_tokens(self, scope: Scope, _site: int, _result: int, operands: list[int]) -> None:
+    def _set_tokens(self, scope: ValueScope, _location: int, _result: int, operands: list[int]) -> None:
         scope.next_tokens = tuple(operands)
 
-    def _send(self, scope: Scope, site: int, result: int, operands: list[int]) -> None:
+    def _send(self, scope: ValueScope, location: int, result: int, operands: list[int]) -> None:
         (peer, source), key = operands, scope.key(result)
-        if source not in scope.values or self._deliver(peer, key, site, [scope.values[source]]) is DEFERRED:
-            deliver = partial(self._deliver, peer, key, site)
+        if source not in scope.values or self._deliver(peer, key, location, [scope.values[source]]) is DEFERRED:
+            deliver = partial(self._deliver, peer, key, location)
             self.scheduler.run(deliver, [scope.look_up(source)], HEADER_WORDS, scope.tokens)
 
-    def _deliver(self, peer: int, key: Key, site: int, operands: list[Any]) -> Any:
+    def _deliver(self, peer: int, key: TransferKey, location: int, operands: list[Any]) -> Any:
         """Give a value or a failure to the host. The peer gets a failure if the value cannot be sent."""
         began, size_bytes = self.clock(), getattr(operands[0], "nbytes", 0)
         try:
@@ -264,20 +270,20 @@ class Interpreter:
                 return DEFERRED  # The host would have to copy it.
             self.host.send(peer, key, self.host.backend.to_host(operands[0]))
         except Exception as error:
-            return self.host.send(peer, key, self.fail("A copy", error, site))
+            return self.host.send(peer, key, self.fail("A copy", error, location))
         self.bytes_sent += size_bytes
         if self.timeline:
             details = {"bytes": size_bytes, "peer": peer, "call": key[0], "transfer": key[1]}
             self.timeline.add(pb.Span.SEND, "send", began, self.clock(), **details)
         return None
 
-    def _receive(self, scope: Scope, site: int, result: int, operands: list[int]) -> None:
-        (peer, weight), key, began = operands, scope.key(result), self.clock()
+    def _receive(self, scope: ValueScope, location: int, result: int, operands: list[int]) -> None:
+        (peer, cost), key, began = operands, scope.key(result), self.clock()
         arrival = self.rendezvous.expect(peer, key, scope.tokens, began)
-        accept = partial(self._accept, peer, key, site, began)
-        scope.bind(result, self.scheduler.run(accept, [arrival], weight, scope.tokens))
+        accept = partial(self._accept, peer, key, location, began)
+        scope.bind(result, self.scheduler.run(accept, [arrival], cost, scope.tokens))
 
-    def _accept(self, peer: int, key: Key, site: int, began: float, operands: list[Any]) -> Any:
+    def _accept(self, peer: int, key: TransferKey, location: int, began: float, operands: list[Any]) -> Any:
         """Convert a received value to the backend's array type, and charge it to the memory limit."""
         (value,) = operands
         if type(value) is pb.Failure:
@@ -292,10 +298,10 @@ class Interpreter:
             if self._budget is not None:
                 self._budget.accept(value, adopted)
         except MemoryError as error:
-            return self.fail("A copy", error, site)
+            return self.fail("A copy", error, location)
         return adopted
 
-    def _sync(self, _scope: Scope, _site: int, result: int, operands: list[int]) -> None:
+    def _sync(self, _scope: ValueScope, _location: int, result: int, operands: list[int]) -> None:
         self.scheduler.after_all(partial(self.scheduler.run, partial(self._send_stats, result), operands, 0))
 
     def _send_stats(self, number: int, operands: list[int]) -> Any:

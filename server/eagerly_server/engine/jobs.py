@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from eagerly_core.errors import ResourceExhaustedError
-from eagerly_core.ops.variables import Cell
+from eagerly_core.ops.variables import VariableCell
 from eagerly_server.engine import limits
 
 PENDING: Any = object()
@@ -29,11 +29,11 @@ class Promise:
 
     def __init__(self) -> None:
         self.value = PENDING
-        self.jobs: list[Job] = []
+        self.jobs: list[ParkedOp] = []
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class ParkedOp:
     """An action that could not run when it was issued.
 
     Attributes:
@@ -49,7 +49,7 @@ class Job:
     action: Action
     operands: list[Any]
     missing: int
-    weight: int
+    cost: int
     tokens: Tokens
     result: Promise
     followers: list[Callable[[], object]]
@@ -74,14 +74,14 @@ class Scheduler:
     """
 
     def __init__(self) -> None:
-        self.parked: OrderedDict[Job, None] = OrderedDict()
-        self.ready = deque[Job]()
-        self.parked_weight = 0
+        self.parked: OrderedDict[ParkedOp, None] = OrderedDict()
+        self.ready = deque[ParkedOp]()
+        self.parked_cost = 0
         self.holds_too_much = False
         self._held: dict[int, int] = {}  # How many parked jobs hold each large array, by its id.
         self._held_bytes = 0
 
-    def run(self, action: Action, operands: list[Any], weight: int, tokens: Tokens = ()) -> Any:
+    def run(self, action: Action, operands: list[Any], cost: int, tokens: Tokens = ()) -> Any:
         """Return what the action returns for the values of the operands, or a promise of it if the action must wait."""
         awaited = []
         if Promise in map(type, operands):
@@ -91,13 +91,13 @@ class Scheduler:
             return result
         if len(self.parked) >= limits.MAX_PARKED:
             raise ResourceExhaustedError(f"The context has over {limits.MAX_PARKED:,} ops that are waiting")
-        job = Job(action, operands, len(awaited), weight, tokens, Promise(), [])
+        job = ParkedOp(action, operands, len(awaited), cost, tokens, Promise(), [])
         for promise in awaited:
             promise.jobs.append(job)
         if not awaited:
             self.ready.append(job)
         self.parked[job] = None
-        self.parked_weight += weight
+        self.parked_cost += cost
         self._count_held(operands, 1)
         return job.result
 
@@ -156,7 +156,7 @@ class Scheduler:
     def _count_held(self, operands: Sequence[Any], change: int) -> None:
         """Add (1) or remove (-1) a job's hold on its large operands. An array counts once, however many hold it."""
         for operand in operands:
-            if getattr(operand, "nbytes", 0) >= limits.SMALL_BYTES and type(operand) is not Cell:
+            if getattr(operand, "nbytes", 0) >= limits.SMALL_BYTES and type(operand) is not VariableCell:
                 before = self._held.pop(id(operand), 0)
                 if before + change:
                     self._held[id(operand)] = before + change
@@ -164,18 +164,18 @@ class Scheduler:
                     self._held_bytes += change * operand.nbytes
         self.holds_too_much = self._held_bytes > limits.MAX_HELD_BYTES and len(self._held) > limits.MIN_HELD_ARRAYS
 
-    def _retire(self, job: Job) -> None:
+    def _retire(self, job: ParkedOp) -> None:
         """Forget a job that has run. Its followers pass to the job parked before it, or are called if there is none."""
         earlier = self._parked_before(job) if job.followers else None
         del self.parked[job]
-        self.parked_weight -= job.weight
+        self.parked_cost -= job.cost
         if earlier is not None:
             earlier.followers += job.followers
         else:
             for callback in job.followers:
                 callback()
 
-    def _parked_before(self, job: Job) -> Job | None:
+    def _parked_before(self, job: ParkedOp) -> ParkedOp | None:
         later_first = reversed(self.parked)
         while next(later_first) is not job:
             pass

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from eagerly_core.ops.variables import Cell
+from eagerly_core.ops.variables import VariableCell
 from eagerly_server.backends.base import Backend
 
 
@@ -22,7 +22,7 @@ class MemoryCounter:
         return sum(map(self._add_value, values))
 
     def _add_value(self, value: Any) -> int:
-        if type(value) is Cell and (array := value.peek()) is not None:
+        if type(value) is VariableCell and (array := value.peek()) is not None:
             value = array
         size_bytes = 0
         for buffer in self._backend.owners(value) or [value]:

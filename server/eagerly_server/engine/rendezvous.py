@@ -7,7 +7,7 @@ that arrives for a call is therefore kept only while this task may still issue a
 from typing import Any, NamedTuple
 
 from eagerly_core.errors import ResourceExhaustedError
-from eagerly_core.execution.transfers import Key
+from eagerly_core.execution.transfers import TransferKey
 from eagerly_protos.worker_pb2 import Abandon, Failure
 from eagerly_server.engine import limits
 from eagerly_server.engine.jobs import Promise, Scheduler, Tokens
@@ -31,7 +31,7 @@ class Rendezvous:
         self._scheduler = scheduler
         self._unclaimed: dict[int, dict[int, Any]] = {}  # By call, then by transfer.
         self._unclaimed_count = 0
-        self._awaited: dict[Key, _Awaited] = {}
+        self._awaited: dict[TransferKey, _Awaited] = {}
         self._abandoned: dict[int, Abandon] = {}
         self._holds = dict[int, int]()  # By call: the number of its frames and constructs that are still open.
         self._latest_call = 0
@@ -51,7 +51,7 @@ class Rendezvous:
         else:
             self._unclaimed_count -= len(self._unclaimed.pop(call, ()))
 
-    def expect(self, source: int, key: Key, tokens: Tokens, now: float) -> Any:
+    def expect(self, source: int, key: TransferKey, tokens: Tokens, now: float) -> Any:
         """Issue a receive. Return the value, a failure, or a promise of one of them."""
         if (found := self._claim(key)) is not None or (found := self._failure(source, key)):
             return found
@@ -59,12 +59,12 @@ class Rendezvous:
         self._awaited[key] = _Awaited(source, promise, tokens, now)
         return promise
 
-    def decline(self, key: Key) -> None:
+    def decline(self, key: TransferKey) -> None:
         """Drop the transfer, now if it has arrived and otherwise when it does."""
         if self._claim(key) is None:
             self._keep(key, _DECLINED)
 
-    def arrive(self, source: int, key: Key, value: Any) -> None:
+    def arrive(self, source: int, key: TransferKey, value: Any) -> None:
         """Give the value to its receive, or keep it if that receive may still be issued."""
         if key in self._awaited:
             self._scheduler.fulfil(self._awaited.pop(key).promise, value)
@@ -93,13 +93,13 @@ class Rendezvous:
         self._unclaimed_count = 0
         self._awaited.clear()
 
-    def _keep(self, key: Key, value: Any) -> None:
+    def _keep(self, key: TransferKey, value: Any) -> None:
         if self._unclaimed_count >= limits.MAX_UNCLAIMED_TRANSFERS:
             raise ResourceExhaustedError("The context was sent too many tensors that no instruction receives")
         self._unclaimed.setdefault(key[0], {})[key[1]] = value
         self._unclaimed_count += 1
 
-    def _claim(self, key: Key) -> Any:
+    def _claim(self, key: TransferKey) -> Any:
         of_call = self._unclaimed.get(key[0])
         found = of_call.pop(key[1], None) if of_call else None
         self._unclaimed_count -= found is not None
@@ -108,6 +108,6 @@ class Rendezvous:
     def _is_over(self, call: int) -> bool:
         return 0 < call <= self._latest_call and call not in self._holds
 
-    def _failure(self, source: int, key: Key) -> Failure | None:
+    def _failure(self, source: int, key: TransferKey) -> Failure | None:
         notice = self._abandoned.get(source)
         return notice.failure if notice is not None and (key[0] or key[1]) < notice.below else None

@@ -6,14 +6,14 @@ from typing import Any
 
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.execution import programs
-from eagerly_core.execution.transfers import Key
-from eagerly_core.ops.variables import Cell
+from eagerly_core.execution.transfers import TransferKey
+from eagerly_core.ops.variables import VariableCell
 from eagerly_protos import worker_pb2 as pb
-from eagerly_server.engine.definitions import Definitions
+from eagerly_server.engine.definitions import BoundOps
 from eagerly_server.engine.jobs import Promise, Tokens, settled
 
 _MIXER = 0x9E3779B97F4A7C15
-_NOT_ARRAYS = frozenset({Promise, pb.Failure, Cell})
+_NOT_ARRAYS = frozenset({Promise, pb.Failure, VariableCell})
 
 
 @dataclass(slots=True)
@@ -23,7 +23,7 @@ class EffectOrder:
     last: Promise | None = None
 
 
-class Scope:
+class ValueScope:
     """The values of a context, of one function call, or of one execution of a branch or loop body.
 
     Attributes:
@@ -43,33 +43,33 @@ class Scope:
         "call",
         "definitions",
         "frame_id",
+        "location",
         "next_tokens",
         "order",
         "others",
         "parts",
-        "site",
         "tokens",
         "values",
     )
 
-    def __init__(self, definitions: Definitions, parts: "dict[int, Part]", order: EffectOrder) -> None:
+    def __init__(self, definitions: BoundOps, parts: "dict[int, LoadedPartition]", order: EffectOrder) -> None:
         self.definitions = definitions
         self.parts = parts
         self.order = order
-        self.call = self.site = self.frame_id = 0
+        self.call = self.location = self.frame_id = 0
         self.tokens: Tokens = ()
         self.next_tokens: Tokens = ()
         self.values: dict[int, Any] = {}
-        self.others: dict[int, Promise | pb.Failure | Cell] = {}
+        self.others: dict[int, Promise | pb.Failure | VariableCell] = {}
 
-    def key(self, transfer: int) -> Key:
+    def key(self, transfer: int) -> TransferKey:
         """Return the rendezvous key of a transfer in this scope. Every task computes the same key."""
         return self.call, transfer ^ self.frame_id
 
-    def for_body(self, body: "Part", order: EffectOrder, construct: int, iteration: int) -> "Scope":
+    def for_body(self, body: "LoadedPartition", order: EffectOrder, construct: int, iteration: int) -> "ValueScope":
         """Return a new scope for one execution of a body of the branch or loop with the id `construct`."""
-        inner = Scope(body.definitions, body.bodies, order)
-        inner.call, inner.site, inner.tokens = self.call, self.site, self.tokens
+        inner = ValueScope(body.definitions, body.bodies, order)
+        inner.call, inner.location, inner.tokens = self.call, self.location, self.tokens
         inner.frame_id = ((self.frame_id * _MIXER + construct) * _MIXER + iteration + 1) * _MIXER % 2**62
         return inner
 
@@ -98,11 +98,11 @@ class Scope:
         return [*stored, *map(settled, self.others.copy().values())]
 
 
-class Part:
+class LoadedPartition:
     """This task's partition of a function, or of the body of a branch or loop in one."""
 
-    def __init__(self, message: pb.Part, new_definitions: Callable[[], Definitions]) -> None:
-        self.bodies = {body.id: Part(body, new_definitions) for body in message.bodies}
+    def __init__(self, message: pb.Partition, new_definitions: Callable[[], BoundOps]) -> None:
+        self.bodies = {body.id: LoadedPartition(body, new_definitions) for body in message.bodies}
         self.definitions = new_definitions()
         self.definitions.add(message.program.definitions)
         self.words = programs.unpack_words(message.program)
@@ -127,7 +127,7 @@ class Part:
 
 
 @dataclass(slots=True)
-class Frame:
+class ExecutionFrame:
     """A batch, a call or a body whose instructions are being issued. The engine can pause it between any two.
 
     Attributes:
@@ -138,8 +138,8 @@ class Frame:
         position: The index in `words` of the next instruction.
     """
 
-    scope: Scope
+    scope: ValueScope
     words: list[int]
-    part: Part | None
+    part: LoadedPartition | None
     on_exit: Callable[[list[Any]], None]
     position: int = 0

@@ -12,7 +12,7 @@ from eagerly_coordination.agent.joining import connection_of
 from eagerly_core import errors
 from eagerly_core.execution.links import Link
 from eagerly_core.execution.programs import CLIENT, EVERY_ID
-from eagerly_core.execution.transfers import Delivery, Inbox, Key, frames_for
+from eagerly_core.execution.transfers import Delivery, Inbox, TransferKey, frames_for
 from eagerly_core.ops.table import OP_TABLE_VERSION
 from eagerly_core.transport import io_loop
 from eagerly_core.transport.comm import Comm
@@ -119,7 +119,7 @@ class WorkerContext:
     def kernel_context(self, _number: int, /) -> "_WorkerKernelContext":
         return self._kernel_context
 
-    def send(self, peer: int, key: Key, value: Delivery) -> None:
+    def send(self, peer: int, key: TransferKey, value: Delivery) -> None:
         if peer == CLIENT:
             self._client_link.send(frames_for(key, value))
         else:

@@ -8,7 +8,7 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from eagerly_core.files import access
 from eagerly_core.network.web import family, histogram
 from eagerly_core.transport import io_loop
-from eagerly_server.serving.service import Service
+from eagerly_server.serving.service import WorkerServicer
 
 
 def batch_histogram() -> Histogram:
@@ -16,7 +16,7 @@ def batch_histogram() -> Histogram:
     return histogram("eagerly_worker_batch_seconds", "How long batches of ops took.")
 
 
-def collect(service: Service, batch_seconds: Histogram) -> Iterator[Metric]:
+def collect(service: WorkerServicer, batch_seconds: Histogram) -> Iterator[Metric]:
     """Yield the current value of each of the worker's metrics."""
 
     def gauge(name: str, help_text: str, value: float | Mapping[str, float], label: str = "") -> Metric:

@@ -12,7 +12,7 @@ from eagerly_core.execution.links import OutgoingLink
 from eagerly_core.execution.transfers import Inbox, Sendable, new_failure
 from eagerly_core.network.security import Credentials
 from eagerly_core.transport import io_loop
-from eagerly_core.transport.states import State
+from eagerly_core.transport.states import ConnectionState
 from eagerly_protos.worker_pb2 import BrokenLink, Open, Peer, Settings, Welcome
 from eagerly_server.engine import limits
 
@@ -91,7 +91,7 @@ class _PeerLink:
         self.is_used = False
         self._on_lost = on_lost
         self.link = OutgoingLink(
-            self, address, DELIVER, opening, credentials, State.CONNECTING, Inbox(_ignore), _ignore
+            self, address, DELIVER, opening, credentials, ConnectionState.CONNECTING, Inbox(_ignore), _ignore
         )
 
     def link_welcomed(self, welcome: Welcome) -> None:

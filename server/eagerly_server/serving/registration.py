@@ -21,7 +21,7 @@ class Registration:
         self._run, self._task, self._address = run, task, address
         self._credentials = credentials
         self._closed = threading.Event()
-        self._register(joining.PATIENCE_S)
+        self._register(joining.UNREACHABLE_TIMEOUT_S)
         threading.Thread(target=self._renew, name="eagerly-registration", daemon=True).start()
 
     def close(self) -> None:
@@ -32,14 +32,16 @@ class Registration:
             with contextlib.suppress(errors.EagerlyError):
                 self._connection.ask(requests.advertise(""), RETRY_S)
 
-    def _register(self, patience_s: float) -> None:
+    def _register(self, unreachable_timeout_s: float) -> None:
         """An Agent of this process that is already the task lends its membership, which a second one would end."""
         hello = joining.hello(self._run, self._task, address=self._address)
         if lent := own_member(self._where, hello):
             lent.ask(requests.advertise(self._address))
             self._connection = lent
         else:
-            self._connection = joining.await_welcome(Connection(self._where, hello, self._credentials, patience_s))
+            self._connection = joining.await_welcome(
+                Connection(self._where, hello, self._credentials, unreachable_timeout_s)
+            )
 
     def _renew(self) -> None:
         while not self._closed.is_set():

@@ -13,7 +13,7 @@ from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.server_def import ServerDef
 from eagerly_core.cluster.spec import addresses, require_known_ports
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
-from eagerly_core.files.urls import Location, Roots
+from eagerly_core.files.urls import PathOrUrl, Roots
 from eagerly_core.network import forks, options
 from eagerly_core.network.security import TLS, Credentials
 from eagerly_core.transport import io_loop
@@ -22,7 +22,7 @@ from eagerly_core.waiting import MAX_TIMEOUT_S
 from eagerly_server.backends import open_backend
 from eagerly_server.engine.budgets import Budget, parse_size
 from eagerly_server.serving.registration import Registration
-from eagerly_server.serving.service import Service
+from eagerly_server.serving.service import WorkerServicer
 from eagerly_server.serving.worker import Worker
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Server:
         http: str | None = None,
         backend: str = "numpy",
         imports: Sequence[str] = (),
-        data_roots: Sequence[Location] = (),
+        data_roots: Sequence[PathOrUrl] = (),
         allow_python: bool = False,
         memory_limit: int | str | None = None,
         token: str | None = None,
@@ -111,7 +111,7 @@ class Server:
 
             threadpoolctl.threadpool_limits(config.intra_op_parallelism_threads)
         batch_seconds = None if self._http is None else _batch_histogram()
-        self._service = Service(
+        self._service = WorkerServicer(
             Worker(
                 self._task,
                 server_defs.device_names(config, self._backend.count_gpus()),

@@ -26,7 +26,7 @@ KEPT_ENDINGS = 4096
 _log = logging.getLogger("eagerly.worker")
 
 
-class Service:
+class WorkerServicer:
     """Serves the worker's protocol. The I/O thread owns it."""
 
     def __init__(self, worker: Worker) -> None:

@@ -9,8 +9,8 @@ import math
 from typing import Any
 
 from eagerly import nn, xp
-from eagerly.gradients.registry import Rule, each
-from eagerly.xp.arguments import run
+from eagerly.gradients.registry import GradientRule, each
+from eagerly.xp.arguments import run_op
 from eagerly_core.ops.specs import SCALAR_TYPES
 
 _GELU_SCALE, _GELU_CUBE = math.sqrt(2 / math.pi), 0.044715
@@ -75,7 +75,7 @@ def _density(x: Any) -> Any:
 def _gelu(g: Any, _: Any, x: Any, *, approximate: bool) -> Any:
     x = xp.clip(x, -_GELU_SATURATION, _GELU_SATURATION)  # A power of a larger x could overflow, and give 0 * inf.
     if not approximate:
-        return g * (run("normal_cdf", x) + x * _density(x))
+        return g * (run_op("normal_cdf", x) + x * _density(x))
     t = xp.tanh(_GELU_SCALE * (x + _GELU_CUBE * x * x * x))
     return g * 0.5 * (1 + t + x * (1 - t * t) * _GELU_SCALE * (1 + 3 * _GELU_CUBE * x * x))
 
@@ -85,7 +85,7 @@ def _standardise(g: Any, y: Any, x: Any, *, axis: tuple[int, ...], eps: float) -
     return centred / xp.sqrt(xp.var(x, axis=axis, keepdims=True) + eps)
 
 
-_UNARY: dict[str, Rule] = {
+_UNARY: dict[str, GradientRule] = {
     **dict.fromkeys(["astype", "copy", "identity", "positive", "read", "real"], _same),
     "abs": lambda g, y, x: g * xp.conj(xp.sign(x)),
     "acos": lambda g, y, x: -g / xp.sqrt(1 - x * x),
@@ -122,7 +122,7 @@ _UNARY: dict[str, Rule] = {
     "standardise": _standardise,
 }
 
-RULES: dict[str, Rule | None] = {
+RULES: dict[str, GradientRule | None] = {
     **_UNARY,
     **dict.fromkeys(["ceil", "floor", "floor_divide", "round", "stop_gradient", "trunc"]),
     "add": each(_same, _same),

@@ -3,11 +3,11 @@
 from typing import Any
 
 from eagerly import xp
-from eagerly.gradients.registry import Rule, each
+from eagerly.gradients.registry import GradientRule, each
 from eagerly.gradients.rules.elementwise import divide_or_zero
 from eagerly.gradients.rules.reductions import products_of_others
 from eagerly.xp import linalg
-from eagerly.xp.arguments import run
+from eagerly.xp.arguments import run_op
 from eagerly_core.errors import InvalidArgumentError
 
 
@@ -36,7 +36,7 @@ def _matrix_power(g: Any, _: Any, x: Any, *, n: int) -> Any:
     return linalg.matrix_power(xp.concat(rows, axis=-2), n)[..., :side, side:]
 
 
-def _real_only(name: str, rule: Rule) -> Rule:
+def _real_only(name: str, rule: GradientRule) -> GradientRule:
     def checked(g: Any, y: Any, x: Any, *more: Any, **attributes: Any) -> Any:
         if x.dtype.kind == "c":
             raise InvalidArgumentError(f"The op {name} has a gradient only for real matrices.")
@@ -125,7 +125,7 @@ def _cofactors(x: Any) -> Any:
     The singular vectors serve as a constant basis in which x is diagonal, so repeated singular values do no harm. In
     that basis, each cofactor is a single product, apart from terms of second order in the off-diagonal elements.
     """
-    u, _, vh = linalg.svd(run("stop_gradient", x))
+    u, _, vh = linalg.svd(run_op("stop_gradient", x))
     left, right, is_diagonal = xp.conj(u), xp.conj(vh), xp.eye(x.shape[-1], dtype=xp.bool)
     rotated = left.mT @ x @ right.mT
     products = products_of_others(xp.where(is_diagonal, 1, _as_columns(linalg.diagonal(rotated))), x.ndim - 1)
@@ -133,7 +133,7 @@ def _cofactors(x: Any) -> Any:
     return _per_matrix(linalg.det(u @ vh)) * (left @ cofactors @ right)
 
 
-_FOR_REAL_MATRICES: dict[str, Rule] = {
+_FOR_REAL_MATRICES: dict[str, GradientRule] = {
     "cholesky": _cholesky,
     "eigh": _eigh,
     "eigvalsh": _eigenvalues,
@@ -144,7 +144,7 @@ _FOR_REAL_MATRICES: dict[str, Rule] = {
     "svdvals": _singular_values,
 }
 
-RULES: dict[str, Rule | None] = {
+RULES: dict[str, GradientRule | None] = {
     **{name: _real_only(name, rule) for name, rule in _FOR_REAL_MATRICES.items()},
     "det": _determinant,
     "inv": lambda g, y, x: -y.mT @ g @ y.mT,

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from eagerly import xp
-from eagerly.gradients.registry import Rule, each
+from eagerly.gradients.registry import GradientRule, each
 from eagerly.gradients.rules.reductions import widened
 from eagerly.tensors import indices
-from eagerly.xp.arguments import run
+from eagerly.xp.arguments import run_op
 from eagerly.xp.manipulation import part_along
 from eagerly_core.ops.indexing import ARRAY, MASK, Pattern
 
@@ -21,13 +21,13 @@ def _reshaped(g: Any, _: Any, x: Any, **__: Any) -> Any:
 
 
 def _select(x: Any, index: Any, pattern: Pattern) -> Any:
-    return run("gather" if ARRAY in pattern or MASK in pattern else "getitem", x, *index, pattern=pattern)
+    return run_op("gather" if ARRAY in pattern or MASK in pattern else "getitem", x, *index, pattern=pattern)
 
 
 def _scattered(g: Any, _: Any, x: Any, *index: Any, pattern: Pattern) -> Any:
     """Only an array of indices can name an element twice."""
     name, g = ("add_at", widened(g)) if ARRAY in pattern else ("setitem", g)
-    return run(name, xp.zeros_like(x, dtype=g.dtype), g, *index, pattern=pattern)
+    return run_op(name, xp.zeros_like(x, dtype=g.dtype), g, *index, pattern=pattern)
 
 
 def _added_at(g: Any, x: Any, key: Any) -> Any:
@@ -41,7 +41,7 @@ def _stored_value(g: Any, _: Any, x: Any, value: Any, *index: Any, pattern: Patt
         return selected
     # Of the values that went to one place, only the last counts.
     numbers = xp.reshape(xp.cumulative_sum(xp.reshape(xp.ones_like(selected, dtype=xp.int64), -1)), selected.shape)
-    last = run("setitem", xp.zeros_like(x, dtype=xp.int64), numbers, *index, pattern=pattern)
+    last = run_op("setitem", xp.zeros_like(x, dtype=xp.int64), numbers, *index, pattern=pattern)
     return xp.where(_select(last, index, pattern) == numbers, selected, 0)
 
 
@@ -57,7 +57,7 @@ def _taken_along(g: Any, _: Any, x: Any, positions: Any, *, axis: int) -> Any:
 
 
 def _repeated(g: Any, y: Any, x: Any, repeats: Any, *, axis: int, length: int) -> Any:
-    return _taken(g, y, x, run("repeat", xp.arange(x.shape[axis]), repeats, axis=0, length=length), axis=axis)
+    return _taken(g, y, x, run_op("repeat", xp.arange(x.shape[axis]), repeats, axis=0, length=length), axis=axis)
 
 
 def _sorted(g: Any, y: Any, x: Any, *, axis: int, descending: bool) -> Any:
@@ -87,7 +87,7 @@ def _stacked(g: Any, _: Any, *parts: Any, axis: int) -> Any:
     return [functools.partial(part_along, g, axis % g.ndim, at) for at in range(len(parts))]
 
 
-RULES: dict[str, Rule | None] = {
+RULES: dict[str, GradientRule | None] = {
     "add_at": each(lambda g, *_, pattern: g, lambda g, y, x, value, *index, pattern: _select(g, index, pattern)),
     "broadcast_to": lambda g, y, x, shape: g,
     "concat": _concatenated,
@@ -103,7 +103,7 @@ RULES: dict[str, Rule | None] = {
     "reshape": _reshaped,
     "roll": lambda g, y, x, shift, axis: xp.roll(g, [-it for it in shift], axis=axis),
     "setitem": each(
-        lambda g, y, x, value, *index, pattern: run("setitem", g, 0, *index, pattern=pattern), _stored_value
+        lambda g, y, x, value, *index, pattern: run_op("setitem", g, 0, *index, pattern=pattern), _stored_value
     ),
     "sort": _sorted,
     "squeeze": lambda g, y, x, axis: xp.expand_dims(g, axis),

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from eagerly import xp
-from eagerly.gradients.registry import Rule
+from eagerly.gradients.registry import GradientRule
 from eagerly.gradients.rules.elementwise import divide_or_zero
 from eagerly.xp.manipulation import part_along
 from eagerly_core.ops.specs import is_half
@@ -102,7 +102,7 @@ def _norm(g: Any, y: Any, x: Any, *, axis: Axes, keepdims: bool, ord: float) -> 
     return g * xp.where(is_flat, 0, xp.conj(xp.sign(x)) * ratio ** (ord - 1))
 
 
-RULES: dict[str, Rule | None] = {
+RULES: dict[str, GradientRule | None] = {
     "cumulative_prod": _running_product,
     "cumulative_sum": _running_sum,
     "max": _extremum,

@@ -16,7 +16,7 @@ _codes: dict[int, CodeType] = {}  # Held, so that their ids are never reused.
 BASES: dict[int, int] = {}  # By id, since hashing a code object reads all of it. A site is a base plus an offset.
 
 
-def caller_site(skip: int) -> int:
+def caller_location(skip: int) -> int:
     """The nearest frame outside this library, starting `skip` frames above the caller's."""
     frame: FrameType | None = sys._getframe(skip + 1)
     while frame is not None:
@@ -36,13 +36,13 @@ def thread_tag() -> int:
     return (threading.get_native_id() % ((1 << 20) - 1) + 1) << _TAG_SHIFT
 
 
-def tag_of(site: int) -> int:
-    return site >> _TAG_SHIFT << _TAG_SHIFT
+def tag_of(location: int) -> int:
+    return location >> _TAG_SHIFT << _TAG_SHIFT
 
 
-def describe_site(site: int) -> str:
+def describe_location(location: int) -> str:
     """As a traceback would show it, or nothing for an unknown site."""
-    code, offset = _codes.get((site - tag_of(site)) >> _OFFSET_BITS), site & ((1 << _OFFSET_BITS) - 1)
+    code, offset = _codes.get((location - tag_of(location)) >> _OFFSET_BITS), location & ((1 << _OFFSET_BITS) - 1)
     if code is None:
         return ""
     line = next((line for start, end, line in code.co_lines() if start <= offset < end), None) or code.co_firstlineno

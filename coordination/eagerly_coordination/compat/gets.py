@@ -12,7 +12,7 @@ import itertools
 
 from eagerly_coordination import limits
 from eagerly_coordination.agent import requests
-from eagerly_coordination.serving.guests import Guest
+from eagerly_coordination.serving.in_process import InProcessAgent
 from eagerly_core import errors
 
 MAX_OPEN_GETS = limits.MAX_WAITS_PER_AGENT - 1000  # The rest is left for barriers.
@@ -22,7 +22,7 @@ MAX_OPEN_GETS_PER_KEY = 256
 class OpenGets:
     """The open gets of one process, which wait through `guest`. It is used only on the coordinator's loop."""
 
-    def __init__(self, guest: Guest) -> None:
+    def __init__(self, guest: InProcessAgent) -> None:
         self._guest = guest
         # Both are in order of arrival. A get is identified by the cancel scope that can end it.
         self._keys: dict[asyncio.Timeout, str] = {}

@@ -9,7 +9,7 @@ from eagerly_core.errors import EagerlyError, UnavailableError
 from eagerly_protos.coordination_pb2 import Replies, Reply
 
 
-class Outlet:
+class ReplyQueue:
     def __init__(self, on_news: Callable[[], object]) -> None:
         self.has_ended = False
         self._on_news = on_news

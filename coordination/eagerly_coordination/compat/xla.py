@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from eagerly_coordination.agent import requests
-from eagerly_coordination.serving.guests import Guest
-from eagerly_coordination.stock import shared
-from eagerly_coordination.stock.gets import OpenGets
-from eagerly_coordination.stock.job import Client, Job
-from eagerly_coordination.stock.shared import CallInfo
+from eagerly_coordination.compat import shared
+from eagerly_coordination.compat.gets import OpenGets
+from eagerly_coordination.compat.job import Client, Job
+from eagerly_coordination.compat.shared import CallInfo
+from eagerly_coordination.serving.in_process import InProcessAgent
 from eagerly_core import errors
 from eagerly_core.waiting import Deadline
 from eagerly_protos import stock_pb2 as common
@@ -100,7 +100,7 @@ class Xla:
         self._client(caller)
         return self._job
 
-    def _guest(self, caller: pb.Caller) -> Guest:
+    def _guest(self, caller: pb.Caller) -> InProcessAgent:
         return self._client(caller).guest
 
     def _names(self, numbers: Iterable[int]) -> list[str]:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from eagerly_coordination.agent import requests
-from eagerly_coordination.serving.guests import Guest
-from eagerly_coordination.stock.gets import OpenGets
-from eagerly_coordination.stock.job import Client, Job
+from eagerly_coordination.compat.gets import OpenGets
+from eagerly_coordination.compat.job import Client, Job
+from eagerly_coordination.serving.in_process import InProcessAgent
 from eagerly_core import errors
 from eagerly_protos import stock_pb2 as pb
 from eagerly_protos.coordination_pb2 import Request
@@ -39,7 +39,7 @@ async def get(gets: OpenGets, key: str) -> pb.Found:
     return _found(key, await gets.get(key))
 
 
-async def try_get(guest: Guest, key: str) -> pb.Found:
+async def try_get(guest: InProcessAgent, key: str) -> pb.Found:
     value = await guest.ask(requests.try_get(key))
     if value is None:
         raise errors.NotFoundError(f"There is no key {key!r}.")
@@ -53,12 +53,12 @@ async def increment(job: Job, key: str, by: int) -> pb.Found:
     return _found(key, b"%d" % await host.ask(requests.increment(key, by)))
 
 
-async def list_keys(guest: Guest, key: str) -> pb.Directory:
+async def list_keys(guest: InProcessAgent, key: str) -> pb.Directory:
     found = await guest.ask(requests.list_keys(key))
     return pb.Directory(key=key, entries=[pb.Entry(key=name, value=value) for name, value in found.items()])
 
 
-async def delete(guest: Guest, key: str) -> pb.Empty:
+async def delete(guest: InProcessAgent, key: str) -> pb.Empty:
     await guest.ask(requests.delete(key))
     return EMPTY
 

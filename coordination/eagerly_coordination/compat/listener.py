@@ -7,11 +7,11 @@ from typing import Any
 
 import grpc
 
-from eagerly_coordination.serving.service import Service
-from eagerly_coordination.stock.job import Job, Settings
-from eagerly_coordination.stock.shared import CallInfo
-from eagerly_coordination.stock.tensorflow import TensorFlow
-from eagerly_coordination.stock.xla import Xla
+from eagerly_coordination.compat.job import Job, Settings
+from eagerly_coordination.compat.shared import CallInfo
+from eagerly_coordination.compat.tensorflow import TensorFlow
+from eagerly_coordination.compat.xla import Xla
+from eagerly_coordination.serving.service import CoordinatorService
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import EagerlyError, UnavailableError
 from eagerly_core.network import options, serving
@@ -25,7 +25,9 @@ _SERVICE_ERROR = (("grpc-status-details-bin", _PAYLOADS.SerializeToString()),)
 """Marks an error as the service's answer. Without it, both frameworks assume a network fault and register again."""
 
 
-async def listen(service: Service, address: Address | str, settings: Settings) -> tuple[grpc.aio.Server, str]:
+async def listen(
+    service: CoordinatorService, address: Address | str, settings: Settings
+) -> tuple[grpc.aio.Server, str]:
     """A string is a `unix:` address."""
     job, server = Job(service, settings), grpc.aio.server(options=options.for_server(settings.heartbeat_timeout_s))
     with contextlib.suppress(UnavailableError):  # It is standing by, and declares the run when it is first called.

@@ -8,7 +8,7 @@ from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos.errors_pb2 import Error
 
 
-class RollCalls:
+class LivenessRounds:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self.waiting_for_all: dict[Call, None] = {}

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from eagerly_coordination.agent import requests
-from eagerly_coordination.agent.requests import Question
-from eagerly_coordination.serving.service import Service
+from eagerly_coordination.agent.requests import AgentRequest
+from eagerly_coordination.serving.service import CoordinatorService
 from eagerly_core import errors
 from eagerly_core.error_wire import decode_error, encode_error
 from eagerly_core.network.protocol import PROTOCOL
@@ -20,10 +20,10 @@ T = TypeVar("T")
 ID_PREFIX = "stock-"
 
 
-class Guest:
+class InProcessAgent:
     """It has one stream, and ends with that."""
 
-    def __init__(self, service: Service, hello: Hello, on_end: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, service: CoordinatorService, hello: Hello, on_end: Callable[[], object] = lambda: None) -> None:
         hello.protocol, hello.agent, hello.attempt = PROTOCOL, ID_PREFIX + secrets.token_hex(16), 1
         self.ending: errors.EagerlyError | None = None
         self._service = service
@@ -34,7 +34,7 @@ class Guest:
         self._received: list[int] = []
         self._stream = service.connect(hello, self)
 
-    async def ask(self, question: Question[T]) -> T:
+    async def ask(self, question: AgentRequest[T]) -> T:
         """Cancelling it withdraws the wait."""
         answer = asyncio.get_running_loop().create_future()
         if question.deadline is not None and question.deadline.is_finite:

@@ -15,7 +15,7 @@ from eagerly_core.cluster.names import TaskName
 RETRY_S = 1.0
 
 
-class Follower:
+class MembershipWatcher:
     """It outlasts the coordinator. Meanwhile the context keeps the workers that it has."""
 
     def __init__(self, workers: Workers, make_agent: Callable[[], Agent], known: Iterable[Member]) -> None:
@@ -27,7 +27,7 @@ class Follower:
         self._noting = threading.Lock()
         self._seen = {member.task: member for member in known}
         workers.consult_registry = self._catch_up
-        threading.Thread(target=self._follow, name="eagerly-follower", daemon=True).start()
+        threading.Thread(target=self._follow, name="eagerly-membership", daemon=True).start()
 
     def paused(self) -> AbstractContextManager[object]:
         return self._noting

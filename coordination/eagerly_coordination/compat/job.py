@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from eagerly_coordination.agent import requests
-from eagerly_coordination.serving.guests import ID_PREFIX, Guest
-from eagerly_coordination.serving.service import Service
-from eagerly_coordination.stock.gets import OpenGets
-from eagerly_coordination.stock.survivors import SurvivorWatchdog
+from eagerly_coordination.compat.gets import OpenGets
+from eagerly_coordination.compat.survivors import SurvivorWatchdog
+from eagerly_coordination.serving.in_process import ID_PREFIX, InProcessAgent
+from eagerly_coordination.serving.service import CoordinatorService
 from eagerly_core import errors
 from eagerly_core.cluster.names import fold_tasks, is_evaluator, tasks_of
 from eagerly_protos import coordination_pb2 as pb
@@ -45,7 +45,7 @@ class State(NamedTuple):
 class Client:
     """One process of the job."""
 
-    def __init__(self, task: str, incarnation: int, guest: Guest, settings: Settings) -> None:
+    def __init__(self, task: str, incarnation: int, guest: InProcessAgent, settings: Settings) -> None:
         self.task = task
         self.incarnation = incarnation
         self.guest = guest
@@ -85,7 +85,7 @@ class Client:
 
 
 class Job:
-    def __init__(self, service: Service, settings: Settings) -> None:
+    def __init__(self, service: CoordinatorService, settings: Settings) -> None:
         self.settings = settings
         self.tasks = list(tasks_of(settings.jobs))
         self.has_evaluator = any(map(is_evaluator, self.tasks))
@@ -99,12 +99,12 @@ class Job:
         self._previous_launch: dict[int, Client] = {}  # By incarnation. Its processes may not know yet that it ended.
         self._gets_by_peer: dict[str, OpenGets] = {}
         self._members: dict[str, pb.Member] = {}
-        self._host: Guest | None = None
+        self._host: InProcessAgent | None = None
         self._opening = asyncio.Lock()
         self._changed = asyncio.Event()
         self._chores: set[asyncio.Task[None]] = set()
 
-    async def host(self, *, to_register: bool = False) -> Guest:
+    async def host(self, *, to_register: bool = False) -> InProcessAgent:
         """Return the guest that declares the run and owns the launch's keys, starting a new launch if the last is over.
 
         A TensorFlow process that the coordinator ended keeps running, and can still write keys. So the first task that
@@ -120,7 +120,7 @@ class Job:
             ):
                 self._previous_launch, self._gets_by_peer = self._by_incarnation, {}
                 self._clients, self._by_incarnation, self._members, self.devices = {}, {}, {}, {}
-                self._host = Guest(self._service, self._hello())
+                self._host = InProcessAgent(self._service, self._hello())
                 await self._host.ask(requests.forget(ID_PREFIX))
                 self._host.submit(requests.watch_members(), self._note_members)
                 self.announce()
@@ -138,7 +138,7 @@ class Job:
                 earlier, may_rejoin=framework == "TensorFlow" and not earlier.has_left, time_left_s=time_left_s
             )
             await self.host(to_register=True)
-        guest = Guest(self._service, self._hello(task=task, version=framework), self._reconsider)
+        guest = InProcessAgent(self._service, self._hello(task=task, version=framework), self._reconsider)
         client = Client(task, incarnation, guest, self.settings)
         self._clients.setdefault(task, client)
         try:
@@ -168,7 +168,7 @@ class Job:
         """Return the open gets of the connection from `peer`, for calls that do not name their task."""
         await self.host()
         if peer not in self._gets_by_peer:
-            self._gets_by_peer[peer] = OpenGets(Guest(self._service, self._hello()))
+            self._gets_by_peer[peer] = OpenGets(InProcessAgent(self._service, self._hello()))
         return self._gets_by_peer[peer]
 
     def warn_survivors(self, task: str, reason: str) -> None:

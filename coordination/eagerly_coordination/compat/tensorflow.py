@@ -1,8 +1,8 @@
 """tensorflow.CoordinationService. Its key calls do not say who makes them."""
 
-from eagerly_coordination.stock import shared
-from eagerly_coordination.stock.job import Client, Job, State
-from eagerly_coordination.stock.shared import CallInfo
+from eagerly_coordination.compat import shared
+from eagerly_coordination.compat.job import Client, Job, State
+from eagerly_coordination.compat.shared import CallInfo
 from eagerly_core import errors
 from eagerly_core.cluster.names import TaskName
 from eagerly_protos import stock_pb2 as common
