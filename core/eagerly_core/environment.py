@@ -18,14 +18,14 @@ DEFAULT_RUN = "default"
 DEFAULT_PORT = 2222
 
 
-def coordinator(given: str | None = None) -> str | None:
+def coordinator(explicit: str | None = None) -> str | None:
     """Return the given coordinator's address, or else EAGERLY_COORDINATOR."""
-    return given or os.environ.get(COORDINATOR) or None
+    return explicit or os.environ.get(COORDINATOR) or None
 
 
-def run(given: str | None = None, default: str = DEFAULT_RUN) -> str:
+def run(explicit: str | None = None, default: str = DEFAULT_RUN) -> str:
     """Return the given run's name, or else EAGERLY_RUN, or else `default`."""
-    return given or os.environ.get(RUN) or default
+    return explicit or os.environ.get(RUN) or default
 
 
 def task() -> str | None:
@@ -33,14 +33,14 @@ def task() -> str | None:
     return os.environ.get(TASK) or None
 
 
-def token(given: str | None = None) -> str | None:
+def token(explicit: str | None = None) -> str | None:
     """Return the given token, or else EAGERLY_TOKEN."""
-    return given or os.environ.get(TOKEN) or None
+    return explicit or os.environ.get(TOKEN) or None
 
 
-def direct(given: bool | None = None) -> bool:
+def direct(explicit: bool | None = None) -> bool:
     """Return whether to use the direct link: as given, or else unless EAGERLY_DIRECT is 0."""
-    return os.environ.get(DIRECT) != "0" if given is None else bool(given)
+    return os.environ.get(DIRECT) != "0" if explicit is None else bool(explicit)
 
 
 def first_port() -> int:

@@ -3,7 +3,7 @@
 
 def printable(text: str | bytes) -> str:
     decoded = text.decode(errors="backslashreplace") if isinstance(text, bytes) else text
-    return "".join(it if it.isprintable() else repr(it)[1:-1] for it in decoded)
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in decoded)
 
 
 def duration(seconds: float) -> str:

@@ -32,18 +32,18 @@ _TEXT_TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\w+|[{}
 
 
 @dataclass
-class Description:
+class ParsedConfig:
     """What a file says, not yet checked."""
 
     jobs: Any
     job_name: Any = ""
     task_index: Any = 0
     task_fields: tuple[str, str] = ("job_name", "task_index")
-    rest: cluster_pb2.ServerDef = field(default_factory=lambda: cluster_pb2.ServerDef(protocol="grpc"))
+    message: cluster_pb2.ServerDef = field(default_factory=lambda: cluster_pb2.ServerDef(protocol="grpc"))
 
 
 @contextmanager
-def reading_file(path: str | os.PathLike[str]) -> Iterator[Description]:
+def reading_file(path: str | os.PathLike[str]) -> Iterator[ParsedConfig]:
     """Reads a file, and names it in any complaint that the body makes."""
     try:
         with open(path, "rb") as file:
@@ -52,12 +52,12 @@ def reading_file(path: str | os.PathLike[str]) -> Iterator[Description]:
         reraise_interrupt(error)
         error_class = NotFoundError if isinstance(error, FileNotFoundError) else InvalidArgumentError
         raise error_class(f"Cannot read {path}: {error.strerror}.") from None
-    with _blaming(os.fspath(path)):
+    with _prefix_errors(os.fspath(path)):
         yield read(data)
 
 
 @contextmanager
-def reading_tf_config() -> Iterator[Description]:
+def reading_tf_config() -> Iterator[ParsedConfig]:
     """Read TF_CONFIG, and name it in any InvalidArgumentError that the body raises."""
     text = environment.tf_config()
     if text is None:
@@ -65,7 +65,7 @@ def reading_tf_config() -> Iterator[Description]:
             "TF_CONFIG is not set, nor did Slurm, torchrun or mpirun start this process. Set it to JSON like "
             '{"cluster": {"worker": ["127.0.0.1:2222"]}, "task": {"type": "worker", "index": 0}}.'
         )
-    with _blaming(environment.TF_CONFIG):
+    with _prefix_errors(environment.TF_CONFIG):
         yield read(os.fsencode(text))
 
 
@@ -76,28 +76,28 @@ def tf_config_job_sizes() -> dict[str, int]:
     """
     if environment.tf_config() is None:
         return {}
-    with reading_tf_config() as description:
-        jobs = description.jobs
+    with reading_tf_config() as parsed:
+        jobs = parsed.jobs
     if isinstance(jobs, dict) and all(isinstance(tasks, list) for tasks in jobs.values()):
         return {job: len(tasks) for job, tasks in jobs.items() if tasks}
     return {}
 
 
 @contextmanager
-def _blaming(source: str) -> Iterator[None]:
+def _prefix_errors(source: str) -> Iterator[None]:
     try:
         yield
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{source}: {error}") from None
 
 
-def read(data: bytes) -> Description:
+def read(data: bytes) -> ParsedConfig:
     if len(data) > MAX_FILE_BYTES:
         raise InvalidArgumentError(f"It is over {MAX_FILE_BYTES >> 20} MiB, which is too large for a ServerDef.")
     try:
         # This control character tags every job's tasks in the binary form, and has no place in text.
         if b"\x12" in data:
-            return _describe(cluster_pb2.ServerDef.FromString(data))
+            return _from_message(cluster_pb2.ServerDef.FromString(data))
         text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
         if "\0" in text:
             raise UnicodeError
@@ -109,10 +109,10 @@ def read(data: bytes) -> Description:
     except RecursionError:
         raise InvalidArgumentError("It is nested too deeply to be a ServerDef or TF_CONFIG.") from None
     except (text_format.ParseError, json_format.ParseError) as error:
-        complaint = str(error).splitlines()[0].replace("eagerly.cluster.", "").rstrip(".")
-        unknown = re.search(r'no field named "(\w+)"', complaint)
+        reason = str(error).splitlines()[0].replace("eagerly.cluster.", "").rstrip(".")
+        unknown = re.search(r'no field named "(\w+)"', reason)
         advice = suggest(unknown[1], _FIELD_NAMES) if unknown else ""
-        raise InvalidArgumentError(f"Cannot read it as a ServerDef: {complaint}.{advice}") from None
+        raise InvalidArgumentError(f"Cannot read it as a ServerDef: {reason}.{advice}") from None
 
 
 def read_index(value: object, field: str) -> int:
@@ -122,15 +122,15 @@ def read_index(value: object, field: str) -> int:
     return int(text)
 
 
-def _describe(message: cluster_pb2.ServerDef) -> Description:
+def _from_message(message: cluster_pb2.ServerDef) -> ParsedConfig:
     if not message.cluster.job:
         raise InvalidArgumentError("It has no cluster. Add one with at least one job.")
     message.DiscardUnknownFields()
-    jobs = _without_repeats([(job.name, dict(job.tasks)) for job in message.cluster.job])
-    return Description(jobs, message.job_name, message.task_index, rest=message)
+    jobs = _dict_without_duplicates([(job.name, dict(job.tasks)) for job in message.cluster.job])
+    return ParsedConfig(jobs, message.job_name, message.task_index, message=message)
 
 
-def _read_text(text: str) -> Description:
+def _read_text(text: str) -> ParsedConfig:
     # The strict pass finds misspelt fields. It skips the config, of which we know only a few fields.
     strict_part = _blank_config(text)
     message = text_format.Parse(strict_part, cluster_pb2.ServerDef())
@@ -138,7 +138,7 @@ def _read_text(text: str) -> Description:
     entries = sum(len(job.tasks) for job in jobs)
     if _TEXT_TOKEN.findall(strict_part).count("value") > entries:  # The parser keeps the last of equal keys.
         raise InvalidArgumentError("Two tasks of one job have the same key. Give each its own.")
-    return _describe(text_format.Parse(text, cluster_pb2.ServerDef(), allow_unknown_field=True))
+    return _from_message(text_format.Parse(text, cluster_pb2.ServerDef(), allow_unknown_field=True))
 
 
 def _blank_config(text: str) -> str:
@@ -158,9 +158,9 @@ def _blank_config(text: str) -> str:
     return text
 
 
-def _read_json(text: str) -> Description:
+def _read_json(text: str) -> ParsedConfig:
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats, parse_int=_read_json_integer)
+        document = json.loads(text, object_pairs_hook=_dict_without_duplicates, parse_int=_read_json_integer)
     except json.JSONDecodeError as error:
         single_quoted = text[error.pos : error.pos + 1] == "'"
         advice = " JSON needs double quotes, not single quotes: write it with json.dumps." if single_quoted else ""
@@ -184,29 +184,29 @@ def _read_json_integer(digits: str) -> int:
     return int(digits)
 
 
-def _read_json_server_def(document: dict[str, Any]) -> Description:
+def _read_json_server_def(document: dict[str, Any]) -> ParsedConfig:
     strict_part = {key: value for key, value in document.items() if key not in (_CONFIG_FIELD, "defaultSessionConfig")}
     json_format.ParseDict(strict_part, cluster_pb2.ServerDef())
-    return _describe(json_format.ParseDict(document, cluster_pb2.ServerDef(), ignore_unknown_fields=True))
+    return _from_message(json_format.ParseDict(document, cluster_pb2.ServerDef(), ignore_unknown_fields=True))
 
 
-def _read_tf_config(document: dict[str, Any]) -> Description:
+def _read_tf_config(document: dict[str, Any]) -> ParsedConfig:
     if "cluster" not in document:
         if document and "task" not in document and all(isinstance(job, list | dict) for job in document.values()):
-            return Description(document)
+            return ParsedConfig(document)
         raise InvalidArgumentError(f"It has no 'cluster', only {list(document)}. Add one that lists the jobs.")
     task = document.get("task") or {}
     if not isinstance(task, dict) or (task and not task.get("type")):
         raise InvalidArgumentError(f'task is {task!r}. Write it like {{"type": "worker", "index": 0}}.')
     if "index" not in task and (misspelt := [key for key in task if key not in ("type", "trial", "cloud")]):
         raise InvalidArgumentError(f"task has {misspelt[0]!r} but no index. Did you mean 'index'?")
-    return Description(document["cluster"], task.get("type", ""), task.get("index", 0), ("task.type", "task.index"))
+    return ParsedConfig(document["cluster"], task.get("type", ""), task.get("index", 0), ("task.type", "task.index"))
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = {}
+def _dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = {}
     for name, value in pairs:
-        if name in found:
+        if name in result:
             raise InvalidArgumentError(f"{name!r} is given twice. Keep one, or merge them.")
-        found[name] = value
-    return found
+        result[name] = value
+    return result

@@ -51,9 +51,9 @@ def from_environment(run: str | None = None) -> Identity | None:
     return None
 
 
-def run_name(given: str | None) -> str:
+def run_name(explicit: str | None) -> str:
     """Return the run of a process that chooses its own task, and so needs none from the environment."""
     if environment.task() or environment.tf_config():
-        return environment.run(given)
+        return environment.run(explicit)
     scheduled = schedulers.numbered_process()
-    return environment.run(given, scheduled.run if scheduled else slurm.run_name() or environment.DEFAULT_RUN)
+    return environment.run(explicit, scheduled.run if scheduled else slurm.run_name() or environment.DEFAULT_RUN)

@@ -13,7 +13,7 @@ MPIRUN = "mpirun"
 
 
 @dataclass(frozen=True)
-class Launch:
+class LauncherRank:
     """What one launcher says about this process.
 
     Attributes:
@@ -35,7 +35,7 @@ class Launch:
     restarts: int = 0
 
 
-def launches() -> list[Launch]:
+def launches() -> list[LauncherRank]:
     """Return the launches that this process belongs to, from the outermost to the innermost.
 
     The variables do not record the order. It is common for mpirun to start one torchrun on each node, and the
@@ -49,7 +49,7 @@ def launches() -> list[Launch]:
     return [launch for launch in (_open_mpi() or _mpich(), _torchrun()) if launch]
 
 
-def _torchrun() -> Launch | None:
+def _torchrun() -> LauncherRank | None:
     run_id = os.environ.get("TORCHELASTIC_RUN_ID")
     if not run_id:
         return None
@@ -59,23 +59,23 @@ def _torchrun() -> Launch | None:
     host, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
     if local_size >= size:
         name = f"torchrun-{run_id}-{socket.gethostname()}-{port}"
-        return Launch(TORCHRUN, rank, size, size, 1, name, environment.number("TORCHELASTIC_RESTART_COUNT", 0))
+        return LauncherRank(TORCHRUN, rank, size, size, 1, name, environment.number("TORCHELASTIC_RESTART_COUNT", 0))
     # Each node counts only the restarts that its own ranks caused, so that count cannot be part of a shared name.
     nodes = environment.number("GROUP_WORLD_SIZE", 0) or None
-    return Launch(TORCHRUN, rank, size, local_size, nodes, f"torchrun-{run_id}-{host}-{port}-of-{size}")
+    return LauncherRank(TORCHRUN, rank, size, local_size, nodes, f"torchrun-{run_id}-{host}-{port}-of-{size}")
 
 
-def _open_mpi() -> Launch | None:
+def _open_mpi() -> LauncherRank | None:
     if not os.environ.get("OMPI_COMM_WORLD_RANK"):
         return None
     rank, size = _rank_and_size("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
     local_size = environment.number("OMPI_COMM_WORLD_LOCAL_SIZE", size)
     namespace = os.environ.get("PMIX_NAMESPACE")
     name = f"mpirun-{namespace}" if namespace else None
-    return Launch(MPIRUN, rank, size, local_size, 1 if local_size == size else None, name)
+    return LauncherRank(MPIRUN, rank, size, local_size, 1 if local_size == size else None, name)
 
 
-def _mpich() -> Launch | None:
+def _mpich() -> LauncherRank | None:
     """Read the variables of Hydra, which is the mpirun of MPICH and of the libraries derived from it."""
     if not (os.environ.get("PMI_RANK") or os.environ.get("MPI_LOCALNRANKS")):
         return None
@@ -83,7 +83,7 @@ def _mpich() -> Launch | None:
     local_size = environment.number("MPI_LOCALNRANKS", 0)
     if not local_size and slurm.is_present() and (rank, size) == (slurm.task_index(), slurm.task_count()):
         return None  # `srun --mpi=pmi2` sets PMI_RANK and PMI_SIZE itself.
-    return Launch(MPIRUN, rank, size, local_size or 1, 1 if local_size == size else None, None)
+    return LauncherRank(MPIRUN, rank, size, local_size or 1, 1 if local_size == size else None, None)
 
 
 def _rank_and_size(rank_name: str, size_name: str) -> tuple[int, int]:

@@ -43,10 +43,10 @@ class DeviceName(NamedTuple):
         """
         if self.job is not None and outer.job is not None:
             return self
-        return DeviceName._make(theirs if ours is None else ours for ours, theirs in zip(self, outer, strict=True))
+        return DeviceName._make(default if value is None else value for value, default in zip(self, outer, strict=True))
 
     def matches(self, full: "DeviceName") -> bool:
-        return all(ours in (None, theirs) for ours, theirs in zip(self, full, strict=True))
+        return all(wanted in (None, actual) for wanted, actual in zip(self, full, strict=True))
 
     def __str__(self) -> str:
         fields = {"job": self.job, "replica": self.replica, "task": self.task}
@@ -57,18 +57,18 @@ class DeviceName(NamedTuple):
 
 @lru_cache(maxsize=65536)
 def _parse_device_name(text: str) -> DeviceName:
-    found: dict[str, str] = {}
+    values: dict[str, str] = {}
     for field in filter(None, text.split("/")):
         match = _FIELD.fullmatch(field)
-        if match is None or any(value and name in found for name, value in match.groupdict().items()):
+        if match is None or any(value and name in values for name, value in match.groupdict().items()):
             raise InvalidArgumentError(
                 f"Cannot read {field!r} in the name {text!r}. Write a name like '/job:worker/task:1' "
                 "or '/job:worker/task:1/device:CPU:0'."
             )
-        found |= {name: value for name, value in match.groupdict().items() if value not in (None, "*")}
-    replica, task, index = (int(found[name]) if name in found else None for name in ("replica", "task", "index"))
-    device_type = found.get("type") or found.get("short_type")
-    return DeviceName(found.get("job"), replica, task, device_type and device_type.upper(), index)
+        values |= {name: value for name, value in match.groupdict().items() if value not in (None, "*")}
+    replica, task, index = (int(values[name]) if name in values else None for name in ("replica", "task", "index"))
+    device_type = values.get("type") or values.get("short_type")
+    return DeviceName(values.get("job"), replica, task, device_type and device_type.upper(), index)
 
 
 class TaskName(NamedTuple):
@@ -119,11 +119,11 @@ def check_job_sizes(jobs: Mapping[str, int]) -> None:
 
 def spans(indices: Iterable[int]) -> list[tuple[int, int]]:
     """Runs of consecutive numbers, each as its first and last."""
-    found: list[tuple[int, int]] = []
+    ranges: list[tuple[int, int]] = []
     for index in sorted(indices):
-        first = found.pop()[0] if found and found[-1][1] == index - 1 else index
-        found.append((first, index))
-    return found
+        first = ranges.pop()[0] if ranges and ranges[-1][1] == index - 1 else index
+        ranges.append((first, index))
+    return ranges
 
 
 def fold_numbers(indices: Iterable[int]) -> str:

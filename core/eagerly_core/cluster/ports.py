@@ -25,7 +25,7 @@ class PortReservation:
         self.__del__ = super(socket.socket, self._socket).close  # In C, so that it swallows no Ctrl-C.
         start = random.SystemRandom().randrange(len(PORTS))  # Tests seed the ordinary generator, all alike.
         for port in (*PORTS[start:], *PORTS[:start]):
-            if portpicker.is_port_free(port) and self._take(port):
+            if portpicker.is_port_free(port) and self._try_reserve(port):
                 self.port, self.address = port, f"127.0.0.1:{port}"
                 return
         raise ResourceExhaustedError(f"No port from {PORTS[0]} to {PORTS[-1]} is free.")
@@ -33,7 +33,7 @@ class PortReservation:
     def close(self) -> None:
         self._socket.close()
 
-    def _take(self, port: int) -> bool:
+    def _try_reserve(self, port: int) -> bool:
         try:
             self._socket.bind(("127.0.0.1", port))
         except OSError:

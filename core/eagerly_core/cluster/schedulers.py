@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from eagerly_core import environment
 from eagerly_core.cluster import launchers, slurm
-from eagerly_core.cluster.launchers import Launch
+from eagerly_core.cluster.launchers import LauncherRank
 from eagerly_core.cluster.names import EVALUATOR, TaskName
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 
@@ -49,19 +49,19 @@ class ScheduledTask:
         """The name of this process's task."""
         return TaskName(JOB, self.index)
 
-    def choose_run(self, given: str | None) -> str:
+    def choose_run(self, explicit: str | None) -> str:
         """Return the given run's name, or else EAGERLY_RUN, or else the name that belongs to this step or launch.
 
         Raises:
             FailedPreconditionError: Separate launches may share EAGERLY_RUN, so their ranks would collide.
         """
-        if self.has_sibling_launches and not given and environment.run(default=""):
+        if self.has_sibling_launches and not explicit and environment.run(default=""):
             raise FailedPreconditionError(
                 f"This {self.source} is one of several that each number their ranks from 0, so in the run that "
                 f"{environment.RUN} names they would claim the same tasks. Make them one launch, unset "
                 f"{environment.RUN}, or give each launch its own run with `run=` or --run."
             )
-        return environment.run(given, self.run)
+        return environment.run(explicit, self.run)
 
 
 def numbered_process() -> ScheduledTask | None:
@@ -134,7 +134,7 @@ def refuse_inherited_task(task: TaskName, variable: str, job_sizes: Callable[[],
     )
 
 
-def _is_numbered_by_job(launch: Launch, task: TaskName, job_sizes: Mapping[str, int]) -> bool:
+def _is_numbered_by_job(launch: LauncherRank, task: TaskName, job_sizes: Mapping[str, int]) -> bool:
     """Return whether this rank is `task` when the ranks are given to one job after another, in some order of jobs."""
     sizes = {EVALUATOR: 1, **job_sizes} if launch.size > sum(job_sizes.values()) else job_sizes
     if launch.size != sum(sizes.values()):
@@ -169,7 +169,7 @@ def _pod() -> ScheduledTask | None:
     )
 
 
-def _rank_of(launch: Launch, outer: ScheduledTask | None) -> ScheduledTask:
+def _rank_of(launch: LauncherRank, outer: ScheduledTask | None) -> ScheduledTask:
     """Return the place of a launcher's rank, where `outer` is the place of the process that started the rank."""
     has_siblings = launch.nodes == 1 and outer is not None and (outer.index > 0 or (outer.size or 1) > 1)
 
@@ -188,7 +188,7 @@ def _rank_of(launch: Launch, outer: ScheduledTask | None) -> ScheduledTask:
     return ScheduledTask(launch.launcher, launch.rank, launch.size, run, addresses, has_siblings)
 
 
-def _run_of(launch: Launch, outer: ScheduledTask | None) -> str:
+def _run_of(launch: LauncherRank, outer: ScheduledTask | None) -> str:
     """Return a run's name that is the same for all ranks of the launch, and as far as possible for no other launch."""
     if outer and outer.size is not None and outer.size == launch.nodes:  # The launch covers exactly the outer tasks.
         return outer.run

@@ -20,18 +20,18 @@ class ServerDef:
     """TensorFlow's ServerDef. An empty `job_name` describes a client, which is none of the cluster's tasks."""
 
     def __init__(self, cluster: ClusterSpec | Jobs, job_name: str, task_index: int = 0) -> None:
-        self._adopt(formats.Description(cluster, job_name, task_index))
+        self._initialise(formats.ParsedConfig(cluster, job_name, task_index))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """Reads a ServerDef as text, JSON or binary, or a TF_CONFIG file."""
-        with formats.reading_file(path) as description:
-            return cls.__new__(cls)._adopt(description)
+        with formats.reading_file(path) as parsed:
+            return cls.__new__(cls)._initialise(parsed)
 
     @classmethod
     def from_bytes(cls, b: bytes) -> Self:
         """Reads the contents of any file that `from_file` reads."""
-        return cls.__new__(cls)._adopt(formats.read(b))
+        return cls.__new__(cls)._initialise(formats.read(b))
 
     @classmethod
     def from_env(cls) -> Self:
@@ -52,8 +52,8 @@ class ServerDef:
                     f"process is {scheduled.task}. Unset {environment.TASK}, or describe the cluster in TF_CONFIG."
                 )
             return cls({schedulers.JOB: scheduled.addresses()}, schedulers.JOB, scheduled.index)
-        with formats.reading_tf_config() as description:
-            server_def = cls.__new__(cls)._adopt(description)
+        with formats.reading_tf_config() as parsed:
+            server_def = cls.__new__(cls)._initialise(parsed)
         if task := own_task(server_def):
             schedulers.refuse_inherited_task(task, environment.TF_CONFIG, formats.tf_config_job_sizes)
         return server_def
@@ -77,7 +77,7 @@ class ServerDef:
         return self._message.SerializeToString(deterministic=True)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ServerDef) and self._identity() == other._identity()
+        return isinstance(other, ServerDef) and self._comparison_key() == other._comparison_key()
 
     def __hash__(self) -> int:
         return hash((self._cluster, self.job_name, self.task_index))
@@ -88,14 +88,14 @@ class ServerDef:
     def __reduce__(self) -> tuple[object, ...]:
         return ServerDef.from_bytes, (self.to_bytes(),)
 
-    def _identity(self) -> tuple[object, ...]:
+    def _comparison_key(self) -> tuple[object, ...]:
         message = self._message
         return self._cluster, own_task(self), message.port, config(self), message.cluster_device_filters
 
-    def _adopt(self, description: formats.Description) -> Self:
-        self._cluster = ClusterSpec(description.jobs)
-        message = self._message = description.rest
-        message.job_name, message.task_index = _checked_task(self._cluster, description)
+    def _initialise(self, parsed: formats.ParsedConfig) -> Self:
+        self._cluster = ClusterSpec(parsed.jobs)
+        message = self._message = parsed.message
+        message.job_name, message.task_index = _checked_task(self._cluster, parsed)
         _check_options(message)
         device_filters(self)
         message.ClearField("cluster")
@@ -142,7 +142,7 @@ def device_filters(server_def: ServerDef) -> dict[TaskName, list[DeviceName]]:
 def device_names(config: cluster_pb2.Config, gpus: int = 0) -> list[str]:
     """The devices that a task with this configuration offers."""
     counts = {"CPU": config.device_count.get("CPU", 1), "GPU": min(config.device_count.get("GPU", gpus), gpus)}
-    return [f"{kind}:{index}" for kind, count in counts.items() for index in range(count)]
+    return [f"{device_type}:{index}" for device_type, count in counts.items() for index in range(count)]
 
 
 def listen_address(server_def: ServerDef) -> Address:
@@ -156,10 +156,10 @@ def listen_address(server_def: ServerDef) -> Address:
     return Address(listed[task].host, server_def._message.port or listed[task].port)
 
 
-def _checked_task(cluster: ClusterSpec, description: formats.Description) -> tuple[str, int]:
-    job_field, index_field = description.task_fields
-    job, jobs = description.job_name, list(cluster.as_dict())
-    index = formats.read_index(description.task_index, index_field)
+def _checked_task(cluster: ClusterSpec, parsed: formats.ParsedConfig) -> tuple[str, int]:
+    job_field, index_field = parsed.task_fields
+    job, jobs = parsed.job_name, list(cluster.as_dict())
+    index = formats.read_index(parsed.task_index, index_field)
     if job in jobs:
         indices = [task.number for task in addresses(cluster) if task.job == job]
         if index not in indices:

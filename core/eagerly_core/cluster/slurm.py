@@ -72,8 +72,8 @@ def task_addresses() -> dict[int, str]:
     if text := _step_or_job("TASKS_PER_NODE", "TASKS_PER_NODE"):
         counts = _expand_counts(text)
     else:
-        each, remainder = divmod(task_count() or len(hosts), len(hosts))
-        counts = [each + (node < remainder) for node in range(len(hosts))]
+        per_node, remainder = divmod(task_count() or len(hosts), len(hosts))
+        counts = [per_node + (node < remainder) for node in range(len(hosts))]
     _check_size(sum(counts))
     if len(counts) != len(hosts):
         raise InvalidArgumentError(

@@ -17,7 +17,7 @@ Jobs = Mapping[str, Sequence[str] | Mapping[Any, str]]
 class ClusterSpec:
     """Named jobs, each a list of 'host:port' addresses or a dict of them by task index."""
 
-    _claims: object = None
+    _port_reservations: object = None
 
     def __init__(self, mapping: "Jobs | ClusterSpec") -> None:
         jobs = mapping.as_dict() if isinstance(mapping, ClusterSpec) else mapping
@@ -32,16 +32,16 @@ class ClusterSpec:
     def local(cls, jobs: Mapping[str, int]) -> Self:
         """A cluster of the given size on this machine, on free ports that no other spec gets while this one lives."""
         check_job_sizes(jobs)
-        claims = {job: [PortReservation() for _ in range(size)] for job, size in jobs.items()}
-        spec = cls({job: [claim.address for claim in each] for job, each in claims.items()})
-        spec._claims = claims
+        reservations = {job: [PortReservation() for _ in range(size)] for job, size in jobs.items()}
+        spec = cls({job: [reservation.address for reservation in reserved] for job, reserved in reservations.items()})
+        spec._port_reservations = reservations
         return spec
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """The cluster of a ServerDef or TF_CONFIG file, or of a JSON file of jobs alone."""
-        with formats.reading_file(path) as description:
-            return cls(description.jobs)
+        with formats.reading_file(path) as parsed:
+            return cls(parsed.jobs)
 
     @classmethod
     def from_env(cls) -> Self:
@@ -56,12 +56,12 @@ class ClusterSpec:
         """
         if environment.tf_config() is None and (scheduled := schedulers.cluster_addresses()):
             return cls({schedulers.JOB: scheduled})
-        with formats.reading_tf_config() as description:
-            return cls(description.jobs)
+        with formats.reading_tf_config() as parsed:
+            return cls(parsed.jobs)
 
     def as_dict(self) -> dict[str, list[str] | dict[int, str]]:
         """Each job's addresses: a list, or a dict by task index where there are gaps."""
-        jobs = {job: {index: str(at) for index, at in tasks.items()} for job, tasks in self._jobs.items()}
+        jobs = {job: {index: str(address) for index, address in tasks.items()} for job, tasks in self._jobs.items()}
         return {
             job: list(tasks.values()) if list(tasks) == list(range(len(tasks))) else tasks
             for job, tasks in jobs.items()
@@ -81,7 +81,7 @@ class ClusterSpec:
 
 
 def addresses(cluster: ClusterSpec) -> dict[TaskName, Address]:
-    return {TaskName(job, index): at for job, tasks in cluster._jobs.items() for index, at in tasks.items()}
+    return {TaskName(job, index): address for job, tasks in cluster._jobs.items() for index, address in tasks.items()}
 
 
 def cluster_of(task_addresses: Mapping[TaskName, str]) -> ClusterSpec:
@@ -108,7 +108,9 @@ def _field(job: str, index: int) -> str:
 
 def _read_job(job: str, tasks: object) -> dict[int, Address]:
     if isinstance(tasks, Mapping):
-        numbered = {formats.read_index(index, f"An index in cluster.{job}"): at for index, at in tasks.items()}
+        numbered = {
+            formats.read_index(index, f"An index in cluster.{job}"): address for index, address in tasks.items()
+        }
         if len(numbered) < len(tasks):
             raise InvalidArgumentError(f"cluster.{job} has the indices {list(tasks)}. Give each task only once.")
     elif isinstance(tasks, list | tuple):

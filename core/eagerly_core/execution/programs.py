@@ -74,7 +74,9 @@ def unpack_words(program: Program) -> list[int]:
 
 def unpack_literals(program: Program) -> dict[int, Scalar]:
     """The literals by the operands that stand for them."""
-    values = [complex(*it) if type(it) is list else it for it in json.loads(program.literals or "[]")]
+    values = [
+        complex(*literal) if type(literal) is list else literal for literal in json.loads(program.literals or "[]")
+    ]
     if not SCALAR_TYPES.issuperset(map(type, values)):
         raise InvalidArgumentError("A literal is not a number")
     return dict(zip(itertools.count(-1, -1), map(checked_literal, values)))

@@ -6,9 +6,9 @@ from eagerly_core.errors import FailedPreconditionError
 PROTOCOL = 1
 
 
-def check_protocol(theirs: int) -> None:
-    if theirs != PROTOCOL:
+def check_protocol(peer_version: int) -> None:
+    if peer_version != PROTOCOL:
         raise FailedPreconditionError(
-            f"The caller speaks protocol version {theirs}, and this server (eagerly {VERSION}) speaks version "
+            f"The caller speaks protocol version {peer_version}, and this server (eagerly {VERSION}) speaks version "
             f"{PROTOCOL}. Upgrade the older of the two."
         )

@@ -55,7 +55,7 @@ class Credentials:
     token: str | None = field(repr=False)
     tls: TLS | None
     direct: bool = True  # Whether it offers, and takes, the direct link.
-    lent_ca: bytes = b""  # Checks servers in place of a `ca` of our own.
+    fallback_ca: bytes = b""  # Checks servers in place of a `ca` of our own.
 
     @staticmethod
     def resolve(token: str | None, tls: TLS | None, direct: bool | None = None) -> "Credentials":
@@ -76,12 +76,12 @@ class Credentials:
         return self.tls.ca if self.tls and self.tls.client_auth else None
 
     @property
-    def knows_callers(self) -> bool:
+    def authenticates_clients(self) -> bool:
         return bool(self.token or self.client_ca)
 
     def admits(self, metadata: Iterable[tuple[str, str | bytes]]) -> bool:
-        shown = str(dict(metadata).get("authorization", ""))
-        return not self.token or hmac.compare_digest(shown.encode(), f"Bearer {self.token}".encode())
+        presented = str(dict(metadata).get("authorization", ""))
+        return not self.token or hmac.compare_digest(presented.encode(), f"Bearer {self.token}".encode())
 
     def for_channel(self) -> grpc.ChannelCredentials | None:
         if self.tls is None:
@@ -117,7 +117,7 @@ class Credentials:
         return _read(os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH") or system_file) or b""
 
     def trusted_ca(self) -> bytes:
-        return (self.tls and _read_certificates(self.tls.ca)) or self.lent_ca
+        return (self.tls and _read_certificates(self.tls.ca)) or self.fallback_ca
 
     def for_server(self) -> grpc.ServerCredentials | None:
         if self.tls is None:
@@ -133,7 +133,7 @@ class Credentials:
         client_ca = ca if self.client_ca else None
         return grpc.ssl_server_credentials([(key, cert)], client_ca, require_client_auth=client_ca is not None)
 
-    def for_ssl_server(self, demand: ssl.VerifyMode) -> ssl.SSLContext | None:
+    def for_ssl_server(self, verify_mode: ssl.VerifyMode) -> ssl.SSLContext | None:
         """As `for_server`, for a plain socket. `demand` applies if there is a CA for clients."""
         if self.tls is None:
             return None
@@ -141,7 +141,7 @@ class Credentials:
         context.load_cert_chain(self.tls.cert or "", self.tls.key)
         if ca := _read(self.client_ca):
             context.load_verify_locations(cadata=ca.decode("ascii", "ignore"))
-            context.verify_mode = demand
+            context.verify_mode = verify_mode
             context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         return context
 
@@ -152,7 +152,7 @@ class Credentials:
         return address
 
     def check_exposure(self, address: Address, insecure: bool) -> None:
-        protected = self.tls is not None and self.knows_callers
+        protected = self.tls is not None and self.authenticates_clients
         if not (address.is_loopback or protected or insecure):
             raise InvalidArgumentError(
                 f"Refusing to listen on {address}, beyond loopback, without protection. Give TLS together with a "

@@ -35,9 +35,9 @@ def _try_binding(address: Address) -> None:
     """gRPC gives no reason for a failure, and is content to get just one of a name's addresses."""
     failures = []
     candidates = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-    for family, kind, _, _, socket_address in candidates:
+    for family, socket_type, _, _, socket_address in candidates:
         try:
-            with socket.socket(family, kind) as probe:
+            with socket.socket(family, socket_type) as probe:
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 probe.bind(socket_address)
         except OSError as error:
@@ -49,13 +49,13 @@ def _try_binding(address: Address) -> None:
 
 def add_service(server: grpc.aio.Server, name: str, **methods: Callable[..., Any]) -> None:
     """Serves methods that take and give raw bytes."""
-    described = descriptor_pool.Default().FindServiceByName(name).methods_by_name
+    descriptors = descriptor_pool.Default().FindServiceByName(name).methods_by_name
     handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-        method: grpc.stream_stream_rpc_method_handler(behaviour)
-        if described[method].client_streaming
-        else grpc.unary_stream_rpc_method_handler(behaviour)
-        if described[method].server_streaming
-        else grpc.unary_unary_rpc_method_handler(behaviour)
-        for method, behaviour in methods.items()
+        method: grpc.stream_stream_rpc_method_handler(function)
+        if descriptors[method].client_streaming
+        else grpc.unary_stream_rpc_method_handler(function)
+        if descriptors[method].server_streaming
+        else grpc.unary_unary_rpc_method_handler(function)
+        for method, function in methods.items()
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])

@@ -103,7 +103,7 @@ def _describe_server_certificate(
     if credentials.tls is not None and credentials.tls.ca is not None:
         trusted = f"the CA in {credentials.tls.ca}"
     else:
-        trusted = "the client's CA" if credentials.lent_ca else "the system's CAs"
+        trusted = "the client's CA" if credentials.fallback_ca else "the system's CAs"
     return (
         f"the server's TLS certificate is not trusted by {trusted} ({error.verify_message}). "
         "Give the CA that signed it as TLS(ca=...) or --tls-ca"

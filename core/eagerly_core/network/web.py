@@ -23,7 +23,7 @@ from eagerly_core.cluster.addresses import Address
 from eagerly_core.network.security import Credentials
 
 MAX_CONNECTIONS = 64
-REQUEST_S = 10.0
+REQUEST_TIMEOUT_S = 10.0
 BUCKETS_S = (0.0001, 0.0004, 0.0016, 0.0064, 0.0256, 0.1024, 0.4096, 1.6384, 6.5536, 26.2144, 104.858, 419.43, 1677.72)
 """The upper bounds of every histogram's buckets. Users' queries name them as `le` labels, so they must not change."""
 
@@ -85,12 +85,12 @@ class Website:
         return HTTPStatus.NOT_FOUND, _TEXT, b"Try /healthz or /metrics.\n"
 
 
-def family(kind: Any, name: str, help_text: str, value: float | Mapping[str, float], label: str = "") -> Metric:
+def family(metric_class: Any, name: str, help_text: str, value: float | Mapping[str, float], label: str = "") -> Metric:
     """A counter or a gauge, with one label if it has several values."""
-    made = kind(name, help_text, labels=[label] if label else [])
-    for key, each in value.items() if isinstance(value, Mapping) else [("", value)]:
-        made.add_metric([key] if label else [], each)
-    return made  # type: ignore[no-any-return]
+    metric = metric_class(name, help_text, labels=[label] if label else [])
+    for label_value, sample in value.items() if isinstance(value, Mapping) else [("", value)]:
+        metric.add_metric([label_value] if label else [], sample)
+    return metric  # type: ignore[no-any-return]
 
 
 def histogram(name: str, help_text: str, *labels: str) -> prometheus_client.Histogram:
@@ -110,24 +110,24 @@ class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     block_on_close = False
 
-    def __init__(self, address: Address, site: Website, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, address: Address, website: Website, tls: ssl.SSLContext | None) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        self.site, self._tls, self._room = site, tls, threading.Semaphore(MAX_CONNECTIONS)
+        self.website, self._tls, self._connection_slots = website, tls, threading.Semaphore(MAX_CONNECTIONS)
         super().__init__((address.host, address.port), _Handler)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._room.acquire(blocking=False)
+        return self._connection_slots.acquire(blocking=False)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         try:
-            request.settimeout(REQUEST_S)
+            request.settimeout(REQUEST_TIMEOUT_S)
             with (
                 contextlib.suppress(OSError),
-                self._tls.wrap_socket(request, server_side=True) if self._tls else request as link,
+                self._tls.wrap_socket(request, server_side=True) if self._tls else request as connection,
             ):
-                _Handler(link, client_address, self)
+                _Handler(connection, client_address, self)
         finally:
-            self._room.release()
+            self._connection_slots.release()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -136,14 +136,19 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         has_certificate = isinstance(self.request, ssl.SSLSocket) and bool(self.request.getpeercert())
         try:
-            status, content_type, body = self.server.site.answer(
+            status, content_type, body = self.server.website.answer(
                 self.path, self.headers.get("Authorization", ""), has_certificate
             )
         except errors.EagerlyError as error:
             status, content_type, body = HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, f"{error}\n".encode()
         self.send_response(status)
-        asks = {"WWW-Authenticate": 'Basic realm="eagerly"'} if status is HTTPStatus.UNAUTHORIZED else {}
-        for name, value in {**_HEADERS, **asks, "Content-Type": content_type, "Content-Length": str(len(body))}.items():
+        challenge = {"WWW-Authenticate": 'Basic realm="eagerly"'} if status is HTTPStatus.UNAUTHORIZED else {}
+        for name, value in {
+            **_HEADERS,
+            **challenge,
+            "Content-Type": content_type,
+            "Content-Length": str(len(body)),
+        }.items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)

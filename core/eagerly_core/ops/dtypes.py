@@ -15,22 +15,29 @@ DTypeRule = Callable[[Callable[..., Any], Sequence[Operand], Mapping[str, Any]],
 
 def with_bfloat16(rule: Callable[[Sequence[Operand]], Any], operands: Sequence[Operand]) -> Any:
     """Applies a rule that knows nothing of bfloat16. That and float16 together give float32."""
-    present = {it.dtype for it in operands if isinstance(it, Spec)}
+    present = {operand.dtype for operand in operands if isinstance(operand, Spec)}
     if not any(map(is_bfloat16, present)):
         return rule(operands)
-    stand_in = FLOAT32 if FLOAT16 in present else FLOAT16
-    found = rule(
-        [it._replace(dtype=stand_in) if isinstance(it, Spec) and is_bfloat16(it.dtype) else it for it in operands]
+    substitute = FLOAT32 if FLOAT16 in present else FLOAT16
+    result = rule(
+        [
+            operand._replace(dtype=substitute) if isinstance(operand, Spec) and is_bfloat16(operand.dtype) else operand
+            for operand in operands
+        ]
     )
-    restored = [DTYPES["bfloat16"] if it == FLOAT16 else it for it in (found if isinstance(found, list) else [found])]
-    return restored if isinstance(found, list) else restored[0]
+    results = result if isinstance(result, list) else [result]
+    restored = [DTYPES["bfloat16"] if dtype == FLOAT16 else dtype for dtype in results]
+    return restored if isinstance(result, list) else restored[0]
 
 
 def promote(operands: Sequence[Operand]) -> DType:
-    found: DType = with_bfloat16(
-        lambda plain: np.result_type(*[it.dtype if isinstance(it, Spec) else it() for it in plain]), operands
+    result: DType = with_bfloat16(
+        lambda substituted: np.result_type(
+            *[operand.dtype if isinstance(operand, Spec) else operand() for operand in substituted]
+        ),
+        operands,
     )
-    return found
+    return result
 
 
 def fits(source: DType, target: DType) -> bool:
@@ -40,13 +47,16 @@ def fits(source: DType, target: DType) -> bool:
 
 def probed(kernel: Callable[..., Any], operands: Sequence[Operand], attributes: Mapping[str, Any]) -> Any:
     """Runs the kernel on one element, so that NumPy's rules are written down only in NumPy."""
-    samples = [np.zeros((1,) * len(it.shape), it.dtype) if isinstance(it, Spec) else it() for it in operands]
+    samples = [
+        np.zeros((1,) * len(operand.shape), operand.dtype) if isinstance(operand, Spec) else operand()
+        for operand in operands
+    ]
     # The correction has no bearing on the dtype, and NumPy warns if it uses up the one element.
     with np.errstate(all="ignore"):
-        return kernel(*samples, **{name: it for name, it in attributes.items() if name != "correction"}).dtype
+        return kernel(*samples, **{name: value for name, value in attributes.items() if name != "correction"}).dtype
 
 
-def named(_: Any, operands: Sequence[Operand], attributes: Mapping[str, Any]) -> Any:
+def from_attribute(_: Any, operands: Sequence[Operand], attributes: Mapping[str, Any]) -> Any:
     return attributes["dtype"]
 
 
@@ -54,7 +64,7 @@ def filled(kernel: Any, operands: Sequence[Operand], attributes: Mapping[str, An
     return _unless_imaginary_is_lost(operands[-1], DTYPES[attributes["dtype"]])
 
 
-def kept(_: Any, operands: Sequence[Operand], __: Any) -> Any:
+def same_as_first(_: Any, operands: Sequence[Operand], __: Any) -> Any:
     return promote(operands[:1])
 
 
@@ -114,7 +124,7 @@ def fixed(name: str) -> DTypeRule:
     return lambda *_: name
 
 
-def each(*rules: DTypeRule) -> DTypeRule:
+def per_result(*rules: DTypeRule) -> DTypeRule:
     return lambda *arguments: [rule(*arguments) for rule in rules]
 
 
@@ -126,5 +136,5 @@ def _unless_imaginary_is_lost(value: Operand, dtype: DType) -> DType:
 
 index = fixed("int64")
 
-MOVING = frozenset({named, filled, kept, indexed, stored, assigned})
+NON_PROMOTING_RULES = frozenset({from_attribute, filled, same_as_first, indexed, stored, assigned})
 """The rules of ops that do not promote their operands."""

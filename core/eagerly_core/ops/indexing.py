@@ -19,12 +19,12 @@ Pattern = tuple[tuple[int, int] | tuple[()] | str | None, ...]
 
 def join(pattern: Pattern, operands: Iterable[Any]) -> tuple[Any, ...]:
     """The index as NumPy takes it."""
-    rest, entries = iter(operands), list[Any]()
+    remaining, entries = iter(operands), list[Any]()
     for entry in pattern:
         if entry is None or entry == GAP:
             entries.append(entry and ...)
         else:
-            entries.append(as_slice(next(rest), *entry) if entry and isinstance(entry, tuple) else next(rest))
+            entries.append(as_slice(next(remaining), *entry) if entry and isinstance(entry, tuple) else next(remaining))
     return tuple(entries)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from eagerly_core.ops.indexing import ARRAY, MASK, Pattern, join
 from eagerly_core.ops.specs import DTYPE_NAMES, Array, Scalar, Shape, TupleValue
 
-SMALL_SHARE = 16
+MAX_VIEW_RATIO = 16
 
 
 def full(value: Array | Scalar, *, shape: Shape, dtype: str) -> Array:
@@ -24,14 +24,14 @@ def full_like(x: Array, value: Array | Scalar, *, dtype: str) -> Array:
 def arange(start: float, stop: float, step: float, *, shape: Shape, dtype: str) -> Array:
     if (range_length(start, stop, step),) != shape:  # Checked first, since the shape is what was budgeted.
         raise ValueError(f"the range does not have the shape {shape}")
-    if all(type(it) is int for it in (start, step)) and np.dtype(dtype).kind in "iu":
+    if all(type(number) is int for number in (start, step)) and np.dtype(dtype).kind in "iu":
         # NumPy would work out the length in floating point. This wraps around and back, so it is exact.
         return (np.arange(shape[0], dtype=np.uint64) * (step % 2**64) + start % 2**64).astype(dtype)
     return np.arange(start, stop, step, dtype=None if dtype == "bfloat16" else dtype).astype(dtype, copy=False)
 
 
 def range_length(start: float, stop: float, step: float) -> int:
-    are_integers = all(type(it) is int for it in (start, stop, step))
+    are_integers = all(type(number) is int for number in (start, stop, step))
     return max(int(-((start - stop) // step)) if are_integers else math.ceil((stop - start) / step), 0)
 
 
@@ -94,7 +94,7 @@ def unique_values(x: Array) -> Array:
 
 
 def eig(x: Array) -> TupleValue:
-    return TupleValue(it.astype(np.result_type(it, np.complex64)) for it in np.linalg.eig(x))
+    return TupleValue(result.astype(np.result_type(result, np.complex64)) for result in np.linalg.eig(x))
 
 
 def eigvals(x: Array) -> Array:
@@ -110,20 +110,20 @@ def returning_tuple_value(kernel: Callable[..., Any]) -> Callable[..., TupleValu
     return lambda *operands, **attributes: TupleValue(kernel(*operands, **attributes))
 
 
-def get_tuple_item(bundle: TupleValue, *, at: int, **_: Any) -> Any:
-    return bundle[at]
+def get_tuple_item(results: TupleValue, *, at: int, **_: Any) -> Any:
+    return results[at]
 
 
 def fetch_shape(value: Any, name_of: Callable[[Any], str] = DTYPE_NAMES.__getitem__, **_: Any) -> Array:
     """The dtype and shape of a value, or of each in a bundle, as the bytes of JSON."""
-    found = [(name_of(it.dtype), tuple(it.shape)) for it in (value if type(value) is TupleValue else [value])]
-    return np.frombuffer(json.dumps(found).encode(), np.uint8)
+    specs = [(name_of(array.dtype), tuple(array.shape)) for array in (value if type(value) is TupleValue else [value])]
+    return np.frombuffer(json.dumps(specs).encode(), np.uint8)
 
 
 def getitem(x: Array, *operands: Any, pattern: Pattern) -> Any:
     selected = x[join(pattern, operands)]
     # A view would keep all of x alive, and stop it from being written in place.
-    return selected.copy() if selected.size * SMALL_SHARE < x.size and selected.base is not None else selected
+    return selected.copy() if selected.size * MAX_VIEW_RATIO < x.size and selected.base is not None else selected
 
 
 def set_item(x: Array, value: Array | Scalar, *operands: Any, pattern: Pattern) -> Array:

@@ -40,8 +40,8 @@ def gelu(x: Array, *, approximate: bool) -> Any:
 
 
 def softmax(x: Array, *, axis: int) -> Any:
-    odds = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
-    return odds / odds.sum(axis, keepdims=True)
+    exponentials = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return exponentials / exponentials.sum(axis, keepdims=True)
 
 
 def log_softmax(x: Array, *, axis: int) -> Any:

@@ -57,27 +57,31 @@ class Op:
 
     def widens(self, operands: Sequence[Operand]) -> bool:
         """Whether NumPy must compute it in float32, as it lacks or is very slow at most things in half precision."""
-        present = {it.dtype for it in operands if isinstance(it, Spec)}
+        present = {operand.dtype for operand in operands if isinstance(operand, Spec)}
         is_needed = any(map(is_bfloat16, present)) or (FLOAT16 in present and not self.is_elementwise)
-        return is_needed and self.dtype_rule not in dtypes.MOVING and not (self.stateful or self.is_custom)
+        return is_needed and self.dtype_rule not in dtypes.NON_PROMOTING_RULES and not (self.stateful or self.is_custom)
 
     def infer(self, operands: Sequence[Operand], attributes: Attributes) -> Spec:
         try:
-            shape = self.shape_rule(*(it.shape if isinstance(it, Spec) else () for it in operands), **attributes)
+            shape = self.shape_rule(
+                *(operand.shape if isinstance(operand, Spec) else () for operand in operands), **attributes
+            )
             if self.widens(operands):
-                dtype = dtypes.with_bfloat16(lambda plain: self.dtype_rule(self.kernel, plain, attributes), operands)
+                dtype = dtypes.with_bfloat16(
+                    lambda substituted: self.dtype_rule(self.kernel, substituted, attributes), operands
+                )
             else:
                 dtype = self.dtype_rule(self.kernel, operands, attributes)
             if not isinstance(shape, list):
                 return checked_spec(dtype, shape)
-            each = dtype if isinstance(dtype, list) else [dtype] * len(shape)
-            return Spec(DTYPES["bool"], (), tuple(map(checked_spec, each, shape)))
+            result_dtypes = dtype if isinstance(dtype, list) else [dtype] * len(shape)
+            return Spec(DTYPES["bool"], (), tuple(map(checked_spec, result_dtypes, shape)))
         except (TypeError, ValueError) as error:
             reraise_interrupt(error)
-            raise self._refusal(operands, error) from (error if self.is_custom else None)
+            raise self._inference_error(operands, error) from (error if self.is_custom else None)
 
-    def _refusal(self, operands: Sequence[Operand], error: Exception) -> InvalidArgumentError:
-        inputs = ", ".join(str(it) if isinstance(it, Spec) else it.__name__ for it in operands[:8])
+    def _inference_error(self, operands: Sequence[Operand], error: Exception) -> InvalidArgumentError:
+        inputs = ", ".join(str(operand) if isinstance(operand, Spec) else operand.__name__ for operand in operands[:8])
         reason = str(error).rstrip(".")
         if "NoneType" in reason and "?" in inputs:
             reason = "it needs a length that depends on data, which a trace cannot know. Use xp.where, not a mask"

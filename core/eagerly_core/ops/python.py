@@ -34,15 +34,15 @@ class Slot(NamedTuple):
 
 def define(name: str, fn: Callable[..., Any], shape_rule: Callable[..., Any], dtype_rule: dtypes.DTypeRule) -> Op:
     def kernel(*operands: Any, **attributes: Any) -> Any:
-        promised = op.infer(list(map(describe, operands)), attributes)
-        result = _run(lambda: fn(*map(_read_only, operands), **attributes))
-        if not promised.parts:
-            return _as_promised(result, promised)
-        if not isinstance(result, tuple | list) or len(result) != len(promised.parts):
+        expected = op.infer(list(map(describe, operands)), attributes)
+        result = _run_user_code(lambda: fn(*map(_read_only, operands), **attributes))
+        if not expected.parts:
+            return _checked_result(result, expected)
+        if not isinstance(result, tuple | list) or len(result) != len(expected.parts):
             raise errors.InvalidArgumentError(
-                f"it must give a tuple of {len(promised.parts)} arrays, as its shape= says"
+                f"it must give a tuple of {len(expected.parts)} arrays, as its shape= says"
             )
-        return TupleValue(_as_promised(*pair) for pair in zip(result, promised.parts, strict=True))
+        return TupleValue(_checked_result(*pair) for pair in zip(result, expected.parts, strict=True))
 
     op = CUSTOM_OPS[name] = Op(name, kernel, ANY_NUMBER, "", shape_rule, dtype_rule, is_custom=True)
     return op
@@ -50,20 +50,20 @@ def define(name: str, fn: Callable[..., Any], shape_rule: Callable[..., Any], dt
 
 def find(name: str, may_import: bool) -> Op:
     """An op that is not here fails when it runs, since that is the worker's lack and no fault of the program."""
-    module, trouble = name.partition(":")[0], f"Start the worker with --import {name.partition(':')[0]}"
+    module, advice = name.partition(":")[0], f"Start the worker with --import {name.partition(':')[0]}"
     if module == "__main__":
-        trouble = "Move it out of the main script into a module, or use eagerly.call"
+        advice = "Move it out of the main script into a module, or use eagerly.call"
     elif name not in CUSTOM_OPS and may_import:
         try:
-            _run(lambda: importlib.import_module(module))
+            _run_user_code(lambda: importlib.import_module(module))
         except errors.EagerlyError as error:
-            trouble = f"Importing {module} raised {error}"
+            advice = f"Importing {module} raised {error}"
 
     if any(known.startswith(name.partition("#")[0] + "#") for known in CUSTOM_OPS):
-        trouble = "It has another version of it. Give both the same code, and restart the worker"
+        advice = "It has another version of it. Give both the same code, and restart the worker"
 
     def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise errors.NotFoundError(f"it does not have this op. {trouble}")
+        raise errors.NotFoundError(f"it does not have this op. {advice}")
 
     return CUSTOM_OPS.get(name) or Op(name, refuse, ANY_NUMBER, "", shapes.scalar, dtypes.index, is_custom=True)
 
@@ -78,10 +78,10 @@ def call(context: KernelContext, payload: Any, *operands: Any) -> TupleValue:
 
     def unpickle_and_call() -> bytes:
         fn, args, kwargs = _Unpickler(*map(context.backend.to_host, (payload, *operands))).load()
-        skeleton = map_leaves(fn(*args, **kwargs), take_out)
-        return bytes(cloudpickle.dumps(skeleton))
+        structure = map_leaves(fn(*args, **kwargs), extract_array)
+        return bytes(cloudpickle.dumps(structure))
 
-    def take_out(leaf: Any) -> Any:
+    def extract_array(leaf: Any) -> Any:
         if not (type(leaf) in (np.ndarray, *SCALAR_TYPES) or isinstance(leaf, np.generic)):
             return leaf  # A subclass, such as a masked array, would lose its meaning.
         if not is_supported(np.asarray(leaf).dtype):
@@ -89,7 +89,7 @@ def call(context: KernelContext, payload: Any, *operands: Any) -> TupleValue:
         arrays.append(np.asarray(leaf).copy())  # The function may keep it, and change it later.
         return Slot(len(arrays) - 1)
 
-    return TupleValue((np.frombuffer(_run(unpickle_and_call), np.uint8), *arrays))
+    return TupleValue((np.frombuffer(_run_user_code(unpickle_and_call), np.uint8), *arrays))
 
 
 class _Unpickler(pickle.Unpickler):
@@ -97,11 +97,11 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(payload))
         self._arrays = arrays
 
-    def persistent_load(self, at: int) -> Any:
-        return _read_only(self._arrays[at])
+    def persistent_load(self, position: int) -> Any:
+        return _read_only(self._arrays[position])
 
 
-def _run(action: Callable[[], Any]) -> Any:
+def _run_user_code(action: Callable[[], Any]) -> Any:
     token = IN_USER_CODE.set(True)
     try:
         return action()
@@ -124,12 +124,12 @@ def _read_only(operand: Any) -> Any:
     return view
 
 
-def _as_promised(result: Any, promised: Spec) -> Array:
+def _checked_result(result: Any, expected: Spec) -> Array:
     array = np.asarray(result)
-    pairs = zip(promised.shape, array.shape, strict=False)
-    has_shape = array.ndim == len(promised.shape) and all(length in (UNKNOWN, real) for length, real in pairs)
-    if not has_shape or not is_supported(array.dtype) or not dtypes.fits(array.dtype, promised.dtype):
+    pairs = zip(expected.shape, array.shape, strict=False)
+    has_shape = array.ndim == len(expected.shape) and all(length in (UNKNOWN, actual) for length, actual in pairs)
+    if not has_shape or not is_supported(array.dtype) or not dtypes.fits(array.dtype, expected.dtype):
         raise errors.InvalidArgumentError(
-            f"it gave {describe(array)} where its rules said {promised}. Correct shape= or dtype= in its @op"
+            f"it gave {describe(array)} where its rules said {expected}. Correct shape= or dtype= in its @op"
         )
-    return array.astype(promised.dtype)  # A copy, since the kernel may keep it.
+    return array.astype(expected.dtype)  # A copy, since the kernel may keep it.

@@ -43,31 +43,37 @@ def along(x: Shape, *, axis: Axes, **_: Any) -> Shape:
 def broadcast(*shapes: Shape, **_: Any) -> Shape:
     rank = max(map(len, shapes), default=0)
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    complaint = f"the shapes {' and '.join(map(str, shapes[:8]))} do not broadcast together"
-    return tuple(_common(set(column) - {1} or {1}, complaint) for column in columns)
+    message = f"the shapes {' and '.join(map(str, shapes[:8]))} do not broadcast together"
+    return tuple(_common_length(set(column) - {1} or {1}, message) for column in columns)
 
 
 def broadcast_to(x: Shape, *, shape: Shape, **_: Any) -> Shape:
     pairs = zip(reversed(x), reversed(shape), strict=False)
-    if len(x) > len(shape) or any(ours not in (1, UNKNOWN) and theirs not in (ours, UNKNOWN) for ours, theirs in pairs):
+    if len(x) > len(shape) or any(
+        source not in (1, UNKNOWN) and target not in (source, UNKNOWN) for source, target in pairs
+    ):
         raise ValueError(f"the shape {x} does not broadcast to {shape}")
     return shape
 
 
 def reduction(x: Shape, *, axis: Axes, keepdims: bool, **_: Any) -> Shape:
     reduced = _axes(axis, x)
-    return tuple(1 if at in reduced else length for at, length in enumerate(x) if keepdims or at not in reduced)
+    return tuple(
+        1 if dimension in reduced else length
+        for dimension, length in enumerate(x)
+        if keepdims or dimension not in reduced
+    )
 
 
 def extremum(x: Shape, *, axis: Axes, keepdims: bool) -> Shape:
-    if any(x[at] == 0 for at in _axes(axis, x)):
+    if any(x[dimension] == 0 for dimension in _axes(axis, x)):
         raise ValueError("an axis of length 0 has no largest or smallest element")
     return reduction(x, axis=axis, keepdims=keepdims)
 
 
 def cumulation(x: Shape, *, axis: int, include_initial: bool, **_: Any) -> Shape:
-    at = normalize_axis_index(axis, len(x))
-    return _with_length(x, at, _total([x[at], int(include_initial)]))
+    dimension = normalize_axis_index(axis, len(x))
+    return _with_length(x, dimension, _total([x[dimension], int(include_initial)]))
 
 
 def reshape(x: Shape, *, shape: Shape) -> Shape:
@@ -83,17 +89,17 @@ def reshape(x: Shape, *, shape: Shape) -> Shape:
 def permutation(x: Shape, *, axes: tuple[int, ...]) -> Shape:
     if len(axes) != len(x):
         raise ValueError(f"the axes {axes} must name each of {len(x)} dimensions once")
-    return tuple(x[at] for at in _axes(axes, x))
+    return tuple(x[dimension] for dimension in _axes(axes, x))
 
 
 def expansion(x: Shape, *, axis: tuple[int, ...]) -> Shape:
     rank, lengths = len(x) + len(axis), iter(x)
     added = normalize_axis_tuple(axis, rank)
-    return tuple([1 if at in added else next(lengths) for at in range(rank)])
+    return tuple([1 if dimension in added else next(lengths) for dimension in range(rank)])
 
 
 def squeezing(x: Shape, *, axis: tuple[int, ...]) -> Shape:
-    if any(x[at] != 1 for at in _axes(axis, x)):
+    if any(x[dimension] != 1 for dimension in _axes(axis, x)):
         raise ValueError("only an axis of length 1 can be removed")
     return reduction(x, axis=axis, keepdims=False)
 
@@ -104,30 +110,31 @@ def tiling(x: Shape, *, reps: tuple[int, ...]) -> Shape:
 
 
 def repetition(x: Shape, repeats: Shape, *, axis: int, length: int) -> Shape:
-    at = normalize_axis_index(axis, len(x))
-    broadcast_to(repeats, shape=(x[at],))
-    return _with_length(x, at, length)
+    dimension = normalize_axis_index(axis, len(x))
+    broadcast_to(repeats, shape=(x[dimension],))
+    return _with_length(x, dimension, length)
 
 
 def concatenation(*shapes: Shape, axis: int | None) -> Shape:
     if axis is None:
         return (_total(UNKNOWN if UNKNOWN in shape else math.prod(shape) for shape in shapes),)
-    at = normalize_axis_index(axis, len(shapes[0]))
-    rest = _alike(
-        [shape[:at] + (0,) * (at < len(shape)) + shape[at + 1 :] for shape in shapes], f"but along axis {axis}"
+    dimension = normalize_axis_index(axis, len(shapes[0]))
+    common = _common_shape(
+        [shape[:dimension] + (0,) * (dimension < len(shape)) + shape[dimension + 1 :] for shape in shapes],
+        f"but along axis {axis}",
     )
-    return _with_length(rest, at, _total(shape[at] for shape in shapes))
+    return _with_length(common, dimension, _total(shape[dimension] for shape in shapes))
 
 
 def stacking(*shapes: Shape, axis: int) -> Shape:
-    shape = _alike(shapes, "in every axis")
-    at = normalize_axis_index(axis, len(shape) + 1)
-    return (*shape[:at], len(shapes), *shape[at:])
+    shape = _common_shape(shapes, "in every axis")
+    dimension = normalize_axis_index(axis, len(shape) + 1)
+    return (*shape[:dimension], len(shapes), *shape[dimension:])
 
 
 def take(x: Shape, indices: Shape, *, axis: int) -> Shape:
-    at = normalize_axis_index(axis, len(x))
-    return x[:at] + indices + x[at + 1 :]
+    dimension = normalize_axis_index(axis, len(x))
+    return x[:dimension] + indices + x[dimension + 1 :]
 
 
 def take_along(x: Shape, indices: Shape, *, axis: int) -> Shape:
@@ -138,17 +145,17 @@ def take_along(x: Shape, indices: Shape, *, axis: int) -> Shape:
 
 def selection(_: Shape, *operands: Shape, pattern: Pattern) -> Shape:
     """As in NumPy, the axes that arrays pick stand where the arrays do if those are adjacent, and else come first."""
-    rest, lengths, picked, positions = iter(operands), list[int](), list[Shape](), []
+    remaining, lengths, array_shapes, positions = iter(operands), list[int](), list[Shape](), []
     for position, entry in enumerate(pattern):
-        operand = () if entry is None or entry == GAP else next(rest)
+        operand = () if entry is None or entry == GAP else next(remaining)
         if entry in ((), ARRAY, MASK):
-            picked.append((UNKNOWN,) if entry == MASK else operand)
+            array_shapes.append((UNKNOWN,) if entry == MASK else operand)
             positions.append((position, len(lengths)))
         elif entry != GAP:
             length = int(entry[0]) if entry else 1
             lengths.append(UNKNOWN if length == WHOLE else length)
-    at = positions[0][1] if positions and positions[-1][0] - positions[0][0] < len(positions) else 0
-    return (*lengths[:at], *broadcast(*picked), *lengths[at:])
+    insert_at = positions[0][1] if positions and positions[-1][0] - positions[0][0] < len(positions) else 0
+    return (*lengths[:insert_at], *broadcast(*array_shapes), *lengths[insert_at:])
 
 
 def update(x: Shape, value: Shape, *index: Shape, pattern: Pattern | None = None, **_: Any) -> Shape:
@@ -179,7 +186,7 @@ def matmul(left: Shape, right: Shape) -> Shape:
     if not left or not right:
         raise ValueError("both operands need at least one dimension; to scale, use *")
     inner = right[-2:][0]
-    _common({left[-1], inner}, f"the inner dimensions {left[-1]} and {inner} do not match")
+    _common_length({left[-1], inner}, f"the inner dimensions {left[-1]} and {inner} do not match")
     return broadcast(left[:-2], right[:-2]) + left[-2:-1] + right[-2:][1:]
 
 
@@ -195,7 +202,7 @@ def matrices(x: Shape, **_: Any) -> Shape:
 
 
 def squares(x: Shape, **_: Any) -> Shape:
-    _common(set(matrices(x)[-2:]), "the matrices must be square")
+    _common_length(set(matrices(x)[-2:]), "the matrices must be square")
     return x
 
 
@@ -253,7 +260,7 @@ def spectrum(x: Shape, *, s: Shape, axes: tuple[int, ...], norm: str) -> Shape:
     if min(s, default=0) < 1 or len(s) != len(axes):
         raise ValueError(f"each of one or more axes needs a length above 0, and the lengths are {s}")
     lengths = dict(zip(_axes(axes, x), s, strict=True))
-    return tuple(lengths.get(at, length) for at, length in enumerate(x))
+    return tuple(lengths.get(dimension, length) for dimension, length in enumerate(x))
 
 
 def half_spectrum(x: Shape, *, s: Shape, axes: tuple[int, ...], norm: str) -> Shape:
@@ -264,8 +271,8 @@ def _axes(axis: Axes, x: Shape) -> tuple[int, ...]:
     return tuple(range(len(x))) if axis is None else normalize_axis_tuple(axis, len(x))
 
 
-def _with_length(x: Shape, at: int, length: int) -> Shape:
-    return (*x[:at], length, *x[at + 1 :])
+def _with_length(x: Shape, dimension: int, length: int) -> Shape:
+    return (*x[:dimension], length, *x[dimension + 1 :])
 
 
 def _total(lengths: Iterable[int]) -> int:
@@ -274,14 +281,14 @@ def _total(lengths: Iterable[int]) -> int:
     return total
 
 
-def _common(lengths: set[int], complaint: str) -> int:
+def _common_length(lengths: set[int], message: str) -> int:
     known = lengths - {UNKNOWN}
     if len(known) > 1:
-        raise ValueError(complaint)
+        raise ValueError(message)
     return (known or lengths).pop()
 
 
-def _alike(shapes: Iterable[Shape], where: str) -> Shape:
-    distinct, complaint = set(shapes), f"the shapes must be the same {where}"
-    _common(set(map(len, distinct)), complaint)
-    return tuple(_common(set(column), complaint) for column in zip(*distinct, strict=True))
+def _common_shape(shapes: Iterable[Shape], where: str) -> Shape:
+    distinct, message = set(shapes), f"the shapes must be the same {where}"
+    _common_length(set(map(len, distinct)), message)
+    return tuple(_common_length(set(column), message) for column in zip(*distinct, strict=True))

@@ -51,14 +51,14 @@ def read(context: KernelContext, *, name: str, pieces: tuple[Any, ...], shape: S
             raise errors.NotFoundError(f"it finds no {piece.url}. Every task must see the checkpoint at one path")
         if piece.version not in ("", file.version):
             raise errors.AbortedError(f"{piece.url} has changed since it was opened. Open it again")
-        spans: Any = [slice(at, at + length) for at, length in zip(piece.start, piece.shape, strict=True)]
-        place = tensor[tuple(spans) or ...]
-        block = place if place.flags.c_contiguous else np.empty_like(place, order="C")
+        spans: Any = [slice(start, start + length) for start, length in zip(piece.start, piece.shape, strict=True)]
+        destination = tensor[tuple(spans) or ...]
+        block = destination if destination.flags.c_contiguous else np.empty_like(destination, order="C")
         access.read_into(file, piece.offset, _bytes_of(block).data)
         if piece.crc32c is not None and piece.crc32c != checksum(block):
             raise errors.DataLossError(f"{piece.url} is damaged: the tensor {name!r} fails its checksum")
-        if block is not place:
-            place[...] = block
+        if block is not destination:
+            destination[...] = block
     return tensor
 
 

@@ -109,8 +109,8 @@ def category(dtype: DType) -> str:
 def dtype_name(dtype: Any) -> str:
     """Takes anything that NumPy reads as a dtype."""
     try:
-        found = DTYPES[dtype] if type(dtype) is str and dtype == "bfloat16" else np.dtype(dtype)
-        return DTYPE_NAMES[found if found.isnative else found.newbyteorder()]
+        resolved = DTYPES[dtype] if type(dtype) is str and dtype == "bfloat16" else np.dtype(dtype)
+        return DTYPE_NAMES[resolved if resolved.isnative else resolved.newbyteorder()]
     except (TypeError, KeyError) as error:
         reraise_interrupt(error)
         choices = ", ".join(ALL_DTYPE_NAMES)

@@ -1,4 +1,4 @@
-"""One row for each op: its kernel, its shape rule and its dtype rule.
+"""One fields for each op: its kernel, its shape rule and its dtype rule.
 
 A kernel takes NumPy arrays and Python scalars by position, and the op's attributes by keyword. It defines the op
 for every backend.
@@ -12,7 +12,17 @@ import numpy as np
 from eagerly_core import VERSION
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops import dtypes, kernels, keys, neural, python, sampling, shapes, shards, variable_kernels
-from eagerly_core.ops.dtypes import complex_, each, index, inexact, kept, named, of_reals, promoted, real
+from eagerly_core.ops.dtypes import (
+    complex_,
+    from_attribute,
+    index,
+    inexact,
+    of_reals,
+    per_result,
+    promoted,
+    real,
+    same_as_first,
+)
 from eagerly_core.ops.kernels import returning_tuple_value
 from eagerly_core.ops.op import NONE, ONE, ONE_OR_MORE, THREE, TWO, TWO_OR_MORE, Attributes, EffectKind, Kernel, Op
 from eagerly_core.ops.specs import dtype_name
@@ -30,20 +40,20 @@ _BINARY = """
 """
 
 
-def _from(module: Any, names: str, *row: Any, **more: Any) -> list[Op]:
-    return [Op(name, getattr(module, name), *row, **more) for name in names.split()]
+def _ops_from(module: Any, names: str, *fields: Any, **options: Any) -> list[Op]:
+    return [Op(name, getattr(module, name), *fields, **options) for name in names.split()]
 
 
-def _view(name: str, kernel: Kernel, counts: range, attribute_names: str, shape_rule: Callable[..., Any]) -> Op:
-    return Op(name, kernel, counts, attribute_names, shape_rule, kept, is_view=True)
+def _view_op(name: str, kernel: Kernel, counts: range, attribute_names: str, shape_rule: Callable[..., Any]) -> Op:
+    return Op(name, kernel, counts, attribute_names, shape_rule, same_as_first, is_view=True)
 
 
-def _write(name: str, in_place: Kernel, counts: range, attribute_names: str, **more: Any) -> Op:
-    return Op(name, kernels.on_a_copy(in_place), counts, attribute_names, shapes.update, in_place=in_place, **more)
+def _write_op(name: str, in_place: Kernel, counts: range, attribute_names: str, **options: Any) -> Op:
+    return Op(name, kernels.on_a_copy(in_place), counts, attribute_names, shapes.update, in_place=in_place, **options)
 
 
-def _assignment(name: str, in_place: Kernel, counts: range = TWO, attribute_names: str = "") -> Op:
-    return _write(
+def _assignment_op(name: str, in_place: Kernel, counts: range = TWO, attribute_names: str = "") -> Op:
+    return _write_op(
         name,
         in_place,
         counts,
@@ -54,128 +64,158 @@ def _assignment(name: str, in_place: Kernel, counts: range = TWO, attribute_name
     )
 
 
-def _random(name: str, counts: range) -> Op:
-    return Op(f"random_{name}", getattr(sampling, name), counts, "shape dtype", shapes.given, named)
+def _random_op(name: str, counts: range) -> Op:
+    return Op(f"random_{name}", getattr(sampling, name), counts, "shape dtype", shapes.given, from_attribute)
 
 
-def _key(name: str, counts: range, attribute_names: str, *, has_result: bool = True) -> Op:
+def _key_op(name: str, counts: range, attribute_names: str, *, has_result: bool = True) -> Op:
     kernel, names = getattr(keys, name), f"key shape dtype {attribute_names}"
-    return Op(f"key_{name}", kernel, counts, names, shapes.given, named, EffectKind.BLOCKING, has_result)
+    return Op(f"key_{name}", kernel, counts, names, shapes.given, from_attribute, EffectKind.BLOCKING, has_result)
 
 
 _ELEMENTWISE = [
-    *_from(np, _UNARY, ONE, "", shapes.broadcast),
-    *_from(np, "real imag", ONE, "", shapes.first, is_view=True),
-    *_from(np, _BINARY, TWO, "", shapes.broadcast),
-    *_from(np, "where", THREE, "", shapes.broadcast),
-    *_from(kernels, "astype", ONE, "dtype", shapes.first, named),
+    *_ops_from(np, _UNARY, ONE, "", shapes.broadcast),
+    *_ops_from(np, "real imag", ONE, "", shapes.first, is_view=True),
+    *_ops_from(np, _BINARY, TWO, "", shapes.broadcast),
+    *_ops_from(np, "where", THREE, "", shapes.broadcast),
+    *_ops_from(kernels, "astype", ONE, "dtype", shapes.first, from_attribute),
 ]
 _REDUCTIONS = [
-    *_from(np, "all any mean", ONE, "axis keepdims", shapes.reduction),
-    *_from(np, "prod sum", ONE, "axis keepdims dtype", shapes.reduction),
-    *_from(np, "std var", ONE, "axis keepdims correction", shapes.reduction),
-    *_from(np, "argmax argmin max min", ONE, "axis keepdims", shapes.extremum),
-    *_from(np, "cumulative_prod cumulative_sum", ONE, "axis dtype include_initial", shapes.cumulation),
+    *_ops_from(np, "all any mean", ONE, "axis keepdims", shapes.reduction),
+    *_ops_from(np, "prod sum", ONE, "axis keepdims dtype", shapes.reduction),
+    *_ops_from(np, "std var", ONE, "axis keepdims correction", shapes.reduction),
+    *_ops_from(np, "argmax argmin max min", ONE, "axis keepdims", shapes.extremum),
+    *_ops_from(np, "cumulative_prod cumulative_sum", ONE, "axis dtype include_initial", shapes.cumulation),
 ]
 _CREATION = [
-    *_from(kernels, "full", ONE, "shape dtype", shapes.broadcast_to, dtypes.filled),
-    *_from(kernels, "full_like", TWO, "dtype", shapes.update, dtypes.filled),
-    *_from(kernels, "arange", THREE, "shape dtype", shapes.given, named),
-    *_from(kernels, "linspace", TWO, "shape dtype endpoint", shapes.given, named),
-    *_from(kernels, "eye", NONE, "shape dtype k", shapes.given, named),
-    *(_random(name, THREE) for name in ("uniform", "normal", "integers")),
-    _random("permutation", ONE),
+    *_ops_from(kernels, "full", ONE, "shape dtype", shapes.broadcast_to, dtypes.filled),
+    *_ops_from(kernels, "full_like", TWO, "dtype", shapes.update, dtypes.filled),
+    *_ops_from(kernels, "arange", THREE, "shape dtype", shapes.given, from_attribute),
+    *_ops_from(kernels, "linspace", TWO, "shape dtype endpoint", shapes.given, from_attribute),
+    *_ops_from(kernels, "eye", NONE, "shape dtype k", shapes.given, from_attribute),
+    *(_random_op(name, THREE) for name in ("uniform", "normal", "integers")),
+    _random_op("permutation", ONE),
     Op("entropy", sampling.entropy, NONE, "", shapes.scalar, dtypes.fixed("uint64"), EffectKind.CONTEXT),
 ]
 _MANIPULATION = [
-    _view("identity", np.asarray, ONE, "", shapes.first),
-    _view("reshape", kernels.reshape, ONE, "shape", shapes.reshape),
-    _view("permute_dims", np.permute_dims, ONE, "axes", shapes.permutation),
-    _view("expand_dims", np.expand_dims, ONE, "axis", shapes.expansion),
-    _view("squeeze", np.squeeze, ONE, "axis", shapes.squeezing),
-    _view("flip", np.flip, ONE, "axis", shapes.along),
-    _view("diagonal", np.linalg.diagonal, ONE, "offset", shapes.diagonal),
-    _view("getitem", kernels.getitem, ONE_OR_MORE, "pattern", shapes.selection),
-    Op("gather", kernels.getitem, TWO_OR_MORE, "pattern", shapes.selection, kept),
-    _write("setitem", kernels.set_item, TWO_OR_MORE, "pattern", dtype_rule=dtypes.stored),
-    _write("add_at", kernels.add_at, TWO_OR_MORE, "pattern", dtype_rule=dtypes.stored),
-    *_from(kernels, "copy", ONE, "", shapes.first, kept, in_place=kernels.compact),
-    *_from(np, "broadcast_to", ONE, "shape", shapes.broadcast_to, kept),
-    *_from(np, "roll", ONE, "shift axis", shapes.along, kept),
-    *_from(np, "tile", ONE, "reps", shapes.tiling, kept),
-    *_from(np, "tril triu", ONE, "k", shapes.matrices, kept),
-    *_from(kernels, "repeat", TWO, "axis length", shapes.repetition, dtypes.indexed),
-    *_from(kernels, "concat", ONE_OR_MORE, "axis", shapes.concatenation, promoted),
-    *_from(kernels, "stack", ONE_OR_MORE, "axis", shapes.stacking, promoted),
-    *_from(kernels, "take", TWO, "axis", shapes.take, dtypes.indexed),
-    *_from(np, "take_along_axis", TWO, "axis", shapes.take_along, dtypes.indexed),
+    _view_op("identity", np.asarray, ONE, "", shapes.first),
+    _view_op("reshape", kernels.reshape, ONE, "shape", shapes.reshape),
+    _view_op("permute_dims", np.permute_dims, ONE, "axes", shapes.permutation),
+    _view_op("expand_dims", np.expand_dims, ONE, "axis", shapes.expansion),
+    _view_op("squeeze", np.squeeze, ONE, "axis", shapes.squeezing),
+    _view_op("flip", np.flip, ONE, "axis", shapes.along),
+    _view_op("diagonal", np.linalg.diagonal, ONE, "offset", shapes.diagonal),
+    _view_op("getitem", kernels.getitem, ONE_OR_MORE, "pattern", shapes.selection),
+    Op("gather", kernels.getitem, TWO_OR_MORE, "pattern", shapes.selection, same_as_first),
+    _write_op("setitem", kernels.set_item, TWO_OR_MORE, "pattern", dtype_rule=dtypes.stored),
+    _write_op("add_at", kernels.add_at, TWO_OR_MORE, "pattern", dtype_rule=dtypes.stored),
+    *_ops_from(kernels, "copy", ONE, "", shapes.first, same_as_first, in_place=kernels.compact),
+    *_ops_from(np, "broadcast_to", ONE, "shape", shapes.broadcast_to, same_as_first),
+    *_ops_from(np, "roll", ONE, "shift axis", shapes.along, same_as_first),
+    *_ops_from(np, "tile", ONE, "reps", shapes.tiling, same_as_first),
+    *_ops_from(np, "tril triu", ONE, "k", shapes.matrices, same_as_first),
+    *_ops_from(kernels, "repeat", TWO, "axis length", shapes.repetition, dtypes.indexed),
+    *_ops_from(kernels, "concat", ONE_OR_MORE, "axis", shapes.concatenation, promoted),
+    *_ops_from(kernels, "stack", ONE_OR_MORE, "axis", shapes.stacking, promoted),
+    *_ops_from(kernels, "take", TWO, "axis", shapes.take, dtypes.indexed),
+    *_ops_from(np, "take_along_axis", TWO, "axis", shapes.take_along, dtypes.indexed),
 ]
 _SEARCHING = [
-    *_from(kernels, "sort argsort", ONE, "axis descending", shapes.along),
-    *_from(np, "searchsorted", TWO, "side", shapes.insertion, index),
-    *_from(np, "isin", TWO, "", shapes.first, dtypes.fixed("bool")),
-    *_from(kernels, "unique_values", ONE, "", shapes.unknown, promoted),
+    *_ops_from(kernels, "sort argsort", ONE, "axis descending", shapes.along),
+    *_ops_from(np, "searchsorted", TWO, "side", shapes.insertion, index),
+    *_ops_from(np, "isin", TWO, "", shapes.first, dtypes.fixed("bool")),
+    *_ops_from(kernels, "unique_values", ONE, "", shapes.unknown, promoted),
     Op(
-        "unique_all", returning_tuple_value(np.unique_all), ONE, "", shapes.uniques, each(promoted, index, index, index)
+        "unique_all",
+        returning_tuple_value(np.unique_all),
+        ONE,
+        "",
+        shapes.uniques,
+        per_result(promoted, index, index, index),
     ),
     Op("nonzero", returning_tuple_value(np.nonzero), ONE, "", shapes.coordinates, index),
 ]
 _LINEAR_ALGEBRA = [
-    *_from(np, "matmul", TWO, "", shapes.matmul),
-    *_from(np, "vecdot", TWO, "", shapes.vecdot),
-    *_from(np.linalg, "cholesky", ONE, "upper", shapes.squares, inexact),
-    *_from(np.linalg, "inv", ONE, "", shapes.squares, inexact),
-    *_from(np.linalg, "matrix_power", ONE, "n", shapes.squares, promoted),
-    *_from(np.linalg, "det", ONE, "", shapes.one_per_square, inexact),
-    *_from(np.linalg, "eigvalsh", ONE, "", shapes.eigenvalues, real),
-    *_from(kernels, "eigvals", ONE, "", shapes.eigenvalues, complex_),
-    *_from(kernels, "eig", ONE, "", shapes.eigenpairs, complex_),
-    *_from(np.linalg, "svdvals", ONE, "", shapes.singular_values, real),
-    *_from(np.linalg, "solve", TWO, "", shapes.solution, inexact),
-    *_from(kernels, "pinv", TWO, "", shapes.pseudo_inverse, dtypes.first_inexact),
-    *_from(np.linalg, "vector_norm", ONE, "axis keepdims ord", shapes.reduction, real),
-    Op("eigh", returning_tuple_value(np.linalg.eigh), ONE, "", shapes.eigenpairs, each(real, inexact)),
+    *_ops_from(np, "matmul", TWO, "", shapes.matmul),
+    *_ops_from(np, "vecdot", TWO, "", shapes.vecdot),
+    *_ops_from(np.linalg, "cholesky", ONE, "upper", shapes.squares, inexact),
+    *_ops_from(np.linalg, "inv", ONE, "", shapes.squares, inexact),
+    *_ops_from(np.linalg, "matrix_power", ONE, "n", shapes.squares, promoted),
+    *_ops_from(np.linalg, "det", ONE, "", shapes.one_per_square, inexact),
+    *_ops_from(np.linalg, "eigvalsh", ONE, "", shapes.eigenvalues, real),
+    *_ops_from(kernels, "eigvals", ONE, "", shapes.eigenvalues, complex_),
+    *_ops_from(kernels, "eig", ONE, "", shapes.eigenpairs, complex_),
+    *_ops_from(np.linalg, "svdvals", ONE, "", shapes.singular_values, real),
+    *_ops_from(np.linalg, "solve", TWO, "", shapes.solution, inexact),
+    *_ops_from(kernels, "pinv", TWO, "", shapes.pseudo_inverse, dtypes.first_inexact),
+    *_ops_from(np.linalg, "vector_norm", ONE, "axis keepdims ord", shapes.reduction, real),
+    Op("eigh", returning_tuple_value(np.linalg.eigh), ONE, "", shapes.eigenpairs, per_result(real, inexact)),
     Op("qr", returning_tuple_value(np.linalg.qr), ONE, "mode", shapes.qr, inexact),
-    Op("slogdet", returning_tuple_value(np.linalg.slogdet), ONE, "", shapes.two_per_square, each(inexact, real)),
-    Op("svd", returning_tuple_value(np.linalg.svd), ONE, "full_matrices", shapes.svd, each(inexact, real, inexact)),
-    *_from(np.fft, "fftn ifftn", ONE, "s axes norm", shapes.spectrum, complex_),
-    *_from(np.fft, "rfftn", ONE, "s axes norm", shapes.half_spectrum, of_reals(complex_)),
-    *_from(np.fft, "irfftn", ONE, "s axes norm", shapes.spectrum, real),
+    Op("slogdet", returning_tuple_value(np.linalg.slogdet), ONE, "", shapes.two_per_square, per_result(inexact, real)),
+    Op(
+        "svd",
+        returning_tuple_value(np.linalg.svd),
+        ONE,
+        "full_matrices",
+        shapes.svd,
+        per_result(inexact, real, inexact),
+    ),
+    *_ops_from(np.fft, "fftn ifftn", ONE, "s axes norm", shapes.spectrum, complex_),
+    *_ops_from(np.fft, "rfftn", ONE, "s axes norm", shapes.half_spectrum, of_reals(complex_)),
+    *_ops_from(np.fft, "irfftn", ONE, "s axes norm", shapes.spectrum, real),
 ]
 _NEURAL = [
-    *_from(neural, "relu", ONE, "", shapes.first, of_reals(dtypes.probed)),
-    *_from(neural, "sigmoid normal_cdf", ONE, "", shapes.first, dtypes.floating),
-    *_from(neural, "gelu", ONE, "approximate", shapes.first, dtypes.floating),
-    *_from(neural, "softmax log_softmax", ONE, "axis", shapes.along, dtypes.floating),
-    *_from(neural, "standardise", ONE, "axis eps", shapes.along, dtypes.floating),
-    *_from(neural, "check_labels", ONE, "classes", shapes.first, dtypes.fixed("int64")),
+    *_ops_from(neural, "relu", ONE, "", shapes.first, of_reals(dtypes.probed)),
+    *_ops_from(neural, "sigmoid normal_cdf", ONE, "", shapes.first, dtypes.floating),
+    *_ops_from(neural, "gelu", ONE, "approximate", shapes.first, dtypes.floating),
+    *_ops_from(neural, "softmax log_softmax", ONE, "axis", shapes.along, dtypes.floating),
+    *_ops_from(neural, "standardise", ONE, "axis eps", shapes.along, dtypes.floating),
+    *_ops_from(neural, "check_labels", ONE, "classes", shapes.first, dtypes.fixed("int64")),
 ]
 _RUNTIME = [
-    _view("after", kernels.first, ONE_OR_MORE, "", shapes.first),
-    _view("stop_gradient", kernels.first, ONE, "", shapes.first),
-    Op("pick", kernels.get_tuple_item, ONE, "at shape dtype", shapes.given, named, is_view=True),
-    Op("measure", kernels.fetch_shape, ONE, "dtype", shapes.unknown, named, is_view=True),
+    _view_op("after", kernels.first, ONE_OR_MORE, "", shapes.first),
+    _view_op("stop_gradient", kernels.first, ONE, "", shapes.first),
+    Op("pick", kernels.get_tuple_item, ONE, "at shape dtype", shapes.given, from_attribute, is_view=True),
+    Op("measure", kernels.fetch_shape, ONE, "dtype", shapes.unknown, from_attribute, is_view=True),
     Op("call", python.call, ONE_OR_MORE, "", shapes.unknowns, dtypes.fixed("uint8"), EffectKind.BLOCKING),
-    Op("variable", variable_kernels.create, ONE, "name exist_ok", shapes.first, kept, EffectKind.CONTEXT, is_view=True),
-    Op("open", variable_kernels.find, NONE, "name shape dtype", shapes.given, named, EffectKind.CONTEXT, is_view=True),
-    Op("read", VariableCell.read, ONE, "", shapes.first, kept, EffectKind.VARIABLE, is_view=True),
-    *_from(VariableCell, "check destroy", ONE, "", shapes.scalar, kept, EffectKind.VARIABLE),
-    _assignment("assign", kernels.fill),
-    _assignment("assign_add", kernels.add_to),
-    _assignment("assign_sub", kernels.subtract_from),
-    _assignment("assign_item", kernels.set_item, TWO_OR_MORE, "pattern"),
-    Op("save", shards.write, ONE_OR_MORE, "url shape dtype", shapes.given, named, EffectKind.BLOCKING),
-    Op("load", shards.read, NONE, "name pieces shape dtype", shapes.given, named, EffectKind.BLOCKING),
-    _key("insert", ONE, "overwrite", has_result=False),
-    _key("delete", NONE, "", has_result=False),
-    _key("get", NONE, "wait timeout"),
-    _key("increment", ONE, ""),
+    Op(
+        "variable",
+        variable_kernels.create,
+        ONE,
+        "name exist_ok",
+        shapes.first,
+        same_as_first,
+        EffectKind.CONTEXT,
+        is_view=True,
+    ),
+    Op(
+        "open",
+        variable_kernels.find,
+        NONE,
+        "name shape dtype",
+        shapes.given,
+        from_attribute,
+        EffectKind.CONTEXT,
+        is_view=True,
+    ),
+    Op("read", VariableCell.read, ONE, "", shapes.first, same_as_first, EffectKind.VARIABLE, is_view=True),
+    *_ops_from(VariableCell, "check destroy", ONE, "", shapes.scalar, same_as_first, EffectKind.VARIABLE),
+    _assignment_op("assign", kernels.fill),
+    _assignment_op("assign_add", kernels.add_to),
+    _assignment_op("assign_sub", kernels.subtract_from),
+    _assignment_op("assign_item", kernels.set_item, TWO_OR_MORE, "pattern"),
+    Op("save", shards.write, ONE_OR_MORE, "url shape dtype", shapes.given, from_attribute, EffectKind.BLOCKING),
+    Op("load", shards.read, NONE, "name pieces shape dtype", shapes.given, from_attribute, EffectKind.BLOCKING),
+    _key_op("insert", ONE, "overwrite", has_result=False),
+    _key_op("delete", NONE, "", has_result=False),
+    _key_op("get", NONE, "wait timeout"),
+    _key_op("increment", ONE, ""),
 ]
 
 OPS = {
     op.name: op
-    for family in (_ELEMENTWISE, _REDUCTIONS, _CREATION, _MANIPULATION, _SEARCHING, _LINEAR_ALGEBRA, _NEURAL, _RUNTIME)
-    for op in family
+    for group in (_ELEMENTWISE, _REDUCTIONS, _CREATION, _MANIPULATION, _SEARCHING, _LINEAR_ALGEBRA, _NEURAL, _RUNTIME)
+    for op in group
 }
 
 OP_TABLE_VERSION = 1

@@ -57,19 +57,19 @@ class VariableCell:
     def destroy(self) -> Array:
         """Free the array and the variable's name, and return a scalar for the client to wait for."""
         with self._lock:
-            receipt, self._array, self.nbytes = self.check(), None, 0
+            result, self._array, self.nbytes = self.check(), None, 0
         if self._on_destroy is not None:
             self._on_destroy()
-        return receipt
+        return result
 
     def update(self, compute: Callable[[list[Any]], Any], operands: list[Any]) -> None:
         """Replace the array by `compute([array, *operands])`. That list holds the variable's only reference to it."""
         with self._lock:
-            held, self._array = [self.read(), *operands], None
+            arguments, self._array = [self.read(), *operands], None
             try:
-                held[0] = compute(held)
+                arguments[0] = compute(arguments)
             finally:
-                self._array = held[0]
+                self._array = arguments[0]
 
 
 class NamedVariables:

@@ -56,10 +56,10 @@ class Backend:
 
         def overwrite(operands: list[Any]) -> Any:
             if op.in_place:
-                return op.in_place(*operands, **attributes) if _is_private(operands, 0) else None
-            for at in range(len(operands)):
-                if _is_private(operands, at) and self.describe(operands[at]) == infer(operands):
-                    return op.kernel(*operands, out=operands[at])
+                return op.in_place(*operands, **attributes) if _is_exclusively_owned(operands, 0) else None
+            for position in range(len(operands)):
+                if _is_exclusively_owned(operands, position) and self.describe(operands[position]) == infer(operands):
+                    return op.kernel(*operands, out=operands[position])
             return None
 
         return overwrite
@@ -70,24 +70,32 @@ class Backend:
         return lambda values: infer(*map(self.describe, values))
 
 
-def _is_private(operands: list[Any], at: int) -> bool:
+def _is_exclusively_owned(operands: list[Any], position: int) -> bool:
     """Whatever could see the memory holds a reference: a view, an export, an id, a variable or a pending send."""
-    if type(operands[at]) is not np.ndarray or not (operands[at].flags.owndata and operands[at].flags.writeable):
+    if type(operands[position]) is not np.ndarray or not (
+        operands[position].flags.owndata and operands[position].flags.writeable
+    ):
         return False
-    holders = list(map(id, operands)).count(id(operands[at]))
-    return sys.getrefcount(operands[at]) == holders + 1
+    references_in_list = list(map(id, operands)).count(id(operands[position]))
+    return sys.getrefcount(operands[position]) == references_in_list + 1
 
 
 def _widened(op: Op, kernel: Kernel, infer: Inference) -> Kernel:
     def widened(*operands: Any) -> Any:
-        spec, halves = infer(operands), [it.dtype for it in operands if is_half(getattr(it, "dtype", FLOAT32))]
+        spec = infer(operands)
+        half_dtypes = [value.dtype for value in operands if is_half(getattr(value, "dtype", FLOAT32))]
         if op.name == "nextafter":  # Its step is that of the result's dtype.
-            return kernel(*[np.asarray(it, spec.dtype) for it in operands])
+            return kernel(*[np.asarray(value, spec.dtype) for value in operands])
         # As in NumPy, a Python float takes the precision of the tensor beside it.
-        rounded = [np.asarray(it, halves[0]) if type(it) is float and op.is_elementwise else it for it in operands]
-        result = kernel(*[it.astype(FLOAT32) if is_half(getattr(it, "dtype", FLOAT32)) else it for it in rounded])
+        rounded = [
+            np.asarray(value, half_dtypes[0]) if type(value) is float and op.is_elementwise else value
+            for value in operands
+        ]
+        result = kernel(
+            *[value.astype(FLOAT32) if is_half(getattr(value, "dtype", FLOAT32)) else value for value in rounded]
+        )
         if spec.parts:
-            return TupleValue(np.asarray(it, part.dtype) for it, part in zip(result, spec.parts, strict=True))
+            return TupleValue(np.asarray(value, part.dtype) for value, part in zip(result, spec.parts, strict=True))
         return np.asarray(result, spec.dtype)
 
     return widened

@@ -26,10 +26,10 @@ from eagerly_core.ops.specs import (
     is_bfloat16,
 )
 from eagerly_server.backends.base import Backend
-from eagerly_server.backends.torch_kernels import CREATING, KERNELS
+from eagerly_server.backends.torch_kernels import CREATION_OPS, KERNELS
 
 _TO_TORCH = {DTYPES[name]: getattr(torch, name) for name in ALL_DTYPE_NAMES}
-_FROM_TORCH: dict[Any, Any] = {theirs: ours for ours, theirs in _TO_TORCH.items()}
+_FROM_TORCH: dict[Any, Any] = {torch_dtype: dtype for dtype, torch_dtype in _TO_TORCH.items()}
 
 _log = logging.getLogger("eagerly.worker")
 
@@ -72,30 +72,34 @@ class TorchBackend(Backend):
 
     def kernel(self, op: Op, attributes: Attributes, device: str, widens: bool) -> Kernel:
         if op.name in ("pick", "measure"):
-            more: Attributes = {"name_of": lambda dtype: str(dtype).removeprefix("torch.")}
-            return functools.partial(op.kernel, **(more if op.kernel is kernels.fetch_shape else attributes))
+            shape_options: Attributes = {"name_of": lambda dtype: str(dtype).removeprefix("torch.")}
+            return functools.partial(op.kernel, **(shape_options if op.kernel is kernels.fetch_shape else attributes))
         target, infer = self._device(device), self.inference(op, attributes)
-        on_host, native = super().kernel(op, attributes, device, widens), KERNELS.get(op.name)
+        numpy_kernel, torch_kernel = super().kernel(op, attributes, device, widens), KERNELS.get(op.name)
         options = {
-            name: _TO_TORCH[DTYPES[it]] if name == "dtype" and it else it for name, it in attributes.items() if native
+            name: _TO_TORCH[DTYPES[value]] if name == "dtype" and value else value
+            for name, value in attributes.items()
+            if torch_kernel
         }
-        if op.name in CREATING:
+        if op.name in CREATION_OPS:
             options["device"] = target
 
         def kernel(*operands: Any) -> Any:
-            if native is not None:
+            if torch_kernel is not None:
                 spec = infer(operands)
                 try:
-                    return _conformed(native(*self._prepared(op, operands, spec, target), **options), spec)
+                    return _conform_to_spec(
+                        torch_kernel(*self._prepare_operands(op, operands, spec, target), **options), spec
+                    )
                 except torch.OutOfMemoryError as error:
                     raise MemoryError(str(error)) from None
                 except (RuntimeError, TypeError, ValueError, IndexError, OverflowError) as error:
                     _log.debug("NumPy computes %s, since torch does not: %s", op.name, error)
-            result = on_host(*map(self.to_host, operands))
+            result = numpy_kernel(*map(self.to_host, operands))
             return (
-                TupleValue(self._on(it, target) for it in result)
+                TupleValue(self._to_device(value, target) for value in result)
                 if type(result) is TupleValue
-                else self._on(result, target)
+                else self._to_device(result, target)
             )
 
         return kernel
@@ -106,7 +110,7 @@ class TorchBackend(Backend):
             raise InvalidArgumentError(f"There is no device {name[:100]!r}")
         return torch.device(devices[name])
 
-    def _on(self, value: Any, target: Any) -> Any:
+    def _to_device(self, value: Any, target: Any) -> Any:
         """Values never change, so a copy on another device is kept for as long as its source."""
         tensor = value if isinstance(value, torch.Tensor) else self.adopt(value)
         if tensor.device == target:
@@ -116,29 +120,33 @@ class TorchBackend(Backend):
             mirrors[target] = tensor.to(target)
         return mirrors[target]
 
-    def _prepared(self, op: Op, operands: Sequence[Any], result: Spec, target: Any) -> list[Any]:
+    def _prepare_operands(self, op: Op, operands: Sequence[Any], result: Spec, target: Any) -> list[Any]:
         """The operands on the device, promoted by NumPy's rules, which are not torch's."""
-        moved = [it if type(it) in SCALAR_TYPES else self._on(it, target) for it in operands]
-        if op.dtype_rule in dtypes.MOVING:
+        moved = [operand if type(operand) in SCALAR_TYPES else self._to_device(operand, target) for operand in operands]
+        if op.dtype_rule in dtypes.NON_PROMOTING_RULES:
             return moved
         conditions = moved[:1] if op.name == "where" else []
         values = moved[len(conditions) :]
         common = dtypes.promote(list(map(self.describe, values)))
         if category(common) not in "fc" and category(result.dtype) in "fc":
             common = result.dtype
-        elif category(common) == "f" and all(category(dtypes.promote([self.describe(it)])) in "iu" for it in values):
+        elif category(common) == "f" and all(
+            category(dtypes.promote([self.describe(operand)])) in "iu" for operand in values
+        ):
             raise TypeError("it has no exact way to mix uint64 with signed integers")
         elif common.kind == "b" and result.dtype.kind != "b" and not result.parts:
             common = result.dtype
         return conditions + [
-            self._on(np.asarray(it, common), target) if type(it) in SCALAR_TYPES else it.to(_TO_TORCH[common])
-            for it in values
+            self._to_device(np.asarray(operand, common), target)
+            if type(operand) in SCALAR_TYPES
+            else operand.to(_TO_TORCH[common])
+            for operand in values
         ]
 
 
-def _conformed(result: Any, spec: Spec) -> Any:
+def _conform_to_spec(result: Any, spec: Spec) -> Any:
     if spec.parts:
-        return TupleValue(_conformed(*pair) for pair in zip(result, spec.parts, strict=True))
+        return TupleValue(_conform_to_spec(*pair) for pair in zip(result, spec.parts, strict=True))
     if spec.is_known and result.shape != spec.shape:
         raise ValueError(f"it gives the shape {result.shape}")
     return result.to(_TO_TORCH[spec.dtype])

@@ -11,7 +11,7 @@ from torch.nn import functional
 from eagerly_core.ops.indexing import ARRAY, join
 from eagerly_core.ops.table import OPS
 
-CREATING = frozenset({"full", "eye"})
+CREATION_OPS = frozenset({"full", "eye"})
 
 _BY_NAME = {
     xp: """
@@ -26,7 +26,7 @@ _BY_NAME = {
 }
 
 
-def _within(indices: Any, length: int) -> Any:
+def _checked_indices(indices: Any, length: int) -> Any:
     """On a GPU, an index that is out of range would break the device for every client."""
     indices = indices.to(torch.int64)
     if indices.numel() and not -length <= int(indices.min()) <= int(indices.max()) < length:
@@ -34,32 +34,36 @@ def _within(indices: Any, length: int) -> Any:
     return torch.where(indices < 0, indices + length, indices)
 
 
-def _index(x: Any, operands: tuple[Any, ...], pattern: Any) -> tuple[Any, ...]:
+def _torch_index(x: Any, operands: tuple[Any, ...], pattern: Any) -> tuple[Any, ...]:
     entries, axis = list(join(pattern, operands)), 0
-    has_arrays = any(isinstance(it, torch.Tensor) for it in entries)
-    for at, entry in enumerate(entries):
-        if entry is ... or (isinstance(entry, torch.Tensor) and not entry.ndim and pattern[at] != ARRAY):
+    has_arrays = any(isinstance(item, torch.Tensor) for item in entries)
+    for position, entry in enumerate(entries):
+        if entry is ... or (isinstance(entry, torch.Tensor) and not entry.ndim and pattern[position] != ARRAY):
             raise IndexError("it orders the axes of this index otherwise")
-        if pattern[at] == ARRAY or (has_arrays and type(entry) is int):
-            entries[at] = _within(torch.as_tensor(entry, device=x.device), x.shape[axis])
+        if pattern[position] == ARRAY or (has_arrays and type(entry) is int):
+            entries[position] = _checked_indices(torch.as_tensor(entry, device=x.device), x.shape[axis])
         axis += 0 if entry is None else entry.ndim if getattr(entry, "dtype", None) is torch.bool else 1
-    lengths = [it.shape for it, kind in zip(entries, pattern, strict=True) if kind in (ARRAY, ()) and has_arrays]
+    lengths = [
+        item.shape
+        for item, entry_type in zip(entries, pattern, strict=True)
+        if entry_type in (ARRAY, ()) and has_arrays
+    ]
     if any(lengths) or "mask" in pattern:  # torch takes a 0-d tensor as an integer, which NumPy does not.
-        entries = [it.reshape(1) if isinstance(it, torch.Tensor) and not it.ndim else it for it in entries]
+        entries = [item.reshape(1) if isinstance(item, torch.Tensor) and not item.ndim else item for item in entries]
     return tuple(entries)
 
 
 def _getitem(x: Any, *operands: Any, pattern: Any) -> Any:
-    return x[_index(x, operands, pattern)]
+    return x[_torch_index(x, operands, pattern)]
 
 
 def _setitem(x: Any, value: Any, *operands: Any, pattern: Any) -> Any:
     changed = x.clone(memory_format=torch.contiguous_format)
-    changed[_index(x, operands, pattern)] = _like(x, value)
+    changed[_torch_index(x, operands, pattern)] = _cast_like(x, value)
     return changed
 
 
-def _like(x: Any, value: Any) -> Any:
+def _cast_like(x: Any, value: Any) -> Any:
     if type(value) is int and not x.is_floating_point() and not x.is_complex() and value < torch.iinfo(x.dtype).min:
         raise OverflowError("it would wrap around")
     return (
@@ -68,17 +72,17 @@ def _like(x: Any, value: Any) -> Any:
 
 
 def _full(value: Any, *, shape: Any, dtype: Any, device: Any) -> Any:
-    return _like(torch.empty((), dtype=dtype, device=device), value).expand(shape).clone()
+    return _cast_like(torch.empty((), dtype=dtype, device=device), value).expand(shape).clone()
 
 
 def _expand_dims(x: Any, *, axis: tuple[int, ...]) -> Any:
-    for at in sorted(it % (x.ndim + len(axis)) for it in axis):
-        x = x.unsqueeze(at)
+    for position in sorted(dimension % (x.ndim + len(axis)) for dimension in axis):
+        x = x.unsqueeze(position)
     return x
 
 
 def _take(x: Any, indices: Any, *, axis: int) -> Any:
-    return x[(*[slice(None)] * (axis % x.ndim), _within(torch.as_tensor(indices), x.shape[axis]))]
+    return x[(*[slice(None)] * (axis % x.ndim), _checked_indices(torch.as_tensor(indices), x.shape[axis]))]
 
 
 def _standardise(x: Any, *, axis: tuple[int, ...], eps: float) -> Any:
@@ -98,9 +102,9 @@ def _searchsorted(x: Any, values: Any, *, side: str) -> Any:
     return torch.searchsorted(x.contiguous(), values.contiguous(), side=side)
 
 
-def _accumulated(x: Any, value: Any, sign: int) -> Any:
+def _add_signed(x: Any, value: Any, sign: int) -> Any:
     """Rounded once."""
-    return torch.add(x, value if isinstance(value, torch.Tensor) else _like(x, value), alpha=sign).to(x.dtype)
+    return torch.add(x, value if isinstance(value, torch.Tensor) else _cast_like(x, value), alpha=sign).to(x.dtype)
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
@@ -122,14 +126,14 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "expand_dims": _expand_dims,
     "tile": lambda x, reps: torch.tile(x, reps),
     "take": _take,
-    "take_along_axis": lambda x, indices, axis: torch.take_along_dim(x, _within(indices, x.shape[axis]), axis),
+    "take_along_axis": lambda x, indices, axis: torch.take_along_dim(x, _checked_indices(indices, x.shape[axis]), axis),
     "getitem": _getitem,
     "gather": _getitem,
     "setitem": _setitem,
     "assign_item": _setitem,
-    "assign": lambda x, value: _like(x, value).expand(x.shape).clone(),
-    "assign_add": lambda x, value: _accumulated(x, value, 1),
-    "assign_sub": lambda x, value: _accumulated(x, value, -1),
+    "assign": lambda x, value: _cast_like(x, value).expand(x.shape).clone(),
+    "assign_add": lambda x, value: _add_signed(x, value, 1),
+    "assign_sub": lambda x, value: _add_signed(x, value, -1),
     "pinv": lambda x, rtol: torch.linalg.pinv(x, rtol=rtol.real),
     "gelu": lambda x, approximate: functional.gelu(x, approximate="tanh" if approximate else "none"),
     "softmax": lambda x, axis: torch.softmax(x, axis),

@@ -38,14 +38,14 @@ class WorkerContext:
 
     Attributes:
         engine: The context's engine, for reading its figures.
-        ending: Why the context has ended, if it has.
+        end_reason: Why the context has ended, if it has.
     """
 
     def __init__(
         self, worker: Worker, settings: Settings, client: str, on_end: Callable[[errors.EagerlyError], None]
     ) -> None:
         self.backend, self.allows_python = worker.backend, worker.allows_python
-        self.ending: errors.EagerlyError | None = None
+        self.end_reason: errors.EagerlyError | None = None
         self._worker, self._client, self._on_end = worker, client, on_end
         self._keep_alive_s = settings.keep_alive
         self._expiry: asyncio.TimerHandle | None = None
@@ -63,16 +63,16 @@ class WorkerContext:
         self._client_link = Link(self._client_inbox, self._handle_client_frame)
         self._incoming_links: dict[int, tuple[int, Link]] = {}  # By source, with the link's random id.
         self._peers = Peers(
-            worker.task, settings, worker.credentials, lambda broken: self._tell_client(Frame(broken_links=[broken]))
+            worker.task, settings, worker.credentials, lambda broken: self._send_to_client(Frame(broken_links=[broken]))
         )
 
     async def serve_client(self, comm: Comm, opening: Open) -> None:
         """Carry the client's link on a comm. The keep-alive runs while the link has no comm."""
         self._cancel_expiry()
         try:
-            await self._carry(self._client_link, comm, opening)
+            await self._serve_connection(self._client_link, comm, opening)
         finally:
-            if not (self._client_link.has_comm or self.ending) and 0 < self._keep_alive_s < MAX_TIMEOUT_S:
+            if not (self._client_link.has_comm or self.end_reason) and 0 < self._keep_alive_s < MAX_TIMEOUT_S:
                 self._cancel_expiry()
                 self._expiry = asyncio.get_running_loop().call_later(self._keep_alive_s, self._expire)
 
@@ -87,7 +87,7 @@ class WorkerContext:
             inbox = self._new_inbox(opening.source)
             link = Link(inbox, functools.partial(self._handle_peer_frame, inbox))
             self._incoming_links[opening.source] = opening.link, link
-        await self._carry(link, comm, opening)
+        await self._serve_connection(link, comm, opening)
 
     async def drain(self) -> None:
         """Finish the work that has been received, and deliver its results. The caller sets a time limit."""
@@ -98,11 +98,11 @@ class WorkerContext:
         if self._client_link.has_comm:
             await self._client_link.wait_until_delivered()
 
-    def end(self, why: errors.EagerlyError) -> None:
+    def end(self, reason: errors.EagerlyError) -> None:
         """Stop the engine and close every link. The links' callers are then sent the reason."""
-        if self.ending is None:
-            self.ending = errors.copy(why)  # The copy has no traceback, whose frames would hold tensors.
-            self._on_end(self.ending)
+        if self.end_reason is None:
+            self.end_reason = errors.copy(reason)  # The copy has no traceback, whose frames would hold tensors.
+            self._on_end(self.end_reason)
             self._cancel_expiry()
             self._driver.stop()
             self._peers.close()
@@ -126,12 +126,12 @@ class WorkerContext:
             self._peers.send(peer, frames_for(key, value))
 
     def report_failure(self, failure: Failure) -> None:
-        self._tell_client(Frame(failures=[failure]))
+        self._send_to_client(Frame(failures=[failure]))
 
     def report_finished(self, cost: int) -> None:
-        self._tell_client(Frame(finished=cost))
+        self._send_to_client(Frame(finished=cost))
 
-    async def _carry(self, link: Link, comm: Comm, opening: Open) -> None:
+    async def _serve_connection(self, link: Link, comm: Comm, opening: Open) -> None:
         """Serve one connection, and raise the reason if the context has ended."""
         worker = self._worker
         link.session.check_resumable(opening.received)  # A stale call must not end the context.
@@ -144,10 +144,10 @@ class WorkerContext:
             return
         except errors.EagerlyError as error:
             self.end(error)
-        if self.ending is not None:
-            raise errors.copy(self.ending)
+        if self.end_reason is not None:
+            raise errors.copy(self.end_reason)
 
-    def _tell_client(self, frame: Frame) -> None:
+    def _send_to_client(self, frame: Frame) -> None:
         self._client_link.send(frame.SerializeToString())
 
     def _new_inbox(self, source: int) -> Inbox:

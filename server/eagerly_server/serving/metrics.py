@@ -22,23 +22,24 @@ def collect(service: WorkerServicer, batch_seconds: Histogram) -> Iterator[Metri
     def gauge(name: str, help_text: str, value: float | Mapping[str, float], label: str = "") -> Metric:
         return family(GaugeMetricFamily, f"eagerly_worker_{name}", help_text, value, label)
 
-    figures, now = io_loop.run(service.figures), service.description()
-    moved, cached = ({name: figures[name] for name in it} for it in [("sent", "received"), ("kernels", "functions")])
-    held = {
-        "tensors": sum(it.bytes for it in now.contexts),
-        "variables": now.variable_bytes,
+    counters, description = io_loop.run(service.counters), service.description()
+    transferred = {direction: counters[direction] for direction in ("sent", "received")}
+    cached = {cache: counters[cache] for cache in ("kernels", "functions")}
+    memory_bytes = {
+        "tensors": sum(context.bytes for context in description.contexts),
+        "variables": description.variable_bytes,
         "file_blocks": access.cached_bytes(),
     }
-    yield family(CounterMetricFamily, "eagerly_worker_ops", "Kernels that have run.", figures["ops"])
-    yield family(CounterMetricFamily, "eagerly_worker_transferred_bytes", "Tensors' bytes.", moved, "direction")
-    yield gauge("contexts", "Clients' contexts.", len(now.contexts))
-    yield gauge("tensors", "Tensors in all contexts.", sum(it.tensors for it in now.contexts))
-    yield gauge("memory_bytes", "What contexts, named variables and the block cache hold.", held, "use")
-    yield gauge("memory_limit_bytes", "The limit on tensors, or 0.", now.memory_limit)
+    yield family(CounterMetricFamily, "eagerly_worker_ops", "Kernels that have run.", counters["ops"])
+    yield family(CounterMetricFamily, "eagerly_worker_transferred_bytes", "Tensors' bytes.", transferred, "direction")
+    yield gauge("contexts", "Clients' contexts.", len(description.contexts))
+    yield gauge("tensors", "Tensors in all contexts.", sum(context.tensors for context in description.contexts))
+    yield gauge("memory_bytes", "What contexts, named variables and the block cache hold.", memory_bytes, "use")
+    yield gauge("memory_limit_bytes", "The limit on tensors, or 0.", description.memory_limit)
     yield gauge("cache_entries", "What clients have registered.", cached, "cache")
     yield gauge(
         "longest_op_seconds",
         "The age of the oldest op that runs or waits.",
-        max((it.op_age for it in now.contexts), default=0),
+        max((context.op_age for context in description.contexts), default=0),
     )
     yield from batch_seconds.collect()

@@ -35,7 +35,7 @@ class Peers:
     ) -> None:
         self._task = task
         self._keep_alive_s = settings.keep_alive
-        self._credentials = dataclasses.replace(credentials, lent_ca=settings.trusted_ca)
+        self._credentials = dataclasses.replace(credentials, fallback_ca=settings.trusted_ca)
         self._on_broken = on_broken
         self._links: dict[int, _PeerLink] = {}
 

@@ -17,7 +17,7 @@ _log = logging.getLogger("eagerly.worker")
 class Registration:
     def __init__(self, coordinator: str, run: str | None, task: str, address: str, credentials: Credentials) -> None:
         """Returns once registered."""
-        self._where = joining.parse_addresses(coordinator)
+        self._coordinators = joining.parse_addresses(coordinator)
         self._run, self._task, self._address = run, task, address
         self._credentials = credentials
         self._closed = threading.Event()
@@ -35,12 +35,12 @@ class Registration:
     def _register(self, unreachable_timeout_s: float) -> None:
         """An Agent of this process that is already the task lends its membership, which a second one would end."""
         hello = joining.hello(self._run, self._task, address=self._address)
-        if lent := own_member(self._where, hello):
-            lent.ask(requests.advertise(self._address))
-            self._connection = lent
+        if existing := own_member(self._coordinators, hello):
+            existing.ask(requests.advertise(self._address))
+            self._connection = existing
         else:
             self._connection = joining.await_welcome(
-                Connection(self._where, hello, self._credentials, unreachable_timeout_s)
+                Connection(self._coordinators, hello, self._credentials, unreachable_timeout_s)
             )
 
     def _renew(self) -> None:
@@ -59,9 +59,9 @@ class Registration:
         self.close()  # What it may have just registered.
 
     def _is_replaced(self) -> bool:
-        if own_member(self._where, joining.hello(self._run, self._task)):
+        if own_member(self._coordinators, joining.hello(self._run, self._task)):
             return False
-        looking_on = Connection(self._where, joining.hello(self._run), self._credentials, RETRY_S)
-        with contextlib.closing(looking_on):
-            member = looking_on.ask(requests.members()).get(self._task)
+        observer = Connection(self._coordinators, joining.hello(self._run), self._credentials, RETRY_S)
+        with contextlib.closing(observer):
+            member = observer.ask(requests.members()).get(self._task)
         return member is not None and member.state == "alive"

@@ -77,7 +77,7 @@ class Server:
         self._credentials.check_exposure(self._address, insecure)
         self._http = self._credentials.checked_http(http, insecure)
         self._website: Website | None = None
-        if allow_python and not self._credentials.knows_callers:
+        if allow_python and not self._credentials.authenticates_clients:
             raise InvalidArgumentError(
                 "allow_python lets clients run any code, so it needs a token or client certificates."
             )
@@ -185,7 +185,7 @@ class Server:
         self._http = self._website.address
 
     def _advertised(self) -> Address:
-        listed = {str(task): at for task, at in addresses(self._server_def.cluster).items()}[self._task]
+        listed = {str(task): address for task, address in addresses(self._server_def.cluster).items()}[self._task]
         host, port = self._advertise or listed
         return Address(socket.gethostname() if Address(host, port).is_wildcard else host, port or self._address.port)
 

@@ -20,7 +20,7 @@ from eagerly_server.serving.contexts import WorkerContext
 from eagerly_server.serving.worker import Worker
 
 MAX_CONTEXTS = 1024
-KEPT_ENDINGS = 4096
+MAX_END_REASONS = 4096
 """A client that comes back to one of this many ended contexts is told why it ended."""
 
 _log = logging.getLogger("eagerly.worker")
@@ -32,7 +32,7 @@ class WorkerServicer:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._contexts: dict[int, WorkerContext] = {}
-        self._endings: dict[int, errors.EagerlyError] = {}
+        self._end_reasons: dict[int, errors.EagerlyError] = {}
         self._is_stopping = False
         self._past_counters = Counter[str]()
 
@@ -61,7 +61,7 @@ class WorkerServicer:
         for context in list(self._contexts.values()):
             context.end(errors.UnavailableError("the worker was stopped"))
 
-    async def figures(self) -> Counter[str]:
+    async def counters(self) -> Counter[str]:
         """Return the counts since the worker started, and the sizes of its caches."""
         engines = [context.engine for context in self._contexts.values()]
         return sum((engine.counters() + engine.cached() for engine in engines), self._past_counters.copy())
@@ -85,8 +85,8 @@ class WorkerServicer:
         number = opening.context
         if opening.instance not in (0, self._worker.instance):
             raise errors.AbortedError("it restarted")  # Clients of the first release recognise this exact text.
-        if number in self._endings:
-            raise errors.copy(self._endings[number])
+        if number in self._end_reasons:
+            raise errors.copy(self._end_reasons[number])
         if number not in self._contexts:
             if client is None or opening.instance:
                 raise errors.AbortedError("it no longer has the context")
@@ -99,9 +99,9 @@ class WorkerServicer:
             _log.info("The context %016x began, for %s in the run %r", number, client, opening.settings.run[:100])
         return self._contexts[number]
 
-    def _forget_context(self, number: int, why: errors.EagerlyError) -> None:
-        _log.info("The context %016x ended: %s", number, printable(str(why)))
+    def _forget_context(self, number: int, reason: errors.EagerlyError) -> None:
+        _log.info("The context %016x ended: %s", number, printable(str(reason)))
         self._past_counters += self._contexts.pop(number).engine.counters()
-        self._endings[number] = why
-        if len(self._endings) > KEPT_ENDINGS:
-            del self._endings[next(iter(self._endings))]
+        self._end_reasons[number] = reason
+        if len(self._end_reasons) > MAX_END_REASONS:
+            del self._end_reasons[next(iter(self._end_reasons))]
