@@ -1,6 +1,8 @@
-"""An index as it travels: a pattern, which is an attribute, and its positions and arrays, which are operands.
+"""The encoding of an index, such as `x[i : i + 32, None]`, in an op.
 
-So a loop over `x[i : i + 32]` defines one op, not one for each `i`.
+An index is split in two. Its *pattern* says what type each entry has, and is an attribute of the op. The integers, the
+starts of slices and the index arrays are operands. An op is defined once for each set of attributes, so a loop over
+`x[i : i + 32]` defines one op, not one for each `i`.
 """
 
 import sys
@@ -8,17 +10,20 @@ from collections.abc import Iterable
 from typing import Any
 
 ARRAY, MASK, GAP = "array", "mask", "..."
-"""A gap is an ellipsis that stands for no axes, and yet parts two arrays."""
+"""The pattern entries for an integer array, a boolean array, and an ellipsis that covers no axes.
+
+Such an ellipsis is kept because it separates two index arrays, which changes the order of the result's axes.
+"""
 
 WHOLE = sys.maxsize
 """The length of a slice that takes all of an axis of unknown length."""
 
 Pattern = tuple[tuple[int, int] | tuple[()] | str | None, ...]
-"""For each entry of an index: a slice's length and step, nothing for an integer, a word above, or None."""
+"""One item for each index entry: `(length, step)` for a slice, `()` for an integer, None, ARRAY, MASK or GAP."""
 
 
 def join(pattern: Pattern, operands: Iterable[Any]) -> tuple[Any, ...]:
-    """The index as NumPy takes it."""
+    """Rebuild a NumPy index from a pattern and its operands."""
     remaining, entries = iter(operands), list[Any]()
     for entry in pattern:
         if entry is None or entry == GAP:
@@ -29,5 +34,6 @@ def join(pattern: Pattern, operands: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def as_slice(start: int, length: int, step: int) -> slice:
+    """Return the slice that selects `length` elements, beginning at `start` and `step` apart."""
     stop = start + length * step
     return slice(start, stop if stop >= 0 else None, step)

@@ -1,4 +1,7 @@
-"""The kernels of key ops. A tensor is stored as its elements' bytes, in row-major order."""
+"""The kernels of key ops, by which a task reads and writes tensors in the coordinator's key-value store.
+
+A tensor is stored as the bytes of its elements, in row-major order, without its dtype or shape.
+"""
 
 from typing import Any
 
@@ -10,14 +13,17 @@ from eagerly_core.ops.specs import Array, Shape, checked_spec
 
 
 def insert(context: KernelContext, value: Array, *, key: str, overwrite: bool, **_: Any) -> None:
+    """Store a tensor's bytes under a key."""
     context.keys().insert(key, context.backend.to_host(value).tobytes(), overwrite=overwrite)
 
 
 def delete(context: KernelContext, *, key: str, **_: Any) -> None:
+    """Delete a key and the keys below it."""
     context.keys().delete(key)
 
 
 def get(context: KernelContext, *, key: str, shape: Shape, dtype: str, wait: bool, timeout: float | None) -> Array:
+    """Read a key's bytes as a tensor of this shape and dtype. With `wait`, first wait until the key exists."""
     store = context.keys()
     data = store.get(key, min(timeout or np.inf, context.operation_timeout_s)) if wait else store.try_get(key)
     if data is None:
@@ -29,4 +35,5 @@ def get(context: KernelContext, *, key: str, shape: Shape, dtype: str, wait: boo
 
 
 def increment(context: KernelContext, by: Any, *, key: str, **_: Any) -> Array:
+    """Add `by` to the counter under a key, and return its new value as an int64 scalar."""
     return np.asarray(context.keys().increment(key, context.backend.to_host(by)), np.int64)

@@ -1,4 +1,4 @@
-"""What a row of the op table holds."""
+"""The `Op` class, which is one row of the op table, and the inference of an op's result dtype and shape."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,55 +17,86 @@ Attributes = Mapping[str, Any]
 
 MAX_OPERANDS = 100_000
 
+# The values of `Op.operand_counts`.
 NONE, ONE, TWO, THREE = (range(count, count + 1) for count in range(4))
 ANY_NUMBER, ONE_OR_MORE, TWO_OR_MORE = (range(count, MAX_OPERANDS) for count in range(3))
 
 
 class EffectKind(Enum):
-    """What a kernel takes first. Any op but one on arrays keeps its place in the order of side effects."""
+    """The state that an op uses, which determines the first argument of its kernel.
 
-    PURE = auto()
-    VARIABLE = auto()  # Its first operand.
-    VARIABLE_UPDATE = auto()  # The value of its first operand, a variable, which the result replaces.
-    CONTEXT = auto()  # The KernelContext, ahead of the operands.
-    BLOCKING = auto()  # The KernelContext too. The kernel may wait, so it runs on a thread of its own.
+    Every op that is not `PURE` counts as a side effect, and runs in order with the other side effects.
+    """
+
+    PURE = auto()  # The kernel takes only the operands' values.
+    VARIABLE = auto()  # The kernel takes a VariableCell as its first operand.
+    VARIABLE_UPDATE = auto()  # The kernel takes a variable's current array, and its result replaces that array.
+    CONTEXT = auto()  # The kernel takes the KernelContext before the operands.
+    BLOCKING = auto()  # Like CONTEXT, but the kernel may wait, so it runs on a thread of its own.
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """A worker refuses other operands and attributes than these, since NumPy's functions would take `out`."""
+    """The definition of one operation.
+
+    A worker rejects a wrong number of operands and any attribute that is not listed. Many kernels are NumPy functions,
+    and would otherwise accept an `out` argument that overwrites another value.
+
+    Attributes:
+        name: The name by which programs refer to the op.
+        kernel: The NumPy implementation. It takes operands by position and attributes by keyword.
+        operand_counts: The allowed numbers of operands.
+        attribute_names: The allowed attributes, separated by spaces.
+        shape_rule: Computes the result's shape, or a list of shapes for several results. See `shapes.py`.
+        dtype_rule: Computes the result's dtype. See `dtypes.py`.
+        effect_kind: The state that the op uses, if any.
+        has_result: False for an op that runs only for its side effect.
+        is_view: Whether the result is no larger than the first operand, and may share its memory.
+        in_place: A kernel that computes the same result by overwriting the first operand, if there is one.
+        is_custom: Whether a user defined the op with `eagerly.op`.
+    """
 
     name: str
     kernel: Kernel
     operand_counts: range
     attribute_names: str
-    shape_rule: Callable[..., Shape | list[Shape]]  # A list for several results.
+    shape_rule: Callable[..., Shape | list[Shape]]
     dtype_rule: dtypes.DTypeRule = dtypes.probed
     effect_kind: EffectKind = EffectKind.PURE
     has_result: bool = True
-    is_view: bool = False  # Its result is no larger than its first operand, and may share its memory.
-    in_place: Kernel | None = None  # Does the same, over its first operand.
+    is_view: bool = False
+    in_place: Kernel | None = None
     is_custom: bool = False
 
     @property
     def stateful(self) -> bool:
+        """Whether the op reads or changes state outside its operands' values."""
         return self.effect_kind is not EffectKind.PURE
 
     @property
     def is_elementwise(self) -> bool:
+        """Whether the kernel is an elementwise NumPy ufunc, which can write its result over an operand."""
         return isinstance(self.kernel, np.ufunc) and self.kernel.signature is None
 
     def widens(self, operands: Sequence[Operand]) -> bool:
-        """Whether NumPy must compute it in float32, as it lacks or is very slow at most things in half precision."""
+        """Return whether half-precision operands must be converted to float32 for this op.
+
+        NumPy lacks most functions for bfloat16, and is very slow at float16 in all but elementwise functions.
+        """
         present = {operand.dtype for operand in operands if isinstance(operand, Spec)}
         is_needed = any(map(is_bfloat16, present)) or (FLOAT16 in present and not self.is_elementwise)
         return is_needed and self.dtype_rule not in dtypes.NON_PROMOTING_RULES and not (self.stateful or self.is_custom)
 
     def infer(self, operands: Sequence[Operand], attributes: Attributes) -> Spec:
+        """Return the dtype and shape of the op's result, without running the op.
+
+        Raises:
+            InvalidTypeError: The op does not accept the operands' dtypes, or it needs a length that is unknown.
+            InvalidArgumentError: The op does not accept the operands' shapes or the attributes.
+        """
         try:
-            shape = self.shape_rule(
-                *(operand.shape if isinstance(operand, Spec) else () for operand in operands), **attributes
-            )
+            shapes = [operand.shape if isinstance(operand, Spec) else () for operand in operands]
+            shape = self.shape_rule(*shapes, **attributes)
             if self.widens(operands):
                 dtype = dtypes.with_bfloat16(
                     lambda substituted: self.dtype_rule(self.kernel, substituted, attributes), operands
@@ -81,9 +112,10 @@ class Op:
             raise self._inference_error(operands, error) from (error if self.is_custom else None)
 
     def _inference_error(self, operands: Sequence[Operand], error: Exception) -> InvalidArgumentError:
+        """Convert an exception from a shape or dtype rule to an error that names the op and its operands."""
         inputs = ", ".join(str(operand) if isinstance(operand, Spec) else operand.__name__ for operand in operands[:8])
         reason = str(error).rstrip(".")
-        if "NoneType" in reason and "?" in inputs:
+        if "NoneType" in reason and "?" in inputs:  # The rule did arithmetic on an unknown length.
             reason = "it needs a length that depends on data, which a trace cannot know. Use xp.where, not a mask"
         error_class = InvalidTypeError if isinstance(error, TypeError) else InvalidArgumentError
         return error_class(f"Cannot run {self.name}({inputs}): {reason}.")

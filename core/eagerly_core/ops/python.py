@@ -1,4 +1,8 @@
-"""Users' own code on a task: their ops, and calls of pickled functions. It gets NumPy arrays that it cannot change."""
+"""Runs users' Python code on a task: custom ops (`eagerly.op`) and calls of pickled functions (`eagerly.call`).
+
+Values on a task are immutable, so user code receives read-only NumPy views, and the arrays that it returns are copied.
+Any exception that it raises becomes an `EagerlyError` whose message contains the traceback.
+"""
 
 import importlib
 import io
@@ -20,19 +24,24 @@ from eagerly_core.trees import map_leaves
 MAX_TRACEBACK_CHARACTERS = 100_000
 
 CUSTOM_OPS: dict[str, Op] = {}
-"""By `module:function#fingerprint`."""
+"""The custom ops that this process has defined, by names of the form `module:function#fingerprint`."""
 
 IN_USER_CODE = ContextVar("eagerly.in_user_code", default=False)
-"""A call from inside a call would wait behind it for ever."""
+"""True while user code runs. A nested `eagerly.call` is refused, since it would wait for the outer one for ever."""
 
 
 class Slot(NamedTuple):
-    """Stands for a tensor in what a call returns. Workers pickle it by name, so it must stay in this module."""
+    """The placeholder for an array in the pickled result of a call. `at` is the array's position among the results.
+
+    Workers pickle this class by name, so its name and its module are part of the wire protocol.
+    """
 
     at: int
 
 
 def define(name: str, fn: Callable[..., Any], shape_rule: Callable[..., Any], dtype_rule: dtypes.DTypeRule) -> Op:
+    """Register and return a custom op, whose kernel calls `fn` and checks the result against the two rules."""
+
     def kernel(*operands: Any, **attributes: Any) -> Any:
         expected = op.infer(list(map(describe, operands)), attributes)
         result = _run_user_code(lambda: fn(*map(_read_only, operands), **attributes))
@@ -49,7 +58,11 @@ def define(name: str, fn: Callable[..., Any], shape_rule: Callable[..., Any], dt
 
 
 def find(name: str, may_import: bool) -> Op:
-    """An op that is not here fails when it runs, since that is the worker's lack and no fault of the program."""
+    """Return the custom op of this name. With `may_import`, first import its module if the op is not registered.
+
+    For an unknown op, this returns a stub whose kernel raises NotFoundError. The client's program is valid and only
+    this worker lacks the code, so the one op should fail and not the whole context.
+    """
     module, advice = name.partition(":")[0], f"Start the worker with --import {name.partition(':')[0]}"
     if module == "__main__":
         advice = "Move it out of the main script into a module, or use eagerly.call"
@@ -69,7 +82,11 @@ def find(name: str, may_import: bool) -> Op:
 
 
 def call(context: KernelContext, payload: Any, *operands: Any) -> TupleValue:
-    """Gives the pickled result, with slots for its arrays, and then the arrays."""
+    """Unpickle a function and its arguments from `payload`, and call it. `operands` are its tensor arguments.
+
+    Returns:
+        The pickled result, in which each array is replaced by a `Slot`, followed by those arrays.
+    """
     import cloudpickle
 
     if not context.allows_python:
@@ -86,13 +103,15 @@ def call(context: KernelContext, payload: Any, *operands: Any) -> TupleValue:
             return leaf  # A subclass, such as a masked array, would lose its meaning.
         if not is_supported(np.asarray(leaf).dtype):
             return leaf
-        arrays.append(np.asarray(leaf).copy())  # The function may keep it, and change it later.
+        arrays.append(np.asarray(leaf).copy())  # The function may keep the array and change it later.
         return Slot(len(arrays) - 1)
 
     return TupleValue((np.frombuffer(_run_user_code(unpickle_and_call), np.uint8), *arrays))
 
 
 class _Unpickler(pickle.Unpickler):
+    """Unpickles a call, in which each tensor argument is a persistent id that gives its position in `arrays`."""
+
     def __init__(self, payload: Any, *arrays: Array) -> None:
         super().__init__(io.BytesIO(payload))
         self._arrays = arrays
@@ -102,10 +121,11 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _run_user_code(action: Callable[[], Any]) -> Any:
+    """Return `action()`, and convert any exception to an `EagerlyError` that contains the user's traceback."""
     token = IN_USER_CODE.set(True)
     try:
         return action()
-    except BaseException as error:  # SystemExit too, which must not end the engine.
+    except BaseException as error:  # This includes SystemExit, which must not stop the engine.
         frames = error.__traceback__
         while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
             frames = frames.tb_next
@@ -117,6 +137,7 @@ def _run_user_code(action: Callable[[], Any]) -> Any:
 
 
 def _read_only(operand: Any) -> Any:
+    """Return a view of an array that cannot be written to, or a Python scalar unchanged."""
     if type(operand) in SCALAR_TYPES:
         return operand
     view = np.asarray(operand).view()
@@ -125,6 +146,7 @@ def _read_only(operand: Any) -> Any:
 
 
 def _checked_result(result: Any, expected: Spec) -> Array:
+    """Check a custom op's result against the spec that its rules inferred, and return a copy in that dtype."""
     array = np.asarray(result)
     pairs = zip(expected.shape, array.shape, strict=False)
     has_shape = array.ndim == len(expected.shape) and all(length in (UNKNOWN, actual) for length, actual in pairs)
@@ -132,4 +154,4 @@ def _checked_result(result: Any, expected: Spec) -> Array:
         raise errors.InvalidArgumentError(
             f"it gave {describe(array)} where its rules said {expected}. Correct shape= or dtype= in its @op"
         )
-    return array.astype(expected.dtype)  # A copy, since the kernel may keep it.
+    return array.astype(expected.dtype)  # This copies the array, because the user's function may keep it.

@@ -1,4 +1,4 @@
-"""The kernels by which a task writes and reads its own part of a checkpoint."""
+"""The kernels with which a task writes and reads its own shard of a checkpoint."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,7 +12,16 @@ from eagerly_core.ops.specs import DTYPES, Array, Shape
 
 
 class TensorSlice(NamedTuple):
-    """A block of a tensor, whose elements lie in a file in row-major order."""
+    """A rectangular block of a tensor, whose elements are stored in a file in row-major order.
+
+    Attributes:
+        url: The file.
+        offset: The position of the block's first byte in the file.
+        start: The index of the block's first element in the whole tensor.
+        shape: The shape of the block.
+        crc32c: The checksum of the block's bytes, if the checkpoint records one.
+        version: For a block with no checksum, the version that the file had when the offset was read from it.
+    """
 
     url: str
     offset: int
@@ -23,13 +32,14 @@ class TensorSlice(NamedTuple):
 
 
 def checksum(data: bytes | Array) -> int:
+    """Return the CRC-32C of bytes or of a contiguous array."""
     import google_crc32c
 
     return int(google_crc32c.value(data if isinstance(data, bytes) else _bytes_of(data)))
 
 
 def write(context: KernelContext, header: Any, *values: Any, url: str, **_: Any) -> Array:
-    """Gives the checksum of each value."""
+    """Write a file that holds the header followed by each value's bytes, and return each value's checksum."""
     checksums = []
 
     def pieces() -> Iterator[bytes | memoryview]:
@@ -44,6 +54,7 @@ def write(context: KernelContext, header: Any, *values: Any, url: str, **_: Any)
 
 
 def read(context: KernelContext, *, name: str, pieces: tuple[Any, ...], shape: Shape, dtype: str) -> Array:
+    """Assemble a tensor from `pieces`, each of which holds the fields of a `TensorSlice`. `name` is for errors."""
     tensor = np.zeros(shape, DTYPES[dtype])
     for piece in map(TensorSlice._make, pieces):
         file = access.find(context.data_roots.admit(piece.url))

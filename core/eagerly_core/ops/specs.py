@@ -1,4 +1,4 @@
-"""Dtypes, and all that a client knows of a tensor without asking: its dtype and shape."""
+"""The supported dtypes, and `Spec`, the dtype and shape that a client knows about a tensor without asking its task."""
 
 import math
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 Scalar = bool | int | float | complex
 
 UNKNOWN: Any = None
-"""A length that depends on data. Outside a trace, the client learns it at once."""
+"""Marks a length that depends on data. Outside a trace, the client fetches the real length immediately."""
 
 SCALAR_TYPES = frozenset({bool, int, float, complex})
 MAX_DIMENSIONS = 32
@@ -31,15 +31,19 @@ ALL_DTYPE_NAMES = (
 
 
 class _DTypes(dict[str, DType]):
+    """Maps names to dtypes, and adds bfloat16 when it is first looked up."""
+
     def __missing__(self, name: str) -> DType:
         if name != "bfloat16":
             raise KeyError(name)
-        import ml_dtypes  # It takes longer to load than all else in a worker, so it waits until it is needed.
+        import ml_dtypes  # This import takes longer than the rest of a worker's start, so it is deferred.
 
         return self.setdefault(name, np.dtype(ml_dtypes.bfloat16))
 
 
 class _DTypeNames(dict[DType, str]):
+    """Maps dtypes to names, and recognises bfloat16 without importing ml_dtypes."""
+
     def __missing__(self, dtype: DType) -> str:
         if not is_bfloat16(dtype):
             raise KeyError(dtype)
@@ -47,12 +51,16 @@ class _DTypeNames(dict[DType, str]):
 
 
 DTYPES = _DTypes({name: np.dtype(name) for name in ALL_DTYPE_NAMES if name != "bfloat16"})
-# dtype.name is computed afresh on every use, which takes longer than a small op.
+# NumPy computes `dtype.name` on every access, which takes longer than a small op, so the names are cached here.
 DTYPE_NAMES = _DTypeNames({dtype: name for name, dtype in DTYPES.items()})
 
 
 class Spec(NamedTuple):
-    """An op with several results gives one Bundle, whose spec has `parts` and no dtype or shape to speak of."""
+    """The dtype and shape of a value.
+
+    An op with several results gives one `TupleValue`. Its spec lists the results' specs in `parts`, and its own dtype
+    and shape are placeholders.
+    """
 
     dtype: DType
     shape: Shape
@@ -60,13 +68,14 @@ class Spec(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        """With 1 for each unknown length."""
+        """The size of the value's elements in bytes. An unknown length counts as 1."""
         if self.parts:
             return sum(part.size_bytes for part in self.parts)
         return math.prod([length for length in self.shape if length is not UNKNOWN]) * self.dtype.itemsize
 
     @property
     def is_known(self) -> bool:
+        """Whether every length is known."""
         return UNKNOWN not in self.shape and all(part.is_known for part in self.parts)
 
     def __str__(self) -> str:
@@ -78,36 +87,41 @@ Operand = Spec | type
 
 
 class TupleValue(tuple[Any, ...]):
-    """The results of one op. They stay on its task, where `pick` takes them out."""
+    """The results of an op that has several. They stay on the op's task, where the op `pick` extracts each one."""
 
     @property
     def nbytes(self) -> int:
+        """The total size of the results in bytes."""
         return sum(part.nbytes for part in self)
 
 
 def describe(value: Any) -> Operand:
+    """Return the spec of a NumPy array or NumPy scalar, or the type of any other value."""
     return Spec(value.dtype, value.shape) if isinstance(value, np.ndarray | np.generic) else type(value)
 
 
 def is_bfloat16(dtype: DType) -> bool:
+    """Return whether the dtype is bfloat16, without importing ml_dtypes."""
     return dtype.type.__name__ == "bfloat16"
 
 
 def is_half(dtype: DType) -> bool:
+    """Return whether the dtype is float16 or bfloat16."""
     return dtype == FLOAT16 or is_bfloat16(dtype)
 
 
 def is_supported(dtype: DType) -> bool:
+    """Return whether a tensor can have this dtype."""
     return dtype in DTYPE_NAMES or is_bfloat16(dtype)
 
 
 def category(dtype: DType) -> str:
-    """NumPy's letter for its kind, which NumPy does not know for bfloat16."""
+    """Return NumPy's one-letter `dtype.kind`, but "f" for bfloat16, which NumPy does not know as a float."""
     return "f" if is_bfloat16(dtype) else dtype.kind
 
 
 def dtype_name(dtype: Any) -> str:
-    """Takes anything that NumPy reads as a dtype."""
+    """Return the name of anything that NumPy accepts as a dtype. Raise InvalidTypeError if it is not supported."""
     try:
         resolved = DTYPES[dtype] if type(dtype) is str and dtype == "bfloat16" else np.dtype(dtype)
         return DTYPE_NAMES[resolved if resolved.isnative else resolved.newbyteorder()]
@@ -118,6 +132,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def checked_spec(dtype: Any, shape: Shape) -> Spec:
+    """Return a spec, or raise InvalidArgumentError if no tensor can have this dtype and shape."""
     spec, lengths = Spec(DTYPES[dtype_name(dtype)], shape), list(filter(None, shape))
     if len(shape) > MAX_DIMENSIONS:
         raise InvalidArgumentError(f"A tensor has at most {MAX_DIMENSIONS} dimensions, not {len(shape)}.")

@@ -1,7 +1,10 @@
-"""One fields for each op: its kernel, its shape rule and its dtype rule.
+"""The op table, which lists every built-in op with its kernel, its shape rule and its dtype rule.
 
-A kernel takes NumPy arrays and Python scalars by position, and the op's attributes by keyword. It defines the op
-for every backend.
+Clients use the rules to infer an op's result, and tasks use the kernel to compute it. A kernel takes NumPy arrays and
+Python scalars by position, and the op's attributes by keyword. It defines the op's meaning for every backend.
+
+The rows give the fields of `Op` in order: the name and kernel, the number of operands, the attribute names, the shape
+rule and the dtype rule. The names of ops and attributes are part of the wire protocol.
 """
 
 from collections.abc import Callable
@@ -41,18 +44,22 @@ _BINARY = """
 
 
 def _ops_from(module: Any, names: str, *fields: Any, **options: Any) -> list[Op]:
+    """Return one op for each of the space-separated names, whose kernel is the module's function of that name."""
     return [Op(name, getattr(module, name), *fields, **options) for name in names.split()]
 
 
 def _view_op(name: str, kernel: Kernel, counts: range, attribute_names: str, shape_rule: Callable[..., Any]) -> Op:
+    """Return an op whose result has its first operand's dtype, and may share that operand's memory."""
     return Op(name, kernel, counts, attribute_names, shape_rule, same_as_first, is_view=True)
 
 
 def _write_op(name: str, in_place: Kernel, counts: range, attribute_names: str, **options: Any) -> Op:
+    """Return an op that modifies a copy of its first operand, or the operand itself if nothing else refers to it."""
     return Op(name, kernels.on_a_copy(in_place), counts, attribute_names, shapes.update, in_place=in_place, **options)
 
 
 def _assignment_op(name: str, in_place: Kernel, counts: range = TWO, attribute_names: str = "") -> Op:
+    """Return an op that updates a variable and has no result."""
     return _write_op(
         name,
         in_place,
@@ -65,10 +72,12 @@ def _assignment_op(name: str, in_place: Kernel, counts: range = TWO, attribute_n
 
 
 def _random_op(name: str, counts: range) -> Op:
+    """Return the op `random_<name>`, whose kernel is in `sampling.py`."""
     return Op(f"random_{name}", getattr(sampling, name), counts, "shape dtype", shapes.given, from_attribute)
 
 
 def _key_op(name: str, counts: range, attribute_names: str, *, has_result: bool = True) -> Op:
+    """Return the blocking op `key_<name>`, whose kernel is in `keys.py`."""
     kernel, names = getattr(keys, name), f"key shape dtype {attribute_names}"
     return Op(f"key_{name}", kernel, counts, names, shapes.given, from_attribute, EffectKind.BLOCKING, has_result)
 
@@ -219,7 +228,7 @@ OPS = {
 }
 
 OP_TABLE_VERSION = 1
-"""A worker reports this to its clients. It rises whenever an op is added."""
+"""A worker reports this to its clients. Increase it whenever an op is added."""
 
 SUBSTITUTES = {
     # As an unsigned index, a negative label is out of range too, so it still fails, although with a poorer message.
@@ -232,7 +241,7 @@ CUBIC_OPS = frozenset(op.name for op in _LINEAR_ALGEBRA) - {"matmul", "vecdot", 
 
 
 def checked_op(name: str, attributes: Attributes) -> Op:
-    """For a name and attributes from outside."""
+    """Look up an op that a client named, and raise InvalidArgumentError if it or an attribute is unknown."""
     op = OPS.get(name)
     if op is None:
         raise InvalidArgumentError(f"eagerly {VERSION} has no op {name[:100]!r}. If it is newer, upgrade")

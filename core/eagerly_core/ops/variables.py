@@ -77,7 +77,7 @@ class NamedVariables:
 
     def __init__(self) -> None:
         self.cells: dict[tuple[str, str], VariableCell] = {}
-        """By run and name."""
+        """The variables, keyed by run and name."""
 
     def create(self, run: str, name: str, value: Any, spec: Spec, exist_ok: bool) -> VariableCell:
         """Create a named variable. With `exist_ok`, return the existing one of that name if its spec is the same."""
