@@ -68,7 +68,7 @@ class Context:
         self._topology = Topology(
             view.local, [], is_sync, is_explicit, config.allow_soft_placement, config.log_device_placement
         )
-        self._workers = Workers(self._topology, StreamGroup(credentials, settings, view.may_talk, caches.clear_all))
+        self._workers = Workers(self._topology, StreamGroup(credentials, settings, view.may_communicate, caches.clear_all))
 
     @property
     def agent(self) -> Agent:

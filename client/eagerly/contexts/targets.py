@@ -41,7 +41,7 @@ class ClusterView:
     def local(self) -> list[PhysicalDevice]:
         return local_devices(self.own_task or LOCALHOST, tuple(server_defs.device_names(self.config)))
 
-    def may_talk(self, one: str, other: str) -> bool:
+    def may_communicate(self, one: str, other: str) -> bool:
         first, second = TaskName.parse(one), TaskName.parse(other)
         return self._sees(first, second) and self._sees(second, first)
 

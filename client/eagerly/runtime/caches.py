@@ -10,7 +10,7 @@ from eagerly_core.interrupts import WeakValues, run_atomically
 K = TypeVar("K")
 V = TypeVar("V")
 
-_all: "WeakValues[int, Cache[Any, Any]]" = WeakValues()
+_caches: "WeakValues[int, Cache[Any, Any]]" = WeakValues()
 _epoch = [0]
 _next_epoch = count(1).__next__
 
@@ -20,15 +20,15 @@ class Cache(dict[K, V]):
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        _all.setdefault(id(self), self)
+        _caches.setdefault(id(self), self)
 
-    def keep(self, key: K, value: V, decided_in: int) -> V:
-        """`decided_in` is the `epoch()` from before the decision, which another thread may have overtaken."""
+    def keep(self, key: K, value: V, start_epoch: int) -> V:
+        """`start_epoch` is the `epoch()` from before the decision, which another thread may have overtaken."""
         if len(self) >= self._capacity:
-            for old in list(self)[: self._capacity // 2]:
-                self.pop(old, None)
+            for old_key in list(self)[: self._capacity // 2]:
+                self.pop(old_key, None)
         self[key] = value
-        if decided_in != _epoch[0]:
+        if start_epoch != _epoch[0]:
             self.pop(key, None)
         return value
 
@@ -45,10 +45,10 @@ def clear_all(*changes: Callable[[], object]) -> None:
         changes: C callables that make the cached decisions wrong. They run in one step with the clearing, so that an
             interrupt cannot leave such a decision behind.
     """
-    known = _all.values()
+    caches = _caches.values()
     # These copies postpone the finalizers of the cached values until the step is over.
-    contents = [cache.copy() for cache in known]
-    run_atomically(*changes, partial(_epoch.__setitem__, 0, _next_epoch()), *[cache.clear for cache in known])
+    contents = [cache.copy() for cache in caches]
+    run_atomically(*changes, partial(_epoch.__setitem__, 0, _next_epoch()), *[cache.clear for cache in caches])
     del contents
-    for cache in _all.values():  # Another thread may have made and filled a cache just before the step.
+    for cache in _caches.values():  # Another thread may have made and filled a cache just before the step.
         cache.clear()

@@ -21,7 +21,7 @@ class CancellationToken:
     """
 
     def __init__(self) -> None:
-        self._notice = Cancel(token=next_id(), failure=new_failure(CancelledError("It was cancelled.")))
+        self._cancel_message = Cancel(token=next_id(), failure=new_failure(CancelledError("It was cancelled.")))
         self._is_cancelled = False
         self._streams = WeakValues[int, Stream]()
 
@@ -32,7 +32,7 @@ class CancellationToken:
     def cancel(self) -> None:
         self._is_cancelled = True
         for stream in self._streams.values():
-            stream.cancel(self._notice)
+            stream.cancel(self._cancel_message)
             self._streams.discard(stream.number)
 
     def __enter__(self) -> Self:
@@ -44,7 +44,7 @@ class CancellationToken:
 
 def failure_of(token: CancellationToken) -> Failure:
     """Return the failure with which the token's ops end, or an empty one if it has not been cancelled."""
-    return Failure() if token._notice is None else token._notice.failure
+    return Failure() if token._cancel_message is None else token._cancel_message.failure
 
 
 def cancel_scope_prefix(streams: Iterable[Stream]) -> tuple[int, ...]:
@@ -54,5 +54,5 @@ def cancel_scope_prefix(streams: Iterable[Stream]) -> tuple[int, ...]:
         for stream in streams:  # This comes before the check, so a concurrent `cancel` cannot miss a stream.
             token._streams.setdefault(stream.number, stream)
         if token._is_cancelled:
-            raise failures.as_error(token._notice.failure)
-    return (CANCEL_SCOPE, 0, 0, len(tokens), *[token._notice.token for token in tokens]) if tokens else ()
+            raise failures.as_error(token._cancel_message.failure)
+    return (CANCEL_SCOPE, 0, 0, len(tokens), *[token._cancel_message.token for token in tokens]) if tokens else ()

@@ -22,7 +22,7 @@ def ensure_on_device(value: Handle | HostArray, device: PhysicalDevice) -> Handl
     mirror = find_mirror(value, target)
     if mirror is None:
         target.wait_for_credit()
-        mirror = upload(value.array, value.meta, device) if isinstance(value, HostArray) else _move(value, device)
+        mirror = upload(value.array, value.meta, device) if isinstance(value, HostArray) else _transfer(value, device)
         if not value.meta.is_shared:
             value.mirrors = {**(value.mirrors or {}), target: mirror}
     return mirror
@@ -67,11 +67,11 @@ def upload(array: Array, meta: TensorMeta, device: PhysicalDevice) -> Handle:
     return copy
 
 
-def _move(handle: Handle, device: PhysicalDevice) -> Handle:
+def _transfer(handle: Handle, device: PhysicalDevice) -> Handle:
     source, target, cost = handle.stream, device.stream, transfer_cost(handle.meta.spec)
     source.wait_for_credit()
     if not source.reaches(target):  # Filters keep them apart, or they belong to two contexts.
-        return _move(_move(handle, current_topology().local[0]), device)
+        return _transfer(_transfer(handle, current_topology().local[0]), device)
     copy = Handle(meta_of(handle.meta.spec, device), target)
     send, receive = (SEND, 0, copy.id, 2, target.number, handle.id), (RECEIVE, 0, copy.id, 2, source.number, cost)
     run_atomically(source.enqueueing(send), target.enqueueing(receive, cost))

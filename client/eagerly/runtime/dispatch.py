@@ -20,7 +20,7 @@ from eagerly.runtime.state import CURRENT, TAPES, DeviceHandler, Scope, route
 from eagerly.runtime.topology import topology_of
 from eagerly.streams import failures
 from eagerly.streams.buffer import BufferEntry
-from eagerly.streams.locations import BASES, caller_location, thread_tag
+from eagerly.streams.locations import LOCATION_BASES, caller_location, thread_tag
 from eagerly.streams.stream import Stream, next_id
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 from eagerly_core.execution.programs import NOTHING_MORE, SYNC, checked_literal
@@ -68,7 +68,7 @@ class Plan:
     )
 
     def __init__(self, operation: Operation, scope: Scope, operands: Sequence[Any]) -> None:
-        metas = [it.meta for it in operands if type(it) not in SCALAR_TYPES]
+        metas = [operand.meta for operand in operands if type(operand) not in SCALAR_TYPES]
         refuse_symbols(operands)
         spec = operation.infer(operands)
         topology = topology_of(scope)
@@ -77,13 +77,15 @@ class Plan:
         self.meta = meta_of(spec, self.device, operation.returns_resource)
         self.has_result = operation.op.has_result
         self.is_sync = (self.device.topology or topology).is_sync
-        elsewhere: list[TensorMeta] = [it for it in metas if it.device is None or it.device.stream is not self.stream]
-        self.needs_copies = bool(elsewhere)
+        inputs_to_copy: list[TensorMeta] = [
+            meta for meta in metas if meta.device is None or meta.device.stream is not self.stream
+        ]
+        self.needs_copies = bool(inputs_to_copy)
         self.needs_shape_fetch = not spec.is_known and operation is not FETCH_SHAPE
-        self.reads_shared = any(it.is_shared for it in metas)
+        self.reads_shared = any(meta.is_shared for meta in metas)
         self.is_direct = not (self.needs_copies or self.is_sync or self.needs_shape_fetch or self.reads_shared)
         if topology.is_explicit and operation is not COPY:
-            for meta in elsewhere:
+            for meta in inputs_to_copy:
                 if meta.device is not None:
                     raise InvalidArgumentError(
                         f"{operation.op.name} runs on {self.device.name}, but an input is on {meta.device.name}, and "
@@ -101,9 +103,9 @@ def dispatch(operation: Operation, *inputs: Any) -> Any:
     tapes = TAPES.get()
     if not (scope.intercepts or tapes):
         return _issue(operation, inputs, scope)
-    operands = [resolve(it, scope) for it in inputs]
-    if executor := scope.custom or _first_owner(operands):
-        return route(executor, operation, operands, scope)
+    operands = [resolve(value, scope) for value in inputs]
+    if custom_device := scope.custom or _find_custom_device(operands):
+        return route(custom_device, operation, operands, scope)
     result = scope.trace.record(operation, operands, scope) if scope.trace else _issue(operation, operands, scope)
     for tape in tapes:
         tape.record(operation, operands, result)
@@ -131,8 +133,8 @@ def holds_tensors(value: Any, depth: int = 0) -> bool:
     return not set(map(type, value)) <= SCALAR_TYPES and any(holds_tensors(item, depth + 1) for item in value)
 
 
-def _first_owner(operands: Sequence[Any]) -> DeviceHandler | None:
-    return next((it.owner for it in operands if type(it) is CustomHandle), None)
+def _find_custom_device(operands: Sequence[Any]) -> DeviceHandler | None:
+    return next((operand.owner for operand in operands if type(operand) is CustomHandle), None)
 
 
 def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
@@ -151,14 +153,16 @@ def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
     key = tuple(signature)
     plan = _plans.get(key)
     if plan is None:
-        if executor := _first_owner(operands):
-            return route(executor, operation, operands, scope)
+        if custom_device := _find_custom_device(operands):
+            return route(custom_device, operation, operands, scope)
         epoch = caches.epoch()
         plan = _plans.keep(key, Plan(operation, scope, operands), epoch)
     stream, tag = plan.stream, thread_tag() if plan.is_sync else 0
     if plan.needs_copies:
         is_first_copy = operation is COPY and not plan.reads_shared and find_mirror(operands[0], stream) is None
-        operands = [it if type(it) in SCALAR_TYPES else ensure_on_device(it, plan.device) for it in operands]
+        operands = [
+            operand if type(operand) in SCALAR_TYPES else ensure_on_device(operand, plan.device) for operand in operands
+        ]
         if is_first_copy and operands[0].meta is plan.meta:
             if plan.is_sync:
                 sync_streams([stream], tag)
@@ -192,16 +196,18 @@ def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
 
 def fetch_shape(handle: Handle) -> None:
     """Waits for a value whose shape depends on data, and corrects its kind."""
-    found = json.loads(fetch(_issue(FETCH_SHAPE, [handle], CURRENT.get().root), None).tobytes())
-    specs = tuple([checked_spec(dtype, tuple(shape)) for dtype, shape in found])
+    dtypes_and_shapes = json.loads(fetch(_issue(FETCH_SHAPE, [handle], CURRENT.get().root), None).tobytes())
+    specs = tuple([checked_spec(dtype, tuple(shape)) for dtype, shape in dtypes_and_shapes])
     handle.meta = meta_of(Spec(DTYPES["bool"], (), specs) if handle.meta.spec.parts else specs[0], handle.meta.device)
 
 
-def unpack_tuple(bundle: Any) -> list[Any]:
+def unpack_tuple(tuple_value: Any) -> list[Any]:
     """The results of an op that has several."""
     return [
-        dispatch(operation("pick", colocated=True, at=at, shape=it.shape, dtype=DTYPE_NAMES[it.dtype]), bundle)
-        for at, it in enumerate(bundle.meta.spec.parts)
+        dispatch(
+            operation("pick", colocated=True, at=index, shape=spec.shape, dtype=DTYPE_NAMES[spec.dtype]), tuple_value
+        )
+        for index, spec in enumerate(tuple_value.meta.spec.parts)
     ]
 
 
@@ -210,13 +216,19 @@ def unshared(handle: Any) -> Any:
     return dispatch(DEEP_COPY, handle) if handle.meta.is_shared else handle
 
 
-def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R, Any], R]:
+def binary(operation: Operation, fallback: Callable[[R, Any], R]) -> Callable[[R, Any], R]:
     """A function that does as `general`, which dispatches the operation, in half the time for the commonest case.
 
     That is two plain tensors with a direct plan. It is the hot path, so it calls no Python and takes no lock: its
     one `extend` is atomic, and if an interrupt comes before `note_work`, the idle flush finds the instruction anyway.
     """
-    current_scope, open_tapes, find_plan, find_base, new = CURRENT.get, TAPES.get, _plans.get, BASES.get, object.__new__
+    current_scope, open_tapes, find_plan, find_base, new = (
+        CURRENT.get,
+        TAPES.get,
+        _plans.get,
+        LOCATION_BASES.get,
+        object.__new__,
+    )
 
     def apply(x: R, y: Any) -> R:
         if type(x) is type(y) and type(x) in PLAIN_TYPES:
@@ -228,15 +240,15 @@ def binary(operation: Operation, general: Callable[[R, Any], R]) -> Callable[[R,
                 if base and len(stream.entries) < stream.flush_at:
                     result = new(type(x))
                     handle = result._handle = new(Handle)
-                    number = handle.id = next_id()
-                    handle.__del__ = MethodType(stream.release, -number)
+                    result_id = handle.id = next_id()
+                    handle.__del__ = MethodType(stream.release, -result_id)
                     handle.meta, handle.stream, handle.mirrors = plan.meta, stream, None
-                    stream.entries.extend((plan.definition.id, base + frame.f_lasti, number, 2, left.id, right.id))
+                    stream.entries.extend((plan.definition.id, base + frame.f_lasti, result_id, 2, left.id, right.id))
                     stream.has_unsynced_work = True
                     if not stream.is_busy:
                         stream.note_work()
                     return result
-        return general(x, y)
+        return fallback(x, y)
 
     return apply
 
@@ -245,10 +257,10 @@ def count_plans() -> int:
     return len(_plans)
 
 
-def drain(streams: Collection[Stream], asking: int = NOTHING_MORE, timeout: float | None = None) -> dict[Stream, Stats]:
+def drain(streams: Collection[Stream], query: int = NOTHING_MORE, timeout: float | None = None) -> dict[Stream, Stats]:
     """Waits until these tasks have done all that was issued. Those that are lost are left out of the result."""
     deadline, outcomes = Deadline(timeout), {}
-    for stream, waiter in [(stream, stream.request(SYNC, asking)) for stream in streams]:
+    for stream, waiter in [(stream, stream.request(SYNC, query)) for stream in streams]:
         outcomes[stream] = stream.wait(waiter, "the queued ops", timeout and max(round(deadline.remaining, 1), 0.001))
     return {stream: outcome for stream, outcome in outcomes.items() if isinstance(outcome, Stats)}
 
@@ -264,7 +276,7 @@ def sync_streams(streams: Collection[Stream], tag: int = 0, timeout: float | Non
 
 
 def refuse_symbols(operands: Sequence[Any]) -> None:
-    if any(type(it) not in (Handle, HostArray, *SCALAR_TYPES) for it in operands):
+    if any(type(operand) not in (Handle, HostArray, *SCALAR_TYPES) for operand in operands):
         raise FailedPreconditionError(
             "This tensor was made while a function was being traced, and has no value. Inside the function, use "
             "eg.cond or xp.where in place of Python's `if`, and eg.while_loop in place of `while`. Return the tensor "

@@ -87,8 +87,8 @@ def _is_too_deep(attributes: Attributes) -> bool:
     return bool(containers)
 
 
-def _check_name(whose: str, name: str, limit: int) -> None:
+def _check_name(owner: str, name: str, limit: int) -> None:
     if not 0 < len(name) <= limit:
-        raise InvalidArgumentError(f"{whose} name is a str of 1 to {limit:,} characters, and this has {len(name):,}.")
+        raise InvalidArgumentError(f"{owner} name is a str of 1 to {limit:,} characters, and this has {len(name):,}.")
     if not name.isascii() and any("\ud800" <= character <= "\udfff" for character in name):
-        raise InvalidArgumentError(f"{whose} name, {name!r}, is not valid Unicode. Remove its surrogates.")
+        raise InvalidArgumentError(f"{owner} name, {name!r}, is not valid Unicode. Remove its surrogates.")

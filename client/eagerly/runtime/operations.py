@@ -33,7 +33,7 @@ class Operation:
     def infer(self, operands: Sequence[Any]) -> Spec:
         """The result's spec, from scalars and anything that has a kind."""
         limits.check_operand_count(self.op.name, len(operands))
-        return self.op.infer(_described(operands), self.attributes)
+        return self.op.infer(_operand_specs(operands), self.attributes)
 
     def definition(
         self, operands: Sequence[Any], result: Spec, device: PhysicalDevice, topology: Topology
@@ -45,7 +45,7 @@ class Operation:
             name, attributes = SUBSTITUTES[name][1], pack_attributes(SUBSTITUTES[name][2])
         reuses = bool(op.is_elementwise or op.in_place) and (op.stateful or result.size_bytes >= REUSE_FROM_BYTES)
         context = topology.key if op.stateful and device.topology is None else 0  # The local task serves all contexts.
-        return OpDefinition(name, attributes, device_name, reuses, op.widens(_described(operands)), context)
+        return OpDefinition(name, attributes, device_name, reuses, op.widens(_operand_specs(operands)), context)
 
 
 @functools.lru_cache(MAX_OPERATIONS, typed=True)
@@ -68,8 +68,8 @@ def checked_operation(
     )
 
 
-def _described(operands: Sequence[Any]) -> list[Operand]:
-    return [type(it) if type(it) in SCALAR_TYPES else it.meta.spec for it in operands]
+def _operand_specs(operands: Sequence[Any]) -> list[Operand]:
+    return [type(operand) if type(operand) in SCALAR_TYPES else operand.meta.spec for operand in operands]
 
 
 COPY = operation("identity")

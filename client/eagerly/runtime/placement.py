@@ -19,13 +19,15 @@ def choose_device(
 
     Between inputs of one size, a worker's wins, so that its data stays off the client.
     """
-    by_pull = sorted(metas, key=lambda meta: (not meta.is_resource, -meta.spec.size_bytes, _is_local(meta)))
-    homes = [meta.device for meta in (metas[:1] if operation.is_colocated else by_pull) if meta.device is not None]
-    if homes and (operation.is_colocated or request == DeviceName()):
-        device = homes[0]
+    by_priority = sorted(metas, key=lambda meta: (not meta.is_resource, -meta.spec.size_bytes, _is_local(meta)))
+    input_devices = [
+        meta.device for meta in (metas[:1] if operation.is_colocated else by_priority) if meta.device is not None
+    ]
+    if input_devices and (operation.is_colocated or request == DeviceName()):
+        device = input_devices[0]
     else:
         allowed = topology.candidates(request, for_use=True)
-        device = next((home for home in homes if home in allowed), allowed[0])
+        device = next((candidate for candidate in input_devices if candidate in allowed), allowed[0])
     if device.stream.failure:
         raise failures.read(device.stream.failure)
     if topology.logs_placement:

@@ -18,7 +18,7 @@ T = TypeVar("T")
 MAX_SCOPES = 10_000
 
 # A scope that is entered again must be the same object, because plans are cached by scope.
-_entered: caches.Cache[tuple[Scope, str, PhysicalDevice | DeviceHandler | None], Scope] = caches.Cache(MAX_SCOPES)
+_scope_cache: caches.Cache[tuple[Scope, str, PhysicalDevice | DeviceHandler | None], Scope] = caches.Cache(MAX_SCOPES)
 
 
 class Device(str):
@@ -28,7 +28,7 @@ class Device(str):
 
     def __enter__(self) -> Self:
         outer = CURRENT.get()
-        set_or_restore(CURRENT, _entered.get((outer, self, self._target)) or self._new_scope(outer))
+        set_or_restore(CURRENT, _scope_cache.get((outer, self, self._target)) or self._new_scope(outer))
         return self
 
     __exit__ = staticmethod(exit_method(update_effect(CURRENT, operator.attrgetter("outer"))))
@@ -47,7 +47,7 @@ class Device(str):
         if outer.trace is not None:  # The name is completed, and checked, when the function is called.
             return scope
         topology_of(scope).candidates(scope.request)
-        return _entered.keep((outer, self, self._target), scope, epoch)
+        return _scope_cache.keep((outer, self, self._target), scope, epoch)
 
 
 def device(name: str | DeviceHandler) -> Device:
@@ -64,9 +64,9 @@ def device(name: str | DeviceHandler) -> Device:
 
 
 def device_at(target: PhysicalDevice | DeviceHandler) -> Device:
-    found = Device(target.name)
-    found._target = target
-    return found
+    bound = Device(target.name)
+    bound._target = target
+    return bound
 
 
 def target_of(scope: Device) -> PhysicalDevice | DeviceHandler | None:
@@ -82,7 +82,7 @@ def colocate_with(handle: Any) -> contextlib.AbstractContextManager[Any]:
     return device_at(handle.meta.device) if handle.meta.device else set_temporarily(CURRENT, outer.physical)
 
 
-class _Setting(InterruptSafeBlock, Generic[T]):
+class _TemporaryValue(InterruptSafeBlock, Generic[T]):
     __slots__ = ("_previous", "_value", "_variable")
 
     def __init__(self, variable: ContextVar[T], value: T) -> None:
@@ -97,4 +97,4 @@ class _Setting(InterruptSafeBlock, Generic[T]):
 
 def set_temporarily(variable: ContextVar[T], value: T) -> contextlib.AbstractContextManager[None]:
     """Return a context manager that gives a context variable a value for one `with` block. Enter it at once."""
-    return _Setting(variable, value)
+    return _TemporaryValue(variable, value)

@@ -69,9 +69,9 @@ class DeviceHandler:
         raise NotImplementedError
 
 
-def route(executor: DeviceHandler, operation: Any, operands: Sequence[Any], scope: "Scope") -> Any:
+def route(handler: DeviceHandler, operation: Any, operands: Sequence[Any], scope: "Scope") -> Any:
     """Have a custom device run an op that is placed on it or has an operand on it, and return the result's handle."""
-    return executor._route(operation, operands, scope)
+    return handler._route(operation, operands, scope)
 
 
 def export(wrapped: Any) -> Any:

@@ -52,31 +52,35 @@ class Topology:
         is_local = request.job is None and request.task is None
         if not is_local and not any(device.answers_to(request) for device in self.local):
             self.refresh(request, for_use)
-        pool = self.local if is_local else self.local + self.remote
-        found = [device for device in pool if device.answers_to(request)]
-        if not found and self.is_soft:
-            found = [device for device in pool if device.answers_to(request._replace(type=None, number=None))]
-        if not found:
-            raise InvalidArgumentError(f"Unknown device {str(request)!r}. {self._advice(request, pool)}")
-        return [device for device in found if not (for_use and device.stream.failure)] or found
+        devices = self.local if is_local else self.local + self.remote
+        matches = [device for device in devices if device.answers_to(request)]
+        if not matches and self.is_soft:
+            matches = [device for device in devices if device.answers_to(request._replace(type=None, number=None))]
+        if not matches:
+            raise InvalidArgumentError(
+                f"Unknown device {str(request)!r}. {self._unknown_device_hint(request, devices)}"
+            )
+        return [device for device in matches if not (for_use and device.stream.failure)] or matches
 
-    def _advice(self, request: DeviceName, pool: list[PhysicalDevice]) -> str:
-        if on_task := [device for device in pool if device.answers_to(request._replace(type=None, number=None))]:
+    def _unknown_device_hint(self, request: DeviceName, searched: list[PhysicalDevice]) -> str:
+        if on_task := [device for device in searched if device.answers_to(request._replace(type=None, number=None))]:
             devices = dict.fromkeys(f"{device.name.type}:{device.name.number}" for device in on_task)
             return f"The devices there are {', '.join(devices)}."
         if not self.remote:
             return "No worker is connected: call eagerly.connect() first."
         names = [device.name for device in self.local + self.remote]
         jobs = {str(name.job) for name in names}
-        nearest = "" if request.job in jobs else suggest(request.job or "", jobs)
-        return f"The tasks are {fold_tasks({f'/job:{name.job}/task:{name.task}' for name in names})}.{nearest}"
+        suggestion = "" if request.job in jobs else suggest(request.job or "", jobs)
+        return f"The tasks are {fold_tasks({f'/job:{name.job}/task:{name.task}' for name in names})}.{suggestion}"
 
 
 def devices_of(
     task: TaskName, devices: Iterable[str], stream: Stream, topology: Topology | None
 ) -> list[PhysicalDevice]:
-    within = DeviceName(task.job, 0, task.number)
-    return [PhysicalDevice(DeviceName.parse(f"device:{device}").within(within), stream, topology) for device in devices]
+    task_name = DeviceName(task.job, 0, task.number)
+    return [
+        PhysicalDevice(DeviceName.parse(f"device:{device}").within(task_name), stream, topology) for device in devices
+    ]
 
 
 @functools.cache
@@ -85,7 +89,7 @@ def local_devices(task: TaskName, devices: tuple[str, ...]) -> list[PhysicalDevi
 
 
 @functools.cache
-def _unconnected() -> Topology:
+def _local_only_topology() -> Topology:
     return Topology(local_devices(LOCALHOST, ("CPU:0",)))
 
 
@@ -104,7 +108,7 @@ def _current_among(entered: tuple[int, ...]) -> Topology:
     for key in reversed([*topologies, *entered]):
         if key in topologies:
             return topologies[key]
-    return _unconnected()
+    return _local_only_topology()
 
 
 def is_connected() -> bool:

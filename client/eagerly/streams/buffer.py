@@ -15,7 +15,7 @@ from eagerly_core.interrupts import Effect, OptimisticLock
 from eagerly_core.ops.specs import Scalar
 from eagerly_protos import worker_pb2 as pb
 
-_FULL_BYTES = 8 << 20
+_MAX_BATCH_DEFINITION_BYTES = 8 << 20
 
 
 class ExtraCost(NamedTuple):
@@ -43,11 +43,11 @@ class InstructionBuffer:
         self.issued_cost = 0
         self._lock = OptimisticLock()
 
-    def take_batches(self, handing_over: Callable[[pb.Frame], Effect]) -> None:
+    def take_batches(self, queue_effect: Callable[[pb.Frame], Effect]) -> None:
         """Turn the entries into a frame of one batch, or into several if they are large, and hand each over atomically.
 
         Args:
-            handing_over: Returns the effect that queues the frame for the task.
+            queue_effect: Returns the effect that queues the frame for the task.
         """
         while True:
             version, entries = self._lock.begin(), self.entries[:]
@@ -55,15 +55,15 @@ class InstructionBuffer:
                 return
             frame = pb.Frame()
             batch = frame.batches.add()
-            count, cost = _fill(batch, entries)
+            count, cost = _fill_batch(batch, entries)
             batch.issued = issued_cost = self.issued_cost + cost
             remove_entries = partial(self.entries.__delitem__, slice(count))
             count_cost = partial(setattr, self, "issued_cost", issued_cost)
-            if self._lock.commit(version, remove_entries, count_cost, handing_over(frame)) and count == len(entries):
+            if self._lock.commit(version, remove_entries, count_cost, queue_effect(frame)) and count == len(entries):
                 return
 
 
-def _fill(batch: pb.Batch, entries: list[Any]) -> tuple[int, int]:
+def _fill_batch(batch: pb.Batch, entries: list[Any]) -> tuple[int, int]:
     """Write as many entries as fit into the batch, and return their number and their cost."""
     try:
         programs.pack(batch.program, entries, ())
@@ -87,7 +87,9 @@ def _fill(batch: pb.Batch, entries: list[Any]) -> tuple[int, int]:
         else:
             (batch.partitions if entry_type is pb.Partition else batch.program.definitions).append(entry)
             size_bytes += entry.ByteSize()
-            if size_bytes > _FULL_BYTES:  # These entries stand between instructions, so a batch can end here.
+            if (
+                size_bytes > _MAX_BATCH_DEFINITION_BYTES
+            ):  # These entries stand between instructions, so a batch can end here.
                 break
     programs.pack(batch.program, words, literals)
     return count, len(words) + extra_cost + size_bytes // programs.BYTES_PER_WORD

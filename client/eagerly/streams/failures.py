@@ -9,8 +9,8 @@ from eagerly.streams.locations import describe_location, tag_of
 from eagerly_core.errors import EagerlyError, InvalidArgumentError, class_for
 from eagerly_protos.worker_pb2 import Failure
 
-MAX_KEPT = 10_000
-MAX_SHOWN = 5
+MAX_RECORDED_FAILURES = 10_000
+MAX_LISTED_FAILURES = 5
 
 # Every change to these is a single dict operation, so the I/O thread never waits for a user's thread here.
 _unread: dict[int, tuple[Failure, object]] = {}
@@ -19,7 +19,7 @@ _read = OrderedDict[int, None]()  # A report can come after the read, by way of 
 
 def report(failure: Failure, stream: object) -> None:
     """Record a failure from a stream's task, unless it has been read."""
-    if len(_unread) < MAX_KEPT:
+    if len(_unread) < MAX_RECORDED_FAILURES:
         _unread.setdefault(failure.id, (failure, stream))
         if failure.id in _read:
             _unread.pop(failure.id, None)
@@ -29,7 +29,7 @@ def read(failure: Failure) -> EagerlyError:
     """Mark a failure as read, and return the error to raise for it."""
     _read[failure.id] = None
     _unread.pop(failure.id, None)
-    if len(_read) > MAX_KEPT:
+    if len(_read) > MAX_RECORDED_FAILURES:
         _read.popitem(last=False)
     return as_error(failure)
 
@@ -49,12 +49,12 @@ def read_all(streams: Collection[object], tag: int = 0) -> EagerlyError | None:
 
     Given a thread's tag, this leaves the failures of other threads' ops unread.
     """
-    found = [failure for failure in _unread_from(streams) if not tag or tag_of(failure.location) in (0, tag)]
-    if not found:
+    unread = [failure for failure in _unread_from(streams) if not tag or tag_of(failure.location) in (0, tag)]
+    if not unread:
         return None
-    first, *others = map(read, found)
+    first, *others = map(read, unread)
     if others:
-        first.add_note(f"{len(others):,} more failed too:\n" + "\n".join(map(str, others[:MAX_SHOWN])))
+        first.add_note(f"{len(others):,} more failed too:\n" + "\n".join(map(str, others[:MAX_LISTED_FAILURES])))
     return first
 
 

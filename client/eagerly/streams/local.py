@@ -87,7 +87,7 @@ class LocalStream(Stream):
             target.flush()
 
     def _send_batch(self) -> None:
-        self.buffer.take_batches(self._queueing_batch)
+        self.buffer.take_batches(self._queue_batch_effect)
         if not self._driver.inbox:
             return
         if io_loop.is_current():
@@ -95,7 +95,7 @@ class LocalStream(Stream):
         else:
             self._driver.wake()
 
-    def _queueing_batch(self, frame: Frame) -> Effect:
+    def _queue_batch_effect(self, frame: Frame) -> Effect:
         return partial(self._driver.inbox.append, RunBatch(frame.batches[0]))
 
     def _post(self, event: EngineEvent) -> None:
@@ -116,13 +116,13 @@ def _refuse_keys() -> KeyStore:
 
 
 _instance: list[LocalStream] = []
-_starting = threading.RLock()  # Only users' threads take this.
+_start_lock = threading.RLock()  # Only users' threads take this.
 
 
 def local_stream() -> LocalStream:
     """Return the process's local task, which starts at the first call."""
     if not _instance:
-        with _starting:
+        with _start_lock:
             if not _instance:
                 _instance.append(LocalStream())
     return _instance[0]

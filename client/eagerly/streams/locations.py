@@ -6,25 +6,27 @@ import sys
 import threading
 from types import CodeType, FrameType
 
-MAX_CODES = 100_000
+MAX_CODE_OBJECTS = 100_000
 
-_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARY_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OFFSET_BITS = 24
 _TAG_SHIFT = 42
 
 _codes: dict[int, CodeType] = {}  # Held, so that their ids are never reused.
-BASES: dict[int, int] = {}  # By id, since hashing a code object reads all of it. A site is a base plus an offset.
+LOCATION_BASES: dict[
+    int, int
+] = {}  # By id, since hashing a code object reads all of it. A site is a base plus an offset.
 
 
 def caller_location(skip: int) -> int:
     """The nearest frame outside this library, starting `skip` frames above the caller's."""
     frame: FrameType | None = sys._getframe(skip + 1)
     while frame is not None:
-        base = BASES.get(id(frame.f_code))
+        base = LOCATION_BASES.get(id(frame.f_code))
         if base is None:
-            if len(_codes) >= MAX_CODES:
+            if len(_codes) >= MAX_CODE_OBJECTS:
                 break
-            base = _learn(frame.f_code)
+            base = _register_code(frame.f_code)
         if base:
             return base + frame.f_lasti
         frame = frame.f_back
@@ -50,10 +52,10 @@ def describe_location(location: int) -> str:
     return f'  File "{code.co_filename}", line {line}, in {code.co_name}\n    {source}'.rstrip()
 
 
-def _learn(code: CodeType) -> int:
+def _register_code(code: CodeType) -> int:
     number = len(_codes) + 1
     while _codes.setdefault(number, code) is not code:
         number += 1
     # Our own code gets 0, and is passed over.
-    base = BASES[id(code)] = 0 if code.co_filename.startswith(_LIBRARY) else number << _OFFSET_BITS
+    base = LOCATION_BASES[id(code)] = 0 if code.co_filename.startswith(_LIBRARY_FOLDER) else number << _OFFSET_BITS
     return base

@@ -20,7 +20,7 @@ from eagerly_core.transport.states import ConnectionState, FailureReason
 from eagerly_core.waiting import Notifier
 from eagerly_protos import worker_pb2 as pb
 
-FAREWELL_S = 1.0
+CLOSE_TIMEOUT_S = 1.0
 """How long a worker has to confirm that it has dropped a context."""
 
 
@@ -31,7 +31,7 @@ class StreamGroup:
     Attributes:
         credentials: The token and TLS settings.
         settings: What the context asks of each worker.
-        may_talk: Says whether device filters let two tasks exchange tensors directly.
+        may_communicate: Says whether device filters let two tasks exchange tensors directly.
         on_outage: Called on the I/O thread when a stream's connection fails, or the stream is lost.
         changed: Notified when any stream connects, fails to connect or is lost.
         open: The streams that are not lost, by number.
@@ -39,7 +39,7 @@ class StreamGroup:
 
     credentials: Credentials
     settings: pb.Settings
-    may_talk: Callable[[str, str], bool]
+    may_communicate: Callable[[str, str], bool]
     on_outage: Callable[[], None]
     changed: Notifier = field(default_factory=Notifier)
     open: dict[int, "RemoteStream"] = field(default_factory=dict)
@@ -64,12 +64,19 @@ class RemoteStream(Stream):
         self.context_id = secrets.randbits(64)
         self.welcome: pb.Welcome | None = None
         self._group = group
-        self._introduced = {CLIENT}
+        self._known_peers = {CLIENT}
         self._local = local_stream()
         self._inbox = Inbox(self._deliver)
-        opening = pb.Open(context=self.context_id, settings=group.settings)
+        open_message = pb.Open(context=self.context_id, settings=group.settings)
         self._link = OutgoingLink(
-            self, address, EXECUTE, opening, group.credentials, ConnectionState.WAITING, self._inbox, self._handle_frame
+            self,
+            address,
+            EXECUTE,
+            open_message,
+            group.credentials,
+            ConnectionState.WAITING,
+            self._inbox,
+            self._handle_frame,
         )
         group.open[self.number] = self
         self._start()
@@ -99,13 +106,13 @@ class RemoteStream(Stream):
 
     def reaches(self, target: Stream) -> bool:
         peer = self._group.open.get(target.number)
-        if peer and peer.number not in self._introduced and self._group.may_talk(self.task, peer.task):
+        if peer and peer.number not in self._known_peers and self._group.may_communicate(self.task, peer.task):
             address, context = str(peer.address), peer.context_id
             self.entries.append(
                 pb.Peer(number=peer.number, task=peer.task, address=address, context=context, source=self.number)
             )
-            self._introduced.add(peer.number)
-        return target.number in self._introduced
+            self._known_peers.add(peer.number)
+        return target.number in self._known_peers
 
     def abandon(self, notice: pb.Abandon) -> None:
         self._link.send(pb.Frame(abandons=[notice]).SerializeToString())
@@ -118,19 +125,19 @@ class RemoteStream(Stream):
         if self.failure is not None:
             return self.failure
         del self._group.open[self.number]
-        notice = pb.Abandon(source=self.number, below=EVERY_ID, failure=(loss := super().lose(error)))
+        notice = pb.Abandon(source=self.number, below=EVERY_ID, failure=(failure := super().lose(error)))
         for other in (self._local, *self._group.open.values()):
             other.abandon(notice)
         self.link_changed()
-        return loss
+        return failure
 
     async def disconnect(self) -> None:
         """Tell the worker to drop the context of this lost stream, give it time to confirm, and close the link."""
         if self._link.status.is_connected:
             self._link.send(pb.Frame(close=True).SerializeToString())
-            await self._link.reconnector.wait_closed(FAREWELL_S)
+            await self._link.reconnector.wait_closed(CLOSE_TIMEOUT_S)
         self._link.close()
-        await self._link.reconnector.wait_closed(FAREWELL_S)
+        await self._link.reconnector.wait_closed(CLOSE_TIMEOUT_S)
 
     def restart_error(self) -> errors.EagerlyError:
         """Return the error for the use of a tensor that was on this worker before it restarted."""
@@ -165,10 +172,10 @@ class RemoteStream(Stream):
             self.lose(error_class(f"Lost {self.label}, and the tensors on it: {cause}."))
 
     def _send_batch(self) -> None:
-        self.buffer.take_batches(self._queueing_batch)
+        self.buffer.take_batches(self._queue_batch_effect)
         self._link.flush()
 
-    def _queueing_batch(self, frame: pb.Frame) -> Effect:
+    def _queue_batch_effect(self, frame: pb.Frame) -> Effect:
         return self._link.session.queueing(frame.SerializeToString())
 
     def _handle_frame(self, frame: pb.Frame, payload_size: int) -> None:

@@ -34,8 +34,8 @@ IDLE_FLUSH_S = 0.2
 
 next_id = itertools.count(programs.FIRST_ID).__next__
 
-_live: set["Stream"] = set()  # The streams that are not lost.
-_busy: set["Stream"] = set()  # The streams to which an op was issued recently.
+_live_streams: set["Stream"] = set()  # The streams that are not lost.
+_busy_streams: set["Stream"] = set()  # The streams to which an op was issued recently.
 
 
 class RemoteRef:
@@ -155,12 +155,12 @@ class Stream(abc.ABC):
             self._definitions.setdefault(definition, remote_ref)
         return remote_ref
 
-    def register(self, part: pb.Partition) -> RemoteRef:
+    def register(self, partition: pb.Partition) -> RemoteRef:
         """Register the task's partition of a function, and return its id."""
         remote_ref = RemoteRef(self)
-        part.id = remote_ref.id
-        self.entries.append(part)
-        self.flush_at -= part.ByteSize() // programs.BYTES_PER_WORD
+        partition.id = remote_ref.id
+        self.entries.append(partition)
+        self.flush_at -= partition.ByteSize() // programs.BYTES_PER_WORD
         return remote_ref
 
     def enqueueing(self, instruction: Sequence[BufferEntry], extra_cost: int = 0) -> Effect:
@@ -174,7 +174,7 @@ class Stream(abc.ABC):
         """Record that an instruction was appended, and have the I/O thread flush it soon."""
         self.has_unsynced_work = True
         if not self.is_busy:
-            _busy.add(self)
+            _busy_streams.add(self)
             self.is_busy = True
             io_loop.call_soon(self._flush_periodically)
 
@@ -182,17 +182,17 @@ class Stream(abc.ABC):
         """Send what has been issued, without blocking."""
         if self.failure is None:
             self._send_batch()
-            self._set_flush_at()
+            self._update_flush_at()
 
     def wait_for_credit(self) -> None:
         """Flush a full batch, and wait while the task is too far behind. Raises if the stream is lost."""
         if len(self.entries) < self.flush_at:
             return
-        self._flush_with_others()
+        self._flush_busy_streams()
         if self._credit() <= 0:
             self._forbid_deadlock()
-            for pause in Deadline(None).slices(lambda: f"{self.label} to catch up with the ops sent to it"):
-                if self._progress.wait_for(lambda: self._credit() > 0 or self.failure, pause):
+            for interval_s in Deadline(None).slices(lambda: f"{self.label} to catch up with the ops sent to it"):
+                if self._progress.wait_for(lambda: self._credit() > 0 or self.failure, interval_s):
                     break
         if self.failure:
             raise failures.read(self.failure)
@@ -200,18 +200,18 @@ class Stream(abc.ABC):
     def request(self, code: int, *operands: int) -> Waiter:
         """Append an instruction that delivers something to this process, and return its waiter."""
         self._forbid_deadlock()
-        number, waiter = next_id(), Waiter()
+        request_id, waiter = next_id(), Waiter()
         waiter.covers_work = self.has_unsynced_work
-        self._waiters[number] = waiter
+        self._waiters[request_id] = waiter
         self.has_unsynced_work = False
-        self.entries += code, 0, number, len(operands), *operands
+        self.entries += code, 0, request_id, len(operands), *operands
         if self.failure:  # `lose` may have failed the waiters before this one was added.
-            self.answer((0, number), self.failure)
+            self.answer((0, request_id), self.failure)
         return waiter
 
     def wait(self, waiter: Waiter, subject: str, timeout: float | None = None) -> Delivery:
         """Flush, and wait for a request's answer, which may be a failure. `subject` names it in messages."""
-        self._flush_with_others()
+        self._flush_busy_streams()
         return waiter.wait(self._wait_intervals(subject, timeout))
 
     def report_failure(self, failure: pb.Failure) -> None:
@@ -237,10 +237,10 @@ class Stream(abc.ABC):
                 waiter.covers_work for waiter in list(self._waiters.values())
             )
             self.failure, self.flush_at, self.has_unsynced_work = new_failure(error), -1, False
-            _live.discard(self)
+            _live_streams.discard(self)
             self._progress.notify_all()
-            for number in list(self._waiters):
-                self.answer((0, number), self.failure)
+            for request_id in list(self._waiters):
+                self.answer((0, request_id), self.failure)
         return self.failure
 
     def restate_failure(self, error: errors.EagerlyError) -> None:
@@ -250,7 +250,7 @@ class Stream(abc.ABC):
 
     def _start(self) -> None:
         """Begin the periodic flushes. A subclass calls this once it is fully constructed."""
-        _live.add(self)
+        _live_streams.add(self)
         io_loop.call_soon(self._flush_periodically)
 
     def _forbid_deadlock(self) -> None:
@@ -262,16 +262,16 @@ class Stream(abc.ABC):
             self._flush_timer.cancel()
         self._busy_flushes += self.is_busy
         if self._busy_flushes >= BUSY_FLUSHES or self.failure:
-            _busy.discard(self)
+            _busy_streams.discard(self)
             self._busy_flushes, self.is_busy = 0, False
         if self.failure is None:
             delay_s = BUSY_FLUSH_S if self.is_busy else IDLE_FLUSH_S
             self._flush_timer = asyncio.get_running_loop().call_later(delay_s, self._flush_periodically)
             self.flush()
 
-    def _flush_with_others(self) -> None:
+    def _flush_busy_streams(self) -> None:
         """Flush the other busy streams too, because this task may be waiting for something that they must send."""
-        for other in list(_busy):
+        for other in list(_busy_streams):
             if other.has_unsynced_work and other.entries and other is not self:
                 other.flush()
         self.flush()
@@ -279,7 +279,7 @@ class Stream(abc.ABC):
     def _credit(self) -> int:
         return programs.WINDOW - (self.buffer.issued_cost - self._finished_cost)
 
-    def _set_flush_at(self) -> None:
+    def _update_flush_at(self) -> None:
         self.flush_at = min(self._credit(), BATCH_WORDS)
         if self.failure:  # It may have been lost just now.
             self.flush_at = -1
@@ -289,7 +289,7 @@ class Stream(abc.ABC):
             yield SIGNAL_CHECK_S  # Most waits end within this, and so are spared the rest.
 
         def describe() -> str:
-            busy = sorted(other.label for other in list(_live) if other.has_unsynced_work and other is not self)
+            busy = sorted(other.label for other in list(_live_streams) if other.has_unsynced_work and other is not self)
             outage = self.outage and f" ({self.outage})"
             return f"{subject} on {self.label}{outage}" + (f", which may depend on {', '.join(busy)}" if busy else "")
 
@@ -298,7 +298,7 @@ class Stream(abc.ABC):
 
 
 def _lose_all_after_fork() -> None:
-    for stream in _live:
+    for stream in _live_streams:
         stream.failure, stream.flush_at = new_failure(forks.forked_error()), -1
 
 
