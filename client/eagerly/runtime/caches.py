@@ -1,4 +1,9 @@
-"""Bounded caches of decisions that hold only for as long as the set of devices stays as it is."""
+"""Bounded caches for decisions that depend on the set of devices, such as where an op runs.
+
+All of these caches are cleared together whenever a context opens or closes, or its workers change. They have no lock,
+so a thread may finish computing a value after the clearing that made the value wrong. Each clearing therefore starts a
+new *epoch*, and a value that was computed in an earlier epoch is not stored.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,19 +16,25 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 _caches: "WeakValues[int, Cache[Any, Any]]" = WeakValues()
-_epoch = [0]
+_epoch = [0]  # A list, so that a C call can change the number inside `run_atomically`.
 _next_epoch = count(1).__next__
 
 
 class Cache(dict[K, V]):
-    """Read it as a dict. When it is full, the older half goes."""
+    """A dict that `clear_all` empties. Write to it with `keep`, which evicts the older half when it is full."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         _caches.setdefault(id(self), self)
 
     def keep(self, key: K, value: V, start_epoch: int) -> V:
-        """`start_epoch` is the `epoch()` from before the decision, which another thread may have overtaken."""
+        """Store a value unless the caches were cleared while it was being computed, and return the value.
+
+        Args:
+            key: The key to store the value under.
+            value: The value to store.
+            start_epoch: What `epoch()` returned before the computation of the value began.
+        """
         if len(self) >= self._capacity:
             for old_key in list(self)[: self._capacity // 2]:
                 self.pop(old_key, None)

@@ -1,4 +1,4 @@
-"""Tokens that cancel function calls and waiting ops, wherever those have got to."""
+"""Cancellation tokens, which cancel function calls and blocking ops on whichever tasks they were sent to."""
 
 import operator
 from collections.abc import Iterable
@@ -15,21 +15,36 @@ from eagerly_protos.worker_pb2 import Cancel, Failure
 
 
 class CancellationToken:
-    """Covers the function calls, key ops and Python calls that this thread issues in a `with` block.
+    """Cancels the function calls, key ops and Python calls that were issued inside its `with` block.
 
-    After `cancel`, from any thread, what has not yet run fails with CancelledError. A running kernel is not stopped.
+    The block applies to the thread or asyncio task that entered it, and blocks can be nested. After `cancel`, work that
+    has not yet run fails with CancelledError. A kernel that is already running is not stopped.
+
+    ```python
+    import eagerly as eg
+
+    double = eg.function(lambda x: x * 2)
+    with eg.CancellationToken() as token:
+        y = double(eg.xp.ones(3))
+    token.cancel()  # If the call had not run yet, reading y raises eg.errors.CancelledError.
+    ```
     """
 
     def __init__(self) -> None:
         self._cancel_message = Cancel(token=next_id(), failure=new_failure(CancelledError("It was cancelled.")))
         self._is_cancelled = False
-        self._streams = WeakValues[int, Stream]()
+        self._streams = WeakValues[int, Stream]()  # The streams that got work under this token, by number.
 
     @property
     def is_cancelled(self) -> bool:
+        """Whether `cancel` has been called."""
         return self._is_cancelled
 
     def cancel(self) -> None:
+        """Cancel the unfinished work that was issued under this token. Any thread may call this method.
+
+        The method does not wait. The token stays cancelled, so a later call inside its block raises CancelledError.
+        """
         self._is_cancelled = True
         for stream in self._streams.values():
             stream.cancel(self._cancel_message)
@@ -39,16 +54,24 @@ class CancellationToken:
         set_or_restore(TOKENS, (*TOKENS.get(), self))
         return self
 
+    # Leaving the block drops the last token from `TOKENS`, in a way that an interrupt cannot prevent.
     __exit__ = staticmethod(exit_method(update_effect(TOKENS, operator.itemgetter(slice(-1)))))
 
 
 def failure_of(token: CancellationToken) -> Failure:
-    """Return the failure with which the token's ops end, or an empty one if it has not been cancelled."""
-    return Failure() if token._cancel_message is None else token._cancel_message.failure
+    """Return the failure with which the token's ops end if it is cancelled."""
+    return token._cancel_message.failure
 
 
 def cancel_scope_prefix(streams: Iterable[Stream]) -> tuple[int, ...]:
-    """Return the words that put the next instruction for these streams under the current tokens."""
+    """Return the instruction that makes the thread's current tokens apply to the next instruction.
+
+    Args:
+        streams: The streams that will get the instruction. Each token remembers them, in order to notify them.
+
+    Raises:
+        CancelledError: One of the tokens has already been cancelled.
+    """
     tokens = TOKENS.get()
     for token in tokens:
         for stream in streams:  # This comes before the check, so a concurrent `cancel` cannot miss a stream.

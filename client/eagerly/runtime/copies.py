@@ -1,4 +1,8 @@
-"""Values on the move: up from the user, between tasks, and back. A copy is kept as a mirror of its source."""
+"""Copies of values: from the user's memory to a task, from one task to another, and from a task to the user.
+
+A value's copy on another task is called a *mirror*. The source holds its mirrors for as long as it lives, so a value
+crosses to each task only once.
+"""
 
 import numpy as np
 
@@ -15,7 +19,7 @@ from eagerly_protos.worker_pb2 import Failure
 
 
 def ensure_on_device(value: Handle | HostArray, device: PhysicalDevice) -> Handle:
-    """A handle to the value on that device's task. It does not wait for the copy."""
+    """Return a handle to the value on the device's task. If a copy is needed, start it without waiting for it."""
     target = device.stream
     if isinstance(value, Handle) and value.stream is target:
         return value
@@ -23,18 +27,19 @@ def ensure_on_device(value: Handle | HostArray, device: PhysicalDevice) -> Handl
     if mirror is None:
         target.wait_for_credit()
         mirror = upload(value.array, value.meta, device) if isinstance(value, HostArray) else _transfer(value, device)
-        if not value.meta.is_shared:
+        if not value.meta.is_shared:  # Memory that another library shares can change, so its copy is not reused.
             value.mirrors = {**(value.mirrors or {}), target: mirror}
     return mirror
 
 
 def find_mirror(value: Handle | HostArray, target: Stream) -> Handle | None:
+    """Return the value's existing copy on the target task, or None if it has no copy that is still valid."""
     mirror = value.mirrors.get(target) if value.mirrors else None
     return mirror if mirror is not None and mirror.id >= target.mirrors_valid_from else None
 
 
 def fetch(handle: Handle, timeout: float | None) -> Array:
-    """The value, as an array that is the caller's own."""
+    """Wait for a value, and return it as an array that the caller may modify. Raises if the value's op failed."""
     outcome = try_fetch(handle, timeout)
     if isinstance(outcome, Failure):
         raise failures.read(outcome)
@@ -42,6 +47,7 @@ def fetch(handle: Handle, timeout: float | None) -> Array:
 
 
 def try_fetch(handle: Handle, timeout: float | None) -> Array | Failure:
+    """Like `fetch`, but return the failure of the value's op instead of raising it. A timeout still raises."""
     outcome = fetch_without_copy(handle, timeout)
     if isinstance(outcome, Failure):
         return outcome
@@ -49,7 +55,7 @@ def try_fetch(handle: Handle, timeout: float | None) -> Array | Failure:
 
 
 def fetch_without_copy(handle: Handle, timeout: float | None) -> Array | Failure:
-    """For a local value, this is the engine's own array."""
+    """Like `try_fetch`, but a local value is returned as the engine's own array, which must not be modified."""
     stream = handle.stream
     outcome = stream.wait(stream.request(SEND, CLIENT, handle.id), "a tensor", timeout)
     return outcome if isinstance(outcome, Failure) else np.asarray(outcome)
@@ -59,6 +65,7 @@ def upload(array: Array, meta: TensorMeta, device: PhysicalDevice) -> Handle:
     """Start sending an array from this process to a device, and return the handle of the copy."""
     target, cost = device.stream, transfer_cost(meta.spec)
     copy = Handle(meta_of(meta.spec, device), target)
+    # The words of an instruction are its code, source location, result id, operand count and operands.
     receive = RECEIVE, 0, copy.id, 2, CLIENT, cost
     run_atomically(target.delivering((0, copy.id), array), target.enqueueing(receive, cost))
     target.note_work()
@@ -68,9 +75,11 @@ def upload(array: Array, meta: TensorMeta, device: PhysicalDevice) -> Handle:
 
 
 def _transfer(handle: Handle, device: PhysicalDevice) -> Handle:
+    """Issue a send on the handle's task and a receive on the device's task, and return the handle of the copy."""
     source, target, cost = handle.stream, device.stream, transfer_cost(handle.meta.spec)
     source.wait_for_credit()
-    if not source.reaches(target):  # Filters keep them apart, or they belong to two contexts.
+    if not source.reaches(target):
+        # Device filters separate the tasks, or they belong to different contexts, so relay through the client.
         return _transfer(_transfer(handle, current_topology().local[0]), device)
     copy = Handle(meta_of(handle.meta.spec, device), target)
     send, receive = (SEND, 0, copy.id, 2, target.number, handle.id), (RECEIVE, 0, copy.id, 2, source.number, cost)

@@ -1,7 +1,14 @@
-"""The one point that every op passes.
+"""Dispatch: the function that every op passes through on its way to a task.
 
-A custom device may take it, and then issues ops of its own. Else it is recorded into a trace or entered into its task's
-stream, and any open tape is told.
+`dispatch` has three layers. If the op is placed on a custom device or has an operand on one, that device handles it by
+issuing ordinary ops. Otherwise the op is recorded in the current trace, if there is one, or appended to the instruction
+stream of its task. Finally, each open gradient tape records it.
+
+Inferring an op's result and choosing its device cost far more than appending an instruction. Those decisions depend
+only on the operation, the scope and each operand's dtype, shape and device, so they are made once and cached as a
+`Plan`. An op is asynchronous: the client picks the result's id itself, and returns a handle before the op has run.
+
+In a trace, a *symbol* takes the place of a handle. It has a dtype and a shape, but no value.
 """
 
 import json
@@ -34,7 +41,7 @@ R = TypeVar("R", bound="TensorBase")
 MAX_PLANS = 10_000
 
 PLAIN_TYPES: set[type] = set()
-"""The references whose `_handle` is stored, not computed."""
+"""The tensor classes whose `_handle` is a stored slot, and not a computed property. `binary` relies on this."""
 
 _STACK = operation("stack", axis=0)
 
@@ -52,7 +59,20 @@ class TensorBase:
 
 
 class Plan:
-    """What was decided for an operation on operands of certain kinds, in a certain scope."""
+    """The cached decisions for one operation, in one scope, on operands with particular `TensorMeta`s.
+
+    Attributes:
+        definition: The id under which the operation is defined on its task.
+        device: The device that runs the op.
+        stream: The stream of that device's task.
+        meta: The dtype, shape and device of the result.
+        has_result: Whether the op produces a value.
+        is_sync: Whether the context has `sync=True`, so that dispatch waits for the op.
+        needs_copies: Whether an operand must first be copied to the op's task.
+        needs_shape_fetch: Whether the result's shape depends on data, so that dispatch must wait for the shape.
+        reads_shared: Whether an operand shares its memory with another library.
+        is_direct: Whether none of the four flags above is set, so that appending the instruction is all there is to do.
+    """
 
     __slots__ = (
         "definition",
@@ -98,7 +118,12 @@ _plans: caches.Cache[tuple[Any, ...], Plan] = caches.Cache(MAX_PLANS)
 
 
 def dispatch(operation: Operation, *inputs: Any) -> Any:
-    """Returns the result's handle or, in a trace, its symbol. Inputs are tensors, Python scalars or array-likes."""
+    """Issue an op, and return the handle of its result or, in a trace, its symbol.
+
+    Args:
+        operation: The op with its attributes.
+        *inputs: Tensors, handles, Python scalars or array-likes.
+    """
     scope = CURRENT.get()
     tapes = TAPES.get()
     if not (scope.intercepts or tapes):
@@ -113,7 +138,7 @@ def dispatch(operation: Operation, *inputs: Any) -> Any:
 
 
 def resolve(value: Any, scope: Scope) -> Any:
-    """What an op in this scope gets for an input: a scalar, a snapshot, a handle, a symbol or a wrapped value."""
+    """Convert an op's input to an operand: a Python scalar, `HostArray`, `Handle`, `CustomHandle` or symbol."""
     if type(value) in SCALAR_TYPES:
         return value
     handle = value._handle if isinstance(value, TensorBase) else _as_operand(value)
@@ -121,23 +146,30 @@ def resolve(value: Any, scope: Scope) -> Any:
 
 
 def _as_operand(value: Any) -> Any:
+    """Convert an input that is neither a tensor nor a scalar. A value that is already an operand is unchanged."""
     if type(getattr(value, "meta", None)) is TensorMeta:
         return value
     return dispatch(_STACK, *value) if holds_tensors(value) else HostArray(value)
 
 
 def holds_tensors(value: Any, depth: int = 0) -> bool:
-    """Such a list is stacked, since reading each tensor would wait, and would hide it from a trace or a tape."""
+    """Return whether the value is a list or tuple that contains a tensor at any depth.
+
+    Such a list is converted with a stack op. Converting it with NumPy would wait for each tensor, and would hide the
+    tensors from a trace or a tape.
+    """
     if not isinstance(value, list | tuple) or depth > MAX_DIMENSIONS:
         return depth > 0 and isinstance(value, TensorBase)
     return not set(map(type, value)) <= SCALAR_TYPES and any(holds_tensors(item, depth + 1) for item in value)
 
 
 def _find_custom_device(operands: Sequence[Any]) -> DeviceHandler | None:
+    """Return the device of the first operand that is on a custom device, or None."""
     return next((operand.owner for operand in operands if type(operand) is CustomHandle), None)
 
 
 def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
+    """Append an op to its task's stream, and return the result's handle, or None if the op has no result."""
     signature: list[Any] = [operation, scope]
     operands = []
     for operand in inputs:
@@ -163,7 +195,7 @@ def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
         operands = [
             operand if type(operand) in SCALAR_TYPES else ensure_on_device(operand, plan.device) for operand in operands
         ]
-        if is_first_copy and operands[0].meta is plan.meta:
+        if is_first_copy and operands[0].meta is plan.meta:  # The new mirror is already the result of the COPY op.
             if plan.is_sync:
                 sync_streams([stream], tag)
             return operands[0]
@@ -183,7 +215,9 @@ def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
     stream.note_work()
     if plan.is_direct:
         return result
-    if plan.reads_shared:  # Its other owner may change it as soon as this returns.
+    if plan.reads_shared:
+        # The other library may change the operand's memory as soon as this function returns. So the op must finish
+        # first, and its result must not be a view of that memory.
         if result and operation is not DEEP_COPY and plan.meta.spec.is_known and not plan.meta.spec.parts:
             result = _issue(DEEP_COPY, [result], scope)
         drain([stream])
@@ -195,14 +229,14 @@ def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
 
 
 def fetch_shape(handle: Handle) -> None:
-    """Waits for a value whose shape depends on data, and corrects its kind."""
+    """Wait for a value whose shape depends on data, and store the actual shape in the handle's `meta`."""
     dtypes_and_shapes = json.loads(fetch(_issue(FETCH_SHAPE, [handle], CURRENT.get().root), None).tobytes())
     specs = tuple([checked_spec(dtype, tuple(shape)) for dtype, shape in dtypes_and_shapes])
     handle.meta = meta_of(Spec(DTYPES["bool"], (), specs) if handle.meta.spec.parts else specs[0], handle.meta.device)
 
 
 def unpack_tuple(tuple_value: Any) -> list[Any]:
-    """The results of an op that has several."""
+    """Return one handle or symbol for each element of the tuple that an op with several results produced."""
     return [
         dispatch(
             operation("pick", colocated=True, at=index, shape=spec.shape, dtype=DTYPE_NAMES[spec.dtype]), tuple_value
@@ -212,15 +246,20 @@ def unpack_tuple(tuple_value: Any) -> list[Any]:
 
 
 def unshared(handle: Any) -> Any:
-    """For what keeps a value, or may pass it on as it is."""
+    """Return the handle, or a deep copy if another library shares its memory. Use this before storing a value."""
     return dispatch(DEEP_COPY, handle) if handle.meta.is_shared else handle
 
 
 def binary(operation: Operation, fallback: Callable[[R, Any], R]) -> Callable[[R, Any], R]:
-    """A function that does as `general`, which dispatches the operation, in half the time for the commonest case.
+    """Return a function that behaves like `fallback`, but takes half the time in the most common case.
 
-    That is two plain tensors with a direct plan. It is the hot path, so it calls no Python and takes no lock: its
-    one `extend` is atomic, and if an interrupt comes before `note_work`, the idle flush finds the instruction anyway.
+    The common case is two tensors of one of the `PLAIN_TYPES`, whose plan is cached and direct. The code for it repeats
+    `_issue` and `Handle.__init__` inline, so that it calls no Python function and takes no lock. Its one `extend` is
+    atomic. If an interrupt comes before `note_work`, the stream's periodic flush still sends the instruction.
+
+    Args:
+        operation: The binary op.
+        fallback: Dispatches the operation in the ordinary way. It handles every other case.
     """
     current_scope, open_tapes, find_plan, find_base, new = (
         CURRENT.get,
@@ -254,11 +293,21 @@ def binary(operation: Operation, fallback: Callable[[R, Any], R]) -> Callable[[R
 
 
 def count_plans() -> int:
+    """Return the number of cached plans."""
     return len(_plans)
 
 
 def drain(streams: Collection[Stream], query: int = NOTHING_MORE, timeout: float | None = None) -> dict[Stream, Stats]:
-    """Waits until these tasks have done all that was issued. Those that are lost are left out of the result."""
+    """Wait until tasks have finished everything that was issued to them. Failed ops are not raised.
+
+    Args:
+        streams: The streams of the tasks.
+        query: What each task should also do or report, such as `programs.SIZES`.
+        timeout: Seconds to wait in total, or None for no limit.
+
+    Returns:
+        The reply of each task. Tasks that are lost are left out.
+    """
     deadline, outcomes = Deadline(timeout), {}
     for stream, waiter in [(stream, stream.request(SYNC, query)) for stream in streams]:
         outcomes[stream] = stream.wait(waiter, "the queued ops", timeout and max(round(deadline.remaining, 1), 0.001))
@@ -266,7 +315,13 @@ def drain(streams: Collection[Stream], query: int = NOTHING_MORE, timeout: float
 
 
 def sync_streams(streams: Collection[Stream], tag: int = 0, timeout: float | None = None) -> None:
-    """Drains the tasks, and raises if any of them had a failure, or lost work, that nobody has heard of."""
+    """Drain the streams, and raise if an op failed or work was lost, unless that failure was raised before.
+
+    Args:
+        streams: The streams to wait for.
+        tag: A `thread_tag()`, to ignore the failures of other threads' ops, or 0 to raise any failure.
+        timeout: Seconds to wait in total, or None for no limit.
+    """
     drain(streams, timeout=timeout)
     for stream in streams:
         if stream.failure and stream.lost_work:
@@ -276,9 +331,10 @@ def sync_streams(streams: Collection[Stream], tag: int = 0, timeout: float | Non
 
 
 def refuse_symbols(operands: Sequence[Any]) -> None:
+    """Raise FailedPreconditionError if an operand is a symbol from a trace, which has no value."""
     if any(type(operand) not in (Handle, HostArray, *SCALAR_TYPES) for operand in operands):
         raise FailedPreconditionError(
             "This tensor was made while a function was being traced, and has no value. Inside the function, use "
-            "eg.cond or xp.where in place of Python's `if`, and eg.while_loop in place of `while`. Return the tensor "
-            "in place of reading or storing it."
+            "eg.cond or xp.where instead of Python's `if`, and eg.while_loop instead of `while`. Return the tensor "
+            "instead of reading or storing it."
         )

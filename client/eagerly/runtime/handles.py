@@ -1,4 +1,4 @@
-"""Handles: the client's names for immutable values on tasks."""
+"""Handles, by which the client refers to immutable values on tasks, and the other things that can be operands."""
 
 from typing import Any
 
@@ -17,10 +17,16 @@ MAX_METAS = 20_000
 
 
 class TensorMeta:
-    """All that dispatch needs to know of an operand. It hashes by identity, so equal ones are shared where they can be.
+    """Everything that dispatch needs to know about an operand in order to plan an op.
 
-    `device` is None for what is on no device yet. An anchored value is a variable's, and draws unplaced ops to it.
-    A shared one is in memory that another library has too, and may change between two ops.
+    Instances hash by identity, which makes them cheap cache keys. Get them from `meta_of`, so that equal ones are
+    shared.
+
+    Attributes:
+        spec: The dtype and shape.
+        device: The device that holds the value, or None if the value is on no device yet.
+        is_resource: Whether the value belongs to a variable. Placement prefers the device of such an operand.
+        is_shared: Whether another library also holds the value's memory, and so may change it between two ops.
     """
 
     __slots__ = ("device", "is_resource", "is_shared", "spec")
@@ -38,11 +44,20 @@ _metas: caches.Cache[tuple[Spec, PhysicalDevice | None, bool, bool], TensorMeta]
 def meta_of(
     spec: Spec, device: PhysicalDevice | None, is_resource: bool = False, is_shared: bool = False
 ) -> TensorMeta:
+    """Return the cached `TensorMeta` with these fields, creating it if necessary."""
     key = spec, device, is_resource, is_shared
     return _metas.get(key) or _metas.keep(key, TensorMeta(*key), caches.epoch())
 
 
 class Handle(RemoteRef):
+    """A reference to an immutable value on a task. The task frees the value when the handle is finalized.
+
+    Attributes:
+        meta: The value's dtype, shape and device.
+        stream: The stream of the task that holds the value.
+        mirrors: The value's copies on other tasks, by stream, or None if there are none.
+    """
+
     __slots__ = ("meta", "mirrors", "stream")
 
     def __init__(self, meta: TensorMeta, stream: Stream) -> None:
@@ -53,7 +68,13 @@ class Handle(RemoteRef):
 
 
 class HostArray:
-    """A copy of the user's own data, to be uploaded to wherever it is needed."""
+    """A private copy of the user's data, which is uploaded to each task that needs it.
+
+    Attributes:
+        array: The data, as a C-ordered NumPy array.
+        meta: The data's dtype and shape, with no device.
+        mirrors: The uploaded copies, by stream, or None if there are none.
+    """
 
     __slots__ = ("array", "meta", "mirrors")
 
@@ -78,7 +99,16 @@ class HostArray:
 
 
 class CustomHandle:
-    """Stands where a handle would, for a value on a custom device. The payload is that device's own affair."""
+    """Takes the place of a `Handle` for a value on a custom device.
+
+    Attributes:
+        id: A unique number, from the same sequence as the ids of handles.
+        meta: The value's dtype and shape.
+        owner: The custom device.
+        payload: The device's own representation of the value, which dispatch never inspects.
+        trace: The trace in which the value was made, if any.
+        body: The function, branch or loop body that the trace was recording at that time, if any.
+    """
 
     __slots__ = ("body", "id", "meta", "owner", "payload", "trace")
 
@@ -91,4 +121,5 @@ class CustomHandle:
         self.body = getattr(self.trace, "body", None)
 
     def locate(self) -> Device:
+        """Return the device that holds the value."""
         return device_at(self.owner)

@@ -15,7 +15,7 @@ from eagerly_core.ops.variables import MAX_NAME_CHARACTERS
 from eagerly_server.engine.limits import MAX_PART_BYTES
 
 MAX_DEFINITION_BYTES = MAX_MESSAGE_BYTES // 2
-"""The largest op definition or function part. It travels in one message, together with other instructions."""
+"""The largest op definition or function partition. It travels in one message, together with other instructions."""
 
 MAX_DEPTH = 96
 """How deeply branches and loops may nest. protobuf decodes 100 nested messages, and a frame needs the other four."""
@@ -66,7 +66,7 @@ def check_depth(depth: int) -> None:
 
 
 def check_part_size(function_name: str, task: str, size_bytes: int, registered_bytes: int) -> None:
-    """Refuse a function's part that does not fit in a message, or beside the parts that its task already holds."""
+    """Refuse a function's partition that is too large for a message, or for the space left on its task."""
     if size_bytes > MAX_DEFINITION_BYTES:
         raise ResourceExhaustedError(
             f"The program of {function_name} for {task} takes {size_bytes:,} bytes, and the limit is "

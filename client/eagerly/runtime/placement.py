@@ -1,4 +1,4 @@
-"""The one rule for where an op runs, eagerly and in functions."""
+"""The rule that decides where an op runs. Eager ops and traced functions both use it."""
 
 import logging
 from collections.abc import Sequence
@@ -15,9 +15,17 @@ _log = logging.getLogger("eagerly")
 def choose_device(
     operation: Operation, metas: Sequence[TensorMeta], request: DeviceName, topology: Topology
 ) -> PhysicalDevice:
-    """Among the devices that the request allows: beside a variable, else the largest input, else the first.
+    """Return the device on which to run an op. Raises if that device's task is lost.
 
-    Between inputs of one size, a worker's wins, so that its data stays off the client.
+    A colocated op runs on the device of its first operand. Any other op runs on a device that the request allows. Among
+    those, the device of a variable operand is preferred, then that of the largest operand, and then the first allowed
+    device. Between operands of equal size, one on a worker wins, so that its data stays off the client.
+
+    Args:
+        operation: The op to place.
+        metas: The dtype, shape and device of each operand that is not a Python scalar.
+        request: The device name that the enclosing scopes ask for, which may be partial or empty.
+        topology: The available devices.
     """
     by_priority = sorted(metas, key=lambda meta: (not meta.is_resource, -meta.spec.size_bytes, _is_local(meta)))
     input_devices = [

@@ -1,5 +1,7 @@
 """Device scopes: the `with` blocks that change `state.CURRENT`. Each thread and each asyncio task has its own."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import operator
@@ -22,7 +24,10 @@ _scope_cache: caches.Cache[tuple[Scope, str, PhysicalDevice | DeviceHandler | No
 
 
 class Device(str):
-    """A device's name. In a `with` statement it places the ops of the block."""
+    """A device's name, as a string that is also a context manager. Ops in its `with` block run on the device.
+
+    Get one from `eagerly.device`, `Context.devices` or a tensor's `device` attribute.
+    """
 
     _target: PhysicalDevice | DeviceHandler | None = None
 
@@ -31,12 +36,14 @@ class Device(str):
         set_or_restore(CURRENT, _scope_cache.get((outer, self, self._target)) or self._new_scope(outer))
         return self
 
+    # Leaving the block makes the outer scope current, in a way that an interrupt cannot prevent.
     __exit__ = staticmethod(exit_method(update_effect(CURRENT, operator.attrgetter("outer"))))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Device, (str(self),)
 
     def _new_scope(self, outer: Scope) -> Scope:
+        """Build the scope for entering this device inside `outer`. Outside a trace, also validate and cache it."""
         epoch, target = caches.epoch(), self._target or CUSTOM_DEVICES.get(DeviceName.parse(self))
         if isinstance(target, PhysicalDevice):
             scope = Scope(target.address, target.topology, outer.trace, outer)
@@ -51,9 +58,27 @@ class Device(str):
 
 
 def device(name: str | DeviceHandler) -> Device:
-    """A scope that places this thread's ops, such as `with device("/job:worker/task:1"):`.
+    """Return a context manager that places the ops of its `with` block on a device.
 
-    A partial name is completed from the scope around it. An unknown one raises as the scope is entered.
+    The block applies only to the thread or asyncio task that enters it.
+
+    Args:
+        name: A device name, such as "/job:worker/task:1", or a custom device. A partial name is completed from the
+            enclosing device scope.
+
+    Returns:
+        The name as a `Device`, which can be entered any number of times.
+
+    Raises:
+        InvalidArgumentError: The name is malformed. An unknown device raises this error when the block is entered.
+
+    Example:
+        ```python
+        import eagerly as eg
+
+        with eg.device("/job:localhost/device:CPU:0"):
+            x = eg.xp.ones(3)
+        ```
     """
     if isinstance(name, Device):
         return name
@@ -64,6 +89,7 @@ def device(name: str | DeviceHandler) -> Device:
 
 
 def device_at(target: PhysicalDevice | DeviceHandler) -> Device:
+    """Return a `Device` that is bound to this exact device, so that entering it does not look its name up."""
     bound = Device(target.name)
     bound._target = target
     return bound
@@ -75,7 +101,7 @@ def target_of(scope: Device) -> PhysicalDevice | DeviceHandler | None:
 
 
 def colocate_with(handle: Any) -> contextlib.AbstractContextManager[Any]:
-    """Places ops on the device of a handle or, in a trace, of a symbol."""
+    """Return a context manager that places ops on the device of a handle or, in a trace, of a symbol."""
     outer = CURRENT.get()
     if outer.trace is not None:
         return set_temporarily(CURRENT, Scope(DeviceName(), None, outer.trace, outer, colocate_with=handle))
@@ -83,6 +109,8 @@ def colocate_with(handle: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 class _TemporaryValue(InterruptSafeBlock, Generic[T]):
+    """Sets a context variable for one `with` block, and restores it even if an interrupt arrives."""
+
     __slots__ = ("_previous", "_value", "_variable")
 
     def __init__(self, variable: ContextVar[T], value: T) -> None:

@@ -32,23 +32,30 @@ from eagerly_core.interrupts import WeakValues
 class TraceRecorder(Protocol):
     """What dispatch needs from the trace of a function."""
 
-    def record(self, operation: Any, operands: Sequence[Any], scope: "Scope") -> Any: ...
+    def record(self, operation: Any, operands: Sequence[Any], scope: "Scope") -> Any:
+        """Add an op to the trace, and return the symbol for its result."""
 
-    def symbol_for(self, value: Any, handle: Any) -> Any: ...
+    def symbol_for(self, value: Any, handle: Any) -> Any:
+        """Return the symbol that represents an input in the trace, capturing the input if it is from outside."""
 
-    def note_read(self, value: Any) -> None: ...
+    def note_read(self, value: Any) -> None:
+        """Note that the trace depends on the value that this tensor holds now."""
 
 
 class Tape(Protocol):
     """What dispatch and tensors need from the recording behind a gradient tape."""
 
-    def watches(self, handle: Any) -> bool: ...
+    def watches(self, handle: Any) -> bool:
+        """Return whether gradients can flow through this value."""
 
-    def record_read(self, handle: Any, data: Any, is_ufunc_result: bool) -> None: ...
+    def record_read(self, handle: Any, data: Any, is_ufunc_result: bool) -> None:
+        """Note that Python code obtained `data` from a tensor, which takes the data out of the tape's view."""
 
-    def record(self, operation: Any, operands: Sequence[Any], result: Any) -> None: ...
+    def record(self, operation: Any, operands: Sequence[Any], result: Any) -> None:
+        """Record an op that has just been issued or traced."""
 
-    def record_construct(self, name: str, operands: list[Any], results: list[Any], rule: Any) -> None: ...
+    def record_construct(self, name: str, operands: list[Any], results: list[Any], rule: Any) -> None:
+        """Record a traced branch or loop as one entry. `rule` is its gradient rule, or None if it has none."""
 
 
 class DeviceHandler:
@@ -88,9 +95,9 @@ class Scope:
         trace: The trace that records the ops, if any.
         outer: The scope that applies again when this one is left. A root scope is its own outer scope.
         custom: The custom device that takes the ops, if any.
-        beside: In a trace, a symbol on whose device the ops run, wherever that will be.
+        colocate_with: In a trace, a symbol on whose device the ops run, wherever that will be.
         contexts: The keys in `OPEN_TOPOLOGIES` of the contexts that the thread has entered, oldest first.
-        root: The scope with the same contexts and nothing else.
+        root: The outermost scope, which has the same contexts but no device and no trace.
         intercepts: Whether a trace or a custom device takes the ops.
     """
 
@@ -131,13 +138,17 @@ ROOT = Scope(DeviceName(), None, None, None)
 """The scope of a thread that has entered nothing."""
 
 CURRENT = ContextVar("eagerly.scope", default=ROOT)
+"""The scope of the calling thread or asyncio task."""
 TAPES: ContextVar[tuple[Tape, ...]] = ContextVar("eagerly.tapes", default=())
+"""The gradient tapes that are recording, outermost first."""
 TOKENS: ContextVar[tuple[Any, ...]] = ContextVar("eagerly.tokens", default=())
+"""The cancellation tokens that have been entered, outermost first."""
 
 OPEN_TOPOLOGIES: dict[int, Any] = {}
 """The topologies of the open contexts, oldest first. Scopes hold only keys, so they keep no closed context alive."""
 
 CUSTOM_DEVICES = WeakValues[DeviceName, DeviceHandler]()
+"""The custom devices that are open, by name."""
 
 PASSES: dict[Callable[[Any], Any], None] = {}
 """The registered graph passes, as an ordered set."""

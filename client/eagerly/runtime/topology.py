@@ -1,4 +1,4 @@
-"""The devices that a context offers, and which of them a name means."""
+"""The devices that a context offers, the look-up of devices by name, and the choice of the current context."""
 
 import functools
 import itertools
@@ -17,23 +17,45 @@ LOCALHOST = TaskName("localhost", 0)
 
 @dataclass(frozen=True, eq=False)
 class PhysicalDevice:
-    """A device as the runtime knows it."""
+    """A CPU or GPU on a task, as opposed to a custom device.
+
+    Attributes:
+        name: The device's full name.
+        stream: The stream of the device's task.
+        topology: The topology of the context that reaches the device. It is None for a local device, which outlives
+            every context.
+    """
 
     name: DeviceName
     stream: Stream
-    topology: "Topology | None"  # None for a local device, which outlives its context.
+    topology: "Topology | None"
 
     @property
     def address(self) -> DeviceName:
-        """The name that finds it in any context: for a local device, the one under /job:localhost."""
+        """The name that finds this device in any context. For a local device, that is its name in /job:localhost."""
         return self.name if self.topology else self.name._replace(job=LOCALHOST.job, task=LOCALHOST.number)
 
     def answers_to(self, request: DeviceName) -> bool:
+        """Return whether a possibly partial name matches this device's name or its `address`."""
         return request.matches(self.name) or request.matches(self.address)
 
 
 @dataclass(eq=False)
 class Topology:
+    """The devices of one context, and the context's settings for placing and running ops.
+
+    Attributes:
+        local: The devices of the client's own process.
+        remote: The devices of the workers. When they change, the list is replaced, so readers need no lock.
+        is_sync: Whether each op waits for its result.
+        is_explicit: Whether an op refuses inputs from another task, instead of copying them.
+        is_soft: Whether a request for a device that a task lacks falls back to the task's other devices.
+        logs_placement: Whether each placement decision is logged.
+        is_closed: Whether the context has been closed.
+        refresh: Brings `remote` up to date before a worker is looked up. See `Workers.refresh`.
+        key: The key of this topology in `OPEN_TOPOLOGIES`.
+    """
+
     local: list[PhysicalDevice]
     remote: list[PhysicalDevice] = field(default_factory=list)
     is_sync: bool = False
@@ -42,12 +64,18 @@ class Topology:
     logs_placement: bool = False
     is_closed: bool = False
     refresh: Callable[[DeviceName, bool], None] = lambda *_: None
-    key: int = field(default_factory=itertools.count(1).__next__)  # Its key in `OPEN_TOPOLOGIES`.
+    key: int = field(default_factory=itertools.count(1).__next__)
 
     def candidates(self, request: DeviceName, *, for_use: bool = False) -> list[PhysicalDevice]:
-        """The devices that a name could mean, of which there is at least one. With no task named, it is local.
+        """Return the devices that match a name, of which there is at least one.
 
-        For use, a task that is lost is first dialled again, and is left out if there is another.
+        Args:
+            request: A possibly partial name. If it has no job and no task, only local devices match.
+            for_use: Whether an op is about to run on the device. If so, reconnect to lost tasks when no matching task
+                is connected, and leave out the devices of lost tasks unless there are no others.
+
+        Raises:
+            InvalidArgumentError: No device matches.
         """
         is_local = request.job is None and request.task is None
         if not is_local and not any(device.answers_to(request) for device in self.local):
@@ -63,6 +91,7 @@ class Topology:
         return [device for device in matches if not (for_use and device.stream.failure)] or matches
 
     def _unknown_device_hint(self, request: DeviceName, searched: list[PhysicalDevice]) -> str:
+        """Return a sentence that tells the user which devices or tasks exist."""
         if on_task := [device for device in searched if device.answers_to(request._replace(type=None, number=None))]:
             devices = dict.fromkeys(f"{device.name.type}:{device.name.number}" for device in on_task)
             return f"The devices there are {', '.join(devices)}."
@@ -77,6 +106,7 @@ class Topology:
 def devices_of(
     task: TaskName, devices: Iterable[str], stream: Stream, topology: Topology | None
 ) -> list[PhysicalDevice]:
+    """Return a `PhysicalDevice` for each of a task's devices, which are given by short names such as "CPU:0"."""
     task_name = DeviceName(task.job, 0, task.number)
     return [
         PhysicalDevice(DeviceName.parse(f"device:{device}").within(task_name), stream, topology) for device in devices
@@ -85,11 +115,13 @@ def devices_of(
 
 @functools.cache
 def local_devices(task: TaskName, devices: tuple[str, ...]) -> list[PhysicalDevice]:
+    """Return the devices of this process, named as devices of `task`. Equal arguments give the same objects."""
     return devices_of(task, devices, local_stream(), None)
 
 
 @functools.cache
 def _local_only_topology() -> Topology:
+    """Return the topology that applies while no context is open."""
     return Topology(local_devices(LOCALHOST, ("CPU:0",)))
 
 
@@ -104,6 +136,7 @@ def current_topology() -> Topology:
 
 
 def _current_among(entered: tuple[int, ...]) -> Topology:
+    """Return the topology of the last entered context that is still open, or else of the latest open context."""
     topologies: dict[int, Topology] = OPEN_TOPOLOGIES.copy()  # Another thread may open or close a context meanwhile.
     for key in reversed([*topologies, *entered]):
         if key in topologies:

@@ -1,8 +1,11 @@
 """The instruction buffer: what has been issued to one task and is not yet part of a batch.
 
-The buffer is one list. Issuing an op, defining one and releasing a tensor each append to it in a single C call, so
-they need no lock and cannot be split by an interrupt. Most entries are the words of instructions. The others are the
-things that a batch carries beside its words, which `take_batches` sorts out.
+The buffer is one list. Issuing an op, defining one and releasing a tensor each append to it in a single C call, so they
+need no lock and cannot be split by an interrupt. Most entries are *words*, the 64-bit integers that make up
+instructions. The others are scalar operands, op definitions, function partitions and the addresses of peers, which
+`take_batches` moves into their own fields of the batch.
+
+A batch's *cost* is its size in words, plus any `ExtraCost`. `Stream` uses the cost for flow control.
 """
 
 import struct
@@ -31,11 +34,11 @@ BufferEntry = int | Literal | ExtraCost | pb.Definition | pb.Partition | pb.Peer
 
 
 class InstructionBuffer:
-    """Any thread may append to `entries` or take a batch.
+    """Collects the instructions for one task. Any thread may append to `entries` or take batches.
 
     Attributes:
-        entries: Always the same list, because finalizers hold its `append`.
-        issued_cost: The cost of all batches that have been taken.
+        entries: The pending entries. The list is never replaced, because finalizers hold its `append` method.
+        issued_cost: The total cost of all batches that have been taken.
     """
 
     def __init__(self) -> None:
@@ -44,10 +47,13 @@ class InstructionBuffer:
         self._lock = OptimisticLock()
 
     def take_batches(self, queue_effect: Callable[[pb.Frame], Effect]) -> None:
-        """Turn the entries into a frame of one batch, or into several if they are large, and hand each over atomically.
+        """Empty the buffer into one batch, or into several if the entries are large, and queue each for the task.
+
+        Removing the entries and queueing their frame are one atomic step. If another thread takes the entries first,
+        this thread discards its frame and starts again.
 
         Args:
-            queue_effect: Returns the effect that queues the frame for the task.
+            queue_effect: Given a frame that holds one batch, returns the `Effect` that queues the frame.
         """
         while True:
             version, entries = self._lock.begin(), self.entries[:]
@@ -68,7 +74,7 @@ def _fill_batch(batch: pb.Batch, entries: list[Any]) -> tuple[int, int]:
     try:
         programs.pack(batch.program, entries, ())
         return len(entries), len(entries)
-    except struct.error:  # Some entries are not words.
+    except struct.error:  # Some entries are not words, so they must be sorted one by one.
         pass
     words: list[int] = []
     literals: list[Scalar] = []
@@ -87,9 +93,7 @@ def _fill_batch(batch: pb.Batch, entries: list[Any]) -> tuple[int, int]:
         else:
             (batch.partitions if entry_type is pb.Partition else batch.program.definitions).append(entry)
             size_bytes += entry.ByteSize()
-            if (
-                size_bytes > _MAX_BATCH_DEFINITION_BYTES
-            ):  # These entries stand between instructions, so a batch can end here.
+            if size_bytes > _MAX_BATCH_DEFINITION_BYTES:  # A batch can end here, between two instructions.
                 break
     programs.pack(batch.program, words, literals)
     return count, len(words) + extra_cost + size_bytes // programs.BYTES_PER_WORD

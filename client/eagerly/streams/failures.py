@@ -1,4 +1,8 @@
-"""The failures that tasks have reported and nobody has read. Each is raised once by `sync`, unless it was read."""
+"""The record of the failures that tasks have reported, which ensures that `sync` raises each failure only once.
+
+Ops run asynchronously, so a failure arrives after the call that issued the op has returned. The failure is *unread*
+until it has been raised to the user, for example by reading the op's result. `sync` raises only unread failures.
+"""
 
 from collections import OrderedDict
 from collections.abc import Collection
@@ -12,9 +16,10 @@ from eagerly_protos.worker_pb2 import Failure
 MAX_RECORDED_FAILURES = 10_000
 MAX_LISTED_FAILURES = 5
 
-# Every change to these is a single dict operation, so the I/O thread never waits for a user's thread here.
+# Both tables are keyed by the failure's id. `_unread` holds each failure with the stream that reported it.
+# Every change to them is a single dict operation, so the I/O thread never waits for a user's thread here.
 _unread: dict[int, tuple[Failure, object]] = {}
-_read = OrderedDict[int, None]()  # A report can come after the read, by way of another task.
+_read = OrderedDict[int, None]()  # An ordered set. Another task may report a failure again after it was read.
 
 
 def report(failure: Failure, stream: object) -> None:
@@ -59,6 +64,7 @@ def read_all(streams: Collection[object], tag: int = 0) -> EagerlyError | None:
 
 
 def as_error(failure: Failure) -> EagerlyError:
+    """Return the exception for a failure, with the user's line that issued the op. The failure is not marked read."""
     location = describe_location(failure.location)
     error_class = _LinAlgError if failure.is_singular else class_for(failure.error.code)
     return error_class(failure.error.message + (location and f"\nThe op was issued here:\n{location}"))
@@ -69,4 +75,4 @@ def _unread_from(streams: Collection[object]) -> list[Failure]:
 
 
 class _LinAlgError(InvalidArgumentError, np.linalg.LinAlgError):
-    """Array code catches NumPy's."""
+    """The error for a singular matrix. It is also NumPy's LinAlgError, because array code catches that class."""

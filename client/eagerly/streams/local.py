@@ -27,7 +27,13 @@ _BACKEND = Backend()
 
 @dataclass(frozen=True)
 class ContextBinding:
-    """Implements `KernelContext` for the local ops of one context: its run, its timeout and its coordinator."""
+    """Implements `KernelContext` for the local ops of one context.
+
+    Attributes:
+        run: The name of the context's run, to which its named variables belong.
+        operation_timeout_s: The longest time that an op may wait for a key.
+        keys: Returns the agent through which key ops reach the context's coordinator.
+    """
 
     run: str
     operation_timeout_s: float
@@ -43,8 +49,8 @@ class LocalStream(Stream):
     """The local task's stream, which is also its engine's `EngineHost`.
 
     Attributes:
-        engine: The engine, for reading its figures.
-        bindings: The binding of each open context, by the number that its ops are defined with.
+        engine: The engine. Other modules only read its counters.
+        bindings: The binding of each open context, by the context number in the definitions of its ops.
     """
 
     backend = _BACKEND
@@ -53,7 +59,7 @@ class LocalStream(Stream):
     def __init__(self) -> None:
         super().__init__(_LABEL, CLIENT)
         self.bindings: dict[int, ContextBinding] = {}
-        self._targets = WeakValues[int, Stream]()
+        self._targets = WeakValues[int, Stream]()  # The workers that the engine may send to, by number.
         self._driver = Driver(_LABEL, self, on_error=self._report_engine_error)
         self.engine = self._driver.engine
         self._start()
@@ -64,22 +70,28 @@ class LocalStream(Stream):
         self.flush()
 
     def delivering(self, key: TransferKey, value: Delivery) -> Effect:
+        """Return the effect that puts a value from a user's thread into the engine's inbox."""
         return partial(self._driver.inbox.append, Arrival(CLIENT, key, value))
 
     def reaches(self, target: Stream) -> bool:
+        """Return True, because the local task can send to every worker. Remember the target for `send`."""
         self._targets.setdefault(target.number, target)
         return True
 
     def abandon(self, notice: Abandon) -> None:
+        """Tell the engine that some transfers will never arrive."""
         self._post(notice)
 
     def cancel(self, notice: Cancel) -> None:
+        """Tell the engine that a cancellation token was cancelled."""
         self._post(notice)
 
     def kernel_context(self, number: int, /) -> ContextBinding:
+        """Return the binding of the context with this number, or one with no coordinator if no such context is open."""
         return self.bindings.get(number) or ContextBinding(environment.run(), math.inf, _refuse_keys)
 
     def send(self, peer: int, key: TransferKey, value: Delivery) -> None:
+        """Pass a value from the engine to the thread that is waiting for it, or to a worker."""
         if peer == CLIENT:
             self.answer(key, value)
         elif (target := self._targets.get(peer)) is not None and target.failure is None:
@@ -112,11 +124,12 @@ class LocalStream(Stream):
 
 
 def _refuse_keys() -> KeyStore:
+    """Raise the error for a key op that was issued without an open context."""
     raise FailedPreconditionError("no context is open. Connect to a coordinator's address first")
 
 
 _instance: list[LocalStream] = []
-_start_lock = threading.RLock()  # Only users' threads take this.
+_start_lock = threading.RLock()  # Guards the creation of the stream. Only users' threads take this lock.
 
 
 def local_stream() -> LocalStream:

@@ -1,4 +1,9 @@
-"""Sites: the user's line that issued an op, as one integer that is cheap to find."""
+"""Source locations: the user's line that issued an op, encoded as one integer that is cheap to compute.
+
+Every instruction carries a location, and a task sends it back with a failure, so that the error can show the line. From
+the lowest bit up, a location holds the bytecode offset (24 bits), the number that this module gave to the code object
+(18 bits), and an optional tag that identifies the thread. The location 0 means unknown.
+"""
 
 import linecache
 import os
@@ -12,14 +17,15 @@ _LIBRARY_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OFFSET_BITS = 24
 _TAG_SHIFT = 42
 
-_codes: dict[int, CodeType] = {}  # Held, so that their ids are never reused.
-LOCATION_BASES: dict[
-    int, int
-] = {}  # By id, since hashing a code object reads all of it. A site is a base plus an offset.
+_codes: dict[int, CodeType] = {}
+"""The registered code objects, by number. Holding them ensures that their `id()`s are never reused."""
+
+LOCATION_BASES: dict[int, int] = {}
+"""The location of offset 0 in each code object. The key is its `id()`, because hashing a code object is slow."""
 
 
 def caller_location(skip: int) -> int:
-    """The nearest frame outside this library, starting `skip` frames above the caller's."""
+    """Return the location of the nearest frame outside this library, starting `skip` frames above the caller."""
     frame: FrameType | None = sys._getframe(skip + 1)
     while frame is not None:
         base = LOCATION_BASES.get(id(frame.f_code))
@@ -34,16 +40,17 @@ def caller_location(skip: int) -> int:
 
 
 def thread_tag() -> int:
-    """Bits to add to a site, by which a thread that waits for its op knows its own failure from another's."""
+    """Return the bits that mark a location as this thread's, so that the thread can recognise its own failures."""
     return (threading.get_native_id() % ((1 << 20) - 1) + 1) << _TAG_SHIFT
 
 
 def tag_of(location: int) -> int:
+    """Return the thread tag in a location, or 0 if it has none."""
     return location >> _TAG_SHIFT << _TAG_SHIFT
 
 
 def describe_location(location: int) -> str:
-    """As a traceback would show it, or nothing for an unknown site."""
+    """Format a location as a traceback would. Return the empty string if the location is unknown."""
     code, offset = _codes.get((location - tag_of(location)) >> _OFFSET_BITS), location & ((1 << _OFFSET_BITS) - 1)
     if code is None:
         return ""
@@ -53,9 +60,10 @@ def describe_location(location: int) -> str:
 
 
 def _register_code(code: CodeType) -> int:
+    """Give a code object a number, and return its entry in `LOCATION_BASES`."""
     number = len(_codes) + 1
     while _codes.setdefault(number, code) is not code:
         number += 1
-    # Our own code gets 0, and is passed over.
+    # The library's own code gets the base 0, which makes `caller_location` skip its frames.
     base = LOCATION_BASES[id(code)] = 0 if code.co_filename.startswith(_LIBRARY_FOLDER) else number << _OFFSET_BITS
     return base

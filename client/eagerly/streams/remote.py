@@ -1,4 +1,9 @@
-"""A context on one worker: the link to it, and what follows when that link is lost."""
+"""The stream to one worker: its connection, the frames that arrive on it, and what happens when it is lost.
+
+Each stream opens a context on its worker, which holds the client's tensors there. The stream's `OutgoingLink`
+reconnects after a broken connection, and calls the `link_*` methods on the I/O thread. When the link gives up, the
+stream is lost for good, together with those tensors.
+"""
 
 import asyncio
 import secrets
@@ -30,11 +35,13 @@ class StreamGroup:
 
     Attributes:
         credentials: The token and TLS settings.
-        settings: What the context asks of each worker.
+        settings: The run, the timeouts and the other settings that are sent to each worker.
         may_communicate: Says whether device filters let two tasks exchange tensors directly.
         on_outage: Called on the I/O thread when a stream's connection fails, or the stream is lost.
         changed: Notified when any stream connects, fails to connect or is lost.
         open: The streams that are not lost, by number.
+        bytes_sent: The total size of the tensors that the client has sent to these workers.
+        bytes_received: The total size of the tensors that the client has received from them.
     """
 
     credentials: Credentials
@@ -48,7 +55,9 @@ class StreamGroup:
 
 
 class RemoteStream(Stream):
-    """A worker's stream. It keeps trying to connect until it is first welcomed, refused or closed, or TLS fails.
+    """A worker's stream. It starts to connect as soon as it is created.
+
+    It keeps trying until the worker accepts or rejects it, TLS fails, or the stream is closed.
 
     Attributes:
         task: The worker's task.
@@ -64,7 +73,7 @@ class RemoteStream(Stream):
         self.context_id = secrets.randbits(64)
         self.welcome: pb.Welcome | None = None
         self._group = group
-        self._known_peers = {CLIENT}
+        self._known_peers = {CLIENT}  # The numbers of the tasks to which this worker can send directly.
         self._local = local_stream()
         self._inbox = Inbox(self._deliver)
         open_message = pb.Open(context=self.context_id, settings=group.settings)
@@ -89,22 +98,26 @@ class RemoteStream(Stream):
 
     @property
     def is_refused(self) -> bool:
-        """Whether the latest attempt found nothing listening at the worker's address."""
+        """Whether the latest connection attempt found nothing listening at the worker's address."""
         return self._link.status.reason is FailureReason.REFUSED
 
     @property
     def outage(self) -> str:
+        """Why the link is down at the moment, or the empty string."""
         return str(self._link.status.failure or "")
 
     @property
     def op_table_version(self) -> int:
+        """The version of the worker's op table, or 0 until the worker has answered."""
         return self.welcome.op_table_version if self.welcome else 0
 
     def delivering(self, key: TransferKey, value: Delivery) -> Effect:
+        """Return the effect that queues a value's frames for the worker."""
         self._group.bytes_sent += getattr(value, "nbytes", 0)
         return self._link.session.queueing(frames_for(key, value))
 
     def reaches(self, target: Stream) -> bool:
+        """Return whether this worker can send straight to the target. The first time, tell it the target's address."""
         peer = self._group.open.get(target.number)
         if peer and peer.number not in self._known_peers and self._group.may_communicate(self.task, peer.task):
             address, context = str(peer.address), peer.context_id
@@ -115,13 +128,16 @@ class RemoteStream(Stream):
         return target.number in self._known_peers
 
     def abandon(self, notice: pb.Abandon) -> None:
+        """Tell the worker that some transfers will never arrive. The notice overtakes unsent instructions."""
         self._link.send(pb.Frame(abandons=[notice]).SerializeToString())
 
     def cancel(self, notice: pb.Cancel) -> None:
+        """Tell the worker that a cancellation token was cancelled. The notice overtakes unsent instructions."""
         if self.failure is None:  # In a forked child, the link's socket still belongs to the parent.
             self._link.send(pb.Frame(cancels=[notice]).SerializeToString())
 
     def lose(self, error: errors.EagerlyError) -> pb.Failure:
+        """Mark the stream as lost, and tell the other tasks to fail their receives from this worker."""
         if self.failure is not None:
             return self.failure
         del self._group.open[self.number]
@@ -146,6 +162,7 @@ class RemoteStream(Stream):
         )
 
     def link_welcomed(self, welcome: pb.Welcome) -> None:
+        """Store the worker's description of itself. Raises if the worker is not the expected task."""
         if welcome.task != self.task:
             raise errors.InvalidArgumentError(
                 f"the worker there is {welcome.task}. Give the client and the workers the same cluster"
@@ -153,11 +170,13 @@ class RemoteStream(Stream):
         self.welcome = welcome
 
     def link_changed(self) -> None:
+        """Tell the group that the link has connected or failed."""
         if not self.is_connected:
             self._group.on_outage()
         self._group.changed.notify_all()
 
     def link_ended(self, error: errors.EagerlyError) -> None:
+        """Mark the stream as lost because the link has given up, with an error that explains the cause."""
         error_class, cause = type(error), str(error).rstrip(".")
         if isinstance(error, errors.UnimplementedError):
             error_class = errors.InvalidArgumentError
@@ -179,9 +198,11 @@ class RemoteStream(Stream):
         return self._link.session.queueing(frame.SerializeToString())
 
     def _handle_frame(self, frame: pb.Frame, payload_size: int) -> None:
-        for failure in frame.failures[:]:  # These go first, so that a thread which a delivery wakes finds them.
+        """Process a frame from the worker. Runs on the I/O thread."""
+        for failure in frame.failures[:]:  # Record these first, so that a thread that a value wakes can see them.
             self.report_failure(failure)
         self._inbox.take(frame.chunks, payload_size)
+        # The worker's link to a peer broke, so any value that it has sent to that peer so far may never arrive.
         for broken in frame.broken_links[:]:
             if peer := self._group.open.get(broken.peer):
                 peer.mirrors_valid_from = next_id()
@@ -190,6 +211,7 @@ class RemoteStream(Stream):
             self.report_finished(frame.finished)
 
     def _deliver(self, key: TransferKey, value: Delivery) -> None:
+        """Pass a complete value from the worker to the thread that is waiting for it, or else to the local task."""
         self._group.bytes_received += getattr(value, "nbytes", 0)
         if not self.answer(key, value):
             self._local.receive(self.number, key, value)

@@ -1,4 +1,11 @@
-"""What the local task's stream and a worker's have in common: the instruction buffer, credit, flushing and waiters."""
+"""The base class of the local task's stream and the workers' streams: buffering, flow control and requests.
+
+Instructions collect in a buffer, which is flushed as a batch when it is full, when a thread waits for a result, or by a
+timer on the I/O thread. To get something back from the task, a thread appends a request and blocks on its `Waiter`.
+
+A method that returns an `Effect` does not make its change yet. The caller passes the effects of several streams to
+`interrupts.run_atomically`, so that an interrupt cannot separate a send from its receive.
+"""
 
 import abc
 import asyncio
@@ -23,16 +30,17 @@ from eagerly_core.waiting import SIGNAL_CHECK_S, Deadline, Latch, Notifier
 from eagerly_protos import worker_pb2 as pb
 
 BATCH_WORDS = 2048
-"""A busy client flushes after this many words by itself, because the I/O thread would wait 5 ms for the GIL."""
+"""A user's thread flushes the buffer itself at this length, because the I/O thread would wait 5 ms for the GIL."""
 
 BUSY_FLUSH_S = 0.005
 """After an op is issued, the I/O thread flushes the stream this often, `BUSY_FLUSHES` times."""
 BUSY_FLUSHES = 20
 
 IDLE_FLUSH_S = 0.2
-"""A finalizer wakes nobody, so the I/O thread looks for an idle stream's releases this often."""
+"""How often the I/O thread flushes an idle stream, to send the releases that finalizers append without waking it."""
 
 next_id = itertools.count(programs.FIRST_ID).__next__
+"""Returns a new id for a value, definition, request, token or stream. Ids are never reused in a process."""
 
 _live_streams: set["Stream"] = set()  # The streams that are not lost.
 _busy_streams: set["Stream"] = set()  # The streams to which an op was issued recently.
@@ -73,17 +81,19 @@ class Waiter(Latch[Delivery]):
 class Stream(abc.ABC):
     """The client's end of one task's instructions. Any thread may call its methods, unless they say otherwise.
 
-    The task reports the cost of the work that it has finished. The client may be ahead by `programs.WINDOW`, and the
-    unused part of that window is its credit.
+    The task reports the cost of the work that it has finished. The client may be ahead of it by a cost of
+    `programs.WINDOW`, and the unused part of that window is the client's *credit*.
 
     Attributes:
         label: Names the task in messages.
         number: Names the task in instructions.
+        buffer: The instructions that have not been flushed.
         entries: The instruction buffer's list.
+        release: Appends a negated id to the buffer, which tells the task to free what has that id.
         flush_at: The length of `entries` from which an op must call `wait_for_credit`. It is only an estimate.
         is_busy: Whether the I/O thread is flushing the stream every `BUSY_FLUSH_S`.
         has_unsynced_work: Whether ops were issued that nobody has waited for since.
-        loss: The failure of everything that needs the task, once the stream is lost.
+        failure: None until the stream is lost. From then on, the failure of everything that needs the task.
         lost_work: Whether the stream was lost with ops that may not have run.
         mirrors_valid_from: Copies with lower ids may have been lost on their way to the task.
     """
@@ -122,7 +132,7 @@ class Stream(abc.ABC):
 
     @abc.abstractmethod
     def _send_batch(self) -> None:
-        """Take a batch from the buffer, and start everything that is queued on its way, without blocking."""
+        """Move the buffer's entries into a batch, and start sending everything that is queued, without blocking."""
 
     @property
     def outage(self) -> str:
@@ -136,7 +146,7 @@ class Stream(abc.ABC):
 
     @property
     def has_unread_failures(self) -> bool:
-        """Whether a `sync` would raise because of this stream."""
+        """Whether `sync` would raise because of this stream."""
         has_unread_loss = self.failure is not None and self.lost_work and not failures.was_read(self.failure)
         return has_unread_loss or failures.has_unread(self)
 
@@ -146,7 +156,7 @@ class Stream(abc.ABC):
         return len(self._definitions.values())
 
     def define(self, definition: OpDefinition) -> RemoteRef:
-        """Return the id of an op with its attributes, which is defined on the task unless it is already."""
+        """Return the id of an op with its attributes, first defining the op on the task if necessary."""
         remote_ref = self._definitions.get(definition)
         if remote_ref is None:
             remote_ref = RemoteRef(self)
@@ -198,7 +208,7 @@ class Stream(abc.ABC):
             raise failures.read(self.failure)
 
     def request(self, code: int, *operands: int) -> Waiter:
-        """Append an instruction that delivers something to this process, and return its waiter."""
+        """Append an instruction that makes the task send something to this process, and return its waiter."""
         self._forbid_deadlock()
         request_id, waiter = next_id(), Waiter()
         waiter.covers_work = self.has_unsynced_work
@@ -225,6 +235,7 @@ class Stream(abc.ABC):
 
     def answer(self, key: TransferKey, value: Delivery) -> bool:
         """Hand a delivery to its waiter, and return whether it had one."""
+        # A key is a call's id and a transfer's id. Requests belong to no function call, so their call id is 0.
         waiter = None if key[0] else self._waiters.pop(key[1], None)
         if waiter is not None:
             waiter.set(value)
@@ -244,7 +255,7 @@ class Stream(abc.ABC):
         return self.failure
 
     def restate_failure(self, error: errors.EagerlyError) -> None:
-        """Replace the loss's error when its cause becomes clear. It stays the same failure, read or unread."""
+        """Replace a lost stream's error with a more precise one. Its id stays, so it remains read or unread."""
         if self.failure is not None:
             self.failure = pb.Failure(id=self.failure.id, error=encode_error(error))
 
@@ -258,6 +269,7 @@ class Stream(abc.ABC):
         io_loop.forbid_waiting()
 
     def _flush_periodically(self) -> None:
+        """Flush the stream and schedule the next flush, which comes sooner if it is busy. Runs on the I/O thread."""
         if self._flush_timer is not None:
             self._flush_timer.cancel()
         self._busy_flushes += self.is_busy
@@ -270,23 +282,26 @@ class Stream(abc.ABC):
             self.flush()
 
     def _flush_busy_streams(self) -> None:
-        """Flush the other busy streams too, because this task may be waiting for something that they must send."""
+        """Flush this stream and the other busy ones, because this task may be waiting for a value from their tasks."""
         for other in list(_busy_streams):
             if other.has_unsynced_work and other.entries and other is not self:
                 other.flush()
         self.flush()
 
     def _credit(self) -> int:
+        """Return how much more cost the client may issue before it must wait for the task."""
         return programs.WINDOW - (self.buffer.issued_cost - self._finished_cost)
 
     def _update_flush_at(self) -> None:
+        """Set the buffer length at which the next flush and credit check are due. -1 makes every op check."""
         self.flush_at = min(self._credit(), BATCH_WORDS)
         if self.failure:  # It may have been lost just now.
             self.flush_at = -1
 
     def _wait_intervals(self, subject: str, timeout: float | None) -> Iterator[float]:
+        """Yield the lengths of short waits, between which signal handlers can run. Raise once the timeout passes."""
         if timeout is None:
-            yield SIGNAL_CHECK_S  # Most waits end within this, and so are spared the rest.
+            yield SIGNAL_CHECK_S  # Most waits end within this interval, and so avoid the cost of a `Deadline`.
 
         def describe() -> str:
             busy = sorted(other.label for other in list(_live_streams) if other.has_unsynced_work and other is not self)
@@ -298,6 +313,7 @@ class Stream(abc.ABC):
 
 
 def _lose_all_after_fork() -> None:
+    """Make every stream fail in a forked child, which has neither the I/O thread nor connections of its own."""
     for stream in _live_streams:
         stream.failure, stream.flush_at = new_failure(forks.forked_error()), -1
 
