@@ -19,14 +19,14 @@ from eagerly_core.ops.specs import Spec
 MAX_INDEX_BYTES = 256 << 20
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     spec: Spec
-    pieces: tuple[TensorSlice, ...]
+    slices: tuple[TensorSlice, ...]
 
 
 @dataclass
 class Catalogue:
-    tensors: dict[str, Stored | str] = field(default_factory=dict)
+    tensors: dict[str, StoredTensor | str] = field(default_factory=dict)
     """For a tensor that we cannot hold, the name of its dtype."""
     metadata: dict[str, Any] = field(default_factory=dict)
 
@@ -53,7 +53,7 @@ def require(url: str) -> File:
 
 
 @contextlib.contextmanager
-def parsing(file: File, what: str, *, may_be_another_format: bool = True) -> Iterator[None]:
+def parsing(file: File, expected_format: str, *, may_be_another_format: bool = True) -> Iterator[None]:
     """Turn the errors of parsing a file into one error that names the file.
 
     Args:
@@ -69,7 +69,7 @@ def parsing(file: File, what: str, *, may_be_another_format: bool = True) -> Ite
         yield
     except RecursionError:
         raise errors.DataLossError(
-            f"{file.url} is damaged, or is not {what}: its values are nested too deeply to parse."
+            f"{file.url} is damaged, or is not {expected_format}: its values are nested too deeply to parse."
         ) from None
     except (ValueError, TypeError, LookupError, AttributeError, DecodeError, ParseError) as error:
         reraise_interrupt(error)
@@ -77,4 +77,6 @@ def parsing(file: File, what: str, *, may_be_another_format: bool = True) -> Ite
             raise
         if may_be_another_format:
             other_formats.refuse_if_recognised(file)
-        raise errors.DataLossError(f"{file.url} is damaged, or is not {what}: {str(error).rstrip('.')}.") from None
+        raise errors.DataLossError(
+            f"{file.url} is damaged, or is not {expected_format}: {str(error).rstrip('.')}."
+        ) from None

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from eagerly.checkpoints import native, other_formats, safetensors, tensorflow, tensorflow_state
-from eagerly.checkpoints.catalogue import Catalogue, Stored
-from eagerly.checkpoints.errands import all_or_nothing, wait_with_progress
+from eagerly.checkpoints.catalogue import Catalogue, StoredTensor
+from eagerly.checkpoints.file_ops import cancel_on_error, wait_with_progress
 from eagerly.runtime.cancellation import CancellationToken
 from eagerly.runtime.dispatch import dispatch
 from eagerly.runtime.operations import COPY, FETCH_SHAPE, operation
@@ -52,7 +52,9 @@ class CheckpointReader:
     def __init__(self, url: PathOrUrl) -> None:
         self._index = _find_index(urls.normalise(url))
         other_formats.refuse_lfs_pointer(self._index)
-        self._catalogue = next(read for end, read in _FORMATS.items() if self._index.url.endswith(end))(self._index)
+        self._catalogue = next(read for suffix, read in _FORMATS.items() if self._index.url.endswith(suffix))(
+            self._index
+        )
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -62,10 +64,10 @@ class CheckpointReader:
         return sorted(self._catalogue.tensors)
 
     def shape(self, name: str) -> Shape:
-        return self._stored(name).spec.shape
+        return self._lookup(name).spec.shape
 
     def dtype(self, name: str) -> DType:
-        return self._stored(name).spec.dtype
+        return self._lookup(name).spec.dtype
 
     def read(self, name: str) -> Tensor:
         """The tensor, on the current scope's device."""
@@ -88,29 +90,31 @@ class CheckpointReader:
     def __repr__(self) -> str:
         return f"<CheckpointReader of {len(self):,} tensors, at {self._index.url}>"
 
-    def _stored(self, name: str) -> Stored:
-        found = self._catalogue.tensors.get(name)
-        if found is None:
+    def _lookup(self, name: str) -> StoredTensor:
+        stored = self._catalogue.tensors.get(name)
+        if stored is None:
             raise errors.NotFoundError(f"{self._index.url} has no tensor {name!r}.{errors.suggest(str(name), self)}")
-        if isinstance(found, str):
-            raise errors.UnimplementedError(f"{name!r} has the dtype {found}, which we lack. Leave it out with names=.")
-        return found
+        if isinstance(stored, str):
+            raise errors.UnimplementedError(
+                f"{name!r} has the dtype {stored}, which we lack. Leave it out with names=."
+            )
+        return stored
 
     def _read(self, names: list[str], devices: Devices) -> dict[str, Tensor]:
-        stored, tensors, sizes_bytes = {name: self._stored(name) for name in names}, {}, []
+        stored, tensors, sizes_bytes = {name: self._lookup(name) for name in names}, {}, []
         for name in devices.keys() - self._catalogue.tensors.keys() if isinstance(devices, Mapping) else ():
-            self._stored(name)  # Which refuses it, and suggests another spelling.
-        homes = {name: _device_for(name, devices) for name in names}
-        with CancellationToken() as token, set_temporarily(TAPES, ()), all_or_nothing("load", token) as receipts:
+            self._lookup(name)  # Which refuses it, and suggests another spelling.
+        device_by_name = {name: _device_for(name, devices) for name in names}
+        with CancellationToken() as token, set_temporarily(TAPES, ()), cancel_on_error("load", token) as results:
             # In the files' own order, so that each block that is fetched is used up.
-            for name, (spec, pieces) in sorted(stored.items(), key=lambda item: item[1].pieces[0][:2]):
-                read = operation("load", name=name, pieces=pieces, shape=spec.shape, dtype=DTYPE_NAMES[spec.dtype])
-                with placed(homes[name]):
+            for name, (spec, slices) in sorted(stored.items(), key=lambda item: item[1].slices[0][:2]):
+                read = operation("load", name=name, pieces=slices, shape=spec.shape, dtype=DTYPE_NAMES[spec.dtype])
+                with placed(device_by_name[name]):
                     tensors[name] = Tensor(dispatch(COPY, dispatch(read)))  # Which takes it to a GPU.
-                for part in components(tensors[name]):
-                    receipts.append(Tensor(dispatch(FETCH_SHAPE, part)))
+                for component in components(tensors[name]):
+                    results.append(Tensor(dispatch(FETCH_SHAPE, component)))
                     sizes_bytes.append(spec.size_bytes)
-            wait_with_progress(receipts, sizes_bytes, "Loading")
+            wait_with_progress(results, sizes_bytes, "Loading")
         return {name: tensors[name] for name in names}
 
 
@@ -143,15 +147,15 @@ def load(url: PathOrUrl, *, names: Iterable[str] | None = None, devices: Devices
 def _find_index(url: str) -> File:
     """Find the file that describes the checkpoint at a URL, which may be that file, a folder or a prefix."""
     candidates = filter(None, (access.find(url + suffix) for suffix in _SUFFIXES))
-    found = next(candidates, None)
-    if found is None:
+    index = next(candidates, None)
+    if index is None:
         raise errors.NotFoundError(
             f"There is no checkpoint at {url}. Give a folder that eagerly.save wrote, a safetensors file, a model's "
             f"folder, or a TensorFlow checkpoint's prefix.{_suggest_files(url)}"
         )
-    if found.url == url and urls.is_http(url) and other_formats.is_web_page(found):
-        return next(candidates, found)  # The page may be the listing of a folder.
-    return found
+    if index.url == url and urls.is_http(url) and other_formats.is_web_page(index):
+        return next(candidates, index)  # The page may be the listing of a folder.
+    return index
 
 
 def _suggest_files(folder: str) -> str:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from eagerly.checkpoints.catalogue import Catalogue, Stored, parsing, read_index, require
+from eagerly.checkpoints.catalogue import Catalogue, StoredTensor, parsing, read_index, require
 from eagerly_core import VERSION, errors
 from eagerly_core.files import access, urls
 from eagerly_core.files.access import File
@@ -32,14 +32,14 @@ class Shard(NamedTuple):
 
 def index_for(shards: list[Shard], checksums: list[list[int]], metadata: Mapping[str, Any]) -> bytes:
     document: dict[str, Any] = {"version": FORMAT_VERSION, "metadata": metadata, "shards": {}, "tensors": {}}
-    for shard, sums in zip(shards, checksums, strict=True):
+    for shard, tensor_checksums in zip(shards, checksums, strict=True):
         offset = len(shard.header)
         document["shards"][shard.name] = {
             "size": shard.size_bytes,
             "header_size": offset,
             "header_crc32c": checksum(shard.header),
         }
-        for (name, spec), crc in zip(shard.specs.items(), sums, strict=True):
+        for (name, spec), crc in zip(shard.specs.items(), tensor_checksums, strict=True):
             document["tensors"][name] = {
                 "shard": shard.name,
                 "offset": offset,
@@ -57,16 +57,16 @@ def read_document(index: File) -> Any:
     with parsing(index, "a checkpoint's index", may_be_another_format=False):
         data = read_index(index).replace(b"\r\n", b"\n")  # Git on Windows converts the line endings of text files.
         rest = data.partition(b"\n")[2]
-        stated = re.match(rb'\s*"version": ([0-9]+)', rest)
-        newer = (
-            f"It has format version {int(stated[1])}, and eagerly {VERSION} reads up to {FORMAT_VERSION}"
-            if stated and int(stated[1]) > FORMAT_VERSION
+        version_match = re.match(rb'\s*"version": ([0-9]+)', rest)
+        version_problem = (
+            f"It has format version {int(version_match[1])}, and eagerly {VERSION} reads up to {FORMAT_VERSION}"
+            if version_match and int(version_match[1]) > FORMAT_VERSION
             else ""
         )
         if data != _FIRST_LINE % checksum(rest) + rest:
-            raise ValueError(f"it fails its checksum. {newer}".strip())
-        if newer:
-            raise errors.FailedPreconditionError(f"Cannot read {index.url}. {newer}. Upgrade eagerly.")
+            raise ValueError(f"it fails its checksum. {version_problem}".strip())
+        if version_problem:
+            raise errors.FailedPreconditionError(f"Cannot read {index.url}. {version_problem}. Upgrade eagerly.")
         return json.loads(data)
 
 
@@ -75,13 +75,13 @@ def read(index: File) -> Catalogue:
     with parsing(index, "a checkpoint's index", may_be_another_format=False):
         for name, shard in document["shards"].items():
             _check_shard(require(urls.join(folder, name)), shard)
-        found = Catalogue(metadata=document["metadata"])
+        catalogue = Catalogue(metadata=document["metadata"])
         for name, entry in document["tensors"].items():
             spec, url = checked_spec(entry["dtype"], tuple(entry["shape"])), urls.join(folder, entry["shard"])
-            found.tensors[name] = Stored(
+            catalogue.tensors[name] = StoredTensor(
                 spec, (TensorSlice(url, entry["offset"], (0,) * len(spec.shape), spec.shape, entry["crc32c"]),)
             )
-        return found
+        return catalogue
 
 
 def _check_shard(file: File, expected: Any) -> None:

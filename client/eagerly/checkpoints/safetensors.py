@@ -4,7 +4,7 @@ import json
 import operator
 from collections.abc import Mapping
 
-from eagerly.checkpoints.catalogue import Catalogue, Stored, parsing, read_index, require
+from eagerly.checkpoints.catalogue import Catalogue, StoredTensor, parsing, read_index, require
 from eagerly_core import errors
 from eagerly_core.files import access, urls
 from eagerly_core.files.access import File
@@ -13,21 +13,21 @@ from eagerly_core.ops.specs import DTYPE_NAMES, Spec, checked_spec
 
 METADATA = "__metadata__"
 _LENGTH_BYTES = 8
-_OURS = {
+_DTYPE_BY_CODE = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "C64": "complex64",
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
-_THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
+_CODE_BY_DTYPE = {dtype: code for code, dtype in _DTYPE_BY_CODE.items()}
 
 
 def header_for(specs: Mapping[str, Spec]) -> bytes:
     """With its length. The format has no complex128, so that goes as pairs of float64."""
     entries, end = {}, 0
     for name, spec in specs.items():
-        dtype, start, end = _THEIRS.get(DTYPE_NAMES[spec.dtype]), end, end + spec.size_bytes
+        dtype, start, end = _CODE_BY_DTYPE.get(DTYPE_NAMES[spec.dtype]), end, end + spec.size_bytes
         entries[name] = {
             "dtype": dtype or "F64",
             "shape": spec.shape if dtype else (*spec.shape, 2),
@@ -44,21 +44,23 @@ def read_file(file: File) -> Catalogue:
         if length > file.size:
             raise ValueError(f"it has {file.size:,} bytes, and its header alone would need {length:,}")
         entries = json.loads(read_index(file, _LENGTH_BYTES, length))
-        found, end = Catalogue(metadata=dict(entries.pop(METADATA, None) or {})), _LENGTH_BYTES + length
-        reached = 0
+        catalogue, data_start = Catalogue(metadata=dict(entries.pop(METADATA, None) or {})), _LENGTH_BYTES + length
+        previous_stop = 0
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
             start, stop = map(operator.index, entry["data_offsets"])
-            found.tensors[name] = str(entry["dtype"])
-            if entry["dtype"] in _OURS:
-                spec = checked_spec(_OURS[entry["dtype"]], tuple(map(operator.index, entry["shape"])))
-                piece = TensorSlice(file.url, end + start, (0,) * len(spec.shape), spec.shape, None, file.version)
-                found.tensors[name] = Stored(spec, (piece,))
-            if start != reached or (entry["dtype"] in _OURS and stop - start != spec.size_bytes):
+            catalogue.tensors[name] = str(entry["dtype"])
+            if entry["dtype"] in _DTYPE_BY_CODE:
+                spec = checked_spec(_DTYPE_BY_CODE[entry["dtype"]], tuple(map(operator.index, entry["shape"])))
+                whole = TensorSlice(
+                    file.url, data_start + start, (0,) * len(spec.shape), spec.shape, None, file.version
+                )
+                catalogue.tensors[name] = StoredTensor(spec, (whole,))
+            if start != previous_stop or (entry["dtype"] in _DTYPE_BY_CODE and stop - start != spec.size_bytes):
                 raise ValueError(f"the offsets of {name!r} do not fit")
-            reached = stop
-        if end + reached != file.size:
-            raise ValueError(f"it has {file.size:,} bytes, and its header says {end + reached:,}")
-        return found
+            previous_stop = stop
+        if data_start + previous_stop != file.size:
+            raise ValueError(f"it has {file.size:,} bytes, and its header says {data_start + previous_stop:,}")
+        return catalogue
 
 
 def read_sharded(index: File) -> Catalogue:
@@ -70,11 +72,12 @@ def read_sharded(index: File) -> Catalogue:
                 f'Cannot load {index.url}: it is a JSON file without a "weight_map", so it is not an index of '
                 "safetensors files. Give the model's folder, or its .safetensors file."
             )
-        homes = document["weight_map"]
-        shards = {name: read_file(require(urls.join(folder, name))) for name in sorted(set(homes.values()))}
-        for name, home in homes.items():
-            if name not in shards[home].tensors:
-                raise ValueError(f"it places {name!r} in {home}, which has no such tensor")
+        weight_map = document["weight_map"]
+        shards = {name: read_file(require(urls.join(folder, name))) for name in sorted(set(weight_map.values()))}
+        for name, shard_name in weight_map.items():
+            if name not in shards[shard_name].tensors:
+                raise ValueError(f"it places {name!r} in {shard_name}, which has no such tensor")
         return Catalogue(
-            {name: shards[home].tensors[name] for name, home in homes.items()}, dict(document.get("metadata") or {})
+            {name: shards[shard_name].tensors[name] for name, shard_name in weight_map.items()},
+            dict(document.get("metadata") or {}),
         )

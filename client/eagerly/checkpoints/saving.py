@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from eagerly.checkpoints import native, safetensors
-from eagerly.checkpoints.errands import all_or_nothing, wait_with_progress
+from eagerly.checkpoints.file_ops import cancel_on_error, wait_with_progress
 from eagerly.runtime.cancellation import CancellationToken
 from eagerly.runtime.dispatch import dispatch, unshared
 from eagerly.runtime.handles import Handle, HostArray
@@ -48,14 +48,14 @@ def save(url: PathOrUrl, tensors: Mapping[str, Any], *, metadata: Mapping[str, A
         UnavailableError: The store or a task could not be reached. The folder holds the earlier checkpoint or this one.
     """
     folder, save_id = urls.normalise(url), f"{int(time.time())}-{secrets.token_hex(4)}"
-    metadata = _checked(tensors, metadata)
+    metadata = _check_arguments(tensors, metadata)
     if access.find(folder):
         raise errors.FailedPreconditionError(f"{folder} is a file, and a checkpoint is a folder. Choose another path.")
     _published_shards(folder)  # Which refuses a newer format before anything is written.
     shards: list[native.Shard] = []
     try:
-        with CancellationToken() as token, set_temporarily(TAPES, ()), all_or_nothing("save", token) as receipts:
-            handles_by_task = _by_task(tensors)
+        with CancellationToken() as token, set_temporarily(TAPES, ()), cancel_on_error("save", token) as results:
+            handles_by_task = _group_by_task(tensors)
             # An NFS client remembers that the lookups above found no folder, and would not see one that a worker made.
             access.make_folder(folder)
             for number, handles in enumerate(handles_by_task):
@@ -63,10 +63,10 @@ def save(url: PathOrUrl, tensors: Mapping[str, Any], *, metadata: Mapping[str, A
                 shards.append(
                     native.Shard(f"shard-{save_id}-{number}.safetensors", safetensors.header_for(specs), specs)
                 )
-                receipts.append(_write(folder, shards[-1], list(handles.values())))
-            wait_with_progress(receipts, [shard.size_bytes for shard in shards], "Saving")
+                results.append(_write(folder, shards[-1], list(handles.values())))
+            wait_with_progress(results, [shard.size_bytes for shard in shards], "Saving")
         _check_visible(folder, shards)
-        index = native.index_for(shards, [receipt.numpy().tolist() for receipt in receipts], metadata)
+        index = native.index_for(shards, [result.numpy().tolist() for result in results], metadata)
         replaced = _published_shards(folder)
     except BaseException:
         _remove(folder, [shard.name for shard in shards])
@@ -90,7 +90,7 @@ def _publish(folder: str, save_id: str, index: bytes, shard_names: set[str]) -> 
         raise
 
 
-def _checked(tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+def _check_arguments(tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(tensors, Mapping) or not isinstance(metadata, Mapping | None):
         raise errors.InvalidTypeError("save takes a dict of names to tensors, and metadata as a dict.")
     for name in tensors:
@@ -119,19 +119,19 @@ def _check_depth(metadata: dict[str, Any]) -> None:
     )
 
 
-def _by_task(tensors: Mapping[str, Any]) -> list[dict[str, Handle]]:
+def _group_by_task(tensors: Mapping[str, Any]) -> list[dict[str, Handle]]:
     """Wider elements come first, which keeps every tensor aligned in its file."""
-    found = defaultdict[Stream, dict[str, Handle]](dict)
+    groups = defaultdict[Stream, dict[str, Handle]](dict)
     with set_temporarily(CURRENT, CURRENT.get().root):
         handles = {
-            name: unshared(handle_of(it)) if isinstance(it, Tensor) else dispatch(COPY, HostArray(it))
-            for name, it in tensors.items()
+            name: unshared(handle_of(value)) if isinstance(value, Tensor) else dispatch(COPY, HostArray(value))
+            for name, value in tensors.items()
         }
     for name, handle in sorted(handles.items(), key=lambda item: -item[1].meta.spec.dtype.itemsize):
         if type(handle) is not Handle:
             raise errors.InvalidArgumentError(f"{name!r} is on a custom device. Unpack it, and save its components.")
-        found[handle.stream][name] = handle
-    return list(found.values())
+        groups[handle.stream][name] = handle
+    return list(groups.values())
 
 
 def _write(folder: str, shard: native.Shard, handles: list[Handle]) -> Tensor:

@@ -4,7 +4,7 @@ import io
 import math
 from collections.abc import Iterator
 
-from eagerly.checkpoints.catalogue import MAX_INDEX_BYTES, Catalogue, Stored, parsing, read_index, require
+from eagerly.checkpoints.catalogue import MAX_INDEX_BYTES, Catalogue, StoredTensor, parsing, read_index, require
 from eagerly.checkpoints.other_formats import TABLE_MAGIC
 from eagerly_core import errors
 from eagerly_core.files.access import File
@@ -39,53 +39,60 @@ _DTYPES = {
     15: "int16",
     16: "uint16",  # Quantised.
 }
-_NOT_NUMBERS = {7, 20, 21}  # Strings, resources and variants.
+_NON_NUMERIC_DTYPES = {7, 20, 21}  # Strings, resources and variants.
 
 
 def read(index: File) -> Catalogue:
     """Return the catalogue of the bundle that has this .index file."""
     with parsing(index, "the index of a TensorFlow checkpoint"):
-        records = dict(_table(index))
-        header, found = Header.FromString(records.pop(b"")), Catalogue()
+        records = dict(_read_table(index))
+        header, catalogue = Header.FromString(records.pop(b"")), Catalogue()
         if header.is_big_endian or header.version.min_consumer > _CONSUMER_VERSION:
             raise errors.UnimplementedError(f"{index.url} is big-endian, or of a newer format than we can read.")
         prefix = index.url.removesuffix(".index")
         shards = [f"{prefix}.data-{number:05}-of-{header.shards:05}" for number in range(header.shards)]
         for key, record in records.items():
             entry = Entry.FromString(record)
-            if key.startswith(b"\0") or entry.dtype in _NOT_NUMBERS:
+            if key.startswith(b"\0") or entry.dtype in _NON_NUMERIC_DTYPES:
                 continue
             if entry.dtype not in _DTYPES:
-                found.tensors[key.decode()] = f"TensorFlow's number {entry.dtype}"
+                catalogue.tensors[key.decode()] = f"TensorFlow's number {entry.dtype}"
                 continue
             spec = checked_spec(_DTYPES[entry.dtype], _shape(entry))
-            slices = [
-                (Entry.FromString(records[_slice_key(key, it)]), [at.start for at in it.extents]) for it in entry.slices
+            slice_entries = [
+                (Entry.FromString(records[_slice_key(key, part)]), [extent.start for extent in part.extents])
+                for part in entry.slices
             ]
-            pieces = tuple(
-                [_piece(part, start, spec, shards) for part, start in slices or [(entry, [0] * len(spec.shape))]]
+            slices = tuple(
+                [
+                    _tensor_slice(part, start, spec, shards)
+                    for part, start in slice_entries or [(entry, [0] * len(spec.shape))]
+                ]
             )
-            if sum(math.prod(piece.shape) for piece in pieces) != math.prod(spec.shape):
+            if sum(math.prod(tensor_slice.shape) for tensor_slice in slices) != math.prod(spec.shape):
                 raise ValueError(f"the slices of {key.decode()!r} do not cover it")
-            found.tensors[key.decode()] = Stored(spec, pieces)
-        for url in {piece.url for it in found.tensors.values() if isinstance(it, Stored) for piece in it.pieces}:
+            catalogue.tensors[key.decode()] = StoredTensor(spec, slices)
+        stored_tensors = [tensor for tensor in catalogue.tensors.values() if isinstance(tensor, StoredTensor)]
+        for url in {tensor_slice.url for tensor in stored_tensors for tensor_slice in tensor.slices}:
             require(url)
-        return found
+        return catalogue
 
 
 def _shape(entry: Entry) -> Shape:
     return tuple([axis.length for axis in entry.shape.axes])
 
 
-def _piece(entry: Entry, start: list[int], whole: Spec, shards: list[str]) -> TensorSlice:
+def _tensor_slice(entry: Entry, start: list[int], whole: Spec, shards: list[str]) -> TensorSlice:
     shape = _shape(entry)
-    is_inside = all(0 <= at <= at + it <= limit for at, it, limit in zip(start, shape, whole.shape, strict=True))
+    is_inside = all(
+        0 <= first <= first + length <= limit for first, length, limit in zip(start, shape, whole.shape, strict=True)
+    )
     if not is_inside or entry.size != Spec(whole.dtype, shape).size_bytes:
         raise ValueError("a tensor's size does not fit its shape")
-    return TensorSlice(shards[entry.shard], entry.offset, tuple(start), shape, _unmasked(entry.masked_crc32c))
+    return TensorSlice(shards[entry.shard], entry.offset, tuple(start), shape, _unmask_crc(entry.masked_crc32c))
 
 
-def _table(index: File) -> Iterator[tuple[bytes, bytes]]:
+def _read_table(index: File) -> Iterator[tuple[bytes, bytes]]:
     """Yield the keys and values of a LevelDB table. Its footer locates an index block, which locates the others."""
     data = read_index(index)
     if len(data) < _FOOTER_BYTES or not data.endswith(TABLE_MAGIC):
@@ -95,9 +102,9 @@ def _table(index: File) -> Iterator[tuple[bytes, bytes]]:
     def read_block(handle: io.BytesIO) -> bytes:
         """Check and decompress the block at a handle's offset and size. A compression type and a checksum follow it."""
         nonlocal remaining_bytes
-        start = _varint(handle)
-        end = start + _varint(handle)
-        if checksum(data[start : end + 1]) != _unmasked(int.from_bytes(data[end + 1 : end + 5], "little")):
+        start = _read_varint(handle)
+        end = start + _read_varint(handle)
+        if checksum(data[start : end + 1]) != _unmask_crc(int.from_bytes(data[end + 1 : end + 5], "little")):
             raise ValueError("a block fails its checksum")
         block, compression = data[start:end], data[end]
         if compression not in (_UNCOMPRESSED, _SNAPPY):
@@ -106,7 +113,7 @@ def _table(index: File) -> Iterator[tuple[bytes, bytes]]:
                 "Save the checkpoint again with TensorFlow."
             )
         # Snappy data begins with its uncompressed length.
-        remaining_bytes -= _varint(io.BytesIO(block)) if compression == _SNAPPY else len(block)
+        remaining_bytes -= _read_varint(io.BytesIO(block)) if compression == _SNAPPY else len(block)
         if remaining_bytes < 0:
             raise ValueError(f"its blocks expand to more than the limit of {MAX_INDEX_BYTES >> 20} MiB")
         return _decompress(block) if compression == _SNAPPY else block
@@ -116,8 +123,8 @@ def _table(index: File) -> Iterator[tuple[bytes, bytes]]:
     index_block = read_block(footer)
     if any(footer.read()):
         raise ValueError("its footer is not padded with zeros")
-    for _, handle in _records(index_block):
-        yield from _records(read_block(io.BytesIO(handle)))
+    for _, handle in _read_records(index_block):
+        yield from _read_records(read_block(io.BytesIO(handle)))
 
 
 def _decompress(block: bytes) -> bytes:
@@ -129,18 +136,18 @@ def _decompress(block: bytes) -> bytes:
         raise ValueError(f"a block cannot be decompressed: {error}") from None
 
 
-def _records(block: bytes) -> Iterator[tuple[bytes, bytes]]:
+def _read_records(block: bytes) -> Iterator[tuple[bytes, bytes]]:
     """Yield the keys and values of a block. A stored key omits the prefix that it shares with the one before."""
     restart_count = int.from_bytes(block[-4:], "little")  # The block ends with its restart points and their count.
     length = len(block) - 4 * (restart_count + 1)
     records, key = io.BytesIO(block), b""
     while records.tell() < length:
-        shared, own, value_bytes = _varint(records), _varint(records), _varint(records)
-        key = key[:shared] + records.read(own)
+        shared, unshared, value_bytes = _read_varint(records), _read_varint(records), _read_varint(records)
+        key = key[:shared] + records.read(unshared)
         yield key, records.read(value_bytes)
 
 
-def _varint(stream: io.BytesIO) -> int:
+def _read_varint(stream: io.BytesIO) -> int:
     value = 0
     for shift in range(0, 70, 7):
         (byte,) = stream.read(1)
@@ -150,7 +157,7 @@ def _varint(stream: io.BytesIO) -> int:
     raise ValueError("a number is too long")
 
 
-def _unmasked(crc: int) -> int:
+def _unmask_crc(crc: int) -> int:
     rotated = (crc - _CRC_MASK) % 2**32
     return (rotated >> 17 | rotated << 15) % 2**32
 
@@ -158,11 +165,15 @@ def _unmasked(crc: int) -> int:
 def _slice_key(name: bytes, part: Entry.Slice) -> bytes:
     """In TensorFlow's order-preserving code: 0, the name, the rank, and each axis's start and length."""
     rank = bytes([1, len(part.extents)] if part.extents else [0])
-    numbers = [number for it in part.extents for number in (it.start, it.length if it.HasField("length") else -1)]
-    return b"\0" + name.replace(b"\0", b"\0\xff") + b"\0\1" + rank + b"".join(map(_ordered, numbers))
+    numbers = [
+        number
+        for extent in part.extents
+        for number in (extent.start, extent.length if extent.HasField("length") else -1)
+    ]
+    return b"\0" + name.replace(b"\0", b"\0\xff") + b"\0\1" + rank + b"".join(map(_encode_ordered_int, numbers))
 
 
-def _ordered(number: int) -> bytes:
+def _encode_ordered_int(number: int) -> bytes:
     """Two's complement in n bytes, with the top n bits flipped."""
     size = max(number, ~number).bit_length() // 7 + 1
     return (number % (1 << 8 * size) ^ ((1 << size) - 1) << 7 * size).to_bytes(size)

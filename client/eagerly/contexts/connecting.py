@@ -19,10 +19,10 @@ from eagerly_core.network.security import TLS, Credentials
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Settings
 
-CONNECT_S = 60.0
+CONNECT_TIMEOUT_S = 60.0
 KEEP_ALIVE_S = 15.0
 # Placing an op may ask the registry, and must not wait long for it.
-_REGISTRY_PATIENCE_S = 2.0
+_REGISTRY_TIMEOUT_S = 2.0
 
 
 def connect(
@@ -34,7 +34,7 @@ def connect(
     sync: bool = False,
     placement: Literal["silent", "explicit"] = "silent",
     wait_for: Mapping[str, int] | None = None,
-    timeout: float | None = CONNECT_S,
+    timeout: float | None = CONNECT_TIMEOUT_S,
     keep_alive: float = KEEP_ALIVE_S,
     operation_timeout: float | None = None,
     direct: bool | None = None,
@@ -57,22 +57,24 @@ def connect(
         target = target.coordinator_address
     credentials, run = Credentials.resolve(token, tls, direct), checked_name(environment.run(run), "run's name")
     credentials.for_channel()  # Raises now if a TLS file is unusable.
-    is_listed = not (target is None or isinstance(target, str))
-    if not is_listed:
+    is_fixed_cluster = not (target is None or isinstance(target, str))
+    if not is_fixed_cluster:
         coordinator = str(target or coordinator or environment.DEFAULT_COORDINATOR)
-    make_agent = functools.partial(_agent_at, coordinator, run, credentials)
+    make_agent = functools.partial(_make_agent, coordinator, run, credentials)
     members = {}
     if target is None or isinstance(target, str):
         with make_agent(timeout) as agent:
             members = await_workers(agent, wait_for or {}, deadline)
         target, wait_for = cluster_of(live_workers(members)), wait_for or {}
     view = ClusterView(target)
-    limit_s = Deadline(operation_timeout or view.config.operation_timeout_in_ms / 1000 or None).timeout
-    settings = Settings(run=run, keep_alive=keep_alive, operation_timeout=limit_s, trusted_ca=credentials.trusted_ca())
-    context = Context(
-        view, credentials, settings, functools.partial(make_agent, CONNECT_S), sync, placement == "explicit"
+    operation_timeout_s = Deadline(operation_timeout or view.config.operation_timeout_in_ms / 1000 or None).timeout
+    settings = Settings(
+        run=run, keep_alive=keep_alive, operation_timeout=operation_timeout_s, trusted_ca=credentials.trusted_ca()
     )
-    make_registry_agent = None if is_listed else functools.partial(make_agent, _REGISTRY_PATIENCE_S)
+    context = Context(
+        view, credentials, settings, functools.partial(make_agent, CONNECT_TIMEOUT_S), sync, placement == "explicit"
+    )
+    make_registry_agent = None if is_fixed_cluster else functools.partial(make_agent, _REGISTRY_TIMEOUT_S)
     open_context(context, wait_for, deadline, make_registry_agent, members.values())
     return context
 
@@ -87,7 +89,7 @@ def _check_arguments(placement: str, keep_alive: float) -> None:
         raise errors.FailedPreconditionError("Call connect() outside any traced function or worker's device scope.")
 
 
-def _agent_at(address: str | None, run: str, credentials: Credentials, timeout: float | None) -> Agent:
+def _make_agent(address: str | None, run: str, credentials: Credentials, timeout: float | None) -> Agent:
     if address is None:
         raise errors.FailedPreconditionError(
             f"This context has no coordinator. Connect to a coordinator's address, or set {environment.COORDINATOR}."

@@ -36,7 +36,7 @@ from eagerly_core.transport.describe import describe
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Settings
 
-UPDATE_S = 10.0
+UPDATE_TIMEOUT_S = 10.0
 
 
 class Context:
@@ -59,7 +59,7 @@ class Context:
         self._view = view
         self._make_agent = make_agent
         self._agent: Agent | None = None
-        self._follower: MembershipWatcher | None = None
+        self._watcher: MembershipWatcher | None = None
         self._lock = threading.Lock()
         self._is_closed = False
         self._local = local_stream()
@@ -68,7 +68,9 @@ class Context:
         self._topology = Topology(
             view.local, [], is_sync, is_explicit, config.allow_soft_placement, config.log_device_placement
         )
-        self._workers = Workers(self._topology, StreamGroup(credentials, settings, view.may_communicate, caches.clear_all))
+        self._workers = Workers(
+            self._topology, StreamGroup(credentials, settings, view.may_communicate, caches.clear_all)
+        )
 
     @property
     def agent(self) -> Agent:
@@ -84,24 +86,28 @@ class Context:
 
     def devices(self) -> list[Device]:
         """Every device that is not lost, the local ones first."""
-        self._workers.consult_registry()
-        return [scopes.device_at(it) for it in self._topology.local + self._topology.remote if not it.stream.failure]
+        self._workers.poll_registry()
+        return [
+            scopes.device_at(device)
+            for device in self._topology.local + self._topology.remote
+            if not device.stream.failure
+        ]
 
     def device(self, name: str) -> Device:
         """This context's first device that matches the name. Like any device, it can open a `with` block."""
         self._check_open()
         return scopes.device_at(self._topology.candidates(DeviceName.parse(name))[0])
 
-    def update(self, cluster: LocalCluster | Cluster, timeout: float | None = UPDATE_S) -> None:
+    def update(self, cluster: LocalCluster | Cluster, timeout: float | None = UPDATE_TIMEOUT_S) -> None:
         """Adds, removes and replaces tasks. If a new one does not answer in time, it raises and changes nothing.
 
         Work in flight is finished first. From then on the context keeps to this cluster, and follows no registry.
         """
         self._check_open()
         view = ClusterView(cluster.spec if isinstance(cluster, LocalCluster) else cluster, self._view)
-        with self._follower.paused() if self._follower else contextlib.nullcontext():
+        with self._watcher.paused() if self._watcher else contextlib.nullcontext():
             self._workers.set(view.workers, None, Deadline(timeout))
-            self._stop_following()
+            self._stop_watching()
         self._view, self._topology.local = view, view.local
         caches.clear_all()
 
@@ -111,7 +117,7 @@ class Context:
         name = LOCALHOST if DeviceName.parse(task).job == LOCALHOST.job else TaskName.parse(task)
         if name in (LOCALHOST, self._view.own_task):
             return True
-        self._workers.consult_registry()
+        self._workers.poll_registry()
         stream = self._workers.streams.get(name)
         if stream is None:
             tasks = fold_tasks(map(str, self._workers.streams)) or "none"
@@ -124,13 +130,13 @@ class Context:
     def variables(self) -> dict[str, Variable]:
         """The run's named variables, whoever made them. A name that is on several tasks has the device added."""
         self._check_open()
-        found: dict[str, Variable] = {}
+        variables: dict[str, Variable] = {}
         with scopes.set_temporarily(CURRENT, CURRENT.get().with_contexts((self._topology.key,))):
             for device in self.devices():
                 if DeviceName.parse(device).number == 0:
                     for name, variable in variables_on(device).items():
-                        found[f"{name} on {device}" if name in found else name] = variable
-        return found
+                        variables[f"{name} on {device}" if name in variables else name] = variable
+        return variables
 
     def sync(self, timeout: float | None = None) -> None:
         """Waits for all that was issued, and raises the first error that nobody has read. Each is raised once."""
@@ -141,15 +147,17 @@ class Context:
         """Waits for all that was issued, and gives the figures of each task that is not lost."""
         self._check_open()
         group, streams = self._workers.group, list(self._workers.streams.values())
-        answers = drain([*streams, self._local], programs.SIZES)
-        local_task, local = str(self._view.own_task or LOCALHOST), answers[self._local]
+        replies = drain([*streams, self._local], programs.SIZES)
+        local_task, local = str(self._view.own_task or LOCALHOST), replies[self._local]
         # The local engine serves every context, so this one's traffic is counted on its links.
         ops = local.ops - self._local_ops_before
-        found = {local_task: TaskStats(local.tensors, local.bytes, ops, group.bytes_sent, group.bytes_received)}
+        by_task = {local_task: TaskStats(local.tensors, local.bytes, ops, group.bytes_sent, group.bytes_received)}
         for stream in streams:
-            if it := answers.get(stream):
-                found[stream.task] = TaskStats(it.tensors, it.bytes, it.ops, it.bytes_sent, it.bytes_received)
-        return StatsByTask(found, local_task)
+            if reply := replies.get(stream):
+                by_task[stream.task] = TaskStats(
+                    reply.tensors, reply.bytes, reply.ops, reply.bytes_sent, reply.bytes_received
+                )
+        return StatsByTask(by_task, local_task)
 
     def profile(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
         """Records a `with` block's ops and transfers on every task, into a file that Perfetto opens."""
@@ -205,10 +213,10 @@ class Context:
         topology.push(self._topology)
         atexit.register(self._disconnect)
 
-    def _stop_following(self) -> None:
-        follower, self._follower = self._follower, None
-        if follower is not None:
-            follower.stop()
+    def _stop_watching(self) -> None:
+        watcher, self._watcher = self._watcher, None
+        if watcher is not None:
+            watcher.stop()
 
     def _streams(self) -> list[Stream]:
         return [*self._workers.retired, *self._workers.streams.values(), self._local]
@@ -228,7 +236,7 @@ class Context:
         self._local.bindings.pop(self._topology.key, None)
         # Every step can be repeated, so a second call completes one that was interrupted.
         self._workers.close()
-        self._stop_following()
+        self._stop_watching()
         if self._agent is not None:
             self._agent.close()
         atexit.unregister(self._disconnect)
@@ -253,7 +261,7 @@ def open_context(
     try:
         context._open(wait_for, deadline)
         if make_registry_agent is not None:
-            context._follower = MembershipWatcher(context._workers, make_registry_agent, members)
+            context._watcher = MembershipWatcher(context._workers, make_registry_agent, members)
     except BaseException:  # The caller will have no context to close, so it must not stay current.
         context._disconnect()
         raise

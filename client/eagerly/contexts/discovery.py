@@ -20,8 +20,8 @@ def await_workers(agent: Agent, wanted: Mapping[str, int], deadline: Deadline) -
         return _missing(members, wanted)
 
     wait_intervals = deadline.slices(lambda: describe_missing(missing()))
-    while missing() and (pause := next(wait_intervals, 0)):
-        with contextlib.suppress(DeadlineExceededError), agent.watch_members(timeout=pause) as changes:
+    while missing() and (interval_s := next(wait_intervals, 0)):
+        with contextlib.suppress(DeadlineExceededError), agent.watch_members(timeout=interval_s) as changes:
             while missing() and deadline.remaining:
                 member = next(changes)
                 members[member.task] = member
@@ -35,7 +35,11 @@ def await_workers(agent: Agent, wanted: Mapping[str, int], deadline: Deadline) -
 
 
 def live_workers(members: Mapping[str, Member]) -> dict[TaskName, str]:
-    return {TaskName.parse(it.task): it.address for it in members.values() if it.state == "alive" and it.address}
+    return {
+        TaskName.parse(member.task): member.address
+        for member in members.values()
+        if member.state == "alive" and member.address
+    }
 
 
 def _missing(members: Mapping[str, Member], wanted: Mapping[str, int]) -> dict[str, str]:
@@ -45,11 +49,11 @@ def _missing(members: Mapping[str, Member], wanted: Mapping[str, int]) -> dict[s
     for job, size in wanted.items():
         absent = (task for index in itertools.count() if (task := TaskName(job, index)) not in workers)
         for name in map(str, itertools.islice(absent, max(size - counts[job], 0))):
-            missing[name] = _reason(members.get(name))
+            missing[name] = _absence_reason(members.get(name))
     return missing
 
 
-def _reason(member: Member | None) -> str:
+def _absence_reason(member: Member | None) -> str:
     if member is None:
         return "never registered"
     if member.state == "alive":

@@ -12,57 +12,62 @@ from eagerly_core import errors
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.names import TaskName
 
-RETRY_S = 1.0
+RETRY_DELAY_S = 1.0
 
 
 class MembershipWatcher:
     """It outlasts the coordinator. Meanwhile the context keeps the workers that it has."""
 
-    def __init__(self, workers: Workers, make_agent: Callable[[], Agent], known: Iterable[Member]) -> None:
+    def __init__(self, workers: Workers, make_agent: Callable[[], Agent], known_members: Iterable[Member]) -> None:
         self._workers = workers
         self._make_agent = make_agent
         self._agent: Agent | None = None
         self._stopped = threading.Event()
         self._first_attempt = threading.Event()
-        self._noting = threading.Lock()
-        self._seen = {member.task: member for member in known}
-        workers.consult_registry = self._catch_up
-        threading.Thread(target=self._follow, name="eagerly-membership", daemon=True).start()
+        self._update_lock = threading.Lock()
+        self._seen = {member.task: member for member in known_members}
+        workers.poll_registry = self._poll_registry
+        threading.Thread(target=self._watch, name="eagerly-membership", daemon=True).start()
 
     def paused(self) -> AbstractContextManager[object]:
-        return self._noting
+        return self._update_lock
 
     def stop(self) -> None:
         self._stopped.set()
-        self._workers.consult_registry = lambda: None
+        self._workers.poll_registry = lambda: None
         if self._agent is not None:
             self._agent.close()
 
-    def _follow(self) -> None:
+    def _watch(self) -> None:
         while True:
             with contextlib.suppress(errors.EagerlyError), self._make_agent() as self._agent:
                 self._first_attempt.set()
                 if not self._stopped.is_set():
                     for member in self._agent.watch_members():
-                        self._note(member)
+                        self._apply(member)
             self._first_attempt.set()
             self._agent, self._seen = None, {}  # A coordinator that has lost its state counts incarnations anew.
-            if self._stopped.wait(RETRY_S):
+            if self._stopped.wait(RETRY_DELAY_S):
                 return
 
-    def _catch_up(self) -> None:
+    def _poll_registry(self) -> None:
         """For an op that names a worker which has only just registered, ahead of the event."""
         self._first_attempt.wait()
         with contextlib.suppress(errors.EagerlyError):
             for member in agent.members().values() if (agent := self._agent) else ():
-                self._note(member)
+                self._apply(member)
 
-    def _note(self, member: Member) -> None:
+    def _apply(self, member: Member) -> None:
         task = TaskName.parse(member.task)
-        with self._noting:
+        with self._update_lock:
             # Events and lists overtake each other.
             last = self._seen.get(member.task)
-            if self._stopped.is_set() or not member.address or member == last or (last and _age(member) < _age(last)):
+            if (
+                self._stopped.is_set()
+                or not member.address
+                or member == last
+                or (last and _recency(member) < _recency(last))
+            ):
                 return
             self._seen[member.task] = member
             if member.state == "alive":
@@ -74,5 +79,5 @@ class MembershipWatcher:
                 )
 
 
-def _age(member: Member) -> tuple[int, bool]:
+def _recency(member: Member) -> tuple[int, bool]:
     return member.incarnation, member.state != "alive"

@@ -19,10 +19,10 @@ from eagerly_core.interrupts import InterruptSafeBlock
 from eagerly_protos.worker_pb2 import Span, Stats
 
 CLOCK_PROBES = 5
-AFTER_AN_ERROR_S = 1.0
+TIMEOUT_AFTER_ERROR_S = 1.0
 """How long each task is waited for when the block raised, perhaps because that task is stuck."""
 
-_LANES = {Span.OP: "ops", Span.BLOCKING_OP: "keys, files and calls", Span.SEND: "sends", Span.RECEIVE: "arrivals"}
+_TRACK_NAMES = {Span.OP: "ops", Span.BLOCKING_OP: "keys, files and calls", Span.SEND: "sends", Span.RECEIVE: "arrivals"}
 
 
 class Profile(contextlib.ContextDecorator, InterruptSafeBlock):
@@ -54,11 +54,11 @@ class Profile(contextlib.ContextDecorator, InterruptSafeBlock):
     def _exit_effect(self) -> Callable[[], object]:
         return functools.partial(next, self._recording, None)
 
-    def _after_exit(self, kind: object, error: BaseException | None, traceback: object, /) -> None:
+    def _after_exit(self, error_class: object, error: BaseException | None, traceback: object, /) -> None:
         events: list[Any] = []
-        for process, stream in enumerate(self._streams, 1):
-            stats = _await_timeline(stream, self._timelines[stream], None if error is None else AFTER_AN_ERROR_S)
-            events += _events(process, stream, stats, self._origins_s[stream], self._streams)
+        for pid, stream in enumerate(self._streams, 1):
+            stats = _await_timeline(stream, self._timelines[stream], None if error is None else TIMEOUT_AFTER_ERROR_S)
+            events += _events(pid, stream, stats, self._origins_s[stream], self._streams)
         access.write(self._url, [json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode()])
 
     def _record(self) -> Generator[None, None, None]:
@@ -72,7 +72,7 @@ class Profile(contextlib.ContextDecorator, InterruptSafeBlock):
             access.write(self._url, [b"{}"])  # A bad path should fail before the work, and not after it.
             drain(self._streams)
             began = time.monotonic()
-            self._origins_s = {stream: _clock_ahead_s(stream) + began for stream in self._streams}
+            self._origins_s = {stream: _clock_offset_s(stream) + began for stream in self._streams}
             yield
             self._stop()
         except BaseException:  # This also repeats a `_stop` that was interrupted.
@@ -100,7 +100,7 @@ def _await_timeline(stream: Stream, waiter: Waiter, timeout: float | None) -> St
     return outcome if isinstance(outcome, Stats) else None
 
 
-def _clock_ahead_s(stream: Stream) -> float:
+def _clock_offset_s(stream: Stream) -> float:
     """It also starts the task's timeline. The quickest round trip gives the best estimate."""
     estimates = []
     for _ in range(CLOCK_PROBES):
@@ -109,25 +109,23 @@ def _clock_ahead_s(stream: Stream) -> float:
     return min(estimates)[1]
 
 
-def _events(
-    process: int, stream: Stream, stats: Stats | None, origin_s: float, streams: Sequence[Stream]
-) -> Iterator[Any]:
+def _events(pid: int, stream: Stream, stats: Stats | None, origin_s: float, streams: Sequence[Stream]) -> Iterator[Any]:
     if stats is None:
-        why = "lost" if stream.failure else "still busy"
-        yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": f"{stream.label} ({why})"}}
+        reason = "lost" if stream.failure else "still busy"
+        yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": f"{stream.label} ({reason})"}}
         return
-    labels = {it.number: it.label for it in streams}
+    labels = {peer.number: peer.label for peer in streams}
     dropped = f" (its last {stats.dropped_spans:,} events were dropped)" if stats.dropped_spans else ""
-    yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": stream.label + dropped}}
-    for lane, name in _LANES.items():
-        yield {"ph": "M", "pid": process, "tid": process * 10 + lane, "name": "thread_name", "args": {"name": name}}
+    yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": stream.label + dropped}}
+    for lane, name in _TRACK_NAMES.items():
+        yield {"ph": "M", "pid": pid, "tid": pid * 10 + lane, "name": "thread_name", "args": {"name": name}}
     locations = {
         location: " ".join(describe_location(location).split()) for location in {span.location for span in stats.spans}
     }
     for span in stats.spans:
         # Receives overlap, which a lane cannot show, so each is drawn at its arrival with how long it was awaited.
         start = span.end if span.lane == Span.RECEIVE else span.start
-        where = {"pid": process, "tid": process * 10 + span.lane, "ts": (start - origin_s) * 1e6}
+        position = {"pid": pid, "tid": pid * 10 + span.lane, "ts": (start - origin_s) * 1e6}
         details: dict[str, Any] = {"line": locations[span.location]}
         if span.lane in (Span.SEND, Span.RECEIVE):
             details = {
@@ -135,7 +133,7 @@ def _events(
                 "peer": labels.get(span.peer, "?"),
                 "awaited_ms": (start - span.start) * 1e3,
             }
-        yield {"ph": "X", "name": span.name, "dur": max((span.end - start) * 1e6, 0.5), "args": details, **where}
+        yield {"ph": "X", "name": span.name, "dur": max((span.end - start) * 1e6, 0.5), "args": details, **position}
         if span.lane in (Span.SEND, Span.RECEIVE):
             phase, target = ("s", span.peer) if span.lane == Span.SEND else ("f", stream.number)
             yield {
@@ -144,5 +142,5 @@ def _events(
                 "cat": "transfer",
                 "name": "transfer",
                 "id": hash((span.call, span.transfer, target)) % 2**48,
-                **where,
+                **position,
             }

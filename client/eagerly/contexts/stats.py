@@ -31,8 +31,8 @@ class CacheStats:
 class StatsByTask(dict[str, TaskStats]):
     """A dict by task name, which also takes any other spelling of a task, or a device."""
 
-    def __init__(self, found: Mapping[str, TaskStats], local_task: str) -> None:
-        super().__init__(found)
+    def __init__(self, by_task: Mapping[str, TaskStats], local_task: str) -> None:
+        super().__init__(by_task)
         self._local_task = local_task
 
     def __missing__(self, name: str) -> TaskStats:

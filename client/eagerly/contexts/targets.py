@@ -2,7 +2,7 @@
 
 import warnings
 
-from eagerly.contexts.workers import Listing
+from eagerly.contexts.workers import WorkerAddresses
 from eagerly.runtime.topology import LOCALHOST, PhysicalDevice, local_devices
 from eagerly_core.cluster import server_def as server_defs
 from eagerly_core.cluster.names import DeviceName, TaskName
@@ -15,24 +15,24 @@ Cluster = ClusterSpec | ServerDef | Jobs
 
 
 class ClusterView:
-    def __init__(self, cluster: Cluster, earlier: "ClusterView | None" = None) -> None:
+    def __init__(self, cluster: Cluster, previous: "ClusterView | None" = None) -> None:
         """An update keeps the earlier view's filters and, unless it is a ServerDef, its own task too."""
         server_def = cluster if isinstance(cluster, ServerDef) else ServerDef(cluster, "")
-        is_inherited = earlier is not None and not isinstance(cluster, ServerDef)
+        is_inherited = previous is not None and not isinstance(cluster, ServerDef)
         self.own_task: TaskName | None = (
-            earlier.own_task if earlier and is_inherited else server_defs.own_task(server_def)
+            previous.own_task if previous and is_inherited else server_defs.own_task(server_def)
         )
-        self.config: Config = earlier.config if earlier else server_defs.config(server_def)
+        self.config: Config = previous.config if previous else server_defs.config(server_def)
         self.filters: dict[TaskName, list[DeviceName]] = (
-            earlier.filters if earlier else server_defs.device_filters(server_def)
+            previous.filters if previous else server_defs.device_filters(server_def)
         )
-        if earlier and server_defs.device_filters(server_def) not in ({}, earlier.filters):
+        if previous and server_defs.device_filters(server_def) not in ({}, previous.filters):
             warnings.warn("Device filters are fixed by connect(), so those in this update are ignored.", stacklevel=3)
         require_known_ports(server_def.cluster, self.own_task)
-        self.workers: Listing = {
+        self.workers: WorkerAddresses = {
             task: address
             for task, address in addresses(server_def.cluster).items()
-            if task != self.own_task and self._sees(self.own_task, task)
+            if task != self.own_task and self._filters_allow(self.own_task, task)
         }
         if LOCALHOST in self.workers:
             raise InvalidArgumentError(f"{LOCALHOST} is always the client itself. Give that job another name.")
@@ -41,11 +41,13 @@ class ClusterView:
     def local(self) -> list[PhysicalDevice]:
         return local_devices(self.own_task or LOCALHOST, tuple(server_defs.device_names(self.config)))
 
-    def may_communicate(self, one: str, other: str) -> bool:
-        first, second = TaskName.parse(one), TaskName.parse(other)
-        return self._sees(first, second) and self._sees(second, first)
+    def may_communicate(self, first_task: str, second_task: str) -> bool:
+        first, second = TaskName.parse(first_task), TaskName.parse(second_task)
+        return self._filters_allow(first, second) and self._filters_allow(second, first)
 
-    def _sees(self, viewer: TaskName | None, task: TaskName) -> bool:
+    def _filters_allow(self, viewer: TaskName | None, task: TaskName) -> bool:
         filters = self.filters.get(viewer) if viewer else None
         name = DeviceName(task.job, 0, task.number)
-        return not filters or any(it._replace(type=None, number=None).matches(name) for it in filters)
+        return not filters or any(
+            device_filter._replace(type=None, number=None).matches(name) for device_filter in filters
+        )

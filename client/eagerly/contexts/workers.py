@@ -20,13 +20,13 @@ from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.names import DeviceName, TaskName, describe_missing
 from eagerly_core.waiting import Deadline
 
-FIRST_CONTACT_S = 5.0
+OPTIONAL_WORKER_TIMEOUT_S = 5.0
 """How long a worker that nobody insists on has to answer."""
 
-HAND_OVER_S = 5.0
+TRANSFER_DRAIN_TIMEOUT_S = 5.0
 """How long the others have to receive what a leaving worker has sent. They may be waiting for something else."""
 
-Listing = Mapping[TaskName, Address]
+WorkerAddresses = Mapping[TaskName, Address]
 
 _log = logging.getLogger("eagerly")
 
@@ -36,72 +36,74 @@ class Workers:
         self.group = group
         self.streams: dict[TaskName, RemoteStream] = {}
         self.retired: list[RemoteStream] = []  # Lost with failures that nobody has heard of.
-        self.consult_registry: Callable[[], None] = lambda: None
+        self.poll_registry: Callable[[], None] = lambda: None
         self._topology = topology
-        self._changing = threading.RLock()
+        self._change_lock = threading.RLock()
         topology.refresh = self.refresh
 
-    def set(self, listing: Listing, required: Mapping[str, int] | None, deadline: Deadline) -> None:
+    def set(self, addresses: WorkerAddresses, required: Mapping[str, int] | None, deadline: Deadline) -> None:
         """Changes to these workers, or raises and changes nothing. None requires every one that is new."""
-        with self._changing:
-            new = {task: at for task, at in listing.items() if not self._has(task, at)}
-            dialled = self._dial(new, required, deadline)
+        with self._change_lock:
+            new = {task: address for task, address in addresses.items() if not self._has_live_stream(task, address)}
+            new_streams = self._connect(new, required, deadline)
             try:
                 self._finish_work_on(
-                    [it for task, it in self.streams.items() if task in new or task not in listing], deadline
+                    [stream for task, stream in self.streams.items() if task in new or task not in addresses], deadline
                 )
             except BaseException:
-                _give_up(dialled.values())
+                _close_as_unreachable(new_streams.values())
                 raise
-            removed = [self.streams.pop(task) for task in self.streams.keys() - listing.keys()]
-            replaced = self._install(dialled)
+            removed = [self.streams.pop(task) for task in self.streams.keys() - addresses.keys()]
+            replaced = self._install(new_streams)
         if leaving := [stream for stream in (*removed, *replaced) if stream.is_connected]:
             # What they have sent is safe only once every task has received it.
-            busy = [*leaving, *(it for it in self.streams.values() if it.is_connected), local_stream()]
+            busy = [*leaving, *(stream for stream in self.streams.values() if stream.is_connected), local_stream()]
             with contextlib.suppress(errors.DeadlineExceededError):
-                drain(busy, timeout=min(deadline.timeout, HAND_OVER_S))
-        for streams, what in ((removed, "removed"), (replaced, "replaced")):
+                drain(busy, timeout=min(deadline.timeout, TRANSFER_DRAIN_TIMEOUT_S))
+        for streams, verb in ((removed, "removed"), (replaced, "replaced")):
             for stream in streams:
                 self._retire(
-                    stream, errors.AbortedError(f"{stream.label} was {what} by an update, and its tensors are gone.")
+                    stream, errors.AbortedError(f"{stream.label} was {verb} by an update, and its tensors are gone.")
                 )
 
     def note_registered(self, task: TaskName, address: Address) -> None:
-        with self._changing:
-            if not self._topology.is_closed and not self._has(task, address):
-                self._redial({task: address})
+        with self._change_lock:
+            if not self._topology.is_closed and not self._has_live_stream(task, address):
+                self._reconnect({task: address})
 
-    def note_departed(self, task: TaskName, why: str, has_left: bool) -> None:
+    def note_departed(self, task: TaskName, reason: str, has_left: bool) -> None:
         """A worker that the coordinator takes for dead may be frozen or cut off, so it has its keep-alive."""
         stream = self.streams.get(task)
         if stream and not stream.is_connected and not stream.failure and (has_left or stream.is_refused):
-            error = errors.UnavailableError(f"Lost {stream.label}, and the tensors on it: {why}.")
+            error = errors.UnavailableError(f"Lost {stream.label}, and the tensors on it: {reason}.")
             close_streams([stream], lambda _: error)
 
-    def refresh(self, request: DeviceName, insist: bool) -> None:
-        """Before an op is placed by name. With `insist`, a task that is in doubt is waited for or dialled."""
+    def refresh(self, request: DeviceName, for_use: bool) -> None:
+        """Before an op is placed by name. With `insist`, a task that is in doubt is waited for or new_streams."""
 
-        def named() -> dict[TaskName, RemoteStream]:
+        def matching() -> dict[TaskName, RemoteStream]:
             task_only = request._replace(type=None, number=None)
             return {
-                task: it
-                for task, it in self.streams.copy().items()
+                task: stream
+                for task, stream in self.streams.copy().items()
                 if task_only.matches(DeviceName(task.job, 0, task.number))
             }
 
         def is_settled() -> bool:
-            return self._topology.is_closed or any(it.is_connected for it in named().values())
+            return self._topology.is_closed or any(stream.is_connected for stream in matching().values())
 
-        if is_settled() or (named() and not insist):
+        if is_settled() or (matching() and not for_use):
             return
-        self.consult_registry()
-        if insist:
+        self.poll_registry()
+        if for_use:
             self._wait(
-                lambda: is_settled() or all(it.failure for it in named().values()), Deadline(None), named().values()
+                lambda: is_settled() or all(stream.failure for stream in matching().values()),
+                Deadline(None),
+                matching().values(),
             )
-            with self._changing:
+            with self._change_lock:
                 if not is_settled():
-                    self._redial({task: it.address for task, it in named().items() if it.failure})
+                    self._reconnect({task: stream.address for task, stream in matching().items() if stream.failure})
 
     def close(self) -> None:
         self._topology.is_closed = True
@@ -110,117 +112,134 @@ class Workers:
 
     def _finish_work_on(self, leaving: list[RemoteStream], deadline: Deadline) -> None:
         try:
-            drain([it for it in leaving if it.is_connected], timeout=deadline.timeout)
+            drain([stream for stream in leaving if stream.is_connected], timeout=deadline.timeout)
         except errors.DeadlineExceededError as error:
-            if all(it.is_connected for it in leaving if not it.failure):  # One that has gone silent will never finish.
+            if all(
+                stream.is_connected for stream in leaving if not stream.failure
+            ):  # One that has gone silent will never finish.
                 raise errors.DeadlineExceededError(f"{error} So the update changed nothing. Give it longer.") from None
 
-    def _has(self, task: TaskName, address: Address) -> bool:
+    def _has_live_stream(self, task: TaskName, address: Address) -> bool:
         stream = self.streams.get(task)
         if stream is None or stream.address != address:
             return False
         # If its call is broken, the next attempt tells a restart from an interruption.
-        self._wait(lambda: stream.is_connected or stream.failure, Deadline(FIRST_CONTACT_S), [stream])
+        self._wait(lambda: stream.is_connected or stream.failure, Deadline(OPTIONAL_WORKER_TIMEOUT_S), [stream])
         return not stream.failure
 
-    def _redial(self, listing: Listing) -> None:
+    def _reconnect(self, addresses: WorkerAddresses) -> None:
         try:
-            dialled = self._dial(listing, {}, Deadline(FIRST_CONTACT_S), is_strict=False)
+            new_streams = self._connect(addresses, {}, Deadline(OPTIONAL_WORKER_TIMEOUT_S), is_strict=False)
         except errors.CancelledError:
             return
-        for task, stream in list(dialled.items()):
+        for task, stream in list(new_streams.items()):
             if stream.failure and task in self.streams and self.streams[task].address == stream.address:
-                del dialled[task]  # Why it was lost says more than that it still is.
-        for earlier in self._install(dialled):
-            self._retire(earlier, earlier.restart_error())
+                del new_streams[task]  # Why it was lost says more than that it still is.
+        for previous in self._install(new_streams):
+            self._retire(previous, previous.restart_error())
 
-    def _dial(
-        self, listing: Listing, required: Mapping[str, int] | None, deadline: Deadline, is_strict: bool = True
+    def _connect(
+        self, addresses: WorkerAddresses, required: Mapping[str, int] | None, deadline: Deadline, is_strict: bool = True
     ) -> dict[TaskName, RemoteStream]:
         """Those that are not required and cannot be reached come back lost. If strict, any refusal raises."""
-        streams = {task: RemoteStream(str(task), address, self.group) for task, address in listing.items()}
-        wanted = Counter(task.job for task in listing) if required is None else Counter(required)
+        streams = {task: RemoteStream(str(task), address, self.group) for task, address in addresses.items()}
+        wanted = Counter(task.job for task in addresses) if required is None else Counter(required)
 
-        def refusals() -> list[RemoteStream]:
+        def rejected() -> list[RemoteStream]:
             return [
-                it for it in streams.values() if it.failure and it.welcome is None and is_strict and not _is_absent(it)
+                stream
+                for stream in streams.values()
+                if stream.failure and stream.welcome is None and is_strict and not _is_unavailable(stream)
             ]
 
-        def lacking() -> Counter[str]:
-            return wanted - Counter(task.job for task, it in streams.items() if it.is_connected)
+        def shortfall() -> Counter[str]:
+            return wanted - Counter(task.job for task, stream in streams.items() if stream.is_connected)
 
         def unreachable() -> list[RemoteStream]:
             """The streams that have given up, as after a TLS failure, in jobs that therefore cannot be complete."""
-            failed = {task: it for task, it in streams.items() if it.welcome is None and _is_absent(it)}
-            short = wanted - Counter(task.job for task in streams.keys() - failed.keys())
-            return [it for task, it in failed.items() if task.job in short]
+            failed = {
+                task: stream for task, stream in streams.items() if stream.welcome is None and _is_unavailable(stream)
+            }
+            short_jobs = wanted - Counter(task.job for task in streams.keys() - failed.keys())
+            return [stream for task, stream in failed.items() if task.job in short_jobs]
 
         def must_stop() -> bool:
-            return bool(refusals() or unreachable() or self._topology.is_closed)
+            return bool(rejected() or unreachable() or self._topology.is_closed)
 
         def have_all_answered() -> bool:
-            return all(it.welcome or it.failure or it.is_refused for it in streams.values())
+            return all(stream.welcome or stream.failure or stream.is_refused for stream in streams.values())
 
         try:
-            self._wait(lambda: not lacking() or must_stop(), deadline, streams.values())
-            first_contact = Deadline(max(min(FIRST_CONTACT_S - deadline.elapsed, deadline.remaining), 0.001))
-            self._wait(lambda: have_all_answered() or must_stop(), first_contact, streams.values())
+            self._wait(lambda: not shortfall() or must_stop(), deadline, streams.values())
+            optional_deadline = Deadline(
+                max(min(OPTIONAL_WORKER_TIMEOUT_S - deadline.elapsed, deadline.remaining), 0.001)
+            )
+            self._wait(lambda: have_all_answered() or must_stop(), optional_deadline, streams.values())
             if self._topology.is_closed:
                 raise errors.CancelledError("The context was closed.")
-            for refusal in filter(None, [stream.failure for stream in refusals()]):
-                raise failures.read(refusal)
+            for rejection in filter(None, [stream.failure for stream in rejected()]):
+                raise failures.read(rejection)
             if missing := _missing(unreachable()):
                 raise errors.UnavailableError(f"Cannot connect to {describe_missing(missing)}.", missing=missing)
-            if lacking():
-                missing = _missing([it for task, it in streams.items() if task.job in lacking()])
+            if shortfall():
+                missing = _missing([stream for task, stream in streams.items() if task.job in shortfall()])
                 raise errors.UnavailableError(
                     f"Cannot connect within {deadline.timeout:g} s to {describe_missing(missing)}. Check that each is "
                     "running, and its address.",
                     missing=missing,
                 )
         except BaseException:
-            _give_up(streams.values())
+            _close_as_unreachable(streams.values())
             raise
-        unconnected = [it for it in streams.values() if it.welcome is None]
-        if is_strict and (missing := _missing([it for it in unconnected if _is_absent(it)])):
+        unconnected = [stream for stream in streams.values() if stream.welcome is None]
+        if is_strict and (missing := _missing([stream for stream in unconnected if _is_unavailable(stream)])):
             _log.warning("Continuing without %s.", describe_missing(missing))
-        _give_up(unconnected)
+        _close_as_unreachable(unconnected)
         return streams
 
-    def _install(self, dialled: Mapping[TaskName, RemoteStream]) -> list[RemoteStream]:
+    def _install(self, new_streams: Mapping[TaskName, RemoteStream]) -> list[RemoteStream]:
         """Returns the streams whose places they take."""
-        replaced = [self.streams[task] for task in dialled if task in self.streams]
-        for task, stream in dialled.items():
-            earlier = self.streams.get(task)
-            if earlier and earlier.welcome and stream.welcome and earlier.welcome.instance != stream.welcome.instance:
-                earlier.restate_failure(earlier.restart_error())
-        self.streams = dict(sorted({**self.streams, **dialled}.items()))
-        kept = [device for device in self._topology.remote if device.stream in self.streams.values()]
-        for task, stream in dialled.items():
-            kept += devices_of(task, stream.welcome.devices if stream.welcome else ["CPU:0"], stream, self._topology)
-        self._topology.remote = sorted(kept, key=lambda device: device.name)
+        replaced = [self.streams[task] for task in new_streams if task in self.streams]
+        for task, stream in new_streams.items():
+            previous = self.streams.get(task)
+            if (
+                previous
+                and previous.welcome
+                and stream.welcome
+                and previous.welcome.instance != stream.welcome.instance
+            ):
+                previous.restate_failure(previous.restart_error())
+        self.streams = dict(sorted({**self.streams, **new_streams}.items()))
+        devices = [device for device in self._topology.remote if device.stream in self.streams.values()]
+        for task, stream in new_streams.items():
+            devices += devices_of(task, stream.welcome.devices if stream.welcome else ["CPU:0"], stream, self._topology)
+        self._topology.remote = sorted(devices, key=lambda device: device.name)
         caches.clear_all()
         return replaced
 
     def _retire(self, stream: RemoteStream, error: errors.EagerlyError) -> None:
         close_streams([stream], lambda _: error)
-        self.retired = [it for it in (*self.retired, stream) if it.has_unread_failures]
+        self.retired = [retired for retired in (*self.retired, stream) if retired.has_unread_failures]
 
     def _wait(self, condition: Callable[[], object], deadline: Deadline, awaited: Collection[RemoteStream]) -> None:
-        for pause in deadline.slices(lambda: describe_missing(_missing(awaited))):
-            if self.group.changed.wait_for(condition, pause):
+        for interval_s in deadline.slices(lambda: describe_missing(_missing(awaited))):
+            if self.group.changed.wait_for(condition, interval_s):
                 return
 
 
 def _missing(streams: Collection[RemoteStream]) -> dict[str, str]:
-    return {it.task: f"at {it.address}: {it.outage or 'it does not answer'}" for it in streams if not it.is_connected}
+    return {
+        stream.task: f"at {stream.address}: {stream.outage or 'it does not answer'}"
+        for stream in streams
+        if not stream.is_connected
+    }
 
 
-def _is_absent(stream: RemoteStream) -> bool:
+def _is_unavailable(stream: RemoteStream) -> bool:
     return stream.failure is not None and stream.failure.error.code == errors.UnavailableError.code.value[0]
 
 
-def _give_up(streams: Collection[RemoteStream]) -> None:
+def _close_as_unreachable(streams: Collection[RemoteStream]) -> None:
     close_streams(streams, _unreachable_error)
 
 

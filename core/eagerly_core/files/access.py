@@ -15,13 +15,13 @@ from eagerly_core.interrupts import reraise_interrupt
 
 BLOCK_BYTES = 8 << 20
 CACHE_BYTES = 256 << 20
-CACHE_S = 30.0
+CACHE_MAX_AGE_S = 30.0
 CONCURRENT_FETCHES = 4
 MAX_BYTES_WITHOUT_RANGES = 64 << 20
 """The largest file that is read from a server that ignores ranges. Such a server sends all of it for every block."""
 
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "sha", "mtime", "LastModified", "Last-Modified", "created")
-_ERRORS: list[tuple[tuple[type[Exception], ...], type[errors.EagerlyError]]] = [
+_ERRORS_BY_TYPE: list[tuple[tuple[type[Exception], ...], type[errors.EagerlyError]]] = [
     ((FileNotFoundError,), errors.NotFoundError),
     ((IsADirectoryError, NotADirectoryError, FileExistsError, ImportError), errors.FailedPreconditionError),
     ((PermissionError,), errors.PermissionDeniedError),
@@ -29,7 +29,7 @@ _ERRORS: list[tuple[tuple[type[Exception], ...], type[errors.EagerlyError]]] = [
     ((MemoryError,), errors.ResourceExhaustedError),
     ((ValueError,), errors.InvalidArgumentError),
 ]
-_ERRORS_BY_NUMBER: dict[int | None, type[errors.EagerlyError]] = {
+_ERRORS_BY_ERRNO: dict[int | None, type[errors.EagerlyError]] = {
     **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], errors.ResourceExhaustedError),
     errno.EROFS: errors.PermissionDeniedError,
     errno.ENAMETOOLONG: errors.InvalidArgumentError,
@@ -44,7 +44,7 @@ class File(NamedTuple):
 
 def find(url: str) -> File | None:
     """Return the file at a URL as it is now, or None if a folder or nothing is there."""
-    with _opened(url, "look for") as (system, path):
+    with _file_system(url, "look for") as (system, path):
         info = _info(url, system, path)
         if info is None and is_local(url):
             _revalidate_parents(path)
@@ -57,14 +57,16 @@ def find(url: str) -> File | None:
         raise errors.FailedPreconditionError(
             f"Cannot read {url}: the server does not report its size. Download the file, and use the copy."
         )
-    return File(url, info["size"], f"{info['size']} {next((info[it] for it in _VERSION_FIELDS if info.get(it)), '')}")
+    return File(
+        url, info["size"], f"{info['size']} {next((info[field] for field in _VERSION_FIELDS if info.get(field)), '')}"
+    )
 
 
 def read(file: File, offset: int, length: int) -> bytes:
     """Just those bytes, with no cache: for headers, whose reader wants nothing of what follows."""
     _check_range(file, offset, length)
     data = _fetch(file.url, offset, length) if length else b""
-    _require_all(file, len(data), length)
+    _check_complete(file, len(data), length)
     return data
 
 
@@ -72,15 +74,15 @@ def read_into(file: File, offset: int, buffer: memoryview) -> None:
     """Fills the buffer, or raises."""
     _check_range(file, offset, len(buffer))
     if is_local(file.url):
-        with _opened(file.url, "read") as (system, path), system.open(path, "rb") as stream:
+        with _file_system(file.url, "read") as (system, path), system.open(path, "rb") as stream:
             stream.seek(offset)
-            _require_all(file, stream.readinto(buffer), len(buffer))
+            _check_complete(file, stream.readinto(buffer), len(buffer))
         return
 
     def fill(start: int) -> None:
         span = buffer[max(start - offset, 0) : start + BLOCK_BYTES - offset]
         data = _cache.read(file.url, max(start, offset), len(span))
-        _require_all(file, len(data), len(span))
+        _check_complete(file, len(data), len(span))
         span[:] = data
 
     _cache.validate(file.url, file.version)
@@ -90,20 +92,20 @@ def read_into(file: File, offset: int, buffer: memoryview) -> None:
 
 def make_folder(url: str) -> None:
     """Create a folder and its parents, unless they exist or the store has no folders."""
-    with _opened(url, "create") as (system, path):
+    with _file_system(url, "create") as (system, path):
         _make_folder(system, path)
 
 
 def write(url: str, pieces: Iterable[bytes | memoryview]) -> None:
     """Write a file, creating any folders that it needs, and return once it is durable."""
-    with _opened(url, "write") as (system, path):
+    with _file_system(url, "write") as (system, path):
         _make_folder(system, system._parent(path))
         with system.open(path, "wb") as stream:
             for piece in pieces:
                 for start in range(0, len(piece), BLOCK_BYTES):
                     stream.write(piece[start : start + BLOCK_BYTES])
         if is_local(url):
-            _sync(path, os.path.dirname(path))
+            _fsync(path, os.path.dirname(path))
 
 
 def replace(url: str, data: bytes, *, draft_url: str) -> None:
@@ -115,7 +117,7 @@ def replace(url: str, data: bytes, *, draft_url: str) -> None:
         draft_url: An unused name in the same folder, under which the content is written before it is renamed. The
             draft is deleted if either step fails.
     """
-    with _opened(url, "write") as (system, path):
+    with _file_system(url, "write") as (system, path):
         if system.async_impl:  # An object store publishes an object only when it is complete.
             system.pipe_file(path, data)
             return
@@ -127,17 +129,17 @@ def replace(url: str, data: bytes, *, draft_url: str) -> None:
                 remove(draft_url)
             raise
         if is_local(url):
-            _sync(os.path.dirname(path), os.path.dirname(os.path.dirname(path)))
+            _fsync(os.path.dirname(path), os.path.dirname(os.path.dirname(path)))
 
 
 def remove(url: str) -> None:
-    with _opened(url, "remove") as (system, path):
+    with _file_system(url, "remove") as (system, path):
         system.rm_file(path)
     _cache.remove(url)
 
 
 def list_names(folder: str) -> list[str]:
-    with _opened(folder, "list") as (system, path):
+    with _file_system(folder, "list") as (system, path):
         system.invalidate_cache()
         return [name.rpartition("/")[2] for name in system.ls(path, detail=False)]
 
@@ -147,7 +149,7 @@ def cached_bytes() -> int:
 
 
 @contextlib.contextmanager
-def _opened(url: str, verb: str) -> Iterator[tuple[Any, str]]:
+def _file_system(url: str, verb: str) -> Iterator[tuple[Any, str]]:
     import fsspec
 
     try:
@@ -156,11 +158,12 @@ def _opened(url: str, verb: str) -> Iterator[tuple[Any, str]]:
         raise
     except Exception as error:
         reraise_interrupt(error)
-        by_type = next((ours for theirs, ours in _ERRORS if isinstance(error, theirs)), errors.UnavailableError)
+        by_type = next(
+            (error_class for causes, error_class in _ERRORS_BY_TYPE if isinstance(error, causes)),
+            errors.UnavailableError,
+        )
         reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-        raise _ERRORS_BY_NUMBER.get(getattr(error, "errno", None), by_type)(
-            f"Cannot {verb} {url}: {reason}."
-        ) from error
+        raise _ERRORS_BY_ERRNO.get(getattr(error, "errno", None), by_type)(f"Cannot {verb} {url}: {reason}.") from error
 
 
 def _info(url: str, system: Any, path: str) -> dict[str, Any] | None:
@@ -206,7 +209,7 @@ def _rename(system: Any, source: str, target: str) -> None:
 
 def _fetch(url: str, offset: int, length: int) -> bytes:
     """Fetch a range of a file. The result is shorter than `length` only at the end of the file."""
-    with _opened(url, "read") as (system, path):
+    with _file_system(url, "read") as (system, path):
         data = bytes(system.cat_file(path, start=offset, end=offset + length))
     if len(data) <= length:
         return data
@@ -226,13 +229,13 @@ def _check_range(file: File, offset: int, length: int) -> None:
         )
 
 
-def _require_all(file: File, got: int, wanted: int) -> None:
-    if got != wanted:
+def _check_complete(file: File, actual_bytes: int, expected_bytes: int) -> None:
+    if actual_bytes != expected_bytes:
         _cache.remove(file.url)
         raise errors.InternalError(f"{file.url} ended before its size of {file.size:,} bytes. Read it again.")
 
 
-def _sync(*paths: str) -> None:
+def _fsync(*paths: str) -> None:
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -241,4 +244,4 @@ def _sync(*paths: str) -> None:
             os.close(descriptor)
 
 
-_cache = BlockCache(_fetch, BLOCK_BYTES, CACHE_BYTES, CACHE_S)
+_cache = BlockCache(_fetch, BLOCK_BYTES, CACHE_BYTES, CACHE_MAX_AGE_S)

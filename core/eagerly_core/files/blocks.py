@@ -19,9 +19,9 @@ MAX_SIGNATURES = 10_000
 
 @dataclass(eq=False)
 class _Block:
-    born: float
+    created_at: float
     data: bytes | None = None
-    fetching: threading.Lock = field(default_factory=threading.Lock)
+    fetch_lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class BlockCache:
@@ -43,7 +43,7 @@ class BlockCache:
         self._lock = threading.RLock()
         self._blocks = OrderedDict[tuple[str, int], _Block]()  # The least recently used come first.
         self._signatures: dict[str, str] = {}
-        self._sweeper: threading.Timer | None = None
+        self._sweep_timer: threading.Timer | None = None
 
     @property
     def size_bytes(self) -> int:
@@ -94,8 +94,8 @@ class BlockCache:
             self._blocks.move_to_end(key)
             while len(self._blocks) > max(self._capacity_bytes // self._block_bytes, 1):
                 self._blocks.popitem(last=False)
-            self._arm_sweeper()
-        with block.fetching:  # If one thread's fetch fails, the next makes its own.
+            self._schedule_sweep()
+        with block.fetch_lock:  # If one thread's fetch fails, the next makes its own.
             if block.data is None:
                 data = self._fetch(url, start, self._block_bytes)
                 if len(data) < self._block_bytes:
@@ -105,7 +105,10 @@ class BlockCache:
 
     def _check_is_last(self, url: str, start: int) -> None:
         with self._lock:
-            if any(other == url and at > start and block.data for (other, at), block in self._blocks.items()):
+            if any(
+                block_url == url and block_start > start and block.data
+                for (block_url, block_start), block in self._blocks.items()
+            ):
                 self._drop_blocks(url)
                 raise InternalError(f"{url} ended near byte {start:,}, though later bytes were read. Read it again")
 
@@ -114,17 +117,17 @@ class BlockCache:
             del self._blocks[key]
 
     def _is_stale(self, block: _Block) -> bool:
-        return 0 < self._max_age_s < self._clock() - block.born
+        return 0 < self._max_age_s < self._clock() - block.created_at
 
-    def _arm_sweeper(self) -> None:
-        if self._max_age_s and self._blocks and self._sweeper is None:
-            self._sweeper = threading.Timer(min(self._max_age_s / 4, 1.0), self._sweep)
-            self._sweeper.daemon = True
-            self._sweeper.start()
+    def _schedule_sweep(self) -> None:
+        if self._max_age_s and self._blocks and self._sweep_timer is None:
+            self._sweep_timer = threading.Timer(min(self._max_age_s / 4, 1.0), self._sweep)
+            self._sweep_timer.daemon = True
+            self._sweep_timer.start()
 
     def _sweep(self) -> None:
         with self._lock:
             for url in {url for (url, _), block in self._blocks.items() if self._is_stale(block)}:
                 self._drop_blocks(url)
-            self._sweeper = None
-            self._arm_sweeper()
+            self._sweep_timer = None
+            self._schedule_sweep()

@@ -13,7 +13,7 @@ PathOrUrl = str | os.PathLike[str]
 ANYWHERE = "*"
 
 
-def normalise(location: PathOrUrl, *, may_be_bare: bool = False) -> str:
+def normalise(location: PathOrUrl, *, allow_no_bucket: bool = False) -> str:
     """An absolute path, or `scheme://host/path`, with no `.`, `..` or repeated slash."""
     text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
     if not isinstance(text, str):
@@ -24,7 +24,7 @@ def normalise(location: PathOrUrl, *, may_be_bare: bool = False) -> str:
     if match is None or match[1].lower() in ("file", "local"):
         return os.path.abspath(os.path.expanduser(text if match is None else match[2] + match[3]))
     scheme, host, path = match[1].lower(), match[2], posixpath.normpath("/" + match[3].lstrip("/")).rstrip("/")
-    if scheme in ("gs", "gcs", "s3") and not host and not may_be_bare:
+    if scheme in ("gs", "gcs", "s3") and not host and not allow_no_bucket:
         raise InvalidArgumentError(f"{text!r} names no bucket. Write {scheme}://BUCKET/PATH.")
     return f"{scheme}://{host}{path}"
 
@@ -48,19 +48,22 @@ class Roots:
     def __init__(self, locations: PathOrUrl | Iterable[PathOrUrl]) -> None:
         listed = [locations] if isinstance(locations, str | os.PathLike) else list(locations)
         self._is_unbounded = ANYWHERE in listed
-        self._roots = [normalise(it, may_be_bare=True) for it in listed if it != ANYWHERE]
+        self._roots = [normalise(location, allow_no_bucket=True) for location in listed if location != ANYWHERE]
 
     def admit(self, location: str) -> str:
         """The URL to use, if it lies under a root, wherever its links lead."""
         url = normalise(location)
-        hides_a_way_up = not is_local(url) and ".." in re.split(r"[/\\]", unquote(url))
-        if self._is_unbounded or (not hides_a_way_up and any(_real(url).startswith(_real(it)) for it in self._roots)):
+        has_encoded_parent = not is_local(url) and ".." in re.split(r"[/\\]", unquote(url))
+        if self._is_unbounded or (
+            not has_encoded_parent
+            and any(_resolved_prefix(url).startswith(_resolved_prefix(root)) for root in self._roots)
+        ):
             return url
         raise PermissionDeniedError(
             f"{url} is not under its data_roots, which are {', '.join(self._roots) or 'none'}. Use --data-root"
         )
 
 
-def _real(url: str) -> str:
+def _resolved_prefix(url: str) -> str:
     real = os.path.realpath(url) if is_local(url) else url
     return real if real.endswith("/") else real + "/"

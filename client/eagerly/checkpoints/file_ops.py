@@ -13,48 +13,48 @@ from eagerly.tensors.tensor import Tensor, handle_of
 from eagerly_core.errors import DeadlineExceededError, FailedPreconditionError
 from eagerly_protos.worker_pb2 import Failure
 
-BAR_AFTER_S = 0.5
+PROGRESS_BAR_DELAY_S = 0.5
 
 
 @contextlib.contextmanager
-def all_or_nothing(verb: str, token: CancellationToken) -> Iterator[list[Tensor]]:
+def cancel_on_error(verb: str, token: CancellationToken) -> Iterator[list[Tensor]]:
     """Yield a list for the results of the block's file ops. If the block raises, cancel them and read their errors.
 
     The caller enters `token` around this block. A generator must not hold it, since an interrupt could leave it open.
     """
     if CURRENT.get().trace is not None:
         raise FailedPreconditionError(f"A traced function cannot {verb} a checkpoint. Do that outside it.")
-    receipts: list[Tensor] = []
+    results: list[Tensor] = []
     try:
-        yield receipts
+        yield results
     except BaseException as error:
         token.cancel()
         failures.read(failure_of(token))
-        for receipt in receipts if isinstance(error, Exception) else ():
-            if isinstance(outcome := try_fetch(handle_of(receipt), None), Failure):
+        for result in results if isinstance(error, Exception) else ():
+            if isinstance(outcome := try_fetch(handle_of(result), None), Failure):
                 failures.read(outcome)
         raise
 
 
-def wait_with_progress(receipts: Sequence[Tensor], sizes_bytes: Sequence[int], label: str) -> None:
+def wait_with_progress(results: Sequence[Tensor], sizes_bytes: Sequence[int], label: str) -> None:
     """A terminal gets a bar, once the wait has been long."""
     began, progress = time.monotonic(), None
     with contextlib.ExitStack() as stack:
-        for at, receipt in enumerate(receipts):
-            if progress is None and sys.stderr.isatty() and not _arrives_by(receipt, began + BAR_AFTER_S):
+        for index, result in enumerate(results):
+            if progress is None and sys.stderr.isatty() and not _finishes_by(result, began + PROGRESS_BAR_DELAY_S):
                 from rich.console import Console
                 from rich.progress import DownloadColumn, Progress
 
                 columns = *Progress.get_default_columns(), DownloadColumn()
                 progress = stack.enter_context(Progress(*columns, console=Console(stderr=True), transient=True))
-                bar = progress.add_task(label, total=sum(sizes_bytes), completed=sum(sizes_bytes[:at]))
-            receipt.numpy()
+                bar = progress.add_task(label, total=sum(sizes_bytes), completed=sum(sizes_bytes[:index]))
+            result.numpy()
             if progress is not None:
-                progress.advance(bar, sizes_bytes[at])
+                progress.advance(bar, sizes_bytes[index])
 
 
-def _arrives_by(receipt: Tensor, moment: float) -> bool:
-    if (left_s := moment - time.monotonic()) > 0:
+def _finishes_by(result: Tensor, deadline_s: float) -> bool:
+    if (remaining_s := deadline_s - time.monotonic()) > 0:
         with contextlib.suppress(DeadlineExceededError):
-            return try_fetch(handle_of(receipt), left_s) is not None
+            return try_fetch(handle_of(result), remaining_s) is not None
     return False
