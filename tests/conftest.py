@@ -68,8 +68,8 @@ def sync(request):
 @pytest.fixture
 def fixed_address():
     """For a server that must come back where it was."""
-    with contextlib.closing(PortReservation()) as claim:
-        yield claim.address
+    with contextlib.closing(PortReservation()) as reservation:
+        yield reservation.address
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 
 import eagerly as eg
 from eagerly import xp
-from tests.support.arrays import W0, listing
+from tests.support.arrays import W0, cluster_of
 
 
 @pytest.mark.parametrize("seconds", [10**400, 1e300, 10**12, fractions.Fraction(10**400, 3)], ids=range(4))
@@ -23,12 +23,12 @@ def test_a_huge_timeout_means_no_limit(serve, keep, seconds):
         with eg.device(W0):
             assert eg.keys.get("key", (), xp.uint8, timeout=seconds).numpy(seconds) == 7
         ctx.sync(seconds)
-        ctx.update(listing(worker), seconds)
+        ctx.update(cluster_of(worker), seconds)
     worker.stop()
     assert worker.join(seconds)
 
 
-def test_a_runner_takes_huge_limits():
+def test_a_runner_accepts_huge_limits():
     with eg.testing.MultiProcessRunner(lambda task: 1, {"worker": 1}, max_run_time=10**400) as runner:
         assert runner.join(10**400)[W0].value == 1
 

@@ -13,7 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import eagerly as eg
 from eagerly import xp
-from tests.support.arrays import W0, M, assert_equals, listing
+from tests.support.arrays import W0, M, assert_equals, cluster_of
 
 
 def mount(file_system, folder):
@@ -43,7 +43,7 @@ def test_a_save_to_a_new_folder_works_where_the_client_caches_missing_paths(serv
             super().makedirs(path, exist_ok)
 
     url = mount(CachesMissingPaths, tmp_path / "new")
-    with eg.connect(listing(serve(data_roots=["*"]))):
+    with eg.connect(cluster_of(serve(data_roots=["*"]))):
         eg.save(url, {"x": xp.asarray(M, device=W0)})
     assert_equals(eg.load(tmp_path / "new")["x"], M)
 
@@ -95,13 +95,13 @@ def test_a_rename_that_is_applied_after_its_timeout_finds_its_shards(tmp_path):
 
 
 @pytest.mark.parametrize("operation", ["load", "save"])
-def test_an_index_that_a_shorter_one_replaces_while_it_is_read_is_no_error(tmp_path, operation):
-    rivals = [lambda: eg.save(tmp_path, {"x": 2})]
+def test_a_load_succeeds_if_a_shorter_index_replaces_the_one_being_read(tmp_path, operation):
+    concurrent_saves = [lambda: eg.save(tmp_path, {"x": 2})]
 
     class IsOvertaken(LocalFileSystem):
         def cat_file(self, path, **span):
-            if rivals:
-                rivals.pop()()
+            if concurrent_saves:
+                concurrent_saves.pop()()
             return super().cat_file(path, **span)
 
     eg.save(tmp_path, {"x": 1}, metadata={"padding": "." * 2000})
@@ -111,7 +111,7 @@ def test_an_index_that_a_shorter_one_replaces_while_it_is_read_is_no_error(tmp_p
     assert int(eg.load(url)["x"]) == {"load": 2, "save": 3}[operation]
 
 
-def test_a_save_deletes_the_drafts_that_crashes_left_over_a_day_ago(tmp_path):
+def test_a_save_deletes_temporary_files_that_crashes_left_over_a_day_ago(tmp_path):
     recent, old = (tmp_path / f"eagerly.index.json.{int(began)}-0123abcd.draft" for began in (time.time(), 1000))
     recent.touch()
     old.touch()
@@ -121,7 +121,7 @@ def test_a_save_deletes_the_drafts_that_crashes_left_over_a_day_ago(tmp_path):
 
 @pytest.mark.parametrize("scheme", ["memory", "file"])
 @pytest.mark.parametrize("name", ["run[1]", "run*", "run?", "**", "run #1 100%"])
-def test_a_folder_name_is_not_a_pattern(tmp_path, scheme, name):
+def test_a_folder_name_is_not_treated_as_a_glob_pattern(tmp_path, scheme, name):
     root = f"{scheme}://{tmp_path}"
     eg.save(f"{root}/run1", {"x": 0})
     for step in (1, 2):

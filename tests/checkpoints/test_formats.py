@@ -38,10 +38,10 @@ def test_a_newer_format_is_refused_and_not_saved_over(tmp_path):
 def test_the_safetensors_library_reads_our_shards(tmp_path):
     eg.save(tmp_path, {**ARRAYS, "wide": np.array([1 + 2j])})
     found = load_file(*tmp_path.glob("*.safetensors"))
-    assert_holds({name: xp.asarray(it) for name, it in found.items()}, {**ARRAYS, "wide": np.array([[1.0, 2.0]])})
+    assert_holds({name: xp.asarray(array) for name, array in found.items()}, {**ARRAYS, "wide": np.array([[1.0, 2.0]])})
 
 
-def test_a_plain_safetensors_file_loads_and_its_damage_or_change_is_noticed(ctx, tmp_path):
+def test_a_plain_safetensors_file_loads_and_corruption_or_modification_is_detected(ctx, tmp_path):
     path, arrays = tmp_path / "weights.st", {**ARRAYS, "half": M.astype(xp.bfloat16)}
     save_file(arrays, path, metadata={"format": "np"})
     reader, good = eg.CheckpointReader(path), path.read_bytes()
@@ -64,7 +64,7 @@ def test_json_that_is_nested_too_deeply_is_explained(tmp_path, name):
         eg.load(tmp_path)
 
 
-def test_a_tensor_of_a_dtype_that_we_lack_can_be_left_out(tmp_path):
+def test_a_tensor_of_an_unsupported_dtype_can_be_skipped(tmp_path):
     path = tmp_path / "model.safetensors"
     save_file({"small": np.zeros(2, np.uint8), "matrix": M}, path)
     path.write_bytes(path.read_bytes().replace(b'"U8"', b'"F4"'))
@@ -74,14 +74,16 @@ def test_a_tensor_of_a_dtype_that_we_lack_can_be_left_out(tmp_path):
 
 
 def test_a_sharded_hugging_face_model_loads_from_its_folder_or_its_index(ctx, tmp_path):
-    homes = {name: f"model-0000{at % 2 + 1}-of-00002.safetensors" for at, name in enumerate(ARRAYS)}
-    for home in set(homes.values()):
-        save_file({name: it for name, it in ARRAYS.items() if homes[name] == home}, tmp_path / f"{home}.blob")
-        (tmp_path / home).symlink_to(f"{home}.blob")
+    shard_of = {name: f"model-0000{position % 2 + 1}-of-00002.safetensors" for position, name in enumerate(ARRAYS)}
+    for shard in set(shard_of.values()):
+        save_file(
+            {name: array for name, array in ARRAYS.items() if shard_of[name] == shard}, tmp_path / f"{shard}.blob"
+        )
+        (tmp_path / shard).symlink_to(f"{shard}.blob")
     index = tmp_path / "model.safetensors.index.json"
-    index.write_text(json.dumps({"metadata": {"total_size": 20}, "weight_map": homes}), "utf-8-sig", newline="\r\n")
+    index.write_text(json.dumps({"metadata": {"total_size": 20}, "weight_map": shard_of}), "utf-8-sig", newline="\r\n")
     for url in (tmp_path, index):
         assert_holds(eg.load(url, devices=W0), ARRAYS)
-    (tmp_path / homes["matrix"]).unlink()
-    with pytest.raises(eg.errors.DataLossError, match=homes["matrix"]):
+    (tmp_path / shard_of["matrix"]).unlink()
+    with pytest.raises(eg.errors.DataLossError, match=shard_of["matrix"]):
         eg.load(tmp_path)

@@ -78,7 +78,7 @@ def test_a_pickle_that_an_index_names_is_not_run(tmp_path):
     assert not (tmp_path / "unpickled").exists()
 
 
-def test_a_git_lfs_pointer_is_named_in_place_of_any_file_of_any_format(tmp_path):
+def test_a_git_lfs_pointer_is_recognised_in_place_of_any_checkpoint_file(tmp_path):
     eg.save(tmp_path / "ours", {"w": M})
     write_bundle(tmp_path / "bundle/ckpt-1", {"w": M})
     (tmp_path / "bundle/checkpoint").write_text('model_checkpoint_path: "ckpt-1"')

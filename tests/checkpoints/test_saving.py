@@ -12,21 +12,23 @@ import pytest
 import eagerly as eg
 from eagerly import xp
 from tests.ops.cases import EVERY
-from tests.support.arrays import LOCAL, W0, W1, W2, M, assert_equals, cpu, listing
+from tests.support.arrays import LOCAL, W0, W1, W2, M, assert_equals, cluster_of, cpu
 from tests.support.waiting import Background
 
 
-def test_every_dtype_and_layout_comes_back_on_a_cluster_of_another_shape(ctx, serve, tmp_path):
+def test_every_dtype_and_layout_round_trips_to_a_differently_shaped_cluster(ctx, serve, tmp_path):
     arrays = {name: (M * 3).astype(getattr(xp, name)) for name in EVERY}
     arrays |= {"scalar/é": np.asarray(7), "empty": np.zeros((2, 0)), "turned": M.T[::-1]}
-    tensors = {name: xp.asarray(it, device=[W0, W1, W2][at % 3]) for at, (name, it) in enumerate(arrays.items())}
+    tensors = {
+        name: xp.asarray(array, device=[W0, W1, W2][index % 3]) for index, (name, array) in enumerate(arrays.items())
+    }
     tensors |= {
         "turned": xp.asarray(M, device=W0).T[::-1],
         "empty": arrays["empty"],
         "int8": eg.Variable(tensors["int8"]),
     }
     eg.save(tmp_path / "a" / "b", tensors, metadata={"step": 3, "tags": ["x"]})
-    with eg.connect(listing(serve(job="ps", data_roots=[tmp_path]), job="ps")):
+    with eg.connect(cluster_of(serve(job="ps", data_roots=[tmp_path]), job="ps")):
         loaded = eg.load(f"file://{tmp_path}//a/./c/../b/", devices="/job:ps")
         assert list(loaded) == sorted(arrays)
         for name, tensor in loaded.items():
@@ -38,14 +40,14 @@ def test_every_dtype_and_layout_comes_back_on_a_cluster_of_another_shape(ctx, se
 def test_no_bytes_pass_through_the_client_and_devices_are_chosen_by_name(ctx, tmp_path):
     eg.save(tmp_path, {task: xp.ones(1 << 18, device=task) for task in (W0, W1)})
     by_function, by_dict = eg.load(tmp_path, devices=lambda name: name), eg.load(tmp_path, devices={W0: W2}, names=[W0])
-    assert [it.device for it in (*by_function.values(), *by_dict.values())] == [cpu(W0), cpu(W1), cpu(W2)]
-    assert all(it.bytes_sent + it.bytes_received < 2000 for it in ctx.stats().values())
+    assert [tensor.device for tensor in (*by_function.values(), *by_dict.values())] == [cpu(W0), cpu(W1), cpu(W2)]
+    assert all(stats.bytes_sent + stats.bytes_received < 2000 for stats in ctx.stats().values())
     assert eg.load(tmp_path, devices={W0: W2})[W1].device == cpu(LOCAL)
     pair = eg.ParallelDevice([W1, W2])
-    assert [float(it[-1]) for it in pair.unpack(eg.load(tmp_path, devices=pair)[W0])] == [1, 1]
+    assert [float(component[-1]) for component in pair.unpack(eg.load(tmp_path, devices=pair)[W0])] == [1, 1]
 
 
-def test_a_reader_lists_and_reads(tmp_path):
+def test_a_checkpoint_reader_lists_and_reads_tensors(tmp_path):
     eg.save(tmp_path, {"b": M, "a": 1})
     reader = eg.CheckpointReader(tmp_path)
     assert (len(reader), reader.names(), "a" in reader, "c" in reader) == (2, ["a", "b"], True, False)
@@ -56,8 +58,8 @@ def test_a_reader_lists_and_reads(tmp_path):
             absent()
 
 
-def test_saving_again_replaces_only_what_is_ours_and_old(tmp_path):
-    recent, old = (f"shard-{int(at)}-0123abcd-0.safetensors" for at in (time.time(), 1000))
+def test_saving_again_deletes_only_replaced_and_stale_shards(tmp_path):
+    recent, old = (f"shard-{int(seconds)}-0123abcd-0.safetensors" for seconds in (time.time(), 1000))
     eg.save(tmp_path, {"first": M})
     for name in ("notes.txt", recent, old):
         (tmp_path / name).touch()
@@ -67,11 +69,11 @@ def test_saving_again_replaces_only_what_is_ours_and_old(tmp_path):
     assert set(os.listdir(tmp_path)) == {"notes.txt", recent, current, "eagerly.index.json"}
 
 
-def test_any_flipped_byte_or_cut_is_data_loss_that_names_the_file(ctx, tmp_path):
+def test_any_flipped_byte_or_truncation_is_data_loss_that_names_the_file(ctx, tmp_path):
     eg.save(tmp_path, {"a": xp.asarray(M, device=W0), "b": xp.arange(3, device=W0)})
     for path in tmp_path.iterdir():
         good = path.read_bytes()
-        flips = [good[:at] + bytes([good[at] ^ 2]) + good[at + 1 :] for at in range(len(good))]
+        flips = [good[:offset] + bytes([good[offset] ^ 2]) + good[offset + 1 :] for offset in range(len(good))]
         for damaged in (*flips, good[:-1], good[:9], b"", good + b"\0"):
             path.write_bytes(damaged)
             with pytest.raises(eg.errors.DataLossError, match=path.name):
@@ -83,7 +85,7 @@ def test_any_flipped_byte_or_cut_is_data_loss_that_names_the_file(ctx, tmp_path)
         eg.load(tmp_path)
 
 
-def test_a_save_of_a_failed_tensor_raises_once_and_leaves_the_earlier_one(ctx, tmp_path):
+def test_saving_a_failed_tensor_raises_once_and_keeps_the_earlier_checkpoint(ctx, tmp_path):
     eg.save(tmp_path, {"x": M})
     before = set(os.listdir(tmp_path))
     with pytest.raises(IndexError):
@@ -103,7 +105,7 @@ def test_a_full_disk_is_resource_exhausted_and_loses_nothing(tmp_path):
     assert len(os.listdir(tmp_path)) == 2
 
 
-def test_loads_and_saves_at_once_see_whole_checkpoints_and_whole_variables(ctx, tmp_path):
+def test_concurrent_loads_and_saves_see_consistent_checkpoints_and_variables(ctx, tmp_path):
     variable = eg.Variable(xp.zeros(50_000, device=W0))
 
     def train():
@@ -130,7 +132,7 @@ def test_loads_and_saves_at_once_see_whole_checkpoints_and_whole_variables(ctx, 
         ("", eg.errors.InvalidArgumentError),
     ],
 )
-def test_a_place_that_cannot_hold_a_checkpoint_is_refused(tmp_path, where, error):
+def test_an_unusable_destination_is_refused(tmp_path, where, error):
     (tmp_path / "file").write_text("mine")
     with pytest.raises(error):
         eg.save(where.format(tmp=tmp_path), {"x": M})
@@ -159,12 +161,12 @@ def test_metadata_may_be_nested_up_to_its_limit(tmp_path):
     assert eg.CheckpointReader(tmp_path).metadata == nested(256)
 
 
-def test_a_worker_keeps_to_its_data_roots(serve, tmp_path):
+def test_a_worker_accesses_only_paths_under_its_data_roots(serve, tmp_path):
     inside, outside = tmp_path / "data", tmp_path / "data2"
     eg.save(outside, {"x": M})
     inside.mkdir()
     (inside / "link").symlink_to(outside)
-    with eg.connect(listing(serve(data_roots=[inside, "memory://allowed"]), serve(1))):
+    with eg.connect(cluster_of(serve(data_roots=[inside, "memory://allowed"]), serve(1))):
         for allowed in (inside / "ok", "memory://allowed/ok"):
             eg.save(allowed, {"x": xp.asarray(M, device=W0)})
             assert_equals(eg.load(allowed, devices=W0)["x"], M)
@@ -177,7 +179,7 @@ def test_a_worker_keeps_to_its_data_roots(serve, tmp_path):
     assert_equals(eg.load(outside)["x"], M)
 
 
-def test_a_long_load_shows_a_bar_in_a_terminal_and_nowhere_else(tmp_path):
+def test_a_long_load_shows_a_progress_bar_only_in_a_terminal(tmp_path):
     script = """
 import fsspec, time, eagerly as eg
 class Slow(fsspec.get_filesystem_class("memory")):
@@ -188,9 +190,9 @@ fsspec.register_implementation("slow", Slow)
 eg.save("slow://x", {"x": [1, 2]})
 assert eg.load("slow://x")["x"].shape == (2,)
 """
-    ours, theirs = pty.openpty()
-    subprocess.run([sys.executable, "-c", script], stderr=theirs, env={**os.environ, "TERM": "xterm"}, check=True)
-    os.close(theirs)
-    with open(ours, "rb", buffering=0) as terminal:
+    primary_fd, secondary_fd = pty.openpty()
+    subprocess.run([sys.executable, "-c", script], stderr=secondary_fd, env={**os.environ, "TERM": "xterm"}, check=True)
+    os.close(secondary_fd)
+    with open(primary_fd, "rb", buffering=0) as terminal:
         assert b"Loading" in terminal.read(1 << 16)
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr == b""

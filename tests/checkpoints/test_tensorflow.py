@@ -103,7 +103,7 @@ def test_the_checkpoint_file_is_read_as_protobuf_text(tmp_path, text):
         ('model_checkpoint_path: "/gone/ckpt-9"', r"ckpt-9\.index is missing"),
     ],
 )
-def test_a_checkpoint_file_that_leads_nowhere_is_data_loss(tmp_path, text, message):
+def test_a_checkpoint_file_that_names_no_existing_bundle_is_data_loss(tmp_path, text, message):
     (tmp_path / "checkpoint").write_text(text)
     with pytest.raises(eg.errors.DataLossError, match=message):
         eg.load(tmp_path)
@@ -116,7 +116,7 @@ def test_weights_from_outside_the_folder_come_with_a_warning(tmp_path):
         assert float(eg.load(tmp_path / "pointer")["w"]) == 5
 
 
-def test_two_checkpoints_of_one_name_are_told_apart_in_place_and_refused_in_a_copy(tmp_path):
+def test_same_named_checkpoints_are_distinguished_in_place_and_refused_in_a_copied_folder(tmp_path):
     original = tmp_path / "original"
     write_weight(original / "ckpt-3", 1)
     write_weight(original / "best/ckpt-3", 2)

@@ -72,7 +72,7 @@ def test_every_form_gives_the_same_server_def(text, as_saved, tmp_path):
     assert eg.ClusterSpec.from_file(path) == eg.ClusterSpec(JOBS)
 
 
-def test_text_prints_back_unchanged():
+def test_the_text_format_round_trips_unchanged():
     assert eg.ServerDef.from_bytes(TEXT.encode()).to_text() == TEXT
     assert eg.ServerDef(JOBS, "worker", 2).to_text() == TEXT
 
@@ -101,7 +101,7 @@ def test_forms_from_public_configurations_are_accepted(data, job, address):
 
 
 @pytest.mark.parametrize(
-    ("data", "complaint"),
+    ("data", "expected_message"),
     [
         (tf_config({"worker": [""]}), r"cluster.worker\[0\] is ''. It is empty"),
         (tf_config({"worker": ["me@host:1"]}), r"is 'me@host:1'.*write 'host:1'"),
@@ -125,8 +125,8 @@ def test_forms_from_public_configurations_are_accepted(data, job, address):
         (b"", "no cluster"),
     ],
 )
-def test_a_mistake_is_refused_with_its_field_value_and_fix(data, complaint):
-    with pytest.raises(eg.errors.InvalidArgumentError, match=complaint):
+def test_a_mistake_is_refused_with_its_field_value_and_fix(data, expected_message):
+    with pytest.raises(eg.errors.InvalidArgumentError, match=expected_message):
         eg.ServerDef.from_bytes(data)
 
 
@@ -144,7 +144,10 @@ def test_local_picks_a_free_port_for_each_task():
 
 @given(st.dictionaries(st.text("abz_é", min_size=1, max_size=8), st.sets(st.integers(0, 999), min_size=1), min_size=1))
 def test_any_cluster_survives_text_bytes_and_pickling(indices):
-    jobs = {job: {at: f"host{number}:{at + 1}" for at in tasks} for number, (job, tasks) in enumerate(indices.items())}
+    jobs = {
+        job: {index: f"host{number}:{index + 1}" for index in tasks}
+        for number, (job, tasks) in enumerate(indices.items())
+    }
     job = next(iter(jobs))
     original = eg.ServerDef(jobs, job, max(jobs[job]))
     assert eg.ServerDef.from_bytes(original.to_text().encode()) == original
@@ -153,10 +156,10 @@ def test_any_cluster_survives_text_bytes_and_pickling(indices):
 
 
 @given(st.sampled_from([TEXT, PROTO_JSON, TF_CONFIG]), st.integers(0, 300), st.integers(0, 9), st.binary(max_size=4))
-def test_a_damaged_file_is_read_or_clearly_refused(text, at, length, noise):
+def test_a_damaged_file_is_read_or_clearly_refused(text, offset, length, noise):
     data = text.encode()
     try:
-        server_def = eg.ServerDef.from_bytes(data[:at] + noise + data[at + length :])
+        server_def = eg.ServerDef.from_bytes(data[:offset] + noise + data[offset + length :])
     except eg.errors.InvalidArgumentError as error:
         assert str(error).endswith((".", "?"))
     else:
@@ -173,12 +176,12 @@ def test_check_prints_the_tasks_or_the_mistake(processes, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "expected_message"),
     [
         ('cluster { job { name: "a" tasks { value: "h:1" } tasks { key: 0 value: "h:2" } } }', "the same key"),
         ('{"cluster": {"a": ["h:1", "h:2"]}, "task": {"type": "a", "id": 1}}', "'id' but no index"),
     ],
 )
-def test_a_slip_that_would_pick_the_wrong_task_is_refused(text, complaint):
-    with pytest.raises(eg.errors.InvalidArgumentError, match=complaint):
+def test_an_ambiguous_task_definition_is_refused(text, expected_message):
+    with pytest.raises(eg.errors.InvalidArgumentError, match=expected_message):
         eg.ServerDef.from_bytes(text.encode())

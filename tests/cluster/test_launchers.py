@@ -55,7 +55,7 @@ def test_the_innermost_launcher_numbers_the_tasks(environ, joined, variables, ru
     ],
     ids=["one rank", "pmi2", "exported by the script", "inherited from the submitter"],
 )
-def test_slurm_numbers_the_tasks_if_no_launcher_multiplied_them(environ, joined, variables):
+def test_slurm_numbers_the_tasks_if_no_launcher_runs_several_per_slurm_task(environ, joined, variables):
     environ(**SECOND_NODE, **variables)
     assert joined() == ("/job:worker/task:1", "slurm-7.2.0", 2)
 

@@ -16,7 +16,7 @@ from tests.cluster.environments import slurm_step
         ("r[1-2]n[1-2].ib", "1(x4)", [f"r{rack}n{node}.ib:2222" for rack in (1, 2) for node in (1, 2)]),
     ],
 )
-def test_slurms_ranges_are_spread_out(environ, nodes, tasks, expected):
+def test_slurm_ranges_are_expanded(environ, nodes, tasks, expected):
     environ(SLURM_PROCID=1, SLURM_STEP_NODELIST=nodes, SLURM_STEP_TASKS_PER_NODE=tasks, SLURM_JOB_NODELIST="other")
     assert eg.ServerDef.from_env() == eg.ServerDef({"worker": expected}, "worker", 1)
 
@@ -30,13 +30,13 @@ def test_slurms_ranges_are_spread_out(environ, nodes, tasks, expected):
         {"SLURM_JOB_NODELIST": "n[1-999999999]"},
     ],
 )
-def test_what_does_not_add_up_is_refused(environ, fault):
+def test_inconsistent_slurm_variables_are_refused(environ, fault):
     environ(**{"SLURM_PROCID": 1, "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_TASKS_PER_NODE": "2(x2)", **fault})
     with pytest.raises(eg.errors.InvalidArgumentError, match="Slurm"):
         eg.ClusterSpec.from_env()
 
 
-def test_a_pod_is_the_task_of_its_ordinal_and_another_host_is_none(environ):
+def test_a_pods_ordinal_is_its_task_index_and_other_hosts_have_no_task(environ):
     environ(HOSTNAME="my-worker-12")
     with pytest.raises(eg.errors.NotFoundError):
         eg.ServerDef.from_env()
@@ -85,7 +85,7 @@ def test_an_unknown_layout_is_refused_but_the_task_is_known(environ, joined, dis
     assert joined() == (f"/job:worker/task:{task}", "slurm-7.2.0", 4)
 
 
-def test_a_jobs_script_sees_the_cluster_and_is_none_of_its_tasks(environ, joined):
+def test_a_batch_script_sees_the_cluster_but_is_not_a_task(environ, joined):
     environ(SLURM_JOB_ID=7, SLURM_PROCID=0, SLURM_GTIDS=0, SLURM_JOB_NODELIST="a", SLURM_TASKS_PER_NODE=2)
     assert eg.ClusterSpec.from_env() == eg.ClusterSpec({"worker": ["a:2222", "a:2223"]})
     for read in (eg.ServerDef.from_env, eg.Agent.from_env):
@@ -165,7 +165,7 @@ def test_an_unlisted_evaluator_can_be_a_worker(processes, coordinator, join):
 
 
 @pytest.mark.parametrize(
-    ("variables", "complaint"),
+    ("variables", "expected_message"),
     [
         ({"TF_CONFIG": '{"task": {"index": ' + "9" * 5000 + "}}"}, "5,000 digits"),
         ({"TF_CONFIG": '{"cluster": ' + "[" * 100_000}, "nested too deeply"),
@@ -177,7 +177,7 @@ def test_an_unlisted_evaluator_can_be_a_worker(processes, coordinator, join):
     ],
     ids=range(7),
 )
-def test_malformed_variables_are_named(environ, variables, complaint):
+def test_malformed_variables_are_named_in_the_error(environ, variables, expected_message):
     environ(**variables)
-    with pytest.raises(eg.errors.InvalidArgumentError, match=complaint):
+    with pytest.raises(eg.errors.InvalidArgumentError, match=expected_message):
         eg.ServerDef.from_env()

@@ -13,7 +13,7 @@ def relay(coordinator):
         yield started
 
 
-class Site:
+class Deployment:
     """A coordinator of the test's own making, with its agents. They leave before it stops."""
 
     def __init__(self, stack, address, options):
@@ -32,9 +32,9 @@ class Site:
 
 
 @pytest.fixture
-def site(fixed_address):
+def deploy(fixed_address):
     with contextlib.ExitStack() as stack:
-        yield lambda **options: Site(stack, fixed_address, options)
+        yield lambda **options: Deployment(stack, fixed_address, options)
 
 
 @pytest.fixture
@@ -49,5 +49,5 @@ def store(state):
 
 
 @pytest.fixture
-def durable(site, store):
-    return site(state=store)
+def durable(deploy, store):
+    return deploy(state=store)

@@ -23,7 +23,12 @@ def status_of(agent):
 def waiters(agent, name):
     """Who waits at the barrier, for the key or for the lock of this name."""
     status = status_of(agent)
-    return [who for it in (*status.barriers, *status.gets, *status.locks) if it.name == name for who in it.waiters]
+    return [
+        waiter
+        for wait in (*status.barriers, *status.gets, *status.locks)
+        if wait.name == name
+        for waiter in wait.waiters
+    ]
 
 
 def await_waiters(agent, name, count=1):

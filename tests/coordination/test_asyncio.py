@@ -8,15 +8,15 @@ from eagerly import errors
 from tests.coordination.staging import await_waiters, task, waiters
 
 
-def test_both_agents_take_the_same_arguments():
+def test_sync_and_async_agents_take_the_same_arguments():
     def parameters(agent_class):
         methods = inspect.getmembers(agent_class, inspect.isfunction)
-        return {name: inspect.signature(it).parameters for name, it in methods if not name.startswith("_")}
+        return {name: inspect.signature(method).parameters for name, method in methods if not name.startswith("_")}
 
     assert parameters(eg.AsyncAgent) == parameters(eg.Agent)
 
 
-def test_async_agents_do_all_that_agents_do(coordinator):
+def test_async_agents_support_every_agent_operation(coordinator):
     async def member(index):
         async with eg.AsyncAgent(coordinator.address, task=task(index), jobs={"worker": 2}) as agent:
             await agent.wait_for_all()
@@ -41,7 +41,7 @@ def test_async_agents_do_all_that_agents_do(coordinator):
     assert sum(asyncio.run(main())) == 1
 
 
-def test_async_errors_are_the_same_errors(coordinator):
+def test_async_agents_raise_the_same_errors_as_sync_agents(coordinator):
     async def main():
         agent = await eg.AsyncAgent(coordinator.address, task=task(0), jobs={"worker": 2})
         with pytest.raises(errors.InvalidArgumentError, match="declares"):
@@ -61,22 +61,22 @@ def test_async_errors_are_the_same_errors(coordinator):
 
 
 def test_cancelling_a_call_withdraws_its_wait(coordinator, join):
-    onlooker = join()
+    observer = join()
 
     async def main():
         async with eg.AsyncAgent(coordinator.address) as agent:
             call = asyncio.create_task(agent.get("k"))
-            await asyncio.to_thread(await_waiters, onlooker, "k")
+            await asyncio.to_thread(await_waiters, observer, "k")
             call.cancel()
             with pytest.raises(asyncio.CancelledError):
                 await call
             await agent.increment("n")
-            assert waiters(onlooker, "k") == []
+            assert waiters(observer, "k") == []
 
     asyncio.run(main())
 
 
-def test_all_works_inside_the_users_event_loops_with_nothing_on_stderr(processes):
+def test_agents_work_inside_users_event_loops_with_nothing_on_stderr(processes):
     source = """
         import asyncio, grpc
         from grpc_health.v1 import health_pb2, health_pb2_grpc

@@ -22,7 +22,7 @@ def command(processes, coordinator):
     return run
 
 
-def test_status_says_who_is_there_who_died_and_who_waits_for_what(join, command):
+def test_status_shows_members_deaths_and_waiters(join, command):
     agents = [join(index, jobs={"worker": 6}) for index in range(4)]
     agents[3].report_error("out of \x1b[31mmemory")
     arrive(agents[0], "step", tasks=map(task, (0, 1, 4)))
@@ -31,13 +31,13 @@ def test_status_says_who_is_there_who_died_and_who_waits_for_what(join, command)
     with agents[2].lock("saving") as fence:
         document, text = json.loads(command("status", "--json")), command("status")
 
-    assert [it["state"] for it in document["members"]] == ["alive", "alive", "alive", "failed"]
+    assert [member["state"] for member in document["members"]] == ["alive", "alive", "alive", "failed"]
     assert document["unregistered"] == [task(4), task(5)]
-    assert [(it["task"], it["error"]) for it in document["deaths"]] == [(task(3), "out of \x1b[31mmemory")]
-    assert [(it["name"], it["waiters"], it["missing"]) for it in document["barriers"]] == [
+    assert [(death["task"], death["error"]) for death in document["deaths"]] == [(task(3), "out of \x1b[31mmemory")]
+    assert [(barrier["name"], barrier["waiters"], barrier["missing"]) for barrier in document["barriers"]] == [
         ("step", [task(0)], {task(1): "waiting for the key 'input'", task(4): "never registered"})
     ]
-    assert [(it["name"], it["waiters"]) for it in document["gets"]] == [("input", [task(1)])]
+    assert [(get["name"], get["waiters"]) for get in document["gets"]] == [("input", [task(1)])]
     assert document["locks"] == [{"name": "saving", "holder": task(2), "fence": fence, "waiters": []}]
     for line in [
         "3 of 4 members alive",
@@ -65,15 +65,15 @@ def test_runs_are_listed_and_removed_but_one_in_use_only_by_force(durable, comma
     with durable.join(run="finished") as agent:
         agent.insert("a", "1")
     busy = durable.join(0, run="busy")
-    there = {"address": durable.address}
-    assert re.search(r"busy +0 +1 +1 +in use\nfinished +1 +0 +0 +\d+ s", command("runs", "ls", **there))
-    assert "Did you mean 'finished'" in command("runs", "rm", "finishd", fails=True, **there)
-    assert "--force" in command("runs", "rm", "busy", fails=True, **there)
-    command("runs", "rm", "busy", "--force", **there)
+    options = {"address": durable.address}
+    assert re.search(r"busy +0 +1 +1 +in use\nfinished +1 +0 +0 +\d+ s", command("runs", "ls", **options))
+    assert "Did you mean 'finished'" in command("runs", "rm", "finishd", fails=True, **options)
+    assert "--force" in command("runs", "rm", "busy", fails=True, **options)
+    command("runs", "rm", "busy", "--force", **options)
     with pytest.raises(errors.AbortedError, match="removed"):
         busy.insert("a", "1")
     durable.restart()
-    assert [run["name"] for run in json.loads(command("runs", "ls", "--json", **there))] == ["finished"]
+    assert [run["name"] for run in json.loads(command("runs", "ls", "--json", **options))] == ["finished"]
 
 
 def test_a_run_expires_only_once_it_has_no_agents(processes, command):

@@ -17,7 +17,7 @@ def evaluate(coordinator, keep):
 
 @pytest.mark.parametrize("jobs", [None, {"worker": 1}, {"worker": 1, "evaluator": 1}], ids=str)
 @pytest.mark.parametrize("evaluator_is_first", [False, True])
-def test_default_waits_leave_out_an_evaluator(join, evaluate, jobs, evaluator_is_first):
+def test_default_waits_exclude_an_evaluator(join, evaluate, jobs, evaluator_is_first):
     if evaluator_is_first:
         evaluator, worker = evaluate(), join(0, jobs=jobs)
     else:

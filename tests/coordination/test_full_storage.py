@@ -26,7 +26,7 @@ class FillableFile:
     def fill(self):
         resource.prlimit(self._server.pid, resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
 
-    def make_room(self):
+    def free_space(self):
         resource.prlimit(self._server.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
 
     def crash(self):
@@ -45,57 +45,57 @@ def join(storage, index, **options):
     return agent
 
 
-def test_a_member_that_closes_has_left_once_there_is_room(storage):
-    with join(storage, 0, recoverable=False) as stayer:
+def test_a_members_close_is_recorded_once_storage_has_space(storage):
+    with join(storage, 0, recoverable=False) as survivor:
         leaver = join(storage, 1)
         leaver.insert("present", "", ephemeral=True)
         storage.fill()
         leaver.close()
         with pytest.raises(errors.ResourceExhaustedError):
-            stayer.insert("refused", "")
+            survivor.insert("refused", "")
         with pytest.raises(errors.DeadlineExceededError) as caught:
-            stayer.barrier("b", timeout=0.1)
+            survivor.barrier("b", timeout=0.1)
         assert caught.value.missing == {task(1): "left"}
-        storage.make_room()
-        eventually(lambda: stayer.members()[task(1)].state != "alive")
+        storage.free_space()
+        eventually(lambda: survivor.members()[task(1)].state != "alive")
         storage.crash()
-        assert stayer.members()[task(1)].state == "left"
-        assert stayer.list() == {}  # This would raise if the strict run had failed.
+        assert survivor.members()[task(1)].state == "left"
+        assert survivor.list() == {}  # This would raise if the strict run had failed.
 
 
-def test_a_member_that_closed_may_start_again_in_a_strict_run_as_soon_as_there_is_room(storage):
+def test_a_member_that_closed_can_rejoin_a_strict_run_once_storage_has_space(storage):
     leaver = join(storage, 0, recoverable=False)
     storage.fill()
     leaver.close()
-    storage.make_room()
+    storage.free_space()
     with join(storage, 0) as successor:
         assert (successor.incarnation, successor.increment("n")) == (2, 1)
 
 
-def test_a_member_that_ends_with_an_exception_has_failed_once_there_is_room(storage):
-    with join(storage, 0) as stayer:
+def test_a_members_failure_is_recorded_once_storage_has_space(storage):
+    with join(storage, 0) as survivor:
         with pytest.raises(MemoryError), join(storage, 1):
             storage.fill()
             raise MemoryError("no memory")
-        storage.make_room()
-        eventually(lambda: stayer.members()[task(1)].state != "alive")
-        member = stayer.members()[task(1)]
+        storage.free_space()
+        eventually(lambda: survivor.members()[task(1)].state != "alive")
+        member = survivor.members()[task(1)]
         assert member.state == "failed" and "no memory" in member.error
 
 
-def test_a_lock_whose_block_ends_is_free_once_there_is_room(storage):
+def test_a_released_lock_is_free_once_storage_has_space(storage):
     with eg.Agent(storage.address) as holder, eg.Agent(storage.address) as other:
         with pytest.raises(errors.ResourceExhaustedError), holder.lock("lock") as first_fence:
             storage.fill()
             holder.insert("refused", "")
         with pytest.raises(errors.ResourceExhaustedError):  # The release must outlast further failed commits.
             other.insert("refused", "")
-        storage.make_room()
+        storage.free_space()
         with other.lock("lock", timeout=10) as second_fence:
             assert second_fence > first_fence
 
 
-def test_a_barrier_that_times_out_names_the_absent_and_keeps_its_rounds_in_step(storage):
+def test_a_barrier_timeout_names_absent_tasks_and_keeps_rounds_consistent(storage):
     with join(storage, 0, jobs={"worker": 3}) as early, join(storage, 1) as late:
         storage.fill()
         with pytest.raises(errors.DeadlineExceededError) as caught:
@@ -103,7 +103,7 @@ def test_a_barrier_that_times_out_names_the_absent_and_keeps_its_rounds_in_step(
         assert caught.value.missing == {task(1): "alive but late", task(2): "never registered"}
         with pytest.raises(errors.ResourceExhaustedError):
             early.increment("n")
-        storage.make_room()
+        storage.free_space()
         assert early.increment("n") == 1
         storage.crash()
         with pytest.raises(errors.DeadlineExceededError, match="alive but late"):
@@ -126,7 +126,7 @@ def test_a_new_agent_can_read_and_watch_but_not_write_or_register(storage):
         with pytest.raises(errors.ResourceExhaustedError):
             join(storage, 0)
         assert reader.list() == {"key": b"1"}
-        storage.make_room()
+        storage.free_space()
         reader.insert("key", "3", overwrite=True)
         storage.crash()
         assert (reader.get("key"), next(watch).value, reader.members()) == (b"3", b"3", {})
@@ -155,7 +155,7 @@ def test_a_crash_while_storage_is_full_loses_no_key_lock_or_fencing_number(stora
             assert second_fence > first_fence
 
 
-def test_a_backlog_at_its_limit_refuses_records_but_not_the_test_for_room():
+def test_a_full_backlog_refuses_records_but_accepts_an_empty_commit():
     backlog, names = Backlog(), map(str, range(limits.MAX_DEFERRED_RECORDS))
     assert backlog.try_add(Changes(records={("run", "agent", name): None for name in names}))
     assert not backlog.try_add(Changes(records={("run", "agent", "one more"): None}))

@@ -17,7 +17,7 @@ WAITS = {
 }
 
 
-def test_ctrl_c_ends_each_wait_here_and_on_the_coordinator_and_leaves_the_agent_usable(coordinator, join, processes):
+def test_ctrl_c_ends_each_wait_on_both_ends_and_leaves_the_agent_usable(coordinator, join, processes):
     body = f"""
         for name, wait in {WAITS!r}.items():
             try:

@@ -52,26 +52,26 @@ def test_a_timeout_must_be_a_number_above_zero(join, timeout):
         join().get("a", timeout=timeout)
 
 
-def test_extra_slashes_mean_nothing(join):
+def test_extra_slashes_in_keys_are_ignored(join):
     agent = join()
     agent.insert("/a/b/", "1")
     assert agent.get("a//b") == b"1"
     assert agent.list("//a/") == agent.list("/") == {"a/b": b"1"}
 
 
-def test_listing_and_deleting_reach_all_that_is_below_and_nothing_beside(join):
+def test_list_and_delete_cover_descendants_but_not_siblings(join):
     agent = join()
-    beside = ["dir.", "dir0/x", "dir_key", "other/dir/x"]
-    for key in ["dir", "dir/z", "dir/a/deep", "dir/\U0010ffff", *beside]:
+    siblings = ["dir.", "dir0/x", "dir_key", "other/dir/x"]
+    for key in ["dir", "dir/z", "dir/a/deep", "dir/\U0010ffff", *siblings]:
         agent.insert(key, "")
     assert list(agent.list("dir")) == ["dir/a/deep", "dir/z", "dir/\U0010ffff"]
     assert agent.list("nothing") == {}
     assert agent.delete("dir") == 4
     assert agent.delete("dir") == 0
-    assert list(agent.list()) == beside
+    assert list(agent.list()) == siblings
 
 
-def test_keys_and_values_are_counted_bytes_and_need_no_membership(durable):
+def test_keys_and_values_may_hold_any_bytes_and_need_no_membership(durable):
     entries = {"empty": b"", "every byte": bytes(range(256)), "nul\0a": b"a", "nul\0b": b"b"}
     agent = durable.join()
     for key, value in entries.items():
@@ -88,7 +88,7 @@ def test_a_bad_key_or_value_is_refused(join, key, value):
         join().insert(key, value)
 
 
-def test_increments_from_many_threads_and_agents_each_get_a_number_of_their_own(join):
+def test_concurrent_increments_return_distinct_numbers(join):
     def count(agent):
         return [agent.increment("n") for _ in range(50)]
 
@@ -111,7 +111,7 @@ def test_an_increment_needs_a_decimal_integer_that_stays_within_64_bits(join):
     assert agent.get("n") == b"%d" % (2**63 - 4)
 
 
-def test_compare_and_swap_tells_an_absent_key_from_an_empty_one(join):
+def test_compare_and_swap_distinguishes_an_absent_key_from_an_empty_one(join):
     agent = join()
     assert not agent.compare_and_swap("a", "", "x")
     assert agent.compare_and_swap("a", None, "")
@@ -120,11 +120,11 @@ def test_compare_and_swap_tells_an_absent_key_from_an_empty_one(join):
     assert agent.get("a") == b"y"
 
 
-def test_one_of_many_swaps_wins(join):
+def test_exactly_one_concurrent_compare_and_swap_succeeds(join):
     assert sum(together([join() for _ in range(5)], "compare_and_swap", "leader", None, "me")) == 1
 
 
-def test_an_ephemeral_key_goes_with_the_agent_that_last_inserted_it(join):
+def test_an_ephemeral_key_is_deleted_when_its_last_writer_leaves(join):
     owner, other = join(), join()
     for key in ("goes", "counted", "taken over"):
         owner.insert(key, "1", ephemeral=True)
@@ -142,7 +142,7 @@ def test_runs_share_nothing(join):
     assert first.incarnation == second.incarnation == 1
 
 
-def test_closing_cancels_calls_under_way_and_refuses_new_ones(join):
+def test_closing_cancels_pending_calls_and_refuses_new_ones(join):
     agent = join()
     call = Background(agent.get, "never")
     await_waiters(agent, "never")
@@ -152,12 +152,12 @@ def test_closing_cancels_calls_under_way_and_refuses_new_ones(join):
         agent.try_get("a")
 
 
-def test_the_environment_fills_in_what_is_not_given(coordinator, monkeypatch):
+def test_the_environment_supplies_omitted_arguments(coordinator, monkeypatch):
     monkeypatch.setenv("EAGERLY_COORDINATOR", coordinator.address)
     monkeypatch.setenv("EAGERLY_RUN", "named")
     with pytest.raises(errors.FailedPreconditionError, match="EAGERLY_TASK"):
         eg.Agent.from_env()
     monkeypatch.setenv("EAGERLY_TASK", "/job:worker/replica:0/task:3")
-    with eg.Agent.from_env() as member, eg.Agent() as onlooker:
-        assert (member.run, member.task, onlooker.task) == ("named", "/job:worker/task:3", None)
-        assert onlooker.members()[member.task].state == "alive"
+    with eg.Agent.from_env() as member, eg.Agent() as observer:
+        assert (member.run, member.task, observer.task) == ("named", "/job:worker/task:3", None)
+        assert observer.members()[member.task].state == "alive"

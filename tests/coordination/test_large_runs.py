@@ -6,11 +6,11 @@ from eagerly import errors
 from tests.coordination.staging import task
 
 
-def test_a_timeout_names_every_absent_task_in_a_short_message(site):
-    here = site()
-    agent = here.join(0, jobs={"worker": 99_998, "ps": 2})
+def test_a_timeout_names_every_absent_task_in_a_short_message(deploy):
+    deployment = deploy()
+    agent = deployment.join(0, jobs={"worker": 99_998, "ps": 2})
     agent.members()
-    here.join(7).members()
+    deployment.join(7).members()
     with pytest.raises(errors.DeadlineExceededError) as caught:
         agent.barrier("b", timeout=0.01)
     assert str(caught.value) == (

@@ -40,7 +40,7 @@ def test_a_full_run_takes_no_new_keys_until_some_are_deleted(join, monkeypatch, 
     assert agent.increment("c") == 1
 
 
-def test_an_agent_with_too_many_waits_is_refused_alone(join, monkeypatch):
+def test_too_many_waits_are_refused_for_that_agent_only(join, monkeypatch):
     monkeypatch.setattr(limits, "MAX_WAITS_PER_AGENT", 2)
     agent, other = join(0), join(1)
     watch, call = agent.watch(), Background(agent.get, "a")
@@ -53,7 +53,7 @@ def test_an_agent_with_too_many_waits_is_refused_alone(join, monkeypatch):
 
 
 @pytest.mark.parametrize("limit", ["MAX_AGENTS", "MAX_RUNS"])
-def test_a_full_coordinator_refuses_newcomers(join, monkeypatch, limit):
+def test_a_full_coordinator_refuses_new_agents(join, monkeypatch, limit):
     monkeypatch.setattr(limits, limit, 1)
     first = join()
     with pytest.raises(errors.ResourceExhaustedError, match="at its limit"):
@@ -68,6 +68,6 @@ def test_jobs_of_too_many_tasks_are_refused(join):
 
 
 @pytest.mark.parametrize("option", [{"heartbeat_timeout": 0}, {"run_ttl": -1}, {"state": "ftp://x"}, {"state": ""}])
-def test_a_bad_option_of_the_coordinator_is_named(option):
+def test_a_bad_coordinator_option_is_named_in_the_error(option):
     with pytest.raises(errors.InvalidArgumentError, match=next(iter(option))):
         eg.Coordinator(**option).start()

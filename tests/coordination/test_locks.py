@@ -10,7 +10,7 @@ def take(agent, name="lock", **options):
         return fence
 
 
-def test_a_lock_lets_one_in_at_a_time_with_rising_fences(join):
+def test_a_lock_is_mutually_exclusive_and_its_fences_increase(join):
     def count(agent):
         for _ in range(10):
             with agent.lock("lock") as fence:
@@ -23,7 +23,7 @@ def test_a_lock_lets_one_in_at_a_time_with_rising_fences(join):
     assert join().get("seen").split()[1] == b"40"
 
 
-def test_a_lock_is_granted_in_order_of_asking(join):
+def test_a_lock_is_granted_in_request_order(join):
     holder, calls = join(), []
     with holder.lock("lock"):
         for count in (1, 2, 3):
@@ -47,15 +47,15 @@ def test_an_exception_frees_the_lock(join):
     assert take(agent, timeout=30)
 
 
-def test_a_killed_holder_loses_its_lock_and_its_ephemeral_keys(site, processes):
-    here = site(heartbeat_timeout=2)
+def test_a_killed_holder_loses_its_lock_and_its_ephemeral_keys(deploy, processes):
+    deployment = deploy(heartbeat_timeout=2)
     body = """
         agent.insert("mine", "", ephemeral=True)
         with agent.lock("lock") as fence:
             print("fence", fence)
             time.sleep(600)
     """
-    holder, agent = member_process(processes, here.address, 0, body), here.join()
+    holder, agent = member_process(processes, deployment.address, 0, body), deployment.join()
     fence = int(holder.expect(r"fence (\d+)")[1])
     call = Background(take, agent)
     await_waiters(agent, "lock")
@@ -64,7 +64,7 @@ def test_a_killed_holder_loses_its_lock_and_its_ephemeral_keys(site, processes):
     assert agent.list() == {}
 
 
-def test_a_holder_that_was_replaced_hears_of_it_on_leaving_the_block(join):
+def test_a_replaced_holder_gets_an_error_when_it_leaves_the_block(join):
     with pytest.raises(errors.AbortedError), join(0).lock("lock") as fence:
         assert take(join(0)) > fence
 

@@ -49,17 +49,17 @@ def test_a_task_that_declares_other_jobs_is_refused_and_the_run_is_untouched(joi
     member.insert("still", "well")
 
 
-def test_jobs_cannot_be_declared_around_a_member(join):
+def test_jobs_that_exclude_an_existing_member_are_refused(join):
     join(5)
     with pytest.raises(errors.InvalidArgumentError, match="task:5"):
         join(0, jobs=THREE)
 
 
 def test_a_member_goes_from_absent_to_alive_to_failed_and_back(join):
-    onlooker = join(jobs=THREE)
-    assert onlooker.members() == {}
+    observer = join(jobs=THREE)
+    assert observer.members() == {}
     with pytest.raises(errors.FailedPreconditionError, match="Only a member"):
-        onlooker.report_error("not mine to report")
+        observer.report_error("not mine to report")
     member, other = join(0), join(1)
     member.report_error(errors.DataLossError("bad shard"))
     assert states(other) == ["failed", "alive"]
@@ -80,7 +80,7 @@ def test_a_member_goes_from_absent_to_alive_to_failed_and_back(join):
 
 
 @pytest.mark.parametrize("recoverable", [True, False])
-def test_connecting_again_is_the_same_incarnation(join, relay, recoverable):
+def test_reconnecting_keeps_the_same_incarnation(join, relay, recoverable):
     with join(0, relay.address, recoverable=recoverable) as member:
         member.insert("mine", "", ephemeral=True)
         relay.cut()
@@ -88,7 +88,7 @@ def test_connecting_again_is_the_same_incarnation(join, relay, recoverable):
         assert (member.incarnation, relay.connections) == (1, 2)
 
 
-def test_a_new_incarnation_fences_the_old_one_and_harms_nobody_else(join):
+def test_a_new_incarnation_fences_the_old_one_and_affects_no_other_task(join):
     old, other = join(0, jobs=THREE), join(1)
     old.insert("old's", "", ephemeral=True)
     stale, waiting = arrive(old, "b"), arrive(other, "b")
@@ -104,12 +104,12 @@ def test_a_new_incarnation_fences_the_old_one_and_harms_nobody_else(join):
     assert (new.incarnation, new.list()) == (2, {})
 
 
-def test_an_incarnation_that_was_replaced_while_away_writes_nothing_on_its_return(join, relay):
+def test_an_incarnation_replaced_while_disconnected_cannot_write_after_reconnecting(join, relay):
     old = join(0, relay.address)
     relay.cut(stay_down=True)
     write = Background(old.insert, "a", "stale")
     new = join(0)
-    relay.mend()
+    relay.accept_new()
     failure(write, errors.AbortedError, "replaced")
     assert new.list() == {}
 
@@ -136,11 +136,11 @@ def test_an_error_reported_in_a_strict_run_reaches_every_member_with_its_code(jo
     assert join().list() == {}
 
 
-def test_a_member_that_vanishes_from_a_strict_run_fails_the_others(site, processes):
-    here = site(heartbeat_timeout=2)
-    agents = [here.join(index, jobs=THREE, recoverable=False) for index in range(2)]
+def test_a_member_that_vanishes_from_a_strict_run_fails_the_others(deploy, processes):
+    deployment = deploy(heartbeat_timeout=2)
+    agents = [deployment.join(index, jobs=THREE, recoverable=False) for index in range(2)]
     call = Background(agents[0].get, "never")
-    member_process(processes, here.address, 2).kill()
+    member_process(processes, deployment.address, 2).kill()
     assert list(failure(call, errors.UnavailableError, task(2)).missing) == [task(2)]
     with pytest.raises(errors.UnavailableError, match=task(2)):
         agents[1].barrier("b")
@@ -165,9 +165,9 @@ def test_a_member_killed_while_others_wait_at_a_long_barrier_is_named_within_thr
     assert calls[3].result() == asking.result() == [task(0), task(1)]
 
 
-def test_a_frozen_member_is_evicted_and_told_so_when_it_thaws(site, processes):
-    here = site(heartbeat_timeout=2)
-    frozen, agent = member_process(processes, here.address, 0, "agent.get('never')"), here.join()
+def test_a_suspended_member_is_evicted_and_learns_of_it_when_it_resumes(deploy, processes):
+    deployment = deploy(heartbeat_timeout=2)
+    frozen, agent = member_process(processes, deployment.address, 0, "agent.get('never')"), deployment.join()
     await_waiters(agent, "never")
     frozen.pause()
     eventually(lambda: states(agent) == ["dead"])
@@ -176,16 +176,16 @@ def test_a_frozen_member_is_evicted_and_told_so_when_it_thaws(site, processes):
     assert frozen.finish() == 1
 
 
-def test_a_member_that_holds_the_gil_stays_alive(site, processes):
-    here = site(heartbeat_timeout=2)
+def test_a_member_that_holds_the_gil_stays_alive(deploy, processes):
+    deployment = deploy(heartbeat_timeout=2)
     body = """
         import ctypes
         ctypes.PyDLL(None).sleep(4)
         agent.insert("alive", "")
     """
-    busy = member_process(processes, here.address, 0, body)
+    busy = member_process(processes, deployment.address, 0, body)
     assert busy.finish() == 0, busy.output
-    assert states(here.join()) == ["left"]
+    assert states(deployment.join()) == ["left"]
 
 
 def test_alive_tasks_gives_every_caller_of_a_round_one_answer(join):
@@ -207,7 +207,7 @@ def test_every_order_of_leaving_a_strict_run_is_clean(join, order):
     for index in order:
         agents[index].wait_for_all()
         agents[index].close()
-    assert [(it.state, it.error) for it in join().members().values()] == [("left", None)] * 3
+    assert [(member.state, member.error) for member in join().members().values()] == [("left", None)] * 3
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_every_order_of_leaving_a_strict_run_is_clean(join, order):
         ("raise KeyError('shard 7')", 1, "failed: KeyError: 'shard 7'"),
     ],
 )
-def test_a_program_that_ends_tells_its_peers_how_and_does_not_wait(
+def test_an_exiting_program_reports_its_outcome_without_waiting_for_peers(
     coordinator, join, processes, body, exit_code, reason
 ):
     call = arrive(join(1, jobs={"worker": 2}), "b")
@@ -228,7 +228,7 @@ def test_a_program_that_ends_tells_its_peers_how_and_does_not_wait(
     assert failure(call, errors.InternalError).missing == {task(0): reason}
 
 
-def test_a_long_error_arrives_whole(join):
+def test_a_long_error_message_is_not_truncated(join):
     text = "é" * 200_000 + " the end"
     reporter, other = join(0), join(1)
     call = arrive(other, "b")

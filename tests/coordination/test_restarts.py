@@ -72,7 +72,7 @@ def test_a_lock_whose_grant_is_lost_is_held_once(lossy):
         assert later > fence
 
 
-def test_waits_outlast_a_killed_coordinator_and_then_complete(processes, join, fixed_address):
+def test_waits_survive_a_coordinator_kill_and_restart(processes, join, fixed_address):
     server = coordinator_process(processes, address=fixed_address)
     agents = [join(index, fixed_address, jobs={"worker": 3}) for index in range(3)]
     agents[0].insert("mine", "", ephemeral=True)
@@ -84,11 +84,11 @@ def test_waits_outlast_a_killed_coordinator_and_then_complete(processes, join, f
     agents[2].insert("later", "1")
     assert [call.result() for call in (*calls, get)] == [None, None, b"1"]
     assert agents[1].try_get("mine") == b""
-    assert [(it.state, it.incarnation) for it in agents[0].members().values()] == [("alive", 1)] * 3
+    assert [(member.state, member.incarnation) for member in agents[0].members().values()] == [("alive", 1)] * 3
     together(agents, "close")
 
 
-def test_a_wait_resumes_with_the_time_that_it_has_left(durable):
+def test_a_resumed_wait_keeps_its_remaining_time(durable):
     agent = durable.join()
     call = Background(agent.get, "never", timeout=1)
     while not call.done():  # It would never end if each restart began its time anew.
@@ -97,21 +97,21 @@ def test_a_wait_resumes_with_the_time_that_it_has_left(durable):
     failure(call, errors.DeadlineExceededError)
 
 
-def test_a_hasty_arrival_that_is_first_back_after_a_restart_does_not_set_the_rounds_deadline(durable):
-    with Relay(durable.address) as relay, durable.join(0, relay.address) as patient:
-        hasty, late = durable.join(1), durable.join(2)
-        first = arrive(patient, "b", timeout=600)
-        second = arrive(hasty, "b", timeout=5)
+def test_a_short_timeout_that_reconnects_first_after_a_restart_does_not_set_the_rounds_deadline(durable):
+    with Relay(durable.address) as relay, durable.join(0, relay.address) as long_waiter:
+        short_waiter, late = durable.join(1), durable.join(2)
+        first = arrive(long_waiter, "b", timeout=600)
+        second = arrive(short_waiter, "b", timeout=5)
         relay.cut(stay_down=True)
         durable.restart()
         eventually(lambda: waiters(late, "b") == [task(1)])
-        relay.mend()
+        relay.accept_new()
         failure(second, errors.DeadlineExceededError)
-        together([hasty, late], "barrier", "b")
+        together([short_waiter, late], "barrier", "b")
         first.result()
 
 
-def test_with_no_restart_a_wait_raises_and_with_no_state_the_agent_is_told(processes, fixed_address):
+def test_a_wait_raises_if_the_coordinator_stays_down_and_an_agent_is_aborted_if_state_is_lost(processes, fixed_address):
     server = coordinator_process(processes, address=fixed_address, state="memory")
     with eg.Agent(fixed_address, task=task(0), jobs={"worker": 2}, timeout=1) as agent:
         call = arrive(agent, "b")
@@ -122,7 +122,7 @@ def test_with_no_restart_a_wait_raises_and_with_no_state_the_agent_is_told(proce
             assert fresh.list() == {}
 
 
-def test_a_coordinator_that_was_frozen_evicts_nobody(processes, join):
+def test_a_suspended_coordinator_evicts_no_member_when_it_resumes(processes, join):
     server = coordinator_process(processes, "--heartbeat-timeout", 1, state="memory")
     agents = [join(index, server.address, jobs={"worker": 3}) for index in range(3)]
     calls = [arrive(agent, "b") for agent in agents[:2]]
@@ -145,7 +145,7 @@ def test_an_agent_waits_for_a_coordinator_that_starts_late_and_tries_each_addres
         assert agent.increment("n") == 1
 
 
-def test_an_agent_comes_back_promptly_after_a_long_outage(durable):
+def test_an_agent_reconnects_promptly_after_a_long_outage(durable):
     agent = durable.join()
     durable.coordinator.stop()
     with pytest.raises(errors.UnavailableError, match=durable.address):
@@ -156,9 +156,9 @@ def test_an_agent_comes_back_promptly_after_a_long_outage(durable):
     assert time.monotonic() - began < 2
 
 
-def test_a_quiet_wait_outlasts_many_pings_on_one_connection(site):
-    here = site(heartbeat_timeout=1)  # Eight pings a second.
-    with Relay(here.address) as relay, here.join(0, relay.address) as agent:
+def test_an_idle_wait_survives_many_pings_on_one_connection(deploy):
+    deployment = deploy(heartbeat_timeout=1)  # Eight pings a second.
+    with Relay(deployment.address) as relay, deployment.join(0, relay.address) as agent:
         call = Background(agent.get, "late")
         await_waiters(agent, "late")
         with pytest.raises(errors.DeadlineExceededError, match="nobody inserted"):

@@ -16,7 +16,7 @@ TASKS = [tf.Task(job="worker", index=index) for index in range(2)]
 
 @pytest.fixture
 def start(keep):
-    def started(**options):
+    def start_coordinator(**options):
         coordinator = keep(eg.Coordinator(stock_listen="127.0.0.1:0", **{"stock_jobs": {"worker": 2}, **options}))
         channel = keep(grpc.insecure_channel(coordinator.stock_address, [("grpc.enable_http_proxy", 0)]))
 
@@ -29,7 +29,7 @@ def start(keep):
 
         return coordinator, call
 
-    return started
+    return start_coordinator
 
 
 def register_tensorflow(call, first_incarnation=1):
@@ -45,12 +45,12 @@ def register_tensorflow(call, first_incarnation=1):
         {"stock_listen": "0.0.0.0:0", "stock_jobs": {"a": 1}},
     ],
 )
-def test_the_listener_needs_a_job_and_stays_on_loopback_unless_told(options):
+def test_the_listener_needs_a_job_and_is_limited_to_loopback_by_default(options):
     with pytest.raises(ValueError, match=r"--stock-job|--insecure"):
         eg.Coordinator(**options)
 
 
-def test_it_serves_only_its_own_run_and_no_agents(start):
+def test_the_listener_serves_only_its_own_run_and_refuses_agents(start):
     coordinator, call = start(token="secret", stock_run="theirs")
     call("InsertKeyValue", tf.Insert(entry=common.Entry(key="a", value=b"1"))).result()
     for run, expected in [("theirs", {"a": b"1"}), ("default", {})]:
@@ -60,7 +60,7 @@ def test_it_serves_only_its_own_run_and_no_agents(start):
         eg.Agent(coordinator.stock_address)
 
 
-def test_a_registration_that_times_out_names_who_is_missing_and_one_outside_the_job_is_refused(start):
+def test_a_registration_timeout_names_missing_tasks_and_a_task_outside_the_job_is_refused(start):
     _, call = start()
     assert (
         "/job:worker/task:1 (never registered)"
@@ -70,11 +70,13 @@ def test_a_registration_that_times_out_names_who_is_missing_and_one_outside_the_
         assert call("RegisterTask", request).code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
-def test_tensorflows_keys_barriers_and_states(start):
+def test_tensorflows_key_barrier_and_task_state_methods(start):
     _, call = start()
     register_tensorflow(call)
     assert call("IncrementKeyValue", tf.Key(key="d/n", by=3), common.Found).result().entry.value == b"3"
-    assert [it.key for it in call("GetKeyValueDir", tf.Key(key="d"), common.Directory).result().entries] == ["d/n"]
+    assert [entry.key for entry in call("GetKeyValueDir", tf.Key(key="d"), common.Directory).result().entries] == [
+        "d/n"
+    ]
     assert call("TryGetKeyValue", tf.Key(key="d")).code() == grpc.StatusCode.NOT_FOUND
     call("CancelBarrier", tf.CancelBarrier(name="b", task=TASKS[0])).result()
     assert call("Barrier", tf.Barrier(name="b", task=TASKS[1], timeout_ms=9000)).code() == grpc.StatusCode.CANCELLED
@@ -82,21 +84,27 @@ def test_tensorflows_keys_barriers_and_states(start):
     watch = call("WatchJobState", tf.Watch(job="worker", version=version), tf.States)
     alive = call("GetAliveTasks", tf.AskAlive(task=TASKS[0], tasks=TASKS), tf.Alive)
     call("ReportErrorToService", tf.Report(task=TASKS[1], code=3, message="bad")).result()
-    assert [(it.state, it.code, it.message) for it in watch.result().states] == [
+    assert [(state.state, state.code, state.message) for state in watch.result().states] == [
         (common.CONNECTED, 0, ""),
         (common.ERROR, 3, "bad"),
     ]
     assert list(alive.result().incarnations) == [1]
-    assert [call("Heartbeat", tf.Heartbeat(incarnation=it)).code().name for it in (1, 2)] == ["OK", "INVALID_ARGUMENT"]
+    assert [call("Heartbeat", tf.Heartbeat(incarnation=incarnation)).code().name for incarnation in (1, 2)] == [
+        "OK",
+        "INVALID_ARGUMENT",
+    ]
     call("ResetTask", tf.Plain(task=TASKS[1])).result()
     call("RegisterTask", tf.Register(task=TASKS[1], incarnation=9)).result()
-    assert [call("Heartbeat", tf.Heartbeat(incarnation=it)).code().name for it in (2, 9)] == ["ABORTED", "OK"]
+    assert [call("Heartbeat", tf.Heartbeat(incarnation=incarnation)).code().name for incarnation in (2, 9)] == [
+        "ABORTED",
+        "OK",
+    ]
 
 
-def test_in_a_strict_run_a_reported_error_reaches_all(start):
+def test_in_a_strict_run_a_reported_error_reaches_every_task(start):
     _, call = start(stock_strict=True)
-    first, second = (xla.Caller(incarnation=it) for it in (1, 2))
-    for registration in [call("RegisterTask", xla.Register(task=it, incarnation=it + 1)) for it in range(2)]:
+    first, second = (xla.Caller(incarnation=incarnation) for incarnation in (1, 2))
+    for registration in [call("RegisterTask", xla.Register(task=index, incarnation=index + 1)) for index in range(2)]:
         registration.result()
     poll = call("PollForError", xla.Plain(caller=first))
     call("ReportErrorToService", xla.Report(caller=second, code=15, message="bad disk")).result()
@@ -105,7 +113,7 @@ def test_in_a_strict_run_a_reported_error_reaches_all(start):
 
 
 @pytest.mark.parametrize("state", [None, "state.db"])
-def test_the_next_launch_waits_for_the_last_to_end_and_meets_none_of_its_keys(start, tmp_path, state):
+def test_a_new_launch_waits_for_the_previous_one_to_end_and_sees_none_of_its_keys(start, tmp_path, state):
     coordinator, call = start(state=state and tmp_path / state)
     register_tensorflow(call)
     call("InsertKeyValue", tf.Insert(entry=common.Entry(key="old"))).result()
@@ -116,10 +124,10 @@ def test_the_next_launch_waits_for_the_last_to_end_and_meets_none_of_its_keys(st
     call("ShutdownTask", tf.Plain(task=TASKS[1])).result()
     early.result()
     with eg.Agent(coordinator.address) as agent:
-        assert (agent.list(), [it.incarnation for it in agent.members().values()]) == ({}, [1])
+        assert (agent.list(), [member.incarnation for member in agent.members().values()]) == ({}, [1])
 
 
-def test_a_restarted_coordinator_forgets_the_launch_that_it_lost(start, tmp_path):
+def test_a_restarted_coordinator_discards_the_interrupted_launch(start, tmp_path):
     coordinator, call = start(state=tmp_path / "state.db")
     register_tensorflow(call)
     call("InsertKeyValue", tf.Insert(entry=common.Entry(key="old"))).result()
@@ -130,7 +138,7 @@ def test_a_restarted_coordinator_forgets_the_launch_that_it_lost(start, tmp_path
     assert call("TryGetKeyValue", tf.Key(key="old")).code() == grpc.StatusCode.NOT_FOUND
 
 
-def test_a_launch_that_vanished_ends_when_all_of_its_tasks_have_successors_and_others_keep_their_keys(start):
+def test_a_vanished_launch_ends_once_every_task_is_replaced_and_agents_keep_their_keys(start):
     coordinator, call = start()
     with eg.Agent(coordinator.address) as bystander:
         bystander.insert("mine", "1")
@@ -141,7 +149,7 @@ def test_a_launch_that_vanished_ends_when_all_of_its_tasks_have_successors_and_o
         assert bystander.list() == {"mine": b"1"}
 
 
-def test_a_tensorflow_task_rejoins_a_launch_that_proves_alive_and_one_that_cannot_is_told_who_holds_it(start):
+def test_a_tensorflow_task_rejoins_a_live_launch_and_an_xla_task_is_told_who_is_still_running(start):
     _, call = start()
     register_tensorflow(call)
     call("InsertKeyValue", tf.Insert(entry=common.Entry(key="kept"))).result()
@@ -177,7 +185,7 @@ def assert_stays_open(future, seconds):
         future.result(seconds)
 
 
-def test_by_default_a_survivor_is_ended_after_three_heartbeat_timeouts(start):
+def test_by_default_a_survivor_is_terminated_after_three_heartbeat_timeouts(start):
     _, call = start(heartbeat_timeout=0.5)
     callers, polls = register_jax(call, 2)
     report_failure(call, callers[1])
@@ -186,7 +194,7 @@ def test_by_default_a_survivor_is_ended_after_three_heartbeat_timeouts(start):
     assert "within 1.5 s" in polls[0].details() and "/job:worker/task:1 (bad disk)" in polls[0].details()
 
 
-def test_survivors_that_were_told_of_a_death_outlive_it_and_the_end_of_a_stuck_peer(start):
+def test_notified_survivors_keep_running_after_a_death_and_after_a_stuck_peer_is_terminated(start):
     _, call = start(stock_jobs={"worker": 4}, stock_grace=1.2, heartbeat_timeout=1)
     (catcher, asker, _, victim), polls = register_jax(call, 4)
     waiting = barrier(call, catcher)
@@ -214,7 +222,7 @@ def test_one_barrier_error_covers_simultaneous_deaths_but_not_one_after_the_job_
     assert "Lost: /job:worker/task:1 (bad disk)" in polls[0].details()
 
 
-def test_a_barrier_without_the_dead_task_only_postpones_the_end(start):
+def test_a_barrier_without_the_dead_task_only_postpones_termination(start):
     _, call = start(stock_jobs={"worker": 3}, stock_grace=0.5)
     callers, polls = register_jax(call, 3)
     unaffected, affected = barrier(call, callers[0], 0, 1), barrier(call, callers[1], 1, 2, name="other")
@@ -226,7 +234,7 @@ def test_a_barrier_without_the_dead_task_only_postpones_the_end(start):
     assert "Lost: /job:worker/task:2" in polls[0].details()
 
 
-def test_nobody_is_ended_for_a_clean_shutdown_or_with_an_infinite_grace(start):
+def test_no_task_is_terminated_after_a_clean_shutdown_or_with_an_infinite_grace_period(start):
     _, call = start(stock_grace=0)
     callers, after_shutdown = register_jax(call, 2)
     call("ShutdownTask", xla.Plain(caller=callers[0])).result()
@@ -238,7 +246,7 @@ def test_nobody_is_ended_for_a_clean_shutdown_or_with_an_infinite_grace(start):
 
 
 @pytest.mark.parametrize(("fault", "reason"), [("silence", "it sent no heartbeat"), ("shutdown", "left")])
-def test_a_tensorflow_survivor_is_told_by_its_heartbeats_and_leaves_no_keys_for_the_next_launch(start, fault, reason):
+def test_a_tensorflow_survivor_is_notified_by_heartbeats_and_leaves_no_keys_for_the_next_launch(start, fault, reason):
     def heartbeat():
         return call("Heartbeat", tf.Heartbeat(incarnation=2))
 
@@ -290,7 +298,7 @@ def test_permanent_refusals_are_not_retried(start):
     assert is_final(successor) and "never registered" in successor.details()
 
 
-def test_a_declared_evaluator_takes_part_in_the_stock_barriers(start):
+def test_a_declared_evaluator_takes_part_in_native_barriers(start):
     _, call = start(stock_jobs={"worker": 1, "evaluator": 1})
     callers, _polls = register_jax(call, 2)
     for arrival in [barrier(call, caller) for caller in callers]:

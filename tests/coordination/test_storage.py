@@ -18,12 +18,12 @@ def run_sql(path, script):
         database.executescript(script)
 
 
-def test_a_file_of_the_first_format_still_opens(site, state):
+def test_a_file_of_the_first_format_still_opens(deploy, state):
     run_sql(state, Path(__file__).with_name("format_1.sql").read_text())
-    here = site(state=state)
-    agent = here.join(0, run="old")
+    deployment = deploy(state=state)
+    agent = deployment.join(0, run="old")
     assert agent.list() == {"config/rate": b"0.1", "steps": b"7"}  # Its predecessor's ephemeral key is gone.
-    assert [(it.state, it.incarnation, it.error) for it in agent.members().values()] == [
+    assert [(member.state, member.incarnation, member.error) for member in agent.members().values()] == [
         ("alive", 2, "replaced by a new incarnation"),
         ("alive", 1, None),
         ("failed", 1, "out of memory"),
@@ -33,10 +33,10 @@ def test_a_file_of_the_first_format_still_opens(site, state):
     with pytest.raises(errors.FailedPreconditionError, match="already failed"):
         agent.cancel_barrier("b")
     with pytest.raises(errors.InvalidArgumentError, match="'worker': 3"):
-        here.join(run="old", jobs={"worker": 1})
+        deployment.join(run="old", jobs={"worker": 1})
 
 
-def test_a_second_coordinator_on_one_file_is_refused_and_the_first_goes_on(durable, state, processes):
+def test_a_second_coordinator_on_one_file_is_refused_and_the_first_continues(durable, state, processes):
     agent = durable.join()
     agent.increment("n")
     with pytest.raises(errors.FailedPreconditionError, match="in use by another coordinator"):
@@ -59,7 +59,7 @@ def test_a_second_coordinator_on_one_file_is_refused_and_the_first_goes_on(durab
     ],
     ids=["text", "one byte", "database", "database with a log"],
 )
-def test_a_file_that_is_not_ours_is_refused_and_left_untouched(state, make):
+def test_an_unrecognised_file_is_refused_and_left_untouched(state, make):
     make(state)
     before = state.read_bytes()
     with pytest.raises(errors.InvalidArgumentError, match="not an eagerly state file"):
@@ -69,29 +69,29 @@ def test_a_file_that_is_not_ours_is_refused_and_left_untouched(state, make):
 
 
 @pytest.mark.parametrize(
-    ("script", "error_class", "complaint"),
+    ("script", "error_class", "expected_message"),
     [
         ("PRAGMA user_version = 2", errors.FailedPreconditionError, r"format version 2.*up to version 1"),
         ("INSERT INTO records VALUES ('r', 'key', 'k', x'ffff')", errors.DataLossError, "damaged"),
     ],
     ids=["newer", "damaged"],
 )
-def test_a_file_that_cannot_be_read_is_refused_and_left_untouched(state, script, error_class, complaint):
+def test_a_file_that_cannot_be_read_is_refused_and_left_untouched(state, script, error_class, expected_message):
     eg.Coordinator(state=state).start().stop()
     run_sql(state, script)
     before = state.read_bytes()
-    with pytest.raises(error_class, match=complaint):
+    with pytest.raises(error_class, match=expected_message):
         eg.Coordinator(state=state).start()
     assert state.read_bytes() == before
 
 
-def test_a_path_that_cannot_be_used_is_named(tmp_path):
+def test_an_unusable_path_is_named_in_the_error(tmp_path):
     for path in (tmp_path, tmp_path / "no folder" / "state.db"):
         with pytest.raises(errors.FailedPreconditionError, match=str(path)):
             eg.Coordinator(state=path).start()
 
 
-def test_a_new_file_is_private(durable, state):
+def test_a_new_file_is_accessible_only_to_its_owner(durable, state):
     durable.join().insert("secret", "")
     assert {path.stat().st_mode & 0o777 for path in state.parent.iterdir()} == {0o600}
 
@@ -128,30 +128,30 @@ def test_a_full_disk_refuses_writes_serves_reads_and_loses_nothing(processes, fi
         assert agent.increment("n") == 1
 
 
-def test_what_is_stored_does_not_grow_with_requests_barriers_events_or_departures(site, state, monkeypatch):
+def test_what_is_stored_does_not_grow_with_requests_barriers_events_or_departures(deploy, state, monkeypatch):
     for name in ("KEPT_FINISHED_BARRIERS", "KEPT_MISSED_ROUNDS", "KEPT_DEPARTED_MEMBERS", "KEPT_EVENTS"):
         monkeypatch.setattr(limits, name, 5)
-    here = site(state=state)
-    agents = [here.join(0), here.join(1)]
+    deployment = deploy(state=state)
+    agents = [deployment.join(0), deployment.join(1)]
     agents[0].watch().close()
-    failed = here.join(2)
+    failed = deployment.join(2)
     failed.report_error("still connected")
     for count in range(30):
         agents[0].increment("n")
         together(agents, "barrier", f"passed {count}", tasks=[task(0), task(1)])
         agents[0].cancel_barrier(f"cancelled {count}")
-        here.join(10 + count).close()
-        here.join().close()
+        deployment.join(10 + count).close()
+        deployment.join().close()
     with pytest.raises(errors.UnknownError, match="still connected"):
         failed.increment("n")
-    here.coordinator.stop()
+    deployment.coordinator.stop()
     kinds = stored_kinds(state)
-    here.coordinator.start()
+    deployment.coordinator.start()
     bounds = {"agent": 3, "reply": 3, "barrier": 5, "missed": 5, "member": 7, "event": 5}
     assert {kind: count for kind, count in kinds.items() if count > bounds.get(kind, 1)} == {}
 
 
-def test_a_run_that_was_only_looked_at_leaves_nothing(durable, state):
+def test_a_run_that_was_only_read_leaves_no_records(durable, state):
     with durable.join(run="typo") as agent:
         agent.list()
     durable.coordinator.stop()

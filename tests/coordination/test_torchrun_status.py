@@ -7,7 +7,7 @@ import eagerly as eg
 from eagerly_coordination.monitoring.torchrun import record_launcher
 
 
-def test_status_and_the_page_name_missing_nodes_and_a_restarted_launcher_takes_its_old_place(keep, processes):
+def test_status_and_the_page_name_missing_nodes_and_a_restarted_launcher_keeps_its_index(keep, processes):
     def launcher(host, pid, job="my/job", nodes=3):
         agent = keep(eg.Agent(coordinator.address))
         record_launcher(agent, job, nodes, host, pid)

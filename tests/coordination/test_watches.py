@@ -34,7 +34,7 @@ def test_a_watch_gives_a_snapshot_and_then_every_change_below_its_directory(join
     assert all(early.revision < late.revision for early, late in itertools.pairwise(events))
 
 
-def test_a_watch_times_out_and_can_be_read_on(join):
+def test_a_watch_remains_usable_after_a_timeout(join):
     agent = join()
     watch = agent.watch(timeout=0.05)
     with pytest.raises(errors.DeadlineExceededError):
@@ -50,13 +50,13 @@ def test_closing_a_watch_ends_its_iteration_on_another_thread(join):
     assert call.result() == []
 
 
-def test_watching_members_shows_each_coming_and_going(join):
+def test_watching_members_shows_each_join_and_departure(join):
     first = join(0)
     with join().watch_members() as watch:
         join(1).report_error("broken")
         join(1)
         first.close()
-        seen = [(it.task, it.state, it.incarnation) for it in itertools.islice(watch, 5)]
+        seen = [(member.task, member.state, member.incarnation) for member in itertools.islice(watch, 5)]
     assert seen == [
         *[(task(0), "alive", 1), (task(1), "alive", 1), (task(1), "failed", 1)],
         *[(task(1), "alive", 2), (task(0), "left", 1)],
@@ -74,13 +74,13 @@ def test_a_watch_misses_and_repeats_nothing_across_a_restart(durable):
         relay.cut(stay_down=True)
         durable.restart()
         writer.increment("n")
-        relay.mend()
+        relay.accept_new()
         writer.increment("n")
         assert changes(watch, 3) == [("n", b"2"), ("n", b"3"), ("n", b"4")]
         watcher.close()
 
 
-def test_a_watch_that_was_away_for_too_many_events_raises(durable):
+def test_a_watch_that_missed_too_many_events_while_disconnected_raises(durable):
     with Relay(durable.address) as relay:
         watcher, writer = durable.join(address=relay.address), durable.join()
         watch = watcher.watch("quiet")
@@ -88,13 +88,13 @@ def test_a_watch_that_was_away_for_too_many_events_raises(durable):
         durable.restart()  # The watcher now has a minute to come back.
         for _ in range(5):
             writer.insert("quiet/a", MIB * 8, overwrite=True)
-        relay.mend()
+        relay.accept_new()
         with pytest.raises(errors.OutOfRangeError, match="missed events"):
             next(watch)
         watcher.close()
 
 
-def test_the_watch_of_a_quiet_directory_resumes_however_busy_the_run_was(join, relay):
+def test_the_watch_of_an_unchanged_directory_resumes_after_many_events_elsewhere(join, relay):
     watcher, writer = join(address=relay.address), join()
     watch = watcher.watch("quiet")
     for _ in range(6):
@@ -106,7 +106,7 @@ def test_the_watch_of_a_quiet_directory_resumes_however_busy_the_run_was(join, r
     watcher.close()
 
 
-def test_a_watch_that_is_not_read_breaks_alone_after_an_unbroken_run_of_events(join, monkeypatch):
+def test_an_unread_watch_fails_without_gaps_in_its_events_and_affects_no_other_watch(join, monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNREAD_EVENTS", 20)
     agent = join()
     slow, quick = agent.watch(), agent.watch()
@@ -119,10 +119,10 @@ def test_a_watch_that_is_not_read_breaks_alone_after_an_unbroken_run_of_events(j
     assert changes(agent.watch(), 1) == [("n", b"50")]
 
 
-def test_a_frozen_watcher_holds_up_nobody_and_is_told_what_it_missed(site, processes, monkeypatch):
+def test_a_suspended_watcher_blocks_no_other_agent_and_is_told_that_it_missed_events(deploy, processes, monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNSENT_EVENT_BYTES", 4 << 20)
     monkeypatch.setattr(limits, "KEPT_EVENTS", 1000)
-    here = site(heartbeat_timeout=600)
+    deployment = deploy(heartbeat_timeout=600)
     body = """
         watch = agent.watch()
         print("watching")
@@ -132,10 +132,10 @@ def test_a_frozen_watcher_holds_up_nobody_and_is_told_what_it_missed(site, proce
         except eg.errors.OutOfRangeError:
             agent.insert("told", "")
     """
-    frozen, writer = member_process(processes, here.address, 0, body), here.join()
+    frozen, writer = member_process(processes, deployment.address, 0, body), deployment.join()
     frozen.expect("watching")
     frozen.pause()
-    watch = here.join().watch()
+    watch = deployment.join().watch()
     for count in range(64):
         writer.insert(str(count), MIB)
         assert next(watch).key == str(count)

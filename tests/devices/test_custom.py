@@ -26,10 +26,10 @@ class Logging(eg.CustomDevice):
 
 @pytest.fixture
 def make(keep):
-    return lambda number, kind=Logging: keep(contextlib.closing(kind(number)))
+    return lambda number, device_class=Logging: keep(contextlib.closing(device_class(number)))
 
 
-def test_a_name_must_be_full_and_free(make):
+def test_a_device_name_must_be_complete_and_unused(make):
     make(0)
     with pytest.raises(eg.errors.InvalidArgumentError, match="full name"):
         eg.CustomDevice("/device:CUSTOM:0")
@@ -38,7 +38,7 @@ def test_a_name_must_be_full_and_free(make):
             eg.CustomDevice(taken)
 
 
-def test_a_copy_uses_one_hook_and_an_op_the_other(make):
+def test_copies_and_ops_call_their_own_hooks(make):
     custom = make(0)
     x = xp.asarray(M).to_device(custom)
     assert (custom.log, x.device) == (["in"], custom.name)
@@ -48,7 +48,7 @@ def test_a_copy_uses_one_hook_and_an_op_the_other(make):
     assert_equals(product, MM)
 
 
-def test_a_variable_lives_on_it_and_draws_unplaced_ops_there(make):
+def test_a_variable_on_a_custom_device_attracts_unplaced_ops(make):
     custom = make(0)
     with eg.device(custom):
         variable = eg.Variable(0)
@@ -60,7 +60,7 @@ def test_a_variable_lives_on_it_and_draws_unplaced_ops_there(make):
 
 def test_an_unplaced_op_follows_its_inputs_to_one_custom_device(make):
     first, second = make(0), make(1)
-    x, y = (xp.asarray(M, device=it) for it in (first, second))
+    x, y = (xp.asarray(M, device=device) for device in (first, second))
     assert (x + x).device == (xp.asarray(M) + x).device == first.name
     with pytest.raises(eg.errors.InvalidArgumentError, match=r"CUSTOM:0 and .*CUSTOM:1"):
         x + y
@@ -74,7 +74,7 @@ def test_an_op_placed_elsewhere_needs_a_copy_out_and_a_device_may_refuse_unplace
             raise eg.errors.UnimplementedError("nothing leaves")
 
     custom, closed = make(0), make(1, Closed)
-    x, y = (xp.asarray(M, device=it) for it in (custom, closed))
+    x, y = (xp.asarray(M, device=device) for device in (custom, closed))
     with eg.device(LOCAL):
         assert_equals(x @ x, MM)
         with pytest.raises(NotImplementedError, match="nothing leaves"):
@@ -84,7 +84,7 @@ def test_an_op_placed_elsewhere_needs_a_copy_out_and_a_device_may_refuse_unplace
     assert custom.log == closed.log == ["in"]
 
 
-def test_a_value_can_be_of_any_form(make):
+def test_a_custom_device_can_store_any_python_value(make):
     class Halved(Logging):
         def copy_in(self, tensor):
             return {"half": xp.astype(tensor, xp.float16)}

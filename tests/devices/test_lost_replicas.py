@@ -7,7 +7,7 @@ from eagerly import errors, xp
 from tests.support.arrays import W0, W1
 
 
-def test_surviving_components_stay_readable_and_in_step():
+def test_surviving_components_stay_readable_and_consistent():
     with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster, keep_alive=0.5) as ctx:
         flat = eg.ParallelDevice([W0, W1, W0])
         nested = eg.ParallelDevice([flat, W0])

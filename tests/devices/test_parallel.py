@@ -14,7 +14,7 @@ def pair(ctx):
 
 
 def values(parallel, tensor):
-    return [it.numpy().tolist() for it in parallel.unpack(tensor)]
+    return [component.numpy().tolist() for component in parallel.unpack(tensor)]
 
 
 @pytest.mark.parametrize("tasks", [(LOCAL, W0), (LOCAL, LOCAL), (W1, W2)])
@@ -25,7 +25,7 @@ def test_a_variable_has_a_component_on_each_device(either_mode, tasks):
     before = parallel.unpack(variable)
     variable += parallel.pack([3, -2])
     assert (values(parallel, variable), list(map(int, before))) == ([23, 18], [20, 20])
-    assert [it.device for it in parallel.unpack(variable)] == list(map(cpu, tasks))
+    assert [component.device for component in parallel.unpack(variable)] == list(map(cpu, tasks))
     assert (variable.device, variable.shape) == (parallel.name, ())
     assert values(parallel, parallel.pack(range(2))) == [0, 1]
 
@@ -95,12 +95,12 @@ def test_every_reduction_is_the_same_bit_for_bit_on_every_component(ctx, count, 
             assert_equals(other, first.numpy())
 
 
-def test_a_ring_sends_under_twice_the_tensor_straight_between_workers_and_leaves_only_results(ctx):
+def test_ring_all_reduce_sends_under_twice_the_tensor_between_workers_and_keeps_only_results(ctx):
     parallel = eg.ParallelDevice([W0, W1, W2])
     with eg.device(parallel):
         total = eg.all_reduce(xp.ones(3 * LARGE))
     stats = ctx.stats()
-    assert [(stats[it].bytes_sent, stats[it].tensors) for it in (W0, W1, W2)] == [(4 * LARGE * 8, 1)] * 3
+    assert [(stats[task].bytes_sent, stats[task].tensors) for task in (W0, W1, W2)] == [(4 * LARGE * 8, 1)] * 3
     assert stats[LOCAL].bytes_received == 0
     assert values(parallel, total[-1]) == [3, 3, 3]
 
@@ -108,7 +108,7 @@ def test_a_ring_sends_under_twice_the_tensor_straight_between_workers_and_leaves
 @pytest.mark.parametrize("length", [2, LARGE])
 @pytest.mark.parametrize("wrap", [lambda fn: fn, eg.function], ids=["eager", "traced"])
 def test_one_components_failure_is_what_every_component_reports(pair, wrap, length):
-    reduce = wrap(lambda x, at: eg.all_reduce(x[at]))
+    reduce = wrap(lambda x, index: eg.all_reduce(x[index]))
     with eg.device(pair):
         table = xp.ones((2, length))
     for part in pair.unpack(reduce(table, pair.pack([0, 7]))):
@@ -128,7 +128,7 @@ def test_a_destroyed_variable_fails_and_the_next_op_works(pair):
         assert values(pair, xp.square(pair.pack([3, -2]))) == [9, 4]
 
 
-def test_a_call_starts_at_once_can_be_cancelled_and_its_components_are_freed(ctx, pair):
+def test_a_call_starts_immediately_can_be_cancelled_and_frees_its_components(ctx, pair):
     with eg.device(pair), eg.CancellationToken() as token:
         result = eg.function(lambda: eg.all_reduce(eg.keys.get("absent", (), xp.int64)))()
     assert result.shape == ()
@@ -140,23 +140,23 @@ def test_a_call_starts_at_once_can_be_cancelled_and_its_components_are_freed(ctx
 
 
 @pytest.mark.parametrize("caller", [LOCAL, W1])
-def test_variables_pack_into_one_that_a_function_reads_on_each_task(ctx, caller):
+def test_packed_variables_are_read_by_a_function_on_each_task(ctx, caller):
     tasks = eg.ParallelDevice([LOCAL, W1, W2])
     variables = [eg.Variable(xp.asarray(value, device=task)) for value, task in enumerate(tasks.devices, 1)]
-    packed, total = tasks.pack(variables), eg.function(lambda it: sum(tasks.unpack(it)))
+    packed, total = tasks.pack(variables), eg.function(lambda tensor: sum(tasks.unpack(tensor)))
     with eg.device(caller):
         assert int(total(packed)) == 6
         variables[2].assign(10)
         assert int(total(packed)) == 13
 
 
-def test_a_call_waits_for_a_component_that_is_still_on_its_way(ctx):
-    one, x = eg.ParallelDevice([W2]), xp.asarray(M)
+def test_a_call_waits_for_a_component_that_is_still_in_transit(ctx):
+    single, x = eg.ParallelDevice([W2]), xp.asarray(M)
     for _ in range(50):
         x = x.to_device(W0).to_device(W1)
-    packed = one.pack([x])
+    packed = single.pack([x])
     with eg.device(W1):
-        assert_equals(eg.function(lambda it: one.unpack(it)[0].to_device(W2) @ M)(packed), MM)
+        assert_equals(eg.function(lambda tensor: single.unpack(tensor)[0].to_device(W2) @ M)(packed), MM)
 
 
 def test_a_function_sees_a_change_to_a_parallel_tensor_that_it_captured(pair):
@@ -184,7 +184,7 @@ def test_gradients_pass_through_components_broadcasts_and_collectives(pair, wrap
 
 
 @pytest.mark.parametrize("wrap", [lambda fn: fn, eg.function], ids=["eager", "traced"])
-def test_the_first_components_condition_decides(pair, wrap):
+def test_the_first_components_condition_selects_the_branch(pair, wrap):
     assert values(pair, wrap(lambda x: eg.cond(x > 0, lambda: x * 2, lambda: x))(pair.pack([1, -1]))) == [2, -2]
 
 

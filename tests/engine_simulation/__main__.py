@@ -12,4 +12,4 @@ options = parser.parse_args()
 seen = Counter()
 for seed in range(options.first, options.first + options.seeds):
     seen += simulate(seed, print if options.trace else None)
-print(f"{options.seeds:,} seeds passed:", ", ".join(f"{count:,} {what}" for what, count in sorted(seen.items())))
+print(f"{options.seeds:,} seeds passed:", ", ".join(f"{count:,} {event}" for event, count in sorted(seen.items())))

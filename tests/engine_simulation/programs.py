@@ -339,9 +339,12 @@ class Block:
         counter = body.op(leader, "subtract", body.inputs[leader][1], literal(0 if is_endless else 1))
         # As in the client's own loops, every task answers the leader in each iteration, so that none runs ahead.
         answers = [body.copy(task, body.inputs[task][0], leader) for task in self.tasks]
-        goes_on = body.op(leader, "after", body.op(leader, "greater", counter, literal(0)), *answers)
+        next_condition = body.op(leader, "after", body.op(leader, "greater", counter, literal(0)), *answers)
         for task in self.tasks:
-            body.outputs[task] = [body.copy(leader, goes_on, task), counter if task == leader else body.inputs[task][1]]
+            body.outputs[task] = [
+                body.copy(leader, next_condition, task),
+                counter if task == leader else body.inputs[task][1],
+            ]
         body.choose_outputs()
 
         count = self.op(leader, "add", self.small_number(leader), literal(1 if is_endless else 0))

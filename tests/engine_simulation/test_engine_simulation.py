@@ -7,12 +7,12 @@ FEATURES = {"call", "branch", "loop", "endless loop", "blocking op", "correct re
 PAUSES = {"MEMORY_PRESSURE inline", "MEMORY_PRESSURE in the background", "TOO_COSTLY inline", "MORE_WORK inline"}
 
 
-def test_engines_agree_with_numpy_and_finish_holding_nothing_under_faults():
+def test_engines_agree_with_numpy_and_leak_nothing_under_faults():
     seen = sum(map(simulate, range(100)), Counter())
     assert seen.keys() >= FAULTS | FEATURES | PAUSES
 
 
-def test_a_seed_always_runs_the_same_way():
+def test_a_seed_is_deterministic():
     first, second = [], []
     simulate(7, first.append)
     simulate(7, second.append)

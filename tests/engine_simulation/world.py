@@ -172,10 +172,10 @@ class World:
             )
             task.from_client.append(RunBatch(batch))
 
-    def note(self, what, *details):
-        self.seen[what] += 1
+    def note(self, event, *details):
+        self.seen[event] += 1
         if self.trace:
-            self.trace(" ".join(map(str, (what, *details))))
+            self.trace(" ".join(map(str, (event, *details))))
 
     def track(self, value):
         if isinstance(value, np.ndarray):
@@ -221,9 +221,9 @@ class World:
         peer, arrival = self.in_transit.pop(self.random.randrange(len(self.in_transit)))
         self.tasks[peer].post(arrival)
 
-    def new_fault(self, what, *details):
-        self.note(what, *details)
-        failure = new_failure(errors.UnavailableError(what))
+    def new_fault(self, event, *details):
+        self.note(event, *details)
+        failure = new_failure(errors.UnavailableError(event))
         self.injected.add(failure.id)
         return failure
 

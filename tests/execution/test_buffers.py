@@ -18,13 +18,13 @@ def address(tensor):
     return int(eg.call(lambda array: array.ctypes.data, tensor))
 
 
-def test_an_addition_writes_into_an_input_that_is_released_and_never_into_one_that_is_held(either_mode):
+def test_an_addition_overwrites_a_released_input_but_never_a_referenced_one(either_mode):
     @eg.function
     def add_twice(x):
         y = x + 1
-        return noted(y), y + 1
+        return buffer_address(y), y + 1
 
-    noted = eg.op(lambda y: y.ctypes.data, shape=lambda _: (), dtype=xp.int64)
+    buffer_address = eg.op(lambda y: y.ctypes.data, shape=lambda _: (), dtype=xp.int64)
     held = xp.ones(LENGTH)
     where_first, second = add_twice(held)
     assert address(second) == int(where_first) != address(held)
@@ -46,24 +46,24 @@ def test_a_variable_is_updated_by_index_in_place_unless_a_read_is_held(either_mo
 
 
 STEPS = {
-    "scale": lambda it, pool, x: pool.append(pool.pop(x) * 2),
-    "add": lambda it, pool, x: pool[x].__iadd__(pool[0]),
-    "write": lambda it, pool, x: pool[x].__setitem__(slice(x, None, 2), -x),
-    "reshape": lambda it, pool, x: pool.append(it.reshape(pool[x], -1, copy=True)),
-    "copy": lambda it, pool, x: pool.append(copy.copy(pool[x])),
-    "move": lambda it, pool, x: pool.append(pool[x].copy() if it is np else pool[x].to_device(W1)),
-    "drop": lambda it, pool, x: len(pool) > 1 and pool.pop(x),
+    "scale": lambda namespace, pool, x: pool.append(pool.pop(x) * 2),
+    "add": lambda namespace, pool, x: pool[x].__iadd__(pool[0]),
+    "write": lambda namespace, pool, x: pool[x].__setitem__(slice(x, None, 2), -x),
+    "reshape": lambda namespace, pool, x: pool.append(namespace.reshape(pool[x], -1, copy=True)),
+    "copy": lambda namespace, pool, x: pool.append(copy.copy(pool[x])),
+    "move": lambda namespace, pool, x: pool.append(pool[x].copy() if namespace is np else pool[x].to_device(W1)),
+    "drop": lambda namespace, pool, x: len(pool) > 1 and pool.pop(x),
 }
 
 
 @pytest.mark.parametrize("make", [xp.asarray, eg.Variable])
 @given(st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 9)), max_size=15))
-def test_no_program_can_tell_that_buffers_are_used_again(ctx, make, steps):
+def test_buffer_reuse_never_changes_a_programs_results(ctx, make, steps):
     arrays = [np.arange(LENGTH, dtype=float)]
     with eg.device(W0):
         tensors = [make(arrays[0])]
-    for name, at in steps:
+    for name, index in steps:
         for namespace, pool in [(np, arrays), (xp, tensors)]:
-            STEPS[name](namespace, pool, at % len(pool))
+            STEPS[name](namespace, pool, index % len(pool))
     for tensor, array in zip(tensors, arrays, strict=True):
         assert_equals(tensor, array)

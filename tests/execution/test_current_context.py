@@ -54,7 +54,7 @@ def test_entering_an_older_context_makes_it_current(cluster):
         xp.ones(1, device=W0)
 
 
-def test_a_context_outlasts_the_device_block_that_it_was_made_in(cluster, ctx):
+def test_a_context_outlives_the_device_block_that_created_it(cluster, ctx):
     with eg.device("/job:localhost"):
         inner = eg.connect(cluster)
     try:

@@ -25,21 +25,21 @@ class Exporter:
     ("shape", "strides"),
     [((), ()), ((4,), (1,)), ((4, 3, 2), (6, 2, 1)), ((4, 1, 2), (2, 0, 1)), ((4, 0, 2), (0, 2, 0)), ((3, 2), (1, 5))],
 )
-def test_any_layout_goes_in_and_out_unchanged(shape, strides):
-    array = np.lib.stride_tricks.as_strided(np.arange(24, dtype=np.float32), shape, [4 * it for it in strides])
+def test_any_layout_round_trips_unchanged(shape, strides):
+    array = np.lib.stride_tricks.as_strided(np.arange(24, dtype=np.float32), shape, [4 * stride for stride in strides])
     tensor = xp.from_dlpack(array)
     assert_equals(tensor, array)
     np.testing.assert_array_equal(np.from_dlpack(tensor), array, strict=True)
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_every_dtype_goes_both_ways(name):
+def test_every_dtype_is_exported_and_imported(name):
     tensor = xp.asarray(M, dtype=getattr(xp, name))
     assert_equals(xp.from_dlpack(Exporter(tensor)), M.astype(tensor.dtype))
 
 
 @writes_through_numpy
-def test_an_export_shares_memory_with_its_tensor_and_its_views_alone():
+def test_an_export_shares_memory_only_with_its_tensor_and_its_views():
     tensor = xp.asarray(M)
     earlier, row = xp.reshape(tensor, -1), tensor[0]
     exported = np.from_dlpack(tensor)
@@ -57,19 +57,19 @@ def test_an_op_sees_shared_memory_as_it_was_when_it_was_issued(ctx):
     for step in range(20):
         array[:] = step
         sums += [xp.sum(tensor), xp.sum(tensor.to_device(W0))]
-    assert [float(it) / array.size for it in sums] == [step // 2 for step in range(40)]
+    assert [float(total) / array.size for total in sums] == [step // 2 for step in range(40)]
 
 
 def test_the_engine_never_writes_into_shared_memory():
     imported, tensor = np.ones(1 << 17), xp.ones(1 << 17)
     exported = np.from_dlpack(tensor)
-    for each in (tensor, xp.from_dlpack(imported)):
-        each += 1
-        assert float(each[0]) == 2
+    for alias in (tensor, xp.from_dlpack(imported)):
+        alias += 1
+        assert float(alias[0]) == 2
     assert imported[0] == exported[0] == 1
 
 
-def test_each_side_keeps_the_others_memory_alive_until_it_is_done(ctx):
+def test_producer_and_consumer_keep_shared_memory_alive_while_they_use_it(ctx):
     array = np.arange(3.0)
     producer, tensor = weakref.ref(array), xp.from_dlpack(array)
     exported = np.from_dlpack(tensor)

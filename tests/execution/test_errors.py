@@ -7,7 +7,7 @@ from eagerly import xp
 from tests.support.arrays import LOCAL, MM, W0, W1, M, assert_equals
 
 
-def doomed(task=W0):
+def failing_op(task=W0):
     """An op that passes every check of the client's, and fails when it runs."""
     with eg.device(task):
         return xp.take(xp.arange(3), xp.asarray([7]))
@@ -25,10 +25,10 @@ def test_mismatched_shapes_raise_at_once(either_mode):
 @pytest.mark.parametrize("task", [W0, LOCAL])
 def test_a_failure_names_the_op_the_task_and_the_line(ctx, task):
     with pytest.raises(eg.errors.OutOfRangeError) as caught:
-        doomed(task).numpy()
+        failing_op(task).numpy()
     text = str(caught.value)
     assert text.startswith(f"take failed on {W0 if task == W0 else 'the local task'}: index 7 is out of bounds")
-    assert f'File "{__file__}"' in text and "in doomed\n    return xp.take(xp.arange(3), xp.asarray([7]))" in text
+    assert f'File "{__file__}"' in text and "in failing_op\n    return xp.take(xp.arange(3), xp.asarray([7]))" in text
 
 
 def test_a_repeated_operator_names_its_own_line(ctx):
@@ -38,9 +38,9 @@ def test_a_repeated_operator_names_its_own_line(ctx):
         results[2].numpy()
 
 
-def test_a_failure_poisons_its_dependents_on_every_task_and_nothing_else(ctx):
+def test_a_failure_propagates_only_to_its_dependents_on_every_task(ctx):
     healthy = xp.asarray(M, device=W0)
-    spread = (doomed().to_device(W1) + 1).to_device(LOCAL)
+    spread = (failing_op().to_device(W1) + 1).to_device(LOCAL)
     assert_equals(healthy @ healthy, MM)
     assert "<failed>" in repr(spread)
     for _ in range(2):
@@ -49,8 +49,8 @@ def test_a_failure_poisons_its_dependents_on_every_task_and_nothing_else(ctx):
     ctx.sync()
 
 
-def test_a_poisoned_assignment_leaves_the_variable_as_it_was(ctx):
-    variable = eg.Variable([1]).assign_add(doomed()).assign_add(1)
+def test_an_assignment_of_a_failed_value_leaves_the_variable_unchanged(ctx):
+    variable = eg.Variable([1]).assign_add(failing_op()).assign_add(1)
     assert_equals(variable, [2])
     with pytest.raises(IndexError):
         ctx.sync()
@@ -58,12 +58,12 @@ def test_a_poisoned_assignment_leaves_the_variable_as_it_was(ctx):
 
 def test_an_unread_failure_surfaces_once_at_sync_or_close(cluster):
     ctx = eg.connect(cluster)
-    doomed(W0), doomed(W1)
+    failing_op(W0), failing_op(W1)
     with pytest.raises(eg.errors.OutOfRangeError) as caught:
         ctx.sync()
     assert "1 more failed" in caught.value.__notes__[0]
     ctx.sync()
-    doomed()
+    failing_op()
     with pytest.raises(eg.errors.OutOfRangeError):
         ctx.close()
     assert "closed" in repr(ctx)
@@ -72,18 +72,18 @@ def test_an_unread_failure_surfaces_once_at_sync_or_close(cluster):
 def test_in_sync_mode_the_op_itself_raises(cluster):
     with eg.connect(cluster, sync=True):
         with pytest.raises(eg.errors.OutOfRangeError):
-            doomed()
+            failing_op()
         assert_equals(xp.asarray(M, device=W0), M)
 
 
-def test_an_allocation_that_cannot_be_met_is_an_error(ctx):
+def test_a_failed_allocation_is_an_error(ctx):
     with pytest.raises(eg.errors.ResourceExhaustedError, match="full failed"):
         xp.ones(1 << 57, device=W0).numpy()
     with pytest.raises(eg.errors.ResourceExhaustedError, match="A copy failed"):
         xp.broadcast_to(xp.ones(1, device=W0), (1 << 57,)).numpy()
 
 
-def test_a_context_can_close_with_work_queued_and_its_tensors_then_say_so(cluster, sync):
+def test_a_context_can_close_with_work_queued_and_its_tensors_then_raise(cluster, sync):
     with eg.connect(cluster, sync=sync) as ctx, eg.device(W0):
         square = xp.ones((100, 100))
         square @ square
@@ -93,7 +93,7 @@ def test_a_context_can_close_with_work_queued_and_its_tensors_then_say_so(cluste
             use()
 
 
-def test_a_killed_worker_fails_those_who_wait_for_it_and_no_others():
+def test_a_killed_worker_fails_only_the_reads_that_depend_on_it():
     with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster) as ctx:
         survivor = xp.asarray(M, device=W1)
         cluster.pause(W0)
@@ -125,7 +125,7 @@ def test_connect_names_every_task_that_does_not_answer(cluster):
     assert list(caught.value.missing) == ["/job:ps/task:0", "/job:ps/task:1"]
 
 
-def test_connect_notices_the_wrong_server(cluster):
+def test_connect_detects_the_wrong_server(cluster):
     with pytest.raises(eg.errors.InvalidArgumentError, match=f"the worker there is {W1}"):
         eg.connect({"worker": [cluster.spec.as_dict()["worker"][1]]}, token=cluster.token)
     with pytest.raises(eg.errors.InvalidArgumentError, match="not an eagerly worker"):

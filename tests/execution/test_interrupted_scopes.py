@@ -38,7 +38,7 @@ def default_device():
 
 
 @pytest.mark.parametrize("error_class", [KeyboardInterrupt, TimeoutError, ValueError])
-def test_nested_blocks_are_left_wherever_the_interrupt_comes(nothing_is_open, error_class):
+def test_nested_blocks_exit_wherever_the_interrupt_arrives(nothing_is_open, error_class):
     def action():
         with eg.device(W0), eg.GradientTape(), eg.CancellationToken(), eg.device(W1), eg.GradientTape():
             pass
@@ -46,7 +46,7 @@ def test_nested_blocks_are_left_wherever_the_interrupt_comes(nothing_is_open, er
     assert interrupt_everywhere(action, nothing_is_open, error_class) > 20
 
 
-def test_blocks_are_left_when_the_interrupt_comes_while_an_error_unwinds(nothing_is_open):
+def test_blocks_exit_when_the_interrupt_arrives_while_an_error_unwinds(nothing_is_open):
     def action():
         try:
             with eg.device(W0), eg.GradientTape(), eg.CancellationToken():
@@ -101,7 +101,7 @@ def test_a_profile_is_closed_when_the_interrupt_comes_as_its_block_ends(ctx, not
 
 
 @pytest.mark.parametrize("error_class", [TimeoutError, ValueError, TypeError])
-def test_a_handlers_error_is_not_taken_for_bad_input(error_class):
+def test_a_signal_handlers_error_is_not_reported_as_bad_input(error_class):
     def handler(message, *_):
         raise error_class(message)
 

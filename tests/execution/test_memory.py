@@ -63,7 +63,7 @@ def test_a_killed_clients_context_is_freed(own_cluster, processes):
 
 
 @pytest.mark.parametrize("is_parked", [False, True])
-def test_a_chain_over_large_arrays_holds_only_a_few(is_parked):
+def test_a_chain_of_ops_over_large_arrays_keeps_only_a_few_in_memory(is_parked):
     with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster) as ctx:
         before, source = resident(cluster), W1 if is_parked else W0
         cluster.pause(source)
@@ -107,7 +107,7 @@ def test_a_fast_client_blocks_until_a_slow_worker_catches_up(own_cluster):
         assert client.result() == 100_000
 
 
-def test_a_million_ops_leave_memory_flat(processes):
+def test_a_million_ops_do_not_grow_memory(processes):
     output = processes.output_of(
         f"""
         import psutil
@@ -124,7 +124,7 @@ def test_a_million_ops_leave_memory_flat(processes):
     assert all(after - before < 12 * MB for before, after in zip(early, late, strict=True)), output
 
 
-def test_finalizers_in_any_thread_at_any_moment_and_at_exit_do_no_harm(cluster, processes):
+def test_finalizers_are_safe_in_any_thread_at_any_moment_and_at_exit(cluster, processes):
     output = processes.output_of(
         f"""
         import gc, threading

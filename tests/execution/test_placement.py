@@ -46,7 +46,7 @@ def test_every_spelling_of_a_device_is_accepted(ctx, name):
     assert xp.zeros(1, device=name).device == ctx.device(name) == cpu(W1)
 
 
-def test_a_partial_name_is_completed_from_the_scope_around_it(ctx):
+def test_a_partial_name_is_completed_from_the_enclosing_scope(ctx):
     with eg.device("/job:worker"), eg.device("/task:2"), eg.device("CPU:0"):
         assert xp.zeros(1).device == cpu(W2)
         with eg.device(LOCAL):
@@ -54,7 +54,7 @@ def test_a_partial_name_is_completed_from_the_scope_around_it(ctx):
     assert xp.zeros(1).device == cpu(LOCAL)
 
 
-def test_a_scope_is_for_its_own_thread(ctx):
+def test_a_device_scope_is_thread_local(ctx):
     seen = []
     with eg.device(W0):
         thread = threading.Thread(target=lambda: seen.append(xp.zeros(1).device))
@@ -63,7 +63,7 @@ def test_a_scope_is_for_its_own_thread(ctx):
     assert seen == [cpu(LOCAL)]
 
 
-def test_an_unplaced_op_runs_beside_its_variable_or_its_largest_input(ctx):
+def test_an_unplaced_op_is_colocated_with_its_variable_or_its_largest_input(ctx):
     small, large = xp.ones(1, device=W0), xp.ones(100, device=W1)
     with eg.device(W2):
         variable = eg.Variable(1.0)
@@ -73,7 +73,7 @@ def test_an_unplaced_op_runs_beside_its_variable_or_its_largest_input(ctx):
     assert (small + np.ones(1000)).device == xp.zeros_like(small).device == cpu(W0)
 
 
-def test_explicit_placement_runs_on_copies_and_refuses_to_make_them(cluster, sync):
+def test_explicit_placement_accepts_explicit_copies_and_refuses_implicit_ones(cluster, sync):
     with eg.connect(cluster, placement="explicit", sync=sync) as ctx:
         x = xp.asarray(M)
         with eg.device(W1):
@@ -85,9 +85,9 @@ def test_explicit_placement_runs_on_copies_and_refuses_to_make_them(cluster, syn
 
 @pytest.mark.parametrize("where", [W1, LOCAL])
 def test_silent_placement_copies_inputs_from_any_task(either_mode, where):
-    here, there = xp.asarray(M), xp.asarray(M, device=W2)
+    local, remote = xp.asarray(M), xp.asarray(M, device=W2)
     with eg.device(where):
-        product = here @ there
+        product = local @ remote
     assert product.device == cpu(where)
     assert_equals(product, MM)
 
@@ -127,7 +127,7 @@ def test_a_value_survives_every_direction_of_copy(ctx, shape):
         ("/job:worker/task:0/device:GPU:0", "The devices there are CPU:0"),
     ],
 )
-def test_an_unknown_device_is_refused_at_once_and_harms_nothing(either_mode, name, advice):
+def test_an_unknown_device_is_refused_immediately_and_the_context_stays_usable(either_mode, name, advice):
     x = xp.asarray(M)
     with pytest.raises(eg.errors.InvalidArgumentError, match=f"Unknown device '{name}'.*{advice}"):
         x.to_device(name)

@@ -16,12 +16,12 @@ from tests.support.waiting import Background
 
 
 @pytest.fixture(params=[LOCAL, W0])
-def anywhere(request, ctx):
+def on_either_task(request, ctx):
     with eg.device(request.param):
         yield
 
 
-def test_an_upload_is_a_snapshot_and_a_read_is_a_copy(anywhere):
+def test_an_upload_is_a_snapshot_and_a_read_is_a_copy(on_either_task):
     source = np.zeros(1 << 19)
     tensor = xp.asarray(source)
     source += 1
@@ -31,12 +31,12 @@ def test_an_upload_is_a_snapshot_and_a_read_is_a_copy(anywhere):
 
 
 @pytest.mark.parametrize("dtype", [xp.int8, xp.int32])
-def test_a_tensor_takes_its_element_count_times_its_element_size(ctx, dtype):
+def test_a_tensor_uses_its_element_count_times_its_element_size_in_memory(ctx, dtype):
     tensor = xp.asarray([[1, 2, 3], [4, 5, 6]], dtype=dtype, device=W0)
     assert ctx.stats()[W0].bytes == tensor.size * dtype.itemsize == 6 * dtype.itemsize
 
 
-def test_any_byte_order_and_layout_is_taken(anywhere):
+def test_any_byte_order_and_layout_is_accepted(on_either_task):
     assert_equals(xp.asarray(M.astype(">f4").T[::-1]), M.T[::-1])
 
 
@@ -54,7 +54,7 @@ def test_shapes_are_known_while_the_worker_is_stopped():
         assert_equals(total, np.full((2, 2), 200.0))
 
 
-def test_an_in_place_operator_changes_the_tensor_and_nothing_made_from_it(anywhere):
+def test_an_in_place_operator_changes_the_tensor_but_not_earlier_results(on_either_task):
     x = alias = xp.asarray(M)
     earlier = [x + 0, xp.reshape(x, (2, 2)), x.to_device(W1), copy.copy(x), xp.asarray(x, copy=True)]
     x += np.ones(2)
@@ -100,9 +100,9 @@ def test_slicing_a_slice_thousands_of_times_builds_no_chain():
     assert_equals(root[-2:], [0.0, 1.0])
 
 
-def test_python_protocols(anywhere):
+def test_tensors_support_python_protocols(on_either_task):
     x = xp.asarray(M)
-    assert [[float(it) for it in row] for row in x] == M.tolist()
+    assert [[float(element) for element in row] for row in x] == M.tolist()
     assert (len(x), int(x[1, 0]), bool(x[0, 0] > 5), f"{x[0, 1]:.2f}") == (2, 3, False, "2.00")
     assert "abc"[xp.asarray(1)] == "b"
     assert (x == None) is False  # noqa: E711
@@ -112,7 +112,7 @@ def test_python_protocols(anywhere):
         bool(x)
 
 
-def test_a_variable_changes_where_it_lives_and_a_read_stays_as_it_was(either_mode):
+def test_a_variable_is_updated_on_its_device_and_earlier_reads_are_unchanged(either_mode):
     with eg.device(W0):
         variable = eg.Variable(M)
     before = variable.read()
@@ -135,7 +135,7 @@ def test_a_variable_keeps_its_shape_and_dtype():
         variable.assign_add(0.5)
 
 
-def test_assignments_from_many_threads_all_count(ctx):
+def test_no_concurrent_assignment_is_lost(ctx):
     with eg.device(W0):
         counter = eg.Variable(0)
     one = xp.asarray(1, device=W1)
@@ -152,9 +152,9 @@ def test_a_write_to_a_variables_slice_reaches_the_variable():
     assert_equals(variable, [[1.0, 1.0], [5.0, 0.0]])
 
 
-def test_numpy_operators_give_tensors_and_numpy_functions_give_arrays(anywhere):
+def test_numpy_operators_give_tensors_and_numpy_functions_give_arrays(on_either_task):
     x, array = xp.asarray(M), M.copy()
-    assert all(isinstance(it, eg.Tensor) for it in (M + x, M @ x, np.float32(2) * x, x > M))
+    assert all(isinstance(result, eg.Tensor) for result in (M + x, M @ x, np.float32(2) * x, x > M))
     array += x
     for found, expected in [(array, M * 2), (np.exp(x), np.exp(M)), (np.sum(x, axis=0), M.sum(0))]:
         assert type(found) is np.ndarray
@@ -164,18 +164,18 @@ def test_numpy_operators_give_tensors_and_numpy_functions_give_arrays(anywhere):
 
 
 @pytest.mark.parametrize("misuse", [xp.sum, xp.exp, xp.linalg.det, xp.zeros_like, eg.Variable])
-def test_nothing_in_place_of_a_tensor_is_an_invalid_argument(misuse):
+def test_none_in_place_of_a_tensor_is_an_invalid_argument(misuse):
     with pytest.raises(eg.errors.InvalidArgumentError, match="NoneType"):
         misuse(None)
 
 
-def test_a_trace_works_with_lengths_that_depend_on_data_and_the_call_learns_them(anywhere):
+def test_a_trace_supports_data_dependent_lengths_and_the_call_resolves_them(on_either_task):
     seen = []
 
     def model(x):
         picked = x[:, x[0] > 1]
         products = xp.ones((3, 2)) @ picked, picked.T @ picked
-        seen.append([it.shape for it in (x, picked, *products)])
+        seen.append([tensor.shape for tensor in (x, picked, *products)])
         return products
 
     x = xp.reshape(xp.arange(8.0), (2, 4))
@@ -186,7 +186,7 @@ def test_a_trace_works_with_lengths_that_depend_on_data_and_the_call_learns_them
         eg.function(lambda x: len(x[x > 1]))(x)
 
 
-def test_a_write_through_an_old_slice_of_a_variable_changes_only_what_it_names(anywhere):
+def test_a_write_through_an_old_slice_of_a_variable_changes_only_the_sliced_elements(on_either_task):
     variable = eg.Variable(np.zeros((2, 2)))
     row = variable[0]
     variable.assign(1)
@@ -196,7 +196,7 @@ def test_a_write_through_an_old_slice_of_a_variable_changes_only_what_it_names(a
     assert_equals(variable, [[8.0, 3.0], [1.0, 2.0]])
 
 
-def test_a_reshape_without_a_copy_is_a_view(anywhere):
+def test_a_reshape_without_a_copy_is_a_view(on_either_task):
     x = xp.arange(4)
     square = xp.reshape(x, (2, 2), copy=False)
     square[0][1] = 9
@@ -205,6 +205,6 @@ def test_a_reshape_without_a_copy_is_a_view(anywhere):
     assert_equals(square, [[1, 10], [3, 4]])
 
 
-def test_a_singular_matrix_raises_numpys_own_error_too(anywhere):
+def test_a_singular_matrix_raises_numpys_own_error_too(on_either_task):
     with pytest.raises(np.linalg.LinAlgError):
         xp.linalg.inv(xp.zeros((2, 2))).numpy()

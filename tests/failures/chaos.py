@@ -59,7 +59,7 @@ class Program:
 
     def _pair(self):
         x, a = self._random.choice(self._tensors)
-        return x, a, *self._random.choice([it for it in self._tensors if it[1].shape == a.shape])
+        return x, a, *self._random.choice([pair for pair in self._tensors if pair[1].shape == a.shape])
 
     def _create(self):
         values = np.arange(self._random.choice(LENGTHS)) + self._random.randrange(1000)
@@ -99,16 +99,16 @@ class Program:
 
 
 def run(seed, faults=12):
-    chance, killed, done = random.Random(seed), set(), threading.Event()
+    rng, killed, done = random.Random(seed), set(), threading.Event()
     with eg.LocalCluster({"worker": 3}) as cluster, contextlib.ExitStack() as stack:
         relays = [stack.enter_context(Relay(address)) for address in cluster.spec.as_dict()["worker"]]
-        ctx = stack.enter_context(eg.connect({"worker": [it.address for it in relays]}, token=cluster.token))
+        ctx = stack.enter_context(eg.connect({"worker": [relay.address for relay in relays]}, token=cluster.token))
         programs = [Program(f"{seed}/{index}", killed) for index in range(THREADS)]
         running = [Background(program.run, done) for program in programs]
         try:
-            for fault in chance.sample(["cut", "cut", "cut", "pause", "lose replies", "restart"] * faults, faults):
-                index = chance.randrange(3)
-                _harm(fault, cluster, index, relays[index], killed, chance.uniform(0, 0.3))
+            for fault in rng.sample(["cut", "cut", "cut", "pause", "lose replies", "restart"] * faults, faults):
+                index = rng.randrange(3)
+                _inject_fault(fault, cluster, index, relays[index], killed, rng.uniform(0, 0.3))
                 _await_progress(programs, running)
         finally:
             done.set()
@@ -123,7 +123,7 @@ def run(seed, faults=12):
     return sum((program.outcomes for program in programs), Counter())
 
 
-def _harm(fault, cluster, index, relay, killed, length_s):
+def _inject_fault(fault, cluster, index, relay, killed, length_s):
     task = WORKERS[index]
     if fault == "restart":
         killed.add(task)

@@ -10,7 +10,7 @@ from eagerly_core import errors
 from eagerly_core.execution.programs import CALL, RECEIVE, SEND, SYNC
 from eagerly_core.ops.table import OPS
 from eagerly_protos import worker_pb2 as pb
-from tests.support.arrays import MM, W0, M, assert_equals, listing
+from tests.support.arrays import MM, W0, M, assert_equals, cluster_of
 from tests.support.wire import RawClient, batch, contexts_of, program
 
 ONES = ("full", {"shape": [2], "dtype": "float32"})
@@ -24,7 +24,7 @@ def server():
 
 @pytest.fixture(autouse=True)
 def bystander(server):
-    with eg.connect(listing(server)):
+    with eg.connect(cluster_of(server)):
         x = xp.asarray(M, device=W0)
         yield
         assert_equals(x @ x, MM)
@@ -35,11 +35,11 @@ def tensor(dtype, shape, data):
     return pb.Frame(chunks=[pb.Chunk(id=30, tensor=pb.Header(dtype=dtype, shape=shape), data=data)])
 
 
-def called(*words, **more):
+def call_partition(*words, **more):
     return batch(CALL, 0, 41, 1, 40, partitions=[pb.Partition(id=40, program=program(*words, **more))])
 
 
-NONSENSE = {
+MALFORMED_FRAMES = {
     "not a frame": (b"\xff\xff\xff", "cannot be decoded"),
     "an unknown op": (batch(_20="system"), "no op 'system'"),
     "an unknown code": (batch(20, 0, 30, 0), "code 20 names no op"),
@@ -59,25 +59,25 @@ NONSENSE = {
         batch(20, 0, 30, 1, -1, literals="[1]", _20=("full", {"shape": [1 << 40], "dtype": "int8"})),
         "memory_limit",
     ),
-    "a cyclic graph": (called(20, 0, 30, 1, 31, 20, 0, 31, 1, 30, _20="abs"), "id 31"),
-    "a part that calls itself": (called(CALL, 0, 42, 1, 40), "itself inside a part"),
+    "a cyclic graph": (call_partition(20, 0, 30, 1, 31, 20, 0, 31, 1, 30, _20="abs"), "id 31"),
+    "a part that calls itself": (call_partition(CALL, 0, 42, 1, 40), "itself inside a part"),
     "a call of no part": (batch(CALL, 0, 41, 1, 40), "names no part"),
 }
 
 
-@pytest.mark.parametrize("name", NONSENSE)
-def test_nonsense_gets_a_clean_refusal(server, name):
-    frame, complaint = NONSENSE[name]
+@pytest.mark.parametrize("name", MALFORMED_FRAMES)
+def test_a_malformed_frame_is_refused_cleanly(server, name):
+    frame, expected_message = MALFORMED_FRAMES[name]
     with RawClient(server) as client:
         client.send(frame)
-        error = client.complaint()
-    assert complaint in error.message
+        error = client.first_error()
+    assert expected_message in error.message
     assert errors.class_for(error.code) in (errors.InvalidArgumentError, errors.ResourceExhaustedError)
 
 
 def test_a_version_mismatch_names_both_versions(server):
     with RawClient(server, protocol=99) as client:
-        error = client.complaint()
+        error = client.first_error()
     assert errors.class_for(error.code) is errors.FailedPreconditionError
     assert "version 99" in error.message and "version 1" in error.message
 
@@ -87,7 +87,7 @@ def test_a_closed_context_or_one_from_before_a_restart_is_aborted(server):
         instance = next(closed.frames).welcome.instance
     for known, why in [(instance, "has been closed"), (instance ^ 2, "restarted")]:
         with RawClient(server, context=closed.context, instance=known) as client:
-            error = client.complaint()
+            error = client.first_error()
         assert errors.class_for(error.code) is errors.AbortedError and why in error.message
 
 
@@ -104,21 +104,25 @@ definitions = st.sampled_from(list(OPS.values())).flatmap(
 )
 programs = st.builds(
     lambda body, first: program(
-        *[21, 0, 30, 1, -1], *[word for each in body for word in each], literals="[1, 2.5]", _20=first, _21=ONES
+        *[21, 0, 30, 1, -1],
+        *[word for instruction in body for word in instruction],
+        literals="[1, 2.5]",
+        _20=first,
+        _21=ONES,
     ),
     st.lists(instructions, max_size=4),
     definitions,
 )
 FRAMES = {
-    "batches": programs.map(lambda it: pb.Frame(batches=[pb.Batch(program=it)])),
+    "batches": programs.map(lambda generated: pb.Frame(batches=[pb.Batch(program=generated)])),
     "graphs": st.builds(
-        lambda body, inputs, outputs, given: batch(
+        lambda body, inputs, outputs, operands: batch(
             CALL,
             0,
             41,
-            1 + len(given),
+            1 + len(operands),
             40,
-            *given,
+            *operands,
             partitions=[pb.Partition(id=40, program=body, inputs=inputs, outputs=outputs)],
         ),
         programs,
@@ -139,5 +143,9 @@ FRAMES = {
 def test_any_frame_is_served_or_refused(server, kind, data):
     with RawClient(server) as client:
         client.send(data.draw(FRAMES[kind]), batch(22, 0, 98, 1, -1, SEND, 0, 99, 2, 0, 98, literals="[1]", _22=ONES))
-        last = next(it for it in client.frames if it.HasField("refusal") or any(each.id == 99 for each in it.chunks))
+        last = next(
+            frame
+            for frame in client.frames
+            if frame.HasField("refusal") or any(chunk.id == 99 for chunk in frame.chunks)
+        )
     assert errors.class_for(last.refusal.code) is not errors.InternalError

@@ -9,7 +9,7 @@ import pytest
 
 import eagerly as eg
 from eagerly import errors, xp
-from tests.support.arrays import MM, W0, W1, W2, M, assert_equals, check_product, listing
+from tests.support.arrays import MM, W0, W1, W2, M, assert_equals, check_product, cluster_of
 from tests.support.relay import Relay
 from tests.support.waiting import Background, eventually
 from tests.support.wire import contexts_of
@@ -29,7 +29,7 @@ def test_a_restart_loses_only_that_workers_tensors():
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("kill", "refused|dead"), ("pause", "does not answer|dead")])
-def test_one_worker_of_three_fails_by_name_and_the_others_work(fault, cause):
+def test_the_loss_of_one_worker_is_reported_by_name_and_the_others_keep_working(fault, cause):
     with eg.LocalCluster({"worker": 3}) as cluster, eg.connect(cluster.spec, token=cluster.token, keep_alive=2) as ctx:
         x, address = xp.asarray(M, device=W2), cluster.spec.as_dict()["worker"][2]
         ctx.sync()
@@ -42,10 +42,10 @@ def test_one_worker_of_three_fails_by_name_and_the_others_work(fault, cause):
         assert not ctx.is_alive(W2)
 
 
-def test_a_context_opens_without_a_worker_that_is_down_and_dials_it_later(serve, fixed_address):
+def test_a_context_opens_without_a_worker_that_is_down_and_connects_to_it_later(serve, fixed_address):
     first, second = serve(0), serve(1, address=fixed_address)
     second.stop()
-    with eg.connect(listing(first, second), wait_for={"worker": 1}):
+    with eg.connect(cluster_of(first, second), wait_for={"worker": 1}):
         check_product(W0)
         with pytest.raises(errors.UnavailableError, match=f"{W1} at {fixed_address}.*refused"):
             check_product(W1)
@@ -55,9 +55,9 @@ def test_a_context_opens_without_a_worker_that_is_down_and_dials_it_later(serve,
 
 def test_a_resumed_stream_runs_every_assignment_once(serve, keep):
     relay = keep(Relay(serve().address))
-    with eg.connect(listing(relay)), eg.device(W0):
+    with eg.connect(cluster_of(relay)), eg.device(W0):
         count = eg.Variable(0)
-        for turn in range(1, 11):
+        for step in range(1, 11):
             before = relay.bytes
             relay.lose_replies()
             for _ in range(100):
@@ -65,46 +65,46 @@ def test_a_resumed_stream_runs_every_assignment_once(serve, keep):
             answer = Background(int, count)
             eventually(lambda before=before: relay.bytes > before + 3000)
             relay.cut()
-            assert answer.result() == 100 * turn
+            assert answer.result() == 100 * step
 
 
 def test_long_transfers_resume_on_every_kind_of_link(serve, keep):
     relays = [keep(Relay(serve(index).address)) for index in range(2)]
     data = np.random.default_rng(0).integers(0, 255, 40 << 20, np.uint8)
-    with eg.connect(listing(*relays)):
-        journey, cut_at = Background(lambda: xp.asarray(data, device=W0).to_device(W1).numpy()), 0
-        while not journey.done():
+    with eg.connect(cluster_of(*relays)):
+        transfer, cut_at = Background(lambda: xp.asarray(data, device=W0).to_device(W1).numpy()), 0
+        while not transfer.done():
             if (carried := sum(relay.bytes for relay in relays)) > cut_at + (25 << 20):
                 cut_at = carried
                 for relay in relays:
                     relay.cut()
             time.sleep(0.001)
-        assert cut_at and np.array_equal(journey.result(), data)
+        assert cut_at and np.array_equal(transfer.result(), data)
 
 
 def test_a_context_expires_without_its_client_but_not_when_it_is_idle(serve, keep):
     server = serve()
     relay = keep(Relay(server.address))
-    with eg.connect(listing(server), keep_alive=0.5):
+    with eg.connect(cluster_of(server), keep_alive=0.5):
         idle = xp.asarray(M, device=W0)
-        with eg.connect(listing(relay), keep_alive=1):
+        with eg.connect(cluster_of(relay), keep_alive=1):
             cut_off = xp.asarray(M, device=W0)
             assert len(contexts_of(server)) == 2
             relay.cut(stay_down=True)
             eventually(lambda: len(contexts_of(server)) == 1)
             with pytest.raises(errors.UnavailableError, match=f"Lost {W0} .* out of reach for"):
                 cut_off.numpy()
-            relay.mend()
+            relay.accept_new()
             check_product(W0)
         assert_equals(idle, M)
 
 
-def test_a_client_that_was_frozen_hears_that_its_context_expired(serve, keep, processes):
+def test_a_suspended_client_learns_that_its_context_expired(serve, keep, processes):
     server = serve()
     relay = keep(Relay(server.address))
     client = processes.script(
         f"""
-        eg.connect({listing(relay)}, keep_alive=1)
+        eg.connect({cluster_of(relay)}, keep_alive=1)
         x = eg.xp.ones(1, device="{W0}")
         print(x.numpy())
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -119,29 +119,29 @@ def test_a_client_that_was_frozen_hears_that_its_context_expired(serve, keep, pr
     assert f"AbortedError: Lost {W0}" in client.output and "the context expired, after 1 s" in client.output
 
 
-def test_a_keep_alive_of_0_waits_for_ever(serve, keep):
+def test_a_keep_alive_of_0_never_expires(serve, keep):
     relay = keep(Relay(serve().address))
-    with eg.connect(listing(relay), keep_alive=0):
+    with eg.connect(cluster_of(relay), keep_alive=0):
         x = xp.asarray(M, device=W0)
         relay.cut(stay_down=True)
         with pytest.raises(errors.DeadlineExceededError, match=f"{W0} at {relay.address}"):
             x.numpy(timeout=0.5)
-        relay.mend()
+        relay.accept_new()
         assert_equals(x, M)
 
 
-def test_a_link_between_two_workers_can_fail_alone(serve, keep):
+def test_a_link_between_two_workers_can_fail_while_other_links_work(serve, keep):
     relay = keep(Relay(serve(1).address))
-    with eg.connect(listing(serve(0), relay), keep_alive=1):
+    with eg.connect(cluster_of(serve(0), relay), keep_alive=1):
         x = xp.asarray(M, device=W0)
         relay.refuse_new()
         with pytest.raises(errors.UnavailableError, match=f"{W0} cannot send to {W1} at {relay.address}"):
             x.to_device(W1).numpy()
-        relay.mend()
+        relay.accept_new()
         assert_equals(x.to_device(W1), M)
 
 
-def test_sigterm_leaves_the_registry_and_finishes_the_work_in_hand(coordinator, join, processes, serve):
+def test_on_sigterm_a_worker_deregisters_and_finishes_its_pending_work(coordinator, join, processes, serve):
     worker = processes.server("worker", "--job", "worker", "--coordinator", coordinator.address)
     serve(1, coordinator=coordinator.address)
     with eg.connect(coordinator.address):
@@ -158,9 +158,9 @@ def test_sigterm_leaves_the_registry_and_finishes_the_work_in_hand(coordinator, 
             late.numpy()
 
 
-def test_a_slow_link_costs_a_chain_few_round_trips_and_a_copy_no_bytes_through_the_client(serve, keep):
+def test_on_a_slow_link_a_chain_needs_few_round_trips_and_a_copy_bypasses_the_client(serve, keep):
     relays = [keep(Relay(serve(index).address, delay_s=0.01)) for index in range(2)]
-    with eg.connect(listing(*relays)) as ctx:
+    with eg.connect(cluster_of(*relays)) as ctx:
         x = xp.zeros((), device=W0)
         ctx.sync()
         relays[0].lose_replies()  # So the whole chain is sent without one answer.
@@ -172,7 +172,9 @@ def test_a_slow_link_costs_a_chain_few_round_trips_and_a_copy_no_bytes_through_t
 
         before = [relay.bytes for relay in relays]
         assert int(xp.sum(xp.ones(4 << 20, dtype=xp.int8, device=W0).to_device(W1))) == 4 << 20
-        to_source, to_target = (relay.bytes - it for relay, it in zip(relays, before, strict=True))
+        to_source, to_target = (
+            relay.bytes - earlier_bytes for relay, earlier_bytes in zip(relays, before, strict=True)
+        )
         assert to_source < 10_000 < 4 << 20 < to_target < 5 << 20
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import eagerly as eg
 from eagerly import errors, xp
-from tests.support.arrays import LOCAL, W0, W1, W2, assert_equals, check_product, listing
+from tests.support.arrays import LOCAL, W0, W1, W2, assert_equals, check_product, cluster_of
 from tests.support.waiting import Background, eventually
 from tests.support.wire import contexts_of
 
@@ -25,12 +25,12 @@ def registered(serve, coordinator, keep):
 
 def test_a_named_variable_outlives_its_client_and_is_shared_within_a_run(serve):
     first, second = serve(0), serve(1)
-    with eg.connect(listing(first)), eg.device(W0):
+    with eg.connect(cluster_of(first)), eg.device(W0):
         eg.Variable(np.float32(1.2), name="rate")
-    with eg.connect(listing(first), run="another"), pytest.raises(errors.NotFoundError, match="no variable 'rate'"):
+    with eg.connect(cluster_of(first), run="another"), pytest.raises(errors.NotFoundError, match="no variable 'rate'"):
         eg.Variable.open("rate", W0)
-    with eg.connect(listing(first, second)) as ctx:
-        ctx.update(listing(first, serve(1)))
+    with eg.connect(cluster_of(first, second)) as ctx:
+        ctx.update(cluster_of(first, serve(1)))
         rate = eg.Variable.open("rate", W0)
         assert_equals(rate, np.float32(1.2))
         assert_equals(ctx.variables()["rate"], np.float32(1.2))
@@ -45,7 +45,7 @@ def test_a_named_variable_outlives_its_client_and_is_shared_within_a_run(serve):
         assert ctx.variables() == {}
 
 
-def test_assignments_from_many_clients_all_count(serve, keep):
+def test_no_assignment_from_concurrent_clients_is_lost(serve, keep):
     server = serve()
 
     def add(ctx):
@@ -55,19 +55,19 @@ def test_assignments_from_many_clients_all_count(serve, keep):
             total.assign_add(1)
         ctx.sync()
 
-    for client in [Background(add, keep(eg.connect(listing(server)))) for _ in range(4)]:
+    for client in [Background(add, keep(eg.connect(cluster_of(server)))) for _ in range(4)]:
         client.result()
     assert_equals(eg.Variable.open("total", W0), np.full(2000, 2000.0))
 
 
-def test_a_blocked_or_busy_client_holds_up_no_other(serve, coordinator):
+def test_a_blocked_or_busy_client_does_not_delay_others(serve, coordinator):
     server = serve(coordinator=coordinator.address)
-    with pytest.raises(KeyboardInterrupt), eg.connect(listing(server)), eg.device(W0):
+    with pytest.raises(KeyboardInterrupt), eg.connect(cluster_of(server)), eg.device(W0):
         eg.keys.get("never", (), xp.int8)
         x = xp.ones((1500, 1500))
         for _ in range(3000):
             x = x @ x
-        with eg.device(LOCAL), eg.connect(listing(server)) as other:
+        with eg.device(LOCAL), eg.connect(cluster_of(server)) as other:
             check_product(W0)
             assert other.stats()[W0].ops == 1
         assert contexts_of(server)[0].op in ("full", "matmul")
@@ -75,7 +75,7 @@ def test_a_blocked_or_busy_client_holds_up_no_other(serve, coordinator):
     eventually(lambda: not contexts_of(server))
 
 
-@pytest.mark.parametrize("wrap", [lambda it: it, eg.function], ids=["eager", "function"])
+@pytest.mark.parametrize("wrap", [lambda fn: fn, eg.function], ids=["eager", "function"])
 @pytest.mark.parametrize("reader", [W2, LOCAL])
 def test_key_ops_run_on_any_task(registered, wrap, reader):
     def read(**options):
@@ -100,12 +100,12 @@ def test_key_ops_run_on_any_task(registered, wrap, reader):
     assert registered.agent.try_get("shared") is None
 
 
-def test_a_failed_step_leaves_the_earlier_ones_done_and_is_raised_once(registered):
+def test_a_failed_step_keeps_earlier_updates_and_is_raised_once(registered):
     with eg.device(W0):
         total, items = eg.Variable(1.0), xp.asarray([1.0, 2.0])
-        step = eg.function(lambda at: total.assign_add(xp.take(items, at)))
-        for at in range(3):
-            step(xp.asarray(at))
+        step = eg.function(lambda index: total.assign_add(xp.take(items, index)))
+        for index in range(3):
+            step(xp.asarray(index))
     with pytest.raises(errors.OutOfRangeError):
         registered.sync()
     registered.sync()
@@ -120,13 +120,13 @@ def test_sync_gathers_the_failures_of_every_thread_and_task(registered):
     assert "2 more failed" in caught.value.__notes__[0]
 
 
-def test_in_sync_mode_each_thread_hears_only_of_its_own_failures(serve):
+def test_in_sync_mode_each_thread_sees_only_its_own_failures(serve):
     def fail():
         for _ in range(50):
             with pytest.raises(errors.OutOfRangeError):
                 xp.take(x, [5])
 
-    with eg.connect(listing(serve()), sync=True):
+    with eg.connect(cluster_of(serve()), sync=True):
         x = xp.ones(1, device=W0)
         failing = Background(fail)
         while not failing.done():
@@ -136,23 +136,23 @@ def test_in_sync_mode_each_thread_hears_only_of_its_own_failures(serve):
 
 def test_the_operation_timeout_ends_a_function_that_blocks(serve, coordinator):
     server = serve(coordinator=coordinator.address)
-    with eg.connect(listing(server), operation_timeout=0.01) as ctx, eg.device(W0):
+    with eg.connect(cluster_of(server), operation_timeout=0.01) as ctx, eg.device(W0):
         eg.function(lambda: eg.keys.get("never", (), xp.int8))()
         with pytest.raises(errors.DeadlineExceededError, match=f"'never' failed on {W0}"):
             ctx.sync()
 
 
 def test_a_key_op_says_when_its_worker_has_no_coordinator(serve):
-    with eg.connect(listing(serve())), eg.device(W0), pytest.raises(errors.FailedPreconditionError, match="--coord"):
+    with eg.connect(cluster_of(serve())), eg.device(W0), pytest.raises(errors.FailedPreconditionError, match="--coord"):
         eg.keys.increment("count").numpy()
 
 
-def test_the_memory_limit_refuses_what_does_not_fit_for_all_clients_together(serve):
+def test_the_memory_limit_applies_to_the_total_of_all_clients(serve):
     limited, other = serve(0, memory_limit="16MiB"), serve(1)
-    with eg.connect(listing(limited, other)) as first:
+    with eg.connect(cluster_of(limited, other)) as first:
         held = xp.ones(10 * MB, dtype=xp.int8, device=W0)
         first.sync()
-        with eg.connect(listing(limited, other)), eg.device(W0):
+        with eg.connect(cluster_of(limited, other)), eg.device(W0):
             for make in (
                 lambda: xp.ones(10 * MB, dtype=xp.int8),
                 lambda: xp.ones((100_000, 1)) @ xp.ones((1, 100_000)),
@@ -168,7 +168,7 @@ def test_the_memory_limit_refuses_what_does_not_fit_for_all_clients_together(ser
 
 
 @pytest.mark.parametrize("size", [0, -1, "lots", "8 GiBs"])
-def test_a_memory_limit_that_is_no_size_is_refused(serve, size):
+def test_an_invalid_memory_limit_is_refused(serve, size):
     with pytest.raises(errors.InvalidArgumentError, match="like '8GiB'"):
         serve(memory_limit=size)
 

@@ -6,12 +6,12 @@ import pytest
 
 import eagerly as eg
 from eagerly import errors, xp
-from tests.support.arrays import LOCAL, MM, W0, W1, W2, M, assert_equals, check_product, cpu, listing
+from tests.support.arrays import LOCAL, MM, W0, W1, W2, M, assert_equals, check_product, cluster_of, cpu
 from tests.support.waiting import Background, eventually
 
 
 @eg.function
-def spanning(x):
+def two_task_function(x):
     with eg.device(W0):
         y = x @ M
     with eg.device(W1):
@@ -19,14 +19,14 @@ def spanning(x):
 
 
 def test_an_update_can_rename_every_job(serve, sync):
-    with eg.connect(listing(serve()), sync=sync) as ctx:
-        ctx.update(listing(serve(job="other"), job="other"))
+    with eg.connect(cluster_of(serve()), sync=sync) as ctx:
+        ctx.update(cluster_of(serve(job="other"), job="other"))
         with pytest.raises(errors.InvalidArgumentError, match="Unknown device"):
             xp.asarray(M).to_device(W0)
         check_product("/job:other/task:0")
 
 
-def test_local_variables_take_the_clients_job_at_the_time():
+def test_local_variables_take_the_clients_job_name_at_their_creation():
     def alone(job):
         return eg.ServerDef({job: ["127.0.0.1:0"]}, job)
 
@@ -35,12 +35,12 @@ def test_local_variables_take_the_clients_job_at_the_time():
         variables.append(eg.Variable(2.0))
         ctx.update(alone("def"))
         variables.append(eg.Variable(3.0))
-    assert [it.device for it in variables] == [cpu(LOCAL), cpu("/job:abc"), cpu("/job:def")]
+    assert [variable.device for variable in variables] == [cpu(LOCAL), cpu("/job:abc"), cpu("/job:def")]
     assert float(sum(variables)) == 6
 
 
 def test_an_update_that_changes_nothing_loses_nothing(serve, sync):
-    cluster = listing(serve())
+    cluster = cluster_of(serve())
     with eg.connect(cluster, sync=sync) as ctx:
         x = xp.asarray(M, device=W0)
         ctx.update(cluster)
@@ -51,9 +51,9 @@ def test_an_update_that_changes_nothing_loses_nothing(serve, sync):
 
 def test_old_and_new_tasks_use_each_others_tensors(serve, sync):
     servers = [serve(0), serve(1)]
-    with eg.connect(listing(*servers), sync=sync) as ctx:
+    with eg.connect(cluster_of(*servers), sync=sync) as ctx:
         old = xp.asarray(M, device=W0)
-        ctx.update(listing(*servers, serve(2)))
+        ctx.update(cluster_of(*servers, serve(2)))
         with eg.device(W2):
             product = old @ xp.asarray(M)
         with eg.device(W1):
@@ -62,30 +62,30 @@ def test_old_and_new_tasks_use_each_others_tensors(serve, sync):
 
 def test_a_removed_task_is_unknown_until_it_is_added_again(serve, sync):
     first, second = serve(0), serve(1)
-    with eg.connect(listing(first, second), sync=sync) as ctx:
-        kept, gone = xp.asarray(M, device=W0), spanning(M)
-        ctx.update(listing(first))
+    with eg.connect(cluster_of(first, second), sync=sync) as ctx:
+        kept, gone = xp.asarray(M, device=W0), two_task_function(M)
+        ctx.update(cluster_of(first))
         assert_equals(kept @ kept, MM)
-        for use in (lambda: check_product(W1), lambda: spanning(kept)):
+        for use in (lambda: check_product(W1), lambda: two_task_function(kept)):
             with pytest.raises(errors.InvalidArgumentError, match="Unknown device"):
                 use()
         with pytest.raises(errors.AbortedError, match=f"{W1}.* was removed"):
             gone.numpy()
-        ctx.update(listing(first, second))
-        assert_equals(spanning(kept), MM + 1)
+        ctx.update(cluster_of(first, second))
+        assert_equals(two_task_function(kept), MM + 1)
 
 
 def test_functions_run_on_replaced_tasks_without_being_traced_again(serve, sync):
     traces = []
-    counted = eg.function(lambda x: traces.append(1) or spanning(x))
+    counted = eg.function(lambda x: traces.append(1) or two_task_function(x))
     first = serve(0)
-    with eg.connect(listing(first, serve(1)), sync=sync) as ctx:
+    with eg.connect(cluster_of(first, serve(1)), sync=sync) as ctx:
         left = xp.asarray(M, device=W0)
         assert_equals(counted(left), MM + 1)
         second = serve(1)
-        ctx.update(listing(first, second))
+        ctx.update(cluster_of(first, second))
         assert_equals(counted(left), MM + 1)
-        ctx.update(listing(serve(0), second))
+        ctx.update(cluster_of(serve(0), second))
         for caller in (W0, W1):
             with eg.device(caller):
                 assert_equals(counted(M), MM + 1)
@@ -93,9 +93,9 @@ def test_functions_run_on_replaced_tasks_without_being_traced_again(serve, sync)
 
 
 def test_a_replaced_tasks_variable_cannot_be_destroyed(serve, sync):
-    with eg.connect(listing(serve()), sync=sync) as ctx:
+    with eg.connect(cluster_of(serve()), sync=sync) as ctx:
         local, remote = eg.Variable(1.0), eg.Variable(xp.asarray(2.0, device=W0))
-        ctx.update(listing(serve()))
+        ctx.update(cluster_of(serve()))
         local.destroy()
         with pytest.raises(errors.AbortedError, match="was replaced"):
             remote.destroy()
@@ -104,28 +104,28 @@ def test_a_replaced_tasks_variable_cannot_be_destroyed(serve, sync):
 def test_an_update_that_cannot_reach_a_task_changes_nothing(serve, sync):
     first, absent = serve(0), serve(1)
     absent.stop()
-    with eg.connect(listing(first), sync=sync) as ctx:
+    with eg.connect(cluster_of(first), sync=sync) as ctx:
         x = xp.asarray(M, device=W0)
         with pytest.raises(errors.UnavailableError, match=f"{W1}.*{absent.address}.*refused"):
-            ctx.update(listing(first, absent), timeout=0.3)
+            ctx.update(cluster_of(first, absent), timeout=0.3)
         assert ctx.devices() == [cpu(LOCAL), cpu(W0)]
-        ctx.update(listing(first))
+        ctx.update(cluster_of(first))
         assert_equals(x @ x, MM)
 
 
 def test_work_in_flight_survives_the_replacement_of_its_source(serve, sync):
     first = serve(0)
     square = eg.function(lambda x: x @ x)
-    with eg.connect(listing(first, serve(1)), sync=sync) as ctx:
+    with eg.connect(cluster_of(first, serve(1)), sync=sync) as ctx:
         inputs = [xp.asarray(M, device=W1) for _ in range(10)]
         with eg.device(W0):
             results = list(map(square, inputs))
-        ctx.update(listing(first, serve(1)))
+        ctx.update(cluster_of(first, serve(1)))
         for result in results:
             assert_equals(result, MM)
 
 
-def test_threads_go_on_calling_while_another_task_is_swapped(serve, sync):
+def test_threads_keep_calling_while_another_task_is_replaced(serve, sync):
     first, spares, done = serve(0), [serve(1), serve(1)], threading.Event()
     square = eg.function(lambda x: x @ x)
 
@@ -134,10 +134,10 @@ def test_threads_go_on_calling_while_another_task_is_swapped(serve, sync):
             while not done.is_set():
                 assert_equals(square(M), MM)
 
-    with eg.connect(listing(first, spares[0]), sync=sync) as ctx:
+    with eg.connect(cluster_of(first, spares[0]), sync=sync) as ctx:
         callers = [Background(call) for _ in range(2)]
-        for turn in range(10):
-            ctx.update(listing(first, spares[turn % 2]))
+        for iteration in range(10):
+            ctx.update(cluster_of(first, spares[iteration % 2]))
         done.set()
         for caller in callers:
             caller.result()
@@ -145,27 +145,27 @@ def test_threads_go_on_calling_while_another_task_is_swapped(serve, sync):
 
 def test_an_update_recognises_a_restart_at_the_same_address(serve, fixed_address):
     first, second = serve(0), serve(1, address=fixed_address)
-    with eg.connect(listing(first, second)) as ctx:
-        old = spanning(M)
+    with eg.connect(cluster_of(first, second)) as ctx:
+        old = two_task_function(M)
         second.stop()
         second.start()
-        ctx.update(listing(first, second))
-        assert_equals(spanning(M), MM + 1)
+        ctx.update(cluster_of(first, second))
+        assert_equals(two_task_function(M), MM + 1)
         with pytest.raises(errors.AbortedError, match=f"lost when task {W1} restarted"):
             old.numpy()
 
 
-def test_is_alive(serve):
+def test_is_alive_reports_whether_a_task_is_running(serve):
     running, down = serve(0), serve(1)
-    with eg.connect(listing(running, down)) as ctx:
+    with eg.connect(cluster_of(running, down)) as ctx:
         down.stop()
         assert [ctx.is_alive(task) for task in (LOCAL, W0, W1)] == [True, True, False]
         with pytest.raises(errors.InvalidArgumentError, match="not in this cluster"):
             ctx.is_alive(W2)
 
 
-def test_connecting_twice_or_to_nothing_is_fine_but_not_inside_a_workers_scope(serve):
-    cluster = listing(serve())
+def test_connecting_twice_or_to_no_workers_is_allowed_except_in_a_workers_scope(serve):
+    cluster = cluster_of(serve())
     with eg.connect(cluster), eg.connect(cluster):
         check_product(W0)
         with eg.device(W0), pytest.raises(errors.FailedPreconditionError, match="device scope"):
@@ -175,7 +175,7 @@ def test_connecting_twice_or_to_nothing_is_fine_but_not_inside_a_workers_scope(s
 
 
 def test_filters_hide_parameter_servers_from_each_other(serve):
-    cluster = {**listing(serve()), **listing(serve(0, "ps"), serve(1, "ps"), job="ps")}
+    cluster = {**cluster_of(serve()), **cluster_of(serve(0, "ps"), serve(1, "ps"), job="ps")}
     tasks = "".join(f'tasks {{ key: {index} value {{ device_filters: "/job:worker" }} }}' for index in range(2))
     plain = eg.ServerDef(cluster, "")
     filtered = eg.ServerDef.from_bytes(
@@ -196,11 +196,11 @@ def test_a_context_follows_the_registry(serve, coordinator):
     serve(0, coordinator=coordinator.address)
     with eg.connect(coordinator.address) as ctx:
         second = serve(1, coordinator=coordinator.address)
-        assert_equals(spanning(M), MM + 1)
+        assert_equals(two_task_function(M), MM + 1)
         second.stop()
         eventually(lambda: cpu(W1) not in ctx.devices())
         serve(1, coordinator=coordinator.address)
-        assert_equals(spanning(M), MM + 1)
+        assert_equals(two_task_function(M), MM + 1)
 
 
 def test_workers_register_again_with_a_coordinator_that_lost_its_state(serve, fixed_address):
@@ -214,7 +214,7 @@ def test_workers_register_again_with_a_coordinator_that_lost_its_state(serve, fi
         assert_equals(x @ x, MM)
 
 
-def test_a_replaced_worker_does_not_fight_for_its_place(serve, coordinator, join, caplog):
+def test_a_replaced_worker_does_not_register_again(serve, coordinator, join, caplog):
     serve(0, coordinator=coordinator.address)
     successor = serve(0, coordinator=coordinator.address)
     eventually(lambda: "stays out" in caplog.text)

@@ -79,7 +79,7 @@ class Model:
         (lambda model: model.table.fill(3), "self.table"),
     ],
 )
-def test_a_changed_attribute_is_named_once_at_the_line_of_the_call(change, label):
+def test_a_changed_attribute_causes_one_warning_at_the_line_of_the_call(change, label):
     model, one = Model(), xp.asarray(1.0)
     assert float(model.apply(one)) == 2000
     change(model)
@@ -128,7 +128,7 @@ def test_changes_that_a_trace_follows_or_does_not_depend_on_cause_no_warning():
     assert (float(model.apply(one)), model.traces) == (1000, 2)
 
 
-def test_a_trace_does_not_keep_alive_an_instance_that_its_parts_refer_to():
+def test_a_trace_does_not_keep_alive_an_instance_that_its_attributes_refer_to():
     model = Model()
     model.apply(xp.asarray(1.0))
     reference = weakref.ref(model)
@@ -176,7 +176,7 @@ def test_branches_nest_as_deeply_as_a_worker_can_decode_and_no_deeper(ctx):
     assert int(nested(one, 96)) == 97
 
 
-def test_of_a_list_of_arrays_only_those_that_the_trace_holds_are_watched():
+def test_only_the_captured_arrays_of_a_list_are_watched():
     batches = [{"x": np.full(3, float(number))} for number in range(100)]
     apply = eg.function(lambda x: x * batches[7]["x"])
     apply(1.0)

@@ -11,7 +11,7 @@ from tests.support.arrays import LOCAL, MM, W0, W1, W2, M, assert_equals
 from tests.support.waiting import Background, eventually
 
 
-def blocked(key):
+def wait_for_key(key):
     return eg.keys.get(key, (), xp.int64)
 
 
@@ -20,14 +20,14 @@ def test_side_effects_keep_the_order_of_calls_on_different_tasks(ctx):
         total = eg.Variable(1)
 
     with eg.device(W0):
-        eg.function(lambda: total.assign_add(blocked("slow")))()
+        eg.function(lambda: total.assign_add(wait_for_key("slow")))()
     with eg.device(W1):
         result = eg.function(lambda: total.assign_add(3) + 1)()
     eg.keys.insert("slow", 2)
     assert int(result) == 7
 
 
-def test_a_function_passes_on_an_argument_reads_the_clients_variable_and_calls_another_elsewhere(ctx):
+def test_a_function_returns_an_argument_reads_a_local_variable_and_calls_a_remote_function(ctx):
     local, increment = eg.Variable(5), eg.function(lambda x: x + 1)
 
     @eg.function
@@ -40,13 +40,13 @@ def test_a_function_passes_on_an_argument_reads_the_clients_variable_and_calls_a
 
 
 @pytest.mark.parametrize("is_traced", [True, False])
-def test_a_token_cancels_what_is_blocked_and_the_task_goes_on(ctx, is_traced):
+def test_a_token_cancels_blocked_ops_and_the_task_stays_usable(ctx, is_traced):
     with eg.device(W0):
         count = eg.Variable(0)
 
     def wait(key):
         with eg.device(W1):
-            value = blocked(key)
+            value = wait_for_key(key)
         count.assign_add(value)
         return value.to_device(W2) + 1
 
@@ -69,13 +69,13 @@ def test_a_token_cancels_what_is_blocked_and_the_task_goes_on(ctx, is_traced):
 @pytest.mark.parametrize("other", [W0, W1])
 def test_a_token_ends_an_endless_loop_from_another_thread(either_mode, other):
     with eg.device(W0):
-        turns, token = eg.Variable(0), eg.CancellationToken()
+        iterations, token = eg.Variable(0), eg.CancellationToken()
 
     @eg.function
     def forever(x):
         def body(x):
             eg.keys.insert(f"looping/{id(token)}", 1, overwrite=True)
-            turns.assign_add(1)
+            iterations.assign_add(1)
             return (x.to_device(other) + 1).to_device(W0)
 
         return eg.while_loop(lambda x: x >= 0, body, x)
@@ -89,10 +89,10 @@ def test_a_token_ends_an_endless_loop_from_another_thread(either_mode, other):
     token.cancel()
     with pytest.raises(eg.errors.CancelledError):
         caller.result()
-    assert int(turns) == int(turns)
+    assert int(iterations) == int(iterations)
 
 
-def test_tasks_that_a_token_stops_at_different_turns_keep_no_transfer(ctx):
+def test_tasks_cancelled_at_different_iterations_keep_no_transfer(ctx):
     def turn(count, total):
         with eg.device(W0):
             count = count + 1
@@ -116,7 +116,7 @@ def test_tasks_that_a_token_stops_at_different_turns_keep_no_transfer(ctx):
 def test_cancelling_does_not_let_a_later_side_effect_overtake_an_earlier_one(ctx):
     with eg.device(W0), eg.CancellationToken() as token:
         value = eg.Variable(0)
-    value.assign(blocked("first"))
+    value.assign(wait_for_key("first"))
     with token:
         cancelled = eg.function(lambda: value.assign(2) + 0)()
     value.assign_add(10)
@@ -127,13 +127,13 @@ def test_cancelling_does_not_let_a_later_side_effect_overtake_an_earlier_one(ctx
     assert int(value) == 11
 
 
-def test_a_part_that_a_worker_cannot_run_fails_the_call_on_every_task(ctx):
-    unknown_there = eg.op(lambda x: x)
+def test_a_partition_that_a_worker_cannot_run_fails_the_call_on_every_task(ctx):
+    unregistered_op = eg.op(lambda x: x)
 
     @eg.function
     def run(x):
         with eg.device(W2):
-            y = unknown_there(x)
+            y = unregistered_op(x)
         return y.to_device(W1) + 1, y.to_device(LOCAL)
 
     for result in run(xp.asarray(M, device=W0)):
@@ -141,7 +141,7 @@ def test_a_part_that_a_worker_cannot_run_fails_the_call_on_every_task(ctx):
             result.numpy(timeout=30)
 
 
-def test_names_and_caches_follow_a_functions_life(ctx):
+def test_registrations_and_caches_are_released_with_their_function(ctx):
     def squared_far_away(x):
         return (x @ x).to_device(W1)
 
@@ -166,7 +166,7 @@ def test_names_and_caches_follow_a_functions_life(ctx):
 
 def test_an_open_transfer_is_counted(ctx):
     with eg.device(W0):
-        result = blocked("late").to_device(LOCAL)
+        result = wait_for_key("late").to_device(LOCAL)
     eventually(lambda: ctx.cache_stats().open_transfers == 1)
     ctx.agent.insert("late", bytes(8))
     assert int(result) == 0
@@ -184,7 +184,7 @@ def test_a_functions_caches_are_bounded(ctx):
     assert ctx.cache_stats().functions["scaled_by_a_constant"] <= 1024
 
 
-def test_an_explanation_shows_each_part_and_the_bytes_that_really_cross(ctx):
+def test_an_explanation_shows_each_partition_and_the_bytes_actually_transferred(ctx):
     def step(x):
         with eg.device(W1):
             y = eg.cond(xp.sum(x @ x) > 0, lambda: x + 1, lambda: x)
@@ -199,7 +199,7 @@ def test_an_explanation_shows_each_part_and_the_bytes_that_really_cross(ctx):
     for line in (W1, "float32[2, 2] = matmul(in0, in0)", "if true", f"to {W2} (16 bytes)", f"from {W1}"):
         assert line in str(explanation)
     assert explanation.dot.count("subgraph cluster") == 2
-    if picture := explanation._repr_svg_():
-        assert "16 bytes" in xml.dom.minidom.parseString(picture).toxml()
+    if svg := explanation._repr_svg_():
+        assert "16 bytes" in xml.dom.minidom.parseString(svg).toxml()
     traced(x)
     assert ctx.stats()[W1].bytes_sent == 16

@@ -27,11 +27,11 @@ def leaking(x):
     return made
 
 
-def test_eagerly_they_are_pythons_own():
+def test_eager_cond_and_while_loop_are_python_control_flow():
     assert int(collatz_steps(6)) == 8
 
 
-def test_a_body_on_one_task_loops_there_and_nothing_crosses(ctx):
+def test_a_loop_body_on_one_task_runs_there_without_transfers(ctx):
     traced, start = eg.function(collatz_steps), xp.asarray(27, device=W0)
     assert traced.explain(start).tasks == [W0]
     steps = traced(start)
@@ -40,26 +40,26 @@ def test_a_body_on_one_task_loops_there_and_nothing_crosses(ctx):
     assert int(traced(xp.asarray(1, device=W0))) == 0
 
 
-def test_a_loop_uses_variables_on_other_tasks_in_order_with_what_is_around_it(either_mode):
+def test_a_loop_uses_variables_on_other_tasks_in_program_order(either_mode):
     with eg.device(W2):
         far = eg.Variable(1)
     near = eg.Variable(0)
 
     @eg.function
-    def run(turns):
-        def body(at):
+    def run(iterations):
+        def body(index):
             far.assign(far * 2)
             near.assign_add(far)
-            return at + 1
+            return index + 1
 
         far.assign_add(1)
-        eg.while_loop(lambda at: at < turns, body, 0)
+        eg.while_loop(lambda index: index < iterations, body, 0)
         far.assign_add(1)
         return far + near
 
     with eg.device(W1):
         results = [run(xp.asarray(3)), run(xp.asarray(0))]
-    assert [int(it) for it in results] == [17 + 28, 19 + 28]
+    assert [int(result) for result in results] == [17 + 28, 19 + 28]
 
 
 def test_only_the_branch_that_is_taken_has_effects_and_failures(ctx):
@@ -80,14 +80,16 @@ def test_only_the_branch_that_is_taken_has_effects_and_failures(ctx):
     assert int(count) == 1
 
 
-@pytest.mark.parametrize("turn", [0, 3])
-def test_a_condition_that_fails_ends_the_loop_on_every_task_and_leaves_nothing(ctx, turn):
+@pytest.mark.parametrize("failing_iteration", [0, 3])
+def test_a_failed_condition_ends_the_loop_on_every_task_and_leaks_nothing(ctx, failing_iteration):
     @eg.function
-    def run(at, x):
-        def condition(at, _):
-            return eg.cond(at == turn, lambda: failing(at), lambda: at < 10)
+    def run(index, x):
+        def condition(index, _):
+            return eg.cond(index == failing_iteration, lambda: failing(index), lambda: index < 10)
 
-        return eg.while_loop(condition, lambda at, x: (at + 1, (x.to_device(LOCAL) + at).to_device(W1)), (at, x))
+        return eg.while_loop(
+            condition, lambda index, x: (index + 1, (x.to_device(LOCAL) + index).to_device(W1)), (index, x)
+        )
 
     for result in run(xp.asarray(0, device=W0), xp.asarray(0, device=W1)):
         with pytest.raises(IndexError, match="take failed"):
@@ -130,35 +132,40 @@ def test_thousands_of_waiting_branches_need_no_deep_stack(ctx):
         (leaking, "only by being returned"),
     ],
 )
-def test_what_a_trace_cannot_decide_is_refused_with_advice(body, advice):
+def test_invalid_control_flow_in_a_trace_is_refused_with_advice(body, advice):
     with pytest.raises(eg.errors.EagerlyError, match=advice):
         eg.function(body)(xp.asarray(1))
 
 
-places = st.sampled_from(["", LOCAL, W0, W1, W2])
+devices = st.sampled_from(["", LOCAL, W0, W1, W2])
 picks = st.integers(0, 99)
-simple = st.tuples(st.sampled_from(["add", "tanh", "matmul", "assign", "read", "gradient"]), places, picks, picks)
+simple = st.tuples(st.sampled_from(["add", "tanh", "matmul", "assign", "read", "gradient"]), devices, picks, picks)
 programs = st.recursive(
     st.lists(simple, max_size=4),
-    lambda inner: st.lists(simple | st.tuples(st.sampled_from(["cond", "loop"]), places, inner, inner), max_size=4),
+    lambda inner: st.lists(simple | st.tuples(st.sampled_from(["cond", "loop"]), devices, inner, inner), max_size=4),
     max_leaves=8,
 )
 
 
-def interpret(program, values, variables, place):
+def interpret(program, values, variables, choose_device):
     """Gives the sum of all values, so that none is pruned."""
     values = list(values)
     for name, where, first, second in program:
-        with eg.device(place(where)):
+        with eg.device(choose_device(where)):
             if name == "cond":
-                branches = [lambda it=it: interpret(it, values, variables, place) for it in (first, second)]
+                branches = [
+                    lambda branch=branch: interpret(branch, values, variables, choose_device)
+                    for branch in (first, second)
+                ]
                 values.append(eg.cond(values[-1][0, 0] > 0.3, *branches))
             elif name == "loop":
 
-                def turn(at, x, body=first):
-                    return at + 1, xp.tanh(interpret(body, [*values, x], variables, place))
+                def iterate(index, x, body=first):
+                    return index + 1, xp.tanh(interpret(body, [*values, x], variables, choose_device))
 
-                values.append(eg.while_loop(lambda at, _, other=second: at < len(other), turn, (0, values[-1]))[1])
+                values.append(
+                    eg.while_loop(lambda index, _, other=second: index < len(other), iterate, (0, values[-1]))[1]
+                )
             else:
                 x, y = values[first % len(values)], values[second % len(values)]
                 values.append(apply(name, x, y, variables[second % 2]))
@@ -175,15 +182,17 @@ def apply(name, x, y, variable):
     return {"add": lambda: x + y, "tanh": lambda: xp.tanh(x), "matmul": lambda: x @ y}.get(name, variable.read)()
 
 
-@given(programs, places)
-def test_a_random_function_placed_at_random_gives_what_the_same_code_gives_eagerly_on_one_task(ctx, program, caller):
+@given(programs, devices)
+def test_a_randomly_placed_random_function_matches_eager_execution_on_one_task(ctx, program, caller):
     start = np.array([[0.5, -1.0], [0.25, 2.0]])
-    here = [eg.Variable(start), eg.Variable(-start)]
-    there = [eg.Variable(it.to_device(task)) for it, task in zip(here, (W0, W2), strict=True)]
-    traced = eg.function(lambda x: interpret(program, [x], there, str))
+    local_variables = [eg.Variable(start), eg.Variable(-start)]
+    remote_variables = [
+        eg.Variable(variable.to_device(task)) for variable, task in zip(local_variables, (W0, W2), strict=True)
+    ]
+    traced = eg.function(lambda x: interpret(program, [x], remote_variables, str))
     for scale in (1, -1):
-        expected = interpret(program, [xp.asarray(start * scale)], here, lambda _: LOCAL).numpy()
+        expected = interpret(program, [xp.asarray(start * scale)], local_variables, lambda _: LOCAL).numpy()
         with eg.device(caller):
             assert_close(traced(xp.asarray(start * scale, device=W1)), expected)
-    for ours, theirs in zip(there, here, strict=True):
-        assert_equals(ours, theirs.numpy())
+    for remote, local in zip(remote_variables, local_variables, strict=True):
+        assert_equals(remote, local.numpy())

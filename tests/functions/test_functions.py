@@ -32,7 +32,7 @@ def test_a_call_waits_for_inputs_from_any_task(ctx, caller):
 
 
 @pytest.mark.parametrize("caller", [LOCAL, W1])
-def test_a_pinned_output_stays_on_its_task_and_an_unpinned_one_on_the_calls(either_mode, caller):
+def test_a_placed_output_stays_on_its_task_and_an_unplaced_one_on_the_calling_task(either_mode, caller):
     @eg.function
     def both(x):
         with eg.device(W2):
@@ -41,12 +41,12 @@ def test_a_pinned_output_stays_on_its_task_and_an_unpinned_one_on_the_calls(eith
 
     with eg.device(caller):
         outputs = both(xp.asarray(M))
-    assert [it.device for it in outputs] == [cpu(caller), cpu(W2)]
+    assert [output.device for output in outputs] == [cpu(caller), cpu(W2)]
     for output in outputs:
         assert_equals(output.to_device(LOCAL), MM)
 
 
-def test_a_bare_cpu_is_on_the_task_of_the_call(ctx):
+def test_a_cpu_without_a_task_name_is_on_the_calling_task(ctx):
     @eg.function
     def on_cpu(x):
         with eg.device("cpu:0"):
@@ -57,7 +57,7 @@ def test_a_bare_cpu_is_on_the_task_of_the_call(ctx):
             assert on_cpu(xp.asarray(M)).device == cpu(caller)
 
 
-def test_an_output_cannot_be_pinned_to_a_job_of_several_tasks(ctx):
+def test_an_output_cannot_be_placed_on_a_job_of_several_tasks(ctx):
     @eg.function
     def ambiguous(x):
         with eg.device("/job:worker"):
@@ -83,10 +83,10 @@ def test_variables_on_one_task_are_updated_by_calls_on_others(either_mode):
     for caller in (W0, W1):
         with eg.device(caller):
             results.append(update())
-    assert ([int(it) for it in results], len(traces)) == ([9, 8], 1)
+    assert ([int(result) for result in results], len(traces)) == ([9, 8], 1)
 
 
-def test_new_shapes_dtypes_and_python_values_trace_again_and_often_warns():
+def test_new_shapes_dtypes_and_python_values_retrace_and_frequent_retracing_warns():
     traces = []
     scale = eg.function(lambda x, by: traces.append(by) or x * by)
     for x, by in [(M, 1), (MM, 1), (M, 1.0), (M, True), (M, 0.0), (M, -0.0), (M[0], 1), (M.astype(int), 1), (M, 1)]:
@@ -126,7 +126,7 @@ def test_calls_leave_only_their_results_and_send_a_constant_once(ctx):
     assert stats[LOCAL].bytes_sent == table.nbytes + 8
 
 
-def test_structures_and_nested_calls(ctx):
+def test_functions_accept_nested_structures_and_call_other_functions(ctx):
     Pair = collections.namedtuple("Pair", ["left", "right"])
 
     @eg.function
@@ -148,7 +148,7 @@ def test_a_method_has_traces_for_each_instance_and_does_not_keep_it_alive():
             return self.count.assign_add(1)
 
     one, ten = Counter(1), Counter(10)
-    assert [int(it.step()) for it in (one, ten, one)] == [2, 11, 3]
+    assert [int(counter.step()) for counter in (one, ten, one)] == [2, 11, 3]
     assert int(Counter(5).step()) == 6
     reference = weakref.ref(one)
     del one
@@ -156,7 +156,7 @@ def test_a_method_has_traces_for_each_instance_and_does_not_keep_it_alive():
     assert reference() is None
 
 
-def test_changes_in_place_reach_arguments_and_are_seen_in_captures(ctx):
+def test_in_place_changes_reach_arguments_and_are_seen_in_captures(ctx):
     offset, x, variable = xp.ones(2, device=W0), xp.zeros(2, device=W1), eg.Variable([0.0, 0.0])
 
     @eg.function
@@ -173,8 +173,8 @@ def test_changes_in_place_reach_arguments_and_are_seen_in_captures(ctx):
 
 
 def test_a_function_can_ask_where_its_tensors_are(ctx):
-    beside = eg.function(lambda x: xp.zeros(1, device=(x + 1).device))
-    assert [beside(xp.ones(1, device=task)).device for task in (W0, W1, W0)] == [cpu(W0), cpu(W1), cpu(W0)]
+    colocated = eg.function(lambda x: xp.zeros(1, device=(x + 1).device))
+    assert [colocated(xp.ones(1, device=task)).device for task in (W0, W1, W0)] == [cpu(W0), cpu(W1), cpu(W0)]
 
 
 def test_what_a_trace_cannot_do_is_refused_with_advice():
@@ -212,7 +212,7 @@ steps = st.tuples(st.sampled_from([LOCAL, W0, W1, W2]), st.integers(0, 3), st.in
 
 
 @given(st.lists(steps, max_size=25))
-def test_a_random_program_gives_the_same_traced_eagerly_and_in_plain_python(ctx, program):
+def test_a_random_program_gives_equal_results_traced_eagerly_and_in_plain_python(ctx, program):
     def run(start, read, assign):
         values = [start]
         for task, action, left, right in program:
@@ -229,9 +229,9 @@ def test_a_random_program_gives_the_same_traced_eagerly_and_in_plain_python(ctx,
     for wrap in (eg.function, lambda body: body):
         with eg.device(W1):
             variable = eg.Variable(1)
-        body = wrap(lambda start, it=variable: run(start, it.read, it.assign))
+        body = wrap(lambda start, variable=variable: run(start, variable.read, variable.assign))
         results = [body(xp.asarray(start)) for start in (2, 3)]
-        assert [list(map(int, each)) for each in results] == expected
+        assert [list(map(int, values)) for values in results] == expected
         assert int(variable) == cell[0]
 
 
@@ -270,15 +270,15 @@ def test_changes_that_a_trace_would_get_wrong_are_refused():
     assert_equals(x, [0.0, 0.0])
 
 
-def test_a_captured_tensor_that_the_python_read_is_watched_for_changes():
-    at = xp.asarray(0)
-    pick = eg.function(lambda x: x * int(at))
+def test_a_captured_tensor_that_was_read_during_tracing_is_watched_for_changes():
+    index = xp.asarray(0)
+    pick = eg.function(lambda x: x * int(index))
     assert int(pick(xp.asarray(7))) == 0
-    at += 2
+    index += 2
     assert int(pick(xp.asarray(7))) == 14
 
 
-def test_a_function_that_names_a_contexts_device_follows_that_name_to_the_next_context(cluster):
+def test_a_functions_device_names_are_resolved_again_in_the_next_context(cluster):
     moved = eg.function(lambda x: x.to_device(device))
     for _ in range(2):
         with eg.connect(cluster) as ctx:

@@ -10,7 +10,7 @@ from eagerly import xp
 from tests.support.arrays import W0, W1, W2, M, assert_close, assert_equals, cpu
 
 
-def test_a_pass_runs_once_on_the_caller_and_never_on_the_parts(ctx):
+def test_a_pass_runs_once_in_the_client_and_never_on_the_partitions(ctx):
     with eg.device(W2):
         variable, seen = eg.Variable(2.0), []
 
@@ -59,14 +59,14 @@ BAD_PASSES = {
 
 
 @pytest.mark.parametrize("rewrite", BAD_PASSES.values(), ids=BAD_PASSES)
-def test_a_bad_graph_is_refused_and_harms_nothing(rewrite):
+def test_a_bad_graph_is_refused_and_the_context_stays_usable(rewrite):
     traced = eg.function(lambda x, y: xp.exp(x) * y)
     with eg.register_pass(rewrite), pytest.raises(eg.errors.InvalidArgumentError):
         traced(M, M[0])
     assert_close(traced(M, M[0]), np.exp(M) * M[0])
 
 
-def test_a_node_has_only_its_own_inputs_and_cannot_be_changed_afterwards():
+def test_a_node_refuses_an_input_index_out_of_range_and_is_immutable():
     graphs = []
     with eg.register_pass(graphs.append):
         eg.function(xp.exp)(M)
@@ -80,7 +80,7 @@ def test_a_node_has_only_its_own_inputs_and_cannot_be_changed_afterwards():
 def described(batch, total, *, turns):
     """Does a bit of everything."""
     with eg.device(W1):
-        _, power = eg.while_loop(lambda at, _: at < turns, lambda at, x: (at + 1, x @ M), (0, batch["x"]))
+        _, power = eg.while_loop(lambda index, _: index < turns, lambda index, x: (index + 1, x @ M), (0, batch["x"]))
     total.assign_add(xp.linalg.slogdet(power).sign)
     with eg.GradientTape() as tape:
         tape.watch(power)
@@ -88,13 +88,13 @@ def described(batch, total, *, turns):
     return {"power": power, "rest": [tape.gradient(loss, power), "text", None]}
 
 
-def test_a_function_survives_as_bytes_with_its_name_devices_and_results(ctx):
+def test_a_function_round_trips_through_bytes_with_its_name_devices_and_results(ctx):
     original, total = eg.function(described), eg.Variable(0.0)
     data = original.to_bytes({"x": M}, total, turns=2)
     assert data == eg.function(described).to_bytes({"x": M}, total, turns=2)
     loaded = eg.Function.from_bytes(data)
     assert (loaded.__name__, loaded.__doc__) == ("described", "Does a bit of everything.")
-    expected, found = (it({"x": M * 0.5}, total, turns=2) for it in (original, loaded))
+    expected, found = (fn({"x": M * 0.5}, total, turns=2) for fn in (original, loaded))
     assert_equals(found["power"], expected["power"].numpy())
     assert_equals(found["rest"][0], expected["rest"][0].numpy())
     assert (found["power"].device, found["rest"][1:], float(total)) == (cpu(W1), ["text", None], -2)
@@ -124,7 +124,7 @@ def test_bytes_of_format_version_1_load():
         eg.Function.from_bytes(json.dumps({**stored, "version": 2}).encode())
 
 
-def test_junk_is_refused():
+def test_invalid_bytes_are_refused():
     good = eg.function(lambda x: xp.sum(x, axis=0)).to_bytes(M)
     for data in (b"", b"\xff\x00", b"[]", good[:-9], good.replace(b'"axis"', b'"out"'), good.replace(b"sum", b"eval")):
         with pytest.raises(eg.errors.InvalidArgumentError, match="not a serialised function"):

@@ -20,7 +20,7 @@ def positive_definite(x):
     return x @ x.mT + xp.eye(x.shape[-1])
 
 
-def written(key):
+def setitem(key):
     def write(x, value):
         x = +x
         x[key] = value
@@ -34,7 +34,7 @@ def gradient_of(fn):
         with eg.GradientTape() as tape:
             tape.watch(inputs)
             target = weighted(fn(*inputs))
-        return [it for it in tape.gradient(target, inputs) if it is not None] or [inputs[0] * 0]
+        return [gradient for gradient in tape.gradient(target, inputs) if gradient is not None] or [inputs[0] * 0]
 
     return first
 
@@ -42,8 +42,10 @@ def gradient_of(fn):
 def weighted(results):
     """Unequal weights, or a rule that mixed up elements would pass."""
     parts = results if isinstance(results, tuple | list) else [results]
-    scales = [np.cos(np.arange(it.size)).reshape(it.shape) * (1 + 0.5j if it.dtype.kind == "c" else 1) for it in parts]
-    return sum(xp.sum(xp.real(it * it + it * scale)) for it, scale in zip(parts, scales, strict=True))
+    scales = [
+        np.cos(np.arange(part.size)).reshape(part.shape) * (1 + 0.5j if part.dtype.kind == "c" else 1) for part in parts
+    ]
+    return sum(xp.sum(xp.real(part * part + part * scale)) for part, scale in zip(parts, scales, strict=True))
 
 
 def reductions(name, **options):
@@ -60,7 +62,7 @@ def reductions(name, **options):
     ]
 
 
-def running(name):
+def cumulative(name):
     total = getattr(xp, name)
     return [(lambda x: [total(x, axis=-1), total(x * (x > 0.5), axis=0, include_initial=True)], [(5, 2)])]
 
@@ -78,7 +80,7 @@ CASES = {
     },
     **{name: reductions(name) for name in ("sum", "mean", "prod", "max", "min")},
     **{name: reductions(name, correction=1) for name in ("var", "std")},
-    **{name: running(name) for name in ("cumulative_sum", "cumulative_prod")},
+    **{name: cumulative(name) for name in ("cumulative_sum", "cumulative_prod")},
     **{
         name: [(lambda x, name=name: getattr(linalg, name)(x + xp.eye(2) * 2), [SQUARES])]
         for name in ("inv", "det", "slogdet")
@@ -108,9 +110,9 @@ CASES = {
     "getitem": [(lambda x: [x[1, ::-2], x[None, :, 0], x[0, 1]], ONE)],
     "gather": [(lambda x: [x[[1, 1, 0], 1:], xp.mean(x[x > 0.3] ** 2)], ONE)],
     "setitem": [
-        (written(np.s_[:, 1:]), [BLOCK, (2,)]),
-        (written(np.s_[:, [0, 2, 0]]), [BLOCK, (3,)]),
-        (lambda x, value: written(x > 0.5)(x, value), [BLOCK, ()]),
+        (setitem(np.s_[:, 1:]), [BLOCK, (2,)]),
+        (setitem(np.s_[:, [0, 2, 0]]), [BLOCK, (3,)]),
+        (lambda x, value: setitem(x > 0.5)(x, value), [BLOCK, ()]),
     ],
     "take": [(lambda x: xp.take(x, [2, 0, 2], axis=-1), ONE)],
     "take_along_axis": [(lambda x: xp.take_along_axis(x, xp.asarray([[2, 2], [0, 1]])), ONE)],
@@ -121,10 +123,13 @@ CASES = {
     "solve": [(lambda a, b: linalg.solve(a + xp.eye(2) * 2, b), [SQUARES, shape]) for shape in ((2,), BLOCK)],
     "matrix_power": [(lambda x: [linalg.matrix_power(x + xp.eye(2), n) for n in (0, 3, -2)], [SQUARES])],
     "cholesky": [(lambda x: [linalg.cholesky(positive_definite(x), upper=upper) for upper in (False, True)], [(3, 3)])],
-    "eigh": [(lambda x: [it * it for it in linalg.eigh(positive_definite(x))], [(3, 3)])],
+    "eigh": [(lambda x: [factor * factor for factor in linalg.eigh(positive_definite(x))], [(3, 3)])],
     "eigvalsh": [(lambda x: linalg.eigvalsh(positive_definite(x)), [SQUARES])],
     "qr": [(linalg.qr, [TALL])],
-    "svd": [(lambda x: [it * it for it in linalg.svd(x, full_matrices=False)], [shape]) for shape in (BLOCK, TALL)],
+    "svd": [
+        (lambda x: [factor * factor for factor in linalg.svd(x, full_matrices=False)], [shape])
+        for shape in (BLOCK, TALL)
+    ],
 }
 ALSO_COMPLEX = """
     abs acos acosh add asin asinh atan atanh conj cos det divide exp imag inv log matmul matrix_power mean multiply pow
@@ -144,8 +149,8 @@ def inputs_for(name, shapes, is_complex=False):
 def test_a_rule_agrees_with_central_differences_to_the_second_order_and_in_a_trace(name):
     for fn, shapes in CASES[name]:
         inputs = inputs_for(name, shapes)
-        eg.check_gradients(lambda *it, fn=fn: weighted(fn(*it)), inputs)
-        eg.check_gradients(lambda *it, fn=fn: weighted(gradient_of(fn)(*it)), inputs)
+        eg.check_gradients(lambda *args, fn=fn: weighted(fn(*args)), inputs)
+        eg.check_gradients(lambda *args, fn=fn: weighted(gradient_of(fn)(*args)), inputs)
         for traced, eager in zip(eg.function(gradient_of(fn))(*inputs), gradient_of(fn)(*inputs), strict=True):
             assert_close(traced, eager.numpy())
 
@@ -153,10 +158,10 @@ def test_a_rule_agrees_with_central_differences_to_the_second_order_and_in_a_tra
 @pytest.mark.parametrize("name", ALSO_COMPLEX.split())
 def test_a_rule_holds_for_complex_numbers(name):
     for fn, shapes in CASES[name]:
-        eg.check_gradients(lambda *it, fn=fn: weighted(fn(*it)), inputs_for(name, shapes, is_complex=True))
+        eg.check_gradients(lambda *args, fn=fn: weighted(fn(*args)), inputs_for(name, shapes, is_complex=True))
 
 
-def test_no_rule_lacks_a_case():
+def test_every_rule_has_a_test_case():
     in_second_derivatives, in_other_tests = {"add_at", "normal_cdf"}, {"copy", "read"}
     assert {name for name, rule in RULES.items() if rule and name in OPS} == {
         *CASES,

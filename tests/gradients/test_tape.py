@@ -7,14 +7,14 @@ from tests.support.arrays import LOCAL, W0, W1, W2, M, assert_close, assert_equa
 
 
 def gradient(fn, *inputs):
-    inputs = [xp.asarray(it) for it in inputs]
+    inputs = [xp.asarray(value) for value in inputs]
     with eg.GradientTape() as tape:
         tape.watch(inputs)
         target = fn(*inputs)
     return tape.gradient(target, inputs)
 
 
-def test_only_floats_that_are_watched_or_variables_have_gradients_and_paths_add_up():
+def test_only_watched_floats_and_variables_have_gradients_and_paths_are_summed():
     watched, unused, unwatched, whole = xp.asarray([1.0, 2.0]), xp.asarray(1.0), xp.asarray(3.0), xp.asarray(2)
     variable = eg.Variable(np.float32(5))
     with eg.GradientTape(persistent=True) as tape:
@@ -29,7 +29,7 @@ def test_only_floats_that_are_watched_or_variables_have_gradients_and_paths_add_
     assert_equals(tape.gradient(target, target), [1.0, 1.0])
 
 
-def test_an_ordinary_tape_answers_once_and_then_holds_nothing(ctx):
+def test_a_non_persistent_tape_computes_gradients_once_and_then_frees_its_tensors(ctx):
     x = xp.asarray(M, device=W0)
     with eg.GradientTape() as tape:
         tape.watch(x)
@@ -40,7 +40,7 @@ def test_an_ordinary_tape_answers_once_and_then_holds_nothing(ctx):
         tape.gradient(target, x)
 
 
-def test_changes_in_place_and_through_views_are_followed():
+def test_in_place_changes_and_writes_through_views_are_recorded():
     def model(x):
         y = x * 1
         row = y[0]
@@ -54,16 +54,16 @@ def test_changes_in_place_and_through_views_are_followed():
 def test_two_copies_of_a_tensor_are_two_sources(ctx):
     x = xp.asarray(3.0)
     first, second = x.to_device(W0), x.to_device(W0)
-    assert float(gradient(lambda it: it * second, first)[0]) == 3
+    assert float(gradient(lambda x: x * second, first)[0]) == 3
 
 
-def test_an_op_without_a_rule_names_itself_unless_it_is_off_the_path():
+def test_an_op_without_a_rule_is_named_in_the_error_unless_it_is_off_the_gradient_path():
     with pytest.raises(eg.errors.InvalidArgumentError, match="no gradient for fftn"):
         gradient(lambda x: abs(xp.fft.fft(x)), M)
     assert_close(gradient(lambda x: x * eg.stop_gradient(abs(xp.fft.fft(x))) + xp.floor(x), M)[0], abs(np.fft.fft(M)))
 
 
-def test_a_users_op_takes_one_rule_which_sees_its_keywords():
+def test_a_users_op_accepts_one_gradient_rule_which_receives_its_keywords():
     cubed, opaque, faulty = (eg.op(lambda x, *, scale=1, power=power: scale * x**power) for power in (3, 4, 5))
 
     @eg.register_gradient(cubed)
@@ -136,12 +136,12 @@ def test_each_backward_op_runs_where_its_forward_op_ran(ctx, where):
     for _ in range(2):
         with eg.device(W2):
             found = step(x, model)
-    assert [it.device for it in found] == [cpu(W0), cpu(W1)]
+    assert [tensor.device for tensor in found] == [cpu(W0), cpu(W1)]
     stats = ctx.stats()
     assert (stats[W0].bytes_sent, stats[W1].bytes_sent, stats[W2].ops) == (1600, 1600, 0)
     assert len(traces) == (2 if where == "eager" else 1)
-    for each in found:
-        assert_close(each, np.ones((100, 100)))
+    for tensor in found:
+        assert_close(tensor, np.ones((100, 100)))
 
 
 def test_a_tape_makes_its_own_copies_where_placement_is_explicit(cluster):
@@ -159,7 +159,7 @@ def test_tapes_nest_through_functions_and_tasks(ctx):
         return gradient(first, x)[0]
 
     x = xp.asarray(2.0, device=W0)
-    assert [float(it) for it in (second(x), eg.function(second)(x), gradient(second, x)[0])] == [48, 48, 48]
+    assert [float(value) for value in (second(x), eg.function(second)(x), gradient(second, x)[0])] == [48, 48, 48]
 
 
 @pytest.mark.parametrize("x", [2.0, -2.0])
@@ -175,9 +175,9 @@ def test_a_gradient_passes_through_cond_and_sees_variables_as_they_were(ctx, x):
     assert list(map(float, found)) == ([12, 4] if x > 0 else [-1, 0])
 
 
-def test_a_loop_has_a_gradient_from_around_its_function_and_names_itself_from_inside():
+def test_a_loop_is_differentiable_from_outside_its_function_and_named_in_an_error_from_inside():
     def cubed(x):
-        return eg.while_loop(lambda at, _: at < 2, lambda at, y: (at + 1, y * x), (0, x))[1]
+        return eg.while_loop(lambda index, _: index < 2, lambda index, y: (index + 1, y * x), (0, x))[1]
 
     assert float(gradient(eg.function(cubed), 2.0)[0]) == 12
     with pytest.raises(eg.errors.InvalidArgumentError, match="no gradient for while_loop"):
@@ -189,7 +189,7 @@ def test_equal_results_of_a_function_are_separate_sources():
     assert list(map(float, found)) == [2, 3]
 
 
-def test_a_source_is_differentiated_as_it_was_watched_and_a_view_follows_it():
+def test_a_source_and_its_views_are_differentiated_at_their_watched_values():
     x = xp.asarray([3.0, 1.0])
     earlier_view = x[:1]
     with eg.GradientTape() as tape:
@@ -205,12 +205,12 @@ def test_tensors_in_a_list_keep_their_gradients():
     assert_equals(gradient(lambda x: x * [x[0], x[1]] + xp.sum([x[0], 1.0]), [1.0, 2.0])[0], [4.0, 4.0])
 
 
-def test_half_precision_counts_and_adds_up_in_single():
+def test_half_precision_gradients_count_and_accumulate_in_single_precision():
     assert float(gradient(lambda x: xp.mean(x) * 1024, np.ones(2**17, np.float16))[0][0]) == 2**-7
     assert float(gradient(lambda x: x[[0] * 1024], xp.ones(1, dtype=xp.bfloat16))[0][0]) == 1024
 
 
-def test_a_tape_is_asked_where_it_recorded():
+def test_a_tape_that_recorded_eagerly_cannot_be_differentiated_in_a_trace():
     variable = eg.Variable(1.0)
     with eg.GradientTape() as tape:
         y = variable * 2

@@ -46,7 +46,7 @@ def test_each_task_joins_a_fresh_run_and_its_output_is_labelled(launch, coordina
         assert sorted(job.output.splitlines()[1:]) == [f"[{task}] 3 3" for task in ("/job:ps/task:0", W0, W1)]
 
 
-def test_the_first_failure_gives_the_status_though_another_task_exits_ahead_of_it(launch):
+def test_the_first_failure_sets_the_exit_status_even_if_another_task_exits_earlier(launch):
     job = launch(
         "-n 3",
         """
@@ -74,7 +74,7 @@ def test_a_failed_task_is_started_again_up_to_a_limit(launch, restarts, status):
     assert job.output.count("was killed by SIGKILL, and is started again") == restarts
 
 
-def test_signals_are_passed_on(launch):
+def test_signals_are_forwarded_to_the_tasks(launch):
     job = launch(
         "-n 2 --max-restarts 5",
         """
@@ -92,8 +92,8 @@ def test_signals_are_passed_on(launch):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "complaint"), [(["-n", "2", "no-such-program"], b"Cannot run"), (["true"], b"how many tasks")]
+    ("arguments", "expected_message"), [(["-n", "2", "no-such-program"], b"Cannot run"), (["true"], b"how many tasks")]
 )
-def test_mistakes(processes, arguments, complaint):
+def test_bad_arguments_get_an_error_without_a_traceback(processes, arguments, expected_message):
     result = processes.eagerly("run", *arguments)
-    assert result.returncode == 1 and complaint in result.stderr and b"Traceback" not in result.stderr
+    assert result.returncode == 1 and expected_message in result.stderr and b"Traceback" not in result.stderr

@@ -10,7 +10,7 @@ from eagerly import xp
 from tests.support.arrays import W0, W1, M, assert_equals
 from tests.support.processes import Processes
 
-GOING_WRONG = """
+FAILING_TESTS = """
 import ctypes, os, re, threading, unittest
 import pytest
 
@@ -78,7 +78,7 @@ def test_marked_xfail():
 def test_failure_beats_skip(task):
     if task.index == 0:
         pytest.skip("first")
-    next(it for it in task.agent.watch_members() if it.state == "failed")
+    next(member for member in task.agent.watch_members() if member.state == "failed")
     pytest.fail("real")
 """
 
@@ -87,7 +87,7 @@ def test_failure_beats_skip(task):
 def report(tmp_path_factory):
     """The whole output, and each failed test's part of it by name."""
     with Processes(tmp_path_factory.mktemp("going_wrong")) as processes:
-        (processes.folder / "test_wrong.py").write_text(GOING_WRONG)
+        (processes.folder / "test_wrong.py").write_text(FAILING_TESTS)
         run = processes.start(sys.executable, "-m", "pytest", "-rsx", "--show-capture=no", "-n", "2")
         assert run.finish() == 1
     _, *pieces = re.split(r"(?m)^_+ (?:ERROR at setup of )?(\S+) _+\n(?:\[gw.*\n)?", run.output)
@@ -104,12 +104,12 @@ class TestReports:
             ("exit", "exited with status 0 before its function returned", ""),
         ],
     )
-    def test_the_first_cause_leads_and_the_rest_is_brief(self, report, how, headline, detail):
+    def test_the_root_cause_comes_first_and_other_tasks_are_summarised(self, report, how, headline, detail):
         first, others = report[f"test_first_cause[{how}]"].split("The other tasks:\n")
         assert first.startswith(f"{W1} {headline}") and detail in first and f"[{W1}] last words" in first
         assert others.startswith("  /job:worker/task:0,2 ") and "Traceback" not in others
 
-    def test_a_hang_shows_every_stack_and_output_even_under_the_gil(self, report):
+    def test_a_hang_shows_every_stack_and_output_even_if_the_gil_is_held(self, report):
         text = report["test_hang"]
         assert text.startswith("Timed out after 8 s waiting for /job:worker/task:0-1")
         assert re.search(

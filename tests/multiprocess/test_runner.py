@@ -23,7 +23,7 @@ def forever(task):
     task.agent.get("never")
 
 
-def test_each_task_gets_its_arguments_its_place_in_the_cluster_and_a_shared_barrier():
+def test_each_task_gets_its_arguments_its_identity_and_a_shared_barrier():
     suffix = "!"
 
     def body(task, greeting):
@@ -42,15 +42,15 @@ def test_each_task_gets_its_arguments_its_place_in_the_cluster_and_a_shared_barr
     }
 
 
-def test_usage_errors():
+def test_invalid_arguments_are_refused():
     lock = threading.Lock()
-    for fn, jobs, complaint in [
+    for fn, jobs, expected_message in [
         (forever, {"chief": 2}, "only one chief"),
         (forever, {"worker": 0}, "no task"),
         ("forever", {"worker": 1}, "Give a function"),
         (lambda _: lock, {"worker": 1}, "must be picklable"),
     ]:
-        with pytest.raises(eg.errors.InvalidArgumentError, match=complaint):
+        with pytest.raises(eg.errors.InvalidArgumentError, match=expected_message):
             MultiProcessRunner(fn, jobs)
     runner = MultiProcessRunner(lambda _: None, {"worker": 1})
     with pytest.raises(eg.errors.FailedPreconditionError, match="not been started"):
@@ -84,18 +84,21 @@ def test_a_childs_exception_is_raised_again_with_the_partial_results(capsys):
     assert f"[{W1}] from 1\n" in capsys.readouterr().out
 
 
-def test_without_check_every_way_of_ending_is_a_result():
+def test_without_check_every_kind_of_exit_is_returned_as_a_result():
     def body(task):
         return [lambda: sys.exit(3), lambda: os._exit(0), threading.Lock, lambda: (yield)][task.index]()
 
     with MultiProcessRunner(body, {"worker": 4}) as runner:
         results = list(runner.join(check=False).values())
     assert [result.exit_code for result in results] == [3, 0, 1, 1]
-    complaints = ["SystemExit: 3", "status 0 before its function returned", "cannot be sent", "body never ran"]
-    assert all(complaint in str(result.error) for complaint, result in zip(complaints, results, strict=True))
+    expected_messages = ["SystemExit: 3", "status 0 before its function returned", "cannot be sent", "body never ran"]
+    assert all(
+        expected_message in str(result.error)
+        for expected_message, result in zip(expected_messages, results, strict=True)
+    )
 
 
-def test_at_a_time_out_tasks_are_asked_to_stop_and_then_killed():
+def test_after_a_timeout_tasks_are_asked_to_stop_and_then_killed():
     def body(task):
         if task.index == 1:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -107,18 +110,22 @@ def test_at_a_time_out_tasks_are_asked_to_stop_and_then_killed():
         runner.pause(W0)
         with pytest.raises(TimeoutError, match=r"after 0.1 s waiting for /job:worker/task:0-1") as caught:
             runner.join(0.1)
-    assert [(it.value, it.exit_code) for it in caught.value.results.values()] == [(None, -15), (None, -9), ("early", 0)]
+    assert [(result.value, result.exit_code) for result in caught.value.results.values()] == [
+        (None, -15),
+        (None, -9),
+        ("early", 0),
+    ]
     assert str(caught.value).count("in forever") == 2
 
 
-def test_a_run_time_limit_kills_all_with_nobody_joining():
+def test_a_run_time_limit_kills_every_task_even_without_join():
     with MultiProcessRunner(forever, {"worker": 1}, max_run_time=0.2) as runner:
         eventually(lambda: not runner.is_alive(W0))
         with pytest.raises(TimeoutError, match=r"after 0\.2 s"):
             runner.join()
 
 
-def test_a_kill_that_was_asked_for_is_no_failure_and_survivors_hear_of_it():
+def test_a_requested_kill_is_not_a_failure_and_survivors_are_notified():
     def body(task):
         task.agent.barrier("start")
         if task.index == 1:
@@ -137,7 +144,7 @@ def test_a_kill_that_was_asked_for_is_no_failure_and_survivors_hear_of_it():
     assert (results[W0].value, results[W1].error) == ([W1], None)
 
 
-def test_restart_pause_and_resume():
+def test_tasks_can_be_restarted_paused_and_resumed():
     def body(task):
         task.agent.insert(f"up/{task.incarnation}", "")
         return task.incarnation, task.agent.get("go")
@@ -162,7 +169,7 @@ def test_a_task_can_start_late_with_its_own_function_and_cluster_or_run_in_the_p
         assert not runner.is_alive(W1)
         runner.start_task(W1, lambda task, word: body(task, word * 2), args=["la"], cluster={"own": ["127.0.0.1:1"]})
         assert runner.run_in_parent(W2) == ("first", ["worker"], os.getpid())
-        assert [it.value[:2] for it in runner.join().values()][:2] == [("first", ["worker"]), ("lala", ["own"])]
+        assert [result.value[:2] for result in runner.join().values()][:2] == [("first", ["worker"]), ("lala", ["own"])]
     assert "TF_CONFIG" not in os.environ
 
 
@@ -171,7 +178,7 @@ def test_when_the_chief_ends_the_others_are_stopped():
         return task.agent.get("up/0/1") if task.job == "chief" else forever(task)
 
     with MultiProcessRunner(body, {"chief": 1, "worker": 1}, chief_grace=0.1) as runner:
-        assert [(it.error, it.exit_code) for it in runner.join().values()] == [(None, 0), (None, -15)]
+        assert [(result.error, result.exit_code) for result in runner.join().values()] == [(None, 0), (None, -15)]
 
 
 def test_automatic_restart_covers_failures_and_kills_and_only_the_last_outcome_counts():
@@ -186,7 +193,7 @@ def test_automatic_restart_covers_failures_and_kills_and_only_the_last_outcome_c
         assert runner.join()[CHIEF].value == "third try"
 
 
-def test_restarts_end_at_their_limit_and_at_a_time_out():
+def test_restarts_stop_at_their_limit_and_at_a_timeout():
     with MultiProcessRunner(lambda task: {}[task.incarnation], {"worker": 1}, max_restarts=1) as runner:
         assert runner.join(check=False)[W0].error.args == (2,)
     with MultiProcessRunner(forever, {"worker": 1}, max_restarts=100) as runner, pytest.raises(TimeoutError):
@@ -227,7 +234,7 @@ def test_a_script_needs_no_main_guard_and_a_notebook_no_file(processes):
 
 
 @pytest.mark.parametrize("moment", ["starting", "running"])
-def test_children_and_theirs_go_with_a_killed_parent_and_nothing_else_does(processes, moment):
+def test_killing_the_parent_kills_its_descendants_and_no_other_process(processes, moment):
     bystander = processes.start("sleep", "600")
     parent = processes.script(
         """
@@ -246,14 +253,14 @@ def test_children_and_theirs_go_with_a_killed_parent_and_nothing_else_does(proce
         """
     )
     parent.expect(moment)
-    family = psutil.Process(parent.pid).children(recursive=True)
-    assert len(family) >= {"starting": 4, "running": 6}[moment]
+    descendants = psutil.Process(parent.pid).children(recursive=True)
+    assert len(descendants) >= {"starting": 4, "running": 6}[moment]
     parent.kill()
-    eventually(lambda: all(map(has_gone, family)))
+    eventually(lambda: all(map(has_exited, descendants)))
     assert bystander.exit_code is None
 
 
-def has_gone(process):
+def has_exited(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -32,7 +32,7 @@ def sample(shape, dtype=xp.float64):
 
 def check(function, *inputs, **options):
     """`function` takes a namespace first. We must give what NumPy gives, or refuse at once what it refuses."""
-    tensors = [xp.asarray(it) if isinstance(it, np.ndarray) else it for it in inputs]
+    tensors = [xp.asarray(value) if isinstance(value, np.ndarray) else value for value in inputs]
     try:
         expected = function(np, *inputs, **options)
     except (TypeError, ValueError, IndexError):
@@ -47,7 +47,7 @@ def named(name):
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE)
-def test_elementwise(name):
+def test_elementwise_functions_match_numpy(name):
     for dtype in DTYPES:
         x = sample((2, 3), dtype)
         if getattr(xp, name).__code__.co_argcount == 1:
@@ -67,7 +67,7 @@ def test_operators_take_tensors_arrays_and_scalars_on_either_side(name):
         assert_close(apply(xp.asarray(x), xp.asarray(y)), apply(x, y))
 
 
-def test_comparisons_and_unary_operators():
+def test_comparisons_and_unary_operators_match_numpy():
     x = sample(4, xp.int32)
     for apply in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge):
         assert_close(apply(xp.asarray(x), 1), apply(x, 1))
@@ -84,12 +84,12 @@ def test_scalars_keep_their_type_and_bits():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @given(st.sampled_from(REDUCTIONS), shapes, st.sampled_from(DTYPES), st.none() | st.integers(-4, 3), st.booleans())
-def test_reductions(name, shape, dtype, axis, keepdims):
+def test_reductions_match_numpy(name, shape, dtype, axis, keepdims):
     if shape or axis is None:  # NumPy, unlike the standard, lets a scalar have an axis.
         check(named(name), sample(shape, dtype), axis=axis, keepdims=keepdims)
 
 
-def test_reduction_options():
+def test_reduction_options_match_numpy():
     x = sample((2, 3, 4), xp.int8)
     check(named("sum"), x, axis=(0, -1), dtype=xp.float32)
     check(named("var"), x, axis=1, correction=1)
@@ -97,7 +97,7 @@ def test_reduction_options():
 
 
 @given(shapes, shapes)
-def test_matmul(left, right):
+def test_matmul_matches_numpy(left, right):
     check(named("matmul"), sample(left, xp.int32), sample(right, xp.float32))
 
 
@@ -111,7 +111,7 @@ def test_basic_indexing_reads_and_writes(data, shape):
 
 
 @given(shapes, st.lists(st.integers(-1, 3), max_size=3).map(tuple))
-def test_manipulation(shape, numbers):
+def test_manipulation_functions_match_numpy(shape, numbers):
     x = sample(shape)
     for name in ("reshape", "permute_dims", "broadcast_to", "expand_dims", "squeeze"):
         check(named(name), x, numbers)
@@ -119,14 +119,14 @@ def test_manipulation(shape, numbers):
 
 
 @given(shapes, shapes, st.integers(-2, 2))
-def test_joining(first, second, axis):
+def test_joining_functions_match_numpy(first, second, axis):
     for name in ("concat", "stack"):
         for shape in (first, second):
             join = named(name)
-            check(lambda it, x, y, join=join: join(it, [x, y], axis=axis), sample(first), sample(shape, xp.int8))
+            check(lambda lib, x, y, join=join: join(lib, [x, y], axis=axis), sample(first), sample(shape, xp.int8))
 
 
-def test_creation():
+def test_creation_functions_match_numpy():
     check(named("zeros"), (2, 3))
     check(named("ones"), 2, dtype=xp.int8)
     check(named("eye"), 2, 3, k=1)
@@ -141,7 +141,7 @@ def test_creation():
     assert xp.empty((2, 0)).shape == (2, 0)
 
 
-def test_selection_and_casts():
+def test_selection_and_casts_match_numpy():
     check(named("where"), M > 2, M, 0)
     check(named("clip"), M, 2, 3)
     check(named("take"), M, np.array([1, 1, 0]), axis=1)
@@ -151,7 +151,7 @@ def test_selection_and_casts():
 
 
 @pytest.mark.parametrize("bad", ["text", None, [[1], [1, 2]], np.array([object()]), 2**70])
-def test_what_is_not_numbers_is_refused(bad):
+def test_non_numeric_input_is_refused(bad):
     with pytest.raises(eg.errors.InvalidArgumentError, match="Cannot make a tensor"):
         xp.asarray(bad)
 
@@ -165,16 +165,16 @@ def test_advanced_indexing_reads_and_writes(data, shape, as_tensors):
         key += data.draw(st.lists(st.sampled_from([None, True]), max_size=1))
         key.append(data.draw(positions | st.slices(length) | picks | arrays.arrays(bool, length)))
     key.insert(data.draw(st.integers(0, len(key))), ...)
-    ours = tuple(xp.asarray(it) if as_tensors and isinstance(it, np.ndarray) else it for it in key)
+    tensor_key = tuple(xp.asarray(index) if as_tensors and isinstance(index, np.ndarray) else index for index in key)
     tensor = xp.asarray(x)
     try:
         expected = x[tuple(key)]
     except IndexError:
         with pytest.raises(eg.errors.EagerlyError):
-            tensor[ours].numpy()
+            tensor[tensor_key].numpy()
         return
-    assert_equals(tensor[ours], expected)
-    tensor[ours] = x[tuple(key)] = -1
+    assert_equals(tensor[tensor_key], expected)
+    tensor[tensor_key] = x[tuple(key)] = -1
     assert_equals(tensor, x)
 
 
@@ -182,10 +182,10 @@ def test_masks_of_several_dimensions_and_writes_through_a_view():
     x = sample((3, 4, 2))
     tensor = xp.asarray(x)
     assert_equals(tensor[tensor[..., 0] > 2], x[x[..., 0] > 2])
-    for each in (tensor, x):
-        row = each[1]
+    for target in (tensor, x):
+        row = target[1]
         row[row > 2] *= -1
-        each[[0, 2], 1] = [[7], [8]]
+        target[[0, 2], 1] = [[7], [8]]
     assert_equals(tensor, x)
 
 
@@ -196,30 +196,30 @@ def test_a_bad_index_is_an_index_error_at_its_line(key):
     assert isinstance(caught.value, eg.errors.EagerlyError)
 
 
-def test_functions_that_are_made_of_several_ops():
+def test_composite_functions_match_numpy():
     x, y = sample((2, 3, 3)), sample((3, 3)) + np.eye(3)
     check(named("tensordot"), x, y, axes=([2, 1], [0, 1]))
     check(named("moveaxis"), x, (0, 1), (-1, 0))
     check(named("isin"), np.arange(4), np.arange(2), invert=True)
     check(named("diff"), x, n=2, axis=1)
-    check(lambda it, x: it.stack(it.unstack(x, axis=1)), x)
-    check(lambda it, x, y: it.stack(it.meshgrid(x[0], y[0, :2])), y, y)
-    check(lambda it, x, y: it.stack(it.broadcast_arrays(x, y)), x, y)
-    check(lambda it, x, y: it.linalg.cross(x, y), x, y)
-    check(lambda it, y: it.linalg.outer(y[0], y[1]) + it.linalg.trace(y) + it.linalg.matrix_rank(y), y)
+    check(lambda lib, x: lib.stack(lib.unstack(x, axis=1)), x)
+    check(lambda lib, x, y: lib.stack(lib.meshgrid(x[0], y[0, :2])), y, y)
+    check(lambda lib, x, y: lib.stack(lib.broadcast_arrays(x, y)), x, y)
+    check(lambda lib, x, y: lib.linalg.cross(x, y), x, y)
+    check(lambda lib, y: lib.linalg.outer(y[0], y[1]) + lib.linalg.trace(y) + lib.linalg.matrix_rank(y), y)
     for order in ("fro", "nuc", 1, -1, 2, -2, np.inf, -np.inf):
-        check(lambda it, x, order=order: it.linalg.matrix_norm(x, ord=order, keepdims=True), x)
+        check(lambda lib, x, order=order: lib.linalg.matrix_norm(x, ord=order, keepdims=True), x)
     for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft", "fftshift", "ifftshift"):
-        check(lambda it, x, name=name: getattr(it.fft, name)(x), x)
-    check(lambda it: it.concat([it.fft.fftfreq(5, d=0.5), it.fft.rfftfreq(6)]))
+        check(lambda lib, x, name=name: getattr(lib.fft, name)(x), x)
+    check(lambda lib: lib.concat([lib.fft.fftfreq(5, d=0.5), lib.fft.rfftfreq(6)]))
 
 
-def test_every_name_of_the_standard_is_here_with_its_signature_and_a_docstring():
-    for ours, theirs in [(xp, strict), (xp.linalg, strict.linalg), (xp.fft, strict.fft)]:
-        for name in theirs.__all__:
+def test_every_name_of_the_standard_exists_with_its_signature_and_a_docstring():
+    for module, reference in [(xp, strict), (xp.linalg, strict.linalg), (xp.fft, strict.fft)]:
+        for name in reference.__all__:
             if "strict" in name.lower() or name in ("__version__", "Device"):
                 continue
-            function, model = getattr(ours, name), getattr(theirs, name)
+            function, model = getattr(module, name), getattr(reference, name)
             if inspect.isfunction(model):
                 assert function.__doc__, name
                 assert list(inspect.signature(function).parameters) == list(inspect.signature(model).parameters), name

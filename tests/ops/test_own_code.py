@@ -10,7 +10,7 @@ import pytest
 import eagerly as eg
 from eagerly import xp
 from tests.support import user_ops
-from tests.support.arrays import W0, W1, M, assert_close, assert_equals, cpu, listing
+from tests.support.arrays import W0, W1, M, assert_close, assert_equals, cluster_of, cpu
 
 
 def test_an_op_runs_on_the_worker_eagerly_and_traced(cluster, on_a_worker):
@@ -28,17 +28,17 @@ def test_an_op_runs_on_the_worker_eagerly_and_traced(cluster, on_a_worker):
 
 
 @pytest.mark.parametrize(
-    ("how", "complaint"),
+    ("how", "expected_message"),
     [("writes", "read-only"), ("lies", r"float32\[1, 2\] where its rules said"), ("raises", "ZeroDivisionError")],
 )
-def test_a_faulty_kernel_fails_its_op_and_harms_nothing(on_a_worker, how, complaint):
+def test_a_faulty_kernel_fails_only_its_own_op(on_a_worker, how, expected_message):
     x = xp.asarray(M)
-    with pytest.raises(eg.errors.EagerlyError, match=complaint):
+    with pytest.raises(eg.errors.EagerlyError, match=expected_message):
         user_ops.misbehave(x, how=how).numpy()
     assert_equals(x, M)
 
 
-def test_a_rule_or_a_keyword_that_does_not_fit_is_refused_at_its_line():
+def test_a_mismatched_shape_rule_or_keyword_is_refused_at_its_line():
     with pytest.raises(TypeError, match=r"Cannot run .*top"):
         user_ops.top(xp.asarray(M), k="many")
     with pytest.raises(TypeError, match="Pass tensors by position"):
@@ -51,7 +51,7 @@ def test_ops_from_one_factory_are_different_ops():
 
 
 @pytest.mark.parametrize("flags", [[], ["--import", "tests.support.user_ops"]], ids=["lacking", "imported"])
-def test_a_guarded_worker_has_only_the_ops_of_its_own_imports(processes, fixed_address, flags):
+def test_a_worker_that_refuses_python_code_has_only_the_ops_that_it_imported(processes, fixed_address, flags):
     command = ["worker", "--job", "worker", "--task", "0", "--listen", fixed_address, *flags]
     processes.start(sys.executable, "-m", "eagerly", *command, PYTHONPATH=os.getcwd())
     with eg.connect({"worker": [fixed_address]}), eg.device(W0):
@@ -62,7 +62,7 @@ def test_a_guarded_worker_has_only_the_ops_of_its_own_imports(processes, fixed_a
                 user_ops.softplus(M).numpy()
 
 
-def test_a_call_runs_beside_its_tensors_and_its_arrays_stay_there(cluster, ctx):
+def test_a_call_runs_on_the_task_of_its_tensors_and_its_results_stay_there(cluster, ctx):
     large = xp.ones(1 << 20, device=W1)
     found = eg.call(lambda data, scale: {"scaled": data[0] * scale, "where": (str(os.getpid()), 3)}, [large], scale=2)
     assert found["where"][0] == str(cluster.pid(W1))
@@ -72,7 +72,7 @@ def test_a_call_runs_beside_its_tensors_and_its_arrays_stay_there(cluster, ctx):
 
 
 @pytest.mark.parametrize("failure", [lambda: int("many"), lambda: sys.exit(3)], ids=["raises", "exits"])
-def test_a_calls_failure_shows_both_tracebacks_and_the_worker_goes_on(on_a_worker, failure):
+def test_a_calls_failure_shows_both_tracebacks_and_the_worker_stays_usable(on_a_worker, failure):
     with pytest.raises(eg.errors.EagerlyError) as caught:
         eg.call(failure)
     assert "in <lambda>" in str(caught.value)
@@ -80,7 +80,7 @@ def test_a_calls_failure_shows_both_tracebacks_and_the_worker_goes_on(on_a_worke
     assert int(eg.call(abs, -2)) == 2
 
 
-def test_a_call_makes_tensors_only_in_the_containers_that_every_version_opens():
+def test_a_call_returns_tensors_only_in_containers_that_every_version_supports():
     pair = collections.namedtuple("pair", "left right")
     found = eg.call(lambda: {"pair": pair([M], ()), "kept": [collections.OrderedDict(x=M), types.SimpleNamespace(x=M)]})
     assert (type(found["pair"].left[0]), found["pair"].right) == (eg.Tensor, ())
@@ -88,15 +88,15 @@ def test_a_call_makes_tensors_only_in_the_containers_that_every_version_opens():
     assert type(found["kept"][0]["x"]) is type(found["kept"][1].x) is np.ndarray
 
 
-def test_a_call_needs_permission_which_needs_a_token(serve, tmp_path):
-    with eg.connect(listing(serve())), eg.device(W0), pytest.raises(PermissionError, match="--allow-python"):
+def test_a_call_needs_allow_python_which_needs_a_token(serve, tmp_path):
+    with eg.connect(cluster_of(serve())), eg.device(W0), pytest.raises(PermissionError, match="--allow-python"):
         eg.call((tmp_path / "ran").touch)
     assert not (tmp_path / "ran").exists()
     with pytest.raises(ValueError, match="needs a token"):
         serve(allow_python=True)
 
 
-def test_a_call_refuses_a_trace_and_what_cannot_be_pickled():
+def test_a_call_is_refused_in_a_trace_or_with_unpicklable_values():
     with pytest.raises(RuntimeError, match="Use @op"):
         eg.function(lambda: eg.call(abs, 1))()
     with pytest.raises(TypeError, match="cannot pickle"):

@@ -16,16 +16,16 @@ DRAWS = {
 
 
 @pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
-def test_a_seed_gives_the_same_numbers_anywhere_and_none_gives_new_ones(draw):
-    here, traced = draw(seed=7, device=LOCAL).numpy(), eg.function(draw)
+def test_a_seed_gives_the_same_numbers_on_any_device_and_no_seed_gives_new_ones(draw):
+    local, traced = draw(seed=7, device=LOCAL).numpy(), eg.function(draw)
     assert draw(seed=7).device == cpu(W0)
-    assert_equals(draw(seed=7), here)
-    assert_equals(traced(seed=xp.asarray(7)), here)
-    assert not np.array_equal(traced(seed=xp.asarray(8)), here)
+    assert_equals(draw(seed=7), local)
+    assert_equals(traced(seed=xp.asarray(7)), local)
+    assert not np.array_equal(traced(seed=xp.asarray(8)), local)
     assert not np.array_equal(traced(), traced())
 
 
-def test_draws_have_their_distribution():
+def test_samples_follow_their_distribution():
     uniform, normal = eg.random.uniform(20_000, 2, 6, seed=0).numpy(), eg.random.normal(20_000, 1, 3, seed=0).numpy()
     np.testing.assert_allclose([uniform.min(), uniform.mean(), uniform.max()], [2, 4, 6], atol=0.05)
     np.testing.assert_allclose([normal.mean(), normal.std()], [1, 3], atol=0.1)
@@ -43,12 +43,12 @@ def test_draws_have_their_distribution():
         lambda: eg.random.normal(2, seed=0.5),
     ],
 )
-def test_a_bad_draw_is_refused_at_its_line(draw):
+def test_bad_sampling_arguments_are_refused_at_their_line(draw):
     with pytest.raises(eg.errors.InvalidArgumentError):
         draw()
 
 
-def test_nothing_overflows():
+def test_nn_functions_do_not_overflow():
     x = xp.asarray([-1e4, 0.0, 1e4], dtype=xp.float32)
     assert_close(eg.nn.sigmoid(x), np.float32([0, 0.5, 1]))
     assert_close(eg.nn.softmax(x), np.float32([0, 0, 1]))

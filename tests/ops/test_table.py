@@ -18,14 +18,14 @@ pytestmark = [pytest.mark.usefixtures("on_a_worker"), pytest.mark.filterwarnings
 SEEDS = range(2 * len(EVERY))
 
 
-def listed(result):
+def as_list(result):
     return list(result) if isinstance(result, tuple) else [result]
 
 
 def expected_of(case, seed):
     """None where NumPy refuses too."""
     try:
-        return [np.from_dlpack(it) for it in listed(case(strict, Draw(seed, strict.asarray)))]
+        return [np.from_dlpack(result) for result in as_list(case(strict, Draw(seed, strict.asarray)))]
     except (TypeError, ValueError, IndexError, RuntimeError):
         pass
     seen = set()
@@ -36,13 +36,13 @@ def expected_of(case, seed):
         return array.astype(np.float16) if array.dtype == xp.bfloat16 else array
 
     try:
-        results = listed(case(np, Draw(seed, without_bfloat16)))
+        results = as_list(case(np, Draw(seed, without_bfloat16)))
     except (TypeError, ValueError):
         return None
     if xp.bfloat16 not in seen:
         return results
     stand_in = xp.float32 if xp.float16 in seen else xp.bfloat16
-    return [it.astype(stand_in) if it.dtype == np.float16 else it for it in results]
+    return [result.astype(stand_in) if result.dtype == np.float16 else result for result in results]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -54,14 +54,14 @@ def test_an_op_agrees_with_an_independent_implementation(name):
             with pytest.raises(eg.errors.InvalidArgumentError):
                 CASES[name](xp, Draw(seed, xp.asarray))
             continue
-        for tensor, array in zip(listed(CASES[name](xp, Draw(seed, xp.asarray))), expected, strict=True):
+        for tensor, array in zip(as_list(CASES[name](xp, Draw(seed, xp.asarray))), expected, strict=True):
             if tensor.dtype != xp.bfloat16 or np.isfinite(array).all():  # float16 overflows sooner.
                 assert_close(tensor, array)
                 compared += 1
     assert compared > 5
 
 
-def test_no_op_on_arrays_lacks_a_case():
+def test_every_array_op_has_a_test_case():
     # No public function consists of one of these ops alone.
     internal = {"add_at", "after", "check_labels", "copy", "measure", "normal_cdf", "pick", "stop_gradient"}
     pure = {name for name, op in OPS.items() if not op.stateful and not name.startswith("random_")}

@@ -11,7 +11,7 @@ from tests.support.arrays import MM, W0, W1, M, assert_equals
 from tests.support.processes import EAGERLY
 
 
-def test_keys_from_the_command_line(processes):
+def test_kv_commands_write_and_read_keys(processes):
     server = processes.server("coordinator", "--listen", "127.0.0.1:0")
     assert str(processes.folder / "eagerly-state.db") in server.output
 
@@ -58,7 +58,7 @@ def test_a_worker_with_no_address_is_found_through_the_registry(processes, coord
         assert_equals(xp.asarray(M, device="/job:ps/task:3"), M)
 
 
-def test_cluster_prints_commands_that_connect(processes):
+def test_the_cluster_command_prints_worker_commands_that_work(processes):
     cluster = processes.start(*EAGERLY, "cluster", "--job", "worker=2")
     cluster.expect("Ctrl-C")
     commands = [line for line in cluster.output.splitlines() if line.startswith(("export", "python"))]
@@ -69,7 +69,7 @@ def test_cluster_prints_commands_that_connect(processes):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "complaint"),
+    ("arguments", "expected_message"),
     [
         (["worker"], b"Say which task this is"),
         (["worker", "--job", "w", "--listen", "0.0.0.0:0"], b"Refusing to listen"),
@@ -77,9 +77,9 @@ def test_cluster_prints_commands_that_connect(processes):
         (["cluster", "--job", "worker"], b"--job worker=2"),
     ],
 )
-def test_a_mistake_gets_one_line_of_advice(processes, arguments, complaint):
+def test_a_mistake_gets_one_line_of_advice(processes, arguments, expected_message):
     result = processes.eagerly(*arguments)
-    assert result.returncode == 1 and complaint in result.stderr and result.stderr.count(b"\n") == 1
+    assert result.returncode == 1 and expected_message in result.stderr and result.stderr.count(b"\n") == 1
 
 
 @pytest.mark.parametrize("command, argument", [("kv get", "KEY"), ("kv put", "KEY"), ("check", "FILE")])

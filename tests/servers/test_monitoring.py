@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import eagerly as eg
 from eagerly import xp
 from tests.coordination.staging import arrive, await_waiters, task
-from tests.support.arrays import LOCAL, W0, W1, M, listing
+from tests.support.arrays import LOCAL, W0, W1, M, cluster_of
 from tests.support.certificates import issue
 from tests.support.waiting import Background, eventually
 
@@ -29,13 +29,13 @@ def get(server, path, scheme="http", context=None, **headers):
 def metrics(server):
     families = text_string_to_metric_families(get(server, "/metrics"))
     return {
-        " ".join([it.name.split("_", 2)[-1], *it.labels.values()]): it.value
+        " ".join([sample.name.split("_", 2)[-1], *sample.labels.values()]): sample.value
         for family in families
-        for it in family.samples
+        for sample in family.samples
     }
 
 
-def test_a_coordinators_counters_add_up_its_gauges_follow_and_its_histograms_sum(keep, tmp_path):
+def test_a_coordinator_exports_correct_counters_gauges_and_histograms(keep, tmp_path):
     coordinator = keep(eg.Coordinator(http="127.0.0.1:0", state=tmp_path / "state.db"))
     agent = keep(eg.Agent(coordinator.address, task=task(0)))
     for more, total in [(1, 1), (5, 6)]:
@@ -75,17 +75,19 @@ with eg.Coordinator() as coordinator:
     assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60) == "False\n"
 
 
-def test_a_workers_counters_outlast_its_contexts_and_each_server_has_its_own(serve):
+def test_a_workers_counters_outlive_its_contexts_and_are_separate_for_each_server(serve):
     worker, idle = serve(http="127.0.0.1:0"), serve(1, http="127.0.0.1:0")
     for rounds in (1, 2):
-        with eg.connect(listing(worker)):
+        with eg.connect(cluster_of(worker)):
             held = xp.asarray(M, device=W0) + 1
             held.numpy()
             found = metrics(worker)
             assert (found["contexts"], found["memory_bytes tensors"], found["ops_total"]) == (1, 16, rounds)
         eventually(lambda: metrics(worker)["contexts"] == 0)
         found = metrics(worker)
-        assert [found[f"transferred_bytes_total {it}"] for it in ("sent", "received")] == [16 * rounds] * 2
+        assert [found[f"transferred_bytes_total {direction}"] for direction in ("sent", "received")] == [
+            16 * rounds
+        ] * 2
     assert (found["batch_seconds_count"] > 0, metrics(idle)["ops_total"], get(idle, "/healthz")) == (
         True,
         0,
@@ -111,7 +113,7 @@ def test_views_and_named_variables_count_once_in_a_workers_memory(serve, coordin
         assert status["workers"][0]["bytes"] == 8800
 
 
-def test_all_but_health_needs_the_token_and_any_client_certificate(keep, tmp_path):
+def test_every_route_except_health_needs_the_token_and_any_required_client_certificate(keep, tmp_path):
     tls = issue(tmp_path, "127.0.0.1")
     coordinator = keep(eg.Coordinator(http="127.0.0.1:0", token="secret", tls=tls))
     anonymous, known = (ssl.create_default_context(cafile=tls.ca) for _ in range(2))
@@ -132,12 +134,12 @@ def test_all_but_health_needs_the_token_and_any_client_certificate(keep, tmp_pat
         eg.Coordinator(http="0.0.0.0:0")
 
 
-def test_the_page_says_who_is_missing_shows_no_values_and_keeps_names_as_text(keep, processes, caplog):
+def test_the_page_names_missing_tasks_shows_no_values_and_escapes_names(keep, processes, caplog):
     caplog.set_level(logging.INFO, "eagerly")
     coordinator = keep(eg.Coordinator(http="127.0.0.1:0"))
     assert "no runs yet" in get(coordinator, "/")
     first, second = (
-        keep(eg.Agent(coordinator.address, run=HOSTILE, task=task(at), jobs={"worker": 3})) for at in (0, 1)
+        keep(eg.Agent(coordinator.address, run=HOSTILE, task=task(index), jobs={"worker": 3})) for index in (0, 1)
     )
     first.insert("password", "hunter2")
     waits = arrive(first, HOSTILE), Background(second.get, HOSTILE.replace("/", ""))
@@ -146,11 +148,11 @@ def test_the_page_says_who_is_missing_shows_no_values_and_keeps_names_as_text(ke
     table = processes.eagerly("status", "--coordinator", coordinator.address, "--run", HOSTILE).stdout.decode()
     assert "/job:worker/task:2 (never registered)" in page and "/job:worker/task:2 (never registered)" in table
     assert "&lt;script&gt;" in page and "<script>alert" in table
-    assert not any(it in page for it in ("<script", "hunter2", "\x1b", "http:", "https:")) and "\x1b" not in table
+    assert not any(text in page for text in ("<script", "hunter2", "\x1b", "http:", "https:")) and "\x1b" not in table
     second.report_error(HOSTILE + "\nforged line")
-    assert all(it.exception() for it in waits)
+    assert all(wait.exception() for wait in waits)
     assert "task:1 is gone (failed: <script>" in caplog.text
-    assert all(it.getMessage().isprintable() for it in caplog.records)
+    assert all(record.getMessage().isprintable() for record in caplog.records)
 
 
 def test_a_profile_has_each_tasks_ops_and_transfers_in_order(ctx, tmp_path):
@@ -159,19 +161,21 @@ def test_a_profile_has_each_tasks_ops_and_transfers_in_order(ctx, tmp_path):
         eg.function(lambda x: xp.exp((x @ x).to_device(W1) * 0))(x).to_device(LOCAL)
     x @ x
     events = json.loads((tmp_path / "new" / "trace.json").read_text())["traceEvents"]
-    tasks = {it["pid"]: it["args"]["name"].split(" at ")[0] for it in events if it["name"] == "process_name"}
-    spans = {(tasks[it["pid"]], it["name"]): it for it in events if it["ph"] == "X"}
-    assert sum(it["name"] == "matmul" for it in events) == 1
+    tasks = {
+        event["pid"]: event["args"]["name"].split(" at ")[0] for event in events if event["name"] == "process_name"
+    }
+    spans = {(tasks[event["pid"]], event["name"]): event for event in events if event["ph"] == "X"}
+    assert sum(event["name"] == "matmul" for event in events) == 1
     assert "x @ x" in spans[W0, "matmul"]["args"]["line"]
     assert 0 <= spans[W0, "matmul"]["ts"] < spans[W1, "exp"]["ts"]
     assert spans[W1, "receive"]["args"]["bytes"] == spans["the local task", "receive"]["args"]["bytes"] == 720_000
-    starts, ends = ({it["id"] for it in events if it["ph"] == phase} for phase in "sf")
+    starts, ends = ({event["id"] for event in events if event["ph"] == phase} for phase in "sf")
     assert starts == ends and len(starts) == 2
 
 
-def test_a_profile_does_not_nest_or_hold_up_an_error_and_says_whom_it_lacks(serve, coordinator, tmp_path):
+def test_a_profile_does_not_nest_or_delay_an_error_and_names_missing_tasks(serve, coordinator, tmp_path):
     stuck, lost = serve(0, coordinator=coordinator.address), serve(1)
-    with pytest.raises(TimeoutError), eg.connect(listing(stuck, lost)) as ctx, ctx.profile(tmp_path / "trace.json"):
+    with pytest.raises(TimeoutError), eg.connect(cluster_of(stuck, lost)) as ctx, ctx.profile(tmp_path / "trace.json"):
         with pytest.raises(eg.errors.FailedPreconditionError, match="already"), ctx.profile(tmp_path / "inner.json"):
             pass
         lost.stop()
@@ -179,7 +183,7 @@ def test_a_profile_does_not_nest_or_hold_up_an_error_and_says_whom_it_lacks(serv
         with eg.device(W0):
             eg.keys.get("never", (), xp.float32).numpy(timeout=0.01)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    names = [it["args"]["name"] for it in events if it["name"] == "process_name"]
+    names = [event["args"]["name"] for event in events if event["name"] == "process_name"]
     assert names == ["the local task", f"{W0} at {stuck.address} (still busy)", f"{W1} at {lost.address} (lost)"]
 
 

@@ -32,7 +32,7 @@ either_server = pytest.mark.parametrize(
 
 
 @either_server
-def test_a_taken_port_raises_and_names_the_address(make, use):
+def test_a_port_in_use_raises_and_names_the_address(make, use):
     with make() as first:
         with pytest.raises(eg.errors.UnavailableError, match=f"{first.address}: Address already in use"):
             make(first.address).start()
@@ -40,7 +40,7 @@ def test_a_taken_port_raises_and_names_the_address(make, use):
 
 
 @either_server
-def test_ipv6(make, use):
+def test_servers_listen_on_ipv6(make, use):
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
@@ -53,7 +53,7 @@ def test_ipv6(make, use):
 
 
 @either_server
-def test_the_token_is_demanded(make, use, monkeypatch):
+def test_the_token_is_required(make, use, monkeypatch):
     with make(token="sesame") as server:
         for token in (None, "barley"):
             with pytest.raises(eg.errors.UnauthenticatedError, match=f"{server.address}.*EAGERLY_TOKEN"):
@@ -87,7 +87,7 @@ def test_health_is_open_and_reflection_needs_the_token(make, service):
             reflection_pb2.ServerReflectionRequest(file_containing_symbol=service),
         ]
         listed, described = reflect(iter(questions), metadata=[("authorization", "Bearer sesame")])
-        assert service in [it.name for it in listed.list_services_response.service]
+        assert service in [entry.name for entry in listed.list_services_response.service]
         assert described.file_descriptor_response.file_descriptor_proto
         with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
             list(reflect(iter(questions)))
@@ -154,7 +154,7 @@ def test_a_forked_child_raises_at_once_and_leaves_its_parent_unharmed(cluster, p
     assert output == "refused: True\n" * 6 + "parent: 2.0 None\n"
 
 
-def test_fifty_starts_and_stops_on_one_port_leak_nothing(processes):
+def test_fifty_starts_and_stops_on_one_port_leak_no_resources(processes):
     processes.output_of(
         f"""
         import gc, threading, psutil

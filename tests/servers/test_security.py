@@ -8,7 +8,7 @@ import pytest
 import eagerly as eg
 from eagerly import errors, xp
 from eagerly_protos import coordination_pb2, worker_pb2
-from tests.support.arrays import MM, W0, W1, M, assert_equals, listing
+from tests.support.arrays import MM, W0, W1, M, assert_equals, cluster_of
 from tests.support.certificates import issue
 from tests.support.wire import channel_to
 
@@ -40,24 +40,24 @@ def test_tls_with_a_token_needs_no_client_certificate(tls, serve, keep):
 
 
 @pytest.mark.parametrize("flaw", ["plain", "no certificate", "a stranger's certificate", "another CA"])
-def test_a_client_with_the_wrong_tls_is_kept_out(tls, serve, keep, tmp_path, flaw):
-    stranger = issue(tmp_path / "stranger", "127.0.0.1")
+def test_a_client_with_the_wrong_tls_settings_is_rejected(tls, serve, keep, tmp_path, flaw):
+    untrusted_tls = issue(tmp_path / "stranger", "127.0.0.1")
     shown = {
         "plain": None,
         "no certificate": eg.TLS(ca=tls.ca),
-        "a stranger's certificate": dataclasses.replace(stranger, ca=tls.ca),
-        "another CA": dataclasses.replace(tls, ca=stranger.ca),
+        "a stranger's certificate": dataclasses.replace(untrusted_tls, ca=tls.ca),
+        "another CA": dataclasses.replace(tls, ca=untrusted_tls.ca),
     }[flaw]
     server, coordinator = serve(tls=tls), keep(eg.Coordinator(tls=tls))
     with pytest.raises(errors.UnavailableError, match=server.address):
-        eg.connect(listing(server), tls=shown, timeout=0.3)
+        eg.connect(cluster_of(server), tls=shown, timeout=0.3)
     with pytest.raises(errors.UnavailableError, match=coordinator.address):
         eg.Agent(coordinator.address, tls=shown, timeout=0.3)
-    with eg.connect(listing(server), tls=tls), eg.Agent(coordinator.address, tls=tls) as agent:
+    with eg.connect(cluster_of(server), tls=tls), eg.Agent(coordinator.address, tls=tls) as agent:
         assert int(xp.asarray(agent.increment("count"), device=W0)) == 1
 
 
-def test_tls_files_that_will_not_do_are_named(tls, serve, tmp_path):
+def test_unusable_tls_files_are_named_in_the_error(tls, serve, tmp_path):
     with pytest.raises(errors.InvalidArgumentError, match=r"Cannot read the TLS file .*absent"):
         serve(tls=dataclasses.replace(tls, key=tmp_path / "absent"))
     with pytest.raises(errors.UnavailableError, match="belong together"):
@@ -67,7 +67,7 @@ def test_tls_files_that_will_not_do_are_named(tls, serve, tmp_path):
         serve(tls=tls)
 
 
-def test_every_method_demands_the_token(serve, keep):
+def test_every_method_requires_the_token(serve, keep):
     servers = {worker_pb2: serve(token="sesame"), coordination_pb2: keep(eg.Coordinator(token="sesame"))}
     for protos, server in servers.items():
         (service,) = protos.DESCRIPTOR.services_by_name.values()

@@ -22,7 +22,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 
 import eagerly as eg
 from eagerly import errors, xp
-from tests.support.arrays import MM, W0, W1, M, assert_equals, listing
+from tests.support.arrays import MM, W0, W1, M, assert_equals, cluster_of
 from tests.support.certificates import issue
 from tests.support.relay import Relay
 from tests.support.waiting import Background, eventually
@@ -51,12 +51,12 @@ def tls(sign):
 
 
 @pytest.fixture
-def stranger(tmp_path):
+def untrusted_tls(tmp_path):
     return issue(tmp_path / "stranger", HOST)
 
 
 def connect_to_worker(server, tls):
-    eg.connect(listing(server), tls=tls, timeout=None).close()
+    eg.connect(cluster_of(server), tls=tls, timeout=None).close()
 
 
 def connect_to_coordinator(server, tls):
@@ -97,15 +97,15 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_every_caller_names_the_cause(fault, tls, stranger, sign, serve, keep):
+def test_every_caller_names_the_cause(fault, tls, untrusted_tls, sign, serve, keep):
     server_tls, client_tls = {
-        "another CA": (tls, dataclasses.replace(tls, ca=stranger.ca)),
+        "another CA": (tls, dataclasses.replace(tls, ca=untrusted_tls.ca)),
         "no CA": (tls, eg.TLS()),
         "another host": (sign("elsewhere", "elsewhere.invalid"), tls),
         "plain client": (tls, None),
         "plain server": (None, tls),
         "no client certificate": (tls, eg.TLS(ca=tls.ca)),
-        "a stranger's client certificate": (tls, dataclasses.replace(stranger, ca=tls.ca)),
+        "a stranger's client certificate": (tls, dataclasses.replace(untrusted_tls, ca=tls.ca)),
         "expired client certificate": (tls, sign("old", **EXPIRED)),
         "future client certificate": (tls, sign("early", **NOT_YET_VALID)),
     }[fault]
@@ -119,7 +119,7 @@ def test_every_caller_names_the_cause(fault, tls, stranger, sign, serve, keep):
 
 
 @pytest.mark.parametrize(("dates", "cause"), BAD_DATES)
-def test_a_running_server_whose_certificate_is_out_of_date(dates, cause, sign):
+def test_a_running_server_with_an_out_of_date_certificate_is_diagnosed(dates, cause, sign):
     """Our servers do not start with such a certificate, so a bare gRPC server stands for one that started earlier."""
     tls, server = sign("dated", **dates), grpc.server(futures.ThreadPoolExecutor(1))
     port = server.add_secure_port(
@@ -142,7 +142,7 @@ def test_a_server_does_not_start_with_a_certificate_that_is_out_of_date(dates, c
             start()
 
 
-def test_a_certificate_for_the_other_role(tls, authority, sign, keep):
+def test_a_certificate_for_the_other_role_is_diagnosed(tls, authority, sign, keep):
     client_only = sign("client")
     restrict_usage(client_only, authority, ExtendedKeyUsageOID.CLIENT_AUTH)
     assert "does not allow server use" in failure_of(join, keep(eg.Coordinator(tls=client_only)), tls)
@@ -187,7 +187,7 @@ def test_a_tls_proxy_whose_server_is_down_is_waited_for(tls, keep):
     assert connections
 
 
-def test_unusable_files_are_named_by_clients_and_servers(tls, stranger, serve, tmp_path):
+def test_unusable_files_are_named_by_clients_and_servers(tls, untrusted_tls, serve, tmp_path):
     worker, encrypted = serve(tls=tls), tmp_path / "encrypted.pem"
     encrypted.write_bytes(
         serialization.load_pem_private_key(tls.key.read_bytes(), None).private_bytes(
@@ -204,16 +204,16 @@ def test_unusable_files_are_named_by_clients_and_servers(tls, stranger, serve, t
                 use(worker, dataclasses.replace(tls, **files))
     for caller in (connect_to_worker, join):
         with pytest.raises(errors.InvalidArgumentError, match=r"stranger/key\.pem does not go with"):
-            caller(worker, dataclasses.replace(tls, key=stranger.key))
+            caller(worker, dataclasses.replace(tls, key=untrusted_tls.key))
 
 
-def test_commands_name_the_cause(tls, stranger, keep, processes):
+def test_commands_name_the_cause(tls, untrusted_tls, keep, processes):
     coordinator = keep(eg.Coordinator(tls=tls))
     flags = [
         "--coordinator",
         coordinator.address,
         "--tls-ca",
-        stranger.ca,
+        untrusted_tls.ca,
         "--tls-cert",
         tls.cert,
         "--tls-key",
@@ -225,18 +225,18 @@ def test_commands_name_the_cause(tls, stranger, keep, processes):
         assert re.search("error: Cannot connect to the coordinator. .* is not trusted by", result.stderr.decode())
 
 
-def test_a_worker_names_the_cause_when_it_cannot_send_to_another(tls, stranger, serve, tmp_path):
+def test_a_worker_names_the_cause_when_it_cannot_send_to_another(tls, untrusted_tls, serve, tmp_path):
     both = tmp_path / "both.pem"
-    both.write_bytes(tls.ca.read_bytes() + stranger.ca.read_bytes())
-    workers = serve(0, tls=tls), serve(1, tls=dataclasses.replace(stranger, ca=tls.ca))
-    with eg.connect(listing(*workers), tls=dataclasses.replace(tls, ca=both), keep_alive=0):
+    both.write_bytes(tls.ca.read_bytes() + untrusted_tls.ca.read_bytes())
+    workers = serve(0, tls=tls), serve(1, tls=dataclasses.replace(untrusted_tls, ca=tls.ca))
+    with eg.connect(cluster_of(*workers), tls=dataclasses.replace(tls, ca=both), keep_alive=0):
         copy = xp.asarray(xp.ones(2, device=W0), device=W1)
         with pytest.raises(errors.UnavailableError, match=r"task:0 cannot send to .*task:1 .* is not trusted by"):
             copy.numpy()
 
 
 def test_connect_fails_only_if_it_needs_the_worker_with_the_fault(tls, sign, serve, caplog):
-    cluster = listing(serve(0, tls=tls), serve(1, tls=sign("elsewhere", "elsewhere.invalid")))
+    cluster = cluster_of(serve(0, tls=tls), serve(1, tls=sign("elsewhere", "elsewhere.invalid")))
     with pytest.raises(errors.UnavailableError) as raised:
         eg.connect(cluster, tls=tls, timeout=None)
     assert list(raised.value.missing) == ["/job:worker/task:1"]
@@ -245,8 +245,8 @@ def test_connect_fails_only_if_it_needs_the_worker_with_the_fault(tls, sign, ser
         assert int(xp.asarray(3, device=W0) + 1) == 4
 
 
-def test_an_agent_fails_only_if_every_coordinator_has_a_fault(tls, stranger, keep, fixed_address):
-    good, bad, plain = (keep(eg.Coordinator(tls=settings)).address for settings in (tls, stranger, None))
+def test_an_agent_fails_only_if_every_coordinator_has_a_fault(tls, untrusted_tls, keep, fixed_address):
+    good, bad, plain = (keep(eg.Coordinator(tls=settings)).address for settings in (tls, untrusted_tls, None))
     with eg.Agent([bad, good], tls=tls) as agent:
         assert agent.increment("count") == 1
     with pytest.raises(errors.UnavailableError, match=f"Gave up .* At {bad}, .* is not trusted"):
@@ -257,12 +257,12 @@ def test_an_agent_fails_only_if_every_coordinator_has_a_fault(tls, stranger, kee
 
 
 @pytest.mark.parametrize("kind", ["coordinator", "worker"])
-def test_a_connection_that_once_worked_outlasts_a_tls_fault(kind, tls, stranger, serve, keep):
+def test_a_connection_that_once_worked_survives_a_tls_fault(kind, tls, untrusted_tls, serve, keep):
     start = serve if kind == "worker" else lambda **options: keep(eg.Coordinator(**options))
-    good, bad = start(tls=tls), start(tls=stranger)
+    good, bad = start(tls=tls), start(tls=untrusted_tls)
     relay = keep(Relay(good.address))
     if kind == "worker":
-        keep(eg.connect(listing(relay), tls=tls, direct=False))
+        keep(eg.connect(cluster_of(relay), tls=tls, direct=False))
         one = xp.ones((), dtype=xp.int32, device=W0)
         assert int(one) == 1
     else:
@@ -275,10 +275,10 @@ def test_a_connection_that_once_worked_outlasts_a_tls_fault(kind, tls, stranger,
     assert (int(one + 1) if kind == "worker" else agent.increment("count")) == 2
 
 
-def test_an_agent_outlasts_the_replacement_of_its_files(tls, stranger, keep):
+def test_an_agent_survives_the_replacement_of_its_tls_files(tls, untrusted_tls, keep):
     relay = keep(Relay(keep(eg.Coordinator(tls=tls)).address))
     agent, key = keep(eg.Agent(relay.address, tls=tls, direct=False, timeout=1)), tls.key.read_bytes()
-    tls.key.write_bytes(stranger.key.read_bytes())
+    tls.key.write_bytes(untrusted_tls.key.read_bytes())
     relay.cut()
     with pytest.raises(errors.UnavailableError, match="does not go with the certificate"):
         agent.try_get("key")

@@ -34,13 +34,13 @@ with eg.connect(sys.argv[1]) as ctx:
 
 
 def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint(processes, tmp_path):
-    chance, url = random.Random(0), tmp_path / "model"
+    rng, url = random.Random(0), tmp_path / "model"
     eg.save(url, {}, metadata={"step": 0})
     with eg.LocalCluster({"worker": 2}) as cluster:
         for victim in ["client", W0, "client", W1] * 4:
             client = processes.script(SAVER, cluster.coordinator_address, url, EAGERLY_TOKEN=cluster.token)
             acknowledged = int(client.expect(r"saved (\d+)")[1])
-            time.sleep(chance.uniform(0, 0.1))  # The moment is what this test draws.
+            time.sleep(rng.uniform(0, 0.1))  # The moment is what this test draws.
             if victim == "client":
                 client.kill()
             else:
@@ -48,27 +48,27 @@ def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint(processes, tmp
                 client.kill()
             step, loaded = eg.CheckpointReader(url).metadata["step"], eg.load(url)
             assert step >= acknowledged
-            assert [set(np.unique(it.numpy())) for it in loaded.values()] == [{step}] * 3
+            assert [set(np.unique(tensor.numpy())) for tensor in loaded.values()] == [{step}] * 3
 
 
 TENSORFLOW = f"""
 import numpy as np, tensorflow as tf
 values = np.arange(24).reshape(2, 3, 4)
 variables = {{name: tf.Variable(tf.cast(values, name)) for name in {EVERY}}}
-variables |= {{f"many{{at}}" + "x" * 200: tf.Variable(at) for at in range(1500)}}
+variables |= {{f"many{{index}}" + "x" * 200: tf.Variable(index) for index in range(1500)}}
 tf.train.CheckpointManager(tf.train.Checkpoint(**variables, words=tf.Variable("text")), "objects", 1).save()
 whole = np.arange(20_000 * 6, dtype=np.float32).reshape(20_000, 6)
 slices = {{"0,70:-": whole[:70], "70,19930:0,2": whole[70:, :2], "70,19930:2,4": whole[70:, 2:]}}
-for at, (where, part) in enumerate(slices.items()):
-    tf.raw_ops.SaveV2(prefix=f"p{{at}}", tensor_names=["big"], shape_and_slices=[f"20000 6 {{where}}"], tensors=[part])
+for index, (where, part) in enumerate(slices.items()):
+    tf.raw_ops.SaveV2(prefix=f"p{{index}}", tensor_names=["big"], shape_and_slices=[f"20000 6 {{where}}"], tensors=[part])
 tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=["p0", "p1", "p2"], destination_prefix="sliced")
 """
 
 
-def test_what_tensorflow_wrote_reads_back_equal_and_its_damage_is_noticed(ctx, processes, tmp_path):
+def test_tensorflow_checkpoints_load_correctly_and_corruption_is_detected(ctx, processes, tmp_path):
     processes.output_of(TENSORFLOW)
     for url in (tmp_path / "objects", tmp_path / "objects/ckpt-1"):
-        loaded = {name.partition("/")[0]: it for name, it in eg.load(url, devices=W0).items()}
+        loaded = {name.partition("/")[0]: tensor for name, tensor in eg.load(url, devices=W0).items()}
         assert len(loaded) == len(EVERY) + 1500 + 1
         assert int(loaded["many1499" + "x" * 200]) == 1499
         for name in EVERY:
@@ -78,8 +78,11 @@ def test_what_tensorflow_wrote_reads_back_equal_and_its_damage_is_noticed(ctx, p
     assert_equals(reader.read("big"), np.arange(20_000 * 6, dtype=np.float32).reshape(20_000, 6))
     for path in tmp_path.glob("sliced.*"):
         good = path.read_bytes()
-        places = range(len(good)) if path.suffix == ".index" else [0, len(good) - 1]
-        for damaged in [*(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in places), good[:-1]]:
+        offsets = range(len(good)) if path.suffix == ".index" else [0, len(good) - 1]
+        for damaged in [
+            *(good[:offset] + bytes([good[offset] ^ 1]) + good[offset + 1 :] for offset in offsets),
+            good[:-1],
+        ]:
             path.write_bytes(damaged)
             with pytest.raises(eg.errors.DataLossError, match=path.name):
                 eg.load(tmp_path / "sliced")
@@ -101,7 +104,7 @@ torch.save({"w": torch.ones(2)}, "pickled.pt", _use_new_zipfile_serialization=Fa
 """
 
 
-def test_older_tensorflow_checkpoints_and_torch_files_are_read_or_named(processes, tmp_path):
+def test_older_tensorflow_checkpoints_and_torch_files_are_read_or_identified(processes, tmp_path):
     write_bundle(tmp_path / "snappy", {"w": np.full(2, 7, np.float32)}, SNAPPY)
     original = tmp_path / "original"
     assert "compressed [7.0, 7.0]" in processes.output_of(OLDER_FORMATS, original)
@@ -180,7 +183,7 @@ with eg.LocalCluster({{"worker": 2}}, data_roots=[root]) as cluster, eg.connect(
 """
 
 
-def answers(request):
+def try_open(request):
     try:
         return urllib.request.urlopen(request, timeout=5)
     except OSError:
@@ -196,12 +199,12 @@ def test_an_object_store_holds_checkpoints_and_a_changed_object_is_read_afresh(p
     )
     if scheme == "s3":
         processes.start(f"{programs}/moto_server", "-H", host, "-p", port)
-        eventually(lambda: answers(urllib.request.Request(f"{endpoint}/bucket", method="PUT")))
+        eventually(lambda: try_open(urllib.request.Request(f"{endpoint}/bucket", method="PUT")))
     else:
         processes.start(
             f"{programs}/gcp-storage-emulator", "start", "-H", host, "--port", port, "-M", "--default-bucket", "bucket"
         )
-        eventually(lambda: answers(endpoint))
+        eventually(lambda: try_open(endpoint))
     only_that_server = {
         "AWS_ACCESS_KEY_ID": "dummy",
         "AWS_SECRET_ACCESS_KEY": "dummy",

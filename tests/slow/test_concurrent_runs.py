@@ -23,7 +23,7 @@ def test_ports_and_barriers(task):
 """
 
 
-def test_concurrent_runs_neither_clash_nor_leave_anything(processes):
+def test_concurrent_runs_neither_conflict_nor_leak_processes(processes):
     (processes.folder / "test_crowd.py").write_text(TESTS)
     mark = secrets.token_hex(8)
     command = [sys.executable, "-m", "pytest", "-p", "eagerly.pytest_plugin", "-p", "no:cacheprovider"]
@@ -31,4 +31,6 @@ def test_concurrent_runs_neither_clash_nor_leave_anything(processes):
         runs = [processes.start(*command, CROWD=mark, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1") for _ in range(4)]
         for run in runs:
             assert run.finish() == 0 and "1 passed" in run.output, run.output
-    assert [it for it in psutil.process_iter(["environ"]) if (it.info["environ"] or {}).get("CROWD") == mark] == []
+    assert [
+        process for process in psutil.process_iter(["environ"]) if (process.info["environ"] or {}).get("CROWD") == mark
+    ] == []

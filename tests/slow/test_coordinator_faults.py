@@ -41,11 +41,13 @@ def test_every_acknowledged_write_is_there_once_after_twenty_kills_and_no_agent_
         reports = {task(index): json.loads(agent.get("reports/" + task(index))) for index in range(AGENTS)}
         counts = sorted(count for report in reports.values() for count in report)
         assert counts == list(range(1, int(agent.get("count")) + 1))
-        assert agent.list("taken") == {f"taken/{n}": who.encode() for who, report in reports.items() for n in report}
-        assert [(it.state, it.incarnation) for it in agent.members().values()] == [("left", 1)] * AGENTS
+        assert agent.list("taken") == {
+            f"taken/{n}": writer.encode() for writer, report in reports.items() for n in report
+        }
+        assert [(member.state, member.incarnation) for member in agent.members().values()] == [("left", 1)] * AGENTS
 
 
-def test_a_member_that_dies_while_the_coordinator_is_down_is_still_found_out(processes, tmp_path):
+def test_a_member_that_dies_while_the_coordinator_is_down_is_still_detected(processes, tmp_path):
     with eg.Coordinator(f"127.0.0.1:{portpicker.pick_unused_port()}", state=tmp_path / "state.db") as coordinator:
         victim = member_process(processes, coordinator.address, 1)
         with eg.Agent(coordinator.address, task=task(0)) as agent:
@@ -57,7 +59,9 @@ def test_a_member_that_dies_while_the_coordinator_is_down_is_still_found_out(pro
                 call.result(timeout=120)
 
 
-def test_with_the_default_timeout_a_busy_member_lives_and_a_frozen_one_dies(coordinator, join, processes):
+def test_with_the_default_timeout_a_busy_member_stays_alive_and_a_suspended_one_is_evicted(
+    coordinator, join, processes
+):
     body = "import ctypes; ctypes.PyDLL(None).sleep(15); agent.insert('alive', '')"
     busy = member_process(processes, coordinator.address, 0, body)
     member_process(processes, coordinator.address, 1).pause()

@@ -15,7 +15,7 @@ from tests.support.certificates import issue
 
 DEPLOY = Path(__file__).parent.parent.parent / "deploy"
 HOSTS = "localhost node n0 n1 n2 coordinator worker-0 worker-1 worker-1.worker " + " ".join(
-    f"{name}-{at}.{name}" for name in ("coordinator", "etcd") for at in range(3)
+    f"{name}-{index}.{name}" for name in ("coordinator", "etcd") for index in range(3)
 )
 ALONE = f"""
 set -e
@@ -29,7 +29,7 @@ import eagerly as eg, os, sys
 tls = eg.TLS("/run/secrets/tls/ca.crt") if os.path.exists("/run/secrets/tls") else None
 with eg.connect(wait_for={"worker": int(sys.argv[1])}, tls=tls) as ctx:
     workers = ctx.devices()[1:]
-    print("ran on", *[float((eg.xp.ones(1, device=it) + 1).to_device(workers[0])) for it in workers])
+    print("ran on", *[float((eg.xp.ones(1, device=name) + 1).to_device(workers[0])) for name in workers])
 """
 
 
@@ -59,14 +59,14 @@ def test_the_kubernetes_manifests_are_valid_and_their_commands_make_a_cluster(pr
         etcd --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379 2> etcd.log &
     """
     probes = ""
-    for resource in (it for it in built if it["kind"] == "StatefulSet"):
+    for resource in (manifest for manifest in built if manifest["kind"] == "StatefulSet"):
         (container,) = resource["spec"]["template"]["spec"]["containers"]
         pod = {"coordinator": "coordinator-0", "worker": "worker-1"}[resource["metadata"]["name"]]
-        environment = {it["name"]: it.get("value", pod) for it in container.get("env", [])}
-        arguments = [it.replace("$(POD_NAME)", pod) for it in container["args"]]
+        environment = {variable["name"]: variable.get("value", pod) for variable in container.get("env", [])}
+        arguments = [argument.replace("$(POD_NAME)", pod) for argument in container["args"]]
         script += in_background(arguments, {**environment, "HOSTNAME": pod, "KUBERNETES_SERVICE_HOST": "set"})
         probe = container["livenessProbe"]["httpGet"]
-        (port,) = [it["containerPort"] for it in container["ports"] if it["name"] == probe["port"]]
+        (port,) = [entry["containerPort"] for entry in container["ports"] if entry["name"] == probe["port"]]
         probes += f"curl -sSfk --noproxy '*' {probe['scheme']}://127.0.0.1:{port}{probe['path']}\n"
     client = f"EAGERLY_TOKEN=secret EAGERLY_COORDINATOR={environment['EAGERLY_COORDINATOR']} python client.py 1\n"
     assert {"ran on 2.0", "leading", "serving"} <= set(run_alone(processes, script + client + probes).splitlines())
@@ -75,7 +75,7 @@ def test_the_kubernetes_manifests_are_valid_and_their_commands_make_a_cluster(pr
 def test_the_compose_file_is_valid_and_its_commands_make_a_cluster(processes):
     command = ["docker-compose", "-f", DEPLOY / "compose.yaml", "config", "--format", "json"]
     services = json.loads(subprocess.check_output(command, env={**os.environ, "EAGERLY_TOKEN": "secret"}))["services"]
-    script = "".join(in_background(it["command"], it["environment"]) for it in services.values())
+    script = "".join(in_background(service["command"], service["environment"]) for service in services.values())
     client = "EAGERLY_TOKEN=secret EAGERLY_COORDINATOR=coordinator:7411 python client.py 2"
     assert "ran on 2.0 2.0" in run_alone(processes, script + client)
 

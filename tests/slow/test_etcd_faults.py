@@ -8,13 +8,13 @@ import pytest
 
 import eagerly as eg
 from eagerly import errors
-from tests.coordination.conftest import site  # noqa: F401
+from tests.coordination.conftest import deploy  # noqa: F401
 from tests.coordination.staging import coordinator_process
 from tests.coordination.test_full_storage import (  # noqa: F401
-    test_a_barrier_that_times_out_names_the_absent_and_keeps_its_rounds_in_step,
-    test_a_lock_whose_block_ends_is_free_once_there_is_room,
-    test_a_member_that_closes_has_left_once_there_is_room,
+    test_a_barrier_timeout_names_absent_tasks_and_keeps_rounds_consistent,
+    test_a_members_close_is_recorded_once_storage_has_space,
     test_a_new_agent_can_read_and_watch_but_not_write_or_register,
+    test_a_released_lock_is_free_once_storage_has_space,
 )
 from tests.support.etcd import Etcd
 from tests.support.etcd_proxy import EtcdProxy
@@ -39,8 +39,8 @@ def proxy(etcd):
 
 
 @pytest.fixture
-def proxied(proxy, site):  # noqa: F811
-    return site(state=f"etcd://{proxy.address}/{next(prefixes)}")
+def proxied(proxy, deploy):  # noqa: F811
+    return deploy(state=f"etcd://{proxy.address}/{next(prefixes)}")
 
 
 @pytest.mark.parametrize(
@@ -73,11 +73,11 @@ def test_a_late_chunk_of_a_refused_commit_does_not_overwrite_the_next_commit(pro
 
 @pytest.mark.parametrize("seed", range(3))
 def test_exactly_the_acknowledged_writes_survive_any_mix_of_faults(proxy, proxied, seed):
-    chance, agent, expected = random.Random(seed), proxied.join(), {}
+    rng, agent, expected = random.Random(seed), proxied.join(), {}
     faults = ["none", "none", "refused", "applied and refused", "applied and unanswered", "delayed", "late delivery"]
-    proxy.faults.extend(chance.choices(faults, k=40))
+    proxy.faults.extend(rng.choices(faults, k=40))
     while proxy.faults:
-        key, value = chance.choice("abc"), chance.randbytes(chance.choice([10, 10, CHUNK_BYTES]))
+        key, value = rng.choice("abc"), rng.randbytes(rng.choice([10, 10, CHUNK_BYTES]))
         with contextlib.suppress(errors.ResourceExhaustedError):
             agent.insert(key, value, overwrite=True)
             expected[key] = value
@@ -88,19 +88,19 @@ def test_exactly_the_acknowledged_writes_survive_any_mix_of_faults(proxy, proxie
     assert agent.list() == expected
 
 
-def test_the_state_is_whole_after_each_of_many_times_that_the_quota_runs_out(processes, site):  # noqa: F811
+def test_the_state_stays_consistent_when_the_quota_runs_out_repeatedly(processes, deploy):  # noqa: F811
     etcd = Etcd(processes, 1, "--quota-backend-bytes", 12_000_000)
-    here = site(state=etcd.url("quota"))
-    agent, expected = here.join(), {}
+    deployment = deploy(state=etcd.url("quota"))
+    agent, expected = deployment.join(), {}
     for fill in range(8):
         with pytest.raises(errors.ResourceExhaustedError, match=r"compact.*defrag.*disarm"):
             for byte in itertools.cycle(range(256)):
                 agent.insert("large", value := bytes([byte]) * 200_000, overwrite=True)
                 expected["large"] = value
-        etcd.make_room()
+        etcd.free_space()
         agent.insert(f"after/{fill}", "")
         expected[f"after/{fill}"] = b""
-        here.restart()
+        deployment.restart()
         assert agent.list() == expected
 
 
@@ -112,11 +112,11 @@ def test_a_state_that_takes_longer_than_the_lease_to_arrive_is_loaded(proxy, pro
     assert agent.get("large") == value
 
 
-def test_a_leader_that_cannot_load_the_state_says_so_and_makes_way(etcd, proxy, site, caplog):  # noqa: F811
+def test_a_leader_that_cannot_load_the_state_reports_the_error_and_resigns(etcd, proxy, deploy, caplog):  # noqa: F811
     prefix, proxy.fails_log_reads = next(prefixes), True
     with eg.Coordinator(state=f"etcd://{proxy.address}/{prefix}"):
         eventually(lambda: "permission denied" in caplog.text)
-        assert site(state=etcd.url(prefix)).join().increment("n") == 1
+        assert deploy(state=etcd.url(prefix)).join().increment("n") == 1
 
 
 class FillableEtcd:
@@ -130,8 +130,8 @@ class FillableEtcd:
     def fill(self):
         eventually(lambda: "space exceeded" in self._etcd.control("put", "filler", "x" * 100_000).stderr)
 
-    def make_room(self):
-        self._etcd.make_room()
+    def free_space(self):
+        self._etcd.free_space()
 
     def crash(self):
         self._server.kill()

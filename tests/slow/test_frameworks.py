@@ -44,13 +44,16 @@ print("devices", jax.device_count())
 
 @pytest.mark.parametrize("is_first", [True, False])
 @pytest.mark.parametrize("name", ["jax.numpy", "tensorflow", "torch"])
-def test_we_work_in_one_process_with_a_framework_in_either_order(processes, name, is_first):
-    theirs = f"import {name} as theirs; print('theirs', float(theirs.ones(2)[0]))"
-    ours = """
+def test_eagerly_and_a_framework_can_be_imported_in_either_order(processes, name, is_first):
+    framework_code = f"import {name} as theirs; print('theirs', float(theirs.ones(2)[0]))"
+    eagerly_code = """
 with eg.Coordinator(stock_listen="127.0.0.1:0", stock_jobs={"worker": 1}) as coordinator:
     with eg.Server(eg.ServerDef({"worker": ["127.0.0.1:0"]}, "worker"), coordinator=coordinator.address):
         with eg.connect(coordinator.address) as ctx:
             print("ours", float(eg.xp.ones(2, dtype=eg.xp.bfloat16, device="/job:worker")[0]), ctx.agent.increment("a"))
 """
-    output = processes.output_of("\n".join([theirs, ours] if is_first else [ours, theirs, ours]), JAX_PLATFORMS="cpu")
+    output = processes.output_of(
+        "\n".join([framework_code, eagerly_code] if is_first else [eagerly_code, framework_code, eagerly_code]),
+        JAX_PLATFORMS="cpu",
+    )
     assert "theirs 1.0" in output and output.endswith("ours 1.0 1\n")

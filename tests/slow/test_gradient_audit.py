@@ -138,7 +138,7 @@ def symmetric(lib, x):
     return (square(lib, x) + square(lib, x).T) / 2
 
 
-def written(lib, x):
+def setitem(lib, x):
     if lib is Jax:
         return x.at[1].set(x[0] * x[0])
     copy = x * 1
@@ -188,7 +188,7 @@ GENERAL = {
         [[1, 2, 0, 1], [0, 0, 0.5, 0.5], [-INF, 2, 0, 1]],
     ),
     "gather": (lambda lib, x: x[lib.array([1, 1, 0])] ** 2, VECTORS),
-    "setitem": (written, VECTORS),
+    "setitem": (setitem, VECTORS),
     "take": (lambda lib, x: lib.xp.take(x, lib.array([1, 1]), axis=0) ** 2, VECTORS),
     "take_along_axis": (lambda lib, x: lib.xp.take_along_axis(x, lib.array([1, 1]), axis=0) ** 2, VECTORS),
     "vecdot": (lambda lib, x: lib.xp.vecdot(x, x), VECTORS),
@@ -240,18 +240,18 @@ DELIBERATE = {
 @pytest.mark.parametrize("name", [*ELEMENTWISE, *GENERAL])
 def test_derivatives_at_special_points_agree_with_a_peer(name):
     fn, points = (ELEMENTWISE | GENERAL)[name]
-    ours, by_torch, by_jax = (
+    by_eagerly, by_torch, by_jax = (
         derivatives(library, fn, points, name in ELEMENTWISE) for library in (Eagerly, Torch, Jax)
     )
-    matches = np.isclose(ours, by_torch, 1e-6, 1e-9) | np.isclose(ours, by_jax, 1e-6, 1e-9)
+    matches = np.isclose(by_eagerly, by_torch, 1e-6, 1e-9) | np.isclose(by_eagerly, by_jax, 1e-6, 1e-9)
     is_decided = np.isfinite(by_torch) | np.isfinite(by_jax) | (by_torch == by_jax)
     is_wrong, is_deliberate = is_decided & ~matches, DELIBERATE.get(name, lambda point, order: False)
     differences = [
-        f"order {order} at {point}: {ours[at, rows].tolist()}, torch {by_torch[at, rows].tolist()}, "
-        f"JAX {by_jax[at, rows].tolist()}"
-        for at, point in enumerate(points)
+        f"order {order} at {point}: {by_eagerly[index, rows].tolist()}, torch {by_torch[index, rows].tolist()}, "
+        f"JAX {by_jax[index, rows].tolist()}"
+        for index, point in enumerate(points)
         for order, rows in [(1, 0), (2, slice(1, None))]
-        if is_wrong[at, rows].any() and not is_deliberate(point, order)
+        if is_wrong[index, rows].any() and not is_deliberate(point, order)
     ]
     assert not differences, "\n".join(differences)
 

@@ -77,9 +77,9 @@ def check_tasks(reports, size):
     assert {(report["run"], report["members"]) for report in reports} == {(reports[0]["run"], size)}
 
 
-def test_every_slurm_distribution(tmp_path):
+def test_tasks_are_identified_under_every_slurm_distribution(tmp_path):
     flags = ["-n4 -m block", "-n5 -m cyclic", "-n7 -m plane=2", "-n3 --mpi=pmi2", "-n3 -m arbitrary -w n1,n0,n1"]
-    *regular, arbitrary = launch(tmp_path, *(f"srun {each} {TASK}" for each in flags))
+    *regular, arbitrary = launch(tmp_path, *(f"srun {flag} {TASK}" for flag in flags))
     for reports, size in zip(regular, [4, 5, 7, 3], strict=True):
         check_tasks(reports, size)
         for report in reports:
@@ -88,7 +88,7 @@ def test_every_slurm_distribution(tmp_path):
     assert [report["cluster"] for report in arbitrary] == [None] * 3
 
 
-def test_launchers_alone(tmp_path):
+def test_tasks_are_identified_under_each_launcher(tmp_path):
     commands = f"torchrun --standalone {TORCH}", f"mpirun.openmpi -n 2 {OPEN_MPI}", f"mpirun.mpich -n 2 {MPICH}"
     for reports in launch(tmp_path, *commands, in_job=False):
         check_tasks(reports, 2)
@@ -108,6 +108,6 @@ def test_launchers_alone(tmp_path):
     ],
     ids=["torchrun", "mpirun"],
 )
-def test_launchers_inside_slurm(tmp_path, sizes):
+def test_tasks_are_identified_under_launchers_inside_slurm(tmp_path, sizes):
     for reports, size in zip(launch(tmp_path, *sizes), sizes.values(), strict=True):
         check_tasks(reports, size)

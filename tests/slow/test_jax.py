@@ -54,7 +54,7 @@ def test_a_job_runs_twice_on_one_coordinator_and_shows_in_the_command_line(proce
         for process in job:
             process.expect(r"keys 3 \[0, 1, 2\]")
         status = json.loads(processes.eagerly("status", "--json", *flags).stdout)
-        assert [it["state"] for it in status["members"]] == ["alive"] * 3
+        assert [member["state"] for member in status["members"]] == ["alive"] * 3
         assert processes.eagerly("kv", "get", "rank/2", *flags).stdout.strip() == b"here"
         processes.eagerly("kv", "put", "go on", "yes", *flags)
         for process in job:
@@ -97,7 +97,7 @@ except jax.errors.JaxRuntimeError:
 """
 
 
-def test_a_frozen_peer_ends_the_survivor_in_a_collective_but_not_the_one_that_catches_the_error(processes):
+def test_a_suspended_peer_terminates_a_survivor_in_a_collective_but_not_one_that_catches_the_error(processes):
     with eg.Coordinator(stock_listen="127.0.0.1:0", stock_jobs={"worker": 3}, heartbeat_timeout=2) as coordinator:
         catcher, stuck, victim = launch(processes, coordinator.stock_address, FREEZE)
         os.kill(int(victim.expect(r"idle in (\d+)")[1]), signal.SIGSTOP)
@@ -155,10 +155,10 @@ def outcome(call, *arguments):
         return str(error).partition(":")[0]
 
 def together(*calls):
-    return list(pool.map(lambda it: outcome(*it), calls))
+    return list(pool.map(lambda call: outcome(*call), calls))
 
 print("outcomes", json.dumps([
-    together(*[(it.connect,) for it in clients]),
+    together(*[(client.connect,) for client in clients]),
     outcome(a.key_value_set, "/dir//a/", "1"), outcome(b.blocking_key_value_get, "dir/a", 5000),
     outcome(b.key_value_set, "dir/a", "2"), outcome(b.key_value_set, "dir/a", "3", True),
     outcome(c.key_value_try_get, "dir/a"), outcome(c.key_value_try_get, "absent"),
@@ -170,22 +170,22 @@ print("outcomes", json.dumps([
     outcome(a.key_value_delete, "dir"), outcome(a.key_value_delete, "dir"),
     outcome(b.key_value_dir_get, "dir"), outcome(b.key_value_try_get, "dir0"),
     together((a.blocking_key_value_get, "late", 5000), (b.key_value_set, "late", "now")),
-    [together(*[(it.wait_at_barrier, "all", 5000) for it in clients]) for _ in range(2)],
+    [together(*[(client.wait_at_barrier, "all", 5000) for client in clients]) for _ in range(2)],
     together((a.wait_at_barrier, "pair", 5000, [0, 2]), (c.wait_at_barrier, "pair", 5000, [2, 0])),
     outcome(a.wait_at_barrier, "alone", 50), outcome(b.wait_at_barrier, "alone", 5000),
     outcome(a.wait_at_barrier, "not mine", 5000, [1]), outcome(a.wait_at_barrier, "unknown", 5000, [0, 7]),
     together((a.get_live_nodes, [0, 1]), (b.get_live_nodes, [0, 1])), outcome(a.get_live_nodes, [1]),
-    together(*[(it.shutdown,) for it in clients]),
+    together(*[(client.shutdown,) for client in clients]),
 ]), flush=True)
 os._exit(0)
 """
 
 
-def test_the_same_calls_give_what_xlas_own_service_gives(processes, fixed_address):
+def test_calls_give_the_same_results_as_xlas_own_service(processes, fixed_address):
     with eg.Coordinator(stock_listen="127.0.0.1:0", stock_jobs={"worker": 3}) as coordinator:
-        ours, theirs = (
+        by_eagerly, by_xla = (
             json.loads(processes.script(SCRIPTED, *arguments).expect("outcomes (.*)")[1])
             for arguments in [(coordinator.stock_address, "ours"), (fixed_address, "theirs")]
         )
-    assert ours == theirs
-    assert {"ALREADY_EXISTS", "NOT_FOUND", "DEADLINE_EXCEEDED", "INVALID_ARGUMENT"} <= set(map(str, ours))
+    assert by_eagerly == by_xla
+    assert {"ALREADY_EXISTS", "NOT_FOUND", "DEADLINE_EXCEEDED", "INVALID_ARGUMENT"} <= set(map(str, by_eagerly))

@@ -13,12 +13,12 @@ def pattern():
     return np.resize(np.arange(251, dtype=np.uint8), SIZE)
 
 
-def test_upload_copy_between_workers_and_fetch(ctx):
+def test_a_large_tensor_is_uploaded_copied_between_workers_and_fetched(ctx):
     fetched = xp.asarray(pattern(), device=W0).to_device(W1).numpy()
     assert np.array_equal(fetched, pattern())
 
 
-def test_a_constant_in_a_function(ctx):
+def test_a_function_captures_a_large_constant(ctx):
     @eg.function
     def last():
         with eg.device(W0):

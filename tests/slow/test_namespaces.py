@@ -90,8 +90,9 @@ import eagerly as eg
 
 def drop_direct_link(pid, address):
     sockets = psutil.Process(pid).net_connections()
-    (direct_port,) = {it.laddr.port for it in sockets if it.status == "LISTEN"} - {int(address.rpartition(":")[2])}
-    (port,) = [it.raddr.port for it in sockets if it.raddr and it.laddr.port == direct_port]
+    listening = {entry.laddr.port for entry in sockets if entry.status == "LISTEN"}
+    (direct_port,) = listening - {int(address.rpartition(":")[2])}
+    (port,) = [entry.raddr.port for entry in sockets if entry.raddr and entry.laddr.port == direct_port]
     rules = f"type filter hook input priority 0; tcp sport {port} drop; tcp dport {port} drop;"
     subprocess.run(["nft", f"table inet cut {{ chain in {{ {rules} }}; }}"], check=True)
 """
@@ -116,7 +117,7 @@ with eg.Coordinator(heartbeat_timeout=4) as coordinator, eg.Agent(coordinator.ad
 """
 
 
-def test_the_main_job_goes_through_a_short_partition_and_recovers_from_a_long_one(processes):
+def test_a_job_survives_a_short_partition_and_recovers_from_a_long_one(processes):
     issue(processes.folder, "10.77.0.1", "10.77.0.2", "10.77.0.3")
     isolated = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c", HOSTS, "-"]
     job = processes.start(*isolated, sys.executable, "-c", JOB, PYTHONPATH=str(Path(__file__).parents[2]))
@@ -127,7 +128,7 @@ def test_the_main_job_goes_through_a_short_partition_and_recovers_from_a_long_on
 
 
 @pytest.mark.parametrize("story", [TO_A_WORKER, FROM_A_COORDINATOR], ids=["worker", "coordinator"])
-def test_a_direct_link_that_is_dropped_in_silence_while_grpc_lives_is_opened_again(processes, story):
+def test_a_silently_dropped_direct_link_is_reopened_while_grpc_stays_connected(processes, story):
     isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     job = processes.start(*isolated, sys.executable, "-c", FORGETFUL_FIREWALL + story)
     job.expect("answer 3")
@@ -159,7 +160,7 @@ print("done")
 """
 
 
-def test_a_small_disk_is_not_used_up_by_the_log_and_deleting_keys_makes_room(processes):
+def test_the_log_does_not_fill_a_small_disk_and_deleting_keys_frees_space(processes):
     setup = 'ip link set lo up && mkdir disk && mount -t tmpfs -o size=2m none disk && exec "$@"'
     isolated = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c", setup, "-"]
     processes.start(*isolated, sys.executable, "-c", SMALL_DISK).expect("^done")

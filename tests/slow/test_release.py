@@ -22,7 +22,7 @@ import eagerly as eg
 from eagerly import errors, xp
 from tests.cluster.environments import slurm_step
 from tests.support import revisions
-from tests.support.arrays import LOCAL, MM, W0, W1, W2, M, assert_close, assert_equals, cpu, listing
+from tests.support.arrays import LOCAL, MM, W0, W1, W2, M, assert_close, assert_equals, cluster_of, cpu
 from tests.support.certificates import issue
 from tests.support.processes import Processes
 from tests.support.relay import Relay
@@ -137,7 +137,7 @@ def test_a_missing_commit_is_named(tmp_path):
         revisions.export("0000000", tmp_path)
 
 
-def test_ops_and_gradients(client, connect):
+def test_ops_and_gradients_work_across_revisions(client, connect):
     @client.run
     def _():
         for sync in (False, True):
@@ -262,7 +262,7 @@ def test_an_error_keeps_its_class_and_origin_across_revisions(client, connect):
                 assert_equals(xp.asarray(M, device=failing).to_device(dependent), M)
 
 
-def test_key_ops(client, connect):
+def test_key_ops_work_across_revisions(client, connect):
     @client.run
     def _():
         with connect() as ctx:
@@ -314,7 +314,7 @@ def test_each_revision_loads_the_checkpoint_shards_of_the_other(client, connect,
                     assert_equals(loaded[name], array)
 
 
-def test_cross_entropy_with_integer_labels(client, connect):
+def test_cross_entropy_with_integer_labels_works_across_revisions(client, connect):
     @client.run
     def _():
         def loss_and_gradient(logits, labels):
@@ -336,7 +336,7 @@ def test_a_client_resumes_a_cut_connection_and_each_op_runs_once(mixed, client):
 
     @client.run
     def _():
-        with Relay(worker) as relay, eg.connect(listing(relay)), eg.device(W0):
+        with Relay(worker) as relay, eg.connect(cluster_of(relay)), eg.device(W0):
             count = eg.Variable(0)
             for cuts in range(1, 4):
                 assert int(count) == 100 * (cuts - 1)
@@ -413,7 +413,7 @@ def test_a_restarted_worker_loses_only_its_own_tensors(mixed, client, address, p
     running.result()
 
 
-def test_tls_with_a_token(mixed, client, processes, tmp_path):
+def test_tls_with_a_token_works_across_revisions(mixed, client, processes, tmp_path):
     tls = issue(tmp_path / "tls", "127.0.0.1")
     files = str(tls.ca), str(tls.cert), str(tls.key)
     flags = "--tls-ca", tls.ca, "--tls-cert", tls.cert, "--tls-key", tls.key
@@ -435,7 +435,7 @@ def test_tls_with_a_token(mixed, client, processes, tmp_path):
             eg.Agent(address, tls=tls, token="wrong")
 
 
-def test_keys_watches_and_locks(client, address):
+def test_keys_watches_and_locks_work_across_revisions(client, address):
     @client.run
     def _():
         with eg.Agent(address, run="keys") as agent, agent.watch("config") as watch:
@@ -493,7 +493,7 @@ def test_an_extra_task_joins_a_run_whose_members_come_from_the_environment(clien
             assert set(worker.members()) == {W0, chief.task}
 
 
-def test_the_command_line(mixed, processes, address):
+def test_the_command_line_works_across_revisions(mixed, processes, address):
     def command(*arguments):
         return mixed.own.command(processes, *arguments, "--coordinator", address)
 
@@ -501,7 +501,9 @@ def test_the_command_line(mixed, processes, address):
     assert command("kv", "ls", "--run", "commands") == "greeting\thello\n"
     assert "commands" in [run["name"] for run in json.loads(command("runs", "ls", "--json"))]
     members = json.loads(command("status", "--json"))["members"]
-    assert [(member["state"], member["address"]) for member in members] == [("alive", at) for at in mixed.workers]
+    assert [(member["state"], member["address"]) for member in members] == [
+        ("alive", worker) for worker in mixed.workers
+    ]
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])

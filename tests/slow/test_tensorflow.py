@@ -12,17 +12,17 @@ import eagerly as eg
 JOBS = {"ps": ["127.0.0.1:2221"], "worker": {0: "127.0.0.1:2222", 2: "[::1]:2224"}}
 
 
-def theirs():
+def tensorflow_server_def():
     message = tf.train.ServerDef(cluster=tf.train.ClusterSpec(JOBS).as_cluster_def(), protocol="grpc")
     message.job_name, message.task_index = "worker", 2
     return message
 
 
 def test_tensorflow_parses_what_we_write():
-    ours = eg.ServerDef(JOBS, "worker", 2)
-    assert text_format.Parse(ours.to_text(), tf.train.ServerDef()) == theirs()
-    assert tf.train.ServerDef.FromString(ours.to_bytes()) == theirs()
-    assert tf.train.ClusterSpec(ours.cluster.as_dict()) == tf.train.ClusterSpec(JOBS)
+    server_def = eg.ServerDef(JOBS, "worker", 2)
+    assert text_format.Parse(server_def.to_text(), tf.train.ServerDef()) == tensorflow_server_def()
+    assert tf.train.ServerDef.FromString(server_def.to_bytes()) == tensorflow_server_def()
+    assert tf.train.ClusterSpec(server_def.cluster.as_dict()) == tf.train.ClusterSpec(JOBS)
 
 
 @pytest.mark.parametrize(
@@ -34,8 +34,8 @@ def test_tensorflow_parses_what_we_write():
     ],
     ids=["binary", "text", "json"],
 )
-def test_we_read_what_tensorflow_writes_and_keep_what_we_honour(write):
-    message = theirs()
+def test_we_read_what_tensorflow_writes_and_keep_the_supported_fields(write):
+    message = tensorflow_server_def()
     message.port = 9999
     message.cluster_device_filters.jobs.add(name="ps").tasks[0].device_filters.append("/job:worker")
     config = message.default_session_config
@@ -51,9 +51,9 @@ def test_we_read_what_tensorflow_writes_and_keep_what_we_honour(write):
 @pytest.mark.parametrize(
     "name", ["", "/", "cpu:0", "/CPU:0", "/device:cpu:0", "/device:CPU:*", "/job:localhost/task:0"]
 )
-def test_we_take_the_device_names_that_tensorflow_takes(name):
-    ours = eg.xp.zeros(1, device=name).device
-    assert DeviceSpecV2.from_string(ours).make_merged_spec(DeviceSpecV2.from_string(name)).to_string() == ours
+def test_we_accept_the_device_names_that_tensorflow_accepts(name):
+    device = eg.xp.zeros(1, device=name).device
+    assert DeviceSpecV2.from_string(device).make_merged_spec(DeviceSpecV2.from_string(name)).to_string() == device
 
 
 STOCK = """
@@ -77,7 +77,7 @@ ctx.enable_collective_ops(tensorflow_server_pb2.ServerDef(
 ctx.ensure_initialized()
 
 def states():
-    return [type(it).__name__ for it in ctx.get_task_states([("worker", 2)])]
+    return [type(state).__name__ for state in ctx.get_task_states([("worker", 2)])]
 
 ctx.set_config_key_value(f"from/{index}", f"hello {index}")
 print("key", ctx.get_config_key_value(f"from/{1 - index}"), states())
@@ -104,7 +104,7 @@ ctx.set_config_key_value("seen", "yes")
 @pytest.mark.parametrize(
     ("fault", "state", "why"), [("report", "InvalidArgument", "bad batch"), ("die", "Unavailable", "no heartbeat")]
 )
-def test_stock_tensorflow_coordinates_through_us(processes, fault, state, why):
+def test_unmodified_tensorflow_uses_our_coordinator(processes, fault, state, why):
     with eg.Coordinator(stock_listen="127.0.0.1:0", stock_jobs={"worker": 2}, heartbeat_timeout=3) as coordinator:
         cluster = {**eg.ClusterSpec.local({"worker": 2}).as_dict(), "coordinator": [coordinator.stock_address]}
         job = [processes.script(STOCK, json.dumps(cluster), index, fault, coordinator.address) for index in range(2)]

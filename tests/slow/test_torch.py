@@ -38,18 +38,18 @@ def outcomes(store):
     yield (
         store.clone().get("x"),
         store.clone().timeout,
-        sorted(it for it in store.list_keys() if not it.startswith(("q", "alone", "pair"))),
+        sorted(name for name in store.list_keys() if not name.startswith(("q", "alone", "pair"))),
     )
 
 
 @pytest.mark.parametrize("prefix", ["", "/job//7"])
-def test_the_same_calls_give_what_tcpstore_gives(join, prefix):
+def test_calls_give_the_same_results_as_tcpstore(join, prefix):
     listener, agent = socket.create_server(("127.0.0.1", 0)), join()
-    theirs = distributed.TCPStore(
+    tcp_store = distributed.TCPStore(
         *listener.getsockname(), is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     agent.insert("other/key", "is none of the store's")
-    assert list(outcomes(eg.torch.Store(agent, prefix))) == list(outcomes(theirs))
+    assert list(outcomes(eg.torch.Store(agent, prefix))) == list(outcomes(tcp_store))
 
 
 def test_threads_lose_no_append_and_share_no_item_of_a_queue(join):
@@ -156,9 +156,11 @@ def test_ddp_starts_through_our_store_though_the_coordinator_is_killed_meanwhile
 
 
 def test_two_torchrun_launchers_meet_through_us_and_again_after_a_worker_is_killed(processes, coordinator):
-    then = "eg.Agent(sys.argv[1]).get('finish'); dist.barrier()"
+    epilogue = "eg.Agent(sys.argv[1]).get('finish'); dist.barrier()"
     script = processes.folder / "train.py"
-    script.write_text("import os, sys, eagerly as eg" + TRAIN.format(join="dist.init_process_group('gloo')", then=then))
+    script.write_text(
+        "import os, sys, eagerly as eg" + TRAIN.format(join="dist.init_process_group('gloo')", then=epilogue)
+    )
     command = [
         *(sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3", "--local-addr=127.0.0.1"),
         *("--rdzv-backend=eagerly", f"--rdzv-endpoint={coordinator.address}", script, coordinator.address),
@@ -169,9 +171,9 @@ def test_two_torchrun_launchers_meet_through_us_and_again_after_a_worker_is_kill
                 processes.start(*command, GLOO_SOCKET_IFNAME="lo", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
                 for _ in range(2)
             ]
-            pids = [int(it.expect(r"gradient \[\[1.5, 1.5\]\] of 2 in (\d+)")[1]) for it in launchers]
+            pids = [int(launcher.expect(r"gradient \[\[1.5, 1.5\]\] of 2 in (\d+)")[1]) for launcher in launchers]
             if should_kill:
                 os.kill(pids[0], signal.SIGKILL)
-                assert all(int(it.expect(r"of 2 in (\d+)")[1]) not in pids for it in launchers)
+                assert all(int(launcher.expect(r"of 2 in (\d+)")[1]) not in pids for launcher in launchers)
                 agent.insert("finish", "yes")
-            assert [it.finish() for it in launchers] == [0, 0], launchers[0].output
+            assert [launcher.finish() for launcher in launchers] == [0, 0], launchers[0].output

@@ -6,13 +6,13 @@ import torch
 
 import eagerly as eg
 from eagerly import xp
-from tests.support.arrays import W0, M, assert_equals, listing
+from tests.support.arrays import W0, M, assert_equals, cluster_of
 
 
-def test_torch_does_the_work_and_numpy_only_what_torch_lacks(serve, caplog):
+def test_torch_runs_the_ops_that_it_has_and_numpy_runs_the_rest(serve, caplog):
     caplog.set_level("DEBUG", "eagerly.worker")
-    with eg.connect(listing(serve(backend="torch", memory_limit="1MB"))) as ctx, eg.device(W0):
-        assert any("GPU" in it for it in ctx.devices()) == torch.cuda.is_available()
+    with eg.connect(cluster_of(serve(backend="torch", memory_limit="1MB"))) as ctx, eg.device(W0):
+        assert any("GPU" in device for device in ctx.devices()) == torch.cuda.is_available()
         x = eg.Variable(M)
         x[0] = 1
         assert float(xp.sum(eg.nn.softmax(xp.exp(x @ x.T)[:, :1]))) == 2
@@ -25,9 +25,9 @@ def test_torch_does_the_work_and_numpy_only_what_torch_lacks(serve, caplog):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
 def test_dlpack_shares_memory_with_torch(dtype):
-    theirs = torch.ones((2, 3), dtype=dtype).T
-    ours = xp.from_dlpack(theirs)
-    theirs[0] = 5
-    assert float(xp.sum(ours)) == 14
-    back = torch.from_dlpack(ours)
-    assert (back.dtype, back.data_ptr()) == (dtype, theirs.data_ptr())
+    torch_tensor = torch.ones((2, 3), dtype=dtype).T
+    tensor = xp.from_dlpack(torch_tensor)
+    torch_tensor[0] = 5
+    assert float(xp.sum(tensor)) == 14
+    back = torch.from_dlpack(tensor)
+    assert (back.dtype, back.data_ptr()) == (dtype, torch_tensor.data_ptr())

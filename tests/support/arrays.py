@@ -38,6 +38,6 @@ def check_product(device):
         assert_equals(eg.xp.asarray(M) @ M, MM)
 
 
-def listing(*servers, job="worker"):
+def cluster_of(*servers, job="worker"):
     """A cluster of these servers or relays, in which None leaves a gap."""
-    return {job: {index: it.address for index, it in enumerate(servers) if it is not None}}
+    return {job: {index: server.address for index, server in enumerate(servers) if server is not None}}

@@ -12,14 +12,14 @@ class Etcd:
         self._processes, self._flags = processes, flags
         self._spec = eg.ClusterSpec.local({"clients": size, "peers": size})
         self.addresses, self._peers = self._spec.as_dict().values()
-        self.members = [self.start(at) for at in range(size)]
+        self.members = [self.start(index) for index in range(size)]
         eventually(lambda: self.control("endpoint", "health").returncode == 0)
 
-    def start(self, at):
-        everyone = ",".join(f"m{number}=http://{peer}" for number, peer in enumerate(self._peers))
-        client, peer = f"http://{self.addresses[at]}", f"http://{self._peers[at]}"
+    def start(self, index):
+        initial_cluster = ",".join(f"m{number}=http://{peer}" for number, peer in enumerate(self._peers))
+        client, peer = f"http://{self.addresses[index]}", f"http://{self._peers[index]}"
         return self._processes.start(
-            *("etcd", "--name", f"m{at}", "--initial-cluster", everyone, *self._flags),
+            *("etcd", "--name", f"m{index}", "--initial-cluster", initial_cluster, *self._flags),
             *("--listen-client-urls", client, "--advertise-client-urls", client),
             *("--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer),
         )
@@ -33,10 +33,10 @@ class Etcd:
 
     def leader(self):
         return next(
-            at for at, status in enumerate(self._statuses()) if status["leader"] == status["header"]["member_id"]
+            index for index, status in enumerate(self._statuses()) if status["leader"] == status["header"]["member_id"]
         )
 
-    def make_room(self):
+    def free_space(self):
         """Follows the advice that a coordinator gives when etcd is full."""
         revision = self._statuses()[0]["header"]["revision"]
         for command in (["compact", "--physical", str(revision)], ["defrag", "--cluster"], ["alarm", "disarm"]):

@@ -22,25 +22,25 @@ class Relay:
         self._offers = offers or self._relay_port
         self._lock = threading.Lock()
         self._listeners, self._sockets = {}, []
-        self._is_deaf = False
+        self._drops_replies = False
         self._is_down = False
         self.connections = self.direct_connections = self.bytes = self.direct_bytes = 0
         self.address = f"127.0.0.1:{self._relay_port(None)}"
 
     def lose_replies(self):
         """Until the next cut."""
-        self._is_deaf = True
+        self._drops_replies = True
 
     def cut(self, *, stay_down=False):
         with self._lock:
-            for each in self._sockets:
-                _shut(each)
-            self._sockets, self._is_deaf, self._is_down = [], False, stay_down
+            for connection in self._sockets:
+                _shut_down(connection)
+            self._sockets, self._drops_replies, self._is_down = [], False, stay_down
 
     def refuse_new(self):
         self._is_down = True
 
-    def mend(self):
+    def accept_new(self):
         self._is_down = False
 
     def __enter__(self):
@@ -49,7 +49,7 @@ class Relay:
     def __exit__(self, *_):
         self.cut(stay_down=True)
         for listener in list(self._listeners.values()):
-            _shut(listener)
+            _shut_down(listener)
             listener.close()
 
     def _relay_port(self, direct_port):
@@ -67,29 +67,29 @@ class Relay:
     def _accept(self, listener, direct_port):
         with contextlib.suppress(OSError):
             while True:
-                near, _ = listener.accept()
+                client, _ = listener.accept()
                 with self._lock:
-                    self._connect(near, direct_port)
+                    self._connect(client, direct_port)
 
-    def _connect(self, near, direct_port):
+    def _connect(self, client, direct_port):
         host, port = self.target.split(":")
         try:
             if self._is_down:
                 raise ConnectionRefusedError
-            far = socket.create_connection((host, direct_port or port))
+            server = socket.create_connection((host, direct_port or port))
         except OSError:
-            near.close()
+            client.close()
             return
         self.connections += not direct_port
         self.direct_connections += bool(direct_port)
-        self._sockets += [near, far]
-        for source, sink in ((near, far), (far, near)):
+        self._sockets += [client, server]
+        for source, sink in ((client, server), (server, client)):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=self._pump, args=(source, sink, source is far, direct_port), daemon=True).start()
+            threading.Thread(target=self._pump, args=(source, sink, source is server, direct_port), daemon=True).start()
 
     def _pump(self, source, sink, carries_replies, direct_port):
-        line, may_offer = SimpleQueue(), carries_replies and not direct_port
-        threading.Thread(target=_deliver, args=(line, sink), daemon=True).start()
+        queue, may_offer = SimpleQueue(), carries_replies and not direct_port
+        threading.Thread(target=_deliver, args=(queue, sink), daemon=True).start()
         with source, contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 if may_offer:
@@ -97,20 +97,20 @@ class Relay:
                 with self._lock:
                     self.bytes += len(data)
                     self.direct_bytes += len(data) * bool(direct_port)
-                    is_lost = source not in self._sockets or (carries_replies and self._is_deaf)
+                    is_lost = source not in self._sockets or (carries_replies and self._drops_replies)
                 if not is_lost:
-                    line.put((time.monotonic() + self._delay_s, data))
-        line.put(None)
+                    queue.put((time.monotonic() + self._delay_s, data))
+        queue.put(None)
 
 
-def _deliver(line, sink):
+def _deliver(queue, sink):
     with contextlib.suppress(OSError):
-        for due, data in iter(line.get, None):
+        for due, data in iter(queue.get, None):
             time.sleep(max(due - time.monotonic(), 0))
             sink.sendall(data)
-    _shut(sink)
+    _shut_down(sink)
 
 
-def _shut(each):
+def _shut_down(connection):
     with contextlib.suppress(OSError):
-        each.shutdown(socket.SHUT_RDWR)
+        connection.shutdown(socket.SHUT_RDWR)

@@ -25,15 +25,15 @@ def contexts_of(server):
 
 def program(*words, literals="", **definitions):
     """A definition is given as `_20="add"`, or with attributes as `_20=("sum", {...})`."""
-    made = pb.Program(words=struct.pack(f"<{len(words)}q", *words), literals=literals)
+    message = pb.Program(words=struct.pack(f"<{len(words)}q", *words), literals=literals)
     for name, definition in definitions.items():
         op, attributes = (definition, {}) if isinstance(definition, str) else definition
-        made.definitions.add(id=int(name[1:]), op=op, attributes=json.dumps(attributes))
-    return made
+        message.definitions.add(id=int(name[1:]), op=op, attributes=json.dumps(attributes))
+    return message
 
 
-def batch(*words, partitions=(), **more):
-    return pb.Frame(batches=[pb.Batch(program=program(*words, **more), partitions=partitions)])
+def batch(*words, partitions=(), **options):
+    return pb.Frame(batches=[pb.Batch(program=program(*words, **options), partitions=partitions)])
 
 
 class RawClient:
@@ -48,7 +48,7 @@ class RawClient:
         for frame in frames:
             self._outgoing.put(frame if isinstance(frame, bytes) else frame.SerializeToString())
 
-    def complaint(self):
+    def first_error(self):
         """The first refusal or failure."""
         for frame in self.frames:
             if frame.HasField("refusal") or frame.failures:

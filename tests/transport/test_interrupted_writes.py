@@ -8,7 +8,7 @@ import pytest
 
 import eagerly as eg
 from eagerly import xp
-from tests.support.arrays import LOCAL, W0, W1, listing
+from tests.support.arrays import LOCAL, W0, W1, cluster_of
 from tests.support.certificates import issue
 from tests.support.interrupts import Trigger, interrupt_everywhere
 from tests.support.waiting import TEST_TIMEOUT_S
@@ -47,7 +47,7 @@ def test_interrupted_copies_and_calls_leave_no_task_waiting(ctx):
 
 def test_an_interrupted_write_under_tls_resumes(serve, tmp_path):
     tls = issue(tmp_path, "127.0.0.1")
-    with eg.connect(listing(serve(tls=tls)), tls=tls):
+    with eg.connect(cluster_of(serve(tls=tls)), tls=tls):
         seven = xp.asarray(7, device=W0)
 
         def check():
@@ -68,7 +68,7 @@ def test_an_interrupted_increment_takes_effect_at_most_once_and_the_member_stays
     assert (agent.members()[W0].state, agent.incarnation) == ("alive", 1)
 
 
-def test_a_handler_can_itself_read_a_tensor_wherever_it_interrupts_a_read(ctx):
+def test_a_signal_handler_can_read_a_tensor_wherever_it_interrupts_a_read(ctx):
     """This is what a handler does that saves a checkpoint on SIGTERM."""
     seven, trigger, number, seen = xp.asarray(7, device=W0), Trigger(), int(signal.SIGUSR1), []
     remaining = None

@@ -50,20 +50,20 @@ class End:
 def test_every_tensor_arrives_once_however_connections_are_split_and_cut(seed):
     rng, ends = random.Random(seed), (End(), End())
     for step in range(300):
-        here, there = rng.sample(ends, 2)
+        local, remote = rng.sample(ends, 2)
         action = rng.random()
         if step == 0 or action < 0.05:
             is_direct = rng.random() < 0.7
-            here.connect(there, is_direct)
-            there.connect(here, is_direct)
+            local.connect(remote, is_direct)
+            remote.connect(local, is_direct)
         elif action < 0.2:
             size = rng.choice([0, 1, 100, 100, 100, 70_000, 300_000, 1 << 20, (2 << 20) + 3])
-            there.expected[step] = np.frombuffer(rng.randbytes(size), np.uint8)
-            here.session.queue(frames_for((0, step), there.expected[step]))
+            remote.expected[step] = np.frombuffer(rng.randbytes(size), np.uint8)
+            local.session.queue(frames_for((0, step), remote.expected[step]))
         elif action < 0.5:
-            here.write(there)
+            local.write(remote)
         else:
-            here.read(rng.choice([1, 7, 100, 65_536, 900_000]), rng.random() < 0.5)
+            local.read(rng.choice([1, 7, 100, 65_536, 900_000]), rng.random() < 0.5)
 
     for end in ends:
         end.session.request_acknowledgement()
