@@ -26,8 +26,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--backend", default="numpy", help="that of the shared cluster's workers")
-    parser.addoption("--no-direct", action="store_true", help="keep every link to gRPC")
+    parser.addoption("--backend", default="numpy", help="the backend of the shared cluster's workers")
+    parser.addoption("--no-direct", action="store_true", help="use gRPC for every link")
 
 
 def pytest_configure(config):
@@ -37,7 +37,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session")
 def cluster(pytestconfig):
-    """Shared, so no test may harm it. Each context on it starts empty."""
+    """Yield a cluster that all tests share, so no test may kill or change its workers. Each context starts empty."""
     with eg.LocalCluster({"worker": 3}, backend=pytestconfig.option.backend) as started:
         yield started
 
@@ -56,6 +56,7 @@ def on_a_worker(ctx):
 
 @pytest.fixture
 def either_mode(cluster, sync):
+    """Yield a context, once in asynchronous mode and once in sync mode."""
     with eg.connect(cluster, sync=sync) as context:
         yield context
 
@@ -67,21 +68,21 @@ def sync(request):
 
 @pytest.fixture
 def fixed_address():
-    """For a server that must come back where it was."""
+    """Reserve an address for a server that must restart on the same port."""
     with contextlib.closing(PortReservation()) as reservation:
         yield reservation.address
 
 
 @pytest.fixture
 def keep():
-    """Enters what it is given, until the test ends."""
+    """Yield a function that enters a context manager and keeps it open until the test ends."""
     with contextlib.ExitStack() as stack:
         yield stack.enter_context
 
 
 @pytest.fixture
 def serve(keep):
-    """Starts workers in this process, which is far quicker than a process each."""
+    """Return a function that starts a worker in this process, which is much faster than starting a process."""
 
     def start(index=0, job="worker", address="127.0.0.1:0", **options):
         return keep(eg.Server(eg.ServerDef({job: {index: address}}, job, index), **options))
@@ -97,7 +98,10 @@ def coordinator():
 
 @pytest.fixture
 def join(coordinator):
-    """Makes agents, which are closed at the end. A number stands for that task of the job 'worker'."""
+    """Yield a function that creates agents, which are closed when the test ends.
+
+    An `index` makes the agent that task of the job 'worker'.
+    """
     agents, lock = [], threading.Lock()
 
     def make(index=None, address=coordinator.address, **options):

@@ -1,4 +1,4 @@
-"""The examples, and every Python block in the docs."""
+"""Runs the examples, and every Python block in the docs."""
 
 import re
 import sys

@@ -12,7 +12,7 @@ import pytest
 
 PACKAGES = ["eagerly", "eagerly_server", "eagerly_coordination", "eagerly_core"]
 
-# Other libraries' names, for which they offer no public equivalent.
+# These are private names of other libraries that have no public equivalent.
 FOREIGN_NAMES = {
     *("_asdict", "_fields", "_make", "_replace"),  # The public interface of a named tuple.
     "_exit",  # os
@@ -31,7 +31,7 @@ def is_private(name):
 
 
 def is_own_instance(node):
-    """Whether an expression is `self`, `cls` or `super()`, through which a subclass may use what it inherits."""
+    """Return whether an expression is `self`, `cls` or `super()`, through which a subclass uses inherited names."""
     return ast.unparse(node) in ("self", "cls", "super()")
 
 

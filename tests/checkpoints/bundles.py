@@ -8,7 +8,7 @@ import google_crc32c
 
 from eagerly_protos.bundle_pb2 import Entry, Header
 
-# A compression is LevelDB's number for it, and the function that applies it to a block.
+# Each compression is a pair of LevelDB's type number and the function that compresses a block.
 UNCOMPRESSED = 0, bytes
 SNAPPY = 1, lambda block: bytes(cramjam.snappy.compress_raw(block))
 
@@ -42,7 +42,8 @@ def _table(records, compression_type, compress):
 
     def append_block(records):
         block = b"".join(b"\0" + varint(len(key)) + varint(len(value)) + key + value for key, value in records)
-        stored = compress(block + struct.pack("<II", 0, 1)) + bytes([compression_type])  # One restart point, at 0.
+        # The block has one restart point, at offset 0.
+        stored = compress(block + struct.pack("<II", 0, 1)) + bytes([compression_type])
         handle = varint(len(table)) + varint(len(stored) - 1)
         table.extend(stored + struct.pack("<I", masked_checksum(stored)))
         return handle

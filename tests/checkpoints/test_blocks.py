@@ -1,4 +1,4 @@
-"""The block cache, over a file that counts its fetches."""
+"""Tests of the block cache, using a fake store that records its fetches."""
 
 import threading
 

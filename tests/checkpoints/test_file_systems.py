@@ -27,7 +27,7 @@ def test_a_save_to_a_new_folder_works_where_the_client_caches_missing_paths(serv
     client, missing = threading.current_thread(), set()
 
     class CachesMissingPaths(LocalFileSystem):
-        """Like an NFS client, the test's thread takes a path to be missing until it creates that path itself."""
+        """Like an NFS client, reports a path as missing to the test's thread until that thread creates the path."""
 
         def info(self, path, **options):
             if threading.current_thread() is client:

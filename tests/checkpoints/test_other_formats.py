@@ -1,4 +1,4 @@
-"""Sound files that we cannot read are named, and are not reported as damaged."""
+"""A valid file in an unsupported format gets an error that names the format, and is not reported as damaged."""
 
 import gzip
 import io

@@ -5,13 +5,16 @@ import eagerly as eg
 
 @pytest.fixture
 def environ(monkeypatch):
-    """Sets environment variables until the test ends."""
+    """Return a function that sets environment variables until the test ends."""
     return lambda **variables: [monkeypatch.setenv(name, str(value)) for name, value in variables.items()]
 
 
 @pytest.fixture
 def joined():
-    """Joins an empty coordinator from the environment, and returns the task, the run and a barrier's size."""
+    """Return a function that joins a new coordinator using the environment's identity.
+
+    The function returns the task, the run and the number of tasks that a barrier waits for.
+    """
 
     def join(**options):
         with eg.Coordinator() as coordinator, eg.Agent.from_env(address=coordinator.address, **options) as agent:

@@ -2,7 +2,7 @@
 
 
 def slurm_step(layout, task):
-    """The variables of one task in step 2 of job 7, where `layout` lists the tasks of each node."""
+    """Return the variables of one task in step 2 of Slurm job 7. `layout` lists the tasks of each node."""
     node = next(node for node, tasks in enumerate(layout) if task in tasks)
     return {
         "SLURM_JOB_ID": 7,

@@ -1,4 +1,4 @@
-"""Jobs that come from the environment make a barrier wait for their tasks, and keep no other task out of the run."""
+"""Barriers wait for the jobs that the environment declares, but tasks outside those jobs may still join the run."""
 
 import pytest
 
@@ -19,7 +19,7 @@ LAUNCHES = {
 
 @pytest.fixture
 def launch(environ, coordinator, keep):
-    """Joins the run 'shared' as the first of two launched tasks."""
+    """Return a function that joins the run 'shared' as the first of two launched tasks."""
 
     def join(launcher="slurm", address=coordinator.address):
         environ(**LAUNCHES[launcher])
@@ -30,7 +30,7 @@ def launch(environ, coordinator, keep):
 
 @pytest.fixture
 def add(coordinator, keep):
-    """Joins the run 'shared' as a named task."""
+    """Return a function that joins the run 'shared' as an explicitly named task."""
     return lambda task, **options: keep(eg.Agent(coordinator.address, run="shared", task=task, **options))
 
 

@@ -1,4 +1,4 @@
-"""The forms in which people and TensorFlow write a cluster down."""
+"""Parsing of cluster definitions, in the formats that people and TensorFlow write."""
 
 import json
 import pickle

@@ -30,7 +30,7 @@ each_launcher = pytest.mark.parametrize("launcher", [torchrun, open_mpi, mpich])
         (ONLY_TASK | mpich(3, 4), "slurm-7.2.0"),
         (SECOND_NODE | torchrun(3, 4, nodes=2), "slurm-7.2.0"),
         (SECOND_NODE | mpich(3, 4, nodes=2), "slurm-7.2.0"),
-        # The nodes of these launches may be in different steps, or in none.
+        # The nodes of these launches may be in different Slurm steps, or outside any step.
         (ONLY_TASK | torchrun(3, 4, nodes=2), "torchrun-none-n0-29500-of-4"),
         (SECOND_NODE | open_mpi(3, 4, nodes=2), "mpirun-1234"),
         (SCRIPT | open_mpi(3, 4, nodes=2), "mpirun-1234"),

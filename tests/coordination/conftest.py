@@ -14,7 +14,7 @@ def relay(coordinator):
 
 
 class Deployment:
-    """A coordinator of the test's own making, with its agents. They leave before it stops."""
+    """A coordinator with test-specific options, and its agents. The agents are closed before the coordinator stops."""
 
     def __init__(self, stack, address, options):
         self._stack = stack
@@ -33,6 +33,7 @@ class Deployment:
 
 @pytest.fixture
 def deploy(fixed_address):
+    """Yield a function that starts a `Deployment` with the given coordinator options."""
     with contextlib.ExitStack() as stack:
         yield lambda **options: Deployment(stack, fixed_address, options)
 
@@ -44,10 +45,11 @@ def state(tmp_path):
 
 @pytest.fixture
 def store(state):
-    """What `durable` keeps its state in. tests/slow/test_etcd.py runs the tests that use it on etcd too."""
+    """Return the storage of the `durable` coordinator. tests/slow/test_etcd.py overrides this fixture to use etcd."""
     return state
 
 
 @pytest.fixture
 def durable(deploy, store):
+    """Return a `Deployment` whose coordinator keeps its state across restarts."""
     return deploy(state=store)

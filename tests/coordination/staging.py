@@ -1,4 +1,4 @@
-"""Ways to bring a run to a known point before a test acts on it."""
+"""Helpers that bring a run to a known state before a test acts on it."""
 
 import contextlib
 import sqlite3
@@ -16,12 +16,12 @@ def task(index):
 
 
 def status_of(agent):
-    """What `eagerly status` prints, without the cost of starting it."""
+    """Return the status that `eagerly status` prints, without the cost of starting a process."""
     return agent._connection.ask(requests.status())
 
 
 def waiters(agent, name):
-    """Who waits at the barrier, for the key or for the lock of this name."""
+    """Return the waiters of the barrier, key or lock that has this name."""
     status = status_of(agent)
     return [
         waiter
@@ -36,25 +36,27 @@ def await_waiters(agent, name, count=1):
 
 
 def arrive(agent, name, **options):
-    """Returns once the coordinator holds the agent at the barrier."""
+    """Call `agent.barrier` in the background, and return its future once the coordinator has seen the arrival."""
     call = Background(agent.barrier, name, **options)
     eventually(lambda: call.done() or agent.task in waiters(agent, name))
     return call
 
 
 def together(agents, method, *arguments, **options):
+    """Call the named method on all agents concurrently, and return the results."""
     calls = [Background(getattr(agent, method), *arguments, **options) for agent in agents]
     return [call.result() for call in calls]
 
 
 def failure(call, error_class, match=None):
+    """Assert that a background call raises `error_class`, and return the error."""
     with pytest.raises(error_class, match=match) as caught:
         call.result()
     return caught.value
 
 
 def member_process(processes, address, index, body="time.sleep(600)", **options):
-    """A process that has joined, and goes on to run `body` with `agent`."""
+    """Start a process that joins the run and then executes `body`, in which `agent` is defined."""
     start = f"agent = eg.Agent({address!r}, task={task(index)!r}, **{options!r})\nprint('joined')\n"
     process = processes.script(start + textwrap.dedent(body))
     process.expect("joined")
@@ -66,6 +68,6 @@ def coordinator_process(processes, *flags, address="127.0.0.1:0", state="state.d
 
 
 def stored_kinds(path):
-    """How many records of each kind the file of a stopped coordinator holds."""
+    """Count the records of each kind in the state file of a stopped coordinator."""
     with contextlib.closing(sqlite3.connect(path)) as database:
         return Counter(kind for (kind,) in database.execute("SELECT kind FROM records"))

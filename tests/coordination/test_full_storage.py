@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It needs prlimi
 
 
 class FillableFile:
-    """A coordinator's process, whose limit on the size of files stands in for a full disk."""
+    """A coordinator process whose file size limit simulates a full disk."""
 
     def __init__(self, processes, address):
         self.address, self._processes = address, processes

@@ -21,7 +21,7 @@ def test_ctrl_c_ends_each_wait_on_both_ends_and_leaves_the_agent_usable(coordina
     body = f"""
         for name, wait in {WAITS!r}.items():
             try:
-                eval(compile(wait, name, "eval"))  # Interrupted in a bare string, Python would exit by SIGINT.
+                eval(compile(wait, name, "eval"))  # An interrupted eval of a str makes Python exit by SIGINT.
             except KeyboardInterrupt:
                 print("interrupted")
             agent.get("go on/" + name)

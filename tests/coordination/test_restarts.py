@@ -1,4 +1,4 @@
-"""Lost replies, and coordinators that are killed or frozen."""
+"""Agents recover from lost replies, and from coordinators that are killed or suspended."""
 
 import time
 
@@ -13,7 +13,7 @@ from tests.support.waiting import Background, eventually
 
 @pytest.fixture(params=["reconnect", "restart"])
 def lossy(request, durable):
-    """Two members, and a way to make the first one's call take effect with its reply lost."""
+    """Yield two members, and a function that makes a call of the first take effect while its reply is lost."""
     with Relay(durable.address) as relay:
         agent, other = durable.join(0, relay.address), durable.join(1)
 
@@ -91,7 +91,7 @@ def test_waits_survive_a_coordinator_kill_and_restart(processes, join, fixed_add
 def test_a_resumed_wait_keeps_its_remaining_time(durable):
     agent = durable.join()
     call = Background(agent.get, "never", timeout=1)
-    while not call.done():  # It would never end if each restart began its time anew.
+    while not call.done():  # The wait would never end if each restart reset its timeout.
         durable.restart()
         agent.try_get("a")
     failure(call, errors.DeadlineExceededError)
@@ -157,7 +157,7 @@ def test_an_agent_reconnects_promptly_after_a_long_outage(durable):
 
 
 def test_an_idle_wait_survives_many_pings_on_one_connection(deploy):
-    deployment = deploy(heartbeat_timeout=1)  # Eight pings a second.
+    deployment = deploy(heartbeat_timeout=1)  # This timeout gives eight pings a second.
     with Relay(deployment.address) as relay, deployment.join(0, relay.address) as agent:
         call = Background(agent.get, "late")
         await_waiters(agent, "late")

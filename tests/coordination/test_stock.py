@@ -1,4 +1,7 @@
-"""The stock protocols on the wire, for the methods and faults that the real clients in tests/slow do not reach."""
+"""TensorFlow's and XLA's native coordination protocols, tested with raw gRPC calls.
+
+These tests cover the methods and faults that the real clients in tests/slow do not reach.
+"""
 
 import math
 
@@ -252,7 +255,7 @@ def test_a_tensorflow_survivor_is_notified_by_heartbeats_and_leaves_no_keys_for_
 
     _, call = start(heartbeat_timeout=1, stock_grace=0)
     register_tensorflow(call)
-    if fault == "silence":  # The deadline of its only heartbeat shows its interval.
+    if fault == "silence":  # The coordinator infers the heartbeat interval from this call's deadline.
         call("Heartbeat", tf.Heartbeat(incarnation=1), timeout=0.5).exception()
     else:
         call("ShutdownTask", tf.Plain(task=TASKS[0])).result()

@@ -22,7 +22,7 @@ def test_a_file_of_the_first_format_still_opens(deploy, state):
     run_sql(state, Path(__file__).with_name("format_1.sql").read_text())
     deployment = deploy(state=state)
     agent = deployment.join(0, run="old")
-    assert agent.list() == {"config/rate": b"0.1", "steps": b"7"}  # Its predecessor's ephemeral key is gone.
+    assert agent.list() == {"config/rate": b"0.1", "steps": b"7"}  # The previous coordinator's ephemeral key is gone.
     assert [(member.state, member.incarnation, member.error) for member in agent.members().values()] == [
         ("alive", 2, "replaced by a new incarnation"),
         ("alive", 1, None),

@@ -1,4 +1,4 @@
-"""How status shows torchrun's launchers. tests/slow/test_torch.py does the same with real ones."""
+"""How status shows torchrun's launchers. tests/slow/test_torch.py checks the same with real launchers."""
 
 import json
 import urllib.request

@@ -85,7 +85,7 @@ def test_a_watch_that_missed_too_many_events_while_disconnected_raises(durable):
         watcher, writer = durable.join(address=relay.address), durable.join()
         watch = watcher.watch("quiet")
         relay.cut(stay_down=True)
-        durable.restart()  # The watcher now has a minute to come back.
+        durable.restart()  # The watcher now has a minute to reconnect.
         for _ in range(5):
             writer.insert("quiet/a", MIB * 8, overwrite=True)
         relay.accept_new()
@@ -99,7 +99,7 @@ def test_the_watch_of_an_unchanged_directory_resumes_after_many_events_elsewhere
     watch = watcher.watch("quiet")
     for _ in range(6):
         writer.insert("busy", MIB * 8, overwrite=True)
-    watcher.try_get("quiet/a")  # Its reply follows all that was sent to the watch.
+    watcher.try_get("quiet/a")  # This reply arrives after every event that was sent to the watch.
     relay.cut()
     writer.insert("quiet/a", "1")
     assert changes(watch, 1) == [("quiet/a", b"1")]

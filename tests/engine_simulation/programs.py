@@ -21,7 +21,8 @@ GATE_VALUE = np.array([3, 1, 4, 1], np.int64)
 VECTOR = {"shape": [4], "dtype": "int64"}
 REDUCTION = {"axis": None, "keepdims": False, "dtype": None}
 
-# For each name: the op, its attributes, and its meaning in NumPy. Tensors are vectors of four int64, except in between.
+# Each name maps to an op, its attributes and its NumPy equivalent. Tensors are vectors of four int64 values,
+# except for intermediate results.
 OPS = {
     "add": ("add", {}, operator.add),
     "subtract": ("subtract", {}, operator.sub),
@@ -43,7 +44,7 @@ OPS = {
     "never": ("key_get", {**VECTOR, "key": "never", "wait": True, "timeout": None}, lambda: FAILED),
     "insert": ("key_insert", {**VECTOR, "key": "log", "overwrite": True}, None),
 }
-# Each op is defined twice: once as it is, and once so that it may overwrite an operand.
+# Each op is defined twice: once normally, and once with permission to overwrite an operand.
 CODES = dict(zip(itertools.product(OPS, (False, True)), itertools.count(programs.FIRST_ID)))
 DEFINITIONS = {
     code: pb.Definition(id=code, op=OPS[name][0], attributes=programs.pack_attributes(OPS[name][1]), reuses=reuses)
@@ -59,17 +60,17 @@ def literal(number):
 class Expected:
     """The results and side effects of the reference program."""
 
-    fetched: dict = field(default_factory=dict)  # By task and transfer id.
-    variables: dict = field(default_factory=dict)  # By task.
-    inserted: dict = field(default_factory=lambda: defaultdict(list))  # By task, in order.
+    fetched: dict = field(default_factory=dict)  # Keyed by task and transfer id.
+    variables: dict = field(default_factory=dict)  # Keyed by task.
+    inserted: dict = field(default_factory=lambda: defaultdict(list))  # Keyed by task, in insertion order.
     failing_kernels: int = 0
 
 
 @dataclass
 class Statement:
-    """What the client issues in one atomic step."""
+    """The instructions that the client issues in one atomic step."""
 
-    words: dict  # By task.
+    words: dict  # Keyed by task.
     next_id: int  # Every id in this statement and the earlier ones is below this.
     token: int  # If not 0, the client cancels this token at some later time.
 
@@ -165,7 +166,7 @@ def flat(by_task):
 
 
 class Block:
-    """The top level of a program, a function or a body, with one partition for each task."""
+    """The top level of a program, a function, or a branch or loop body. It has one partition for each task."""
 
     def __init__(self, program, depth, is_pure=False):
         self.program, self.random, self.tasks = program, program.random, program.tasks
@@ -337,7 +338,7 @@ class Block:
         body.take_inputs()
         body.add_random_steps()
         counter = body.op(leader, "subtract", body.inputs[leader][1], literal(0 if is_endless else 1))
-        # As in the client's own loops, every task answers the leader in each iteration, so that none runs ahead.
+        # As in the real client's loops, every task acknowledges each iteration to the leader, so none runs ahead.
         answers = [body.copy(task, body.inputs[task][0], leader) for task in self.tasks]
         next_condition = body.op(leader, "after", body.op(leader, "greater", counter, literal(0)), *answers)
         for task in self.tasks:

@@ -31,7 +31,7 @@ INLINE_ELEMENTS = 100
 
 
 class Violation(BaseException):
-    """A broken rule. It is not an Exception, which the engine would turn into the failure of an op."""
+    """A violated invariant. It is not an Exception, because the engine would turn that into the failure of an op."""
 
 
 class WouldBlock(BaseException):
@@ -233,7 +233,7 @@ class World:
             task.from_client.append(notice)
 
     def cut_link(self):
-        """Lose all that one task sends to another, until the client learns of it and abandons those transfers."""
+        """Drop every transfer from one task to another, until the client notices and abandons those transfers."""
         source, target = link = tuple(self.random.sample(list(self.tasks), 2))
         failure = self.new_fault("cut link", source, target)
         self.cut_links.add(link)
@@ -296,7 +296,7 @@ class World:
         self.run_until_quiet()
         self.check_results()
         self.is_over, self.faults = True, []
-        for task in self.tasks.values():  # The kernels of cancelled ops time out at last.
+        for task in self.tasks.values():  # The kernels of cancelled ops finally time out.
             task.blocking_ops += task.stuck_ops
             task.stuck_ops.clear()
         self.run_until_quiet()

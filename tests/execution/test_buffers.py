@@ -1,4 +1,4 @@
-"""The engine writes over a buffer only when nobody else can see it."""
+"""The engine overwrites a buffer only when nothing else refers to it."""
 
 import copy
 

@@ -15,7 +15,7 @@ writes_through_numpy = pytest.mark.skipif(
 
 
 class Exporter:
-    """Hides that it is one of our tensors."""
+    """Wraps a tensor, so that `from_dlpack` treats it as an array of another library."""
 
     def __init__(self, tensor):
         self.__dlpack__ = tensor.__dlpack__

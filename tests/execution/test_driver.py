@@ -1,4 +1,4 @@
-"""Which thread runs an op, and what the driver reports. The test's own thread plays the I/O thread."""
+"""Which thread runs an op, and what the driver reports. The test's own thread acts as the I/O thread."""
 
 import math
 import queue
@@ -72,14 +72,14 @@ class Host:
         assert idle.wait(WAIT_S)
 
     def fetch(self, *words):
-        """Run the instructions and send `RESULT`. Return it, and whether all of that ran inline."""
+        """Run the instructions and send `RESULT`. Return its value, and whether everything ran inline."""
         self.run(*words, SEND, 0, TRANSFER, 2, CLIENT, RESULT, -RESULT)
         value, thread = self.sent.get(timeout=WAIT_S)
         self.settle()
         return value, thread is threading.current_thread()
 
     def can_run_inline(self, *words):
-        # A late wakeup can make the driver's thread take cheap work, so one inline run in many is the evidence.
+        # After a late wakeup the driver's thread may take cheap work, so one inline run among many is enough.
         return any(self.fetch(*words)[1] for _ in range(20))
 
 

@@ -1,4 +1,4 @@
-"""Errors come at the user's line, poison only what depends on them, and are never lost."""
+"""An error names the user's line, propagates only to dependent values, and is never lost."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from tests.support.arrays import LOCAL, MM, W0, W1, M, assert_equals
 
 
 def failing_op(task=W0):
-    """An op that passes every check of the client's, and fails when it runs."""
+    """Issue an op that passes the client's checks and fails when it runs."""
     with eg.device(task):
         return xp.take(xp.arange(3), xp.asarray([7]))
 

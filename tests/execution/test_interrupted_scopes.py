@@ -21,7 +21,10 @@ from tests.support.waiting import Background
 
 @pytest.fixture
 def nothing_is_open(ctx):
-    """A check that the thread's state is as it was. Other tests' garbage is kept away, for it may have finalizers."""
+    """Yield a function that asserts that the thread's state is unchanged.
+
+    Other tests' garbage is kept from being collected meanwhile, because its finalizers could swallow an interrupt.
+    """
     before = state.CURRENT.get()
 
     def check():
@@ -89,7 +92,7 @@ def test_collecting_a_function_or_a_device_swallows_no_interrupt(nothing_is_open
 def test_a_profile_is_closed_when_the_interrupt_comes_as_its_block_ends(ctx, nothing_is_open, tmp_path):
     def action():
         with ctx.profile(tmp_path / "profile.json"):
-            trigger[signal.SIGINT]  # The next point at which a handler can run is in the exit.
+            trigger[signal.SIGINT]  # The signal handler can next run inside the block's `__exit__`.
 
     trigger = Trigger()
     with pytest.raises(KeyboardInterrupt):

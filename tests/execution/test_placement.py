@@ -1,4 +1,4 @@
-"""Where ops run, and how values get there."""
+"""Which device runs an op, and how operands are copied to that device."""
 
 import threading
 

@@ -1,4 +1,4 @@
-"""The client refuses what a task could not accept, so one bad call costs the context nothing."""
+"""The client refuses what a task could not accept, so one bad call does not break the context."""
 
 import sys
 
@@ -13,7 +13,7 @@ from tests.support.user_ops import misbehave
 
 @pytest.fixture(params=["/job:localhost", W0])
 def x(request, ctx):
-    """A tensor on the task under test, which must survive the test."""
+    """Yield a tensor on the task under test, and check afterwards that it is still readable."""
     with eg.device(request.param):
         tensor = xp.ones(())
         yield tensor

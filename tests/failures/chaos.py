@@ -1,4 +1,4 @@
-"""Random programs from several threads, checked against NumPy, while workers and their connections are harmed.
+"""Random programs from several threads, checked against NumPy, while faults hit workers and their connections.
 
 `python -m tests.failures.chaos SEED...` runs it. The seed fixes the programs and the faults, but not their timing.
 """
@@ -34,7 +34,7 @@ def across(x, y, first, second):
 
 
 class Program:
-    """Holds tensors and variables, each with what NumPy says that it should be. Integers make that exact."""
+    """Holds tensors and variables, each with its expected NumPy value. Integer values make the match exact."""
 
     def __init__(self, seed, killed):
         self._random = random.Random(seed)
@@ -79,7 +79,7 @@ class Program:
         self._tensors.append((across(x, y, self._task(), self._task()), (a + b) * 3 - a))
 
     def _assign(self):
-        """An assignment whose operand is lost does nothing, so these add only numbers, each of which counts once."""
+        """Add only Python numbers to a variable, because an assignment with a lost tensor operand would be skipped."""
         if not self._variables or self._random.random() < 0.1:
             self._variables.append([eg.Variable(xp.zeros(3, dtype=xp.int64, device=self._task())), 0])
         entry = self._random.choice(self._variables)

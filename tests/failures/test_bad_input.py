@@ -1,4 +1,4 @@
-"""A worker refuses what makes no sense, and its other clients go on."""
+"""A worker refuses malformed frames, and keeps serving its other clients."""
 
 import pytest
 from hypothesis import given

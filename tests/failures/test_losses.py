@@ -163,7 +163,7 @@ def test_on_a_slow_link_a_chain_needs_few_round_trips_and_a_copy_bypasses_the_cl
     with eg.connect(cluster_of(*relays)) as ctx:
         x = xp.zeros((), device=W0)
         ctx.sync()
-        relays[0].lose_replies()  # So the whole chain is sent without one answer.
+        relays[0].lose_replies()  # With replies dropped, the whole chain must be sent without any answer.
         for _ in range(1000):
             x = x + 1
         eventually(lambda: relays[0].bytes > 1000 * 48)

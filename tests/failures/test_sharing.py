@@ -17,7 +17,7 @@ MB = 1 << 20
 
 @pytest.fixture
 def registered(serve, coordinator, keep):
-    """A context on three workers that have a coordinator of their own."""
+    """Provide a context on three workers that are registered with a coordinator of their own."""
     for index in range(3):
         serve(index, coordinator=coordinator.address)
     return keep(eg.connect(coordinator.address))
@@ -71,7 +71,7 @@ def test_a_blocked_or_busy_client_does_not_delay_others(serve, coordinator):
             check_product(W0)
             assert other.stats()[W0].ops == 1
         assert contexts_of(server)[0].op in ("full", "matmul")
-        raise KeyboardInterrupt  # Leaves without waiting for the work.
+        raise KeyboardInterrupt  # The context then closes without waiting for its work.
     eventually(lambda: not contexts_of(server))
 
 

@@ -1,4 +1,4 @@
-"""Clusters that change under a context."""
+"""Changes to the cluster while a context is open."""
 
 import threading
 

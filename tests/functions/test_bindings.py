@@ -1,4 +1,4 @@
-"""A traced function warns when its surroundings change, and reports recursion that cannot end."""
+"""A traced function warns when the Python values that it read have changed, and reports unbounded recursion."""
 
 import functools
 import gc

@@ -1,4 +1,4 @@
-"""Order, cancelling, caches and explanations."""
+"""Function calls: the order of side effects, cancellation, caches and `explain`."""
 
 import gc
 import xml.dom.minidom

@@ -105,7 +105,7 @@ def test_losing_a_task_ends_a_loop_that_needs_it():
 
     with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster):
         result = forever(xp.asarray(0, device=W0))
-        assert int(xp.asarray(1, device=W0) + 1) == 2  # The loop does not hold up other work.
+        assert int(xp.asarray(1, device=W0) + 1) == 2  # The loop does not block other work.
         cluster.kill(W1)
         with pytest.raises(ConnectionError, match="task:1"):
             result.numpy(timeout=30)
@@ -148,7 +148,7 @@ programs = st.recursive(
 
 
 def interpret(program, values, variables, choose_device):
-    """Gives the sum of all values, so that none is pruned."""
+    """Run a generated program. Return the sum of all its values, so that none is pruned."""
     values = list(values)
     for name, where, first, second in program:
         with eg.device(choose_device(where)):

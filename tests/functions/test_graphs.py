@@ -1,4 +1,4 @@
-"""Users' passes, and functions as bytes."""
+"""Users' graph passes, and the serialisation of functions."""
 
 import json
 

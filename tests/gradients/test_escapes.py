@@ -1,4 +1,7 @@
-"""A value that leaves a tape and returns as a constant causes a warning. A value that is only logged does not."""
+"""Converting a recorded tensor to NumPy or Python and using the result as a constant causes a warning.
+
+A value that is only logged causes no warning.
+"""
 
 import math
 import pickle

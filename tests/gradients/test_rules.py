@@ -1,4 +1,4 @@
-"""Every gradient rule against central differences."""
+"""Every gradient rule is checked against central differences."""
 
 import zlib
 
@@ -40,7 +40,7 @@ def gradient_of(fn):
 
 
 def weighted(results):
-    """Unequal weights, or a rule that mixed up elements would pass."""
+    """Reduce the results to a scalar with unequal weights, so that a rule that permutes elements fails."""
     parts = results if isinstance(results, tuple | list) else [results]
     scales = [
         np.cos(np.arange(part.size)).reshape(part.shape) * (1 + 0.5j if part.dtype.kind == "c" else 1) for part in parts

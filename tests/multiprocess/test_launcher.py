@@ -1,4 +1,4 @@
-"""`eagerly run`."""
+"""Tests of the `eagerly run` command."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""The marker and its fixtures. Tests that go wrong are run by another pytest, whose report we read."""
+"""The `multiprocess` marker and its fixtures. Tests that must fail run in a child pytest, whose report is checked."""
 
 import os
 import re
@@ -85,7 +85,7 @@ def test_failure_beats_skip(task):
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
-    """The whole output, and each failed test's part of it by name."""
+    """Return the child pytest's whole output, and each failed test's section of it by test name."""
     with Processes(tmp_path_factory.mktemp("going_wrong")) as processes:
         (processes.folder / "test_wrong.py").write_text(FAILING_TESTS)
         run = processes.start(sys.executable, "-m", "pytest", "-rsx", "--show-capture=no", "-n", "2")

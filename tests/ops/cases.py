@@ -1,4 +1,4 @@
-"""For each op in the table, a way to draw a call of it. A case takes a namespace and a `Draw`."""
+"""A generator of random calls for each op in the table. Each case takes an array namespace and a `Draw`."""
 
 import math
 
@@ -16,7 +16,7 @@ EVERY = BOOL + REAL + COMPLEX
 
 
 class Draw:
-    """The same seed gives the same arguments in any namespace."""
+    """A seeded source of random arguments. The same seed gives the same arguments in any namespace."""
 
     def __init__(self, seed, convert):
         self._random = np.random.default_rng(seed)
@@ -38,7 +38,7 @@ class Draw:
         return getattr(xp, names[self._dtype_choice % len(names)])
 
     def numpy_array(self, names=EVERY, shape=None):
-        """Quarters from 0 to 4, which every floating dtype holds exactly."""
+        """Return a NumPy array of multiples of 0.25 below 4, which every floating dtype represents exactly."""
         dtype, shape = self.dtype(names), self.shape if shape is None else shape
         real, imaginary = self._random.integers(0, 16, (2, *shape)) / 4
         return np.asarray(real > 2 if dtype == xp.bool else real + 1j * imaginary if dtype.kind == "c" else real, dtype)
@@ -47,14 +47,14 @@ class Draw:
         return self.convert(self.numpy_array(names, shape))
 
     def broadcastable(self, names=EVERY):
-        """Something that broadcasts with an array."""
+        """Return an array or a scalar that broadcasts with the result of `array`."""
         return self.choice(self.array(names), self.array(names, self.shape[1:]), self.array(names, (1,)), 2)
 
     def indices(self, shape=(3,)):
         return self.convert(self._random.integers(0, self.shape[self.axis], shape))
 
     def matrix(self, names=FLOATS + COMPLEX):
-        """A stack of well-conditioned, positive definite matrices."""
+        """Return a stack of well-conditioned, positive definite matrices."""
         side = self.shape[-1]
         x = self.numpy_array(names, (*self.shape[:-1][:1], side, side)) / 8
         return self.convert(x @ x.conj().mT + np.diag(np.arange(1, side + 1) * 3).astype(x.dtype))
@@ -85,7 +85,7 @@ def _transform(name, names):
 def _sort(name):
     def case(lib, draw):
         x, descending = draw.array(REAL), draw.flag()
-        if lib is np:  # Which cannot sort downwards.
+        if lib is np:  # NumPy cannot sort in descending order.
             order = np.argsort(x.astype(float) * (-1 if descending else 1), draw.axis, stable=True)
             return order if name == "argsort" else np.take_along_axis(x, order, draw.axis)
         return getattr(lib, name)(x, axis=draw.axis, descending=descending)

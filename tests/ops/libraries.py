@@ -1,4 +1,4 @@
-"""scikit-learn and SciPy on a worker's tensors, beside the same calls on NumPy. It needs SCIPY_ARRAY_API=1."""
+"""Compares scikit-learn and SciPy on a worker's tensors with the same calls on NumPy. It needs SCIPY_ARRAY_API=1."""
 
 import contextlib
 import warnings

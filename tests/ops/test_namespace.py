@@ -1,4 +1,4 @@
-"""The namespace beside NumPy, on arguments that fit and on those that do not."""
+"""Compares the `xp` namespace with NumPy, on valid and invalid arguments."""
 
 import inspect
 import operator
@@ -31,7 +31,10 @@ def sample(shape, dtype=xp.float64):
 
 
 def check(function, *inputs, **options):
-    """`function` takes a namespace first. We must give what NumPy gives, or refuse at once what it refuses."""
+    """Assert that `xp` returns what NumPy returns, or raises immediately where NumPy raises.
+
+    `function` takes the namespace as its first argument.
+    """
     tensors = [xp.asarray(value) if isinstance(value, np.ndarray) else value for value in inputs]
     try:
         expected = function(np, *inputs, **options)

@@ -1,6 +1,6 @@
-"""Every op in the table: the client's dtype and shape are the kernel's, and the value is array-api-strict's.
+"""For every op, the client infers the kernel's dtype and shape, and the value matches array-api-strict.
 
-Beyond the standard, as for half precision, the value is NumPy's.
+For cases outside the standard, such as half precision, the value is compared with NumPy.
 """
 
 import array_api_strict as strict
@@ -23,7 +23,7 @@ def as_list(result):
 
 
 def expected_of(case, seed):
-    """None where NumPy refuses too."""
+    """Return the reference results for a case, or None if NumPy also refuses its arguments."""
     try:
         return [np.from_dlpack(result) for result in as_list(case(strict, Draw(seed, strict.asarray)))]
     except (TypeError, ValueError, IndexError, RuntimeError):
@@ -31,7 +31,7 @@ def expected_of(case, seed):
     seen = set()
 
     def without_bfloat16(array):
-        """NumPy lacks it. On these inputs, float16 differs from it only by rounding."""
+        """Replace bfloat16, which NumPy lacks, with float16. On these inputs the two differ only by rounding."""
         seen.add(array.dtype)
         return array.astype(np.float16) if array.dtype == xp.bfloat16 else array
 

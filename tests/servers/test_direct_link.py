@@ -1,4 +1,4 @@
-"""The direct link: when it is used, when it is not, and whom it lets in."""
+"""The direct link: when it is used, when gRPC is used instead, and which connections it accepts."""
 
 import contextlib
 import socket
@@ -43,7 +43,7 @@ def start(kind, serve, keep):
 
 @pytest.fixture
 def echo(kind):
-    """Sends a few MiB to a server and back."""
+    """Return a function that sends a few MiB to a server and reads them back."""
 
     def with_worker(server, **options):
         with eg.connect(cluster_of(server), **options):
@@ -59,7 +59,7 @@ def echo(kind):
 
 @pytest.fixture
 def negotiate(kind, keep):
-    """Gives an offer, and the call that keeps it good."""
+    """Return a function that gets a direct link offer, together with the gRPC call that keeps the offer valid."""
 
     def ask(server, **options):
         call = ask_for_offer(keep(channel_to(server)), kind, **options)

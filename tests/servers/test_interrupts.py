@@ -1,4 +1,4 @@
-"""Ctrl-C ends every wait of a client's, and leaves it usable."""
+"""Ctrl-C ends every kind of wait in a client, and leaves the client usable."""
 
 import signal
 
@@ -10,7 +10,7 @@ W0, W1 = "/job:worker/task:0", "/job:worker/task:1"
 
 def interrupted(name, wait):
     try:
-        # Python itself drops a Ctrl-C that lands in a finalizer, as in those of an import. So none is left to run.
+        # Python drops a Ctrl-C that arrives during a finalizer, and imports create some, so they are all run first.
         gc.collect()
         threading.Timer(0.2, print, ["waiting"]).start()
         wait()

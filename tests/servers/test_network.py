@@ -169,8 +169,8 @@ def test_fifty_starts_and_stops_on_one_port_leak_no_resources(processes):
         def usage():
             return threading.active_count(), psutil.Process().num_fds()
 
-        gc.disable()  # It would close what we forgot, at moments of its own choosing.
-        with eg.Coordinator():  # gRPC has descriptors of its own, for as long as anything in the process uses it.
+        gc.disable()  # The collector would close leaked descriptors at unpredictable moments.
+        with eg.Coordinator():  # This keeps gRPC's own descriptors open, so that their number is constant.
             for _ in range(3): cycle()
             threads, descriptors = usage()
             for _ in range(50): cycle()

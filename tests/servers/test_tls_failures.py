@@ -41,7 +41,7 @@ def authority():
 
 @pytest.fixture
 def sign(authority, tmp_path):
-    """Issues certificates from one CA, each in a folder with the given name."""
+    """Return a function that issues certificates from one CA, each in a folder with the given name."""
     return lambda name, host=HOST, **options: issue(tmp_path / name, host, authority=authority, **options)
 
 
@@ -76,7 +76,7 @@ def join_asynchronously(server, tls):
 
 
 def failure_of(caller, *arguments):
-    """The message of the call's UnavailableError. The callers have no timeout, so only a diagnosis can end them."""
+    """Return the message of the call's UnavailableError. The callers have no timeout, so only a diagnosis ends them."""
     error = Background(caller, *arguments).exception()
     assert type(error) is errors.UnavailableError
     assert "Check that" not in str(error)
@@ -120,7 +120,7 @@ def test_every_caller_names_the_cause(fault, tls, untrusted_tls, sign, serve, ke
 
 @pytest.mark.parametrize(("dates", "cause"), BAD_DATES)
 def test_a_running_server_with_an_out_of_date_certificate_is_diagnosed(dates, cause, sign):
-    """Our servers do not start with such a certificate, so a bare gRPC server stands for one that started earlier."""
+    """Our servers refuse to start with such a certificate, so a bare gRPC server simulates one that started earlier."""
     tls, server = sign("dated", **dates), grpc.server(futures.ThreadPoolExecutor(1))
     port = server.add_secure_port(
         f"{HOST}:0", grpc.ssl_server_credentials([(tls.key.read_bytes(), tls.cert.read_bytes())])
@@ -153,7 +153,7 @@ def test_a_certificate_for_the_other_role_is_diagnosed(tls, authority, sign, kee
 
 
 def restrict_usage(tls, authority, usage):
-    """Signs the certificate again, with this as its only extended key usage."""
+    """Sign the certificate again, with `usage` as its only extended key usage."""
     old = x509.load_pem_x509_certificate(tls.cert.read_bytes())
     builder = x509.CertificateBuilder(old.issuer, old.subject, old.public_key(), old.serial_number)
     builder = builder.not_valid_before(NOW - DAY).not_valid_after(NOW + DAY)
@@ -166,7 +166,7 @@ def restrict_usage(tls, authority, usage):
 
 
 def test_a_tls_proxy_whose_server_is_down_is_waited_for(tls, keep):
-    """The proxy completes each handshake and then closes the connection, which must not pass for a rejection."""
+    """The proxy completes each handshake and then closes the connection, which must not be taken for a rejection."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(tls.cert, tls.key)
     context.set_alpn_protocols(["h2"])

@@ -1,4 +1,4 @@
-"""Checkpoints through crashes, from TensorFlow, in object stores and from the hub."""
+"""Checkpoints that are saved during crashes, written by TensorFlow, or kept in object stores or on the hub."""
 
 import functools
 import http.server
@@ -40,7 +40,7 @@ def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint(processes, tmp
         for victim in ["client", W0, "client", W1] * 4:
             client = processes.script(SAVER, cluster.coordinator_address, url, EAGERLY_TOKEN=cluster.token)
             acknowledged = int(client.expect(r"saved (\d+)")[1])
-            time.sleep(rng.uniform(0, 0.1))  # The moment is what this test draws.
+            time.sleep(rng.uniform(0, 0.1))  # The moment of the kill is this test's random input.
             if victim == "client":
                 client.kill()
             else:
@@ -59,8 +59,8 @@ variables |= {{f"many{{index}}" + "x" * 200: tf.Variable(index) for index in ran
 tf.train.CheckpointManager(tf.train.Checkpoint(**variables, words=tf.Variable("text")), "objects", 1).save()
 whole = np.arange(20_000 * 6, dtype=np.float32).reshape(20_000, 6)
 slices = {{"0,70:-": whole[:70], "70,19930:0,2": whole[70:, :2], "70,19930:2,4": whole[70:, 2:]}}
-for index, (where, part) in enumerate(slices.items()):
-    tf.raw_ops.SaveV2(prefix=f"p{{index}}", tensor_names=["big"], shape_and_slices=[f"20000 6 {{where}}"], tensors=[part])
+for n, (where, part) in enumerate(slices.items()):
+    tf.raw_ops.SaveV2(prefix=f"p{{n}}", tensor_names=["big"], shape_and_slices=[f"20000 6 {{where}}"], tensors=[part])
 tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=["p0", "p1", "p2"], destination_prefix="sliced")
 """
 
@@ -124,7 +124,7 @@ def test_older_tensorflow_checkpoints_and_torch_files_are_read_or_identified(pro
 
 @pytest.fixture
 def website(tmp_path):
-    """The URL at which Python's own web server, which ignores Range headers, serves the test's folder."""
+    """Serve the test's folder with Python's own web server, which ignores Range headers, and yield the URL."""
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever).start()

@@ -1,4 +1,4 @@
-"""Real processes, killed again and again."""
+"""Coordinator and member processes that are killed repeatedly."""
 
 import json
 
@@ -30,7 +30,7 @@ def test_every_acknowledged_write_is_there_once_after_twenty_kills_and_no_agent_
         for _ in range(KILLS):
             with agent.watch("taken", timeout=60) as watch:
                 start, writers = int(agent.get("count")), set()
-                while len(writers) < AGENTS:  # So that all of them are writing when the blow falls.
+                while len(writers) < AGENTS:  # Every agent must be writing when the coordinator is killed.
                     if int((event := next(watch)).key.removeprefix("taken/")) > start:
                         writers.add(event.value)
             server.kill()

@@ -1,4 +1,4 @@
-"""The manifests are validated, and their commands run as local processes, in namespaces that have their names."""
+"""Validates the manifests, and runs their commands as local processes in namespaces that resolve their host names."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Coordinators on a real etcd cluster of three."""
+"""Coordinators on a real etcd cluster of three members."""
 
 import itertools
 import threading

@@ -120,7 +120,7 @@ def test_a_leader_that_cannot_load_the_state_reports_the_error_and_resigns(etcd,
 
 
 class FillableEtcd:
-    """What tests/coordination/test_full_storage.py needs of a storage."""
+    """An etcd that can be filled to its quota, with the interface that tests/coordination/test_full_storage.py uses."""
 
     def __init__(self, processes, address):
         self.address, self._processes = address, processes

@@ -27,7 +27,7 @@ def test_etcd_state_written_by_the_first_release_opens(processes, keep):
     assert keep(eg.Agent(coordinator.address, run="other")).list() == {"binary": b"\0\xff"}
     assert keep(eg.Agent(coordinator.address, run="old")).try_get("owned") == b""
     agent = keep(eg.Agent(coordinator.address, run="old", task=W0))
-    assert agent.list() == {"config/rate": b"0.1", "steps": b"7"}  # Its predecessor's ephemeral key is gone.
+    assert agent.list() == {"config/rate": b"0.1", "steps": b"7"}  # The previous coordinator's ephemeral key is gone.
     members = agent.members().values()
     assert [(member.state, member.incarnation) for member in members] == [("alive", 2), ("alive", 1), ("failed", 1)]
     assert list(members)[2].error == "out of memory"

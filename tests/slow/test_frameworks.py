@@ -1,4 +1,4 @@
-"""JAX and torch code needs only the marker."""
+"""Multi-process tests of JAX and torch code need only the `multiprocess` marker."""
 
 import sys
 

@@ -219,7 +219,7 @@ LINEAR = """
     real repeat reshape roll squeeze stack tile
 """
 
-# For a case, a function that tells whether we differ on purpose for a point and an order of derivative.
+# Each case maps to a function of a point and a derivative's order, which says whether we differ on purpose.
 DELIBERATE = {
     # The function is NaN at these points, and so is our derivative.
     "acosh": lambda point, order: point[0] < 1,

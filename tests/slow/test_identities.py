@@ -1,4 +1,4 @@
-"""Real Slurm with three nodes, torchrun, Open MPI and MPICH start processes, which report who they think they are.
+"""Slurm with three nodes, torchrun, Open MPI and MPICH start real processes, which report their task identities.
 
 Everything runs in one set of namespaces, since Slurm takes seconds to start.
 """
@@ -61,7 +61,7 @@ TWO_NODES = "--nnodes 2 --node-rank $SLURM_PROCID --master-addr 127.0.0.1"
 
 
 def launch(folder, *commands, in_job=True):
-    """Runs each command in turn, and returns the reports of each, in order of rank."""
+    """Run the commands in sequence, and return each command's reports in order of rank."""
     (folder / "slurm.conf").write_text(SLURM)
     (folder / "report.py").write_text(REPORT)
     steps = "".join(f"{command} < /dev/null\nmv reports reports{number}\n" for number, command in enumerate(commands))

@@ -17,7 +17,7 @@ def run(*command, cwd):
 
 @pytest.fixture
 def clone(tmp_path):
-    """A repository of the files as they are now, committed or not."""
+    """Return a git repository with a copy of the working tree, including uncommitted changes."""
     folder = tmp_path / "clone"
     shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".git", ".venv*", ".*_cache", "build"))
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]

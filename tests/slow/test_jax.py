@@ -1,4 +1,4 @@
-"""Stock JAX against our coordinator."""
+"""Unmodified JAX, using our coordinator as its coordination service."""
 
 import json
 import os
@@ -60,7 +60,8 @@ def test_a_job_runs_twice_on_one_coordinator_and_shows_in_the_command_line(proce
         for process in job:
             assert process.finish() == 0, process.output
             assert "gathered [0, 10, 20]" in process.output
-        assert processes.eagerly("kv", "rm", "go on", *flags).returncode == 0  # It is ours, so it has stayed.
+        # This key was not written by JAX, so it was kept.
+        assert processes.eagerly("kv", "rm", "go on", *flags).returncode == 0
 
 
 @pytest.mark.parametrize("is_strict", [False, True])
@@ -92,7 +93,7 @@ try:
     client.wait_at_barrier("never", 600_000)
 except jax.errors.JaxRuntimeError:
     client.blocking_key_value_get("the other survivor has ended", 600_000)
-    time.sleep(8)  # Longer than the grace period that its end would start.
+    time.sleep(8)  # This outlasts the grace period that the peer's exit would start.
     print("alive", sorted(client.get_live_nodes([0, 1, 2])))
 """
 
@@ -111,7 +112,7 @@ def test_a_suspended_peer_terminates_a_survivor_in_a_collective_but_not_one_that
 def test_a_process_outside_the_job_is_refused_without_retrying(processes):
     with eg.Coordinator(stock_listen="127.0.0.1:0", stock_jobs={"worker": 2}) as coordinator:
         outsider = processes.script(JOIN, coordinator.stock_address, 2, JAX_PLATFORMS="cpu")
-        assert outsider.finish() != 0  # It would retry for 300 s.
+        assert outsider.finish() != 0  # With retries, the process would run for 300 s.
         assert "There is no process 2" in outsider.output
 
 

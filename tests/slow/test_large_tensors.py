@@ -1,4 +1,4 @@
-"""Past the 2 GB at which one protobuf message, or a 32-bit length, gives out."""
+"""Tensors larger than 2 GB, which is the limit of a protobuf message and of a signed 32-bit length."""
 
 import numpy as np
 

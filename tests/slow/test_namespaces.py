@@ -1,4 +1,4 @@
-"""The main job on three hosts of its own making, over mutual TLS. It needs iproute2, nftables and `unshare`."""
+"""Jobs on three hosts that are network namespaces, over mutual TLS. They need iproute2, nftables and `unshare`."""
 
 import sys
 from pathlib import Path
@@ -105,7 +105,7 @@ with eg.LocalCluster({"worker": 1}) as cluster, eg.connect(cluster, keep_alive=1
     print("answer", eg.xp.sum(x).numpy())
 """
 
-# The coordinator has a reply in flight, and the agent nothing: its own probes would take over a minute.
+# The coordinator has a reply in flight but the agent has nothing, so the agent's probes would take over a minute.
 FROM_A_COORDINATOR = """
 with eg.Coordinator(heartbeat_timeout=4) as coordinator, eg.Agent(coordinator.address) as agent:
     events = agent.watch()

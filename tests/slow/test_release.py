@@ -70,14 +70,14 @@ class Client:
             self._process = revision.start(processes, "calls", f"{folder}/socket")
             self._process.expect("^listening")
             self._connection = connect_to_socket(f"{folder}/socket")
-            self._process.expect("^connected")  # By now it has removed the socket's file.
+            self._process.expect("^connected")  # The process has removed the socket's file by now.
 
     def run(self, function):
         """Call a function in the client's process, and fail the test if it raises."""
         try:
             self._connection.send_bytes(cloudpickle.dumps(function))
             if not self._connection.poll(TEST_TIMEOUT_S):
-                self._process.kill()  # Its late answer would be taken for that of the next test.
+                self._process.kill()  # A late answer would be mistaken for the next test's answer.
             failure = self._connection.recv()
         except (EOFError, OSError):
             failure = f"The client died, or did not answer in {TEST_TIMEOUT_S} s:\n{self._process.output}"
@@ -96,7 +96,10 @@ def released_tree(tmp_path_factory):
     ids="{0[0]}_client-{0[1]}".format,
 )
 def mixed(request, released_tree, tmp_path_factory):
-    """A cluster in which the client and task 2 have `own` revision, and the coordinator and tasks 0 and 1 `other`."""
+    """Start a cluster of two revisions.
+
+    The client and task 2 run the revision `own`. The coordinator and tasks 0 and 1 run the revision `other`.
+    """
     client_revision, link = request.param
     own, other = (Revision(tree, link == "direct") for tree in (released_tree, revisions.WORKING_TREE))
     if client_revision == "current":
@@ -122,13 +125,13 @@ def client(mixed):
 
 @pytest.fixture
 def address(mixed):
-    """The coordinator's address."""
+    """Return the coordinator's address."""
     return mixed.coordinator
 
 
 @pytest.fixture
 def connect(address):
-    """A function for the client's process, which opens a context on the three registered workers."""
+    """Return a function for the client's process, which opens a context on the three registered workers."""
     return lambda **options: eg.connect(address, wait_for={"worker": 3}, **options)
 
 

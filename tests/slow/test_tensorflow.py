@@ -91,7 +91,7 @@ if index == 1:
         with eg.Agent(sys.argv[4]) as agent:
             agent.get("seen")
     else:
-        time.sleep(1.5)  # Long enough for its heartbeats to show their pace.
+        time.sleep(1.5)  # This lets the coordinator measure the heartbeat interval.
     os._exit(0)
 try:
     ctx.wait_at_barrier("never", 60_000)

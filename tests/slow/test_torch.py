@@ -1,4 +1,4 @@
-"""Our Store and rendezvous, under real torch."""
+"""Our torch Store and rendezvous backend, tested with real torch."""
 
 import os
 import signal

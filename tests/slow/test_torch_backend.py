@@ -1,4 +1,4 @@
-"""What is particular to torch. `pytest tests/ops --backend torch` runs the op tests on it."""
+"""Behaviour that is specific to the torch backend. `pytest tests/ops --backend torch` runs the op tests on it."""
 
 import numpy as np
 import pytest

@@ -4,7 +4,10 @@ import eagerly as eg
 
 
 def issue(folder, *hosts, authority=None, **options):
-    """A certificate for these hosts, from a new CA unless one is given. The options go to trustme's `issue_cert`."""
+    """Issue a certificate for the hosts, and return its TLS settings.
+
+    A new CA signs it unless `authority` is given. The options are passed to trustme's `issue_cert`.
+    """
     folder.mkdir(exist_ok=True)
     authority = authority or trustme.CA()
     issued = authority.issue_cert(*hosts, **options)

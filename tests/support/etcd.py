@@ -28,6 +28,7 @@ class Etcd:
         return f"etcd://{','.join(self.addresses)}/{prefix}"
 
     def control(self, *arguments):
+        """Run an `etcdctl` command against the cluster, and return its CompletedProcess."""
         command = ["etcdctl", "--endpoints", ",".join(self.addresses), *arguments]
         return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60)
 
@@ -37,7 +38,7 @@ class Etcd:
         )
 
     def free_space(self):
-        """Follows the advice that a coordinator gives when etcd is full."""
+        """Compact, defragment and disarm the alarm, as a coordinator advises when etcd is full."""
         revision = self._statuses()[0]["header"]["revision"]
         for command in (["compact", "--physical", str(revision)], ["defrag", "--cluster"], ["alarm", "disarm"]):
             result = self.control(*command)

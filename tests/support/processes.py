@@ -20,7 +20,7 @@ class Process(Child):
         super().__init__(command, env, self._unread.put, lambda _: self._unread.put(None))
 
     def expect(self, pattern):
-        """Reads on until a line matches, and returns the match."""
+        """Read output until a line matches the pattern, and return the match."""
         try:
             for line in iter(lambda: self._unread.get(timeout=TEST_TIMEOUT_S), None):
                 if match := re.search(pattern, line):
@@ -30,12 +30,13 @@ class Process(Child):
         raise AssertionError(f"No line matched {pattern!r}:\n{self.output}")
 
     def finish(self):
-        assert self.wait(TEST_TIMEOUT_S), f"It did not end:\n{self.output}"
+        """Wait for the process to exit, and return its exit code."""
+        assert self.wait(TEST_TIMEOUT_S), f"The process did not exit:\n{self.output}"
         return self.exit_code
 
 
 class Processes:
-    """Everything runs in one folder, and is killed at the end."""
+    """Starts processes in one working folder, and kills them all when its `with` block ends."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -53,19 +54,19 @@ class Processes:
         return self.start(sys.executable, path, *arguments, **env)
 
     def output_of(self, source, *arguments, **env):
-        """Runs a script, which must succeed."""
+        """Run a script, which must succeed, and return its output."""
         process = self.script(source, *arguments, **env)
         assert process.finish() == 0, process.output
         return process.output
 
     def server(self, *arguments, **env):
-        """Starts `eagerly coordinator` or `eagerly worker`, and gives the process an `address`."""
+        """Start `eagerly coordinator` or `eagerly worker`, and return the process with its `address` attribute set."""
         process = self.start(*EAGERLY, *arguments, **env)
         process.address = process.expect(r"listening on (\S+)")[1]
         return process
 
     def eagerly(self, *arguments, stdin=b"", **env):
-        """Runs a short command to its end."""
+        """Run a short `eagerly` command to completion, and return its CompletedProcess."""
         command, environment = [*EAGERLY, *map(str, arguments)], {**os.environ, **env}
         return subprocess.run(
             command, cwd=self.folder, env=environment, input=stdin, capture_output=True, timeout=TEST_TIMEOUT_S

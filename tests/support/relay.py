@@ -1,6 +1,6 @@
-"""A TCP relay on loopback, which can delay traffic, swallow what the server sends and cut connections.
+"""A TCP relay on loopback, which can delay traffic, drop the server's replies and cut connections.
 
-It carries the direct link too, by putting its own ports into each offer that passes.
+It also relays the direct link, by replacing the ports in each of the server's offers with its own.
 """
 
 import contextlib
@@ -11,12 +11,17 @@ import threading
 import time
 from queue import SimpleQueue
 
+# This matches a serialised Offer (link.proto): the direct port, the ticket and nonce, and the gRPC port.
 OFFER = re.compile(rb"\x0d(..)\0\0(\x12\x20.{32}\x1a\x20.{32})\x25..\0\0", re.DOTALL)
 
 
 class Relay:
     def __init__(self, address, delay_s=0, offers=None):
-        """`offers` gives the port to offer for the server's direct one, in place of one that is relayed."""
+        """Start relaying to `address`, with a delay of `delay_s` in each direction.
+
+        `offers` maps the server's direct link port to the port that is offered to the client. By default, the client
+        is offered a relayed port.
+        """
         self.target = address
         self._delay_s = delay_s
         self._offers = offers or self._relay_port
@@ -28,10 +33,11 @@ class Relay:
         self.address = f"127.0.0.1:{self._relay_port(None)}"
 
     def lose_replies(self):
-        """Until the next cut."""
+        """Drop everything that the server sends, until the next `cut`."""
         self._drops_replies = True
 
     def cut(self, *, stay_down=False):
+        """Close every open connection. With `stay_down`, also refuse new connections until `accept_new`."""
         with self._lock:
             for connection in self._sockets:
                 _shut_down(connection)
@@ -53,7 +59,7 @@ class Relay:
             listener.close()
 
     def _relay_port(self, direct_port):
-        """None stands for the target's own."""
+        """Return the port that relays to `direct_port`, or to the target's gRPC port if `direct_port` is None."""
         with self._lock:
             if direct_port not in self._listeners:
                 listener = self._listeners[direct_port] = socket.create_server(("127.0.0.1", 0))

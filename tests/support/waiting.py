@@ -6,7 +6,10 @@ TEST_TIMEOUT_S = 60
 
 
 def eventually(condition):
-    """Returns the first true value. For what another process does in its own time, and announces to nobody."""
+    """Poll `condition` until it returns a true value, and return that value.
+
+    Use this for changes in another process that have no event to wait on.
+    """
     deadline = time.monotonic() + TEST_TIMEOUT_S
     while not (value := condition()):
         assert time.monotonic() < deadline, "The condition never came true."
@@ -15,7 +18,7 @@ def eventually(condition):
 
 
 class Background(Future):
-    """Calls a function on a thread of its own."""
+    """A future that calls a function on a new thread. Waiting for it times out after `TEST_TIMEOUT_S` by default."""
 
     def __init__(self, function, *args, **kwargs):
         super().__init__()

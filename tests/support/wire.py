@@ -1,4 +1,4 @@
-"""A client that speaks the worker's wire protocol by hand, and so can say what ours never would."""
+"""A hand-written client of the worker's wire protocol, which can send frames that the real client never would."""
 
 import json
 import secrets
@@ -24,7 +24,7 @@ def contexts_of(server):
 
 
 def program(*words, literals="", **definitions):
-    """A definition is given as `_20="add"`, or with attributes as `_20=("sum", {...})`."""
+    """Build a Program. Op 20 is defined as `_20="add"`, or with attributes as `_20=("sum", {...})`."""
     message = pb.Program(words=struct.pack(f"<{len(words)}q", *words), literals=literals)
     for name, definition in definitions.items():
         op, attributes = (definition, {}) if isinstance(definition, str) else definition
@@ -49,7 +49,7 @@ class RawClient:
             self._outgoing.put(frame if isinstance(frame, bytes) else frame.SerializeToString())
 
     def first_error(self):
-        """The first refusal or failure."""
+        """Return the first refusal or failure that the worker sends."""
         for frame in self.frames:
             if frame.HasField("refusal") or frame.failures:
                 return frame.failures[0].error if frame.failures else frame.refusal

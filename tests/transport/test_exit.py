@@ -1,4 +1,4 @@
-"""Code that runs where the library's threads are gone, at the interpreter's exit or after a fork, does no harm."""
+"""Calls are safe when the library's threads no longer exist, as at the interpreter's exit or after a fork."""
 
 import pytest
 

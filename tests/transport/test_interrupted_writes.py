@@ -24,7 +24,7 @@ def test_an_interrupted_read_loses_and_repeats_no_queued_op(ctx, task, error_cla
         def check():
             count.assign_add(1)
             assert count.numpy(TEST_TIMEOUT_S) == next(expected) * 2 - 2
-            count.assign_add(1)  # This one is still in the buffer when the next read is interrupted.
+            count.assign_add(1)  # This op is still in the buffer when the next read is interrupted.
 
         assert interrupt_everywhere(count.numpy, check, error_class) > 50
 
@@ -69,7 +69,7 @@ def test_an_interrupted_increment_takes_effect_at_most_once_and_the_member_stays
 
 
 def test_a_signal_handler_can_read_a_tensor_wherever_it_interrupts_a_read(ctx):
-    """This is what a handler does that saves a checkpoint on SIGTERM."""
+    """A handler that saves a checkpoint on SIGTERM reads tensors in this way."""
     seven, trigger, number, seen = xp.asarray(7, device=W0), Trigger(), int(signal.SIGUSR1), []
     remaining = None
 
