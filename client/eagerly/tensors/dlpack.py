@@ -17,11 +17,11 @@ from eagerly_protos.worker_pb2 import Failure
 CPU = (1, 0)
 
 # NumPy knows no bfloat16, so that passes through it as uint16, with the capsule's type code changed.
-_UNSIGNED, _BFLOAT = 1, 4
+_UINT_CODE, _BFLOAT_CODE = 1, 4
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 _DTYPE_OFFSET = 20
-_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -34,12 +34,12 @@ def to_capsule(array: Array, max_version: tuple[int, int] | None) -> Any:
     if not is_bfloat16(array.dtype):
         return array.__dlpack__(max_version=max_version)
     capsule = array.view(np.uint16).__dlpack__(max_version=max_version)
-    _dtype_fields(capsule)[0] = _BFLOAT
+    _dtype_fields(capsule)[0] = _BFLOAT_CODE
     return capsule
 
 
 def from_producer(producer: Any, copy: bool | None) -> Array:
-    adapter = _Adapter(producer)
+    adapter = _ProducerAdapter(producer)
     try:
         array = np.from_dlpack(adapter, device="cpu", copy=False if copy is False else None)
     except (BufferError, RuntimeError, ValueError, TypeError) as error:
@@ -64,7 +64,7 @@ def memory_of(handle: Handle) -> Array:
     return outcome
 
 
-class _Adapter:
+class _ProducerAdapter:
     def __init__(self, producer: Any) -> None:
         self._producer = producer
         self.was_bfloat16 = False
@@ -76,15 +76,15 @@ class _Adapter:
             reraise_interrupt(error)
             capsule = self._producer.__dlpack__()
         fields = _dtype_fields(capsule)
-        self.was_bfloat16 = list(fields) == [_BFLOAT, 16]
+        self.was_bfloat16 = list(fields) == [_BFLOAT_CODE, 16]
         if self.was_bfloat16:
-            fields[0] = _UNSIGNED
+            fields[0] = _UINT_CODE
         return capsule
 
 
 def _dtype_fields(capsule: Any) -> "ctypes.Array[ctypes.c_uint8]":
     """The type code and the bits."""
-    name = _name_of(capsule)
+    name = _capsule_name(capsule)
     if name not in _TENSOR_OFFSETS:
         raise BufferError("its capsule has been used already")
-    return (ctypes.c_uint8 * 2).from_address(_pointer_of(capsule, name) + _TENSOR_OFFSETS[name] + _DTYPE_OFFSET)
+    return (ctypes.c_uint8 * 2).from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name] + _DTYPE_OFFSET)

@@ -13,10 +13,10 @@ from eagerly_core.ops.indexing import ARRAY, GAP, MASK, WHOLE, Pattern, as_slice
 from eagerly_core.ops.specs import UNKNOWN, Shape
 
 
-class Picker(NamedTuple):
+class AdvancedEntry(NamedTuple):
     """An entry that makes an index advanced."""
 
-    word: str
+    tag: str
     operand: Any = None
 
 
@@ -25,31 +25,33 @@ Index = tuple[Any, ...]
 
 
 def normalise(key: Any, shape: Shape) -> Index:
-    entries = [_read(entry) for entry in (key if isinstance(key, tuple) else [key])]
-    ellipses = [at for at, entry in enumerate(entries) if entry is ...]
+    entries = [_parse_entry(entry) for entry in (key if isinstance(key, tuple) else [key])]
+    ellipses = [position for position, entry in enumerate(entries) if entry is ...]
     if len(ellipses) > 1:
         raise OutOfRangeError("An index can have only one ellipsis.")
-    spare = len(shape) - sum(map(_count_axes, entries))
-    if spare < 0:
-        raise OutOfRangeError(f"The index has {len(shape) - spare} dimensions, but the tensor's shape is {shape}.")
+    unindexed_axes = len(shape) - sum(map(_count_axes, entries))
+    if unindexed_axes < 0:
+        raise OutOfRangeError(
+            f"The index has {len(shape) - unindexed_axes} dimensions, but the tensor's shape is {shape}."
+        )
     if not ellipses:
-        entries += [slice(None)] * spare
-    elif spare or not is_advanced(tuple(entries)):
-        entries[ellipses[0] : ellipses[0] + 1] = [slice(None)] * spare
+        entries += [slice(None)] * unindexed_axes
+    elif unindexed_axes or not is_advanced(tuple(entries)):
+        entries[ellipses[0] : ellipses[0] + 1] = [slice(None)] * unindexed_axes
     index, axis = list[Any](), 0
     for entry in entries:
         if entry is None or entry is ...:
-            index.append(entry and Picker(GAP))
-        elif type(entry) is Picker:
-            index += _checked_picker(entry, axis, shape)
+            index.append(entry and AdvancedEntry(GAP))
+        elif type(entry) is AdvancedEntry:
+            index += _check_advanced_entry(entry, axis, shape)
         else:
-            index.append(_within(entry, axis, shape[axis]))
+            index.append(_resolve_basic_entry(entry, axis, shape[axis]))
         axis += _count_axes(entry)
     return tuple(index)
 
 
 def is_advanced(index: Index) -> bool:
-    return Picker in map(type, index)
+    return AdvancedEntry in map(type, index)
 
 
 def is_empty(index: Index) -> bool:
@@ -64,13 +66,17 @@ def compose(outer: Index, inner: Index) -> Index:
         if isinstance(entry, int):
             composed.append(entry)
             continue
-        while (pick := remaining.pop()) is None:
+        while (inner_entry := remaining.pop()) is None:
             composed.append(None)
         if entry == range(WHOLE):
-            composed.append(pick)
+            composed.append(inner_entry)
         elif entry is not None:
-            composed.append(entry[pick] if isinstance(pick, int) else entry[as_slice(pick[0], len(pick), pick.step)])
-        elif isinstance(pick, range):
+            composed.append(
+                entry[inner_entry]
+                if isinstance(inner_entry, int)
+                else entry[as_slice(inner_entry[0], len(inner_entry), inner_entry.step)]
+            )
+        elif isinstance(inner_entry, range):
             composed.append(None)
     return (*composed, *remaining)
 
@@ -84,16 +90,16 @@ def split(index: Index) -> tuple[Pattern, list[Any]]:
             operands.append(entry.start if entry else 0)
         elif entry is None:
             pattern.append(None)
-        elif type(entry) is Picker:
-            pattern.append(entry.word)
-            operands += [] if entry.word == GAP else [entry.operand]
+        elif type(entry) is AdvancedEntry:
+            pattern.append(entry.tag)
+            operands += [] if entry.tag == GAP else [entry.operand]
         else:
             pattern.append(())
             operands.append(entry)
     return tuple(pattern), operands
 
 
-def _read(entry: Any) -> Any:
+def _parse_entry(entry: Any) -> Any:
     if entry is None or entry is ... or type(entry) in (int, slice):
         return entry
     if not isinstance(entry, TensorBase):
@@ -105,36 +111,36 @@ def _read(entry: Any) -> Any:
             f"Cannot index with values of the dtype {entry.dtype}. Use integers, slices, None, ..., and arrays of "
             "integers or booleans."
         )
-    return Picker(MASK if entry.dtype.kind == "b" else ARRAY, entry)
+    return AdvancedEntry(MASK if entry.dtype.kind == "b" else ARRAY, entry)
 
 
 def _count_axes(entry: Any) -> int:
-    if type(entry) is Picker and entry.word == MASK:
+    if type(entry) is AdvancedEntry and entry.tag == MASK:
         return len(entry.operand.shape)
     return 0 if entry is None or entry is ... else 1
 
 
-def _checked_picker(picker: Picker, axis: int, shape: Shape) -> list[Picker]:
+def _check_advanced_entry(entry: AdvancedEntry, axis: int, shape: Shape) -> list[AdvancedEntry]:
     """What the client holds is checked now, and a mask of that kind gives a known shape."""
-    array = picker.operand
-    if picker.word == MASK:
+    array = entry.operand
+    if entry.tag == MASK:
         lengths = shape[axis : axis + array.ndim]
         if any(
-            ours != theirs and {ours, theirs}.isdisjoint([UNKNOWN]) and theirs != 0
-            for ours, theirs in zip(lengths, array.shape, strict=True)
+            length != mask_length and {length, mask_length}.isdisjoint([UNKNOWN]) and mask_length != 0
+            for length, mask_length in zip(lengths, array.shape, strict=True)
         ):
             raise OutOfRangeError(f"A mask of shape {array.shape} does not fit the lengths {lengths} from axis {axis}.")
     if isinstance(array, TensorBase):
-        return [picker]
-    if picker.word == MASK and array.ndim:
-        return [Picker(ARRAY, HostArray(positions)) for positions in np.nonzero(array)]
-    if picker.word == ARRAY and array.size:
+        return [entry]
+    if entry.tag == MASK and array.ndim:
+        return [AdvancedEntry(ARRAY, HostArray(positions)) for positions in np.nonzero(array)]
+    if entry.tag == ARRAY and array.size:
         for extreme in (array.min(), array.max()):
-            _within(int(extreme), axis, shape[axis])
-    return [Picker(picker.word, HostArray(array))]
+            _resolve_basic_entry(int(extreme), axis, shape[axis])
+    return [AdvancedEntry(entry.tag, HostArray(array))]
 
 
-def _within(entry: int | slice, axis: int, length: int) -> int | range:
+def _resolve_basic_entry(entry: int | slice, axis: int, length: int) -> int | range:
     if length is UNKNOWN:
         if isinstance(entry, slice) and entry != slice(None):
             raise InvalidArgumentError(f"Axis {axis} has a length that depends on data, so a trace cannot slice it.")

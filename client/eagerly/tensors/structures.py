@@ -66,9 +66,9 @@ def flatten(value: Any, leaves: list[Any], mode: Mode = Mode.OPEN) -> Any:
     return trees.flatten(value, leaves, _SPLITTERS[mode])
 
 
-def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Return a copy of `value` in which `change` has replaced each tensor and NumPy value."""
-    return trees.map_leaves(value, change, _SPLITTERS[Mode.WHOLE])
+def map_tensors(value: Any, transform: Callable[[Any], Any]) -> Any:
+    """Return a copy of `value` in which `transform` has replaced each tensor and NumPy value."""
+    return trees.map_leaves(value, transform, _SPLITTERS[Mode.WHOLE])
 
 
 def components(value: Any) -> list[Tensor]:
@@ -90,50 +90,50 @@ def _split(mode: Mode, value: Any, depth: int) -> tuple[trees.Layout | None, Any
         if mode is Mode.WHOLE or tensor_meta(value).device or type(handle := stored_handle(value)) is not CustomHandle:
             return None, value
         if handle.meta.is_resource:
-            return (_constant, Constant(value), None), ()
-        return (_wrapped, handle.owner, handle.meta.spec), [handle.payload]
+            return (_rebuild_constant, Constant(value), None), ()
+        return (_rebuild_custom_tensor, handle.owner, handle.meta.spec), [handle.payload]
     if isinstance(value, np.ndarray | np.number | np.bool):
         return None, value
     if depth > MAX_DEPTH:
         raise InvalidArgumentError(f"A function's arguments and results can be nested at most {MAX_DEPTH} deep.")
     if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_fields")):
-        return (_sequence, type(value), None), value
+        return (_rebuild_sequence, type(value), None), value
     if isinstance(value, dict):
-        make = (type(value), value.default_factory) if isinstance(value, defaultdict) else (type(value),)
-        return (_mapping, make, tuple(map(Constant, value))), value.values()
+        constructor = (type(value), value.default_factory) if isinstance(value, defaultdict) else (type(value),)
+        return (_rebuild_mapping, constructor, tuple(map(Constant, value))), value.values()
     if names := _attribute_names(value):
-        return (_record, type(value), names), [getattr(value, name) for name in names]
-    return (_constant, Constant(value), None), ()
+        return (_rebuild_record, type(value), names), [getattr(value, name) for name in names]
+    return (_rebuild_constant, Constant(value), None), ()
 
 
 _SPLITTERS = {mode: functools.partial(_split, mode) for mode in Mode}
 
 
-def _constant(constant: Constant, _keys: None, _items: list[Any]) -> Any:
+def _rebuild_constant(constant: Constant, _keys: None, _items: list[Any]) -> Any:
     return constant.value
 
 
-def _wrapped(owner: Any, spec: Spec, items: list[Any]) -> Tensor:
+def _rebuild_custom_tensor(owner: Any, spec: Spec, items: list[Any]) -> Tensor:
     return Tensor(CustomHandle(TensorMeta(spec, None, False), owner, items[0]))
 
 
 def _attribute_names(value: Any) -> tuple[str, ...]:
     if not (type(value) is SimpleNamespace or dataclasses.is_dataclass(type(value))):
         return ()
-    return tuple(vars(value) if hasattr(value, "__dict__") else [it.name for it in dataclasses.fields(value)])
+    return tuple(vars(value) if hasattr(value, "__dict__") else [field.name for field in dataclasses.fields(value)])
 
 
-def _sequence(container: Any, _: Any, items: list[Any]) -> Any:
+def _rebuild_sequence(container: Any, _: Any, items: list[Any]) -> Any:
     return container(items) if container in (tuple, list) else container(*items)
 
 
-def _mapping(make: Any, keys: Any, items: list[Any]) -> Any:
-    mapping = make[0](*make[1:])
+def _rebuild_mapping(constructor: Any, keys: Any, items: list[Any]) -> Any:
+    mapping = constructor[0](*constructor[1:])
     mapping.update({key.value: item for key, item in zip(keys, items, strict=True)})
     return mapping
 
 
-def _record(container: Any, names: Any, items: list[Any]) -> Any:
+def _rebuild_record(container: Any, names: Any, items: list[Any]) -> Any:
     record = container.__new__(container)
     for name, item in zip(names, items, strict=True):
         object.__setattr__(record, name, item)

@@ -45,28 +45,28 @@ _ANY = operation("any", axis=None, keepdims=False)
 _OPERATORS_BY_UFUNC = {OPS[name].kernel: operation(name) for name in _OPERATOR_NAMES.split()}
 
 
-def _unary(name: str) -> Callable[["Tensor"], "Tensor"]:
+def _unary_operator(name: str) -> Callable[["Tensor"], "Tensor"]:
     op = operation(name)
     return lambda self: Tensor(dispatch(op, self))
 
 
-def _binary(name: str) -> Operator:
+def _binary_operator(name: str) -> Operator:
     op = operation(name)
     return binary(op, lambda self, other: Tensor(dispatch(op, self, other)))
 
 
-def _operators(name: str) -> tuple[Operator, Operator, Operator]:
+def _operator_forms(name: str) -> tuple[Operator, Operator, Operator]:
     """The plain, the reflected and the in-place form."""
     op, colocated = operation(name), operation(name, colocated=True)
     return (
-        _binary(name),
+        _binary_operator(name),
         lambda self, other: Tensor(dispatch(op, other, self)),
-        lambda self, other: self._update(colocated, other),
+        lambda self, other: self._apply_in_place(colocated, other),
     )
 
 
-def _equality(name: str) -> Callable[["Tensor", Any], Any]:
-    compare = _binary(name)
+def _equality_operator(name: str) -> Callable[["Tensor", Any], Any]:
+    compare = _binary_operator(name)
     return lambda self, other: compare(self, other) if _is_array_like(other) else NotImplemented
 
 
@@ -87,7 +87,7 @@ class Tensor(TensorBase):
     """
 
     __slots__ = ()
-    __array_priority__ = 100  # SciPy's and pandas' operators then leave `theirs + tensor` to us.
+    __array_priority__ = 100  # SciPy's and pandas' operators then leave `other + tensor` to `Tensor.__radd__`.
 
     @property
     def dtype(self) -> DType:
@@ -179,10 +179,10 @@ class Tensor(TensorBase):
         return int(self._item())
 
     def __float__(self) -> float:
-        return self._number(float)
+        return self._read_number(float)
 
     def __complex__(self) -> complex:
-        return self._number(complex)
+        return self._read_number(complex)
 
     def __index__(self) -> int:
         if self.shape or self.dtype.kind not in "iu":
@@ -198,9 +198,9 @@ class Tensor(TensorBase):
         """`array + tensor` is a tensor. Any other use of a NumPy function reads the value, and gives an array."""
         if method == "__call__" and not options and ufunc in _OPERATORS_BY_UFUNC:
             return Tensor(dispatch(_OPERATORS_BY_UFUNC[ufunc], *inputs))
-        if any(isinstance(it, Tensor) for it in (*options.get("out", ()), *inputs[: method == "at"])):
+        if any(isinstance(target, Tensor) for target in (*options.get("out", ()), *inputs[: method == "at"])):
             raise errors.InvalidTypeError("NumPy cannot write into a tensor. Assign the result: x[...] = ...")
-        options = {name: it.numpy() if isinstance(it, Tensor) else it for name, it in options.items()}
+        options = {name: option.numpy() if isinstance(option, Tensor) else option for name, option in options.items()}
         fetched = [operand._fetch() if isinstance(operand, Tensor) else (None, operand) for operand in inputs]
         result = getattr(ufunc, method)(*[value for _, value in fetched], **options)
         for output in result if isinstance(result, tuple) else [result]:
@@ -227,7 +227,7 @@ class Tensor(TensorBase):
         """Shares a local tensor's memory, until the tensor is next written. Any other is copied, if `copy` allows."""
         if stream is not None or tuple(dl_device or dlpack.CPU) != dlpack.CPU:
             raise dlpack.CannotShareError("A tensor is exported only to the CPU, and on no stream.")
-        memory = None if copy else self._lend()
+        memory = None if copy else self._share_memory()
         if memory is not None and copy is None and min(memory.strides, default=0) < 0:
             memory = None  # torch aborts the process on a negative stride.
         if memory is None and copy is False:
@@ -248,8 +248,8 @@ class Tensor(TensorBase):
     def __deepcopy__(self, _: object) -> "Tensor":
         return self.__copy__()
 
-    def __format__(self, style: str) -> str:
-        return format(self._item(), style) if style else str(self)
+    def __format__(self, format_spec: str) -> str:
+        return format(self._item(), format_spec) if format_spec else str(self)
 
     def __repr__(self) -> str:
         name, device = "Tensor" if isinstance(self, View) else type(self).__name__, self._meta.device
@@ -259,25 +259,25 @@ class Tensor(TensorBase):
             return f"{name}({shown}, shape={self._meta.spec.shape}, dtype={self.dtype})"
         return f"{name}({self._preview(f'{name}(')}, shape={self.shape}, dtype={self.dtype}, device='{device.name}')"
 
-    __abs__, __neg__, __pos__ = _unary("abs"), _unary("negative"), _unary("positive")
-    __invert__ = _unary("bitwise_invert")
-    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
+    __abs__, __neg__, __pos__ = _unary_operator("abs"), _unary_operator("negative"), _unary_operator("positive")
+    __invert__ = _unary_operator("bitwise_invert")
+    __eq__, __ne__ = _equality_operator("equal"), _equality_operator("not_equal")
     __hash__ = TensorBase.__hash__
-    __lt__, __le__ = _binary("less"), _binary("less_equal")
-    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
-    __add__, __radd__, __iadd__ = _operators("add")
-    __sub__, __rsub__, __isub__ = _operators("subtract")
-    __mul__, __rmul__, __imul__ = _operators("multiply")
-    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
-    __mod__, __rmod__, __imod__ = _operators("remainder")
-    __pow__, __rpow__, __ipow__ = _operators("pow")
-    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
-    __and__, __rand__, __iand__ = _operators("bitwise_and")
-    __or__, __ror__, __ior__ = _operators("bitwise_or")
-    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
-    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
-    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __lt__, __le__ = _binary_operator("less"), _binary_operator("less_equal")
+    __gt__, __ge__ = _binary_operator("greater"), _binary_operator("greater_equal")
+    __add__, __radd__, __iadd__ = _operator_forms("add")
+    __sub__, __rsub__, __isub__ = _operator_forms("subtract")
+    __mul__, __rmul__, __imul__ = _operator_forms("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operator_forms("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operator_forms("floor_divide")
+    __mod__, __rmod__, __imod__ = _operator_forms("remainder")
+    __pow__, __rpow__, __ipow__ = _operator_forms("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operator_forms("matmul")
+    __and__, __rand__, __iand__ = _operator_forms("bitwise_and")
+    __or__, __ror__, __ior__ = _operator_forms("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operator_forms("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operator_forms("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operator_forms("bitwise_right_shift")
 
     @property
     def _meta(self) -> TensorMeta:
@@ -285,7 +285,7 @@ class Tensor(TensorBase):
         return meta
 
     @property
-    def _stored(self) -> "Tensor":
+    def _storage(self) -> "Tensor":
         """What holds its handle. For a variable, that is its cell."""
         return self
 
@@ -300,7 +300,7 @@ class Tensor(TensorBase):
             trace.note_read(self)
         return handle, fetch(handle, timeout)
 
-    def _number(self, convert: Callable[[Any], Number]) -> Number:
+    def _read_number(self, convert: Callable[[Any], Number]) -> Number:
         """Read the only element as a float or a complex number, which unlike an int or a bool loses a gradient."""
         self._require_one_element()
         handle, array = self._fetch()
@@ -328,7 +328,7 @@ class Tensor(TensorBase):
             return "<pending>" if isinstance(error, TimeoutError) else "<failed>"
         return np.array2string(value, separator=", ", prefix=prefix) if isinstance(value, np.ndarray) else "<failed>"
 
-    def _lend(self) -> Array | None:
+    def _share_memory(self) -> Array | None:
         """The memory, from now on shared, of a tensor that can share it."""
         if not isinstance(getattr(self._handle, "stream", None), LocalStream) or CURRENT.get().trace or TAPES.get():
             return None
@@ -340,19 +340,19 @@ class Tensor(TensorBase):
     def _view(self, index: Index) -> "Tensor":
         return View(self, index)
 
-    def _update(self, op: Operation, other: Any) -> Self:
+    def _apply_in_place(self, op: Operation, other: Any) -> Self:
         """An in-place operator."""
         result = Tensor(dispatch(op, self, other))
-        ours, theirs = self._meta.spec, result._meta.spec
-        if theirs != ours:
-            if theirs.shape != ours.shape or not dtypes.fits(theirs.dtype, ours.dtype):
+        own_spec, result_spec = self._meta.spec, result._meta.spec
+        if result_spec != own_spec:
+            if result_spec.shape != own_spec.shape or not dtypes.fits(result_spec.dtype, own_spec.dtype):
                 raise errors.InvalidTypeError(
-                    f"An in-place operator cannot turn {ours} into {theirs}. Write `x = x + y` for `x += y`."
+                    f"An in-place operator cannot turn {own_spec} into {result_spec}. Write `x = x + y` for `x += y`."
                 )
-            result = Tensor(dispatch(operation("astype", colocated=True, dtype=DTYPE_NAMES[ours.dtype]), result))
+            result = Tensor(dispatch(operation("astype", colocated=True, dtype=DTYPE_NAMES[own_spec.dtype]), result))
         self._write(result)
         if TAPES.get():
-            self._stored._handle  # noqa: B018  A view must follow the write while the tape is open.
+            self._storage._handle  # noqa: B018  A view must follow the write while the tape is open.
         return self
 
     def _write(self, value: "Tensor") -> None:
@@ -374,35 +374,35 @@ PLAIN_TYPES.add(Tensor)
 class View(Tensor):
     """A basic slice. As in NumPy, it follows its root's changes, and a write to it is a write to the root."""
 
-    __slots__ = ("_index", "_root", "_root_id", "_scope", "_selected")
+    __slots__ = ("_index", "_root", "_root_handle_id", "_scope", "_cached_handle")
 
     def __init__(self, root: Tensor, index: Index) -> None:
         self._root = root
         self._index = index
         self._scope = CURRENT.get()
-        self._root_id = root._handle.id
-        self._selected = select(root, index)
+        self._root_handle_id = root._handle.id
+        self._cached_handle = select(root, index)
 
     @property
     def _handle(self) -> Any:
         root, tapes = self._root._handle, TAPES.get()
-        is_unrecorded = any(tape.watches(root) and not tape.watches(self._selected) for tape in tapes)
-        if root.id != self._root_id or is_unrecorded or (root.meta.is_shared and not tapes):
+        tape_missed_selection = any(tape.watches(root) and not tape.watches(self._cached_handle) for tape in tapes)
+        if root.id != self._root_handle_id or tape_missed_selection or (root.meta.is_shared and not tapes):
             with set_temporarily(CURRENT, self._scope):
-                self._selected, self._root_id = self._derive(), root.id
-        return self._selected
+                self._cached_handle, self._root_handle_id = self._select_from_root(), root.id
+        return self._cached_handle
 
     @property
     def _meta(self) -> TensorMeta:
-        meta: TensorMeta = self._selected.meta
+        meta: TensorMeta = self._cached_handle.meta
         return meta
 
-    def _derive(self) -> Any:
+    def _select_from_root(self) -> Any:
         return select(self._root, self._index)
 
-    def _lend(self) -> Array | None:
-        whole = self._root._lend()
-        return None if whole is None else whole[(*indexing.join(*indices.split(self._index)), ...)]
+    def _share_memory(self) -> Array | None:
+        root_memory = self._root._share_memory()
+        return None if root_memory is None else root_memory[(*indexing.join(*indices.split(self._index)), ...)]
 
     def _view(self, index: Index) -> Tensor:
         return type(self)(self._root, indices.compose(self._index, index))
@@ -422,18 +422,21 @@ class View(Tensor):
         self._root._write_at(index, value)
 
 
-class Reshaped(View):
+class ReshapedView(View):
     """A view of all of its root, in another shape."""
 
     __slots__ = ()
 
-    def __init__(self, root: Tensor, first: Tensor) -> None:
-        self._root, self._scope, self._root_id, self._selected = root, CURRENT.get(), root._handle.id, first._handle
+    def __init__(self, root: Tensor, reshaped: Tensor) -> None:
+        self._root = root
+        self._scope = CURRENT.get()
+        self._root_handle_id = root._handle.id
+        self._cached_handle = reshaped._handle
 
-    def _derive(self) -> Any:
+    def _select_from_root(self) -> Any:
         return dispatch(operation("reshape", shape=self.shape), self._root)
 
-    def _lend(self) -> None:
+    def _share_memory(self) -> None:
         return None
 
     def _view(self, index: Index) -> Tensor:
@@ -465,12 +468,12 @@ def tensor_meta(tensor: Tensor) -> TensorMeta:
 
 def storage_of(tensor: Tensor) -> Tensor:
     """Return a variable's cell, which names the variable itself and not its value, or any other tensor as it is."""
-    return tensor._stored
+    return tensor._storage
 
 
 def stored_handle(tensor: Tensor) -> Any:
     """Return the handle of `storage_of(tensor)`. Unlike `handle_of`, this never reads a variable."""
-    return tensor._stored._handle
+    return tensor._storage._handle
 
 
 def root_of(tensor: TensorBase) -> TensorBase:

@@ -48,20 +48,20 @@ class Variable(Tensor):
         )
         self._name = name
         if name is not None:
-            self._wait_for(_CHECK)
+            self._run_and_wait(_CHECK)
 
     @staticmethod
     def open(name: str, device: str) -> "Variable":
         """The variable of that name on that device's task, which any client of the run may have made."""
         _refuse_tracing("open")
         with scopes.device(device):
-            headers = _list_named()
+            headers = _list_named_variables()
             if name not in headers:
                 raise errors.NotFoundError(
                     f"There is no variable {name!r} on {device}.{errors.suggest(str(name), headers)}"
                 )
-            variable = _open(name, headers[name])
-        variable._wait_for(_CHECK)
+            variable = _open_variable(name, headers[name])
+        variable._run_and_wait(_CHECK)
         return variable
 
     @property
@@ -91,7 +91,7 @@ class Variable(Tensor):
     def destroy(self) -> None:
         """Frees it, and its name, for every client. Any later use fails with NotFoundError."""
         _refuse_tracing("destroy")
-        self._wait_for(_DESTROY)
+        self._run_and_wait(_DESTROY)
 
     def __iadd__(self, other: Any) -> Self:
         return self.assign_add(other)
@@ -115,18 +115,18 @@ class Variable(Tensor):
         return tensor_meta(self._cell)
 
     @property
-    def _stored(self) -> Tensor:
+    def _storage(self) -> Tensor:
         return self._cell
 
-    def _wait_for(self, action: Operation) -> None:
-        for receipt in components(Tensor(dispatch(action, self._cell))):
-            receipt.numpy()
+    def _run_and_wait(self, op: Operation) -> None:
+        for result in components(Tensor(dispatch(op, self._cell))):
+            result.numpy()
 
-    def _lend(self) -> Array | None:
+    def _share_memory(self) -> Array | None:
         return None
 
     def _view(self, index: Index) -> Tensor:
-        return _Slice(self, index)
+        return _VariableSlice(self, index)
 
     def _write(self, value: Tensor) -> None:
         self.assign(value)
@@ -136,34 +136,34 @@ class Variable(Tensor):
         dispatch(operation("assign_item", colocated=True, pattern=pattern), self._cell, value, *operands)
 
 
-class _Slice(View):
+class _VariableSlice(View):
     """Part of a variable as it was read. A write goes to the variable, and then that part is read again."""
 
     __slots__ = ()
 
     @property
     def _handle(self) -> Any:
-        return self._selected
+        return self._cached_handle
 
     def _write_at(self, index: Index, value: Any) -> None:
         """An advanced index goes to the variable as positions, so that no other element is written."""
         if not indices.is_advanced(index):
             return super()._write_at(index, value)
         shape = self._root.shape
-        spread = operation("broadcast_to", shape=shape)
-        grids = [Tensor(dispatch(spread, counts)) for counts in np.indices(shape, sparse=True)]
+        broadcast = operation("broadcast_to", shape=shape)
+        grids = [Tensor(dispatch(broadcast, coordinates)) for coordinates in np.indices(shape, sparse=True)]
         positions = [Tensor(select(Tensor(select(grid, self._index)), index)) for grid in grids]
         return self._write_to_root(indices.normalise(tuple(positions), shape), value)
 
-    def _update(self, op: Operation, other: Any) -> Self:
+    def _apply_in_place(self, op: Operation, other: Any) -> Self:
         if CURRENT.get().trace is self._scope.trace:
-            self._selected = select(self._root, self._index)
-        return super()._update(op, other)
+            self._cached_handle = select(self._root, self._index)
+        return super()._apply_in_place(op, other)
 
     def _write_to_root(self, index: Index, value: Any) -> None:
         super()._write_to_root(index, value)
         if CURRENT.get().trace is self._scope.trace:
-            self._selected = select(self._root, self._index)
+            self._cached_handle = select(self._root, self._index)
 
 
 def variable_over(cell: Tensor, name: str | None = None) -> Variable:
@@ -174,25 +174,25 @@ def variable_over(cell: Tensor, name: str | None = None) -> Variable:
 
 def variables_on(device: Device) -> dict[str, Variable]:
     with device:
-        return {name: _open(name, header) for name, header in sorted(_list_named().items())}
+        return {name: _open_variable(name, header) for name, header in sorted(_list_named_variables().items())}
 
 
-def _list_named() -> dict[str, Header]:
+def _list_named_variables() -> dict[str, Header]:
     """Those of the current scope's task."""
     scope = CURRENT.get()
     topology = topology_of(scope)
     device = choose_device(_READ, [], scope.request, topology)
     context = [topology.key] if device.topology is None else []  # Only the local task serves several contexts.
     request = device.stream.request(programs.SYNC, programs.VARIABLES, *context)
-    answer = device.stream.wait(request, "the list of variables")
-    if isinstance(answer, Failure):
-        raise failures.read(answer)
-    return dict(cast(Stats, answer).variables)
+    reply = device.stream.wait(request, "the list of variables")
+    if isinstance(reply, Failure):
+        raise failures.read(reply)
+    return dict(cast(Stats, reply).variables)
 
 
-def _open(name: str, header: Header) -> Variable:
-    find = operation("open", returns_resource=True, name=name, shape=tuple(header.shape), dtype=header.dtype)
-    return variable_over(Tensor(dispatch(find)), name)
+def _open_variable(name: str, header: Header) -> Variable:
+    open_op = operation("open", returns_resource=True, name=name, shape=tuple(header.shape), dtype=header.dtype)
+    return variable_over(Tensor(dispatch(open_op)), name)
 
 
 def _refuse_tracing(verb: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from eagerly.tensors import indices as indexing
-from eagerly.tensors.tensor import Reshaped, Tensor, select
+from eagerly.tensors.tensor import ReshapedView, Tensor, select
 from eagerly.xp.arguments import Integers, TensorLike, as_tensor, axis_in, integer, integers, only_axis, run_op
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.interrupts import reraise_interrupt
@@ -20,7 +20,7 @@ def reshape(x: Tensor, /, shape: Integers, *, copy: bool | None = None) -> Tenso
     With `copy=False` it is a view of x.
     """
     result = run_op("reshape", x := as_tensor(x), shape=integers(shape, "A length"))
-    return Reshaped(x, result) if copy is False else result
+    return ReshapedView(x, result) if copy is False else result
 
 
 def permute_dims(x: Tensor, /, axes: Integers) -> Tensor:
