@@ -1,4 +1,9 @@
-"""Memory that a local tensor shares with another library. NumPy makes and reads the capsules."""
+"""Sharing a local tensor's memory with other array libraries through the DLPack protocol.
+
+In DLPack, a producer returns a `PyCapsule` that points to a C struct describing its array, and a consumer wraps that
+memory. NumPy creates and reads the capsules here. NumPy's DLPack code does not support bfloat16, so such an array
+passes through NumPy as uint16, and this module patches the type code in the capsule's struct.
+"""
 
 import ctypes
 from typing import Any
@@ -15,11 +20,12 @@ from eagerly_core.ops.specs import DTYPES, Array, checked_spec, is_bfloat16
 from eagerly_protos.worker_pb2 import Failure
 
 CPU = (1, 0)
+"""DLPack's device type and device number for host memory."""
 
-# NumPy knows no bfloat16, so that passes through it as uint16, with the capsule's type code changed.
+# These constants come from dlpack.h.
 _UINT_CODE, _BFLOAT_CODE = 1, 4
-_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
-_DTYPE_OFFSET = 20
+_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}  # The byte offset of the DLTensor, by capsule name.
+_DTYPE_OFFSET = 20  # The byte offset of the dtype within the DLTensor.
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -27,10 +33,11 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class CannotShareError(InvalidArgumentError, BufferError):
-    """DLPack's consumers expect a BufferError."""
+    """Memory cannot be shared as requested. This is also a `BufferError`, which DLPack consumers expect."""
 
 
 def to_capsule(array: Array, max_version: tuple[int, int] | None) -> Any:
+    """Export an array as a DLPack capsule. `max_version` is the newest DLPack version that the consumer supports."""
     if not is_bfloat16(array.dtype):
         return array.__dlpack__(max_version=max_version)
     capsule = array.view(np.uint16).__dlpack__(max_version=max_version)
@@ -39,6 +46,7 @@ def to_capsule(array: Array, max_version: tuple[int, int] | None) -> Any:
 
 
 def from_producer(producer: Any, copy: bool | None) -> Array:
+    """Return a NumPy array for another library's array. With `copy=False`, raise if that would need a copy."""
     adapter = _ProducerAdapter(producer)
     try:
         array = np.from_dlpack(adapter, device="cpu", copy=False if copy is False else None)
@@ -49,15 +57,16 @@ def from_producer(producer: Any, copy: bool | None) -> Array:
 
 
 def adopt(array: Array) -> Handle:
-    """A local value that is this very array."""
+    """Register an array as a value on the local task without copying it, and return a handle marked as shared."""
     device = current_topology().local[0]
     meta = meta_of(checked_spec(array.dtype, array.shape), device, is_shared=True)
-    handle = upload(array.view(), meta, device)  # The engine never overwrites a view.
+    handle = upload(array.view(), meta, device)  # A view, because the engine never reuses a view's memory for a result.
     handle.meta = meta
     return handle
 
 
 def memory_of(handle: Handle) -> Array:
+    """Wait for a local value, and return the task's own array without copying it. Raise the error of a failed op."""
     outcome = fetch_without_copy(handle, None)
     if isinstance(outcome, Failure):
         raise failures.read(outcome)
@@ -65,6 +74,8 @@ def memory_of(handle: Handle) -> Array:
 
 
 class _ProducerAdapter:
+    """Wraps a DLPack producer so that NumPy sees a bfloat16 array as uint16."""
+
     def __init__(self, producer: Any) -> None:
         self._producer = producer
         self.was_bfloat16 = False
@@ -72,7 +83,7 @@ class _ProducerAdapter:
     def __dlpack__(self, **options: Any) -> Any:
         try:
             capsule = self._producer.__dlpack__(**options)
-        except TypeError as error:  # The protocol's own way to find a producer from before version 1.
+        except TypeError as error:  # A producer older than DLPack 1.0 rejects the keyword arguments.
             reraise_interrupt(error)
             capsule = self._producer.__dlpack__()
         fields = _dtype_fields(capsule)
@@ -83,7 +94,7 @@ class _ProducerAdapter:
 
 
 def _dtype_fields(capsule: Any) -> "ctypes.Array[ctypes.c_uint8]":
-    """The type code and the bits."""
+    """Return a writable view of two bytes in the capsule's struct: the dtype's type code and its width in bits."""
     name = _capsule_name(capsule)
     if name not in _TENSOR_OFFSETS:
         raise BufferError("its capsule has been used already")

@@ -1,4 +1,11 @@
-"""From what stands between a tensor's brackets to an index that has been checked against its shape."""
+"""Checking and normalising the key in `tensor[key]`.
+
+The terms are NumPy's. A *basic* index contains only integers, slices, None and an ellipsis. An *advanced* index also
+contains an array of integers or a boolean mask.
+
+`normalise` checks a key against the tensor's shape and returns an `Index`. `compose` merges the indices of a view of a
+view. `split` converts an index to the attribute and operands of an indexing op.
+"""
 
 import operator
 from typing import Any, NamedTuple
@@ -14,17 +21,29 @@ from eagerly_core.ops.specs import UNKNOWN, Shape
 
 
 class AdvancedEntry(NamedTuple):
-    """An entry that makes an index advanced."""
+    """An entry that makes an index advanced.
+
+    Attributes:
+        tag: `ARRAY` for an array of integers, `MASK` for a boolean mask, or `GAP` for an ellipsis that covers no axes.
+            Such an ellipsis is kept because separating two arrays changes the order of the result's axes.
+        operand: The array or tensor, or None for `GAP`.
+    """
 
     tag: str
     operand: Any = None
 
 
 Index = tuple[Any, ...]
-"""Integers and ranges, within bounds and not negative, None for each new axis, and pickers."""
+"""A normalised index. Each entry is an integer, a `range` for a slice, None for a new axis, or an `AdvancedEntry`."""
 
 
 def normalise(key: Any, shape: Shape) -> Index:
+    """Check a key against a shape, and return it as an `Index` that covers every axis.
+
+    Raises:
+        OutOfRangeError: An integer is out of bounds, a mask has the wrong shape, or the key has too many entries.
+        InvalidArgumentError: An entry has an unsupported type, or is a slice that cannot be applied.
+    """
     entries = [_parse_entry(entry) for entry in (key if isinstance(key, tuple) else [key])]
     ellipses = [position for position, entry in enumerate(entries) if entry is ...]
     if len(ellipses) > 1:
@@ -51,15 +70,17 @@ def normalise(key: Any, shape: Shape) -> Index:
 
 
 def is_advanced(index: Index) -> bool:
+    """Return whether the index contains an integer array or a mask."""
     return AdvancedEntry in map(type, index)
 
 
 def is_empty(index: Index) -> bool:
+    """Return whether the index contains a slice of length 0."""
     return any(type(entry) is range and not entry for entry in index)
 
 
 def compose(outer: Index, inner: Index) -> Index:
-    """The index for `x[outer][inner]`, where both are basic and neither is empty."""
+    """Return the single index that selects `x[outer][inner]`. Both indices must be basic and not empty."""
     composed: list[int | range | None] = []
     remaining = list(reversed(inner))
     for entry in outer:
@@ -82,7 +103,11 @@ def compose(outer: Index, inner: Index) -> Index:
 
 
 def split(index: Index) -> tuple[Pattern, list[Any]]:
-    """Into an attribute and operands."""
+    """Split an index into an indexing op's `pattern` attribute and its operands.
+
+    Positions are operands, so indices that differ only in position share one op definition.
+    `eagerly_core.ops.indexing.join` is the inverse.
+    """
     pattern, operands = list[Any](), []
     for entry in index:
         if type(entry) is range:
@@ -100,6 +125,7 @@ def split(index: Index) -> tuple[Pattern, list[Any]]:
 
 
 def _parse_entry(entry: Any) -> Any:
+    """Convert one entry of a user's key to an int, a slice, None, an ellipsis or an `AdvancedEntry`."""
     if entry is None or entry is ... or type(entry) in (int, slice):
         return entry
     if not isinstance(entry, TensorBase):
@@ -115,13 +141,18 @@ def _parse_entry(entry: Any) -> Any:
 
 
 def _count_axes(entry: Any) -> int:
+    """Return how many of the tensor's axes a parsed entry indexes. An ellipsis counts as 0."""
     if type(entry) is AdvancedEntry and entry.tag == MASK:
         return len(entry.operand.shape)
     return 0 if entry is None or entry is ... else 1
 
 
 def _check_advanced_entry(entry: AdvancedEntry, axis: int, shape: Shape) -> list[AdvancedEntry]:
-    """What the client holds is checked now, and a mask of that kind gives a known shape."""
+    """Check an array entry that starts at `axis`, and return the entries that replace it.
+
+    The values of a NumPy array are available, so they are checked now, and a NumPy mask is converted to integer arrays,
+    which makes the result's shape known. The values of a tensor are checked later, by the task.
+    """
     array = entry.operand
     if entry.tag == MASK:
         lengths = shape[axis : axis + array.ndim]
@@ -141,6 +172,10 @@ def _check_advanced_entry(entry: AdvancedEntry, axis: int, shape: Shape) -> list
 
 
 def _resolve_basic_entry(entry: int | slice, axis: int, length: int) -> int | range:
+    """Check an integer or a slice against an axis, and return it as a non-negative integer or a range.
+
+    If the axis has an unknown length, an integer is returned unchecked, and the only slice allowed is `:`.
+    """
     if length is UNKNOWN:
         if isinstance(entry, slice) and entry != slice(None):
             raise InvalidArgumentError(f"Axis {axis} has a length that depends on data, so a trace cannot slice it.")
@@ -159,4 +194,4 @@ def _resolve_basic_entry(entry: int | slice, axis: int, length: int) -> int | ra
 
 
 class _BadIndexError(InvalidTypeError, IndexError):
-    """NumPy's users expect an IndexError, and everybody else a TypeError."""
+    """An index has an unsupported dtype. This is a `TypeError`, and also an `IndexError` as in NumPy."""

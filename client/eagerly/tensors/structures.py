@@ -1,4 +1,9 @@
-"""Nested arguments and results as a hashable structure, with the tensors taken out."""
+"""Flattening nested arguments and results into a list of tensors and a hashable structure.
+
+The structure records the containers and the Python constants around the tensors. A traced function uses it as part of
+the key of its trace cache, and to rebuild its results. `eagerly_core.trees` does the traversal, and this module defines
+which values are leaves, containers and constants.
+"""
 
 import dataclasses
 import functools
@@ -21,7 +26,11 @@ MAX_DEPTH = 100
 
 
 class Constant:
-    """A Python value. `1`, `1.0` and `True` are three constants, and `0.0` and `-0.0` are two."""
+    """A Python value in a structure, compared by type as well as by value.
+
+    `1`, `1.0` and `True` are three different constants, and `0.0` differs from `-0.0`, because each can lead to a
+    different trace. A tensor is compared by identity.
+    """
 
     __slots__ = ("_key", "value")
 
@@ -49,9 +58,9 @@ class Constant:
 class Mode(Enum):
     """How `flatten` treats variables and tensors on custom devices."""
 
-    OPEN = auto()  # A tensor on a custom device is a container, and a variable there is a constant.
-    READ = auto()  # The same, but every variable is read.
-    WHOLE = auto()  # Every tensor is a leaf.
+    OPEN = auto()  # On a custom device, a tensor is a container of its payload and a variable is a constant.
+    READ = auto()  # Like OPEN, but every variable is first replaced by a read of its value.
+    WHOLE = auto()  # Every tensor and variable is a leaf, on any device.
 
 
 def flatten(value: Any, leaves: list[Any], mode: Mode = Mode.OPEN) -> Any:
@@ -72,7 +81,10 @@ def map_tensors(value: Any, transform: Callable[[Any], Any]) -> Any:
 
 
 def components(value: Any) -> list[Tensor]:
-    """Return the ordinary tensors in `value`, including those that a custom device holds. A variable gives its cell."""
+    """Return the ordinary tensors in `value`, including those inside tensors on custom devices.
+
+    A variable is represented by its cell (see `storage_of`), so it is not read.
+    """
     leaves: list[Any] = []
     flatten(value, leaves, Mode.WHOLE)
     found = []
@@ -83,7 +95,11 @@ def components(value: Any) -> list[Tensor]:
 
 
 def _split(mode: Mode, value: Any, depth: int) -> tuple[trees.Layout | None, Any]:
-    """The `trees.Splitter` of `flatten`. A constant is a container without children."""
+    """Classify one value for `trees.flatten`.
+
+    Return `(None, value)` for a leaf. For a container, return its layout and its children. A layout is a rebuild
+    function and that function's first two arguments. A constant is a container without children.
+    """
     if isinstance(value, Tensor):
         if mode is Mode.READ and tensor_meta(value).is_resource:
             value = value.read()  # type: ignore[attr-defined]
@@ -118,6 +134,7 @@ def _rebuild_custom_tensor(owner: Any, spec: Spec, items: list[Any]) -> Tensor:
 
 
 def _attribute_names(value: Any) -> tuple[str, ...]:
+    """Return the field names of a dataclass instance or a `SimpleNamespace`, and an empty tuple for other values."""
     if not (type(value) is SimpleNamespace or dataclasses.is_dataclass(type(value))):
         return ()
     return tuple(vars(value) if hasattr(value, "__dict__") else [field.name for field in dataclasses.fields(value)])
@@ -128,12 +145,14 @@ def _rebuild_sequence(container: Any, _: Any, items: list[Any]) -> Any:
 
 
 def _rebuild_mapping(constructor: Any, keys: Any, items: list[Any]) -> Any:
+    """Rebuild a dict. `constructor` holds its class, followed by the default factory if it is a `defaultdict`."""
     mapping = constructor[0](*constructor[1:])
     mapping.update({key.value: item for key, item in zip(keys, items, strict=True)})
     return mapping
 
 
 def _rebuild_record(container: Any, names: Any, items: list[Any]) -> Any:
+    """Rebuild a dataclass instance or a `SimpleNamespace` without calling `__init__`, even if it is frozen."""
     record = container.__new__(container)
     for name, item in zip(names, items, strict=True):
         object.__setattr__(record, name, item)

@@ -1,8 +1,20 @@
-"""Tensor: a mutable reference to an immutable value on some task.
+"""The `Tensor` class and its views.
+
+Values on tasks are immutable, and the client names each value by a handle. A tensor is a mutable reference to one
+handle. An in-place operator or an item assignment issues an op that computes a new value, and then replaces the handle
+inside the tensor. Results that were computed from the old value therefore never change.
+
+A basic slice is a `View`, which holds its root tensor and one index. A write to the view is issued as a write to the
+root. A read of the view selects from the root again if the root's handle has changed since the last read.
+
+Subclasses (views and variables) change how a tensor is read and written by overriding `_handle`, `_view`, `_write`,
+`_write_at` and `_share_memory`. No lock guards a tensor, so concurrent in-place updates can overwrite each other.
 
 Users see every attribute of a tensor, so its internal state has private names. Other modules of the client reach that
 state through the functions at the end of this module, such as `handle_of`.
 """
+
+from __future__ import annotations
 
 import importlib
 import math
@@ -32,7 +44,7 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 MAX_SHOWN_ELEMENTS = 1000
 REPR_TIMEOUT_S = 1.0
 RAGGED: Shape = (UNKNOWN,)
-"""By its identity, the shape of a parallel tensor whose components differ in rank."""
+"""The placeholder shape of a tensor on a parallel device whose components differ in rank. Compare it with `is`."""
 
 Number = TypeVar("Number", bound=complex)
 Operator = Callable[["Tensor", Any], "Tensor"]
@@ -45,18 +57,20 @@ _ANY = operation("any", axis=None, keepdims=False)
 _OPERATORS_BY_UFUNC = {OPS[name].kernel: operation(name) for name in _OPERATOR_NAMES.split()}
 
 
-def _unary_operator(name: str) -> Callable[["Tensor"], "Tensor"]:
+def _unary_operator(name: str) -> Callable[[Tensor], Tensor]:
+    """Return the special method that applies the named op to a tensor."""
     op = operation(name)
     return lambda self: Tensor(dispatch(op, self))
 
 
 def _binary_operator(name: str) -> Operator:
+    """Return the special method that applies the named op to a tensor and a right operand."""
     op = operation(name)
     return binary(op, lambda self, other: Tensor(dispatch(op, self, other)))
 
 
 def _operator_forms(name: str) -> tuple[Operator, Operator, Operator]:
-    """The plain, the reflected and the in-place form."""
+    """Return an operator's plain, reflected and in-place methods, such as `__add__`, `__radd__` and `__iadd__`."""
     op, colocated = operation(name), operation(name, colocated=True)
     return (
         _binary_operator(name),
@@ -65,7 +79,8 @@ def _operator_forms(name: str) -> tuple[Operator, Operator, Operator]:
     )
 
 
-def _equality_operator(name: str) -> Callable[["Tensor", Any], Any]:
+def _equality_operator(name: str) -> Callable[[Tensor, Any], Any]:
+    """Return `__eq__` or `__ne__`. The method defers to Python for an operand that is not array-like, such as None."""
     compare = _binary_operator(name)
     return lambda self, other: compare(self, other) if _is_array_like(other) else NotImplemented
 
@@ -75,15 +90,32 @@ def _is_array_like(value: Any) -> bool:
 
 
 def _report_read(handle: Handle | None, data: Any, is_ufunc_result: bool = False) -> None:
-    """Tell the recording tapes that the host obtained `data` from a value, so that they notice if it comes back."""
+    """Tell the open gradient tapes that `data` was read from a value.
+
+    A gradient cannot flow through NumPy or Python numbers, so a tape uses this to detect when `data` is later passed to
+    an op.
+    """
     for tape in TAPES.get():
         tape.record_read(handle, data, is_ufunc_result)
 
 
 class Tensor(TensorBase):
-    """An array on a device. Make one with `xp.asarray` or any other function of `xp`.
+    """An array on a local or remote device.
 
-    Ops return at once, and only reading a value waits for it. Its dtype, shape and device are known without waiting.
+    Create a tensor with `xp.asarray` or any other function of `eagerly.xp`, not by calling this class. Tensors support
+    the operators and the indexing of the Python array API standard.
+
+    An op is queued on its device and returns at once. Only reading a value waits, for example with `numpy()` or
+    `float()`. The dtype, shape and device are known without waiting.
+
+    ```python
+    from eagerly import xp
+
+    x = xp.asarray([1.0, 2.0, 3.0])
+    y = x * 2
+    y[0] = 0
+    assert y.numpy().tolist() == [0.0, 4.0, 6.0]
+    ```
     """
 
     __slots__ = ()
@@ -91,10 +123,19 @@ class Tensor(TensorBase):
 
     @property
     def dtype(self) -> DType:
+        """The data type of the elements, as a NumPy dtype."""
         return self._meta.spec.dtype
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis.
+
+        A length is None if it depends on data inside a traced function, or if it differs between the components of a
+        tensor on a `ParallelDevice`.
+
+        Raises:
+            InvalidArgumentError: The tensor is on a `ParallelDevice`, and its components differ in rank.
+        """
         shape = self._meta.spec.shape
         if shape is RAGGED:
             raise errors.InvalidArgumentError("This tensor has no shape, since its components differ in rank.")
@@ -102,21 +143,28 @@ class Tensor(TensorBase):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
-        """None if a length is not known: it depends on data in a trace, or differs between components."""
+        """The number of elements, or None if any length in `shape` is None."""
         size: int = UNKNOWN if UNKNOWN in self._meta.spec.shape else math.prod(self.shape)
         return size
 
     @property
     def device(self) -> Device:
+        """The device that holds the value. It is a string with the device's full name, and can open a `with` block."""
         device = self._meta.device
         return device_at(device) if device else self._handle.locate()
 
     @property
-    def T(self) -> "Tensor":
+    def T(self) -> Tensor:
+        """The transpose of a matrix, as a new tensor.
+
+        Raises:
+            InvalidArgumentError: The tensor does not have exactly two axes.
+        """
         if self.ndim != 2:
             raise errors.InvalidArgumentError(
                 f".T is for matrices, and the shape is {self.shape}. Use .mT or xp.permute_dims."
@@ -124,26 +172,52 @@ class Tensor(TensorBase):
         return self.mT
 
     @property
-    def mT(self) -> "Tensor":
+    def mT(self) -> Tensor:
+        """A new tensor with the last two axes swapped, which transposes each matrix in a stack.
+
+        Raises:
+            InvalidArgumentError: The tensor has fewer than two axes.
+        """
         rank = self.ndim
         if rank < 2:
             raise errors.InvalidArgumentError(f"A transpose needs two dimensions, and the shape is {self.shape}.")
         return Tensor(dispatch(operation("permute_dims", axes=(*range(rank - 2), rank - 1, rank - 2)), self))
 
     def numpy(self, timeout: float | None = None) -> Array:
-        """Waits for the value, and returns a copy of it. Raises the error of any op that it depends on."""
+        """Wait for the value to be computed, and return a copy of it.
+
+        Args:
+            timeout: Seconds to wait. With None, the context's operation timeout applies.
+
+        Returns:
+            A new NumPy array. Writing to it does not change the tensor.
+
+        Raises:
+            DeadlineExceededError: The value did not arrive in time.
+            EagerlyError: An op that the value depends on failed, or its task was lost. That failure is raised here.
+        """
         handle, array = self._fetch(timeout)
         _report_read(handle, array)
         return array
 
-    def to_device(self, device: str | DeviceHandler, /, *, stream: None = None) -> "Tensor":
-        """A copy on that device. Between two workers, the data goes straight from one to the other."""
+    def to_device(self, device: str | DeviceHandler, /, *, stream: None = None) -> Tensor:
+        """Copy the tensor to a device.
+
+        Between two workers, the data goes directly from one to the other, without passing through the client.
+
+        Args:
+            device: A device name, such as `"/job:worker/task:0"`, or a custom device.
+            stream: Ignored. The array API standard requires this argument.
+
+        Returns:
+            A new tensor on that device.
+        """
         with device_scope(device):
             return Tensor(dispatch(COPY, self))
 
-    def __getitem__(self, key: Any) -> "Tensor":
+    def __getitem__(self, key: Any) -> Tensor:
+        """Index as NumPy does. A basic slice is a view, and one element or an advanced index is a copy."""
         index = indices.normalise(key, self.shape)
-        # As in NumPy, a slice is a view, and anything else is a copy.
         has_ellipsis = key is ... or (isinstance(key, tuple) and any(entry is ... for entry in key))
         is_element = not has_ellipsis and all(type(entry) is int for entry in index)
         if is_element or indices.is_advanced(index) or indices.is_empty(index):
@@ -160,7 +234,7 @@ class Tensor(TensorBase):
             raise errors.InvalidTypeError("This tensor's length depends on data, so a trace cannot know it.")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator["Tensor"]:
+    def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
     def __contains__(self, value: Any) -> bool:
@@ -169,7 +243,7 @@ class Tensor(TensorBase):
     def __round__(self, digits: int | None = None) -> Any:
         return round(self._item(), digits)
 
-    def __divmod__(self, other: Any) -> tuple["Tensor", "Tensor"]:
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return self // other, self % other
 
     def __bool__(self) -> bool:
@@ -195,9 +269,14 @@ class Tensor(TensorBase):
         return np.asarray(self.numpy(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        """`array + tensor` is a tensor. Any other use of a NumPy function reads the value, and gives an array."""
+        """Handle a NumPy ufunc that was called with a tensor.
+
+        A ufunc that implements an operator, as in `array + tensor`, is issued as an op and returns a tensor. Any other
+        ufunc reads its tensor operands and returns a NumPy array.
+        """
         if method == "__call__" and not options and ufunc in _OPERATORS_BY_UFUNC:
             return Tensor(dispatch(_OPERATORS_BY_UFUNC[ufunc], *inputs))
+        # A ufunc writes to its `out` arrays, and `ufunc.at` writes to its first input.
         if any(isinstance(target, Tensor) for target in (*options.get("out", ()), *inputs[: method == "at"])):
             raise errors.InvalidTypeError("NumPy cannot write into a tensor. Assign the result: x[...] = ...")
         options = {name: option.numpy() if isinstance(option, Tensor) else option for name, option in options.items()}
@@ -212,8 +291,8 @@ class Tensor(TensorBase):
     def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
         if api_version not in (None, *API_VERSIONS):
             raise errors.InvalidArgumentError(f"api_version is {api_version!r}. Use one of {', '.join(API_VERSIONS)}.")
-        # The array API standard has an array return the namespace that is built on it. This module calls nothing in
-        # that namespace, which lies in a higher layer, and so it looks the namespace up by its public name.
+        # The array API standard requires an array to return its namespace. `eagerly.xp` is in a higher layer and
+        # imports this module, so it is looked up by name here.
         return importlib.import_module("eagerly.xp")
 
     def __dlpack__(
@@ -224,7 +303,11 @@ class Tensor(TensorBase):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Shares a local tensor's memory, until the tensor is next written. Any other is copied, if `copy` allows."""
+        """Export the tensor as a DLPack capsule.
+
+        A local tensor shares its memory with the consumer until the tensor is next written. A remote tensor or a
+        variable is copied, unless `copy` is False, which raises `BufferError`.
+        """
         if stream is not None or tuple(dl_device or dlpack.CPU) != dlpack.CPU:
             raise dlpack.CannotShareError("A tensor is exported only to the CPU, and on no stream.")
         memory = None if copy else self._share_memory()
@@ -242,10 +325,10 @@ class Tensor(TensorBase):
     def __reduce__(self) -> tuple[Any, ...]:
         return self.__array_namespace__().asarray, (self.numpy(),)
 
-    def __copy__(self) -> "Tensor":
+    def __copy__(self) -> Tensor:
         return Tensor(dispatch(ALIAS, self))
 
-    def __deepcopy__(self, _: object) -> "Tensor":
+    def __deepcopy__(self, _: object) -> Tensor:
         return self.__copy__()
 
     def __format__(self, format_spec: str) -> str:
@@ -281,12 +364,13 @@ class Tensor(TensorBase):
 
     @property
     def _meta(self) -> TensorMeta:
+        """The dtype, shape and device. Unlike `_handle`, this property never issues an op."""
         meta: TensorMeta = self._handle.meta
         return meta
 
     @property
-    def _storage(self) -> "Tensor":
-        """What holds its handle. For a variable, that is its cell."""
+    def _storage(self) -> Tensor:
+        """The tensor that stores this tensor's handle: a variable's cell, and otherwise the tensor itself."""
         return self
 
     def _fetch(self, timeout: float | None = None) -> tuple[Handle, Array]:
@@ -301,7 +385,10 @@ class Tensor(TensorBase):
         return handle, fetch(handle, timeout)
 
     def _read_number(self, convert: Callable[[Any], Number]) -> Number:
-        """Read the only element as a float or a complex number, which unlike an int or a bool loses a gradient."""
+        """Read the only element as a float or a complex number, and report the read to the open tapes.
+
+        Reads as an int or a bool use `_item` and are not reported, because those types have no gradient to lose.
+        """
         self._require_one_element()
         handle, array = self._fetch()
         number = convert(array.item())
@@ -309,6 +396,7 @@ class Tensor(TensorBase):
         return number
 
     def _item(self) -> Any:
+        """Wait for the only element, and return it as a Python scalar."""
         self._require_one_element()
         return self._fetch()[1].item()
 
@@ -319,7 +407,11 @@ class Tensor(TensorBase):
             )
 
     def _preview(self, prefix: str) -> str:
-        """Neither waits for long nor raises, since debuggers and logs call it."""
+        """Format the elements for `repr`, indenting continuation lines by the length of `prefix`.
+
+        Debuggers and loggers call `repr`, so this method waits at most `REPR_TIMEOUT_S` and shows a placeholder instead
+        of raising an op's error.
+        """
         if self.size > MAX_SHOWN_ELEMENTS or CURRENT.get().trace is not None:
             return "..."
         try:
@@ -329,19 +421,25 @@ class Tensor(TensorBase):
         return np.array2string(value, separator=", ", prefix=prefix) if isinstance(value, np.ndarray) else "<failed>"
 
     def _share_memory(self) -> Array | None:
-        """The memory, from now on shared, of a tensor that can share it."""
+        """Mark the tensor's memory as shared with another library, and return the array that owns that memory.
+
+        Return None if the memory cannot be shared, because the tensor is not local or a trace or a tape is open.
+        """
         if not isinstance(getattr(self._handle, "stream", None), LocalStream) or CURRENT.get().trace or TAPES.get():
             return None
         if not self._meta.is_shared:
-            self._handle = dispatch(DEEP_COPY, self)  # Which copies a large one only if another tensor has its memory.
+            # The other library may write to the memory, so no other tensor may use it. The task skips the copy
+            # of a large array that nothing else refers to.
+            self._handle = dispatch(DEEP_COPY, self)
             self._handle = dlpack.adopt(dlpack.memory_of(self._handle))
         return dlpack.memory_of(self._handle)
 
-    def _view(self, index: Index) -> "Tensor":
+    def _view(self, index: Index) -> Tensor:
+        """Return the view that a basic index selects."""
         return View(self, index)
 
     def _apply_in_place(self, op: Operation, other: Any) -> Self:
-        """An in-place operator."""
+        """Implement an in-place operator such as `+=`. The tensor keeps its dtype, shape and device."""
         result = Tensor(dispatch(op, self, other))
         own_spec, result_spec = self._meta.spec, result._meta.spec
         if result_spec != own_spec:
@@ -352,39 +450,51 @@ class Tensor(TensorBase):
             result = Tensor(dispatch(operation("astype", colocated=True, dtype=DTYPE_NAMES[own_spec.dtype]), result))
         self._write(result)
         if TAPES.get():
-            self._storage._handle  # noqa: B018  A view must follow the write while the tape is open.
+            # Reading a view's handle selects from the root again, which must happen while the tape is still open.
+            self._storage._handle  # noqa: B018
         return self
 
-    def _write(self, value: "Tensor") -> None:
+    def _write(self, value: Tensor) -> None:
+        """Replace the whole value with `value`, which has the same dtype and shape."""
+        # `body` identifies the traced function, branch or loop body in which a value was created.
         if getattr(value._handle, "body", None) is not getattr(self._handle, "body", None):
             raise errors.FailedPreconditionError(
-                "A traced function, branch or loop body cannot change a tensor that it captured. Pass that in as an "
+                "A traced function, branch or loop body cannot change a tensor that it captured. Pass the tensor as an "
                 "argument or as the loop's state, or use a Variable."
             )
         self._handle = value._handle
 
     def _write_at(self, index: Index, value: Any) -> None:
+        """Implement `self[index] = value` for a normalised index."""
         pattern, operands = indices.split(index)
         self._write(Tensor(dispatch(operation("setitem", colocated=True, pattern=pattern), self, value, *operands)))
 
 
-PLAIN_TYPES.add(Tensor)
+PLAIN_TYPES.add(Tensor)  # The fast path of binary operators accepts this exact class, and none of its subclasses.
 
 
 class View(Tensor):
-    """A basic slice. As in NumPy, it follows its root's changes, and a write to it is a write to the root."""
+    """A basic slice of a tensor. As in NumPy, it reflects changes to its root, and a write to it changes the root.
 
-    __slots__ = ("_index", "_root", "_root_handle_id", "_scope", "_cached_handle")
+    A view of a view has the same root, with the two indices composed into one.
+    """
+
+    __slots__ = ("_cached_handle", "_index", "_root", "_root_handle_id", "_scope")
 
     def __init__(self, root: Tensor, index: Index) -> None:
         self._root = root
         self._index = index
-        self._scope = CURRENT.get()
-        self._root_handle_id = root._handle.id
+        self._scope = CURRENT.get()  # Later selections run in the scope in which the view was created.
+        self._root_handle_id = root._handle.id  # Identifies the value that `_cached_handle` was selected from.
         self._cached_handle = select(root, index)
 
     @property
     def _handle(self) -> Any:
+        """The handle of the selected elements. They are selected again if the cached handle is out of date.
+
+        The cache is out of date if the root was written, if a tape watches the root but did not record the selection,
+        or if another library shares the root's memory and may have changed it.
+        """
         root, tapes = self._root._handle, TAPES.get()
         tape_missed_selection = any(tape.watches(root) and not tape.watches(self._cached_handle) for tape in tapes)
         if root.id != self._root_handle_id or tape_missed_selection or (root.meta.is_shared and not tapes):
@@ -398,6 +508,7 @@ class View(Tensor):
         return meta
 
     def _select_from_root(self) -> Any:
+        """Issue the op that computes this view from the root's current value, and return the result's handle."""
         return select(self._root, self._index)
 
     def _share_memory(self) -> Array | None:
@@ -411,6 +522,11 @@ class View(Tensor):
         self._write_to_root(self._index, value)
 
     def _write_at(self, index: Index, value: Any) -> None:
+        """Write through to the root.
+
+        An advanced index cannot be composed with the view's index, so it is applied to a copy of the view, and that
+        whole copy is written back.
+        """
         if indices.is_advanced(index):
             changed = Tensor(self._handle)
             changed._write_at(index, value)
@@ -423,7 +539,10 @@ class View(Tensor):
 
 
 class ReshapedView(View):
-    """A view of all of its root, in another shape."""
+    """A view of the whole root in another shape, as `xp.reshape(x, shape, copy=False)` returns.
+
+    It has no index, so a slice of it is a `View` whose root is this object.
+    """
 
     __slots__ = ()
 
@@ -450,6 +569,7 @@ class ReshapedView(View):
 
 
 def select(tensor: Tensor, index: Index) -> Any:
+    """Issue the op that reads `tensor[index]` for a normalised index, and return the result's handle."""
     pattern, operands = indices.split(index)
     return dispatch(
         operation("gather" if indices.is_advanced(index) else "getitem", pattern=pattern), tensor, *operands
@@ -457,7 +577,10 @@ def select(tensor: Tensor, index: Index) -> Any:
 
 
 def handle_of(tensor: TensorBase) -> Any:
-    """Return the handle, symbol or wrapped value of the tensor's current value. For a variable, this issues a read."""
+    """Return the handle of the tensor's current value. For a variable, this issues a read.
+
+    The result is a `Handle` for a value on a task, a symbol inside a trace, or a `CustomHandle` on a custom device.
+    """
     return tensor._handle
 
 
@@ -467,7 +590,10 @@ def tensor_meta(tensor: Tensor) -> TensorMeta:
 
 
 def storage_of(tensor: Tensor) -> Tensor:
-    """Return a variable's cell, which names the variable itself and not its value, or any other tensor as it is."""
+    """Return a variable's cell, or any other tensor unchanged.
+
+    A cell is a tensor whose handle refers to the variable itself, not to the variable's current value.
+    """
     return tensor._storage
 
 
@@ -477,7 +603,7 @@ def stored_handle(tensor: Tensor) -> Any:
 
 
 def root_of(tensor: TensorBase) -> TensorBase:
-    """Return the tensor of which this one is a view, or else the tensor itself."""
+    """Return the root tensor of a view, or any other tensor unchanged."""
     return tensor._root if isinstance(tensor, View) else tensor
 
 

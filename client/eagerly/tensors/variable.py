@@ -1,4 +1,11 @@
-"""Variable: a value that stays on one device and changes there."""
+"""The `Variable` class: a mutable array that stays on one device.
+
+The array lives on a task. The client holds a *cell*, which is a tensor whose handle refers to the variable itself and
+not to one of its values. Every read and assignment is an op that takes the cell as its first operand and runs on the
+cell's device.
+"""
+
+from __future__ import annotations
 
 from typing import Any, Self, cast
 
@@ -23,17 +30,37 @@ from eagerly_core.ops.specs import Array
 from eagerly_protos.worker_pb2 import Failure, Header, Stats
 
 _READ = operation("read", colocated=True)
+# The result of this read is marked as a resource, so an op that uses it runs on the variable's device by default.
 _READ_AS_OPERAND = operation("read", colocated=True, returns_resource=True)
 _ASSIGN, _ADD, _SUBTRACT = (operation(name, colocated=True) for name in ("assign", "assign_add", "assign_sub"))
 _CHECK, _DESTROY = operation("check", colocated=True), operation("destroy", colocated=True)
 
 
 class Variable(Tensor):
-    """A tensor that functions can change. It keeps the dtype, the shape and the device that it is made with.
+    """A mutable tensor that stays on one device, and that traced functions can update.
 
-    Reads and assignments run where it lives, each atomically and in the order in which they were issued. With a
-    `name` it is made at once, is shared by all clients of the run, and lives until it is destroyed. If the name is
-    taken, `exist_ok` opens that variable in place of raising.
+    A variable is created on the device of the current scope, and keeps its dtype, shape and device. Each read and
+    assignment runs atomically on that device, in the order in which it was issued. A variable can be used wherever a
+    tensor can, which reads its current value.
+
+    ```python
+    import eagerly as eg
+
+    weights = eg.Variable([1.0, 2.0])
+    weights.assign_add(0.5)
+    assert weights.numpy().tolist() == [1.5, 2.5]
+    ```
+
+    Args:
+        value: The initial value: a tensor, a NumPy array, nested lists or a scalar.
+        name: A name under which all clients of the run can `open` the variable. The constructor then waits until the
+            variable exists, and the variable lives until `destroy` is called. A variable without a name is freed when
+            nothing refers to it.
+        exist_ok: If the name is already taken on that task, open the existing variable instead of raising.
+
+    Raises:
+        AlreadyExistsError: The name is taken, and `exist_ok` is false.
+        FailedPreconditionError: The constructor was called inside a traced function.
     """
 
     __slots__ = ("_cell", "_name")
@@ -51,8 +78,20 @@ class Variable(Tensor):
             self._run_and_wait(_CHECK)
 
     @staticmethod
-    def open(name: str, device: str) -> "Variable":
-        """The variable of that name on that device's task, which any client of the run may have made."""
+    def open(name: str, device: str) -> Variable:
+        """Open a named variable, which any client of the run may have created.
+
+        Args:
+            name: The name that the variable was created with.
+            device: A device of the task that holds the variable, such as `"/job:ps/task:0"`.
+
+        Returns:
+            A `Variable` that refers to the existing variable.
+
+        Raises:
+            NotFoundError: The task has no variable with this name.
+            FailedPreconditionError: This method was called inside a traced function.
+        """
         _refuse_tracing("open")
         with scopes.device(device):
             headers = _list_named_variables()
@@ -66,30 +105,66 @@ class Variable(Tensor):
 
     @property
     def name(self) -> str | None:
+        """The name under which clients share the variable, or None if it has no name."""
         return self._name
 
     @property
     def device(self) -> Device:
+        """The device that holds the variable."""
         return self._cell.device
 
     def read(self) -> Tensor:
-        """The value as it is now. Later assignments do not change it."""
+        """Take a snapshot of the current value.
+
+        Returns:
+            A tensor on the variable's device. Later assignments do not change it.
+        """
         return Tensor(dispatch(_READ, self._cell))
 
     def assign(self, value: Any) -> Self:
+        """Replace the value atomically. The call returns without waiting for the assignment.
+
+        Args:
+            value: The new value. It must broadcast to the variable's shape.
+
+        Returns:
+            This variable.
+        """
         dispatch(_ASSIGN, self._cell, value)
         return self
 
     def assign_add(self, value: Any) -> Self:
+        """Add to the variable atomically, as `variable += value` does.
+
+        Args:
+            value: The amount to add. It must broadcast to the variable's shape.
+
+        Returns:
+            This variable.
+        """
         dispatch(_ADD, self._cell, value)
         return self
 
     def assign_sub(self, value: Any) -> Self:
+        """Subtract from the variable atomically, as `variable -= value` does.
+
+        Args:
+            value: The amount to subtract. It must broadcast to the variable's shape.
+
+        Returns:
+            This variable.
+        """
         dispatch(_SUBTRACT, self._cell, value)
         return self
 
     def destroy(self) -> None:
-        """Frees it, and its name, for every client. Any later use fails with NotFoundError."""
+        """Free the variable and its name for every client, and wait until that is done.
+
+        Any later use of the variable fails with `NotFoundError`.
+
+        Raises:
+            FailedPreconditionError: This method was called inside a traced function.
+        """
         _refuse_tracing("destroy")
         self._run_and_wait(_DESTROY)
 
@@ -99,7 +174,7 @@ class Variable(Tensor):
     def __isub__(self, other: Any) -> Self:
         return self.assign_sub(other)
 
-    def __copy__(self) -> "Variable":
+    def __copy__(self) -> Variable:
         with self.device:
             return Variable(self)
 
@@ -108,6 +183,7 @@ class Variable(Tensor):
 
     @property
     def _handle(self) -> Any:
+        """The handle of the current value. Each access issues a new read."""
         return dispatch(_READ_AS_OPERAND, self._cell)
 
     @property
@@ -119,6 +195,7 @@ class Variable(Tensor):
         return self._cell
 
     def _run_and_wait(self, op: Operation) -> None:
+        """Run an op on the cell, wait for it, and raise its error. On a custom device, wait for every component."""
         for result in components(Tensor(dispatch(op, self._cell))):
             result.numpy()
 
@@ -137,7 +214,11 @@ class Variable(Tensor):
 
 
 class _VariableSlice(View):
-    """Part of a variable as it was read. A write goes to the variable, and then that part is read again."""
+    """A basic slice of a variable.
+
+    Unlike a view of a tensor, it keeps the value that was read when it was created. A write to the slice goes to the
+    variable, and then the slice is read again.
+    """
 
     __slots__ = ()
 
@@ -146,7 +227,11 @@ class _VariableSlice(View):
         return self._cached_handle
 
     def _write_at(self, index: Index, value: Any) -> None:
-        """An advanced index goes to the variable as positions, so that no other element is written."""
+        """Write through to the variable.
+
+        `View` handles an advanced index by writing the whole slice back, which could undo another client's concurrent
+        update. This method converts the index to coordinates in the variable, and writes only those elements.
+        """
         if not indices.is_advanced(index):
             return super()._write_at(index, value)
         shape = self._root.shape
@@ -156,6 +241,7 @@ class _VariableSlice(View):
         return self._write_to_root(indices.normalise(tuple(positions), shape), value)
 
     def _apply_in_place(self, op: Operation, other: Any) -> Self:
+        """Read the slice again before an in-place operator, so that the operator starts from current values."""
         if CURRENT.get().trace is self._scope.trace:
             self._cached_handle = select(self._root, self._index)
         return super()._apply_in_place(op, other)
@@ -167,18 +253,20 @@ class _VariableSlice(View):
 
 
 def variable_over(cell: Tensor, name: str | None = None) -> Variable:
+    """Return a `Variable` object for an existing cell, without issuing an op."""
     variable = Variable.__new__(Variable)
     variable._cell, variable._name = cell, name
     return variable
 
 
 def variables_on(device: Device) -> dict[str, Variable]:
+    """Open all named variables on the device's task, and return them by name in sorted order."""
     with device:
         return {name: _open_variable(name, header) for name, header in sorted(_list_named_variables().items())}
 
 
 def _list_named_variables() -> dict[str, Header]:
-    """Those of the current scope's task."""
+    """Ask the current scope's task for the dtype and shape of each named variable, and wait for the reply."""
     scope = CURRENT.get()
     topology = topology_of(scope)
     device = choose_device(_READ, [], scope.request, topology)
@@ -191,11 +279,13 @@ def _list_named_variables() -> dict[str, Header]:
 
 
 def _open_variable(name: str, header: Header) -> Variable:
+    """Issue the op that opens a named variable with the header's dtype and shape, without waiting for it."""
     open_op = operation("open", returns_resource=True, name=name, shape=tuple(header.shape), dtype=header.dtype)
     return variable_over(Tensor(dispatch(open_op)), name)
 
 
 def _refuse_tracing(verb: str) -> None:
+    """Raise `FailedPreconditionError` if a function is being traced. `verb` names the action in the message."""
     if CURRENT.get().trace is not None:
         raise errors.FailedPreconditionError(
             f"A traced function cannot {verb} a Variable, since its Python runs only once. {verb.title()} it outside."
