@@ -19,7 +19,7 @@ MARKER = "multiprocess"
 _POOLS = pytest.StashKey[dict[str, "Pool"]]()
 
 
-class _TaskInParent:
+class _TaskPlaceholder:
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
             f"task.{name} exists only in the test's own body. Fixtures run once, in the parent process."
@@ -31,7 +31,7 @@ def task(request: pytest.FixtureRequest) -> Any:
     """In a test marked `multiprocess`: this process's name, job, index, incarnation, agent and cluster."""
     if request.node.get_closest_marker(MARKER) is None:
         pytest.fail(f"The `task` fixture needs a marker, such as @pytest.mark.{MARKER}(worker=2).", pytrace=False)
-    return _TaskInParent()
+    return _TaskPlaceholder()
 
 
 @pytest.fixture
@@ -65,9 +65,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     from eagerly.multiprocess.marked_tests import run_marked_test
 
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
-    at_task = [name for name, value in arguments.items() if isinstance(value, _TaskInParent)]
-    options = dict(*marker.args, **marker.kwargs) if all(isinstance(it, dict) for it in marker.args) else {}
-    run_marked_test(pyfuncitem.obj, arguments, at_task, options, pyfuncitem.config.stash.setdefault(_POOLS, {}))
+    task_arguments = [name for name, value in arguments.items() if isinstance(value, _TaskPlaceholder)]
+    options = dict(*marker.args, **marker.kwargs) if all(isinstance(argument, dict) for argument in marker.args) else {}
+    run_marked_test(pyfuncitem.obj, arguments, task_arguments, options, pyfuncitem.config.stash.setdefault(_POOLS, {}))
     return True
 
 

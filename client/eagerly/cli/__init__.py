@@ -21,8 +21,8 @@ app.command()(status.status)
 app.command()(check.check)
 
 
-def _show_version(is_asked: bool) -> None:
-    if is_asked:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         print(f"eagerly {VERSION}")
         raise typer.Exit
 

@@ -21,5 +21,5 @@ def check(
     if environment.coordinator(coordinator) is None:
         require_known_ports(server_def.cluster, task)
     print(printable(f"{file} is valid, and describes {task or 'a client'}."))
-    for listed, address in addresses(server_def.cluster).items():
-        print(printable(f"{'*' if listed == task else ' '} {listed}  {address}"))
+    for listed_task, address in addresses(server_def.cluster).items():
+        print(printable(f"{'*' if listed_task == task else ' '} {listed_task}  {address}"))

@@ -17,13 +17,13 @@ from eagerly.processes.supervisor import Supervisor
 from eagerly_core import environment, errors
 
 if TYPE_CHECKING:
-    from eagerly.processes.launch import Launch
+    from eagerly.processes.launch import LaunchResources
 
-AFTERMATH_S = 3.0
-TERMINATION_S = 10.0
+FAILURE_GRACE_S = 3.0
+SIGTERM_GRACE_S = 10.0
 
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_FORWARDED_SIGNALS = (*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def run(
@@ -38,86 +38,88 @@ def run(
 
     The first task to fail ends the others, and its exit status is this command's.
     """
-    from eagerly.processes.launch import Launch
+    from eagerly.processes.launch import LaunchResources
 
     jobs = options.job_sizes([*(job or []), *([] if count is None else [f"worker={count}"])])
     if not jobs:
         raise errors.InvalidArgumentError("Say how many tasks to start, as in `eagerly run -n 2 -- python train.py`.")
     with contextlib.closing(
-        Launch(jobs, environment.coordinator(coordinator), options.read_token(token_file))
-    ) as launch:
-        _say(f"run {launch.agent.run}, coordinator at {launch.address}")
-        raise typer.Exit(_Job(launch, command, max_restarts).run())
+        LaunchResources(jobs, environment.coordinator(coordinator), options.read_token(token_file))
+    ) as resources:
+        _print_notice(f"run {resources.agent.run}, coordinator at {resources.address}")
+        raise typer.Exit(_Launcher(resources, command, max_restarts).run())
 
 
-class _Job:
-    def __init__(self, launch: "Launch", command: list[str], max_restarts: int) -> None:
-        self._launch = launch
+class _Launcher:
+    def __init__(self, resources: "LaunchResources", command: list[str], max_restarts: int) -> None:
+        self._resources = resources
         self._command = command
         self._supervisor = Supervisor(self._spawn, max_restarts)
-        self._left_at: dict[str, float] = {}
-        self._signals: list[int] = []
+        self._departed_at: dict[str, float] = {}
+        self._stop_signals: list[int] = []
 
     def run(self) -> int:
         supervisor = self._supervisor
-        for number in _PASSED_ON:
-            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-                signal.signal(number, self._pass_on)
-        threading.Thread(target=self._note_departures, daemon=True).start()
+        for signal_number in _FORWARDED_SIGNALS:
+            if signal.getsignal(signal_number) is not signal.SIG_IGN:  # As under nohup.
+                signal.signal(signal_number, self._forward_signal)
+        threading.Thread(target=self._record_departures, daemon=True).start()
         try:
-            for task in self._launch.tasks:
-                if not self._signals:
+            for task in self._resources.tasks:
+                if not self._stop_signals:
                     supervisor.start(task)
-            supervisor.wait(lambda: not supervisor.running or self._failed() or self._signals, float("inf"))
-            supervisor.end_restarts()
-            grace_s = TERMINATION_S if self._signals else AFTERMATH_S
-            supervisor.wait(lambda: not supervisor.running or len(self._signals) > 1, grace_s)
-            failed = self._failed()
+            supervisor.wait(
+                lambda: not supervisor.running or self._failed_children() or self._stop_signals, float("inf")
+            )
+            supervisor.disable_restarts()
+            grace_s = SIGTERM_GRACE_S if self._stop_signals else FAILURE_GRACE_S
+            supervisor.wait(lambda: not supervisor.running or len(self._stop_signals) > 1, grace_s)
+            failed = self._failed_children()
         finally:
-            supervisor.stop(0 if self._signals else TERMINATION_S)
-        if not (failed := failed or self._failed()):
+            supervisor.stop(0 if self._stop_signals else SIGTERM_GRACE_S)
+        if not (failed := failed or self._failed_children()):
             return 0
         # A task tells its peers that it is going before it exits, so they can fail and exit ahead of it.
-        first = min(failed, key=lambda task: min(self._left_at.get(task, float("inf")), failed[task].ended_at))
+        first = min(failed, key=lambda task: min(self._departed_at.get(task, float("inf")), failed[task].ended_at))
         code = failed[first].exit_code or 0
-        _say(f"{first} {describe_exit(code)}")
+        _print_notice(f"{first} {describe_exit(code)}")
         return code if code > 0 else 128 - code
 
-    def _failed(self) -> dict[str, Child]:
+    def _failed_children(self) -> dict[str, Child]:
         children, running = self._supervisor.children, self._supervisor.running
         return {task: child for task, child in list(children.items()) if task not in running and child.exit_code}
 
     def _spawn(self, task: str, on_exit: Callable[[Child], None]) -> Child:
-        from eagerly.processes.launch import share_of_cores
+        from eagerly.processes.launch import thread_limit_environment
 
-        if earlier := self._supervisor.children.get(task):
-            _say(f"{task} {describe_exit(earlier.exit_code)}, and is started again")
-        defaults = {"PYTHONUNBUFFERED": "1", **share_of_cores(len(self._launch.tasks))}
-        env = {**defaults, **os.environ, **self._launch.environment(task)}
+        if previous := self._supervisor.children.get(task):
+            _print_notice(f"{task} {describe_exit(previous.exit_code)}, and is started again")
+        defaults = {"PYTHONUNBUFFERED": "1", **thread_limit_environment(len(self._resources.tasks))}
+        env = {**defaults, **os.environ, **self._resources.environment(task)}
         try:
-            return Child(self._command, env, lambda line: _print(f"[{task}] {line}"), on_exit)
+            return Child(self._command, env, lambda line: _print_output(f"[{task}] {line}"), on_exit)
         except OSError as error:
             raise errors.InvalidArgumentError(f"Cannot run {self._command[0]!r}: {error.strerror}.") from None
 
-    def _pass_on(self, number: int, _: object) -> None:
-        if number in _ENDING:
-            self._supervisor.end_restarts()
-            self._signals.append(number)
-        self._supervisor.signal_all(number)
+    def _forward_signal(self, signal_number: int, _: object) -> None:
+        if signal_number in _STOP_SIGNALS:
+            self._supervisor.disable_restarts()
+            self._stop_signals.append(signal_number)
+        self._supervisor.signal_all(signal_number)
 
-    def _note_departures(self) -> None:
+    def _record_departures(self) -> None:
         with contextlib.suppress(errors.EagerlyError):
-            for member in self._launch.agent.watch_members():
+            for member in self._resources.agent.watch_members():
                 if member.state == "alive":
-                    self._left_at.pop(member.task, None)
+                    self._departed_at.pop(member.task, None)
                 else:
-                    self._left_at[member.task] = time.monotonic()
+                    self._departed_at[member.task] = time.monotonic()
 
 
-def _print(line: str) -> None:
+def _print_output(line: str) -> None:
     sys.stdout.buffer.write(line.encode())
     sys.stdout.buffer.flush()
 
 
-def _say(news: str) -> None:
-    print(f"eagerly: {news}", file=sys.stderr, flush=True)
+def _print_notice(message: str) -> None:
+    print(f"eagerly: {message}", file=sys.stderr, flush=True)

@@ -16,7 +16,7 @@ from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.network.security import TLS, Credentials
 
 # Somebody at a terminal would soon hear that nothing is listening, but a watch should outlast a restart.
-FIRST_CONTACT_S = 5.0
+CONNECT_TIMEOUT_S = 5.0
 
 CoordinatorFlag = Annotated[
     str | None,
@@ -77,7 +77,7 @@ def with_connection(command: Callable[..., None]) -> Callable[..., None]:
     return _add_flags(command)
 
 
-def with_administration(command: Callable[..., None]) -> Callable[..., None]:
+def with_admin_connection(command: Callable[..., None]) -> Callable[..., None]:
     """As `with_connection`, for a command that concerns no one run."""
     return _add_flags(command, run=ADMINISTRATIVE_RUN)
 
@@ -96,18 +96,18 @@ def _connected(
     connection = Connection(
         joining.parse_addresses(coordinator), joining.hello(run), credentials, joining.UNREACHABLE_TIMEOUT_S
     )
-    with contextlib.closing(joining.await_welcome(connection, FIRST_CONTACT_S)):
+    with contextlib.closing(joining.await_welcome(connection, CONNECT_TIMEOUT_S)):
         yield connection
 
 
 def _add_flags(command: Callable[..., None], **fixed: Any) -> Callable[..., None]:
-    _, *own = inspect.signature(command).parameters.values()
-    shared = [flag for name, flag in inspect.signature(_connected).parameters.items() if name not in fixed]
+    _, *command_flags = inspect.signature(command).parameters.values()
+    connection_flags = [flag for name, flag in inspect.signature(_connected).parameters.items() if name not in fixed]
 
-    def connect_and_run(**given: Any) -> None:
-        with _connected(**fixed, **{flag.name: given.pop(flag.name) for flag in shared}) as connection:
-            command(connection, **given)
+    def connect_and_run(**flag_values: Any) -> None:
+        with _connected(**fixed, **{flag.name: flag_values.pop(flag.name) for flag in connection_flags}) as connection:
+            command(connection, **flag_values)
 
     connect_and_run.__name__, connect_and_run.__doc__ = command.__name__, command.__doc__
-    connect_and_run.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    connect_and_run.__signature__ = inspect.Signature([*command_flags, *connection_flags])  # type: ignore[attr-defined]
     return connect_and_run

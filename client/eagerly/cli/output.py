@@ -15,10 +15,10 @@ def table(title: str | None, headings: Sequence[str], rows: Iterable[Sequence[ob
     from rich.text import Text
 
     columns = [Column(heading, overflow="fold") for heading in headings]
-    found = Table(*columns, title=title, title_justify="left", title_style="bold", box=None, pad_edge=False)
+    rich_table = Table(*columns, title=title, title_justify="left", title_style="bold", box=None, pad_edge=False)
     for row in rows:
-        found.add_row(*[Text(printable(str(cell))) for cell in row])
-    return found
+        rich_table.add_row(*[Text(printable(str(cell))) for cell in row])
+    return rich_table
 
 
 def show(*renderables: object) -> None:

@@ -14,14 +14,14 @@ app = typer.Typer(no_args_is_help=True, help="List and remove runs.")
 
 
 @app.command()
-@options.with_administration
+@options.with_admin_connection
 def ls(connection: Connection, as_json: options.Json = False) -> None:
     """List the runs that hold anything."""
     runs = connection.ask(requests.list_runs())
     idle = [run.idle if run.HasField("idle") else None for run in runs]
     if as_json:
         fields = [{"name": run.name, "keys": run.keys, "members": run.members, "alive": run.alive} for run in runs]
-        print(json.dumps([{**each, "idle": seconds} for each, seconds in zip(fields, idle, strict=True)]))
+        print(json.dumps([{**run_fields, "idle": seconds} for run_fields, seconds in zip(fields, idle, strict=True)]))
         return
     rows = [
         (
@@ -37,7 +37,7 @@ def ls(connection: Connection, as_json: options.Json = False) -> None:
 
 
 @app.command()
-@options.with_administration
+@options.with_admin_connection
 def rm(
     connection: Connection,
     name: str,

@@ -42,11 +42,11 @@ def coordinator(
 ) -> None:
     """Run a coordinator: keys, members and barriers."""
     log_to_stderr()
-    secured = options.security(token_file, tls_ca, tls_cert, tls_key, client_auth=not no_tls_client_auth)
-    kept = state if state == "memory" or "://" in state else os.path.abspath(os.path.expanduser(state))
+    security = options.security(token_file, tls_ca, tls_cert, tls_key, client_auth=not no_tls_client_auth)
+    state_location = state if state == "memory" or "://" in state else os.path.abspath(os.path.expanduser(state))
 
     def announce(started: eagerly.Coordinator) -> None:
-        print(f"Coordinator listening on {started.address} with its state in {kept}", flush=True)
+        print(f"Coordinator listening on {started.address} with its state in {state_location}", flush=True)
         _announce_http(started.http_address)
         if started.stock_address:
             run = environment.run(stock_run)
@@ -69,7 +69,7 @@ def coordinator(
             stock_run=stock_run,
             stock_strict=stock_strict,
             stock_grace=stock_grace,
-            **secured,
+            **security,
         ),
         announce,
     )
@@ -104,18 +104,18 @@ def worker(
     log_to_stderr()
     if imports:
         sys.path.append(os.getcwd())
-    chosen, run = choose_task(server_def, job, task, listen, run)
-    if listen is None and server_defs.listen_address(chosen).port == 0:  # Only a registry can tell others its port.
+    task_def, run = choose_task(server_def, job, task, listen, run)
+    if listen is None and server_defs.listen_address(task_def).port == 0:  # Only a registry can tell others its port.
         coordinator = environment.coordinator(coordinator) or environment.DEFAULT_COORDINATOR
-    secured = options.security(token_file, tls_ca, tls_cert, tls_key, client_auth=not no_tls_client_auth)
+    security = options.security(token_file, tls_ca, tls_cert, tls_key, client_auth=not no_tls_client_auth)
 
     def announce(started: eagerly.Server) -> None:
-        print(f"Worker {server_defs.own_task(chosen)} listening on {started.address}", flush=True)
+        print(f"Worker {server_defs.own_task(task_def)} listening on {started.address}", flush=True)
         _announce_http(started.http_address)
 
     run_until_signalled(
         lambda: eagerly.Server(
-            chosen,
+            task_def,
             coordinator=coordinator,
             run=run,
             advertise=advertise,
@@ -127,7 +127,7 @@ def worker(
             memory_limit=memory_limit,
             insecure=insecure,
             direct=False if no_direct else None,
-            **secured,
+            **security,
         ),
         announce,
     )
@@ -145,7 +145,7 @@ def cluster(
     log_to_stderr()
     jobs, token = options.job_sizes(job or ["worker=2"]), options.read_token(token_file)
 
-    def explain(started: eagerly.LocalCluster) -> None:
+    def announce(started: eagerly.LocalCluster) -> None:
         settings = {environment.COORDINATOR: started.coordinator_address, environment.RUN: started.run}
         if token is None:
             settings[environment.TOKEN] = started.token
@@ -158,7 +158,7 @@ def cluster(
         )
 
     run_until_signalled(
-        lambda: eagerly.LocalCluster(jobs, run=run, token=token, direct=False if no_direct else None), explain
+        lambda: eagerly.LocalCluster(jobs, run=run, token=token, direct=False if no_direct else None), announce
     )
 
 

@@ -40,8 +40,8 @@ def status(
         time.sleep(REFRESH_S)
 
 
-def _tables(run: report.Document) -> Iterator[object]:
-    yield from map(printable, report.headlines(run))
-    for title, headings, rows in report.sections(run):
+def _tables(document: report.Document) -> Iterator[object]:
+    yield from map(printable, report.headlines(document))
+    for title, headings, rows in report.sections(document):
         yield ""
         yield table(title, headings, rows)

@@ -29,39 +29,43 @@ def choose_task(
         FailedPreconditionError: Another process could take the same task from this environment.
     """
     if path is not None:
-        return _in_cluster(ServerDef.from_file(path), job, index, listen), run
+        return _listed_server_def(ServerDef.from_file(path), job, index, listen), run
     if job is not None:
         if index is None:
             _refuse_default_index(job)
-        return _alone(None, TaskName(job, index or 0), listen), run
+        return _standalone_server_def(None, TaskName(job, index or 0), listen), run
     if environment.tf_config():
-        return _in_cluster(ServerDef.from_env(), None, index, listen), run
+        return _listed_server_def(ServerDef.from_env(), None, index, listen), run
     if index is not None and not environment.task() and (slurm.is_present() or schedulers.numbered_process()):
         if listen is None:
             return ServerDef(ClusterSpec.from_env(), schedulers.JOB, index), identity.run_name(run)
-        return _alone(None, TaskName(schedulers.JOB, index), listen), identity.run_name(run)
-    found = identity.from_environment(run)
-    if found is None:
+        return _standalone_server_def(None, TaskName(schedulers.JOB, index), listen), identity.run_name(run)
+    task_identity = identity.from_environment(run)
+    if task_identity is None:
         raise InvalidArgumentError("Say which task this is: give --server-def FILE, or --job NAME, or set TF_CONFIG.")
     if listen is None and not environment.task():
-        return ServerDef.from_env(), found.run
-    return _alone(None, TaskName(found.task.job, found.task.number if index is None else index), listen), found.run
+        return ServerDef.from_env(), task_identity.run
+    return _standalone_server_def(
+        None, TaskName(task_identity.task.job, task_identity.task.number if index is None else index), listen
+    ), task_identity.run
 
 
-def _in_cluster(given: ServerDef, job: str | None, index: int | None, listen: str | None) -> ServerDef:
+def _listed_server_def(cluster_def: ServerDef, job: str | None, index: int | None, listen: str | None) -> ServerDef:
     """Return the ServerDef of a task that takes its address from the cluster, unless it is an unlisted evaluator."""
-    chosen = server_defs.as_task(given, job or given.job_name, given.task_index if index is None else index)
-    task, listed = TaskName(chosen.job_name, chosen.task_index), addresses(chosen.cluster)
-    if task.job == EVALUATOR and task not in listed:
-        if listen is None and not all(address.is_loopback for address in listed.values()):
+    task_def = server_defs.as_task(
+        cluster_def, job or cluster_def.job_name, cluster_def.task_index if index is None else index
+    )
+    task, task_addresses = TaskName(task_def.job_name, task_def.task_index), addresses(task_def.cluster)
+    if task.job == EVALUATOR and task not in task_addresses:
+        if listen is None and not all(address.is_loopback for address in task_addresses.values()):
             raise InvalidArgumentError(f"The cluster gives {task} no address. Give it one with --listen HOST:PORT.")
-        return _alone(chosen, task, listen)
+        return _standalone_server_def(task_def, task, listen)
     if listen is not None:
         raise InvalidArgumentError("The cluster gives this task its address. Leave out --listen, or give --job too.")
-    return chosen
+    return task_def
 
 
-def _alone(template: ServerDef | None, task: TaskName, listen: str | None) -> ServerDef:
+def _standalone_server_def(template: ServerDef | None, task: TaskName, listen: str | None) -> ServerDef:
     """Return the ServerDef of a task that others find through the coordinator."""
     return server_defs.for_task(template, task, str(Address.parse(listen or "127.0.0.1:0", "--listen")))
 

@@ -5,20 +5,24 @@ from typing import Any
 
 from eagerly.multiprocess.messages import dumps
 from eagerly.multiprocess.pool import Pool
-from eagerly.multiprocess.runner import JOIN_S, MultiProcessRunner
+from eagerly.multiprocess.runner import DEFAULT_TIMEOUT_S, MultiProcessRunner
 from eagerly_core.errors import InvalidTypeError
 
 
 def run_marked_test(
     test: Callable[..., Any],
     arguments: dict[str, Any],
-    task_names: list[str],
+    task_arguments: list[str],
     options: dict[str, Any],
     pools: dict[str, Pool],
 ) -> None:
     """`task_names` are the arguments that each process replaces with its own task."""
-    timeout, env, is_pooled = options.pop("timeout", JOIN_S), options.pop("env", None), options.pop("pool", False)
-    values = {name: value for name, value in arguments.items() if name not in task_names}
+    timeout, env, is_pooled = (
+        options.pop("timeout", DEFAULT_TIMEOUT_S),
+        options.pop("env", None),
+        options.pop("pool", False),
+    )
+    values = {name: value for name, value in arguments.items() if name not in task_arguments}
     for name, value in values.items():
         try:
             dumps(value, test)
@@ -28,15 +32,15 @@ def run_marked_test(
                 "so their values must be picklable."
             ) from None
 
-    def body(task: Any) -> Any:
-        return test(**values, **dict.fromkeys(task_names, task))
+    def call_test(task: Any) -> Any:
+        return test(**values, **dict.fromkeys(task_arguments, task))
 
-    body.__module__ = test.__module__  # Has the test's module pickled whole.
+    call_test.__module__ = test.__module__  # Has the test's module pickled whole.
     if not is_pooled:
-        with MultiProcessRunner(body, options, env=env, chief_grace=None) as runner:
+        with MultiProcessRunner(call_test, options, env=env, chief_grace=None) as runner:
             runner.join(timeout)
         return
     key = repr((options, env))
     if key not in pools or pools[key].is_closed:
         pools[key] = Pool(options, env=env)
-    pools[key].run(body, timeout=timeout)
+    pools[key].run(call_test, timeout=timeout)

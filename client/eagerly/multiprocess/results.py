@@ -37,23 +37,23 @@ def has_failed(process: TaskProcess) -> bool:
     return isinstance(outcome, Raised) or (process.exit_code is not None and bool(process.exit_code or not outcome))
 
 
-def conclude(processes: Mapping[str, TaskProcess], timed_out_s: float | None, check: bool) -> dict[str, Result]:
+def collect_results(processes: Mapping[str, TaskProcess], timed_out_s: float | None, check: bool) -> dict[str, Result]:
     """Raises the first cause, if asked to check, and else any time-out. An error carries `.results` and `.report`."""
     results = {task: _result(process) for task, process in processes.items()}
     failed = [processes[task] for task, result in results.items() if result.error is not None]
-    failed.sort(key=lambda process: _rank(process, results))
+    failed.sort(key=lambda process: _failure_order(process, results))
     if failed and (check or timed_out_s is not None):
-        report = reports.of_failure(failed, list(processes.values()))
+        report = reports.failure_report(failed, list(processes.values()))
         error = results[failed[0].task].error
         assert error is not None
-        if getattr(error, "is_stand_in", False):
+        if getattr(error, "is_placeholder", False):
             error = type(error)(report)
         else:
             vars(error)["__notes__"] = [*getattr(error, "__notes__", []), f"\n{report}"]
     elif timed_out_s is not None:
         hung = [process.task for process in processes.values() if process.stacks is not None]
         headline = f"Timed out after {timed_out_s:g} s waiting for {fold_tasks(hung)}."
-        report = reports.of_hang(headline, list(processes.values()))
+        report = reports.timeout_report(headline, list(processes.values()))
         error = errors.DeadlineExceededError(report, missing=dict.fromkeys(hung, "still running"))
     else:
         return results
@@ -67,8 +67,8 @@ def _result(process: TaskProcess) -> Result:
         error = _raised_error(outcome) if isinstance(outcome, Raised) else None
         if error is None:
             error_class = errors.UnknownError if isinstance(outcome, Raised) else errors.UnavailableError
-            error = error_class(f"{process.task} {reports.how_it_ended(process)}")
-            vars(error)["is_stand_in"] = True
+            error = error_class(f"{process.task} {reports.describe_outcome(process)}")
+            vars(error)["is_placeholder"] = True
     if isinstance(outcome, Returned):
         value = pickle.loads(outcome.value)
     return Result(value, error, process.exit_code, process.output)
@@ -85,14 +85,14 @@ def _raised_error(outcome: Raised) -> BaseException | None:
     return error if isinstance(error, BaseException) else None
 
 
-def _rank(process: TaskProcess, results: Mapping[str, Result]) -> tuple[bool, bool, float]:
+def _failure_order(process: TaskProcess, results: Mapping[str, Result]) -> tuple[bool, bool, float]:
     """Real failures come before skips, and both before those that only waited for a task that failed."""
     error, outcome = results[process.task].error, process.outcome
-    absent = error.missing if isinstance(error, errors.InternalError) else {}
-    is_consequence = any(task in results and results[task].error is not None for task in absent)
+    missing = error.missing if isinstance(error, errors.InternalError) else {}
+    is_consequence = any(task in results and results[task].error is not None for task in missing)
     is_skip = isinstance(error, unittest.SkipTest) or type(error).__name__ in ("Skipped", "XFailed")
     return (
         is_consequence,
         is_skip,
-        outcome.at if isinstance(outcome, Raised) else process.ended_at - _CRASH_HEAD_START_S,
+        outcome.raised_at if isinstance(outcome, Raised) else process.ended_at - _CRASH_HEAD_START_S,
     )

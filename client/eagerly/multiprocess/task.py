@@ -35,9 +35,9 @@ class Task:
         }
 
 
-def run_as_task(body: Callable[[Task], Any], agent: Agent) -> Any:
+def run_as_task(function: Callable[[Task], Any], agent: Agent) -> Any:
     name = TaskName.parse(str(agent.task))
-    value = body(Task(str(name), *name, agent.incarnation or 0, agent, ClusterSpec.from_env()))
+    value = function(Task(str(name), *name, agent.incarnation or 0, agent, ClusterSpec.from_env()))
     if inspect.iscoroutine(value):
         import asyncio
 

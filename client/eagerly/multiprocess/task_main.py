@@ -13,43 +13,51 @@ from multiprocessing.connection import Connection
 from types import TracebackType
 from typing import Any
 
-from eagerly.multiprocess.messages import END_OF_OUTPUT, Assertions, Comparison, Order, Raised, Returned, dumps
+from eagerly.multiprocess.messages import (
+    END_OF_OUTPUT,
+    ExplainRequest,
+    LazyAssertionModule,
+    Raised,
+    Returned,
+    RunRequest,
+    dumps,
+)
 from eagerly.multiprocess.task import run_as_task
 from eagerly_coordination.agent.blocking import Agent
 
-_OUR_FOLDER = os.path.dirname(__file__)
+_PACKAGE_DIRECTORY = os.path.dirname(__file__)
 
 
-class Performer:
+class TaskExecutor:
     def __init__(self, channel: Connection) -> None:
         self._channel = channel
-        self._asking = threading.Lock()
+        self._channel_lock = threading.Lock()
         self._pid = os.getpid()
         self._output = os.dup(1)
-        Assertions.explain = self._explain
+        LazyAssertionModule.explain = self._explain
 
     def serve(self) -> None:
         while True:
-            order: Order = self._channel.recv()
-            os.environ.update(order.environment)
-            os.chdir(order.folder)
-            sys.path[:0] = [entry for entry in order.import_path if entry not in sys.path]
+            request: RunRequest = self._channel.recv()
+            os.environ.update(request.environment)
+            os.chdir(request.working_directory)
+            sys.path[:0] = [entry for entry in request.import_path if entry not in sys.path]
             agent = Agent.from_env()
             try:
                 with agent:
-                    self._perform(order, agent)
+                    self._execute(request, agent)
             except BaseException as error:
-                if order.is_last:  # At once: a framework's clean shutdown would wait for the other tasks.
+                if request.is_last:  # At once: a framework's clean shutdown would wait for the other tasks.
                     os._exit(error.code if isinstance(error, SystemExit) and type(error.code) is int else 1)
-            if order.is_last:
+            if request.is_last:
                 return
 
-    def _perform(self, order: Order, agent: Agent) -> None:
+    def _execute(self, request: RunRequest, agent: Agent) -> None:
         """The parent hears of a failure before the other tasks do, so that it is known to be the first."""
         try:
-            self._send(Returned(_pickled_result(run_as_task(pickle.loads(order.body), agent))))
+            self._send(Returned(_pickled_result(run_as_task(pickle.loads(request.function), agent))))
         except BaseException as error:
-            self._send(_describe(error))
+            self._send(_describe_error(error))
             raise
 
     def _send(self, outcome: Returned | Raised) -> None:
@@ -58,17 +66,17 @@ class Performer:
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
             sys.stderr.flush()
-        with self._asking:
+        with self._channel_lock:
             self._channel.send(outcome)
         os.write(self._output, END_OF_OUTPUT.encode())
 
     def _explain(self, *operator_and_operands: Any) -> Any:
         try:
-            question = Comparison(dumps(operator_and_operands))
+            request = ExplainRequest(dumps(operator_and_operands))
         except Exception:
             return None
-        with self._asking:
-            self._channel.send(question)
+        with self._channel_lock:
+            self._channel.send(request)
             return self._channel.recv()
 
 
@@ -79,24 +87,24 @@ def _pickled_result(value: object) -> bytes:
         raise TypeError(f"The function's result cannot be sent to the parent: {error}. Return plain data.") from None
 
 
-def _describe(error: BaseException) -> Raised:
-    at, is_exit = time.monotonic(), isinstance(error, SystemExit | KeyboardInterrupt)
-    described = traceback.TracebackException(type(error), error, _users_frames(error.__traceback__))
+def _describe_error(error: BaseException) -> Raised:
+    raised_at, is_exit = time.monotonic(), isinstance(error, SystemExit | KeyboardInterrupt)
+    described = traceback.TracebackException(type(error), error, _user_frames(error.__traceback__))
     summary = next(line for line in described.format_exception_only() if not line.startswith(" "))
     try:
-        pickled = None if is_exit else dumps(_portable(error))
+        pickled = None if is_exit else dumps(_picklable_form(error))
     except Exception:
         pickled = None
-    return Raised(pickled, summary.strip(), "".join(described.format()), at, is_exit)
+    return Raised(pickled, summary.strip(), "".join(described.format()), raised_at, is_exit)
 
 
-def _users_frames(frames: TracebackType | None) -> TracebackType | None:
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
+def _user_frames(frames: TracebackType | None) -> TracebackType | None:
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE_DIRECTORY):
         frames = frames.tb_next
     return frames
 
 
-def _portable(error: BaseException) -> object:
+def _picklable_form(error: BaseException) -> object:
     """pytest's outcomes claim to be built-ins, so they travel by name, for the parent to raise anew."""
     for name in ("skip", "xfail", "fail"):
         outcome = getattr(sys.modules.get("pytest"), name, None)
@@ -116,4 +124,4 @@ if __name__ == "__main__":
         faulthandler.enable(all_threads=False)
     # The handler is in C, so it needs no GIL, and until it is set this signal is ignored.
     faulthandler.register(signal.SIGURG, _stacks, all_threads=True)
-    Performer(Connection(_channel)).serve()
+    TaskExecutor(Connection(_channel)).serve()

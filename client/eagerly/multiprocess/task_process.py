@@ -13,17 +13,17 @@ from multiprocessing.connection import Pipe
 from queue import SimpleQueue
 from typing import Any
 
-from eagerly.multiprocess.messages import END_OF_OUTPUT, Comparison, Order, Raised, Returned, dumps
+from eagerly.multiprocess.messages import END_OF_OUTPUT, ExplainRequest, Raised, Returned, RunRequest, dumps
 from eagerly.multiprocess.task import Task
 from eagerly.processes.children import Child, python_command, python_environment
-from eagerly.processes.launch import share_of_cores
+from eagerly.processes.launch import thread_limit_environment
 from eagerly_core.errors import InvalidTypeError
 
-STACKS_S = 2.0
-_LAST_WORDS_S = 1.0
+STACK_DUMP_TIMEOUT_S = 2.0
+_DRAIN_TIMEOUT_S = 1.0
 
 
-class Body:
+class TaskFunction:
     """A function with its arguments, pickled once for all tasks."""
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:
@@ -54,35 +54,35 @@ class TaskProcess(Child):
         self.stacks: str | None = None  # Set if it was still running when the parent gave up on it.
         self._changed = changed
         self._on_exit = on_exit
-        self._orders: SimpleQueue[Order | None] = SimpleQueue()
+        self._requests: SimpleQueue[RunRequest | None] = SimpleQueue()
         self._has_all_output = threading.Event()
         self._stacks_file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._channel, theirs = Pipe()
-        self._talker = threading.Thread(target=self._talk, name="eagerly-channel", daemon=True)
-        self._talker.start()
-        with theirs:
-            descriptors = [theirs.fileno(), self._stacks_file.fileno()]
+        self._channel, child_end = Pipe()
+        self._channel_thread = threading.Thread(target=self._serve_channel, name="eagerly-channel", daemon=True)
+        self._channel_thread.start()
+        with child_end:
+            descriptors = [child_end.fileno(), self._stacks_file.fileno()]
             command = python_command("eagerly.multiprocess.task_main", *map(str, descriptors))
-            environment = {**share_of_cores(world_size), **python_environment(), **env}
+            environment = {**thread_limit_environment(world_size), **python_environment(), **env}
             super().__init__(command, environment, self._echo, self._finish, descriptors)
 
     @property
     def output(self) -> str:
         return super().output.replace(END_OF_OUTPUT, "")
 
-    def order(self, body: Body, environment: Mapping[str, str], *, is_last: bool) -> None:
+    def submit(self, function: TaskFunction, environment: Mapping[str, str], *, is_last: bool) -> None:
         self.outcome = None
         self._has_all_output.clear()
         import_path = [os.path.abspath(entry) for entry in sys.path]
-        self._orders.put(Order(body.pickled, dict(environment), os.getcwd(), import_path, is_last))
+        self._requests.put(RunRequest(function.pickled, dict(environment), os.getcwd(), import_path, is_last))
 
-    def _talk(self) -> None:
+    def _serve_channel(self) -> None:
         with self._channel, contextlib.suppress(EOFError, OSError):
-            for order in iter(self._orders.get, None):
-                self._channel.send(order)
-                while isinstance(message := self._channel.recv(), Comparison):
+            for request in iter(self._requests.get, None):
+                self._channel.send(request)
+                while isinstance(message := self._channel.recv(), ExplainRequest):
                     self._channel.send(_explain(message))
-                self._has_all_output.wait(_LAST_WORDS_S)
+                self._has_all_output.wait(_DRAIN_TIMEOUT_S)
                 with self._changed:
                     if self.stacks is None:  # What it says as it is being stopped is not its own doing.
                         self.outcome = message
@@ -97,8 +97,8 @@ class TaskProcess(Child):
 
     def _finish(self, _: Child) -> None:
         self._has_all_output.set()
-        self._orders.put(None)
-        self._talker.join(_LAST_WORDS_S)
+        self._requests.put(None)
+        self._channel_thread.join(_DRAIN_TIMEOUT_S)
         self._on_exit(self)
 
     def _dumped_stacks(self) -> str:
@@ -108,22 +108,22 @@ class TaskProcess(Child):
         self._stacks_file.close()
 
 
-def take_stacks(processes: Iterable[TaskProcess]) -> None:
+def capture_stacks(processes: Iterable[TaskProcess]) -> None:
     """Has each process write its threads' stacks, even if it is paused or holds the GIL."""
     dumps_so_far = dict.fromkeys(processes, "")
     for process in dumps_so_far:
         process.stacks = ""
         process.signal(signal.SIGURG)
         process.resume()
-    deadline, earlier = time.monotonic() + STACKS_S, None
-    while time.monotonic() < deadline and not (dumps_so_far == earlier and all(dumps_so_far.values())):
+    deadline, previous = time.monotonic() + STACK_DUMP_TIMEOUT_S, None
+    while time.monotonic() < deadline and not (dumps_so_far == previous and all(dumps_so_far.values())):
         time.sleep(0.02)
-        earlier, dumps_so_far = dumps_so_far, {process: process._dumped_stacks() for process in dumps_so_far}
+        previous, dumps_so_far = dumps_so_far, {process: process._dumped_stacks() for process in dumps_so_far}
     for process, stacks in dumps_so_far.items():
         process.stacks = stacks
 
 
-def _explain(comparison: Comparison) -> Any:
+def _explain(comparison: ExplainRequest) -> Any:
     """What pytest says of a failed comparison in this process, with the project's own hooks and verbosity."""
     try:
         return sys.modules["_pytest.assertion.util"]._reprcompare(*pickle.loads(comparison.arguments))

@@ -15,14 +15,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
-KEPT_OUTPUT_BYTES = 4 << 20
+MAX_OUTPUT_BYTES = 4 << 20
 MAX_LINE_BYTES = 64 << 10
 
-_GUARD = ["/bin/sh", "-c", "trap '' HUP INT QUIT TERM USR1 USR2; read -r line; kill -s KILL 0"]
+_WATCHDOG_COMMAND = ["/bin/sh", "-c", "trap '' HUP INT QUIT TERM USR1 USR2; read -r line; kill -s KILL 0"]
 # Output normally ends with the group. Only a process that has left the group can hold it open.
-_LAST_OUTPUT_S = 1.0
+_OUTPUT_DRAIN_S = 1.0
 
-_lifelines: set[int] = set()
+_watchdog_pipes: set[int] = set()
 
 
 class Child:
@@ -37,14 +37,16 @@ class Child:
         pass_fds: Sequence[int] = (),
     ) -> None:
         self._lines: deque[str] = deque()
-        self._kept = 0
+        self._output_size = 0
         self.ended_at = math.inf
         self._exited = threading.Event()
-        guard_end, self._lifeline = os.pipe()
-        _lifelines.add(self._lifeline)
-        with open(guard_end, "rb") as guard_input:
-            quiet = subprocess.DEVNULL
-            self._guard = subprocess.Popen(_GUARD, stdin=guard_input, stdout=quiet, stderr=quiet, process_group=0)
+        read_end, self._watchdog_pipe = os.pipe()
+        _watchdog_pipes.add(self._watchdog_pipe)
+        with open(read_end, "rb") as watchdog_input:
+            devnull = subprocess.DEVNULL
+            self._watchdog = subprocess.Popen(
+                _WATCHDOG_COMMAND, stdin=watchdog_input, stdout=devnull, stderr=devnull, process_group=0
+            )
         try:
             self._process = subprocess.Popen(
                 command,
@@ -52,13 +54,13 @@ class Child:
                 stdin=subprocess.DEVNULL,  # A process outside the terminal's group is stopped if it reads from it.
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                process_group=self._guard.pid,
+                process_group=self._watchdog.pid,
                 pass_fds=pass_fds,
             )
         except BaseException:
-            self._end_group()
+            self._kill_group()
             raise
-        reader = threading.Thread(target=self._read, args=(on_line,), name="eagerly-output", daemon=True)
+        reader = threading.Thread(target=self._read_output, args=(on_line,), name="eagerly-output", daemon=True)
         reader.start()
         threading.Thread(target=self._reap, args=(reader, on_exit), name="eagerly-reaper", daemon=True).start()
 
@@ -76,8 +78,8 @@ class Child:
         """What it last wrote to stdout and stderr."""
         return "".join(list(self._lines))
 
-    def forget_output(self) -> None:
-        self._lines, self._kept = deque(), 0
+    def clear_output(self) -> None:
+        self._lines, self._output_size = deque(), 0
 
     def signal(self, number: int) -> None:
         self._process.send_signal(number)
@@ -85,8 +87,8 @@ class Child:
     def signal_group(self, number: int) -> None:
         """As a terminal does, so that it also reaches a program that a wrapper script has started."""
         with contextlib.suppress(ProcessLookupError):
-            if self._guard.returncode is None:  # Until the guard is reaped, the group's id cannot be reused.
-                os.killpg(self._guard.pid, number)
+            if self._watchdog.returncode is None:  # Until the guard is reaped, the group's id cannot be reused.
+                os.killpg(self._watchdog.pid, number)
 
     def pause(self) -> None:
         """Returns once the process has stopped."""
@@ -104,31 +106,31 @@ class Child:
         self.signal(signal.SIGKILL)
         self.wait()
 
-    def _read(self, on_line: Callable[[str], object]) -> None:
+    def _read_output(self, on_line: Callable[[str], object]) -> None:
         assert self._process.stdout is not None
         with self._process.stdout as pipe:
             while data := pipe.readline(MAX_LINE_BYTES):
                 line = data.decode(errors="replace").removesuffix("\n") + "\n"
                 self._lines.append(line)
-                self._kept += len(line)
-                while self._kept > KEPT_OUTPUT_BYTES and self._lines:
-                    self._kept -= len(self._lines.popleft())
+                self._output_size += len(line)
+                while self._output_size > MAX_OUTPUT_BYTES and self._lines:
+                    self._output_size -= len(self._lines.popleft())
                 with contextlib.suppress(OSError, ValueError):  # Our own output is closed; the child's must flow on.
                     on_line(line)
 
     def _reap(self, reader: threading.Thread, on_exit: Callable[["Child"], object]) -> None:
         self._process.wait()
         self.ended_at = time.monotonic()
-        self._end_group()
-        reader.join(_LAST_OUTPUT_S)
+        self._kill_group()
+        reader.join(_OUTPUT_DRAIN_S)
         self._exited.set()
         on_exit(self)
 
-    def _end_group(self) -> None:
+    def _kill_group(self) -> None:
         self.signal_group(signal.SIGKILL)
-        self._guard.wait()
-        _lifelines.discard(self._lifeline)
-        os.close(self._lifeline)
+        self._watchdog.wait()
+        _watchdog_pipes.discard(self._watchdog_pipe)
+        os.close(self._watchdog_pipe)
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -149,10 +151,10 @@ def describe_exit(code: int | None) -> str:
     return f"was killed by {signal.Signals(-code).name if -code in signal.Signals.__members__.values() else -code}"
 
 
-def _let_go_of_lifelines() -> None:
+def _close_watchdog_pipes() -> None:
     """A forked copy of this process must not keep our children alive."""
-    while _lifelines:
-        os.close(_lifelines.pop())
+    while _watchdog_pipes:
+        os.close(_watchdog_pipes.pop())
 
 
-os.register_at_fork(after_in_child=_let_go_of_lifelines)
+os.register_at_fork(after_in_child=_close_watchdog_pipes)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from eagerly.processes.children import Child, describe_exit, python_command, python_environment
-from eagerly.processes.launch import share_of_cores
-from eagerly.processes.supervisor import Supervisor, check_size
+from eagerly.processes.launch import thread_limit_environment
+from eagerly.processes.supervisor import Supervisor, check_process_count
 from eagerly_coordination.agent.blocking import Agent
 from eagerly_coordination.agent.results import Member
 from eagerly_coordination.coordinator import Coordinator
@@ -22,7 +22,7 @@ from eagerly_core.cluster.server_def import ServerDef
 from eagerly_core.cluster.spec import ClusterSpec, addresses, cluster_of
 from eagerly_core.network.security import TLS
 
-START_S = 120.0
+START_TIMEOUT_S = 120.0
 
 _ANY_PORT = "127.0.0.1:0"
 
@@ -36,7 +36,7 @@ class LocalCluster:
 
     def __init__(self, jobs: Mapping[str, int] | ServerDef, **server_options: Any) -> None:
         self._template = jobs if isinstance(jobs, ServerDef) else None
-        self._listed = _list_tasks(jobs)
+        self._bind_addresses = _bind_addresses_of(jobs)
         self._token: str = server_options.pop("token", None) or secrets.token_urlsafe(24)
         self._run = environment.run(server_options.pop("run", None))
         self._tls: TLS | None = server_options.get("tls")
@@ -46,9 +46,9 @@ class LocalCluster:
         self._supervisor = Supervisor(self._spawn)
         self._coordinator = Coordinator(token=self._token, tls=self._tls, direct=server_options.get("direct")).start()
         self._agent = Agent(self.coordinator_address, run=self._run, token=self._token, tls=self._tls, direct=False)
-        threading.Thread(target=self._follow_members, name="eagerly-cluster", daemon=True).start()
+        threading.Thread(target=self._watch_members, name="eagerly-cluster", daemon=True).start()
         try:
-            self._start(list(self._listed))
+            self._start(list(self._bind_addresses))
         except BaseException:
             self.close()
             raise
@@ -57,7 +57,11 @@ class LocalCluster:
     def spec(self) -> ClusterSpec:
         """Where each task last listened."""
         return cluster_of(
-            {TaskName.parse(task): str(self._members[task].address) for task in self._listed if task in self._members}
+            {
+                TaskName.parse(task): str(self._members[task].address)
+                for task in self._bind_addresses
+                if task in self._members
+            }
         )
 
     @property
@@ -97,10 +101,10 @@ class LocalCluster:
     def add(self, job: str) -> str:
         """Starts one more worker in a job, which may be new, and returns its task's name."""
         with self._lock:
-            check_size(len(self._listed) + 1)
-            taken = [index for name, index in map(TaskName.parse, self._listed) if name == job]
-            task = str(TaskName(check_job_name(job), max(taken, default=-1) + 1))
-            self._listed[task] = _ANY_PORT
+            check_process_count(len(self._bind_addresses) + 1)
+            indices = [index for name, index in map(TaskName.parse, self._bind_addresses) if name == job]
+            task = str(TaskName(check_job_name(job), max(indices, default=-1) + 1))
+            self._bind_addresses[task] = _ANY_PORT
             self._start([task])
             return task
 
@@ -116,9 +120,9 @@ class LocalCluster:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<LocalCluster of {fold_tasks(self._listed)}, coordinator at {self.coordinator_address}>"
+        return f"<LocalCluster of {fold_tasks(self._bind_addresses)}, coordinator at {self.coordinator_address}>"
 
-    def _follow_members(self) -> None:
+    def _watch_members(self) -> None:
         with contextlib.suppress(errors.EagerlyError):
             for member in self._agent.watch_members():
                 with self._supervisor.changed:
@@ -133,38 +137,42 @@ class LocalCluster:
         def incarnation(task: str) -> int:
             return self._members[task].incarnation if task in self._members else 0
 
-        def absent() -> set[str]:
-            return {task for task in tasks if incarnation(task) == before[task]}
+        def unregistered() -> set[str]:
+            return {task for task in tasks if incarnation(task) == old_incarnations[task]}
 
         with self._lock:
-            before = {task: incarnation(task) for task in tasks}
+            old_incarnations = {task: incarnation(task) for task in tasks}
             for task in tasks:
                 supervisor.start(task)
-            if not supervisor.wait(lambda: not absent() or absent() - supervisor.running, START_S):
-                raise errors.DeadlineExceededError(f"{fold_tasks(absent())} did not start within {START_S:g} s.")
-        for task in sorted(absent() - supervisor.running):
+            if not supervisor.wait(lambda: not unregistered() or unregistered() - supervisor.running, START_TIMEOUT_S):
+                raise errors.DeadlineExceededError(
+                    f"{fold_tasks(unregistered())} did not start within {START_TIMEOUT_S:g} s."
+                )
+        for task in sorted(unregistered() - supervisor.running):
             child = supervisor.children[task]
             raise errors.UnavailableError(f"{task} {describe_exit(child.exit_code)} as it started:\n{child.output}")
 
     def _spawn(self, task: str, on_exit: Callable[[Child], None]) -> Child:
-        server_def = server_defs.for_task(self._template, TaskName.parse(task), self._listed[task])
+        server_def = server_defs.for_task(self._template, TaskName.parse(task), self._bind_addresses[task])
         env = {
-            **share_of_cores(len(self._listed)),
+            **thread_limit_environment(len(self._bind_addresses)),
             **python_environment(),
             environment.COORDINATOR: self.coordinator_address,
             environment.RUN: self._run,
             environment.TOKEN: self._token,
         }
-        options = json.dumps(self._options, default=lambda it: vars(it) if isinstance(it, TLS) else os.fspath(it))
+        options = json.dumps(
+            self._options, default=lambda value: vars(value) if isinstance(value, TLS) else os.fspath(value)
+        )
         command = python_command("eagerly.processes.worker_main", server_def.to_text(), options)
         return Child(command, env, lambda line: sys.stderr.write(f"[{task}] {line}"), on_exit)
 
 
-def _list_tasks(jobs: Mapping[str, int] | ServerDef) -> dict[str, str]:
+def _bind_addresses_of(jobs: Mapping[str, int] | ServerDef) -> dict[str, str]:
     """The address that each task is to bind."""
     if isinstance(jobs, ServerDef):
-        check_size(len(addresses(jobs.cluster)))
+        check_process_count(len(addresses(jobs.cluster)))
         return {str(task): str(address) for task, address in addresses(jobs.cluster).items()}
     check_job_sizes(jobs)
-    check_size(sum(jobs.values()))
+    check_process_count(sum(jobs.values()))
     return dict.fromkeys(tasks_of(jobs), _ANY_PORT)

@@ -37,22 +37,22 @@ class Supervisor(Generic[C]):
         atexit.register(self.stop)
 
     def child(self, task: str) -> C:
-        found = self.children.get(canonical_task(task))
-        if found is None:
+        child = self.children.get(canonical_task(task))
+        if child is None:
             raise errors.InvalidArgumentError(
                 f"{task} has not been started here. The tasks that have are {fold_tasks(self.children) or 'none'}."
             )
-        return found
+        return child
 
     def start(self, task: str) -> None:
         """Kills the task's process first, if it has one."""
         with self.changed:
             if self._is_stopping:
                 raise errors.FailedPreconditionError(f"Cannot start {task}: these processes have been stopped.")
-            if earlier := self.children.get(task):
-                self._replacing.add(earlier)
-                self._kill(task, earlier)
-                self._replacing.remove(earlier)
+            if previous := self.children.get(task):
+                self._replacing.add(previous)
+                self._kill(task, previous)
+                self._replacing.remove(previous)
             self.children[task] = self._spawn(task, lambda child: self._on_exit(task, child))
             self.running.add(task)
 
@@ -66,12 +66,12 @@ class Supervisor(Generic[C]):
         deadline = time.monotonic() + timeout
         with self.changed:
             while not condition():
-                if (left := deadline - time.monotonic()) <= 0:
+                if (remaining_s := deadline - time.monotonic()) <= 0:
                     return False
-                self.changed.wait(min(left, 0.2))  # Signals that land on other threads do not wake this one.
+                self.changed.wait(min(remaining_s, 0.2))  # Signals that land on other threads do not wake this one.
             return True
 
-    def end_restarts(self) -> None:
+    def disable_restarts(self) -> None:
         with self.changed:
             self._is_stopping = True
 
@@ -80,7 +80,7 @@ class Supervisor(Generic[C]):
         if forks.is_forked():
             return
         atexit.unregister(self.stop)
-        self.end_restarts()
+        self.disable_restarts()
         try:
             if grace_s:
                 self.signal_all(signal.SIGTERM)
@@ -105,12 +105,12 @@ class Supervisor(Generic[C]):
         with self.changed:
             self.running.discard(task)
             self.changed.notify_all()
-            is_wanted = child.exit_code and not self._is_stopping and child not in self._replacing
-            if is_wanted and self._restarts[task] < self._max_restarts:
+            should_restart = child.exit_code and not self._is_stopping and child not in self._replacing
+            if should_restart and self._restarts[task] < self._max_restarts:
                 self._restarts[task] += 1
                 self.start(task)
 
 
-def check_size(count: int) -> None:
+def check_process_count(count: int) -> None:
     if count > MAX_PROCESSES:
         raise errors.ResourceExhaustedError(f"At most {MAX_PROCESSES:,} processes start at once, not {count:,}.")

@@ -14,13 +14,12 @@ from eagerly_core import errors
 if TYPE_CHECKING:
     from eagerly_coordination.agent.blocking import Agent
 
-Value = bytes | str
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _QUEUES = "%queues"  # No escaped key looks like this.
 
-_alive: list["Store"] = []
+_live_stores: list["Store"] = []
 """torch keeps only the C++ half of a store, and calls into a Python half that would be gone."""
 
 
@@ -59,10 +58,10 @@ class Store(distributed.Store):  # type: ignore[misc]
         super().__init__()
         self._agent = agent
         self._prefix = prefix
-        _alive[:] = [self, *(it for it in _alive if not connection_of(it._agent).has_ended)]
+        _live_stores[:] = [self, *(store for store in _live_stores if not connection_of(store._agent).has_ended)]
 
     @_with_torch_errors
-    def set(self, key: str, value: Value) -> None:
+    def set(self, key: str, value: bytes | str) -> None:
         self._agent.insert(self._path(key), value, overwrite=True)
 
     @_with_torch_errors
@@ -74,14 +73,14 @@ class Store(distributed.Store):  # type: ignore[misc]
         return self._agent.increment(self._path(key), amount)
 
     @_with_torch_errors
-    def append(self, key: str, value: Value) -> None:
+    def append(self, key: str, value: bytes | str) -> None:
         while True:
             old = self._agent.try_get(self._path(key))
             if self._agent.compare_and_swap(self._path(key), old, (old or b"") + _bytes(value)):
                 return
 
     @_with_torch_errors
-    def compare_set(self, key: str, expected_value: Value, desired_value: Value) -> bytes:
+    def compare_set(self, key: str, expected_value: bytes | str, desired_value: bytes | str) -> bytes:
         """Gives what the key then holds or, if it is still absent, what was expected."""
         while True:
             old = self._agent.try_get(self._path(key))
@@ -96,9 +95,9 @@ class Store(distributed.Store):  # type: ignore[misc]
 
     @_with_torch_errors
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
-        seconds, began = self._seconds(timeout), time.monotonic()
+        seconds, start = self._seconds(timeout), time.monotonic()
         for key in keys:
-            self._agent.get(self._path(key), seconds and max(began + seconds - time.monotonic(), 0.001))
+            self._agent.get(self._path(key), seconds and max(start + seconds - time.monotonic(), 0.001))
 
     @_with_torch_errors
     def delete_key(self, key: str) -> bool:
@@ -107,8 +106,8 @@ class Store(distributed.Store):  # type: ignore[misc]
     @_with_torch_errors
     def list_keys(self) -> list[str]:
         depth = len(list(filter(None, self._prefix.split("/"))))
-        below = [key.split("/")[depth:] for key in self._agent.list(self._prefix)]
-        return ["" if name == "%" else unquote(name) for name, *deeper in below if not deeper]
+        paths = [key.split("/")[depth:] for key in self._agent.list(self._prefix)]
+        return ["" if name == "%" else unquote(name) for name, *deeper in paths if not deeper]
 
     def num_keys(self) -> int:
         return len(self.list_keys())
@@ -118,7 +117,7 @@ class Store(distributed.Store):  # type: ignore[misc]
     def multi_get(self, keys: Sequence[str]) -> list[bytes]:
         return list(map(self.get, keys))
 
-    def multi_set(self, keys: Sequence[str], values: Sequence[Value]) -> None:
+    def multi_set(self, keys: Sequence[str], values: Sequence[bytes | str]) -> None:
         for key, value in list(zip(keys, values, strict=True)):
             self.set(key, value)
 
@@ -132,9 +131,9 @@ class Store(distributed.Store):  # type: ignore[misc]
         return other
 
     @_with_torch_errors
-    def queue_push(self, key: str, value: Value) -> None:
-        place = self._agent.increment(f"{self._queue(key)}/pushed")
-        self._agent.insert(f"{self._queue(key)}/items/{place:020}", value)
+    def queue_push(self, key: str, value: bytes | str) -> None:
+        position = self._agent.increment(f"{self._queue(key)}/pushed")
+        self._agent.insert(f"{self._queue(key)}/items/{position:020}", value)
 
     @_with_torch_errors
     def queue_pop(self, key: str, block: bool = True) -> bytes:
@@ -146,7 +145,7 @@ class Store(distributed.Store):  # type: ignore[misc]
                     return value
             raise distributed.QueueEmptyError(f"The queue {key!r} is empty.")
         with self._agent.watch(items, timeout=self._seconds(None)) as events:
-            return next(it.value for it in events if it.value is not None and self._agent.delete(it.key))
+            return next(event.value for event in events if event.value is not None and self._agent.delete(event.key))
 
     @_with_torch_errors
     def queue_len(self, key: str) -> int:
@@ -167,5 +166,5 @@ def _escaped(key: str) -> str:
     return quote(key, safe=" :,=@+") or "%"
 
 
-def _bytes(value: Value) -> bytes:
+def _bytes(value: bytes | str) -> bytes:
     return value.encode() if isinstance(value, str) else bytes(value)

@@ -47,12 +47,12 @@ class AsyncAgent(AgentBase):
 
     @contextlib.asynccontextmanager
     async def lock(self, name: str, timeout: float | None = DEFAULT_WAIT_S) -> AsyncIterator[int]:
-        question = requests.lock(name, timeout)
-        fence = await self._ask(question)
+        lock_request = requests.lock(name, timeout)
+        fence = await self._ask(lock_request)
         try:
             yield fence
         finally:
-            await self._ask(requests.unlock(question))
+            await self._ask(requests.unlock(lock_request))
 
     async def barrier(
         self, name: str, *, tasks: Iterable[str] | None = None, timeout: float | None = DEFAULT_WAIT_S
@@ -96,21 +96,21 @@ class AsyncAgent(AgentBase):
 
     async def _close(self, failure: BaseException | None) -> None:
         closed = asyncio.Event()
-        self._connection.start_closing(failure, _on_this_loop(closed.set))
+        self._connection.start_closing(failure, _threadsafe_callback(closed.set))
         await closed.wait()
 
-    async def _ask(self, question: requests.AgentRequest[T]) -> T:
+    async def _ask(self, agent_request: requests.AgentRequest[T]) -> T:
         outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        call = PendingCall(question.request, question.deadline, _on_this_loop(outcome.set_result))
+        call = PendingCall(agent_request.request, agent_request.deadline, _threadsafe_callback(outcome.set_result))
         try:
             self._connection.session.submit(call)
-            wait_intervals = self._connection.wait_intervals(question.subject, question.deadline)
+            wait_intervals = self._connection.wait_intervals(agent_request.description, agent_request.deadline)
             while not outcome.done():
                 await asyncio.wait([outcome], timeout=next(wait_intervals))
         except BaseException:
             self._connection.session.withdraw(call)
             raise
-        return question.read(outcome.result())
+        return agent_request.read(outcome.result())
 
 
 class AsyncWatch(WatchBase[T]):
@@ -120,16 +120,16 @@ class AsyncWatch(WatchBase[T]):
         return self
 
     async def __anext__(self) -> T:
-        news, wait_intervals = asyncio.Event(), self._backlog.wait_intervals()
-        self._backlog.on_news = _on_this_loop(news.set)
-        while not self._backlog.is_closed:
-            news.clear()
-            if (event := self._backlog.pop()) is not None:
+        updated, wait_intervals = asyncio.Event(), self._buffer.wait_intervals()
+        self._buffer.on_update = _threadsafe_callback(updated.set)
+        while not self._buffer.is_closed:
+            updated.clear()
+            if (event := self._buffer.pop()) is not None:
                 return self._read(event)
-            pause = next(wait_intervals)
+            interval_s = next(wait_intervals)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await news.wait()
+                async with asyncio.timeout(interval_s):
+                    await updated.wait()
         raise StopAsyncIteration
 
     async def __aenter__(self) -> Self:
@@ -139,7 +139,7 @@ class AsyncWatch(WatchBase[T]):
         self.close()
 
 
-def _on_this_loop(action: Callable[..., object]) -> Callable[..., None]:
+def _threadsafe_callback(action: Callable[..., object]) -> Callable[..., None]:
     """Wraps an action so that any thread can call it."""
     loop = asyncio.get_running_loop()
 

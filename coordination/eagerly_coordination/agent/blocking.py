@@ -49,15 +49,15 @@ class Agent(AgentBase):
     @contextmanager
     def lock(self, name: str, timeout: float | None = DEFAULT_WAIT_S) -> Iterator[int]:
         """Holds the lock for a `with` block, and gives a fencing number above that of every earlier holder."""
-        question = requests.lock(name, timeout)
-        fence = self._connection.ask(question)
+        lock_request = requests.lock(name, timeout)
+        fence = self._connection.ask(lock_request)
         try:
             yield fence
         except BaseException:
             with suppress(EagerlyError):  # The block's own exception says more.
-                self._connection.ask(requests.unlock(question))
+                self._connection.ask(requests.unlock(lock_request))
             raise
-        self._connection.ask(requests.unlock(question))
+        self._connection.ask(requests.unlock(lock_request))
 
     def barrier(self, name: str, *, tasks: Iterable[str] | None = None, timeout: float | None = DEFAULT_WAIT_S) -> None:
         """Waits until `tasks`, by default all, have arrived. An error's `.missing` says who did not, and why."""

@@ -28,17 +28,17 @@ from eagerly_protos.coordination_pb2 import Hello, Request
 
 T = TypeVar("T")
 
-FAREWELL_S = 3.0
+LEAVE_TIMEOUT_S = 3.0
 """How long `close` waits for the coordinator to confirm that the agent has left."""
 
 _ONE_COORDINATOR = RetryPolicy(attempt_s=options.COORDINATOR_SILENCE_S, attempt_growth=0, max_backoff_s=0.5)
 # A frozen coordinator still accepts connections, so an agent that has a choice soon moves on to the next one.
 _SEVERAL_COORDINATORS = RetryPolicy(attempt_s=1.0, attempt_growth=0.1, max_backoff_s=0.5)
 # The coordinator's own timeout error says who is missing, so it gets a head start on ours.
-_SLACK_S = 2.0
-_FIRST_PAUSE_S = 0.1
+_DEADLINE_GRACE_S = 2.0
+_FIRST_WAIT_S = 0.1
 
-_open: set["Connection"] = set()
+_open_connections: set["Connection"] = set()
 
 
 class Connection:
@@ -62,13 +62,13 @@ class Connection:
         self._unreachable_timeout_s = Deadline(unreachable_timeout_s).timeout
         self._is_leaving = False
         self._ended = Notifier()
-        has_choice = len(addresses) > 1
-        silence_s = options.LEADER_SILENCE_S if has_choice else options.COORDINATOR_SILENCE_S
-        policy = _SEVERAL_COORDINATORS if has_choice else _ONE_COORDINATOR
+        has_standbys = len(addresses) > 1
+        silence_s = options.LEADER_SILENCE_S if has_standbys else options.COORDINATOR_SILENCE_S
+        policy = _SEVERAL_COORDINATORS if has_standbys else _ONE_COORDINATOR
         connector = Connector(ATTACH, credentials, silence_s)
         self._reconnector = Reconnector(self.session, connector, addresses, policy, ConnectionState.WAITING)
         self._status = self._reconnector.status
-        _open.add(self)
+        _open_connections.add(self)
         io_loop.call_soon(self._reconnector.start)
 
     @property
@@ -76,22 +76,24 @@ class Connection:
         """Whether the agent has been closed, evicted or refused."""
         return self.session.final_error is not None
 
-    def ask(self, question: AgentRequest[T], unreachable_timeout_s: float | None = None) -> T:
+    def ask(self, agent_request: AgentRequest[T], unreachable_timeout_s: float | None = None) -> T:
         """Send a request, wait for the reply and return its result. A timeout given here replaces the default one."""
         io_loop.forbid_waiting()
         outcome: Latch[Outcome] = Latch()
-        call = PendingCall(question.request, question.deadline, outcome.set)
+        call = PendingCall(agent_request.request, agent_request.deadline, outcome.set)
         try:
             self.session.submit(call)
-            return question.read(
-                outcome.wait(self.wait_intervals(question.subject, question.deadline, unreachable_timeout_s))
+            return agent_request.read(
+                outcome.wait(
+                    self.wait_intervals(agent_request.description, agent_request.deadline, unreachable_timeout_s)
+                )
             )
         finally:
             if not outcome.was_read:
                 self.session.withdraw(call)
 
     def wait_intervals(
-        self, subject: str, deadline: Deadline | None, unreachable_timeout_s: float | None = None
+        self, description: str, deadline: Deadline | None, unreachable_timeout_s: float | None = None
     ) -> Iterator[float]:
         """Yield successive lengths of time to wait for a reply, and raise when it is time to give up.
 
@@ -100,29 +102,29 @@ class Connection:
             deadline: The request's deadline, or None for a request that the coordinator answers at once.
             patience_s: Replaces the connection's own patience.
         """
-        began, unreachable_timeout_s, status = (
+        start, unreachable_timeout_s, status = (
             time.monotonic(),
             unreachable_timeout_s or self._unreachable_timeout_s,
             self._status,
         )
-        if unreachable_timeout_s > _FIRST_PAUSE_S:
-            yield _FIRST_PAUSE_S  # Most replies come within this, and so are spared the rest.
-        left_s = max(unreachable_timeout_s - (time.monotonic() - began), 0.001)
-        limit, slack_s = (deadline, _SLACK_S) if deadline else (Deadline(left_s), 0.0)
-        for length in limit.slices(lambda: subject + self._describe_outage(), slack_s):
-            end = time.monotonic() + length
+        if unreachable_timeout_s > _FIRST_WAIT_S:
+            yield _FIRST_WAIT_S  # Most replies come within this, and so are spared the rest.
+        remaining_s = max(unreachable_timeout_s - (time.monotonic() - start), 0.001)
+        limit, grace_s = (deadline, _DEADLINE_GRACE_S) if deadline else (Deadline(remaining_s), 0.0)
+        for interval_s in limit.slices(lambda: description + self._describe_outage(), grace_s):
+            end = time.monotonic() + interval_s
             while (now := time.monotonic()) < end:
-                unreachable_s = 0.0 if status.is_connected else now - max(status.outage_start, began)
+                unreachable_s = 0.0 if status.is_connected else now - max(status.outage_start, start)
                 if unreachable_s >= unreachable_timeout_s:
-                    raise self._gave_up(errors.UnavailableError, subject, now - began)
+                    raise self._timeout_error(errors.UnavailableError, description, now - start)
                 yield min(end - now, unreachable_timeout_s - unreachable_s, longest_wait_interval_s())
         error_class = errors.DeadlineExceededError if deadline else errors.UnavailableError
-        raise self._gave_up(error_class, subject, time.monotonic() - began)
+        raise self._timeout_error(error_class, description, time.monotonic() - start)
 
     def close(self, failure: BaseException | None = None) -> None:
         """Leave the run, and wait until that is done. A member first reports the failure, if one is given."""
         self.start_closing(failure, lambda: None)
-        self.join(2 * FAREWELL_S)
+        self.join(2 * LEAVE_TIMEOUT_S)
 
     def start_closing(self, failure: BaseException | None, on_closed: Callable[[], object]) -> None:
         """Do as `close` does without waiting, and call `on_closed` when it is done."""
@@ -136,7 +138,7 @@ class Connection:
     def join(self, timeout_s: float = math.inf) -> None:
         """Wait until the agent has been closed or evicted. On the I/O thread or after a fork, return at once."""
         if not (io_loop.is_current() or forks.is_forked()):
-            self._ended.wait_for(lambda: self not in _open, timeout_s)
+            self._ended.wait_for(lambda: self not in _open_connections, timeout_s)
 
     async def _close(self, report: Request | None) -> None:
         if self.hello.welcomed and not self.has_ended:
@@ -145,17 +147,17 @@ class Connection:
                 self.session.submit(PendingCall(report, None, lambda _: None))
             self.session.submit(PendingCall(requests.leave(), None, lambda _: confirmed.set()))
             # A coordinator that has been away for long is not worth waiting for.
-            away_s = 0.0 if self._status.is_connected else time.monotonic() - self._status.outage_start
+            outage_s = 0.0 if self._status.is_connected else time.monotonic() - self._status.outage_start
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(confirmed.wait(), min(FAREWELL_S, self._unreachable_timeout_s) - away_s)
+                await asyncio.wait_for(confirmed.wait(), min(LEAVE_TIMEOUT_S, self._unreachable_timeout_s) - outage_s)
         self._reconnector.close()
-        await self._reconnector.wait_closed(FAREWELL_S)
-        self._end(_closed())
+        await self._reconnector.wait_closed(LEAVE_TIMEOUT_S)
+        self._end(_closed_error())
 
     def _on_end(self, error: errors.EagerlyError | None) -> None:
         address = self._reconnector.address
         if self._is_leaving:  # The dismissal that follows a farewell is no eviction.
-            error = _closed()
+            error = _closed_error()
         elif error is None:
             error = errors.UnavailableError(
                 f"Cannot connect to the coordinator. {self._status.describe_tls_failures()}"
@@ -170,47 +172,51 @@ class Connection:
 
     def _end(self, error: errors.EagerlyError) -> None:
         self.session.fail_all(error)
-        _open.discard(self)
+        _open_connections.discard(self)
         self._ended.notify_all()
 
     def _describe_outage(self) -> str:
         if self._status.is_connected:
             return ""
-        return f", and cannot reach the coordinator at {self._where()} ({self._status.failure or 'no answer'})"
+        return (
+            f", and cannot reach the coordinator at {self._format_addresses()} ({self._status.failure or 'no answer'})"
+        )
 
-    def _where(self) -> str:
+    def _format_addresses(self) -> str:
         return ",".join(map(str, self.addresses))
 
-    def _gave_up(self, error_class: type[errors.EagerlyError], subject: str, waited_s: float) -> errors.EagerlyError:
-        gave_up = f"Gave up after {waited_s:.1f} s of waiting for {subject}: the coordinator at {self._where()}"
+    def _timeout_error(
+        self, error_class: type[errors.EagerlyError], description: str, waited_s: float
+    ) -> errors.EagerlyError:
+        prefix = f"Gave up after {waited_s:.1f} s of waiting for {description}: the coordinator at {self._format_addresses()}"
         status = self._status
         if tls_failures := status.describe_tls_failures():
-            return error_class(f"{gave_up} cannot be reached. {tls_failures}")
-        why = "does not answer" if status.is_connected else f"cannot be reached ({status.failure or 'no answer'})"
-        return error_class(f"{gave_up} {why}. Check that it is running, and its address.")
+            return error_class(f"{prefix} cannot be reached. {tls_failures}")
+        reason = "does not answer" if status.is_connected else f"cannot be reached ({status.failure or 'no answer'})"
+        return error_class(f"{prefix} {reason}. Check that it is running, and its address.")
 
 
-def _closed() -> errors.EagerlyError:
+def _closed_error() -> errors.EagerlyError:
     return errors.CancelledError("This agent is closed. Create a new one.")
 
 
 def own_member(addresses: Sequence[Address], hello: Hello) -> Connection | None:
     """Return the connection of an Agent in this process that is the hello's task in the hello's run, if any."""
     wanted = addresses, hello.run, hello.task, ""
-    found = [
+    matches = [
         connection
-        for connection in list(_open)
+        for connection in list(_open_connections)
         if (connection.addresses, connection.hello.run, connection.hello.task, connection.hello.address) == wanted
     ]
-    return max(found, key=lambda connection: connection.session.incarnation or math.inf, default=None)
+    return max(matches, key=lambda connection: connection.session.incarnation or math.inf, default=None)
 
 
 @atexit.register
 def _close_all() -> None:
     """A program that ends without closing its agents has left or, if it ends with a traceback, has failed."""
     failure = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    connections = list(_open)
+    connections = list(_open_connections)
     for connection in connections:
         connection.start_closing(failure, lambda: None)
     for connection in connections:
-        connection.join(2 * FAREWELL_S)
+        connection.join(2 * LEAVE_TIMEOUT_S)

@@ -23,8 +23,8 @@ class _InferredJobs(dict[str, int]):
 
 
 def parse_addresses(address: str | Sequence[str] | None) -> list[Address]:
-    given = address or environment.coordinator() or environment.DEFAULT_COORDINATOR
-    texts = given.split(",") if isinstance(given, str) else given
+    configured = address or environment.coordinator() or environment.DEFAULT_COORDINATOR
+    texts = configured.split(",") if isinstance(configured, str) else configured
     if not isinstance(texts, Sequence):
         raise InvalidArgumentError(f"address is {address!r}. Give 'host:port', such as a Coordinator's `.address`.")
     return [Address.parse(text, "The coordinator's address") for text in texts]
@@ -95,13 +95,20 @@ class AgentBase:
         """
         if "task" in options:
             return cls(**{**options, "run": identity.run_name(options.get("run"))})
-        found = identity.from_environment(options.get("run"))
-        if found is None:
+        task_identity = identity.from_environment(options.get("run"))
+        if task_identity is None:
             raise FailedPreconditionError(
                 f"Neither {environment.TASK} nor TF_CONFIG names a task. Start this program with `eagerly run`, srun, "
                 f"torchrun or mpirun, or set {environment.TASK} to a name like '/job:worker/task:0'."
             )
-        return cls(**{"task": str(found.task), "jobs": _InferredJobs(found.jobs or {}), **options, "run": found.run})
+        return cls(
+            **{
+                "task": str(task_identity.task),
+                "jobs": _InferredJobs(task_identity.jobs or {}),
+                **options,
+                "run": task_identity.run,
+            }
+        )
 
     @property
     def run(self) -> str:

@@ -17,7 +17,6 @@ from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos.errors_pb2 import Error
 
 T = TypeVar("T")
-Value = bytes | str
 
 _NOTHING = pb.Nothing()
 
@@ -25,7 +24,7 @@ _NOTHING = pb.Nothing()
 @dataclass(slots=True)
 class AgentRequest(Generic[T]):
     request: pb.Request
-    subject: str  # Completes "waiting for ...".
+    description: str  # Completes "waiting for ...".
     result: Callable[[pb.Reply], T]
     deadline: Deadline | None = None  # Set if the coordinator may hold the request.
 
@@ -35,28 +34,28 @@ class AgentRequest(Generic[T]):
         return self.result(outcome)
 
 
-def _none(_: pb.Reply) -> None:
+def _no_result(_: pb.Reply) -> None:
     return None
 
 
-def _integer(reply: pb.Reply) -> int:
+def _integer_result(reply: pb.Reply) -> int:
     return reply.integer
 
 
-def _write(verb: str, key: str) -> str:
+def _describe_write(verb: str, key: str) -> str:
     return f"the {verb} of {key!r}, which may or may not take effect"
 
 
 def welcome() -> AgentRequest[None]:
     """Ends nothing, and is answered only after the hello has been."""
-    return AgentRequest(pb.Request(end=0), "a connection", _none)
+    return AgentRequest(pb.Request(end=0), "a connection", _no_result)
 
 
-def insert(key: str, value: Value, overwrite: bool, ephemeral: bool) -> AgentRequest[None]:
+def insert(key: str, value: bytes | str, overwrite: bool, ephemeral: bool) -> AgentRequest[None]:
     command = pb.Insert(
         key=normal_key(key), value=checked_value(value), overwrite=bool(overwrite), ephemeral=bool(ephemeral)
     )
-    return AgentRequest(pb.Request(insert=command), _write("insert", key), _none)
+    return AgentRequest(pb.Request(insert=command), _describe_write("insert", key), _no_result)
 
 
 def get(key: str, timeout: float | None) -> AgentRequest[bytes]:
@@ -71,11 +70,15 @@ def try_get(key: str) -> AgentRequest[bytes | None]:
 
 def list_keys(directory: str) -> AgentRequest[dict[str, bytes]]:
     request = pb.Request(list=pb.Key(name=normal_directory(directory)))
-    return AgentRequest(request, f"the keys in {directory!r}", lambda reply: {it.key: it.value for it in reply.events})
+    return AgentRequest(
+        request, f"the keys in {directory!r}", lambda reply: {event.key: event.value for event in reply.events}
+    )
 
 
 def delete(key: str) -> AgentRequest[int]:
-    return AgentRequest(pb.Request(delete=pb.Key(name=normal_key(key))), _write("deletion", key), _integer)
+    return AgentRequest(
+        pb.Request(delete=pb.Key(name=normal_key(key))), _describe_write("deletion", key), _integer_result
+    )
 
 
 def increment(key: str, by: int) -> AgentRequest[int]:
@@ -85,10 +88,10 @@ def increment(key: str, by: int) -> AgentRequest[int]:
         raise
     except (TypeError, ValueError):
         raise errors.InvalidTypeError(f"by is {by!r}. Give a whole number that fits in 64 bits.") from None
-    return AgentRequest(pb.Request(increment=command), _write("increment", key), _integer)
+    return AgentRequest(pb.Request(increment=command), _describe_write("increment", key), _integer_result)
 
 
-def compare_and_swap(key: str, expected: Value | None, value: Value) -> AgentRequest[bool]:
+def compare_and_swap(key: str, expected: bytes | str | None, value: bytes | str) -> AgentRequest[bool]:
     old = None if expected is None else checked_value(expected)
     new = checked_value(value)
     if len(old or b"") + len(new) > limits.MAX_SWAP_BYTES:
@@ -97,69 +100,73 @@ def compare_and_swap(key: str, expected: Value | None, value: Value) -> AgentReq
             "Swap a small key that names the large one."
         )
     command = pb.CompareAndSwap(key=normal_key(key), expected=old, value=new)
-    return AgentRequest(pb.Request(compare_and_swap=command), _write("swap", key), lambda reply: bool(reply.integer))
+    return AgentRequest(
+        pb.Request(compare_and_swap=command), _describe_write("swap", key), lambda reply: bool(reply.integer)
+    )
 
 
 def lock(name: str, timeout: float | None) -> AgentRequest[int]:
     request = pb.Request(lock=pb.Key(name=checked_name(name, "lock's name")))
-    return AgentRequest(request, f"the lock {name!r}", _integer, Deadline(timeout))
+    return AgentRequest(request, f"the lock {name!r}", _integer_result, Deadline(timeout))
 
 
-def unlock(taken: AgentRequest[int]) -> AgentRequest[None]:
-    return AgentRequest(pb.Request(end=taken.request.number), f"the release of {taken.subject}", _none)
+def unlock(lock_request: AgentRequest[int]) -> AgentRequest[None]:
+    return AgentRequest(
+        pb.Request(end=lock_request.request.number), f"the release of {lock_request.description}", _no_result
+    )
 
 
 def barrier(name: str, tasks: Iterable[str] | None, timeout: float | None) -> AgentRequest[None]:
-    named = (
+    participants = (
         [] if isinstance(tasks, str) or not isinstance(tasks, Iterable) else [canonical_task(task) for task in tasks]
     )
-    if tasks is not None and not named:
+    if tasks is not None and not participants:
         raise errors.InvalidArgumentError(
             f"tasks is {tasks!r}. List the tasks that meet here, like ['/job:worker/task:0'], or give None for all."
         )
-    request = pb.Request(barrier=pb.Arrival(name=checked_name(name, "barrier's name"), tasks=named))
+    request = pb.Request(barrier=pb.Arrival(name=checked_name(name, "barrier's name"), tasks=participants))
     return AgentRequest(
-        request, f"the barrier {name!r} (`eagerly status` shows who is missing)", _none, Deadline(timeout)
+        request, f"the barrier {name!r} (`eagerly status` shows who is missing)", _no_result, Deadline(timeout)
     )
 
 
 def cancel_barrier(name: str) -> AgentRequest[None]:
     request = pb.Request(cancel_barrier=pb.Key(name=checked_name(name, "barrier's name")))
-    return AgentRequest(request, _write("cancelling", name), _none)
+    return AgentRequest(request, _describe_write("cancelling", name), _no_result)
 
 
 def wait_for_all(timeout: float | None) -> AgentRequest[None]:
-    return AgentRequest(pb.Request(wait_for_all=_NOTHING), "all tasks to register", _none, Deadline(timeout))
+    return AgentRequest(pb.Request(wait_for_all=_NOTHING), "all tasks to register", _no_result, Deadline(timeout))
 
 
 def members() -> AgentRequest[dict[str, Member]]:
     def by_task(reply: pb.Reply) -> dict[str, Member]:
-        found = sorted(map(read_member, reply.events), key=lambda member: TaskName.parse(member.task))
-        return {member.task: member for member in found}
+        listed = sorted(map(read_member, reply.events), key=lambda member: TaskName.parse(member.task))
+        return {member.task: member for member in listed}
 
     return AgentRequest(pb.Request(members=_NOTHING), "the list of members", by_task)
 
 
 def alive_tasks(timeout: float | None, among: Iterable[str] = ()) -> AgentRequest[list[str]]:
-    subject = "all live tasks to call alive_tasks"
+    description = "all live tasks to call alive_tasks"
     request = pb.Request(alive_tasks=pb.Tasks(names=among))
-    return AgentRequest(request, subject, lambda reply: list(decode_missing(reply.tasks)), Deadline(timeout))
+    return AgentRequest(request, description, lambda reply: list(decode_missing(reply.tasks)), Deadline(timeout))
 
 
 def report_error(error: BaseException | str) -> AgentRequest[None]:
-    kind = type(error) if isinstance(error, errors.EagerlyError) else errors.UnknownError
+    error_class = type(error) if isinstance(error, errors.EagerlyError) else errors.UnknownError
     text = "".join(traceback.format_exception_only(error)) if isinstance(error, BaseException) else str(error)
     message = text.strip()[: limits.MAX_ERROR_CHARACTERS].encode(errors="backslashreplace").decode()
-    request = pb.Request(report_error=Error(code=kind.code.value[0], message=message))
-    return AgentRequest(request, "the report of an error", _none)
+    request = pb.Request(report_error=Error(code=error_class.code.value[0], message=message))
+    return AgentRequest(request, "the report of an error", _no_result)
 
 
 def advertise(address: str) -> AgentRequest[None]:
-    return AgentRequest(pb.Request(advertise=address), "the registration of an address", _none)
+    return AgentRequest(pb.Request(advertise=address), "the registration of an address", _no_result)
 
 
 def forget(agent_prefix: str) -> AgentRequest[None]:
-    return AgentRequest(pb.Request(forget=agent_prefix), "the end of an earlier launch", _none)
+    return AgentRequest(pb.Request(forget=agent_prefix), "the end of an earlier launch", _no_result)
 
 
 def leave() -> pb.Request:
@@ -184,4 +191,4 @@ def list_runs() -> AgentRequest[list[pb.RunSummary]]:
 
 def remove_run(name: str, force: bool) -> AgentRequest[None]:
     command = pb.RemoveRun(name=checked_name(name, "run's name"), force=force)
-    return AgentRequest(pb.Request(remove_run=command), _write("removal", name), _none)
+    return AgentRequest(pb.Request(remove_run=command), _describe_write("removal", name), _no_result)

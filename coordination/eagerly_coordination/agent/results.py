@@ -5,7 +5,7 @@ from typing import Literal, cast
 
 from eagerly_protos import coordination_pb2 as pb
 
-State = Literal["alive", "left", "dead", "failed"]
+MemberState = Literal["alive", "left", "dead", "failed"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,7 +13,7 @@ class Member:
     """A task that has registered. `error` is why it, or an earlier incarnation of it, last died or failed."""
 
     task: str
-    state: State
+    state: MemberState
     incarnation: int
     address: str | None
     error: str | None
@@ -33,8 +33,8 @@ def read_member(event: pb.Event) -> Member:
     return Member(member.task, state_of(member), member.incarnation, member.address or None, member.error or None)
 
 
-def state_of(member: pb.Member) -> State:
-    return cast(State, pb.Member.State.Name(member.state).lower())
+def state_of(member: pb.Member) -> MemberState:
+    return cast(MemberState, pb.Member.State.Name(member.state).lower())
 
 
 def read_event(event: pb.Event) -> Event:

@@ -23,7 +23,7 @@ from eagerly_protos.coordination_pb2 import Hello, Replies, Reply, Request, Requ
 
 Outcome = Reply | errors.EagerlyError
 
-_END_AGAIN_S = 1.0
+_END_RETRY_S = 1.0
 
 
 class PendingCall:
@@ -127,11 +127,11 @@ class AgentSession:
     def ended(self, error: errors.EagerlyError | None) -> None:
         self._on_end(error)
 
-    def receive(self, frame: bytes, remembered: deque[int] | None = None) -> None:
+    def receive(self, frame: bytes, unacknowledged: deque[int] | None = None) -> None:
         """Handle a frame of replies, and add to `remembered` the numbers of those that the coordinator may forget."""
         for reply in Replies.FromString(frame).replies[:]:
             if reply.number:
-                self._handle_reply(reply, remembered)
+                self._handle_reply(reply, unacknowledged)
             elif reply.HasField("error"):
                 error = decode_error(reply.error)
                 raise ConnectionFailedError(str(error)) if isinstance(error, errors.UnavailableError) else error
@@ -139,7 +139,7 @@ class AgentSession:
                 self.hello.welcomed = self.hello.welcomed or self.hello.attempt
                 self.incarnation = reply.integer
 
-    def _handle_reply(self, reply: Reply, remembered: deque[int] | None) -> None:
+    def _handle_reply(self, reply: Reply, unacknowledged: deque[int] | None) -> None:
         call = self.unanswered.get(reply.number)
         if call is None:
             return
@@ -155,10 +155,10 @@ class AgentSession:
             call.request.watch.after = reply.integer
         else:
             self.unanswered.pop(reply.number, None)
-        if reply.remembered and remembered is not None:
-            remembered.append(reply.number)
+        if reply.remembered and unacknowledged is not None:
+            unacknowledged.append(reply.number)
         if has_failed and call.request.end:  # The coordinator could not store a lock's release.
-            asyncio.get_running_loop().call_later(_END_AGAIN_S, self._submit_end, call.request.end)
+            asyncio.get_running_loop().call_later(_END_RETRY_S, self._submit_end, call.request.end)
         call.deliver(decode_error(reply.error) if has_failed else reply)
 
     def _submit_end(self, number: int) -> None:
@@ -173,7 +173,9 @@ class _RequestSender(CommHandler):
         self._session = session
         self._last_queued = session.last_number
         self._unsent = deque(number for number in list(session.unanswered) if number <= self._last_queued)
-        self._remembered = deque[int]()  # If these are lost with the connection, the next greeting has the same effect.
+        self._unacknowledged = deque[
+            int
+        ]()  # If these are lost with the connection, the next greeting has the same effect.
 
     def next_frame(self) -> bytes:
         session, unsent, messages, size = self._session, self._unsent, [], 0
@@ -186,11 +188,11 @@ class _RequestSender(CommHandler):
                     call.request.timeout = call.deadline.remaining
                 message = Requests()
                 message.requests.append(call.request)
-                while self._remembered:
-                    message.received.append(self._remembered.popleft())
+                while self._unacknowledged:
+                    message.received.append(self._unacknowledged.popleft())
                 messages.append(message.SerializeToString())
                 size += len(messages[-1])
         return b"".join(messages)
 
     def frame_received(self, frame: bytes, payload_size: int) -> None:
-        self._session.receive(frame, self._remembered)
+        self._session.receive(frame, self._unacknowledged)
