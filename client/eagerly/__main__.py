@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m eagerly`."""
+
 from eagerly.cli import main
 
 main()

@@ -1,4 +1,4 @@
-"""For TensorFlow jobs: one call that moves their coordination to an eagerly coordinator."""
+"""Lets a TensorFlow job use an eagerly coordinator in place of TensorFlow's own coordination service."""
 
 import functools
 from typing import Any

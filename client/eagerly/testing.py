@@ -1,4 +1,15 @@
-"""Runs a function in several processes, as one test. The pytest plugin is built on these."""
+"""Run a function in several processes, as one test.
+
+`run` starts a process for each task and returns the values. `MultiProcessRunner` can also kill, pause and restart
+tasks, and `Pool` reuses its processes. The pytest marker `@pytest.mark.multiprocess(worker=2)` is built on these.
+
+```python
+import eagerly as eg
+
+indices = eg.testing.run(lambda task: task.index, {"worker": 2})
+assert indices == {"/job:worker/task:0": 0, "/job:worker/task:1": 1}
+```
+"""
 
 from eagerly.multiprocess.pool import Pool
 from eagerly.multiprocess.results import Result

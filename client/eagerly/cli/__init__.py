@@ -1,4 +1,4 @@
-"""The `eagerly` command."""
+"""The `eagerly` command, built with Typer. The docstring of each command's function is its --help text."""
 
 import sys
 from typing import Annotated
@@ -31,10 +31,11 @@ def _show_version(is_requested: bool) -> None:
 def _root(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
-    """Start coordinators and workers, and look at what they hold."""
+    """Start coordinators and workers, launch multi-process jobs, and inspect keys and runs."""
 
 
 def main() -> None:
+    """Run the command line. An eagerly error is printed without a traceback, and the exit status is 1."""
     try:
         app(prog_name="eagerly")
     except EagerlyError as error:

@@ -1,4 +1,4 @@
-"""`eagerly check`."""
+"""The `eagerly check` command, which validates a cluster file."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,9 +13,12 @@ from eagerly_core.text import printable
 
 def check(
     file: Annotated[Path, typer.Argument(help="A ServerDef as text, JSON or binary, or a TF_CONFIG file.")],
-    coordinator: Annotated[str | None, typer.Option(metavar="ADDRESS", help="With one, peers may have port 0.")] = None,
+    coordinator: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="The cluster's coordinator. If it has one, other tasks may have port 0."),
+    ] = None,
 ) -> None:
-    """Validate a ServerDef or TF_CONFIG, and print its tasks. Opens no socket."""
+    """Validate a ServerDef or TF_CONFIG file and print its tasks, without opening a socket."""
     server_def = ServerDef.from_file(file)
     task = own_task(server_def)
     if environment.coordinator(coordinator) is None:

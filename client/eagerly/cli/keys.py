@@ -1,4 +1,4 @@
-"""`eagerly kv`."""
+"""The `eagerly kv` commands, which read and write a coordinator's keys."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ from eagerly_core.text import printable
 
 app = typer.Typer(no_args_is_help=True, help="Insert, read, list, delete and watch keys.")
 
-Directory = Annotated[str, typer.Argument(help="Default: all keys.")]
+Directory = Annotated[str, typer.Argument(help="A key prefix that ends at a slash. Default: all keys.")]
 
 
 @app.command()
@@ -38,7 +38,9 @@ def put(
 def get(
     connection: Connection,
     key: str,
-    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="Wait so long for the key.")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Wait this long for the key to exist.")
+    ] = None,
 ) -> None:
     """Print a key's value, byte for byte."""
     value = connection.ask(requests.try_get(key)) if timeout is None else connection.ask(requests.get(key, timeout))
@@ -55,7 +57,7 @@ def get(
 @app.command()
 @options.with_connection
 def ls(connection: Connection, directory: Directory = "") -> None:
-    """List the keys below a directory, each with a tab and its value."""
+    """List the keys below a directory. Each line has a key, a tab and the value."""
     for key, value in connection.ask(requests.list_keys(directory)).items():
         print(f"{printable(key)}\t{printable(value)}")
 
@@ -63,7 +65,7 @@ def ls(connection: Connection, directory: Directory = "") -> None:
 @app.command()
 @options.with_connection
 def rm(connection: Connection, key: str) -> None:
-    """Delete a key and everything below it."""
+    """Delete a key and all keys below it."""
     count = connection.ask(requests.delete(key))
     print(f"Deleted {count:,} key{'s' * (count != 1)}.")
 

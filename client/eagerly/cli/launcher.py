@@ -1,4 +1,9 @@
-"""`eagerly run`."""
+"""The `eagerly run` command, which starts one process for each task of a job on this machine.
+
+The launcher waits until all tasks have ended, one has failed with no restarts left, or a stop signal has arrived. After
+a failure, the other tasks get `FAILURE_GRACE_S` to end by themselves, then SIGTERM, and `SIGTERM_GRACE_S` later
+SIGKILL. A stop signal is forwarded to the tasks, and SIGKILL follows after `SIGTERM_GRACE_S` or at a second signal.
+"""
 
 import contextlib
 import os
@@ -27,17 +32,22 @@ _FORWARDED_SIGNALS = (*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")],
     count: Annotated[int | None, typer.Option("-n", metavar="N", help="Short for --job worker=N.")] = None,
-    job: Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="A job and its size.")] = None,
-    max_restarts: Annotated[int, typer.Option(metavar="N", help="How often a task that fails is started again.")] = 0,
-    coordinator: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Default: one of its own.")] = None,
+    job: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=N", help="A job and its number of tasks. Can be repeated.")
+    ] = None,
+    max_restarts: Annotated[int, typer.Option(metavar="N", help="How many times to restart each task that fails.")] = 0,
+    coordinator: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="The coordinator to use. Default: start a new one.")
+    ] = None,
     token_file: options.TokenFile = None,
 ) -> None:
-    """Run a command once for each task, in a fresh run, with labelled output.
+    """Run a command once for each task, in a new run, and prefix each line of output with its task.
 
-    The first task to fail ends the others, and its exit status is this command's.
+    If a task fails, the other tasks are stopped, and this command exits with the status of the first failure.
     """
+    # The import loads the coordinator, which would slow the start of every other command.
     from eagerly.processes.launch import LaunchResources
 
     jobs = options.job_sizes([*(job or []), *([] if count is None else [f"worker={count}"])])
@@ -51,17 +61,25 @@ def run(
 
 
 class _Launcher:
+    """Supervises the processes of one `eagerly run`.
+
+    The main thread calls `run` and the signal handler. One background thread writes `_departed_at`.
+    """
+
     def __init__(self, resources: "LaunchResources", command: list[str], max_restarts: int) -> None:
         self._resources = resources
         self._command = command
         self._supervisor = Supervisor(self._spawn, max_restarts)
         self._departed_at: dict[str, float] = {}
-        self._stop_signals: list[int] = []
+        self._stop_signals: list[int] = []  # The stop signals that the launcher has received so far.
 
     def run(self) -> int:
+        """Start all tasks, wait until they have ended, and return the launcher's exit status."""
         supervisor = self._supervisor
         for signal_number in _FORWARDED_SIGNALS:
-            if signal.getsignal(signal_number) is not signal.SIG_IGN:  # As under nohup.
+            if (
+                signal.getsignal(signal_number) is not signal.SIG_IGN
+            ):  # An ignored signal stays ignored, as under nohup.
                 signal.signal(signal_number, self._forward_signal)
         threading.Thread(target=self._record_departures, daemon=True).start()
         try:
@@ -79,13 +97,15 @@ class _Launcher:
             supervisor.stop(0 if self._stop_signals else SIGTERM_GRACE_S)
         if not (failed := failed or self._failed_children()):
             return 0
-        # A task tells its peers that it is going before it exits, so they can fail and exit ahead of it.
+        # A failing task reports its error to the coordinator before it exits, so its peers can fail and exit
+        # sooner than it does. The time of its departure from the run therefore counts, if that is earlier.
         first = min(failed, key=lambda task: min(self._departed_at.get(task, float("inf")), failed[task].ended_at))
         code = failed[first].exit_code or 0
         _print_notice(f"{first} {describe_exit(code)}")
         return code if code > 0 else 128 - code
 
     def _failed_children(self) -> dict[str, Child]:
+        """Return the process of each task that ended with a nonzero status and was not restarted."""
         children, running = self._supervisor.children, self._supervisor.running
         return {task: child for task, child in list(children.items()) if task not in running and child.exit_code}
 
@@ -108,6 +128,7 @@ class _Launcher:
         self._supervisor.signal_all(signal_number)
 
     def _record_departures(self) -> None:
+        """Record when each task stopped being a live member of the run, to find out later which failed first."""
         with contextlib.suppress(errors.EagerlyError):
             for member in self._resources.agent.watch_members():
                 if member.state == "alive":
@@ -122,4 +143,5 @@ def _print_output(line: str) -> None:
 
 
 def _print_notice(message: str) -> None:
+    """Print one of the launcher's own messages to standard error."""
     print(f"eagerly: {message}", file=sys.stderr, flush=True)

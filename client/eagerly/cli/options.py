@@ -1,4 +1,4 @@
-"""The flags that several commands share."""
+"""The flags that several commands share, and decorators that connect a command to the coordinator."""
 
 import contextlib
 import inspect
@@ -15,29 +15,39 @@ from eagerly_core import environment
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.network.security import TLS, Credentials
 
-# Somebody at a terminal would soon hear that nothing is listening, but a watch should outlast a restart.
+# The first connection has a short timeout, so that a wrong address is reported quickly. Later requests have the
+# agent's usual timeout, so that a watch survives a restart of the coordinator.
 CONNECT_TIMEOUT_S = 5.0
 
 CoordinatorFlag = Annotated[
     str | None,
-    typer.Option(metavar="ADDRESS", help=f"Default: ${environment.COORDINATOR}, or {environment.DEFAULT_COORDINATOR}."),
+    typer.Option(
+        metavar="ADDRESS",
+        help=f"The coordinator. Default: ${environment.COORDINATOR}, or {environment.DEFAULT_COORDINATOR}.",
+    ),
 ]
-RunFlag = Annotated[str | None, typer.Option(metavar="NAME", help=f"Default: ${environment.RUN}, or 'default'.")]
+RunFlag = Annotated[
+    str | None, typer.Option(metavar="NAME", help=f"The run's name. Default: ${environment.RUN}, or 'default'.")
+]
 TokenFile = Annotated[Path | None, typer.Option(help=f"A file that holds the token. Default: ${environment.TOKEN}.")]
-TlsCa = Annotated[Path | None, typer.Option(help="The PEM file of the CA that peers' certificates are signed by.")]
+TlsCa = Annotated[Path | None, typer.Option(help="The PEM file of the CA that signed the peers' certificates.")]
 TlsCert = Annotated[Path | None, typer.Option(help="This process's certificate, as a PEM file.")]
 TlsKey = Annotated[Path | None, typer.Option(help="The certificate's private key, as a PEM file.")]
 NoTlsClientAuth = Annotated[
     bool,
-    typer.Option("--no-tls-client-auth", help="Use --tls-ca only to check servers. Demand no client certificates."),
+    typer.Option(
+        "--no-tls-client-auth", help="Use --tls-ca only to check servers. Do not require client certificates."
+    ),
 ]
-Insecure = Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback without TLS and a token.")]
-Http = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve /healthz and /metrics there.")]
-NoDirect = Annotated[bool, typer.Option("--no-direct", help="Use gRPC alone, and open no second port.")]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Allow a non-loopback address without TLS and a token.")]
+Http = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve /healthz and /metrics at this address.")]
+NoDirect = Annotated[bool, typer.Option("--no-direct", help="Use gRPC only, and open no port for the direct link.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 class Security(TypedDict):
+    """The `token` and `tls` keyword arguments of a server or a client."""
+
     token: str | None
     tls: TLS | None
 
@@ -51,6 +61,7 @@ def security(
 
 
 def read_token(path: Path | None) -> str | None:
+    """Return the token in the file of --token-file, or the value of $EAGERLY_TOKEN if there is no file."""
     if path is None:
         return environment.token()
     try:
@@ -63,6 +74,7 @@ def read_token(path: Path | None) -> str | None:
 
 
 def job_sizes(flags: list[str]) -> dict[str, int]:
+    """Parse the NAME=N values of --job flags into a dict from each job to its number of tasks."""
     jobs = {}
     for flag in flags:
         job, _, size = flag.partition("=")
@@ -73,12 +85,12 @@ def job_sizes(flags: list[str]) -> dict[str, int]:
 
 
 def with_connection(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the flags that find a coordinator, and calls it with the connection as its first argument."""
+    """Add the connection flags to a command, and pass it an open connection as its first argument."""
     return _add_flags(command)
 
 
 def with_admin_connection(command: Callable[..., None]) -> Callable[..., None]:
-    """As `with_connection`, for a command that concerns no one run."""
+    """Do the same as `with_connection`, but without the --run flag, for a command that applies to all runs."""
     return _add_flags(command, run=ADMINISTRATIVE_RUN)
 
 
@@ -92,7 +104,9 @@ def _connected(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
 ) -> Iterator[Connection]:
-    credentials = Credentials.resolve(**security(token_file, tls_ca, tls_cert, tls_key), direct=False)  # No gain here.
+    """Open a connection to the coordinator. This function's parameters define the shared connection flags."""
+    # A command sends too few requests to gain from the direct link, so it uses gRPC only.
+    credentials = Credentials.resolve(**security(token_file, tls_ca, tls_cert, tls_key), direct=False)
     connection = Connection(
         joining.parse_addresses(coordinator), joining.hello(run), credentials, joining.UNREACHABLE_TIMEOUT_S
     )
@@ -101,6 +115,10 @@ def _connected(
 
 
 def _add_flags(command: Callable[..., None], **fixed: Any) -> Callable[..., None]:
+    """Wrap a command so that it connects first. `fixed` sets parameters of `_connected` instead of offering flags.
+
+    Typer derives flags from a function's signature, so the wrapper gets the parameters of both functions.
+    """
     _, *command_flags = inspect.signature(command).parameters.values()
     connection_flags = [flag for name, flag in inspect.signature(_connected).parameters.items() if name not in fixed]
 

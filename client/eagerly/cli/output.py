@@ -1,4 +1,7 @@
-"""Puts users' text on a terminal as text, never as control codes or markup."""
+"""Prints tables and logs. Text from users is shown literally, and never interpreted as control codes or markup.
+
+The rich library is imported inside the functions, so commands that print no table start faster.
+"""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -11,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def table(title: str | None, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
+    """Build a borderless table, with the control characters in its cells escaped."""
     from rich.table import Column, Table
     from rich.text import Text
 
@@ -22,9 +26,10 @@ def table(title: str | None, headings: Sequence[str], rows: Iterable[Sequence[ob
 
 
 def show(*renderables: object) -> None:
+    """Print strings and tables to standard output, without trailing spaces."""
     from rich.console import Console
 
-    # Into a pipe, a row stays on one line, for grep.
+    # Rows are not wrapped when the output is a pipe, so that grep sees each row as one line.
     console = Console() if Console().is_terminal else Console(width=10_000)
     with console.capture() as capture:
         for renderable in renderables:
@@ -33,5 +38,6 @@ def show(*renderables: object) -> None:
 
 
 def log_to_stderr() -> None:
+    """Send eagerly's log messages of level INFO and above to standard error."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("eagerly").setLevel(logging.INFO)

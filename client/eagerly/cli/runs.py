@@ -1,4 +1,4 @@
-"""`eagerly runs`."""
+"""The `eagerly runs` commands, which list and remove a coordinator's runs."""
 
 import json
 from typing import Annotated
@@ -16,7 +16,7 @@ app = typer.Typer(no_args_is_help=True, help="List and remove runs.")
 @app.command()
 @options.with_admin_connection
 def ls(connection: Connection, as_json: options.Json = False) -> None:
-    """List the runs that hold anything."""
+    """List the runs that have any state on the coordinator."""
     runs = connection.ask(requests.list_runs())
     idle = [run.idle if run.HasField("idle") else None for run in runs]
     if as_json:
@@ -41,7 +41,7 @@ def ls(connection: Connection, as_json: options.Json = False) -> None:
 def rm(
     connection: Connection,
     name: str,
-    force: Annotated[bool, typer.Option("--force", help="Evict the agents that are using it.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Evict the agents that are using the run.")] = False,
 ) -> None:
     """Remove a run, with its keys, members and barriers."""
     connection.ask(requests.remove_run(name, force))

@@ -1,4 +1,4 @@
-"""The commands that run a server in the foreground."""
+"""The `eagerly coordinator`, `eagerly worker` and `eagerly cluster` commands, which run servers in the foreground."""
 
 import os
 import shlex
@@ -20,17 +20,32 @@ DEFAULT_STATE = "eagerly-state.db"
 
 
 def coordinator(
-    listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = environment.DEFAULT_COORDINATOR,
-    state: Annotated[str, typer.Option(metavar="FILE|memory|etcd://...", help="Where to keep it.")] = DEFAULT_STATE,
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="The address to listen on.")
+    ] = environment.DEFAULT_COORDINATOR,
+    state: Annotated[
+        str, typer.Option(metavar="FILE|memory|etcd://...", help="Where to store the state.")
+    ] = DEFAULT_STATE,
     http: options.Http = None,
-    run_ttl: Annotated[float | None, typer.Option(metavar="SECONDS", help="Remove a run after so long unused.")] = None,
-    heartbeat_timeout: Annotated[float, typer.Option(metavar="SECONDS", help="A silent member is then dead.")] = 10,
-    stock_listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="For stock JAX and TensorFlow.")] = None,
-    stock_job: Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="Their job and its size.")] = None,
-    stock_run: Annotated[str | None, typer.Option(metavar="NAME", help="Their run.")] = None,
-    stock_strict: Annotated[bool, typer.Option("--stock-strict", help="One task's failure ends them all.")] = False,
+    run_ttl: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Remove a run that has had no agent for this long.")
+    ] = None,
+    heartbeat_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Declare a member dead after this much silence.")
+    ] = 10,
+    stock_listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="The address to listen on for stock JAX and TensorFlow.")
+    ] = None,
+    stock_job: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=N", help="A job of stock clients and its number of tasks.")
+    ] = None,
+    stock_run: Annotated[str | None, typer.Option(metavar="NAME", help="The run that stock clients join.")] = None,
+    stock_strict: Annotated[
+        bool, typer.Option("--stock-strict", help="End all stock tasks when one of them fails.")
+    ] = False,
     stock_grace: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="How long a survivor of a death has to reach a barrier.")
+        float | None,
+        typer.Option(metavar="SECONDS", help="After a stock task dies, the time that others have to reach a barrier."),
     ] = None,
     token_file: options.TokenFile = None,
     tls_ca: options.TlsCa = None,
@@ -40,7 +55,10 @@ def coordinator(
     insecure: options.Insecure = False,
     no_direct: options.NoDirect = False,
 ) -> None:
-    """Run a coordinator: keys, members and barriers."""
+    """Run a coordinator, which serves keys, locks, membership and barriers.
+
+    The --stock flags serve "stock" clients: unmodified JAX and TensorFlow jobs, which use their own protocols.
+    """
     log_to_stderr()
     security = options.security(token_file, tls_ca, tls_cert, tls_key, client_auth=not no_tls_client_auth)
     state_location = state if state == "memory" or "://" in state else os.path.abspath(os.path.expanduser(state))
@@ -79,16 +97,28 @@ def worker(
     server_def: Annotated[Path | None, typer.Option(metavar="FILE", help="A ServerDef or TF_CONFIG file.")] = None,
     job: Annotated[str | None, typer.Option(metavar="NAME", help="This task's job.")] = None,
     task: Annotated[int | None, typer.Option(metavar="N", help="This task's index in its job.")] = None,
-    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: any port on loopback.")] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="The address to listen on. Default: any loopback port.")
+    ] = None,
     coordinator: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Register with this coordinator.")] = None,
     run: options.RunFlag = None,
     http: options.Http = None,
-    backend: Annotated[str, typer.Option(metavar="numpy|torch", help="What computes.")] = "numpy",
-    imports: Annotated[list[str] | None, typer.Option("--import", metavar="MODULE", help="It holds your ops.")] = None,
-    data_root: Annotated[list[str] | None, typer.Option(metavar="URL", help="Allow checkpoints under it.")] = None,
-    allow_python: Annotated[bool, typer.Option("--allow-python", help="Let clients run any code.")] = False,
-    memory_limit: Annotated[str | None, typer.Option(metavar="SIZE", help="For tensors, such as 8GiB.")] = None,
-    advertise: Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="The address to register.")] = None,
+    backend: Annotated[str, typer.Option(metavar="numpy|torch", help="The array library that executes ops.")] = "numpy",
+    imports: Annotated[
+        list[str] | None, typer.Option("--import", metavar="MODULE", help="Import a module that defines custom ops.")
+    ] = None,
+    data_root: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="Allow checkpoints under this path or URL.")
+    ] = None,
+    allow_python: Annotated[
+        bool, typer.Option("--allow-python", help="Let clients run arbitrary Python code.")
+    ] = False,
+    memory_limit: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The most memory for tensors, such as 8GiB.")
+    ] = None,
+    advertise: Annotated[
+        str | None, typer.Option(metavar="HOST[:PORT]", help="The address to register with the coordinator.")
+    ] = None,
     token_file: options.TokenFile = None,
     tls_ca: options.TlsCa = None,
     tls_cert: options.TlsCert = None,
@@ -97,15 +127,17 @@ def worker(
     insecure: options.Insecure = False,
     no_direct: options.NoDirect = False,
 ) -> None:
-    """Run a worker. With no flags, $TF_CONFIG, $EAGERLY_TASK, a launcher or a scheduler names its task.
+    """Run a worker, which executes clients' ops.
 
-    With --server-def, --job and --task pick another of the file's tasks, so one file serves a whole cluster.
+    With no flags, the worker's task comes from $TF_CONFIG, $EAGERLY_TASK, a launcher or a scheduler. With --server-def,
+    the flags --job and --task can select any task in the file, so one file serves a whole cluster.
     """
     log_to_stderr()
     if imports:
         sys.path.append(os.getcwd())
     task_def, run = choose_task(server_def, job, task, listen, run)
-    if listen is None and server_defs.listen_address(task_def).port == 0:  # Only a registry can tell others its port.
+    if listen is None and server_defs.listen_address(task_def).port == 0:
+        # The kernel chooses the port, so clients can find this worker only through a coordinator.
         coordinator = environment.coordinator(coordinator) or environment.DEFAULT_COORDINATOR
     security = options.security(token_file, tls_ca, tls_cert, tls_key, client_auth=not no_tls_client_auth)
 
@@ -135,7 +167,7 @@ def worker(
 
 def cluster(
     job: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=N", help="A job and its size. Default: worker=2.")
+        list[str] | None, typer.Option(metavar="NAME=N", help="A job and its number of tasks. Default: worker=2.")
     ] = None,
     run: options.RunFlag = None,
     token_file: options.TokenFile = None,

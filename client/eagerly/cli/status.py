@@ -1,4 +1,4 @@
-"""`eagerly status`. The tables are drawn from the same document that --json prints."""
+"""The `eagerly status` command. Its tables are drawn from the same document that --json prints."""
 
 import json
 import sys
@@ -22,9 +22,9 @@ REFRESH_S = 1.0
 def status(
     connection: Connection,
     as_json: options.Json = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Print it again every second.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh the status every second.")] = False,
 ) -> None:
-    """Show a run's members, its recent deaths, what its workers hold and do, and who is waiting for what."""
+    """Show a run's members, recent deaths, workers' memory and activity, and pending waits."""
     while True:
         torchrun_keys = connection.ask(requests.list_keys(torchrun.DIRECTORY))
         document = report.document(connection.ask(requests.status()), torchrun_keys)
@@ -33,7 +33,7 @@ def status(
             print(json.dumps(document), flush=True)
         else:
             if watch and sys.stdout.isatty():
-                print("\x1b[H\x1b[J", end="")
+                print("\x1b[H\x1b[J", end="")  # Clear the screen.
             show(*_tables(document))
         if not watch:
             return

@@ -51,7 +51,10 @@ def choose_task(
 
 
 def _listed_server_def(cluster_def: ServerDef, job: str | None, index: int | None, listen: str | None) -> ServerDef:
-    """Return the ServerDef of a task that takes its address from the cluster, unless it is an unlisted evaluator."""
+    """Return the ServerDef of a task that takes its address from the cluster.
+
+    TensorFlow's clusters usually do not list the evaluator, so that task takes its address from --listen instead.
+    """
     task_def = server_defs.as_task(
         cluster_def, job or cluster_def.job_name, cluster_def.task_index if index is None else index
     )

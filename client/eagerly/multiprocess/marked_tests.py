@@ -1,4 +1,4 @@
-"""Runs one test that has the `multiprocess` marker."""
+"""Runs a pytest test that has the `multiprocess` marker."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,15 @@ def run_marked_test(
     options: dict[str, Any],
     pools: dict[str, Pool],
 ) -> None:
-    """`task_names` are the arguments that each process replaces with its own task."""
+    """Run a test function once for each task, and raise the first failure.
+
+    Args:
+        test: The test function.
+        arguments: The values of the test's fixtures and parameters, by name.
+        task_arguments: The names of the arguments that each process replaces with its own `Task`.
+        options: The marker's arguments. All except `timeout`, `env` and `pool` are job sizes.
+        pools: The pytest session's process pools, keyed by job sizes and environment. A new pool is added if needed.
+    """
     timeout, env, is_pooled = (
         options.pop("timeout", DEFAULT_TIMEOUT_S),
         options.pop("env", None),
@@ -35,7 +43,7 @@ def run_marked_test(
     def call_test(task: Any) -> Any:
         return test(**values, **dict.fromkeys(task_arguments, task))
 
-    call_test.__module__ = test.__module__  # Has the test's module pickled whole.
+    call_test.__module__ = test.__module__  # This makes `dumps` pickle the test's module by value.
     if not is_pooled:
         with MultiProcessRunner(call_test, options, env=env, chief_grace=None) as runner:
             runner.join(timeout)

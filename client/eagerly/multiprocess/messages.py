@@ -1,4 +1,9 @@
-"""What passes between the parent and a task's process. Both run the same Python and the same eagerly."""
+"""The messages between the parent and a task's process, and how functions are pickled for them.
+
+The parent sends a `RunRequest`, and the child answers with `Returned` or `Raised`. Before that, the child may send any
+number of `ExplainRequest` messages, each of which the parent answers. Both processes run the same Python and the same
+eagerly, so the messages are plain pickles with no version.
+"""
 
 import importlib
 import io
@@ -12,18 +17,28 @@ from typing import Any, ClassVar
 
 import cloudpickle
 
-import eagerly.errors  # noqa: F401  Our errors pickle by this name, but only if it has been imported.
+import eagerly.errors  # noqa: F401  Errors are pickled under this module's name only if it is imported.
 
 END_OF_OUTPUT = "\0eagerly: end of output\n"
-"""Written after each order, so that the parent knows when it has read all that came before."""
+"""The child prints this line after each function, so that the parent knows when it has read all earlier output."""
 
 _REWRITER = "_pytest.assertion.rewrite"
-_pickle_lock = threading.Lock()
+_pickle_lock = threading.Lock()  # Guards cloudpickle's global registry of modules that are pickled by value.
 
 
 @dataclass(frozen=True)
 class RunRequest:
-    function: bytes  # A pickled function of the task.
+    """Tells a task's process to run a function.
+
+    Attributes:
+        function: A pickled function that takes a `Task`.
+        environment: Environment variables to set first.
+        working_directory: The parent's working directory.
+        import_path: The parent's `sys.path`.
+        is_last: Whether the process exits afterwards. A pool's process waits for another request instead.
+    """
+
+    function: bytes
     environment: dict[str, str]
     working_directory: str
     import_path: list[str]
@@ -32,27 +47,45 @@ class RunRequest:
 
 @dataclass(frozen=True)
 class Returned:
+    """Reports that the function returned. `value` is its pickled return value."""
+
     value: bytes
 
 
 @dataclass(frozen=True)
 class Raised:
-    error: bytes | None  # None if it cannot be pickled, or must not be raised in the parent.
+    """Reports that the function raised an exception.
+
+    Attributes:
+        error: The pickled exception, or None if it cannot be pickled or must not be raised in the parent.
+        summary: The exception's type and message.
+        traceback: The formatted traceback.
+        raised_at: The `time.monotonic()` of the failure, which is comparable between processes on one machine.
+        is_exit: Whether the exception is a `SystemExit` or a `KeyboardInterrupt`.
+    """
+
+    error: bytes | None
     summary: str
     traceback: str
-    raised_at: float  # By the machine's monotonic clock.
+    raised_at: float
     is_exit: bool
 
 
 @dataclass(frozen=True)
 class ExplainRequest:
-    """An assertion failed, and the parent's pytest is asked to explain it."""
+    """Asks the parent's pytest to explain a failed comparison. `arguments` holds the pickled operator and operands."""
 
     arguments: bytes
 
 
 class LazyAssertionModule:
-    """Stands for the module that pytest's rewritten asserts call when they fail, so a passing test never loads it."""
+    """Stands in for pytest's assertion module in a child, so that a passing test never imports pytest.
+
+    pytest rewrites each `assert` to call that module on failure. The first attribute access imports the real module.
+
+    Attributes:
+        explain: Replaces pytest's hook that explains a failed comparison. The child sets it to ask the parent.
+    """
 
     explain: ClassVar[Callable[..., Any] | None] = None
 
@@ -63,8 +96,11 @@ class LazyAssertionModule:
 
 
 class _TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A cloudpickle pickler that preserves source locations, and avoids importing pytest in the child."""
+
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, CodeType):  # cloudpickle would drop its file's name, and tracebacks their source.
+        """Pickle code objects with marshal, and replace pytest's assertion module with a lazy stand-in."""
+        if isinstance(value, CodeType):  # cloudpickle drops the file name, which tracebacks need to show source.
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, LazyAssertionModule) or (isinstance(value, ModuleType) and value.__name__ == _REWRITER):
             return LazyAssertionModule, ()
@@ -72,7 +108,11 @@ class _TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def dumps(value: object, function: Callable[..., Any] | None = None) -> bytes:
-    """Pickles a test module's functions and classes whole, since importing it again would lose pytest's rewriting."""
+    """Pickle a value for another process.
+
+    The module of `function` and each conftest module are pickled by value if pytest has rewritten their asserts,
+    because importing them again in the child would lose that rewriting.
+    """
     names = {getattr(function, "__module__", ""), *(name for name in sys.modules if name.endswith("conftest"))}
     with _pickle_lock:
         names -= cloudpickle.list_registry_pickle_by_value()

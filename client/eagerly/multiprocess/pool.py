@@ -1,4 +1,6 @@
-"""Pool: the same processes for one function after another."""
+"""A pool of task processes that is reused from one function to the next."""
+
+from __future__ import annotations
 
 import os
 import threading
@@ -17,9 +19,23 @@ from eagerly_core.waiting import Deadline
 
 
 class Pool:
-    """One process for each task, started at the first `run`. `initializer(task)` then runs once in each.
+    """Keeps one process for each task, and runs functions in them, to avoid paying for start-up in every test.
 
-    Every call gets a fresh run of the coordinator, but whatever else a function leaves in its process stays there.
+    The processes start at the first call to `run`. Each call gets a new run on the coordinator, with no keys, but any
+    other state that a function leaves in its process remains. Calls from several threads run one at a time.
+
+    ```python
+    import eagerly as eg
+
+    with eg.testing.Pool({"worker": 2}) as pool:
+        indices = pool.run(lambda task: task.index)
+        assert indices == {"/job:worker/task:0": 0, "/job:worker/task:1": 1}
+    ```
+
+    Args:
+        jobs: The number of tasks in each job, such as `{"worker": 2}`.
+        initializer: Called as `initializer(task)` once in each new process, before its first function.
+        env: Additional environment variables for every process.
     """
 
     def __init__(
@@ -33,20 +49,40 @@ class Pool:
         self._jobs = jobs
         self._initializer = None if initializer is None else TaskFunction(initializer, ())
         self._env = dict(env or {})
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # Serializes calls to `run`.
         self._supervisor = Supervisor(self._spawn)
         self._resources: LaunchResources | None = None
         self._needs_processes = True
-        self._closed_reason = ""
+        self._closed_reason = ""  # Completes "This pool ...". It is empty while the pool is open.
 
     @property
     def is_closed(self) -> bool:
+        """Whether the pool has been closed, either by `close` or because one of its processes died."""
         return bool(self._closed_reason)
 
     def run(
         self, fn: Callable[..., Any], *, args: Sequence[Any] = (), timeout: float | None = DEFAULT_TIMEOUT_S
     ) -> dict[str, Any]:
-        """As `eagerly.testing.run`. The pool survives an exception or a time-out, and closes if a process dies."""
+        """Call a function in each of the pool's processes, and wait for all of them.
+
+        The pool remains usable after an exception or a timeout, although its processes are replaced if a function had
+        to be stopped. The pool closes if a process dies.
+
+        Args:
+            fn: The function, which is called as `fn(task, *args)` with a `Task`. It may be a closure or a coroutine
+                function. It, its arguments and its return value must be picklable.
+            args: Additional positional arguments for `fn`.
+            timeout: Seconds to wait for all tasks, including their start-up, or None for no limit.
+
+        Returns:
+            A dict from each task's name to the value that `fn` returned there.
+
+        Raises:
+            Exception: The first exception that a task raised, with a report on all tasks as a note.
+            UnavailableError: A process crashed or exited before its function returned.
+            DeadlineExceededError: The time ran out. The message has the stacks of the tasks that were still running.
+            FailedPreconditionError: The pool is closed.
+        """
         function, deadline = TaskFunction(fn, args), Deadline(timeout)
         with self._lock:
             if self._closed_reason:
@@ -56,6 +92,7 @@ class Pool:
             return self._call(function, deadline)
 
     def close(self) -> None:
+        """Kill the pool's processes and stop its coordinator. Closing again has no effect."""
         self._closed_reason = self._closed_reason or "is closed"
         self._supervisor.stop()
         if self._resources is not None:
@@ -68,6 +105,7 @@ class Pool:
         self.close()
 
     def _start(self, deadline: Deadline) -> None:
+        """Start a new process for every task, and run the initializer in each."""
         self._resources = self._resources or LaunchResources(self._jobs)
         for task in self._tasks:
             self._supervisor.start(task)
@@ -79,6 +117,7 @@ class Pool:
         return TaskProcess(task, self._env, len(self._tasks), on_exit, self._supervisor.changed)
 
     def _call(self, function: TaskFunction, deadline: Deadline) -> dict[str, Any]:
+        """Run a function in every process, in a new run, and return the values. The caller must hold `_lock`."""
         assert self._resources is not None
         supervisor, processes = self._supervisor, dict(self._supervisor.children)
         self._resources.start_new_run()
@@ -102,7 +141,7 @@ class Pool:
             if dead := set(self._tasks) - supervisor.running:
                 self._closed_reason = f"closed when {fold_tasks(dead)} died"
                 self.close()
-            elif busy():  # Nothing can stop a function but the end of its process.
+            elif busy():  # The only way to stop a running function is to kill its process.
                 self._needs_processes = True
                 for task in self._tasks:
                     supervisor.kill(task)

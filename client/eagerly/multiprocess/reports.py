@@ -1,4 +1,4 @@
-"""The text of a failure: the first cause in full, and what followed in brief."""
+"""Formats the report of a failed or timed-out multi-process test."""
 
 import os
 import re
@@ -12,11 +12,14 @@ from eagerly_core.cluster.names import fold_tasks
 MAX_OUTPUT_LINES = 30
 MAX_SUMMARY_CHARACTERS = 300
 
+# A background thread whose frames all match this pattern is left out of a report.
 _LIBRARY_FRAME = re.compile(r'File ".*/(threading\.py|grpc/\w+\.py|eagerly(_[a-z]+)?/\w+/\w+\.py)"')
+# These frames only lead up to the user's function, so they are left out of every stack.
 _RUNNER_FRAME = re.compile(r'File "(<frozen runpy>|.*/eagerly/multiprocess/\w+\.py)"')
 
 
 def describe_outcome(process: TaskProcess) -> str:
+    """Describe how a task ended, as a phrase that follows the task's name."""
     outcome = process.outcome
     if isinstance(outcome, Raised):
         return f"raised {outcome.summary.partition(os.linesep)[0]}"
@@ -30,6 +33,12 @@ def describe_outcome(process: TaskProcess) -> str:
 
 
 def failure_report(failed: Sequence[TaskProcess], processes: Sequence[TaskProcess]) -> str:
+    """Format the first failure in full, followed by a summary of how the other tasks ended.
+
+    Args:
+        failed: The processes that failed, with the root cause first.
+        processes: All processes, including those that failed.
+    """
     first = failed[0]
     parts = [f"{first.task} {describe_outcome(first)}"]
     if isinstance(first.outcome, Raised):
@@ -48,6 +57,7 @@ def failure_report(failed: Sequence[TaskProcess], processes: Sequence[TaskProces
 
 
 def timeout_report(headline: str, processes: Sequence[TaskProcess]) -> str:
+    """Format the stacks of the tasks that were still running, then how the others ended, each with its last output."""
     parts = [headline]
     for process in sorted(processes, key=lambda process: process.stacks is None):
         if process.stacks is None:
@@ -64,7 +74,10 @@ def _last_output(process: TaskProcess) -> str:
 
 
 def _user_stacks(dump: str) -> str:
-    """The main thread, and then each other thread that is not just ours or gRPC's."""
+    """Reduce a faulthandler dump to the main thread and the other threads that are running the user's code.
+
+    The dump has one paragraph for each thread, with the main thread last.
+    """
     threads = [block.splitlines()[1:] for block in reversed(dump.strip().split("\n\n"))]
     shown = [
         "\n".join(line for line in frames if not _RUNNER_FRAME.search(line))

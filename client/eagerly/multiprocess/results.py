@@ -1,4 +1,6 @@
-"""How each task ended, and which of the failures came first."""
+"""Turns the outcomes of task processes into results, and decides which failure was the root cause."""
+
+from __future__ import annotations
 
 import pickle
 import sys
@@ -13,13 +15,23 @@ from eagerly.multiprocess.task_process import TaskProcess
 from eagerly_core import errors
 from eagerly_core.cluster.names import fold_tasks
 
-# A crash closes its sockets before we can reap it, so a peer may raise a moment before we see the cause.
+# A crashed process's sockets close before the parent sees its exit, so a peer may raise just before the recorded time
+# of the crash. Crashes are backdated by this much when failures are sorted.
 _CRASH_HEAD_START_S = 0.05
 
 
 @dataclass(frozen=True)
 class Result:
-    """`error` is None unless the task failed. `exit_code` is negative for a signal. `output` has stderr too."""
+    """How one task ended, as returned by `MultiProcessRunner.join`.
+
+    Attributes:
+        value: The function's return value, or None if it did not return.
+        error: The task's exception, or an `UnavailableError` if its process crashed. It is None if the task succeeded,
+            or if the test or the runner stopped it.
+        exit_code: The process's exit status, or minus the number of the signal that killed it. It is None for a pool's
+            process that is still running.
+        output: The last 4 MiB that the process wrote to stdout and stderr.
+    """
 
     value: Any
     error: BaseException | None
@@ -28,7 +40,10 @@ class Result:
 
 
 def has_failed(process: TaskProcess) -> bool:
-    """Of its own accord. A result is needed to pass: a process that exits with 0 and none has failed."""
+    """Return whether a task failed by itself, rather than being stopped by the test or the runner.
+
+    A process that exits before its function returns has failed, even if its exit status is 0.
+    """
     outcome = process.outcome
     if isinstance(outcome, Raised) and not outcome.is_exit:
         return True
@@ -38,7 +53,16 @@ def has_failed(process: TaskProcess) -> bool:
 
 
 def collect_results(processes: Mapping[str, TaskProcess], timed_out_s: float | None, check: bool) -> dict[str, Result]:
-    """Raises the first cause, if asked to check, and else any time-out. An error carries `.results` and `.report`."""
+    """Return each task's result, or raise the root cause of a failure or a timeout.
+
+    The raised error has the results as `.results` and the report's text as `.report`. If a task failed and the others
+    timed out, the failure is raised, because it probably caused the timeout.
+
+    Args:
+        processes: Each task's most recent process.
+        timed_out_s: The timeout that expired, or None if none did.
+        check: Whether to raise a task's failure even if there was no timeout.
+    """
     results = {task: _result(process) for task, process in processes.items()}
     failed = [processes[task] for task, result in results.items() if result.error is not None]
     failed.sort(key=lambda process: _failure_order(process, results))
@@ -62,6 +86,7 @@ def collect_results(processes: Mapping[str, TaskProcess], timed_out_s: float | N
 
 
 def _result(process: TaskProcess) -> Result:
+    """Build a task's result. A failure with no exception that can be unpickled gets a placeholder error."""
     outcome, value, error = process.outcome, None, None
     if has_failed(process):
         error = _raised_error(outcome) if isinstance(outcome, Raised) else None
@@ -75,6 +100,10 @@ def _result(process: TaskProcess) -> Result:
 
 
 def _raised_error(outcome: Raised) -> BaseException | None:
+    """Unpickle a task's exception, or return None if that is impossible.
+
+    pytest's skip, xfail and fail exceptions arrive as a name and a message, and are constructed again here.
+    """
     try:
         error = pickle.loads(outcome.error or b"")
         if isinstance(error, tuple):
@@ -86,7 +115,11 @@ def _raised_error(outcome: Raised) -> BaseException | None:
 
 
 def _failure_order(process: TaskProcess, results: Mapping[str, Result]) -> tuple[bool, bool, float]:
-    """Real failures come before skips, and both before those that only waited for a task that failed."""
+    """Return a sort key that puts the root cause first.
+
+    Real failures come before skips, and both come before errors that only report another task's failure. Within each
+    group, the earliest comes first.
+    """
     error, outcome = results[process.task].error, process.outcome
     missing = error.missing if isinstance(error, errors.InternalError) else {}
     is_consequence = any(task in results and results[task].error is not None for task in missing)

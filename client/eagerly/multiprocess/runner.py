@@ -1,4 +1,6 @@
-"""MultiProcessRunner: one function, one process for each task, and the faults that a test can stage."""
+"""Runs a function in a new process for each task, and lets a test kill, pause and restart those processes."""
+
+from __future__ import annotations
 
 import os
 import signal as signals
@@ -19,17 +21,51 @@ from eagerly_core.cluster.spec import ClusterSpec, Jobs
 from eagerly_core.waiting import Deadline
 
 DEFAULT_TIMEOUT_S = 200.0
-# After a failure: long enough for the coordinator to tell the others of a crash, and for them to say so.
 FAILURE_GRACE_S = 3.0
+"""How long other tasks may run after a failure: enough for the coordinator to detect a crash and for them to react."""
 SIGTERM_GRACE_S = 2.0
+"""The time between SIGTERM and SIGKILL when the runner stops its tasks."""
 
 
 class MultiProcessRunner:
-    """Runs `fn(task, *args)` once for each task of `jobs`, each in a fresh process. `with` starts and cleans up.
+    """Runs a function in one new process for each task, with control over each process.
 
-    Tasks in `late` wait for `start_task` or `run_in_parent`. A task that exits with an error is started again, up
-    to `max_restarts` times. After `max_run_time` all are killed, whether or not anybody is joining. If there is a
-    job called 'chief', the other tasks are stopped `chief_grace` seconds after it ends, which is no failure.
+    Use it to inject faults. For a test that needs only the return values, `eagerly.testing.run` is shorter. Entering a
+    `with` block starts the tasks, and leaving it kills those that remain.
+
+    ```python
+    import eagerly as eg
+
+
+    def train(task):
+        if task.incarnation == 1:
+            task.agent.insert("started", "")
+            task.agent.get("never")
+        return task.incarnation
+
+
+    with eg.testing.MultiProcessRunner(train, {"worker": 1}) as runner:
+        runner.agent.get("started")
+        runner.restart("/job:worker/task:0")
+        assert runner.join()["/job:worker/task:0"].value == 2
+    ```
+
+    Args:
+        fn: The function, which is called as `fn(task, *args)` with a `Task`. It may be a closure or a coroutine
+            function. It, its arguments and its return value must be picklable.
+        jobs: The number of tasks in each job, such as `{"worker": 2}`.
+        args: Additional positional arguments for `fn`.
+        env: Additional environment variables for every process.
+        late: The names of tasks that do not start until `start_task` or `run_in_parent` is called.
+        max_restarts: How many times each task is restarted after it fails or is killed.
+        max_run_time: Seconds after which all tasks are stopped, even if `join` has not been called. None means no
+            limit.
+        chief_grace: If there is a job named "chief", the seconds after its end at which `join` stops the other tasks.
+            They do not count as failed. None means that `join` waits for all tasks.
+
+    Raises:
+        InvalidArgumentError: `jobs` has no task or more than one chief, or `late` names an unknown task.
+        InvalidTypeError: `fn` is not callable, or it or `args` cannot be pickled.
     """
 
     def __init__(
@@ -56,17 +92,25 @@ class MultiProcessRunner:
         self._supervisor = Supervisor(self._spawn, max_restarts)
         self._resources: LaunchResources | None = None
         self._run_time_timer: threading.Timer | None = None
-        self._stop_lock = threading.Lock()
+        self._stop_lock = threading.Lock()  # Guards `_timed_out_s`, and keeps `join` from reading partial stacks.
         self._timed_out_s: float | None = None
         self._parent_results: dict[str, Result] = {}
         self._start_was_called = self._is_in_with_block = self._is_closed = False
 
     @property
     def agent(self) -> Agent:
-        """The parent's agent, which shares the tasks' keys and is no member."""
+        """An agent for the parent process, which shares the tasks' keys but is not a member of their run."""
         return self._checked_resources().agent
 
     def start(self) -> Self:
+        """Start the coordinator and every task that is not in `late`. A `with` block does this by itself.
+
+        Returns:
+            This runner.
+
+        Raises:
+            FailedPreconditionError: `start` has already been called.
+        """
         if self._start_was_called:
             raise errors.FailedPreconditionError("This runner has already been started. Make a new one.")
         self._start_was_called = True
@@ -81,7 +125,18 @@ class MultiProcessRunner:
         args: Sequence[Any] | None = None,
         cluster: ClusterSpec | Jobs | None = None,
     ) -> None:
-        """Starts a task that is late or has ended, perhaps with a function or a cluster that only it sees."""
+        """Start a task that is listed in `late` or has ended.
+
+        Args:
+            task: The task's name, such as "/job:worker/task:0".
+            fn: A function for this task to run instead of the runner's function.
+            args: Arguments for this task's function. If `fn` is given, the default is no arguments.
+            cluster: A cluster for this task to see, in `task.cluster` and TF_CONFIG, instead of the runner's cluster.
+
+        Raises:
+            InvalidArgumentError: The task is not in `jobs`.
+            FailedPreconditionError: The task is running, or the runner is not.
+        """
         task = self._checked_idle_task(task)
         if fn is not None or args is not None:
             self._functions[task] = TaskFunction(fn or self._fn, () if args is None else args)
@@ -90,7 +145,20 @@ class MultiProcessRunner:
         self._supervisor.start(task)
 
     def run_in_parent(self, task: str) -> Any:
-        """Runs a late task in this thread, as for a debugger, with its environment set for so long."""
+        """Run a task that is listed in `late` on the calling thread, where a debugger can step through it.
+
+        The task's environment variables are set in this process until its function returns.
+
+        Args:
+            task: The task's name, such as "/job:worker/task:0".
+
+        Returns:
+            The function's return value, which `join` also includes in its results.
+
+        Raises:
+            InvalidArgumentError: The task is not in `jobs`.
+            FailedPreconditionError: The task is running, or the runner is not.
+        """
         task, saved_environment = self._checked_idle_task(task), dict(os.environ)
         os.environ.update(self._environment(task))
         try:
@@ -102,7 +170,15 @@ class MultiProcessRunner:
         return self._parent_results[task].value
 
     def kill(self, task: str, signal: int = signals.SIGKILL) -> None:
-        """The task's death is then no failure. For SIGKILL, this returns once the process has gone."""
+        """Send a signal to a task. If the task dies, that does not count as a failure.
+
+        Args:
+            task: The task's name, such as "/job:worker/task:0".
+            signal: The signal to send. For SIGKILL, the call waits until the process has exited.
+
+        Raises:
+            InvalidArgumentError: The task has not been started.
+        """
         process = self._supervisor.child(task)
         process.was_killed_on_request |= process.exit_code is None
         if signal == signals.SIGKILL:
@@ -111,31 +187,100 @@ class MultiProcessRunner:
             process.signal(signal)
 
     def restart(self, task: str) -> None:
-        """Kills the task if it is running, and starts its next incarnation. Only the last one's outcome counts."""
+        """Kill a task if it is running, and start it in a new process. Only the last process's outcome counts.
+
+        Args:
+            task: The task's name, such as "/job:worker/task:0".
+
+        Raises:
+            InvalidArgumentError: The task is not in `jobs`.
+            FailedPreconditionError: The runner has not been started, or has already been joined or closed.
+        """
         self._check_running()
         self._supervisor.start(self._checked_task(task))
 
     def pause(self, task: str) -> None:
+        """Freeze a task with SIGSTOP, and wait until its process has stopped.
+
+        Args:
+            task: The task's name, such as "/job:worker/task:0".
+
+        Raises:
+            InvalidArgumentError: The task has not been started.
+        """
         self._supervisor.child(task).pause()
 
     def resume(self, task: str) -> None:
+        """Continue a paused task with SIGCONT.
+
+        Args:
+            task: The task's name, such as "/job:worker/task:0".
+
+        Raises:
+            InvalidArgumentError: The task has not been started.
+        """
         self._supervisor.child(task).resume()
 
     def pid(self, task: str) -> int:
+        """Look up a task's process id.
+
+        Args:
+            task: The task's name, such as "/job:worker/task:0".
+
+        Returns:
+            The id of the task's most recent process.
+
+        Raises:
+            InvalidArgumentError: The task has not been started.
+        """
         return self._supervisor.child(task).pid
 
     def exit_code(self, task: str) -> int | None:
-        """None while the task is running."""
+        """Look up the exit status of a task's most recent process.
+
+        Args:
+            task: The task's name, such as "/job:worker/task:0".
+
+        Returns:
+            The exit status, minus the number of the signal that killed the process, or None if it is still running.
+
+        Raises:
+            InvalidArgumentError: The task has not been started.
+        """
         return self._supervisor.child(task).exit_code
 
     def is_alive(self, task: str) -> bool:
+        """Check whether a task has a process that has not exited.
+
+        Args:
+            task: The task's name, such as "/job:worker/task:0".
+
+        Returns:
+            True if the task is running or paused, and False if it has ended or has not been started.
+
+        Raises:
+            InvalidArgumentError: The task is not in `jobs`.
+        """
         return self._checked_task(task) in self._supervisor.running
 
     def join(self, timeout: float | None = DEFAULT_TIMEOUT_S, check: bool = True) -> dict[str, Result]:
-        """Waits for every task, and gives each one's result by name.
+        """Wait until every started task has ended, and return the results.
 
-        With `check`, the first failure soon stops the other tasks, and is raised here. A time-out is always raised.
-        Either error has the partial results as `.results`.
+        An error from the tasks has the partial results as `.results` and the report's text as `.report`.
+
+        Args:
+            timeout: Seconds to wait, or None for no limit. A timeout raises an error even if `check` is false.
+            check: Whether to raise the first failure. The other tasks then get 3 seconds to end before they are
+                stopped. If false, each failure is returned in its task's `Result.error`.
+
+        Returns:
+            A dict from each task's name to its `Result`.
+
+        Raises:
+            Exception: The first exception that a task raised, with a report on all tasks as a note.
+            UnavailableError: A process crashed or exited before its function returned.
+            DeadlineExceededError: The time ran out. The message has the stacks of the tasks that were still running.
+            FailedPreconditionError: The runner has not been started, or has already been joined or closed.
         """
         self._check_running()
         supervisor, deadline = self._supervisor, Deadline(timeout)
@@ -144,6 +289,7 @@ class MultiProcessRunner:
             return not supervisor.running
 
         def grace_s() -> float | None:
+            """Return how much longer the remaining tasks may run, or None if nothing has started a grace period."""
             ended = [process for task, process in supervisor.children.items() if task not in supervisor.running]
             if check and any(map(has_failed, ended)):
                 return FAILURE_GRACE_S
@@ -191,6 +337,11 @@ class MultiProcessRunner:
             self._run_time_timer.start()
 
     def _stop_running_tasks(self, timed_out_s: float | None) -> None:
+        """Capture the stacks of the running tasks and stop them. Called by `join` and by the `max_run_time` timer.
+
+        Args:
+            timed_out_s: The timeout that expired, or None if a grace period ended.
+        """
         with self._stop_lock:
             self._supervisor.disable_restarts()
             if running := [self._supervisor.children[task] for task in set(self._supervisor.running)]:
@@ -199,7 +350,7 @@ class MultiProcessRunner:
                 self._supervisor.stop(SIGTERM_GRACE_S)
 
     def _close(self) -> None:
-        """Inside a `with` block the coordinator stays, so that the keys can be read after the join."""
+        """Kill all tasks. Inside a `with` block the coordinator keeps running, so keys can be read after `join`."""
         self._is_closed = True
         if self._run_time_timer is not None:
             self._run_time_timer.cancel()
@@ -227,11 +378,13 @@ class MultiProcessRunner:
             raise errors.FailedPreconditionError("This runner has already been joined or closed. Make a new one.")
 
     def _checked_task(self, task: str) -> str:
+        """Return a task's canonical name, or raise if it is not one of the runner's tasks."""
         if canonical_task(task) not in self._tasks:
             raise errors.InvalidArgumentError(f"{task} is not one of this runner's tasks, {fold_tasks(self._tasks)}.")
         return canonical_task(task)
 
     def _checked_idle_task(self, task: str) -> str:
+        """Return a task's canonical name, or raise if the task cannot be started now."""
         self._check_running()
         if self.is_alive(task):
             raise errors.FailedPreconditionError(f"{task} is running. To replace it, call restart().")
@@ -246,7 +399,37 @@ def run(
     env: Mapping[str, str] | None = None,
     timeout: float | None = DEFAULT_TIMEOUT_S,
 ) -> dict[str, Any]:
-    """Runs `fn(task, *args)` in one process for each task, and gives what each returned, or raises."""
-    Deadline(timeout)
+    """Run a function in one new process for each task, and return the values.
+
+    ```python
+    import eagerly as eg
+
+
+    def count_tasks(task):
+        task.agent.insert(f"present/{task.index}", "")
+        task.agent.barrier("inserted")
+        return len(task.agent.list("present"))
+
+
+    assert list(eg.testing.run(count_tasks, {"worker": 2}).values()) == [2, 2]
+    ```
+
+    Args:
+        fn: The function, which is called as `fn(task, *args)` with a `Task`. It may be a closure or a coroutine
+            function. It, its arguments and its return value must be picklable.
+        jobs: The number of tasks in each job, such as `{"worker": 2}`.
+        args: Additional positional arguments for `fn`.
+        env: Additional environment variables for every process.
+        timeout: Seconds to wait for all tasks, including their start-up, or None for no limit.
+
+    Returns:
+        A dict from each task's name to the value that `fn` returned there.
+
+    Raises:
+        Exception: The first exception that a task raised, with a report on all tasks as a note.
+        UnavailableError: A process crashed or exited before its function returned.
+        DeadlineExceededError: The time ran out. The message has the stacks of the tasks that were still running.
+    """
+    Deadline(timeout)  # Reject an invalid timeout before any process starts.
     with MultiProcessRunner(fn, jobs, args=args, env=env) as runner:
         return {task: result.value for task, result in runner.join(timeout).items()}

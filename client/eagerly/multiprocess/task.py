@@ -1,4 +1,6 @@
-"""Task: what a function gets to know of the process that it runs in."""
+"""The `Task` object that a multi-process function receives, and the code that calls the function with it."""
+
+from __future__ import annotations
 
 import inspect
 import os
@@ -14,7 +16,16 @@ from eagerly_core.errors import InvalidTypeError
 
 @dataclass(frozen=True)
 class Task:
-    """`agent` is this task's member of the run. `cluster` has a free port for each task, as in TF_CONFIG."""
+    """Describes the task that the current process runs. It is the first argument of a multi-process function.
+
+    Attributes:
+        name: The task's full name, such as "/job:worker/task:0".
+        job: The name of the task's job, such as "worker".
+        index: The task's index in its job.
+        incarnation: 1 in the task's first process, and higher after each restart.
+        agent: An agent that is registered as this task, for keys and barriers that are shared with the other tasks.
+        cluster: A free loopback address for each task. TF_CONFIG holds the same cluster.
+    """
 
     name: str
     job: str
@@ -25,7 +36,7 @@ class Task:
 
     @property
     def jax_options(self) -> dict[str, Any]:
-        """For `jax.distributed.initialize(**task.jax_options)`."""
+        """The arguments that connect JAX to the other tasks: `jax.distributed.initialize(**task.jax_options)`."""
         return {
             "coordinator_address": os.environ["JAX_COORDINATOR_ADDRESS"],
             "coordinator_bind_address": os.environ["JAX_COORDINATOR_BIND_ADDRESS"],
@@ -36,6 +47,7 @@ class Task:
 
 
 def run_as_task(function: Callable[[Task], Any], agent: Agent) -> Any:
+    """Call a function with the `Task` of the agent, and return its result. A coroutine is run to completion."""
     name = TaskName.parse(str(agent.task))
     value = function(Task(str(name), *name, agent.incarnation or 0, agent, ClusterSpec.from_env()))
     if inspect.iscoroutine(value):

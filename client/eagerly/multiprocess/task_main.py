@@ -1,4 +1,8 @@
-"""What a task's process runs. Its arguments are the descriptors of its channel and of the file for its stacks."""
+"""The entry point of a task's process.
+
+Its two command-line arguments are file descriptors: the pipe to the parent, and a file to which the process dumps the
+stacks of its threads when the parent sends SIGURG.
+"""
 
 import contextlib
 import faulthandler
@@ -29,14 +33,20 @@ _PACKAGE_DIRECTORY = os.path.dirname(__file__)
 
 
 class TaskExecutor:
+    """Runs the functions that the parent sends, and sends back their outcomes.
+
+    Functions run on the main thread. `_channel_lock` guards the pipe, because an assertion can fail on any thread.
+    """
+
     def __init__(self, channel: Connection) -> None:
         self._channel = channel
         self._channel_lock = threading.Lock()
         self._pid = os.getpid()
-        self._output = os.dup(1)
+        self._output = os.dup(1)  # The function may redirect or close stdout.
         LazyAssertionModule.explain = self._explain
 
     def serve(self) -> None:
+        """Execute requests until the last one. Each function gets a new agent, which reports its failure to the run."""
         while True:
             request: RunRequest = self._channel.recv()
             os.environ.update(request.environment)
@@ -47,13 +57,18 @@ class TaskExecutor:
                 with agent:
                     self._execute(request, agent)
             except BaseException as error:
-                if request.is_last:  # At once: a framework's clean shutdown would wait for the other tasks.
+                if request.is_last:
+                    # Skip exit handlers, because a framework's clean shutdown would wait for the other tasks.
                     os._exit(error.code if isinstance(error, SystemExit) and type(error.code) is int else 1)
             if request.is_last:
                 return
 
     def _execute(self, request: RunRequest, agent: Agent) -> None:
-        """The parent hears of a failure before the other tasks do, so that it is known to be the first."""
+        """Run one function and send its outcome to the parent.
+
+        An exception is sent before it propagates to the agent, so its timestamp precedes the failures that it causes in
+        other tasks.
+        """
         try:
             self._send(Returned(_pickled_result(run_as_task(pickle.loads(request.function), agent))))
         except BaseException as error:
@@ -61,7 +76,8 @@ class TaskExecutor:
             raise
 
     def _send(self, outcome: Returned | Raised) -> None:
-        if os.getpid() != self._pid:  # The body forked, and the copy came back here.
+        """Flush the function's output, send its outcome, and print the end-of-output marker."""
+        if os.getpid() != self._pid:  # The function forked, and this is the forked child returning from it.
             os._exit(0)
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
@@ -71,6 +87,7 @@ class TaskExecutor:
         os.write(self._output, END_OF_OUTPUT.encode())
 
     def _explain(self, *operator_and_operands: Any) -> Any:
+        """Ask the parent's pytest to explain a failed comparison. Return None if the operands cannot be pickled."""
         try:
             request = ExplainRequest(dumps(operator_and_operands))
         except Exception:
@@ -99,13 +116,18 @@ def _describe_error(error: BaseException) -> Raised:
 
 
 def _user_frames(frames: TracebackType | None) -> TracebackType | None:
+    """Drop this package's frames from the start of a traceback."""
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE_DIRECTORY):
         frames = frames.tb_next
     return frames
 
 
 def _picklable_form(error: BaseException) -> object:
-    """pytest's outcomes claim to be built-ins, so they travel by name, for the parent to raise anew."""
+    """Return an exception in a form that can be pickled.
+
+    pytest's skip, xfail and fail exceptions claim to be in the `builtins` module, where pickle cannot find them. They
+    are sent as a name and a message instead.
+    """
     for name in ("skip", "xfail", "fail"):
         outcome = getattr(sys.modules.get("pytest"), name, None)
         if outcome is not None and isinstance(error, outcome.Exception):
@@ -122,6 +144,7 @@ if __name__ == "__main__":
         faulthandler.enable(all_threads=False, c_stack=False)
     else:
         faulthandler.enable(all_threads=False)
-    # The handler is in C, so it needs no GIL, and until it is set this signal is ignored.
+    # faulthandler's handler is written in C, so it works while another thread holds the GIL. SIGURG is ignored by
+    # default, so it does no harm if it arrives before this line.
     faulthandler.register(signal.SIGURG, _stacks, all_threads=True)
     TaskExecutor(Connection(_channel)).serve()

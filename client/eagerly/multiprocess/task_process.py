@@ -1,4 +1,4 @@
-"""The parent's side of a task's process."""
+"""The parent's handle on a task's process, which runs `task_main`."""
 
 import contextlib
 import os
@@ -24,7 +24,12 @@ _DRAIN_TIMEOUT_S = 1.0
 
 
 class TaskFunction:
-    """A function with its arguments, pickled once for all tasks."""
+    """A function bound to its arguments, and pickled once for all tasks.
+
+    Attributes:
+        call: Calls the function with a `Task` in this process.
+        pickled: The pickled form of `call`.
+    """
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:
         if not callable(fn):
@@ -40,6 +45,24 @@ class TaskFunction:
 
 
 class TaskProcess(Child):
+    """A child process that runs functions as one task.
+
+    In addition to the threads of a `Child`, it has a channel thread, which owns the pipe to the process. That thread
+    sends each submitted function and stores its outcome.
+
+    Args:
+        task: The task's name.
+        env: Environment variables to add to those of this process.
+        world_size: The total number of tasks, which determines this process's share of the cores.
+        on_exit: Called after the process has exited and its outcome has been received.
+        changed: The supervisor's condition. It is held to store an outcome, and is then notified.
+
+    Attributes:
+        outcome: How the most recent function ended, or None if it has not ended.
+        was_killed_on_request: Whether the test signalled the process, so that its death is not a failure.
+        stacks: The stack dump if the parent gave up on the process while it was still running, and otherwise None.
+    """
+
     def __init__(
         self,
         task: str,
@@ -51,7 +74,7 @@ class TaskProcess(Child):
         self.task = task
         self.outcome: Returned | Raised | None = None
         self.was_killed_on_request = False
-        self.stacks: str | None = None  # Set if it was still running when the parent gave up on it.
+        self.stacks: str | None = None
         self._changed = changed
         self._on_exit = on_exit
         self._requests: SimpleQueue[RunRequest | None] = SimpleQueue()
@@ -68,15 +91,18 @@ class TaskProcess(Child):
 
     @property
     def output(self) -> str:
+        """The process's recent output, without the end-of-output markers."""
         return super().output.replace(END_OF_OUTPUT, "")
 
     def submit(self, function: TaskFunction, environment: Mapping[str, str], *, is_last: bool) -> None:
+        """Queue a function for the process to run with `environment` set. If `is_last`, the process then exits."""
         self.outcome = None
         self._has_all_output.clear()
         import_path = [os.path.abspath(entry) for entry in sys.path]
         self._requests.put(RunRequest(function.pickled, dict(environment), os.getcwd(), import_path, is_last))
 
     def _serve_channel(self) -> None:
+        """Send each request and receive its outcome, until the process exits. Runs on the channel thread."""
         with self._channel, contextlib.suppress(EOFError, OSError):
             for request in iter(self._requests.get, None):
                 self._channel.send(request)
@@ -84,11 +110,12 @@ class TaskProcess(Child):
                     self._channel.send(_explain(message))
                 self._has_all_output.wait(_DRAIN_TIMEOUT_S)
                 with self._changed:
-                    if self.stacks is None:  # What it says as it is being stopped is not its own doing.
+                    if self.stacks is None:  # Ignore an outcome that results from the parent stopping the process.
                         self.outcome = message
                     self._changed.notify_all()
 
     def _echo(self, line: str) -> None:
+        """Copy a line of the process's output to stdout with the task's name, and detect the end-of-output marker."""
         if line.endswith(END_OF_OUTPUT):
             self._has_all_output.set()
             line = line.removesuffix(END_OF_OUTPUT) and line.replace(END_OF_OUTPUT, "\n")
@@ -96,6 +123,7 @@ class TaskProcess(Child):
             sys.stdout.write(f"[{self.task}] {line}")
 
     def _finish(self, _: Child) -> None:
+        """Let the channel thread store any last outcome, and then report the exit. Runs on the reaper thread."""
         self._has_all_output.set()
         self._requests.put(None)
         self._channel_thread.join(_DRAIN_TIMEOUT_S)
@@ -109,7 +137,11 @@ class TaskProcess(Child):
 
 
 def capture_stacks(processes: Iterable[TaskProcess]) -> None:
-    """Has each process write its threads' stacks, even if it is paused or holds the GIL."""
+    """Make each process dump the stacks of its threads, and store the dump in its `stacks` attribute.
+
+    This works even if a process is paused or holds the GIL. A dump has no end marker, so the files are polled until
+    none is empty and none has grown, for at most `STACK_DUMP_TIMEOUT_S`.
+    """
     dumps_so_far = dict.fromkeys(processes, "")
     for process in dumps_so_far:
         process.stacks = ""
@@ -124,7 +156,7 @@ def capture_stacks(processes: Iterable[TaskProcess]) -> None:
 
 
 def _explain(comparison: ExplainRequest) -> Any:
-    """What pytest says of a failed comparison in this process, with the project's own hooks and verbosity."""
+    """Return pytest's explanation of a failed comparison, using the project's hooks and verbosity, or None."""
     try:
         return sys.modules["_pytest.assertion.util"]._reprcompare(*pickle.loads(comparison.arguments))
     except Exception:

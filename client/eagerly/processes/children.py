@@ -1,7 +1,9 @@
-"""The one way in which we start a process. Neither it nor its own children can outlive us.
+"""Starts child processes so that neither they nor their descendants can outlive this process.
 
-Each child joins the process group of a guard: a shell that waits on a pipe, and kills the group when the pipe
-closes. The kernel closes it however we die, and the guard is there before the child is.
+Cleanup code in the parent does not run if the parent gets SIGKILL, so each child has a watchdog: a shell that leads a
+new process group and blocks reading a pipe. The child joins that group. Only the parent holds the pipe's write end,
+which the kernel closes however the parent dies. The watchdog then reads end-of-file and kills its whole group. It is
+started before the child, so the child is never unprotected.
 """
 
 import contextlib
@@ -19,14 +21,29 @@ MAX_OUTPUT_BYTES = 4 << 20
 MAX_LINE_BYTES = 64 << 10
 
 _WATCHDOG_COMMAND = ["/bin/sh", "-c", "trap '' HUP INT QUIT TERM USR1 USR2; read -r line; kill -s KILL 0"]
-# Output normally ends with the group. Only a process that has left the group can hold it open.
+# Killing the process group normally closes the output pipe. This limits the wait if a process has left the group.
 _OUTPUT_DRAIN_S = 1.0
 
 _watchdog_pipes: set[int] = set()
+"""The write end of each running watchdog's pipe."""
 
 
 class Child:
-    """`on_line` and `on_exit` are called on threads of the child's own, and `on_exit` after the last line."""
+    """A child process whose output is captured, and which is killed if this process dies.
+
+    Each child has two threads. The output thread reads its lines, and the reaper thread waits for it to exit and then
+    kills the rest of its process group. Any thread may call the methods.
+
+    Args:
+        command: The program and its arguments.
+        env: The child's complete environment.
+        on_line: Called on the output thread with each line of stdout or stderr.
+        on_exit: Called on the reaper thread after the child has exited and its output has been read.
+        pass_fds: File descriptors that the child inherits.
+
+    Attributes:
+        ended_at: The `time.monotonic()` at which the child exited, or infinity while it runs.
+    """
 
     def __init__(
         self,
@@ -66,43 +83,49 @@ class Child:
 
     @property
     def pid(self) -> int:
+        """The child's process id."""
         return self._process.pid
 
     @property
     def exit_code(self) -> int | None:
-        """Negative for a signal, and None until the process has ended and its output has been read."""
+        """The exit status, or minus the number of a fatal signal. It is None until the child's output has been read."""
         return self._process.returncode if self._exited.is_set() else None
 
     @property
     def output(self) -> str:
-        """What it last wrote to stdout and stderr."""
+        """The most recent output on stdout and stderr, up to about `MAX_OUTPUT_BYTES`."""
         return "".join(list(self._lines))
 
     def clear_output(self) -> None:
+        """Discard the output that has been captured so far."""
         self._lines, self._output_size = deque(), 0
 
     def signal(self, number: int) -> None:
+        """Send a signal to the child alone, unless it has exited."""
         self._process.send_signal(number)
 
     def signal_group(self, number: int) -> None:
-        """As a terminal does, so that it also reaches a program that a wrapper script has started."""
+        """Signal the child's process group, so that a program started by a wrapper script gets the signal too."""
         with contextlib.suppress(ProcessLookupError):
-            if self._watchdog.returncode is None:  # Until the guard is reaped, the group's id cannot be reused.
+            if self._watchdog.returncode is None:  # The group's id cannot be reused until the watchdog is reaped.
                 os.killpg(self._watchdog.pid, number)
 
     def pause(self) -> None:
-        """Returns once the process has stopped."""
+        """Send SIGSTOP, and wait until the child has stopped."""
         self.signal(signal.SIGSTOP)
         with contextlib.suppress(ChildProcessError):
             os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def resume(self) -> None:
+        """Send SIGCONT to continue a paused child."""
         self.signal(signal.SIGCONT)
 
     def wait(self, timeout: float | None = None) -> bool:
+        """Wait up to `timeout` seconds for the child to exit, and return whether it has."""
         return self._exited.wait(timeout)
 
     def kill(self) -> None:
+        """Send SIGKILL, and wait until the child has exited."""
         self.signal(signal.SIGKILL)
         self.wait()
 
@@ -115,7 +138,8 @@ class Child:
                 self._output_size += len(line)
                 while self._output_size > MAX_OUTPUT_BYTES and self._lines:
                     self._output_size -= len(self._lines.popleft())
-                with contextlib.suppress(OSError, ValueError):  # Our own output is closed; the child's must flow on.
+                # Keep reading even if this process's own output is closed, or the child would block on a full pipe.
+                with contextlib.suppress(OSError, ValueError):
                     on_line(line)
 
     def _reap(self, reader: threading.Thread, on_exit: Callable[["Child"], object]) -> None:
@@ -134,16 +158,17 @@ class Child:
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """Runs a module unbuffered, and with no import path but the one in `python_environment`."""
+    """Return a command that runs a module with unbuffered output, and without the working directory on its path."""
     return [sys.executable, "-P", "-u", "-m", module, *arguments]
 
 
 def python_environment() -> dict[str, str]:
-    """Our environment, in which a child can import whatever we can."""
+    """Return this process's environment, with PYTHONPATH set so that a child can import the same modules."""
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 def describe_exit(code: int | None) -> str:
+    """Describe an exit code as a phrase that follows the process's name, such as "was killed by SIGKILL"."""
     if code is None:
         return "is still running"
     if code >= 0:
@@ -152,7 +177,7 @@ def describe_exit(code: int | None) -> str:
 
 
 def _close_watchdog_pipes() -> None:
-    """A forked copy of this process must not keep our children alive."""
+    """Close the pipes in a forked copy of this process, which would otherwise keep the children alive."""
     while _watchdog_pipes:
         os.close(_watchdog_pipes.pop())
 

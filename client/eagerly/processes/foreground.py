@@ -1,4 +1,4 @@
-"""Runs a server as the whole job of a process."""
+"""Runs a server in the foreground of a process until a signal stops it."""
 
 import resource
 import signal
@@ -13,18 +13,26 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class _Stop(BaseException):
-    pass
+    """Raised by the signal handler to unwind the main thread. `except Exception` does not catch it."""
 
 
 def run_until_signalled(server: Callable[[], AbstractContextManager[T]], on_start: Callable[[T], object]) -> None:
-    """SIGINT or SIGTERM stops the server cleanly, also while it starts. A second one ends the process at once."""
+    """Run a server until SIGINT or SIGTERM arrives, and then stop it cleanly. Call this on the main thread.
+
+    A signal also interrupts the server's start-up, and a second signal ends the process at once. The limit on open
+    files is raised to its maximum first.
+
+    Args:
+        server: Returns a context manager that starts the server on entry and stops it on exit.
+        on_start: Called with the server once it has started.
+    """
 
     def stop(*_: object) -> None:
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         raise _Stop
 
-    with suppress(ValueError):  # macOS refuses its own hard limit.
+    with suppress(ValueError):  # macOS rejects a soft limit that equals its reported hard limit.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     for number in _STOP_SIGNALS:
         signal.signal(number, stop)
@@ -32,7 +40,7 @@ def run_until_signalled(server: Callable[[], AbstractContextManager[T]], on_star
         with server() as started:
             on_start(started)
             while True:
-                # The kernel may hand a signal to one of gRPC's threads, and then this one is not woken for it.
+                # Poll, because the kernel may deliver a signal to one of gRPC's threads without waking this thread.
                 time.sleep(0.1)
     except _Stop:
         pass

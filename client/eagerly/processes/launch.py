@@ -1,4 +1,7 @@
-"""What a launcher gives its tasks: a coordinator, a fresh run, ports, and the environment that names them."""
+"""What the tasks of a local launch share: a coordinator, a new run, free ports, and environment variables.
+
+`eagerly run`, `MultiProcessRunner` and `Pool` all use this, so their tasks see the same environment.
+"""
 
 import json
 import os
@@ -20,11 +23,11 @@ from eagerly_core.errors import InvalidArgumentError
 
 CHIEF = "/job:chief/task:0"
 MAX_SOCKET_PARENT_BYTES = 80
-"""A Unix socket's path has at most 103 bytes on macOS and 107 on Linux, and our folder and file names add 21."""
+"""A Unix socket's path has at most 103 bytes on macOS and 107 on Linux, and the names below its parent add 21."""
 
 
 def tasks_by_rank(jobs: Mapping[str, int]) -> list[str]:
-    """The tasks in order of rank: the chief first, and then as the jobs are given."""
+    """Validate the job sizes, and return the task names by rank: the chief first, and then the jobs as given."""
     check_job_sizes(jobs)
     check_process_count(sum(jobs.values()))
     if not any(jobs.values()):
@@ -35,34 +38,53 @@ def tasks_by_rank(jobs: Mapping[str, int]) -> list[str]:
 
 
 class LaunchResources:
-    """It starts a coordinator in this process. If it is given another, its own serves only JAX."""
+    """Owns the coordinator, run and ports of one group of local tasks. It starts no processes itself.
+
+    Args:
+        jobs: The number of tasks in each job.
+        coordinator: The address of an existing coordinator. A coordinator is started in this process in any case, but
+            if this is given, it serves only JAX's tasks.
+        token: The coordinator's token. Without `coordinator`, the default is a random token.
+
+    Attributes:
+        tasks: The task names in order of rank.
+        cluster: A free loopback port for each task.
+        token: The token that tasks use.
+        address: The address of the coordinator that tasks use.
+        agent: The launcher's own agent, which declares the jobs and is not a member.
+    """
 
     def __init__(self, jobs: Mapping[str, int], coordinator: str | None = None, token: str | None = None) -> None:
         self.tasks = tasks_by_rank(jobs)
         self._jobs = dict(jobs)
         self.cluster = ClusterSpec.local(jobs)
-        self._master_port = PortReservation()
+        self._master_port = PortReservation()  # For torch.distributed's MASTER_PORT.
         self.token = token if coordinator else token or secrets.token_urlsafe(24)
         self._socket_directory = _create_socket_directory()
-        # JAX has no token, and only this user can open the folder. gRPC reads the address as a URL.
+        # JAX cannot send a token, so it connects to a Unix socket in a directory that only this user can open.
+        # The path is quoted because gRPC parses the address as a URL.
         self._jax_address = f"unix:{urllib.parse.quote(os.fsencode(self._socket_directory.name))}/jax"
-        # JAX's tasks are in a run of their own, since each may have an Agent too.
+        # JAX's tasks join a separate run, because each process may also register its task through an Agent.
         jax_options: dict[str, Any] = {
             "stock_listen": self._jax_address,
             "stock_jobs": {"jax": len(self.tasks)},
             "stock_run": "jax",
         }
-        # A run goes with its last agent, which is ours.
+        # With run_ttl=0, a run is removed as soon as its last agent, which is `self.agent`, closes.
         self._coordinator = Coordinator(token=self.token, run_ttl=0, **jax_options).start()
         self.address = coordinator or self._coordinator.address
         self.agent = self._declare_run()
 
     def start_new_run(self) -> None:
-        """Moves on to a new run, with no keys and no members."""
+        """Replace the current run with a new one that has no keys and no members."""
         self.agent.close()
         self.agent = self._declare_run()
 
     def environment(self, task: str, cluster: ClusterSpec | None = None) -> dict[str, str]:
+        """Return the variables that tell eagerly, TensorFlow, torch and JAX which task a process is.
+
+        If `cluster` is given, it replaces the launch's own cluster in TF_CONFIG.
+        """
         job, index = TaskName.parse(task)
         rank, size = str(self.tasks.index(task)), str(len(self.tasks))
         tf_config = {"cluster": (cluster or self.cluster).as_dict(), "task": {"type": job, "index": index}}
@@ -79,15 +101,18 @@ class LaunchResources:
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(self._master_port.port),
             "JAX_COORDINATOR_ADDRESS": self._jax_address,
-            "JAX_COORDINATOR_BIND_ADDRESS": "127.0.0.1:0",  # For JAX's own service, which nobody then calls.
+            # JAX's process 0 always starts JAX's own coordination service. It is unused, so any port will do.
+            "JAX_COORDINATOR_BIND_ADDRESS": "127.0.0.1:0",
         }
 
     def close(self) -> None:
+        """Close the launcher's agent, stop its coordinator and delete the socket directory."""
         self.agent.close()
         self._coordinator.stop()
         self._socket_directory.cleanup()
 
     def _declare_run(self) -> Agent:
+        """Create a uniquely named run with the launch's jobs, and return the agent that keeps it in existence."""
         run = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
         return Agent(self.address, run=run, jobs=self._jobs, token=self.token)
 
@@ -99,5 +124,5 @@ def _create_socket_directory() -> tempfile.TemporaryDirectory[str]:
 
 
 def thread_limit_environment(processes: int) -> dict[str, str]:
-    """A default for the environment, without which every process would start a thread for each core."""
+    """Return an OMP_NUM_THREADS setting that divides the cores among the processes, to avoid oversubscription."""
     return {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // processes, 1))}

@@ -1,4 +1,10 @@
-"""LocalCluster: a coordinator in this process, and a process for each worker."""
+"""A cluster on one machine: a coordinator in this process, and a child process for each worker.
+
+Each worker registers its address with the coordinator. A background thread watches those registrations, which is how
+the cluster learns that a worker is ready and on which port it listens.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import json
@@ -28,10 +34,29 @@ _ANY_PORT = "127.0.0.1:0"
 
 
 class LocalCluster:
-    """Starts at once, and runs until it is closed or this process ends.
+    """A coordinator and worker processes on this machine, for development and tests.
 
-    `jobs` gives the number of workers in each job, or is a ServerDef whose every task is started at its address.
-    Other arguments go to each worker's `Server`, which by default has `allow_python` and all of this user's files.
+    The constructor returns once every worker has registered. The workers run until the cluster is closed or this
+    process ends, and their output is copied to standard error.
+
+    ```python
+    import eagerly as eg
+
+    with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster) as context:
+        print(context.devices())
+    ```
+
+    Args:
+        jobs: The number of workers in each job, such as `{"worker": 2}`. Alternatively, a `ServerDef`, in which case
+            each task of its cluster is started at its listed address.
+        **server_options: Arguments for each worker's `Server`. Unlike in `Server`, the defaults allow Python calls
+            (`allow_python=True`) and access to all of this user's files (`data_roots=["*"]`), and `token` defaults to a
+            random one.
+
+    Raises:
+        UnavailableError: A worker exited while it was starting. The message includes its output.
+        DeadlineExceededError: A worker did not register within 120 seconds.
+        ResourceExhaustedError: There are more than 1,024 workers.
     """
 
     def __init__(self, jobs: Mapping[str, int] | ServerDef, **server_options: Any) -> None:
@@ -41,8 +66,8 @@ class LocalCluster:
         self._run = environment.run(server_options.pop("run", None))
         self._tls: TLS | None = server_options.get("tls")
         self._options = {"allow_python": True, "data_roots": ["*"], **server_options}
-        self._members: dict[str, Member] = {}
-        self._lock = threading.RLock()
+        self._members: dict[str, Member] = {}  # Written while holding the supervisor's `changed` condition.
+        self._lock = threading.RLock()  # Serializes the starting of workers, and guards `_bind_addresses`.
         self._supervisor = Supervisor(self._spawn)
         self._coordinator = Coordinator(token=self._token, tls=self._tls, direct=server_options.get("direct")).start()
         self._agent = Agent(self.coordinator_address, run=self._run, token=self._token, tls=self._tls, direct=False)
@@ -55,7 +80,7 @@ class LocalCluster:
 
     @property
     def spec(self) -> ClusterSpec:
-        """Where each task last listened."""
+        """The address at which each worker most recently listened."""
         return cluster_of(
             {
                 TaskName.parse(task): str(self._members[task].address)
@@ -66,40 +91,96 @@ class LocalCluster:
 
     @property
     def coordinator_address(self) -> str:
+        """The "host:port" of the cluster's coordinator."""
         return self._coordinator.address
 
     @property
     def token(self) -> str:
+        """The token that the coordinator and the workers require."""
         return self._token
 
     @property
     def tls(self) -> TLS | None:
+        """The cluster's TLS settings, or None if its connections are not encrypted."""
         return self._tls
 
     @property
     def run(self) -> str:
+        """The name of the run in which the workers are registered."""
         return self._run
 
     def pid(self, task: str) -> int:
+        """Look up a worker's process id.
+
+        Args:
+            task: The task's name, such as "/job:worker/task:0".
+
+        Returns:
+            The id of the task's most recent process.
+
+        Raises:
+            InvalidArgumentError: The task has not been started.
+        """
         return self._supervisor.child(task).pid
 
     def kill(self, task: str) -> None:
-        """Sends SIGKILL, and returns once the process has gone."""
+        """Send SIGKILL to a worker, and wait until its process has exited.
+
+        Args:
+            task: The task's name, such as "/job:worker/task:0".
+
+        Raises:
+            InvalidArgumentError: The task has not been started.
+        """
         self._supervisor.kill(task)
 
     def restart(self, task: str) -> None:
-        """Kills the task if it is running, and returns once its next incarnation has registered."""
+        """Kill a worker if it is running, start a new process for it, and wait until that process has registered.
+
+        Args:
+            task: The task's name, such as "/job:worker/task:0".
+
+        Raises:
+            InvalidArgumentError: The task has not been started.
+            UnavailableError: The new process exited while it was starting.
+        """
         self.kill(task)
         self._start([canonical_task(task)])
 
     def pause(self, task: str) -> None:
+        """Freeze a worker with SIGSTOP, and wait until its process has stopped.
+
+        Args:
+            task: The task's name, such as "/job:worker/task:0".
+
+        Raises:
+            InvalidArgumentError: The task has not been started.
+        """
         self._supervisor.child(task).pause()
 
     def resume(self, task: str) -> None:
+        """Continue a paused worker with SIGCONT.
+
+        Args:
+            task: The task's name, such as "/job:worker/task:0".
+
+        Raises:
+            InvalidArgumentError: The task has not been started.
+        """
         self._supervisor.child(task).resume()
 
     def add(self, job: str) -> str:
-        """Starts one more worker in a job, which may be new, and returns its task's name."""
+        """Start one more worker, and wait until it has registered.
+
+        Args:
+            job: The name of the worker's job, which may be a new job.
+
+        Returns:
+            The new task's name. Its index follows the highest index in the job.
+
+        Raises:
+            UnavailableError: The worker exited while it was starting.
+        """
         with self._lock:
             check_process_count(len(self._bind_addresses) + 1)
             indices = [index for name, index in map(TaskName.parse, self._bind_addresses) if name == job]
@@ -109,6 +190,7 @@ class LocalCluster:
             return task
 
     def close(self) -> None:
+        """Kill the workers and stop the coordinator. Closing again has no effect."""
         self._supervisor.stop()
         self._agent.close()
         self._coordinator.stop()
@@ -123,6 +205,7 @@ class LocalCluster:
         return f"<LocalCluster of {fold_tasks(self._bind_addresses)}, coordinator at {self.coordinator_address}>"
 
     def _watch_members(self) -> None:
+        """Record each worker's latest registration, and wake `_start`. Runs on the cluster's background thread."""
         with contextlib.suppress(errors.EagerlyError):
             for member in self._agent.watch_members():
                 with self._supervisor.changed:
@@ -131,7 +214,7 @@ class LocalCluster:
                     self._supervisor.changed.notify_all()
 
     def _start(self, tasks: list[str]) -> None:
-        """Starts the tasks side by side, and waits until each has registered or one has ended."""
+        """Start the tasks concurrently, and wait until all have registered. Raise if one exits before it registers."""
         supervisor = self._supervisor
 
         def incarnation(task: str) -> int:
@@ -169,7 +252,7 @@ class LocalCluster:
 
 
 def _bind_addresses_of(jobs: Mapping[str, int] | ServerDef) -> dict[str, str]:
-    """The address that each task is to bind."""
+    """Validate the jobs, and return the address that each task must listen on."""
     if isinstance(jobs, ServerDef):
         check_process_count(len(addresses(jobs.cluster)))
         return {str(task): str(address) for task, address in addresses(jobs.cluster).items()}

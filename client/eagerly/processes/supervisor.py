@@ -1,4 +1,4 @@
-"""One process for each task: starting, faults, restarts and stopping."""
+"""Keeps one process for each task, and starts, kills, restarts and stops those processes."""
 
 import atexit
 import signal
@@ -19,7 +19,20 @@ MAX_PROCESSES = 1024
 
 
 class Supervisor(Generic[C]):
-    """`spawn` makes a task's process, and passes its second argument on as the child's `on_exit`."""
+    """Tracks the current process of each task, and restarts a task that fails. Any thread may call its methods.
+
+    Each child's reaper thread calls `_on_exit`, which also does the restart. All processes are killed at exit.
+
+    Args:
+        spawn: Creates the process for a task. It must pass its second argument to the `Child` as `on_exit`.
+        max_restarts: How many times each task is restarted after it exits with a nonzero status.
+
+    Attributes:
+        changed: Guards all of the supervisor's state, and is notified when a process exits. The supervisor's owner may
+            also use it for state of its own that a `wait` depends on.
+        children: Each task's most recent process.
+        running: The tasks that have a running process.
+    """
 
     def __init__(self, spawn: Callable[[str, Callable[[Child], None]], C], max_restarts: int = 0) -> None:
         if type(max_restarts) is not int or max_restarts < 0:
@@ -27,16 +40,15 @@ class Supervisor(Generic[C]):
         self._spawn = spawn
         self._max_restarts = max_restarts
         self._restarts = Counter[str]()
-        self._replacing: set[Child] = set()
+        self._replacing: set[Child] = set()  # Processes that `start` is killing, which must not be restarted.
         self._is_stopping = False
         self.changed = threading.Condition()
         self.children: dict[str, C] = {}
-        """Each task's latest process."""
         self.running: set[str] = set()
-        """The tasks that have not ended for good."""
         atexit.register(self.stop)
 
     def child(self, task: str) -> C:
+        """Return a task's most recent process, or raise InvalidArgumentError if the task was never started."""
         child = self.children.get(canonical_task(task))
         if child is None:
             raise errors.InvalidArgumentError(
@@ -45,7 +57,7 @@ class Supervisor(Generic[C]):
         return child
 
     def start(self, task: str) -> None:
-        """Kills the task's process first, if it has one."""
+        """Start a process for a task. If the task already has a process, kill that one first."""
         with self.changed:
             if self._is_stopping:
                 raise errors.FailedPreconditionError(f"Cannot start {task}: these processes have been stopped.")
@@ -57,26 +69,30 @@ class Supervisor(Generic[C]):
             self.running.add(task)
 
     def kill(self, task: str) -> None:
-        """Returns once the process has gone and, if it is due a restart, its successor has been started."""
+        """Kill a task's process, and wait until it has exited and any automatic restart has been made."""
         with self.changed:
             self._kill(canonical_task(task), self.child(task))
 
     def wait(self, condition: Callable[[], object], timeout: float) -> bool:
-        """Waits until the condition holds, which is looked at whenever `changed` is notified."""
+        """Wait up to `timeout` seconds for a condition, which is evaluated under `changed`. Return whether it holds."""
         deadline = time.monotonic() + timeout
         with self.changed:
             while not condition():
                 if (remaining_s := deadline - time.monotonic()) <= 0:
                     return False
-                self.changed.wait(min(remaining_s, 0.2))  # Signals that land on other threads do not wake this one.
+                self.changed.wait(min(remaining_s, 0.2))  # Poll, to notice signals delivered to other threads.
             return True
 
     def disable_restarts(self) -> None:
+        """Prevent automatic restarts, and make later calls to `start` raise."""
         with self.changed:
             self._is_stopping = True
 
     def stop(self, grace_s: float = 0) -> None:
-        """With a grace, the processes get SIGTERM, and so long before SIGKILL."""
+        """Kill all processes and wait until they have exited. In a forked copy of this process, do nothing.
+
+        If `grace_s` is not 0, the processes first get SIGTERM and that many seconds to exit.
+        """
         if forks.is_forked():
             return
         atexit.unregister(self.stop)
@@ -84,7 +100,7 @@ class Supervisor(Generic[C]):
         try:
             if grace_s:
                 self.signal_all(signal.SIGTERM)
-                self.signal_all(signal.SIGCONT)
+                self.signal_all(signal.SIGCONT)  # A paused process cannot handle SIGTERM.
                 self.wait(lambda: not self.running, grace_s)
         finally:
             self.signal_all(signal.SIGKILL)
@@ -92,12 +108,14 @@ class Supervisor(Generic[C]):
                 self.changed.wait_for(lambda: not self.running)
 
     def signal_all(self, number: int) -> None:
+        """Send a signal to the process group of every task."""
         for child in list(self.children.values()):
             child.signal_group(number)
             if number == signal.SIGKILL:
-                child.signal(number)  # It may have left its group.
+                child.signal(number)  # The child may have left its process group.
 
     def _kill(self, task: str, child: C) -> None:
+        """Kill a process and wait until its exit has been handled. The caller must hold `changed`."""
         child.signal(signal.SIGKILL)
         self.changed.wait_for(lambda: task not in self.running or self.children[task] is not child)
 
@@ -112,5 +130,6 @@ class Supervisor(Generic[C]):
 
 
 def check_process_count(count: int) -> None:
+    """Raise ResourceExhaustedError if `count` exceeds the limit on the processes of one launcher or cluster."""
     if count > MAX_PROCESSES:
         raise errors.ResourceExhaustedError(f"At most {MAX_PROCESSES:,} processes start at once, not {count:,}.")

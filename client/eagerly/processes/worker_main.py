@@ -1,4 +1,7 @@
-"""What a LocalCluster's worker runs. Its arguments are a ServerDef, and Server's options as JSON."""
+"""The entry point of a LocalCluster's worker process.
+
+Its two command-line arguments are a ServerDef in text format, and the keyword arguments for `Server` as JSON.
+"""
 
 import json
 import sys

@@ -1,4 +1,7 @@
-"""For PyTorch jobs: a Store on the coordinator. torchrun finds the rendezvous back end `eagerly` by itself."""
+"""PyTorch integration: a `torch.distributed.Store` that keeps its keys on an eagerly coordinator.
+
+Installing eagerly also gives torchrun the option `--rdzv-backend eagerly`, which needs no import.
+"""
 
 from eagerly.torch.store import Store
 

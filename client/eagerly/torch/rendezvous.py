@@ -1,4 +1,7 @@
-"""torchrun's rendezvous back end `eagerly`. Every launcher loads this, so it imports little until it is used."""
+"""The `eagerly` rendezvous back end for torchrun, which is torch's c10d back end on top of eagerly's `Store`.
+
+torchrun loads this module through an entry point whichever back end it uses, so the heavy imports are deferred.
+"""
 
 import os
 import secrets
@@ -11,10 +14,16 @@ import eagerly
 
 
 def find_handler() -> Callable[[Any], Any]:
+    """Return the factory of rendezvous handlers. This is the entry point that torch calls."""
     return _create_handler
 
 
 def _create_handler(parameters: Any) -> Any:
+    """Connect to the coordinator, and build a rendezvous handler from torch's `RendezvousParameters`.
+
+    Each launcher holds an ephemeral key for as long as it runs. If there is no such key, any state under the rendezvous
+    id was left by a job that has ended, and it is deleted so that the id can be reused.
+    """
     from torch.distributed.elastic.rendezvous import (
         RendezvousConnectionError,
         c10d_rendezvous_backend,
@@ -33,7 +42,7 @@ def _create_handler(parameters: Any) -> Any:
     try:
         agent = eagerly.Agent(parameters.endpoint or None, run=parameters.get("run"), tls=tls)
         with agent.lock(directory):
-            if not agent.list(f"{directory}/launchers"):  # What is here is from a job that has ended.
+            if not agent.list(f"{directory}/launchers"):
                 agent.delete(directory)
             agent.insert(f"{directory}/launchers/{secrets.token_hex(8)}", "", ephemeral=True)
             host = parameters.local_addr or socket.gethostname()

@@ -1,4 +1,8 @@
-"""torch.distributed.Store, as an agent's keys."""
+"""An implementation of `torch.distributed.Store` on top of an agent's keys.
+
+Each torch key is escaped and stored directly below the store's prefix. A queue is a directory with a counter, `pushed`,
+and one key for each item, which is named by its zero-padded position so that the keys sort in order.
+"""
 
 import functools
 import time
@@ -17,10 +21,10 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_QUEUES = "%queues"  # No escaped key looks like this.
+_QUEUES = "%queues"  # The directory of all queues. It cannot clash with a key, because "%q" is not an escape.
 
 _live_stores: list["Store"] = []
-"""torch keeps only the C++ half of a store, and calls into a Python half that would be gone."""
+"""Keeps each store alive until its agent closes, because torch references only the store's C++ base object."""
 
 
 def _with_torch_errors(method: Callable[P, T]) -> Callable[P, T]:
@@ -62,18 +66,47 @@ class Store(distributed.Store):  # type: ignore[misc]
 
     @_with_torch_errors
     def set(self, key: str, value: bytes | str) -> None:
+        """Store a value, replacing any earlier value.
+
+        Args:
+            key: The key to write.
+            value: The value. A string is stored as UTF-8.
+        """
         self._agent.insert(self._path(key), value, overwrite=True)
 
     @_with_torch_errors
     def get(self, key: str) -> bytes:
+        """Wait until a key exists, for at most the store's timeout, and read it.
+
+        Args:
+            key: The key to read.
+
+        Returns:
+            The key's value.
+        """
         return self._agent.get(self._path(key), self._seconds(None))
 
     @_with_torch_errors
     def add(self, key: str, amount: int) -> int:
+        """Atomically add to a counter.
+
+        Args:
+            key: The counter's key. A key that does not exist counts as 0.
+            amount: The number to add.
+
+        Returns:
+            The counter's new value.
+        """
         return self._agent.increment(self._path(key), amount)
 
     @_with_torch_errors
     def append(self, key: str, value: bytes | str) -> None:
+        """Atomically append to a key's value, creating the key if it does not exist.
+
+        Args:
+            key: The key to write.
+            value: The data to append.
+        """
         while True:
             old = self._agent.try_get(self._path(key))
             if self._agent.compare_and_swap(self._path(key), old, (old or b"") + _bytes(value)):
@@ -81,7 +114,16 @@ class Store(distributed.Store):  # type: ignore[misc]
 
     @_with_torch_errors
     def compare_set(self, key: str, expected_value: bytes | str, desired_value: bytes | str) -> bytes:
-        """Gives what the key then holds or, if it is still absent, what was expected."""
+        """Atomically write a key if its current value is the expected one.
+
+        Args:
+            key: The key to write.
+            expected_value: The value that the key must have. An empty value also matches a key that does not exist.
+            desired_value: The new value.
+
+        Returns:
+            The key's value after the call, or `expected_value` if the key still does not exist.
+        """
         while True:
             old = self._agent.try_get(self._path(key))
             if (old or b"") != _bytes(expected_value):
@@ -91,53 +133,113 @@ class Store(distributed.Store):  # type: ignore[misc]
 
     @_with_torch_errors
     def check(self, keys: Sequence[str]) -> bool:
+        """Check whether keys exist, without waiting for them.
+
+        Args:
+            keys: The keys to look for. A queue that is not empty counts as a key.
+
+        Returns:
+            Whether all of the keys exist.
+        """
         return all(self._agent.try_get(self._path(key)) is not None or self.queue_len(key) for key in keys)
 
     @_with_torch_errors
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
+        """Wait until all of the keys exist.
+
+        Args:
+            keys: The keys to wait for.
+            timeout: The total time to wait. The default is the store's timeout, and zero means no limit.
+        """
         seconds, start = self._seconds(timeout), time.monotonic()
         for key in keys:
             self._agent.get(self._path(key), seconds and max(start + seconds - time.monotonic(), 0.001))
 
     @_with_torch_errors
     def delete_key(self, key: str) -> bool:
+        """Delete a key.
+
+        Args:
+            key: The key to delete.
+
+        Returns:
+            Whether the key existed.
+        """
         return self._agent.try_get(self._path(key)) is not None and bool(self._agent.delete(self._path(key)))
 
     @_with_torch_errors
     def list_keys(self) -> list[str]:
+        """Return the store's keys, not including its queues."""
         depth = len(list(filter(None, self._prefix.split("/"))))
         paths = [key.split("/")[depth:] for key in self._agent.list(self._prefix)]
         return ["" if name == "%" else unquote(name) for name, *deeper in paths if not deeper]
 
     def num_keys(self) -> int:
+        """Return the number of keys in the store, not including its queues."""
         return len(self.list_keys())
 
-    deleteKey, getNumKeys = delete_key, num_keys  # torch's C++ looks for these two by such names.
+    deleteKey, getNumKeys = delete_key, num_keys  # torch's C++ code looks up these methods by these names.
 
     def multi_get(self, keys: Sequence[str]) -> list[bytes]:
+        """Read several keys, waiting for each as `get` does.
+
+        Args:
+            keys: The keys to read.
+
+        Returns:
+            The values, in the order of `keys`.
+        """
         return list(map(self.get, keys))
 
     def multi_set(self, keys: Sequence[str], values: Sequence[bytes | str]) -> None:
+        """Store several values, one after another. The writes are not atomic as a group.
+
+        Args:
+            keys: The keys to write.
+            values: One value for each key.
+
+        Raises:
+            ValueError: The lengths of `keys` and `values` differ. Nothing is written.
+        """
         for key, value in list(zip(keys, values, strict=True)):
             self.set(key, value)
 
     def has_extended_api(self) -> bool:
+        """Return True, which tells torch that `append`, `multi_get` and `multi_set` are supported."""
         return True
 
     def clone(self) -> "Store":
-        """An agent serves any number of threads, so only the time-out is the clone's own."""
+        """Return a store with the same keys and its own timeout. It shares this store's agent, which is thread-safe."""
         other = Store(self._agent, self._prefix)
         other.set_timeout(self.timeout)
         return other
 
     @_with_torch_errors
     def queue_push(self, key: str, value: bytes | str) -> None:
+        """Add an item to the back of a queue.
+
+        Args:
+            key: The queue's name.
+            value: The item.
+        """
         position = self._agent.increment(f"{self._queue(key)}/pushed")
         self._agent.insert(f"{self._queue(key)}/items/{position:020}", value)
 
     @_with_torch_errors
     def queue_pop(self, key: str, block: bool = True) -> bytes:
-        """Whoever deletes an item has it."""
+        """Remove the item at the front of a queue. Each item goes to exactly one caller.
+
+        Args:
+            key: The queue's name.
+            block: Whether to wait for an item, for at most the store's timeout, if the queue is empty.
+
+        Returns:
+            The item.
+
+        Raises:
+            QueueEmptyError: The queue is empty and `block` is false.
+        """
+        # Several callers may see the same item. It belongs to the caller whose deletion succeeds.
         items = f"{self._queue(key)}/items"
         if not block:
             for item, value in self._agent.list(items).items():
@@ -149,6 +251,14 @@ class Store(distributed.Store):  # type: ignore[misc]
 
     @_with_torch_errors
     def queue_len(self, key: str) -> int:
+        """Count the items in a queue.
+
+        Args:
+            key: The queue's name.
+
+        Returns:
+            The number of items, which is 0 for a queue that has never been used.
+        """
         return len(self._agent.list(f"{self._queue(key)}/items"))
 
     def _path(self, key: str) -> str:
@@ -158,11 +268,12 @@ class Store(distributed.Store):  # type: ignore[misc]
         return f"{self._prefix}/{_QUEUES}/{_escaped(key)}"
 
     def _seconds(self, timeout: timedelta | None) -> float | None:
-        """To torch, 0 means no limit."""
+        """Convert a timeout, or by default the store's timeout, to seconds. torch's zero means no limit, so is None."""
         return (self.timeout if timeout is None else timeout).total_seconds() or None
 
 
 def _escaped(key: str) -> str:
+    """Escape a torch key so that it is one path component. The empty key becomes "%"."""
     return quote(key, safe=" :,=@+") or "%"
 
 

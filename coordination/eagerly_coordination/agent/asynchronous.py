@@ -1,4 +1,10 @@
-"""AsyncAgent: the coordinator's client for asyncio. It works on whichever loop awaits it."""
+"""The coordinator's client for asyncio.
+
+The connection runs on eagerly's own I/O thread, which hands each reply to the event loop that awaits it. An agent is
+therefore not tied to one event loop.
+"""
+
+from __future__ import annotations
 
 import asyncio
 import builtins
@@ -16,37 +22,190 @@ T = TypeVar("T")
 
 
 class AsyncAgent(AgentBase):
-    """Agent's methods as coroutines. `async with` it, or `await` it, to know that it has joined.
+    """A client of the coordinator for asyncio, with the methods of `Agent` as coroutines.
 
-    Cancelling a call withdraws its wait at the coordinator.
+    The constructor does not wait. Use `async with`, or await the agent, to wait until it has connected and to see
+    connection errors. Cancelling a call also cancels its wait at the coordinator.
+
+    ```python
+    import asyncio
+
+    import eagerly as eg
+
+
+    async def main(address):
+        async with eg.AsyncAgent(address) as agent:
+            await agent.insert("config/lr", "0.1")
+            assert await agent.get("config/lr") == b"0.1"
+
+
+    with eg.Coordinator() as coordinator:
+        asyncio.run(main(coordinator.address))
+    ```
+
+    An agent with a `task` is a member of the run: the coordinator tracks whether it is alive, and it can take part in
+    barriers. An agent without one is an observer, which can use keys, locks and watches.
+
+    The agent reconnects by itself when the coordinator restarts. Any call can raise `UnavailableError` if the
+    coordinator is unreachable for `timeout` seconds, `AbortedError` if this agent was replaced or evicted, and
+    `CancelledError` if it was closed.
+
+    Args:
+        address: The coordinator's "host:port", or a list or comma-separated string of several for high availability.
+            The default is $EAGERLY_COORDINATOR, or else "127.0.0.1:7411".
+        run: The name of the run, which is a separate namespace of keys, members and barriers. The default is
+            $EAGERLY_RUN, or else "default".
+        task: The task to register as, such as "/job:worker/task:0".
+        jobs: The number of tasks that the run expects in each job, such as `{"worker": 4}`.
+        recoverable: Whether the run continues when a member dies. If false, one death or reported error fails every
+            member.
+        token: The coordinator's token. The default is $EAGERLY_TOKEN.
+        tls: The certificates for an encrypted connection.
+        timeout: Seconds for which a call waits for an unreachable coordinator, or None for no limit.
+        direct: If False, use gRPC only. By default, the agent uses the faster direct link (a plain socket) if the
+            coordinator offers one.
+
+    Raises:
+        InvalidArgumentError: An argument is malformed.
     """
 
     async def insert(self, key: str, value: bytes | str, *, overwrite: bool = False, ephemeral: bool = False) -> None:
+        """Store a value under a key.
+
+        Args:
+            key: A path such as "config/lr". Leading, trailing and repeated slashes are ignored.
+            value: The value, of at most 32 MiB. A string is stored as UTF-8.
+            overwrite: Whether to replace the value if the key exists.
+            ephemeral: Whether the key is deleted when this agent closes, dies or is replaced.
+
+        Raises:
+            AlreadyExistsError: The key exists and `overwrite` is false.
+            ResourceExhaustedError: The value is too large, or the run or the coordinator's storage is full.
+        """
         await self._ask(requests.insert(key, value, overwrite, ephemeral))
 
     async def get(self, key: str, timeout: float | None = DEFAULT_WAIT_S) -> bytes:
+        """Wait until a key exists, and return its value.
+
+        Args:
+            key: The key to read.
+            timeout: Seconds to wait, or None for no limit.
+
+        Returns:
+            The value, as bytes even if it was inserted as a string.
+
+        Raises:
+            DeadlineExceededError: The key was not inserted in time.
+        """
         return await self._ask(requests.get(key, timeout))
 
     async def try_get(self, key: str) -> bytes | None:
+        """Read a key without waiting for it to be inserted.
+
+        Args:
+            key: The key to read.
+
+        Returns:
+            The value, or None if the key does not exist.
+        """
         return await self._ask(requests.try_get(key))
 
     async def list(self, directory: str = "") -> dict[str, bytes]:
+        """Read all keys below a directory, at any depth.
+
+        Args:
+            directory: A key prefix that ends at a slash. The default selects all keys.
+
+        Returns:
+            A dict from each full key to its value, sorted by key.
+        """
         return await self._ask(requests.list_keys(directory))
 
     async def delete(self, key: str) -> int:
+        """Delete a key and all keys below it.
+
+        Args:
+            key: The key or directory to delete. It does not have to exist.
+
+        Returns:
+            The number of keys that were deleted.
+        """
         return await self._ask(requests.delete(key))
 
     async def increment(self, key: str, by: int = 1) -> int:
+        """Atomically add to a counter.
+
+        Args:
+            key: A key whose value is a 64-bit integer in decimal digits. A key that does not exist counts as 0.
+            by: The amount to add, which may be negative.
+
+        Returns:
+            The counter's new value.
+        """
         return await self._ask(requests.increment(key, by))
 
     async def compare_and_swap(self, key: str, expected: bytes | str | None, value: bytes | str) -> bool:
+        """Atomically write a key if its current value is the expected one.
+
+        Args:
+            key: The key to write.
+            expected: The value that the key must have, or None if the key must not exist.
+            value: The new value.
+
+        Returns:
+            Whether the value was written.
+
+        Raises:
+            ResourceExhaustedError: A value exceeds 32 MiB, or the two together exceed 48 MiB.
+        """
         return await self._ask(requests.compare_and_swap(key, expected, value))
 
-    def watch(self, directory: str = "", *, timeout: float | None = None) -> "AsyncWatch[Event]":
+    def watch(self, directory: str = "", *, timeout: float | None = None) -> AsyncWatch[Event]:
+        """Iterate over the current keys below a directory, and then over every change to them.
+
+        Events come in order of revision, and none is missed or repeated. If the reader falls too far behind, the
+        iterator raises `OutOfRangeError`.
+
+        ```python
+        async with agent.watch("config") as events:
+            async for event in events:
+                print(event.key, event.value)
+        ```
+
+        Args:
+            directory: A key prefix that ends at a slash. The default selects all keys.
+            timeout: Seconds to wait for each change, after which the iterator raises `DeadlineExceededError`. None
+                means no limit.
+
+        Returns:
+            An asynchronous iterator of events, each with a `key`, a `value` (None for a deletion) and a `revision`.
+            Call its `close` method, or use it as a context manager, to end the watch.
+        """
         return AsyncWatch(self._connection, requests.watch_keys(directory), read_event, timeout)
 
     @contextlib.asynccontextmanager
     async def lock(self, name: str, timeout: float | None = DEFAULT_WAIT_S) -> AsyncIterator[int]:
+        """Hold a named lock for the duration of an `async with` block.
+
+        The lock is granted in order of request and is not re-entrant. It is also released if this agent closes, dies or
+        is replaced, which the holder learns only at its next call. Pass the fencing number to the resource that the
+        lock protects, so that the resource can reject an earlier holder.
+
+        ```python
+        async with agent.lock("checkpoint") as fence:
+            await agent.insert("checkpoint/writer", str(fence), overwrite=True)
+        ```
+
+        Args:
+            name: Identifies the lock within the run.
+            timeout: Seconds to wait for the lock, or None for no limit.
+
+        Yields:
+            A fencing number, which is greater than that of every earlier holder.
+
+        Raises:
+            DeadlineExceededError: The lock was not granted in time.
+        """
         lock_request = requests.lock(name, timeout)
         fence = await self._ask(lock_request)
         try:
@@ -57,27 +216,97 @@ class AsyncAgent(AgentBase):
     async def barrier(
         self, name: str, *, tasks: Iterable[str] | None = None, timeout: float | None = DEFAULT_WAIT_S
     ) -> None:
+        """Wait until every participating task has called `barrier` with this name.
+
+        Args:
+            name: Identifies the barrier. A name can be reused; each use is a new round.
+            tasks: The participants, such as `["/job:worker/task:0"]`. Each participant must pass the same tasks. The
+                default is all declared tasks or, if no jobs were declared, all members that have not left.
+            timeout: Seconds to wait, or None for no limit.
+
+        Raises:
+            DeadlineExceededError: The time ran out. `.missing` maps each absent task to the reason.
+            InternalError: A participant died, failed or left. `.missing` names it.
+            CancelledError: An agent called `cancel_barrier`.
+        """
         await self._ask(requests.barrier(name, tasks, timeout))
 
     async def cancel_barrier(self, name: str) -> None:
+        """Fail a barrier's current round with `CancelledError`, for waiting tasks and for those that arrive later.
+
+        Args:
+            name: Identifies the barrier. If the name has never been used, its first round is cancelled.
+
+        Raises:
+            FailedPreconditionError: The barrier has been used, and has no round in progress.
+        """
         await self._ask(requests.cancel_barrier(name))
 
     async def wait_for_all(self, timeout: float | None = DEFAULT_WAIT_S) -> None:
+        """Wait until every task of the declared jobs has registered.
+
+        Args:
+            timeout: Seconds to wait, or None for no limit.
+
+        Raises:
+            DeadlineExceededError: A task did not register in time.
+            InternalError: A declared task has died or failed.
+        """
         await self._ask(requests.wait_for_all(timeout))
 
     async def members(self) -> dict[str, Member]:
+        """List the tasks that have registered in the run, including those that have since left, failed or died.
+
+        Returns:
+            A dict from each task's name to a record with its `task`, `state`, `incarnation`, `address` and `error`.
+        """
         return await self._ask(requests.members())
 
-    def watch_members(self, *, timeout: float | None = None) -> "AsyncWatch[Member]":
+    def watch_members(self, *, timeout: float | None = None) -> AsyncWatch[Member]:
+        """Iterate over the current members, and then over each member again whenever it changes.
+
+        Args:
+            timeout: Seconds to wait for each change, after which the iterator raises `DeadlineExceededError`. None
+                means no limit.
+
+        Returns:
+            An asynchronous iterator of the records that `members` returns. Call its `close` method, or use it as a
+            context manager, to end the watch.
+        """
         return AsyncWatch(self._connection, requests.watch_members(), read_member, timeout)
 
     async def alive_tasks(self, timeout: float | None = DEFAULT_WAIT_S) -> builtins.list[str]:
+        """Agree with the other members on which tasks are alive.
+
+        The call returns once every live member has made it.
+
+        Args:
+            timeout: Seconds to wait, or None for no limit.
+
+        Returns:
+            The names of the live tasks. Every caller gets the same list.
+
+        Raises:
+            DeadlineExceededError: A live member did not call `alive_tasks` in time.
+        """
         return await self._ask(requests.alive_tasks(timeout))
 
     async def report_error(self, error: BaseException | str) -> None:
+        """Mark this member as failed, so that tasks that wait for it get an error with the cause.
+
+        This agent's later calls on keys and barriers raise the reported error. The agent keeps its locks and ephemeral
+        keys until it closes.
+
+        Args:
+            error: The exception, or a message that describes the failure.
+        """
         await self._ask(requests.report_error(error))
 
     async def close(self) -> None:
+        """Leave the run, which releases this agent's locks and deletes its ephemeral keys.
+
+        Calls that are in progress, and all later calls, raise `CancelledError`. Closing again has no effect.
+        """
         await self._close(None)
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -100,6 +329,7 @@ class AsyncAgent(AgentBase):
         await closed.wait()
 
     async def _ask(self, agent_request: requests.AgentRequest[T]) -> T:
+        """Send a request and await its result. This is the asyncio counterpart of `Connection.ask`."""
         outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         call = PendingCall(agent_request.request, agent_request.deadline, _threadsafe_callback(outcome.set_result))
         try:
@@ -114,7 +344,7 @@ class AsyncAgent(AgentBase):
 
 
 class AsyncWatch(WatchBase[T]):
-    """An asynchronous iterator over a snapshot and then every change. It ends when it is closed."""
+    """An asynchronous iterator over a snapshot and then every change. Iteration ends when the watch is closed."""
 
     def __aiter__(self) -> Self:
         return self
@@ -140,7 +370,7 @@ class AsyncWatch(WatchBase[T]):
 
 
 def _threadsafe_callback(action: Callable[..., object]) -> Callable[..., None]:
-    """Wraps an action so that any thread can call it."""
+    """Return a function that any thread can call to schedule `action` on the currently running event loop."""
     loop = asyncio.get_running_loop()
 
     def schedule(*arguments: object) -> None:

@@ -1,4 +1,6 @@
-"""Agent: the coordinator's client for ordinary code."""
+"""The coordinator's blocking client."""
+
+from __future__ import annotations
 
 import builtins
 from collections.abc import Iterable, Iterator
@@ -13,81 +15,287 @@ from eagerly_core.errors import EagerlyError
 
 
 class Agent(AgentBase):
-    """A client of the coordinator, for any number of threads. Times are seconds, and None means no limit."""
+    """A client of the coordinator, with keys, locks, barriers and membership. It is thread-safe.
+
+    The constructor returns once the agent has connected. An exception that ends the `with` block is reported to the
+    other members as this task's failure.
+
+    ```python
+    import eagerly as eg
+
+    with eg.Coordinator() as coordinator, eg.Agent(coordinator.address) as agent:
+        agent.insert("config/lr", "0.1")
+        assert agent.get("config/lr") == b"0.1"
+    ```
+
+    An agent with a `task` is a member of the run: the coordinator tracks whether it is alive, and it can take part in
+    barriers. An agent without one is an observer, which can use keys, locks and watches.
+
+    The agent reconnects by itself when the coordinator restarts. Any call can raise `UnavailableError` if the
+    coordinator is unreachable for `timeout` seconds, `AbortedError` if this agent was replaced or evicted, and
+    `CancelledError` if it was closed.
+
+    Args:
+        address: The coordinator's "host:port", or a list or comma-separated string of several for high availability.
+            The default is $EAGERLY_COORDINATOR, or else "127.0.0.1:7411".
+        run: The name of the run, which is a separate namespace of keys, members and barriers. The default is
+            $EAGERLY_RUN, or else "default".
+        task: The task to register as, such as "/job:worker/task:0".
+        jobs: The number of tasks that the run expects in each job, such as `{"worker": 4}`.
+        recoverable: Whether the run continues when a member dies. If false, one death or reported error fails every
+            member.
+        token: The coordinator's token. The default is $EAGERLY_TOKEN.
+        tls: The certificates for an encrypted connection.
+        timeout: Seconds for which a call waits for an unreachable coordinator, or None for no limit.
+        direct: If False, use gRPC only. By default, the agent uses the faster direct link (a plain socket) if the
+            coordinator offers one.
+
+    Raises:
+        InvalidArgumentError: An argument is malformed, or `task` or `jobs` contradicts the run's declared jobs.
+        UnauthenticatedError: The coordinator refused the token.
+        UnavailableError: The coordinator could not be reached in time.
+    """
 
     def insert(self, key: str, value: bytes | str, *, overwrite: bool = False, ephemeral: bool = False) -> None:
-        """Raises AlreadyExistsError if the key exists, unless `overwrite`. An ephemeral key goes with this agent."""
+        """Store a value under a key.
+
+        Args:
+            key: A path such as "config/lr". Leading, trailing and repeated slashes are ignored.
+            value: The value, of at most 32 MiB. A string is stored as UTF-8.
+            overwrite: Whether to replace the value if the key exists.
+            ephemeral: Whether the key is deleted when this agent closes, dies or is replaced.
+
+        Raises:
+            AlreadyExistsError: The key exists and `overwrite` is false.
+            ResourceExhaustedError: The value is too large, or the run or the coordinator's storage is full.
+        """
         self._connection.ask(requests.insert(key, value, overwrite, ephemeral))
 
     def get(self, key: str, timeout: float | None = DEFAULT_WAIT_S) -> bytes:
-        """Waits until the key exists, and returns its value."""
+        """Wait until a key exists, and return its value.
+
+        Args:
+            key: The key to read.
+            timeout: Seconds to wait, or None for no limit.
+
+        Returns:
+            The value, as bytes even if it was inserted as a string.
+
+        Raises:
+            DeadlineExceededError: The key was not inserted in time.
+        """
         return self._connection.ask(requests.get(key, timeout))
 
     def try_get(self, key: str) -> bytes | None:
+        """Read a key without waiting for it to be inserted.
+
+        Args:
+            key: The key to read.
+
+        Returns:
+            The value, or None if the key does not exist.
+        """
         return self._connection.ask(requests.try_get(key))
 
     def list(self, directory: str = "") -> dict[str, bytes]:
-        """All keys below the directory, at any depth, by full key and in order."""
+        """Read all keys below a directory, at any depth.
+
+        Args:
+            directory: A key prefix that ends at a slash. The default selects all keys.
+
+        Returns:
+            A dict from each full key to its value, sorted by key.
+        """
         return self._connection.ask(requests.list_keys(directory))
 
     def delete(self, key: str) -> int:
-        """Deletes the key and everything below it, and returns how many keys that was."""
+        """Delete a key and all keys below it.
+
+        Args:
+            key: The key or directory to delete. It does not have to exist.
+
+        Returns:
+            The number of keys that were deleted.
+        """
         return self._connection.ask(requests.delete(key))
 
     def increment(self, key: str, by: int = 1) -> int:
-        """Adds to a decimal integer, which starts at 0, and returns the sum."""
+        """Atomically add to a counter.
+
+        Args:
+            key: A key whose value is a 64-bit integer in decimal digits. A key that does not exist counts as 0.
+            by: The amount to add, which may be negative.
+
+        Returns:
+            The counter's new value.
+        """
         return self._connection.ask(requests.increment(key, by))
 
     def compare_and_swap(self, key: str, expected: bytes | str | None, value: bytes | str) -> bool:
-        """Writes the value if the key holds `expected`, where None means that it is absent."""
+        """Atomically write a key if its current value is the expected one.
+
+        Args:
+            key: The key to write.
+            expected: The value that the key must have, or None if the key must not exist.
+            value: The new value.
+
+        Returns:
+            Whether the value was written.
+
+        Raises:
+            ResourceExhaustedError: A value exceeds 32 MiB, or the two together exceed 48 MiB.
+        """
         return self._connection.ask(requests.compare_and_swap(key, expected, value))
 
     def watch(self, directory: str = "", *, timeout: float | None = None) -> Watch[Event]:
-        """The keys below the directory as they are now, then every change. `timeout` bounds each wait."""
+        """Iterate over the current keys below a directory, and then over every change to them.
+
+        Events come in order of revision, and none is missed or repeated. If the reader falls too far behind, the
+        iterator raises `OutOfRangeError`.
+
+        ```python
+        with agent.watch("config") as events:
+            for event in events:
+                print(event.key, event.value)
+        ```
+
+        Args:
+            directory: A key prefix that ends at a slash. The default selects all keys.
+            timeout: Seconds to wait for each change, after which the iterator raises `DeadlineExceededError`. None
+                means no limit.
+
+        Returns:
+            An iterator of events, each with a `key`, a `value` (None for a deletion) and a `revision`. Call its `close`
+            method, or use it as a context manager, to end the watch.
+        """
         return Watch(self._connection, requests.watch_keys(directory), read_event, timeout)
 
     @contextmanager
     def lock(self, name: str, timeout: float | None = DEFAULT_WAIT_S) -> Iterator[int]:
-        """Holds the lock for a `with` block, and gives a fencing number above that of every earlier holder."""
+        """Hold a named lock for the duration of a `with` block.
+
+        The lock is granted in order of request and is not re-entrant. It is also released if this agent closes, dies or
+        is replaced, which the holder learns only at its next call. Pass the fencing number to the resource that the
+        lock protects, so that the resource can reject an earlier holder.
+
+        ```python
+        with agent.lock("checkpoint") as fence:
+            agent.insert("checkpoint/writer", str(fence), overwrite=True)
+        ```
+
+        Args:
+            name: Identifies the lock within the run.
+            timeout: Seconds to wait for the lock, or None for no limit.
+
+        Yields:
+            A fencing number, which is greater than that of every earlier holder.
+
+        Raises:
+            DeadlineExceededError: The lock was not granted in time.
+        """
         lock_request = requests.lock(name, timeout)
         fence = self._connection.ask(lock_request)
         try:
             yield fence
         except BaseException:
-            with suppress(EagerlyError):  # The block's own exception says more.
+            with suppress(EagerlyError):  # A failure to unlock must not hide the block's own exception.
                 self._connection.ask(requests.unlock(lock_request))
             raise
         self._connection.ask(requests.unlock(lock_request))
 
     def barrier(self, name: str, *, tasks: Iterable[str] | None = None, timeout: float | None = DEFAULT_WAIT_S) -> None:
-        """Waits until `tasks`, by default all, have arrived. An error's `.missing` says who did not, and why."""
+        """Wait until every participating task has called `barrier` with this name.
+
+        Args:
+            name: Identifies the barrier. A name can be reused; each use is a new round.
+            tasks: The participants, such as `["/job:worker/task:0"]`. Each participant must pass the same tasks. The
+                default is all declared tasks or, if no jobs were declared, all members that have not left.
+            timeout: Seconds to wait, or None for no limit.
+
+        Raises:
+            DeadlineExceededError: The time ran out. `.missing` maps each absent task to the reason.
+            InternalError: A participant died, failed or left. `.missing` names it.
+            CancelledError: An agent called `cancel_barrier`.
+        """
         self._connection.ask(requests.barrier(name, tasks, timeout))
 
     def cancel_barrier(self, name: str) -> None:
-        """Fails the barrier's current round, for those who wait and those still to come."""
+        """Fail a barrier's current round with `CancelledError`, for waiting tasks and for those that arrive later.
+
+        Args:
+            name: Identifies the barrier. If the name has never been used, its first round is cancelled.
+
+        Raises:
+            FailedPreconditionError: The barrier has been used, and has no round in progress.
+        """
         self._connection.ask(requests.cancel_barrier(name))
 
     def wait_for_all(self, timeout: float | None = DEFAULT_WAIT_S) -> None:
-        """Waits until every task of the declared jobs has registered."""
+        """Wait until every task of the declared jobs has registered.
+
+        Args:
+            timeout: Seconds to wait, or None for no limit.
+
+        Raises:
+            DeadlineExceededError: A task did not register in time.
+            InternalError: A declared task has died or failed.
+        """
         self._connection.ask(requests.wait_for_all(timeout))
 
     def members(self) -> dict[str, Member]:
+        """List the tasks that have registered in the run, including those that have since left, failed or died.
+
+        Returns:
+            A dict from each task's name to a record with its `task`, `state`, `incarnation`, `address` and `error`.
+        """
         return self._connection.ask(requests.members())
 
     def watch_members(self, *, timeout: float | None = None) -> Watch[Member]:
-        """Every member as it is now, then each again whenever it changes. `timeout` bounds each wait."""
+        """Iterate over the current members, and then over each member again whenever it changes.
+
+        Args:
+            timeout: Seconds to wait for each change, after which the iterator raises `DeadlineExceededError`. None
+                means no limit.
+
+        Returns:
+            An iterator of the records that `members` returns. Call its `close` method, or use it as a context manager,
+            to end the watch.
+        """
         return Watch(self._connection, requests.watch_members(), read_member, timeout)
 
     def alive_tasks(self, timeout: float | None = DEFAULT_WAIT_S) -> builtins.list[str]:
-        """Waits until every live member has called this too, and gives them all the same list."""
+        """Agree with the other members on which tasks are alive.
+
+        The call returns once every live member has made it.
+
+        Args:
+            timeout: Seconds to wait, or None for no limit.
+
+        Returns:
+            The names of the live tasks. Every caller gets the same list.
+
+        Raises:
+            DeadlineExceededError: A live member did not call `alive_tasks` in time.
+        """
         return self._connection.ask(requests.alive_tasks(timeout))
 
     def report_error(self, error: BaseException | str) -> None:
-        """Marks this member as failed, and tells those who wait for it why."""
+        """Mark this member as failed, so that tasks that wait for it get an error with the cause.
+
+        This agent's later calls on keys and barriers raise the reported error. The agent keeps its locks and ephemeral
+        keys until it closes.
+
+        Args:
+            error: The exception, or a message that describes the failure.
+        """
         self._connection.ask(requests.report_error(error))
 
     def close(self) -> None:
-        """Leaves the run. Calls that other threads have under way raise CancelledError."""
+        """Leave the run, which releases this agent's locks and deletes its ephemeral keys.
+
+        Calls that are in progress on other threads, and all later calls, raise `CancelledError`. Closing again has no
+        effect.
+        """
         self._connection.close()
 
     def __enter__(self) -> Self:
@@ -97,4 +305,5 @@ class Agent(AgentBase):
         self._connection.close(error)
 
     def _on_start(self) -> None:
+        """Block until the coordinator has accepted this agent."""
         await_welcome(self._connection)

@@ -1,4 +1,12 @@
-"""An agent's connection to the coordinator, as users' threads see it: asking, waiting and closing."""
+"""An agent's connection to the coordinator: sending a request, waiting for its reply, and closing.
+
+A `Connection` pairs an `AgentSession`, which holds the unanswered requests, with a `Reconnector`, which keeps the
+session attached to a coordinator. Both run on the process's I/O thread. A user's thread submits a request and sleeps
+until the I/O thread delivers the reply, so a broken connection shows only as a delay.
+
+Two limits end a wait. The request's deadline limits how long the coordinator may hold the request, as it does for a key
+that does not exist yet. The unreachable timeout limits how long the coordinator may be out of reach.
+"""
 
 import asyncio
 import atexit
@@ -32,9 +40,9 @@ LEAVE_TIMEOUT_S = 3.0
 """How long `close` waits for the coordinator to confirm that the agent has left."""
 
 _ONE_COORDINATOR = RetryPolicy(attempt_s=options.COORDINATOR_SILENCE_S, attempt_growth=0, max_backoff_s=0.5)
-# A frozen coordinator still accepts connections, so an agent that has a choice soon moves on to the next one.
+# A frozen coordinator still accepts connections, so an agent with standbys soon tries the next address.
 _SEVERAL_COORDINATORS = RetryPolicy(attempt_s=1.0, attempt_growth=0.1, max_backoff_s=0.5)
-# The coordinator's own timeout error says who is missing, so it gets a head start on ours.
+# The coordinator's timeout error names the missing tasks, so the agent waits this long past a deadline to receive it.
 _DEADLINE_GRACE_S = 2.0
 _FIRST_WAIT_S = 0.1
 
@@ -42,13 +50,15 @@ _open_connections: set["Connection"] = set()
 
 
 class Connection:
-    """Keeps an `AgentSession` connected until it is closed or evicted. Any thread may call its methods.
+    """Keeps an `AgentSession` connected until the agent is closed or evicted. Any thread may call its methods.
+
+    The I/O thread runs `_close`, `_on_end` and `_end`, and owns `_is_leaving`.
 
     Args:
         addresses: The coordinator and its standbys.
-        hello: The agent's run, task and declared jobs.
+        hello: The first message of each connection, which holds the agent's run, task and declared jobs.
         credentials: The token and TLS settings.
-        patience_s: How long a call waits for a coordinator that cannot be reached, or None for no limit.
+        unreachable_timeout_s: How long a call waits for a coordinator that cannot be reached, or None for no limit.
     """
 
     def __init__(
@@ -77,7 +87,14 @@ class Connection:
         return self.session.final_error is not None
 
     def ask(self, agent_request: AgentRequest[T], unreachable_timeout_s: float | None = None) -> T:
-        """Send a request, wait for the reply and return its result. A timeout given here replaces the default one."""
+        """Send a request, wait for the reply and return its result.
+
+        If the wait is interrupted or times out, the request is withdrawn.
+
+        Args:
+            agent_request: A request that a function in `requests` built.
+            unreachable_timeout_s: Overrides the connection's unreachable timeout for this call.
+        """
         io_loop.forbid_waiting()
         outcome: Latch[Outcome] = Latch()
         call = PendingCall(agent_request.request, agent_request.deadline, outcome.set)
@@ -95,20 +112,24 @@ class Connection:
     def wait_intervals(
         self, description: str, deadline: Deadline | None, unreachable_timeout_s: float | None = None
     ) -> Iterator[float]:
-        """Yield successive lengths of time to wait for a reply, and raise when it is time to give up.
+        """Yield successive numbers of seconds to wait for a reply, and raise when it is time to give up.
+
+        The caller does the waiting, so threads and coroutines share this timeout logic. The intervals are short enough
+        for the main thread to notice Ctrl-C.
 
         Args:
-            subject: Completes "waiting for ..." in log lines and errors.
+            description: Completes "waiting for ..." in log lines and errors.
             deadline: The request's deadline, or None for a request that the coordinator answers at once.
-            patience_s: Replaces the connection's own patience.
+            unreachable_timeout_s: Overrides the connection's unreachable timeout for this wait.
+
+        Raises:
+            DeadlineExceededError: The deadline passed, and the coordinator did not send its own timeout error.
+            UnavailableError: The coordinator was unreachable, or did not answer, for the unreachable timeout.
         """
-        start, unreachable_timeout_s, status = (
-            time.monotonic(),
-            unreachable_timeout_s or self._unreachable_timeout_s,
-            self._status,
-        )
+        start, status = time.monotonic(), self._status
+        unreachable_timeout_s = unreachable_timeout_s or self._unreachable_timeout_s
         if unreachable_timeout_s > _FIRST_WAIT_S:
-            yield _FIRST_WAIT_S  # Most replies come within this, and so are spared the rest.
+            yield _FIRST_WAIT_S  # Most replies arrive in this time, which avoids the cost of the code below.
         remaining_s = max(unreachable_timeout_s - (time.monotonic() - start), 0.001)
         limit, grace_s = (deadline, _DEADLINE_GRACE_S) if deadline else (Deadline(remaining_s), 0.0)
         for interval_s in limit.slices(lambda: description + self._describe_outage(), grace_s):
@@ -127,7 +148,11 @@ class Connection:
         self.join(2 * LEAVE_TIMEOUT_S)
 
     def start_closing(self, failure: BaseException | None, on_closed: Callable[[], object]) -> None:
-        """Do as `close` does without waiting, and call `on_closed` when it is done."""
+        """Begin to leave the run without waiting, and call `on_closed` when the connection has closed.
+
+        A `failure` is reported first, unless it is a `SystemExit` with status 0. In a forked child this does nothing
+        but call `on_closed`, because the connection belongs to the parent.
+        """
         if forks.is_forked():
             on_closed()
             return
@@ -141,12 +166,13 @@ class Connection:
             self._ended.wait_for(lambda: self not in _open_connections, timeout_s)
 
     async def _close(self, report: Request | None) -> None:
+        """Send the error report and the leave request, wait briefly for confirmation, and disconnect."""
         if self.hello.welcomed and not self.has_ended:
             self._is_leaving, confirmed = True, asyncio.Event()
             if report is not None and self.hello.task:
                 self.session.submit(PendingCall(report, None, lambda _: None))
             self.session.submit(PendingCall(requests.leave(), None, lambda _: confirmed.set()))
-            # A coordinator that has been away for long is not worth waiting for.
+            # The time for which the coordinator has already been unreachable counts against the wait.
             outage_s = 0.0 if self._status.is_connected else time.monotonic() - self._status.outage_start
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(confirmed.wait(), min(LEAVE_TIMEOUT_S, self._unreachable_timeout_s) - outage_s)
@@ -155,8 +181,9 @@ class Connection:
         self._end(_closed_error())
 
     def _on_end(self, error: errors.EagerlyError | None) -> None:
+        """Translate the reason why the reconnector stopped into the error that all calls raise from now on."""
         address = self._reconnector.address
-        if self._is_leaving:  # The dismissal that follows a farewell is no eviction.
+        if self._is_leaving:  # The coordinator ends the session after a leave request, which is not an eviction.
             error = _closed_error()
         elif error is None:
             error = errors.UnavailableError(
@@ -167,7 +194,7 @@ class Connection:
                 f"The server at {address} is not a coordinator. Give the address that `eagerly coordinator` prints."
             )
         elif isinstance(error, errors.UnauthenticatedError):
-            error = errors.UnauthenticatedError(f"The coordinator at {address} refused us. {error}.")
+            error = errors.UnauthenticatedError(f"The coordinator at {address} refused this agent. {error}.")
         self._end(error)
 
     def _end(self, error: errors.EagerlyError) -> None:
@@ -176,6 +203,7 @@ class Connection:
         self._ended.notify_all()
 
     def _describe_outage(self) -> str:
+        """Return a clause for the "Still waiting" log line if the coordinator is unreachable, or else ""."""
         if self._status.is_connected:
             return ""
         return (
@@ -188,7 +216,8 @@ class Connection:
     def _timeout_error(
         self, error_class: type[errors.EagerlyError], description: str, waited_s: float
     ) -> errors.EagerlyError:
-        prefix = f"Gave up after {waited_s:.1f} s of waiting for {description}: the coordinator at {self._format_addresses()}"
+        addresses = self._format_addresses()
+        prefix = f"Gave up after {waited_s:.1f} s of waiting for {description}: the coordinator at {addresses}"
         status = self._status
         if tls_failures := status.describe_tls_failures():
             return error_class(f"{prefix} cannot be reached. {tls_failures}")
@@ -201,7 +230,11 @@ def _closed_error() -> errors.EagerlyError:
 
 
 def own_member(addresses: Sequence[Address], hello: Hello) -> Connection | None:
-    """Return the connection of an Agent in this process that is the hello's task in the hello's run, if any."""
+    """Return this process's open connection that is registered as the hello's task in the hello's run, if any.
+
+    A worker shares that connection, because a second registration of the task would evict the user's Agent. Connections
+    that registered with an address are other workers, and are skipped. The newest incarnation wins.
+    """
     wanted = addresses, hello.run, hello.task, ""
     matches = [
         connection
@@ -213,7 +246,7 @@ def own_member(addresses: Sequence[Address], hello: Hello) -> Connection | None:
 
 @atexit.register
 def _close_all() -> None:
-    """A program that ends without closing its agents has left or, if it ends with a traceback, has failed."""
+    """Close all open agents at exit. They report a failure if an uncaught exception ended the program."""
     failure = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     connections = list(_open_connections)
     for connection in connections:

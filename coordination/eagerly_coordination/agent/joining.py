@@ -1,4 +1,6 @@
-"""From an agent's arguments and environment to its connection."""
+"""How an agent joins a run: the constructor that `Agent` and `AsyncAgent` share, and its defaults."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -23,6 +25,7 @@ class _InferredJobs(dict[str, int]):
 
 
 def parse_addresses(address: str | Sequence[str] | None) -> list[Address]:
+    """Parse one or more coordinator addresses. With none, use $EAGERLY_COORDINATOR or else the default address."""
     configured = address or environment.coordinator() or environment.DEFAULT_COORDINATOR
     texts = configured.split(",") if isinstance(configured, str) else configured
     if not isinstance(texts, Sequence):
@@ -31,11 +34,13 @@ def parse_addresses(address: str | Sequence[str] | None) -> list[Address]:
 
 
 def hello(run: str | None, task: str | None = None, **fields: Any) -> Hello:
+    """Build the first message of a connection, which names the run and the task. `fields` sets its other fields."""
     run = checked_name(environment.run(run), "run's name")
     return Hello(run=run, task="" if task is None else canonical_task(task), **fields)
 
 
 def await_welcome(connection: Connection, unreachable_timeout_s: float | None = None) -> Connection:
+    """Block until the coordinator accepts the connection, and return it. On failure, close it and raise."""
     try:
         connection.ask(requests.welcome(), unreachable_timeout_s)
     except BaseException:
@@ -44,12 +49,14 @@ def await_welcome(connection: Connection, unreachable_timeout_s: float | None = 
     return connection
 
 
-def connection_of(agent: "AgentBase") -> Connection:
+def connection_of(agent: AgentBase) -> Connection:
     """Return the agent's connection, which the library uses and the agent's public interface does not show."""
     return agent._connection
 
 
 class AgentBase:
+    """The constructor and properties that `Agent` and `AsyncAgent` share. `Agent` documents the arguments."""
+
     def __init__(
         self,
         address: str | Sequence[str] | None = None,
@@ -63,11 +70,6 @@ class AgentBase:
         timeout: float | None = UNREACHABLE_TIMEOUT_S,
         direct: bool | None = None,
     ) -> None:
-        """With `task` the agent registers as a member; without, it only uses keys and looks on.
-
-        `jobs` declares who is expected. With `recoverable=False`, one member's death fails the whole run.
-        `timeout` is how long any call bears with a coordinator that it cannot reach. `direct=False` keeps to gRPC.
-        """
         check_jobs({} if jobs is None else jobs)
         declaration = {"inferred_jobs" if isinstance(jobs, _InferredJobs) else "jobs": jobs}
         greeting = hello(run, task, strict=not recoverable, **declaration)
@@ -80,13 +82,16 @@ class AgentBase:
     def from_env(cls, **options: Any) -> Self:
         """Join as the task that the environment names.
 
-        The task comes from EAGERLY_TASK, or else from TF_CONFIG, or else from torchrun, mpirun, Slurm or a
-        StatefulSet. Where that source also gives the sizes of the jobs, the agent declares them, so that a barrier
-        waits for tasks that have not started yet. Unlike `jobs`, this declaration lets other tasks join the run too.
+        The task comes from EAGERLY_TASK, or else from TF_CONFIG, or else from torchrun, mpirun, Slurm or a StatefulSet.
+        Where that source also gives the sizes of the jobs, the agent declares them, so that a barrier waits for tasks
+        that have not started yet. Unlike `jobs`, this declaration lets other tasks join the run too.
 
         Args:
             **options: Any argument of the constructor, which takes precedence over the environment. With `task`, or
                 with `jobs=None`, the jobs in the environment are not declared.
+
+        Returns:
+            A new agent that is a member of the run.
 
         Raises:
             FailedPreconditionError: Nothing names a task, or another process could take the same task.
@@ -112,19 +117,21 @@ class AgentBase:
 
     @property
     def run(self) -> str:
+        """The name of the run that this agent has joined."""
         return self._connection.hello.run
 
     @property
     def task(self) -> str | None:
+        """This agent's task, such as "/job:worker/task:0", or None if the agent is not a member."""
         return self._connection.hello.task or None
 
     @property
     def incarnation(self) -> int | None:
-        """Counts this task's registrations in the run, from 1. None unless the agent is a member."""
+        """The number of this registration of the task, starting at 1, or None if the agent is not a member."""
         return self._connection.session.incarnation or None
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.task or 'looking on'} in the run {self.run!r}>"
+        return f"<{type(self).__name__} {self.task or 'observer'} in the run {self.run!r}>"
 
     def _on_start(self) -> None:
-        pass
+        """Run at the end of the constructor. A subclass overrides this to wait for the connection."""

@@ -1,4 +1,9 @@
-"""Each thing that an agent can ask: its checks, its message, and how its reply is read."""
+"""One function for each request that an agent can send to the coordinator.
+
+Each function validates its arguments and returns an `AgentRequest`, which holds the message and says how to read the
+reply. Nothing here does I/O, so blocking, asyncio and in-process agents all share these functions. The methods of
+`Agent` document what each request means to a user.
+"""
 
 import operator
 import traceback
@@ -23,12 +28,22 @@ _NOTHING = pb.Nothing()
 
 @dataclass(slots=True)
 class AgentRequest(Generic[T]):
+    """A request's message, together with what a caller needs in order to wait for the reply and decode it.
+
+    Attributes:
+        request: The message to send.
+        description: Completes "waiting for ..." in log lines and errors.
+        result: Converts the reply to the caller's return value.
+        deadline: Set if the coordinator may hold the request, as it does until a key exists.
+    """
+
     request: pb.Request
-    description: str  # Completes "waiting for ...".
+    description: str
     result: Callable[[pb.Reply], T]
-    deadline: Deadline | None = None  # Set if the coordinator may hold the request.
+    deadline: Deadline | None = None
 
     def read(self, outcome: pb.Reply | errors.EagerlyError) -> T:
+        """Return the result in a reply, or raise if the outcome is an error."""
         if isinstance(outcome, errors.EagerlyError):
             raise outcome
         return self.result(outcome)
@@ -43,15 +58,20 @@ def _integer_result(reply: pb.Reply) -> int:
 
 
 def _describe_write(verb: str, key: str) -> str:
+    """Describe a write for a timeout error, which must warn that the write's outcome is unknown."""
     return f"the {verb} of {key!r}, which may or may not take effect"
 
 
 def welcome() -> AgentRequest[None]:
-    """Ends nothing, and is answered only after the hello has been."""
+    """Build a request that has no effect, and whose reply shows that the coordinator has accepted the agent.
+
+    An `end` request cancels the request with the given number, and no request has the number 0.
+    """
     return AgentRequest(pb.Request(end=0), "a connection", _no_result)
 
 
 def insert(key: str, value: bytes | str, overwrite: bool, ephemeral: bool) -> AgentRequest[None]:
+    """Build a request that stores a value under a key."""
     command = pb.Insert(
         key=normal_key(key), value=checked_value(value), overwrite=bool(overwrite), ephemeral=bool(ephemeral)
     )
@@ -59,16 +79,19 @@ def insert(key: str, value: bytes | str, overwrite: bool, ephemeral: bool) -> Ag
 
 
 def get(key: str, timeout: float | None) -> AgentRequest[bytes]:
+    """Build a request that waits for a key and returns its value."""
     request = pb.Request(get=pb.Key(name=normal_key(key)))
     return AgentRequest(request, f"the key {key!r}", lambda reply: reply.value, Deadline(timeout))
 
 
 def try_get(key: str) -> AgentRequest[bytes | None]:
+    """Build a request that returns a key's value, or None if the key does not exist."""
     request = pb.Request(try_get=pb.Key(name=normal_key(key)))
     return AgentRequest(request, f"the key {key!r}", lambda reply: reply.value if reply.HasField("value") else None)
 
 
 def list_keys(directory: str) -> AgentRequest[dict[str, bytes]]:
+    """Build a request that returns all keys below a directory, with their values."""
     request = pb.Request(list=pb.Key(name=normal_directory(directory)))
     return AgentRequest(
         request, f"the keys in {directory!r}", lambda reply: {event.key: event.value for event in reply.events}
@@ -76,12 +99,14 @@ def list_keys(directory: str) -> AgentRequest[dict[str, bytes]]:
 
 
 def delete(key: str) -> AgentRequest[int]:
+    """Build a request that deletes a key and all keys below it, and returns their number."""
     return AgentRequest(
         pb.Request(delete=pb.Key(name=normal_key(key))), _describe_write("deletion", key), _integer_result
     )
 
 
 def increment(key: str, by: int) -> AgentRequest[int]:
+    """Build a request that adds to a counter and returns the sum."""
     try:
         command = pb.Increment(key=normal_key(key), by=operator.index(by))
     except errors.EagerlyError:
@@ -92,6 +117,7 @@ def increment(key: str, by: int) -> AgentRequest[int]:
 
 
 def compare_and_swap(key: str, expected: bytes | str | None, value: bytes | str) -> AgentRequest[bool]:
+    """Build a request that writes a key if it has the expected value, and returns whether it wrote."""
     old = None if expected is None else checked_value(expected)
     new = checked_value(value)
     if len(old or b"") + len(new) > limits.MAX_SWAP_BYTES:
@@ -106,17 +132,20 @@ def compare_and_swap(key: str, expected: bytes | str | None, value: bytes | str)
 
 
 def lock(name: str, timeout: float | None) -> AgentRequest[int]:
+    """Build a request that waits for a lock and returns its fencing number."""
     request = pb.Request(lock=pb.Key(name=checked_name(name, "lock's name")))
     return AgentRequest(request, f"the lock {name!r}", _integer_result, Deadline(timeout))
 
 
 def unlock(lock_request: AgentRequest[int]) -> AgentRequest[None]:
+    """Build a request that releases the lock that `lock_request` acquired."""
     return AgentRequest(
         pb.Request(end=lock_request.request.number), f"the release of {lock_request.description}", _no_result
     )
 
 
 def barrier(name: str, tasks: Iterable[str] | None, timeout: float | None) -> AgentRequest[None]:
+    """Build a request that waits at a barrier for `tasks`, or for all tasks if that is None."""
     participants = (
         [] if isinstance(tasks, str) or not isinstance(tasks, Iterable) else [canonical_task(task) for task in tasks]
     )
@@ -131,15 +160,19 @@ def barrier(name: str, tasks: Iterable[str] | None, timeout: float | None) -> Ag
 
 
 def cancel_barrier(name: str) -> AgentRequest[None]:
+    """Build a request that fails a barrier's current round."""
     request = pb.Request(cancel_barrier=pb.Key(name=checked_name(name, "barrier's name")))
     return AgentRequest(request, _describe_write("cancelling", name), _no_result)
 
 
 def wait_for_all(timeout: float | None) -> AgentRequest[None]:
+    """Build a request that waits until every declared task has registered."""
     return AgentRequest(pb.Request(wait_for_all=_NOTHING), "all tasks to register", _no_result, Deadline(timeout))
 
 
 def members() -> AgentRequest[dict[str, Member]]:
+    """Build a request that returns the run's members, sorted by job and index."""
+
     def by_task(reply: pb.Reply) -> dict[str, Member]:
         listed = sorted(map(read_member, reply.events), key=lambda member: TaskName.parse(member.task))
         return {member.task: member for member in listed}
@@ -148,12 +181,17 @@ def members() -> AgentRequest[dict[str, Member]]:
 
 
 def alive_tasks(timeout: float | None, among: Iterable[str] = ()) -> AgentRequest[list[str]]:
+    """Build a request that waits until all live tasks have sent it, and returns their names.
+
+    If `among` is not empty, only those tasks take part.
+    """
     description = "all live tasks to call alive_tasks"
     request = pb.Request(alive_tasks=pb.Tasks(names=among))
     return AgentRequest(request, description, lambda reply: list(decode_missing(reply.tasks)), Deadline(timeout))
 
 
 def report_error(error: BaseException | str) -> AgentRequest[None]:
+    """Build a request that marks the member as failed. An error that is not eagerly's is sent as `UnknownError`."""
     error_class = type(error) if isinstance(error, errors.EagerlyError) else errors.UnknownError
     text = "".join(traceback.format_exception_only(error)) if isinstance(error, BaseException) else str(error)
     message = text.strip()[: limits.MAX_ERROR_CHARACTERS].encode(errors="backslashreplace").decode()
@@ -162,33 +200,41 @@ def report_error(error: BaseException | str) -> AgentRequest[None]:
 
 
 def advertise(address: str) -> AgentRequest[None]:
+    """Build a request that sets the address at which the member serves. An empty string clears the address."""
     return AgentRequest(pb.Request(advertise=address), "the registration of an address", _no_result)
 
 
 def forget(agent_prefix: str) -> AgentRequest[None]:
+    """Build a request that evicts the other agents whose ids have this prefix, and erases their membership."""
     return AgentRequest(pb.Request(forget=agent_prefix), "the end of an earlier launch", _no_result)
 
 
 def leave() -> pb.Request:
+    """Build the message with which an agent leaves its run."""
     return pb.Request(leave=_NOTHING)
 
 
 def watch_keys(directory: str) -> pb.Request:
+    """Build the message that starts a watch of keys. A watch has many replies, so `watches` decodes them."""
     return pb.Request(watch=pb.Watch(directory=normal_directory(directory)))
 
 
 def watch_members() -> pb.Request:
+    """Build the message that starts a watch of the run's members."""
     return pb.Request(watch=pb.Watch(members=_NOTHING))
 
 
 def status() -> AgentRequest[pb.RunStatus]:
+    """Build a request that returns the run's members, barriers and waits, for `eagerly status`."""
     return AgentRequest(pb.Request(status=_NOTHING), "the run's status", lambda reply: reply.status)
 
 
 def list_runs() -> AgentRequest[list[pb.RunSummary]]:
+    """Build a request that returns a summary of each run on the coordinator."""
     return AgentRequest(pb.Request(list_runs=_NOTHING), "the list of runs", lambda reply: list(reply.runs))
 
 
 def remove_run(name: str, force: bool) -> AgentRequest[None]:
+    """Build a request that removes a run. With `force`, it also evicts the run's agents."""
     command = pb.RemoveRun(name=checked_name(name, "run's name"), force=force)
     return AgentRequest(pb.Request(remove_run=command), _describe_write("removal", name), _no_result)

@@ -1,4 +1,4 @@
-"""What agents return."""
+"""The records that agents return, and their conversion from protocol messages."""
 
 from dataclasses import dataclass
 from typing import Literal, cast
@@ -10,7 +10,16 @@ MemberState = Literal["alive", "left", "dead", "failed"]
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    """A task that has registered. `error` is why it, or an earlier incarnation of it, last died or failed."""
+    """A task that has registered in a run.
+
+    Attributes:
+        task: The task's name, such as "/job:worker/task:0".
+        state: "alive"; "left" after a clean close; "failed" after a reported error; or "dead" if the coordinator lost
+            contact with the task.
+        incarnation: The number of the task's latest registration, starting at 1.
+        address: The "host:port" at which the task serves as a worker, or None.
+        error: Why this incarnation or an earlier one last died or failed, or None.
+    """
 
     task: str
     state: MemberState
@@ -21,7 +30,13 @@ class Member:
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """A key's new value, which is None if the key was deleted. Revisions rise with every change in a run."""
+    """A key's value as a watch reports it.
+
+    Attributes:
+        key: The full key.
+        value: The new value, or None if the key was deleted.
+        revision: The position of the change in the run's history. It increases with every change.
+    """
 
     key: str
     value: bytes | None
@@ -29,13 +44,16 @@ class Event:
 
 
 def read_member(event: pb.Event) -> Member:
+    """Convert an event from a watch or a listing of members to a `Member`."""
     member = event.member
     return Member(member.task, state_of(member), member.incarnation, member.address or None, member.error or None)
 
 
 def state_of(member: pb.Member) -> MemberState:
+    """Return a member's state as a lower-case word."""
     return cast(MemberState, pb.Member.State.Name(member.state).lower())
 
 
 def read_event(event: pb.Event) -> Event:
+    """Convert an event from a watch of keys to an `Event`."""
     return Event(event.key, event.value if event.HasField("value") else None, event.revision)

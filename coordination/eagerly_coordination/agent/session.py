@@ -1,7 +1,12 @@
 """An agent's session with the coordinator: its unanswered requests, and how they resume on a new connection.
 
 Requests are numbered. Each one is sent, in order, on every connection until it is answered. The coordinator remembers
-its replies to writes, so a write that is sent twice takes effect once.
+its reply to a write until the agent acknowledges it, so a write that is sent twice takes effect once. A watch stays
+unanswered for as long as it is open, and records the last revision that it saw, so it resumes without a gap.
+
+Each connection begins with the agent's hello. The coordinator answers with a reply whose number is 0: either a welcome,
+which carries the member's incarnation, or an error. An `end` request cancels the wait, watch or lock that an earlier
+request began.
 
 Users' threads only add and remove entries of the table of unanswered requests. The I/O thread owns everything else.
 """
@@ -24,6 +29,7 @@ from eagerly_protos.coordination_pb2 import Hello, Replies, Reply, Request, Requ
 Outcome = Reply | errors.EagerlyError
 
 _END_RETRY_S = 1.0
+"""The delay before an `end` request that failed, as when the coordinator's storage is full, is sent again."""
 
 
 class PendingCall:
@@ -69,11 +75,15 @@ class AgentSession:
 
     @property
     def last_number(self) -> int:
-        """The number of the latest request. Each request is one commit, so this is the lock's version."""
+        """The number of the latest request. Each `submit` commits once, so this equals the numbering lock's version."""
         return self._numbering.begin()
 
     def submit(self, call: PendingCall) -> None:
-        """Number a request and send it. Any thread may call this. Raises `final_error` if that is set."""
+        """Number a request and send it. Any thread may call this. Raises `final_error` if that is set.
+
+        Numbering the request and adding it to the table is one atomic step, which is retried if another thread took the
+        number first. The sender therefore never sees a number whose request is not yet in the table.
+        """
         forks.claim_grpc()
         is_added = False
         while not is_added:
@@ -104,17 +114,20 @@ class AgentSession:
                 call.deliver(errors.copy(self.final_error))
 
     def greeting(self) -> bytes:
+        """Return the hello for a new connection, which tells the coordinator which requests are still unanswered."""
         self.hello.attempt += 1
         self.hello.issued = self.last_number
         self.hello.unanswered[:] = list(self.unanswered)
         return Requests(hello=self.hello).SerializeToString()
 
     def accept(self, answer: bytes) -> None:
+        """Handle the coordinator's first frame, and discard incomplete replies from the previous connection."""
         for call in list(self.unanswered.values()):
             call.partial_reply = None
         self.receive(answer)
 
     async def run(self, comm: Comm) -> None:
+        """Exchange requests and replies on a connection until it closes."""
         self._comm = comm
         try:
             await comm.run(_RequestSender(self))
@@ -122,13 +135,23 @@ class AgentSession:
             self._comm = None
 
     def status_changed(self) -> None:
-        pass
+        """Do nothing, because waiting callers read the reconnector's status themselves."""
 
     def ended(self, error: errors.EagerlyError | None) -> None:
+        """Tell the session's owner that the reconnector has stopped."""
         self._on_end(error)
 
     def receive(self, frame: bytes, unacknowledged: deque[int] | None = None) -> None:
-        """Handle a frame of replies, and add to `remembered` the numbers of those that the coordinator may forget."""
+        """Handle a frame of replies.
+
+        Args:
+            frame: A serialized `Replies` message.
+            unacknowledged: Collects the numbers of the replies that the coordinator keeps until they are acknowledged.
+
+        Raises:
+            ConnectionFailedError: The coordinator is unavailable for now, so the agent must connect again.
+            EagerlyError: The coordinator refused or evicted the agent.
+        """
         for reply in Replies.FromString(frame).replies[:]:
             if reply.number:
                 self._handle_reply(reply, unacknowledged)
@@ -140,6 +163,7 @@ class AgentSession:
                 self.incarnation = reply.integer
 
     def _handle_reply(self, reply: Reply, unacknowledged: deque[int] | None) -> None:
+        """Merge the parts of a long reply, and deliver the reply to its call once it is complete."""
         call = self.unanswered.get(reply.number)
         if call is None:
             return
@@ -162,6 +186,7 @@ class AgentSession:
         call.deliver(decode_error(reply.error) if has_failed else reply)
 
     def _submit_end(self, number: int) -> None:
+        """Ask the coordinator to end the wait, watch or lock of request `number`, without waiting for the answer."""
         with contextlib.suppress(errors.EagerlyError):
             self.submit(PendingCall(Request(end=number), None, lambda _: None))
 
@@ -173,11 +198,14 @@ class _RequestSender(CommHandler):
         self._session = session
         self._last_queued = session.last_number
         self._unsent = deque(number for number in list(session.unanswered) if number <= self._last_queued)
-        self._unacknowledged = deque[
-            int
-        ]()  # If these are lost with the connection, the next greeting has the same effect.
+        # Acknowledgements that are lost with the connection do no harm, because the next hello implies them.
+        self._unacknowledged = deque[int]()
 
     def next_frame(self) -> bytes:
+        """Return the next requests and acknowledgements as one frame, or no bytes if there is nothing to send.
+
+        Concatenated protobuf messages parse as one merged message, so each request is serialized separately.
+        """
         session, unsent, messages, size = self._session, self._unsent, [], 0
         if (last_number := session.last_number) > self._last_queued:
             unsent.extend(range(self._last_queued + 1, last_number + 1))
@@ -195,4 +223,5 @@ class _RequestSender(CommHandler):
         return b"".join(messages)
 
     def frame_received(self, frame: bytes, payload_size: int) -> None:
+        """Pass a frame of replies to the session."""
         self._session.receive(frame, self._unacknowledged)

@@ -1,4 +1,9 @@
-"""Watches: events that have arrived and are yet to be read, and the iterators over them."""
+"""The agent's side of a watch: a buffer of unread events, and the blocking iterator that reads it.
+
+The coordinator first sends a snapshot of the watched keys or members, and then each change. The I/O thread appends
+these events to an `EventBuffer`, and never waits for the reader. If the reader falls too far behind, the watch is
+cancelled, and the reader gets an error after the events that were buffered.
+"""
 
 import functools
 from collections import deque
@@ -17,14 +22,24 @@ T = TypeVar("T")
 
 
 class EventBuffer:
-    """A watch's unread events. The I/O thread appends to it and readers pop from it, so it needs no lock."""
+    """Starts a watch and holds its unread events. The I/O thread appends and readers pop, so there is no lock.
+
+    An event's cost grows with its size. Only the I/O thread writes `_received_cost`, and only readers write
+    `_read_cost`. Their difference is the cost of the unread events, which `limits.MAX_UNREAD_EVENTS` bounds.
+
+    Attributes:
+        has_snapshot: Whether the first reply, or an error, has arrived.
+        is_closed: Whether the user has closed the watch.
+        on_update: Called from any thread when `is_readable` may have changed. The reader sets it to wake itself.
+        call: The watch's request in the session.
+    """
 
     def __init__(self, connection: Connection, request: pb.Request, timeout: float | None) -> None:
         self._connection = connection
         self._timeout = Deadline(timeout).timeout
         self._description = "a change of members" if request.watch.HasField("members") else "a change of keys"
         self._events: deque[tuple[pb.Event, int]] = deque()
-        self._received_cost = self._read_cost = 0  # Running totals. Each event is stored with the total so far.
+        self._received_cost = self._read_cost = 0  # Running totals. Each event is stored with its total.
         self._error: errors.EagerlyError | None = None
         self.has_snapshot = False
         self.is_closed = False
@@ -34,10 +49,11 @@ class EventBuffer:
 
     @property
     def is_readable(self) -> bool:
+        """Whether a reader can stop waiting, because there is an event or an error, or the watch is closed."""
         return bool(self._events or self._error or self.is_closed)
 
     def pop(self) -> pb.Event | None:
-        """The next event, or None if there is none yet. Raises once the watch has broken and been read out."""
+        """Return the next event, or None if there is none yet. A failed watch raises after its last event."""
         error = self._error  # Read first, because it is set after the last event is appended.
         try:
             event, self._read_cost = self._events.popleft()
@@ -48,7 +64,10 @@ class EventBuffer:
         return event
 
     def wait_intervals(self) -> Iterator[float]:
-        """Lengths of time to wait for the next event. A quiet watch is no stall, so nothing is logged."""
+        """Yield numbers of seconds to wait for the next event, and raise when the watch's timeout has passed.
+
+        It is normal for a watch to be idle, so this wait logs no "Still waiting" warnings.
+        """
         deadline = Deadline(self._timeout)
         for interval_s in self._connection.wait_intervals(self._description, Deadline(None, quiet=True)):
             if not deadline.remaining:
@@ -57,16 +76,18 @@ class EventBuffer:
         raise errors.DeadlineExceededError(f"Timed out after {self._timeout:g} s waiting for {self._description}.")
 
     def close(self) -> None:
+        """Cancel the watch at the coordinator and wake its reader."""
         self.is_closed = True
         self._connection.session.withdraw(self.call)
         self.on_update()
 
     def _deliver(self, outcome: Outcome) -> None:
+        """Store a reply's events or error, and wake the reader. Runs on the I/O thread."""
         if isinstance(outcome, errors.EagerlyError):
             self._error = outcome
         elif self._received_cost - self._read_cost < limits.MAX_UNREAD_EVENTS or not outcome.events:
             for event in outcome.events:
-                # The snapshot is as large as it is; the limit is on falling behind.
+                # The snapshot costs nothing, because the limit applies only to a reader that falls behind.
                 self._received_cost += limits.event_weight(event.ByteSize()) if self.has_snapshot else 0
                 self._events.append((event, self._received_cost))
         else:
@@ -80,6 +101,15 @@ class EventBuffer:
 
 
 class WatchBase(Generic[T]):
+    """The part of a watch that the blocking and asyncio iterators share. Garbage collection cancels the watch.
+
+    Args:
+        connection: The agent's connection.
+        request: The message that starts the watch.
+        read: Converts each event to the value that the iterator yields.
+        timeout: Seconds to wait for each event, or None for no limit.
+    """
+
     __slots__ = ("__del__", "__dict__", "__weakref__")
 
     def __init__(
@@ -91,16 +121,20 @@ class WatchBase(Generic[T]):
     ) -> None:
         self._read = read
         self._buffer = EventBuffer(connection, request, timeout)
-        # A finalizer can run in the middle of a socket write, so the I/O thread does the withdrawing.
+        # A finalizer can run in the middle of a socket write, so it only schedules the withdrawal on the I/O
+        # thread. It is a C callable in a slot, because a `__del__` written in Python would swallow a Ctrl-C.
         self.__del__ = io_loop.scheduling(functools.partial(connection.session.withdraw, self._buffer.call))
 
     def close(self) -> None:
-        """Ends the iteration, from any thread."""
+        """Cancel the watch and end its iteration. Any thread may call this."""
         self._buffer.close()
 
 
 class Watch(WatchBase[T]):
-    """An iterator over a snapshot and then every change. It ends when it is closed."""
+    """A blocking iterator over a snapshot and then every change. Iteration ends when the watch is closed.
+
+    The constructor waits for the snapshot, so every change that is made after it returns is a separate event.
+    """
 
     def __init__(
         self,
