@@ -1,3 +1,3 @@
-"""The words that every part shares: clusters, errors, the network, the op table and programs."""
+"""The code that clients, workers and the coordinator share: clusters, errors, networking, ops and programs."""
 
 VERSION = "0.1.0"

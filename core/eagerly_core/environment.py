@@ -1,4 +1,4 @@
-"""The environment variables that fill in what a caller does not give. An empty variable counts as unset."""
+"""The environment variables that supply defaults for omitted arguments. An empty variable counts as unset."""
 
 import os
 import re
@@ -19,12 +19,12 @@ DEFAULT_PORT = 2222
 
 
 def coordinator(explicit: str | None = None) -> str | None:
-    """Return the given coordinator's address, or else EAGERLY_COORDINATOR."""
+    """Return the coordinator's address: the explicit one if there is one, and otherwise EAGERLY_COORDINATOR."""
     return explicit or os.environ.get(COORDINATOR) or None
 
 
 def run(explicit: str | None = None, default: str = DEFAULT_RUN) -> str:
-    """Return the given run's name, or else EAGERLY_RUN, or else `default`."""
+    """Return the run's name: the explicit one if there is one, or else EAGERLY_RUN, or else `default`."""
     return explicit or os.environ.get(RUN) or default
 
 
@@ -34,12 +34,12 @@ def task() -> str | None:
 
 
 def token(explicit: str | None = None) -> str | None:
-    """Return the given token, or else EAGERLY_TOKEN."""
+    """Return the token: the explicit one if there is one, and otherwise EAGERLY_TOKEN."""
     return explicit or os.environ.get(TOKEN) or None
 
 
 def direct(explicit: bool | None = None) -> bool:
-    """Return whether to use the direct link: as given, or else unless EAGERLY_DIRECT is 0."""
+    """Return whether to use the direct link. Without an explicit choice, it is used unless EAGERLY_DIRECT is 0."""
     return os.environ.get(DIRECT) != "0" if explicit is None else bool(explicit)
 
 

@@ -1,4 +1,4 @@
-"""Errors as they travel in messages."""
+"""Converts exceptions to and from the protobuf `Error` message."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -17,11 +17,12 @@ def encode_error(error: EagerlyError) -> Error:
 
 
 def decode_error(message: Error) -> EagerlyError:
+    """Return the exception that an `Error` message describes."""
     return class_for(message.code)(message.message, missing=decode_missing(message.missing))
 
 
 def encode_missing(missing: Mapping[str, str]) -> list[Absence]:
-    """Groups tasks by reason and folds their ranges, so that thousands of absent tasks take a few bytes."""
+    """Group missing tasks by job and reason into index ranges, so that thousands of tasks take a few bytes."""
     groups = defaultdict[tuple[str, str], list[int]](list)
     for task, reason in missing.items():
         job, index = TaskName.parse(task)
@@ -33,6 +34,7 @@ def encode_missing(missing: Mapping[str, str]) -> list[Absence]:
 
 
 def decode_missing(absences: Iterable[Absence]) -> dict[str, str]:
+    """Expand the result of `encode_missing` back to a reason for each task name."""
     return {
         str(TaskName(absence.job, index)): absence.reason
         for absence in absences

@@ -1,12 +1,14 @@
-"""Users' text for people to read: as text, never as control codes."""
+"""Formats text and durations for logs, terminals and status pages."""
 
 
 def printable(text: str | bytes) -> str:
+    """Escape control characters and invalid UTF-8, so that a user's text cannot control a terminal or forge a log."""
     decoded = text.decode(errors="backslashreplace") if isinstance(text, bytes) else text
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in decoded)
 
 
 def duration(seconds: float) -> str:
+    """Format a duration roughly, in the largest unit that it contains at least twice, such as "90 s" or "3 h"."""
     for unit, length_s in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length_s:
             return f"{seconds / length_s:.0f} {unit}"

@@ -24,8 +24,17 @@ _log = logging.getLogger("eagerly")
 
 
 class Deadline:
+    """A time limit that starts when the object is created.
+
+    Args:
+        timeout: The limit in seconds. None or infinity means no limit.
+        quiet: Whether to omit the periodic "Still waiting" warning, for a wait that is expected to be long.
+
+    Raises:
+        InvalidArgumentError: The timeout is neither None nor a number above 0.
+    """
+
     def __init__(self, timeout: float | None, *, quiet: bool = False) -> None:
-        """None or infinity means no limit. `quiet` is for waits that are expected to be long."""
         if timeout is not None and not (isinstance(timeout, int | float | numbers.Real) and timeout > 0):
             raise InvalidArgumentError(f"timeout is {timeout!r}. Give a number of seconds above 0, or None.")
         self.timeout = math.inf if timeout is None or timeout > MAX_TIMEOUT_S else float(timeout)
@@ -35,14 +44,23 @@ class Deadline:
 
     @property
     def elapsed(self) -> float:
+        """The seconds since the deadline was created."""
         return time.monotonic() - self._start
 
     @property
     def remaining(self) -> float:
+        """The seconds until the deadline, or 0 if it has passed."""
         return max(self.timeout - self.elapsed, 0.0)
 
     def slices(self, describe: Callable[[], str], slack_s: float = 0.0) -> Iterator[float]:
-        """Lengths of time to wait for, one after another, until the deadline. Logs between them."""
+        """Yield successive intervals to wait for, in seconds, which together last until the deadline.
+
+        Between two intervals, this logs a warning that the caller is still waiting.
+
+        Args:
+            describe: Returns what the caller is waiting for, for the warning.
+            slack_s: Extra seconds to wait after the deadline.
+        """
         while (left := self.timeout + slack_s - self.elapsed) > REPORT_EVERY_S:
             yield REPORT_EVERY_S
             if not self._quiet:
@@ -51,7 +69,10 @@ class Deadline:
 
 
 class Latch(Generic[T]):
-    """One value, handed from one thread to another. It costs a tenth of a Future."""
+    """Passes one value from one thread to one other thread, at a tenth of the cost of a `Future`.
+
+    The lock is held from the start, and `set` releases it. `was_read` says whether `wait` has returned the value.
+    """
 
     __slots__ = ("_lock", "_value", "was_read")
     _value: T
@@ -62,11 +83,16 @@ class Latch(Generic[T]):
         self._lock.acquire()
 
     def set(self, value: T) -> None:
+        """Store the value and wake the waiting thread. Call this only once."""
         self._value = value
         self._lock.release()
 
     def wait(self, wait_intervals: Iterator[float]) -> T:
-        """`wait_intervals` gives the lengths of time to wait for, and raises when it is time to give up."""
+        """Block until the value is set, and return it.
+
+        Args:
+            wait_intervals: Yields the seconds to sleep in each attempt, and raises an exception to end the wait.
+        """
         while not self._lock.acquire(timeout=next(wait_intervals)):
             pass
         self.was_read = True

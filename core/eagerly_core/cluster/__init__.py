@@ -1,1 +1,1 @@
-"""What a cluster is, and the files and names that describe one."""
+"""Cluster definitions, the names of tasks and devices, and the files and environment variables that describe them."""

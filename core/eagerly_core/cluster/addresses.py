@@ -1,4 +1,4 @@
-"""The one parser of network addresses."""
+"""Parses and formats network addresses of the form 'host:port'."""
 
 import ipaddress
 import re
@@ -10,12 +10,14 @@ _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[\w.-]+)):(?P<por
 
 
 class Address(NamedTuple):
+    """A host name or IP address, and a port. An IPv6 host is stored without its brackets."""
+
     host: str
     port: int
 
     @staticmethod
     def parse(text: object, field: str = "address") -> "Address":
-        """Reads 'host:port'. `field` says in an error where the text came from."""
+        """Parse 'host:port', or raise InvalidArgumentError. `field` names the source of the text in that error."""
         if not isinstance(text, str):
             raise InvalidArgumentError(f"{field} is {text!r}. Write a string of the form 'host:port'.")
         bare = text.strip().removeprefix("grpc://").removesuffix("/")
@@ -26,11 +28,13 @@ class Address(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
+        """Whether the host is `localhost` or a loopback IP address. Names are not resolved."""
         ip = _ip(self.host)
         return self.host.lower() == "localhost" if ip is None else ip.is_loopback
 
     @property
     def is_wildcard(self) -> bool:
+        """Whether the host is 0.0.0.0 or `::`, which stand for all of a machine's addresses."""
         ip = _ip(self.host)
         return ip is not None and ip.is_unspecified
 
@@ -46,6 +50,7 @@ def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def _advice(text: str) -> str:
+    """Return a sentence that says how to correct a malformed address."""
     host, _, port = text.rpartition(":")
     if not text:
         return "It is empty: write 'host:port'."

@@ -1,6 +1,6 @@
-"""Reads the forms in which a cluster is written down: ServerDef as text, JSON or binary, and TF_CONFIG.
+"""Parses cluster configurations: a ServerDef as protobuf text, JSON or binary, and TensorFlow's TF_CONFIG.
 
-This module knows syntax. Whether what it read makes sense is for ClusterSpec and ServerDef to say.
+This module checks only the syntax. `ClusterSpec` and `ServerDef` validate the jobs, addresses and task.
 """
 
 import io
@@ -33,7 +33,15 @@ _TEXT_TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\w+|[{}
 
 @dataclass
 class ParsedConfig:
-    """What a file says, not yet checked."""
+    """The contents of a cluster configuration, which have not been validated.
+
+    Attributes:
+        jobs: The addresses of each job's tasks.
+        job_name: The job of this process's task, or an empty string for a client.
+        task_index: The index of this process's task.
+        task_fields: The names that the source format gives to the last two fields, for error messages.
+        message: A ServerDef message that holds the remaining options.
+    """
 
     jobs: Any
     job_name: Any = ""
@@ -44,7 +52,7 @@ class ParsedConfig:
 
 @contextmanager
 def reading_file(path: str | os.PathLike[str]) -> Iterator[ParsedConfig]:
-    """Reads a file, and names it in any complaint that the body makes."""
+    """Parse a file, and put its path in front of any InvalidArgumentError that the `with` block raises."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -58,7 +66,7 @@ def reading_file(path: str | os.PathLike[str]) -> Iterator[ParsedConfig]:
 
 @contextmanager
 def reading_tf_config() -> Iterator[ParsedConfig]:
-    """Read TF_CONFIG, and name it in any InvalidArgumentError that the body raises."""
+    """Parse TF_CONFIG, and put its name in front of any InvalidArgumentError that the `with` block raises."""
     text = environment.tf_config()
     if text is None:
         raise NotFoundError(
@@ -92,10 +100,11 @@ def _prefix_errors(source: str) -> Iterator[None]:
 
 
 def read(data: bytes) -> ParsedConfig:
+    """Detect the format of a configuration and parse it, or raise InvalidArgumentError."""
     if len(data) > MAX_FILE_BYTES:
         raise InvalidArgumentError(f"It is over {MAX_FILE_BYTES >> 20} MiB, which is too large for a ServerDef.")
     try:
-        # This control character tags every job's tasks in the binary form, and has no place in text.
+        # In the binary format, this byte is the tag of a job's `tasks` field. It never occurs in text.
         if b"\x12" in data:
             return _from_message(cluster_pb2.ServerDef.FromString(data))
         text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
@@ -116,6 +125,7 @@ def read(data: bytes) -> ParsedConfig:
 
 
 def read_index(value: object, field: str) -> int:
+    """Convert an integer or a string of digits to a task index. `field` names the value in an error."""
     text = str(value).strip()
     if not re.fullmatch(r"[0-9]{1,10}", text) or int(text) > MAX_TASK_INDEX:
         raise InvalidArgumentError(f"{field} is {value!r}. A task's index is a whole number, counted from 0.")
@@ -131,18 +141,19 @@ def _from_message(message: cluster_pb2.ServerDef) -> ParsedConfig:
 
 
 def _read_text(text: str) -> ParsedConfig:
-    # The strict pass finds misspelt fields. It skips the config, of which we know only a few fields.
+    """Parse a ServerDef in protobuf's text format."""
+    # A first, strict pass finds misspelt fields. It skips the session config, which our schema covers only in part.
     strict_part = _blank_config(text)
     message = text_format.Parse(strict_part, cluster_pb2.ServerDef())
     jobs: list[Any] = [*message.cluster.job, *message.cluster_device_filters.jobs]
     entries = sum(len(job.tasks) for job in jobs)
-    if _TEXT_TOKEN.findall(strict_part).count("value") > entries:  # The parser keeps the last of equal keys.
+    if _TEXT_TOKEN.findall(strict_part).count("value") > entries:  # The parser silently drops duplicate keys.
         raise InvalidArgumentError("Two tasks of one job have the same key. Give each its own.")
     return _from_message(text_format.Parse(text, cluster_pb2.ServerDef(), allow_unknown_field=True))
 
 
 def _blank_config(text: str) -> str:
-    """The text with nothing inside the config's braces, and every line where it was."""
+    """Replace the body of `default_session_config` with spaces, so that line and column numbers do not change."""
     depth, start, previous = 0, None, ""
     for token in _TEXT_TOKEN.finditer(text):
         if token[0] in "{<":
@@ -159,6 +170,7 @@ def _blank_config(text: str) -> str:
 
 
 def _read_json(text: str) -> ParsedConfig:
+    """Parse JSON that holds a ServerDef, a TF_CONFIG, or only a mapping of jobs to addresses."""
     try:
         document = json.loads(text, object_pairs_hook=_dict_without_duplicates, parse_int=_read_json_integer)
     except json.JSONDecodeError as error:
@@ -185,6 +197,7 @@ def _read_json_integer(digits: str) -> int:
 
 
 def _read_json_server_def(document: dict[str, Any]) -> ParsedConfig:
+    """Parse a ServerDef in JSON. Unknown fields are an error everywhere but in the session config."""
     strict_part = {key: value for key, value in document.items() if key not in (_CONFIG_FIELD, "defaultSessionConfig")}
     json_format.ParseDict(strict_part, cluster_pb2.ServerDef())
     return _from_message(json_format.ParseDict(document, cluster_pb2.ServerDef(), ignore_unknown_fields=True))

@@ -1,4 +1,4 @@
-"""Who this process is: its task, the jobs that were started with it, and their run."""
+"""Determines this process's task, its run and the run's jobs from environment variables."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -22,7 +22,7 @@ class LauncherRank:
         size: The number of processes in the launch.
         local_size: The number of them on this node.
         nodes: The number of nodes, or None if the launcher does not say.
-        name: A text that all ranks share and that differs between concurrent launches, if the launcher offers one.
+        name: A string that all ranks share and that differs between concurrent launches, if the launcher offers one.
         restarts: How often the launcher has restarted the ranks, where all ranks agree on that count.
     """
 

@@ -32,20 +32,22 @@ class DeviceName(NamedTuple):
 
     @staticmethod
     def parse(text: str) -> "DeviceName":
+        """Parse a name such as '/job:worker/task:1/device:CPU:0'. Any field may be omitted, or be '*'."""
         if not isinstance(text, str):
             raise InvalidTypeError(f"A task or device is named by a string such as '/job:worker/task:0', not {text!r}.")
         return _parse_device_name(str(text))
 
     def within(self, outer: "DeviceName") -> "DeviceName":
-        """This name, completed from the scope around it.
+        """Return this name with its omitted fields taken from the enclosing device scope, `outer`.
 
-        Naming a job starts afresh: task 1 of the outer job says nothing about the tasks of this one.
+        If both names have a job, nothing is inherited, because a task index in the outer job means nothing in another.
         """
         if self.job is not None and outer.job is not None:
             return self
         return DeviceName._make(default if value is None else value for value, default in zip(self, outer, strict=True))
 
     def matches(self, full: "DeviceName") -> bool:
+        """Return whether every field that this name specifies has the same value in `full`."""
         return all(wanted in (None, actual) for wanted, actual in zip(self, full, strict=True))
 
     def __str__(self) -> str:
@@ -72,11 +74,14 @@ def _parse_device_name(text: str) -> DeviceName:
 
 
 class TaskName(NamedTuple):
+    """A task's job, and its index in that job."""
+
     job: str
     number: int
 
     @staticmethod
     def parse(text: str) -> "TaskName":
+        """Parse a name such as '/job:worker/task:1'. A device in the name is ignored."""
         name = DeviceName.parse(text)
         if name.job is None or name.task is None or name.replica or name.task > MAX_TASK_INDEX:
             raise InvalidArgumentError(f"{text!r} does not name one task. Write it like '/job:worker/task:1'.")
@@ -87,7 +92,7 @@ class TaskName(NamedTuple):
 
 
 def canonical_task(text: str) -> str:
-    """The one spelling of a task's name, which is used as a key everywhere."""
+    """Return the canonical spelling of a task's name, which is the form that is used as a key everywhere."""
     return str(TaskName.parse(text))
 
 
@@ -97,18 +102,20 @@ def is_evaluator(task: str) -> bool:
 
 
 def check_job_name(job: object) -> str:
+    """Return `job` if it is a valid job name, and otherwise raise InvalidArgumentError."""
     if not isinstance(job, str) or not re.fullmatch(_JOB, job):
         raise InvalidArgumentError(f"{job!r} cannot be a job's name. Use a word without '/', ':', '*' or spaces.")
     return job
 
 
 def tasks_of(jobs: Mapping[str, int]) -> list[str]:
-    """The names of all tasks in jobs of the given sizes."""
+    """Return the names of all tasks in jobs of the given sizes."""
     check_job_sizes(jobs)
     return [str(TaskName(job, index)) for job, size in jobs.items() for index in range(size)]
 
 
 def check_job_sizes(jobs: Mapping[str, int]) -> None:
+    """Raise InvalidArgumentError unless `jobs` maps valid job names to numbers of tasks."""
     if not isinstance(jobs, Mapping) or not all(type(size) is int and size >= 0 for size in jobs.values()):
         raise InvalidArgumentError(
             f"jobs must give the number of tasks in each job, like {{'worker': 2}}, not {jobs!r}."
@@ -118,7 +125,7 @@ def check_job_sizes(jobs: Mapping[str, int]) -> None:
 
 
 def spans(indices: Iterable[int]) -> list[tuple[int, int]]:
-    """Runs of consecutive numbers, each as its first and last."""
+    """Group numbers into ranges of consecutive values, and return the first and last value of each range."""
     ranges: list[tuple[int, int]] = []
     for index in sorted(indices):
         first = ranges.pop()[0] if ranges and ranges[-1][1] == index - 1 else index
@@ -127,11 +134,12 @@ def spans(indices: Iterable[int]) -> list[tuple[int, int]]:
 
 
 def fold_numbers(indices: Iterable[int]) -> str:
+    """Format numbers as ranges, such as '0-3,7'."""
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in spans(indices))
 
 
 def fold_tasks(tasks: Iterable[str]) -> str:
-    """Task names for people to read: '/job:worker/task:0-3,7'."""
+    """Format task names compactly, such as '/job:worker/task:0-3,7'."""
     jobs = defaultdict[str, list[int]](list)
     for job, index in map(TaskName.parse, tasks):
         jobs[job].append(index)
@@ -139,7 +147,7 @@ def fold_tasks(tasks: Iterable[str]) -> str:
 
 
 def describe_missing(missing: Mapping[str, str]) -> str:
-    """Absent tasks grouped by reason: '/job:worker/task:1-2 (never registered); ...'."""
+    """Format absent tasks grouped by reason, such as '/job:worker/task:1-2 (never registered); ...'."""
     by_reason = defaultdict[str, list[str]](list)
     for task in sorted(missing, key=TaskName.parse):
         by_reason[missing[task]].append(task)

@@ -1,8 +1,8 @@
-"""Ports for servers whose addresses must be known before they start.
+"""Reserves ports for servers whose addresses must be known before they start.
 
-A picked port is usually lost in one of two ways. The kernel hands it to some outgoing connection, so we pick below
-the range that kernels hand out. Or another picker takes it, so we hold the UDP port of the same number, which
-portpicker checks too, and which leaves the TCP port free for any server.
+A free port can be taken in two ways before its server binds it. The kernel may assign it to an outgoing connection, so
+ports are chosen below the kernel's ephemeral range. Another process may also choose it, so a reservation binds the UDP
+port of the same number. portpicker then sees the port as taken, while the TCP port stays free for the server.
 """
 
 import random
@@ -14,7 +14,12 @@ PORTS = range(10_000, 16_000)
 
 
 class PortReservation:
-    """A loopback address that is ours until this is closed or dropped."""
+    """A free loopback port, which stays reserved until this object is closed or garbage-collected.
+
+    Attributes:
+        port: The port's number.
+        address: The address, as '127.0.0.1:port'.
+    """
 
     __slots__ = ("__del__", "_socket", "address", "port")
 
@@ -22,8 +27,8 @@ class PortReservation:
         import portpicker
 
         self._socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-        self.__del__ = super(socket.socket, self._socket).close  # In C, so that it swallows no Ctrl-C.
-        start = random.SystemRandom().randrange(len(PORTS))  # Tests seed the ordinary generator, all alike.
+        self.__del__ = super(socket.socket, self._socket).close  # A Python finalizer could swallow Ctrl-C.
+        start = random.SystemRandom().randrange(len(PORTS))  # Parallel tests may give `random` the same seed.
         for port in (*PORTS[start:], *PORTS[:start]):
             if portpicker.is_port_free(port) and self._try_reserve(port):
                 self.port, self.address = port, f"127.0.0.1:{port}"
@@ -31,6 +36,7 @@ class PortReservation:
         raise ResourceExhaustedError(f"No port from {PORTS[0]} to {PORTS[-1]} is free.")
 
     def close(self) -> None:
+        """Release the reservation."""
         self._socket.close()
 
     def _try_reserve(self, port: int) -> bool:

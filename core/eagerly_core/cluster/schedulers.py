@@ -25,7 +25,7 @@ JOB = "worker"
 
 @dataclass(frozen=True)
 class ScheduledTask:
-    """This process's place among the processes that were started with it.
+    """This process's position among the processes that were started with it.
 
     Attributes:
         source: The name of the scheduler or launcher, for messages.
@@ -50,7 +50,7 @@ class ScheduledTask:
         return TaskName(JOB, self.index)
 
     def choose_run(self, explicit: str | None) -> str:
-        """Return the given run's name, or else EAGERLY_RUN, or else the name that belongs to this step or launch.
+        """Return the explicit run name, or else EAGERLY_RUN, or else the name derived from this step or launch.
 
         Raises:
             FailedPreconditionError: Separate launches may share EAGERLY_RUN, so their ranks would collide.
@@ -65,7 +65,7 @@ class ScheduledTask:
 
 
 def numbered_process() -> ScheduledTask | None:
-    """Return this process's place in the innermost Slurm step, StatefulSet or launch, or None if it is in none."""
+    """Return this process's rank in the innermost Slurm step, StatefulSet or launch, or None if it is in none."""
     current = None if slurm.is_job_script() else _slurm_task() or _pod()
     for launch in launchers.launches():
         if launch.size > 1 or current is None:  # A launch of one process leaves the outer numbering valid.
@@ -170,7 +170,7 @@ def _pod() -> ScheduledTask | None:
 
 
 def _rank_of(launch: LauncherRank, outer: ScheduledTask | None) -> ScheduledTask:
-    """Return the place of a launcher's rank, where `outer` is the place of the process that started the rank."""
+    """Return the task for a launcher's rank. `outer` is the task of the process that started the launcher."""
     has_siblings = launch.nodes == 1 and outer is not None and (outer.index > 0 or (outer.size or 1) > 1)
 
     def addresses() -> dict[int, str]:

@@ -1,4 +1,4 @@
-"""ServerDef: a cluster, and which of its tasks this process is."""
+"""`ServerDef`, which describes a cluster and says which of its tasks this process is."""
 
 import os
 from typing import Self
@@ -17,20 +17,61 @@ MAX_CPU_DEVICES = 1024
 
 
 class ServerDef:
-    """TensorFlow's ServerDef. An empty `job_name` describes a client, which is none of the cluster's tasks."""
+    """A worker's configuration: its cluster, and which task of that cluster it is.
+
+    A ServerDef is immutable, and reads and writes the same formats as TensorFlow's `ServerDef` message.
+
+    Args:
+        cluster: A `ClusterSpec`, or the mapping of jobs to addresses from which to make one.
+        job_name: The job of this process's task. An empty string describes a client, which is not one of the tasks.
+        task_index: The index of the task in that job.
+
+    Raises:
+        InvalidArgumentError: The cluster is malformed, or does not contain the task.
+
+    Example:
+        ```python
+        import eagerly as eg
+
+        server_def = eg.ServerDef({"worker": ["127.0.0.1:2222", "127.0.0.1:2223"]}, "worker", 1)
+        assert eg.ServerDef.from_bytes(server_def.to_bytes()) == server_def
+        ```
+    """
 
     def __init__(self, cluster: ClusterSpec | Jobs, job_name: str, task_index: int = 0) -> None:
         self._initialise(formats.ParsedConfig(cluster, job_name, task_index))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
-        """Reads a ServerDef as text, JSON or binary, or a TF_CONFIG file."""
+        """Read a ServerDef from a file.
+
+        Args:
+            path: A file that holds a ServerDef as protobuf text, JSON or binary, or that holds the JSON of TF_CONFIG.
+                The format is detected from the contents.
+
+        Returns:
+            The configuration in the file.
+
+        Raises:
+            NotFoundError: The file does not exist.
+            InvalidArgumentError: The file cannot be read, or its contents are invalid.
+        """
         with formats.reading_file(path) as parsed:
             return cls.__new__(cls)._initialise(parsed)
 
     @classmethod
     def from_bytes(cls, b: bytes) -> Self:
-        """Reads the contents of any file that `from_file` reads."""
+        """Parse a ServerDef from bytes.
+
+        Args:
+            b: The result of `to_bytes`, or the contents of any file that `from_file` accepts.
+
+        Returns:
+            The configuration in the bytes.
+
+        Raises:
+            InvalidArgumentError: The contents are invalid.
+        """
         return cls.__new__(cls)._initialise(formats.read(b))
 
     @classmethod
@@ -39,6 +80,9 @@ class ServerDef:
 
         The cluster is that of `ClusterSpec.from_env`. Without TF_CONFIG, the task's index is the rank under torchrun
         or mpirun, or else the number of the Slurm task, or else the ordinal of the StatefulSet's pod.
+
+        Returns:
+            The configuration that the environment describes.
 
         Raises:
             NotFoundError: Nothing in the environment describes a cluster.
@@ -60,20 +104,33 @@ class ServerDef:
 
     @property
     def cluster(self) -> ClusterSpec:
+        """The cluster's jobs and the addresses of their tasks."""
         return self._cluster
 
     @property
     def job_name(self) -> str:
+        """The job of this process's task, or an empty string for a client."""
         return self._message.job_name
 
     @property
     def task_index(self) -> int:
+        """The index of this process's task in its job."""
         return self._message.task_index
 
     def to_text(self) -> str:
+        """Serialise the configuration in protobuf's text format.
+
+        Returns:
+            Text that `from_file` and TensorFlow can both read.
+        """
         return text_format.MessageToString(self._message)
 
     def to_bytes(self) -> bytes:
+        """Serialise the configuration in protobuf's binary format.
+
+        Returns:
+            Bytes that `from_bytes` and TensorFlow can both read.
+        """
         return self._message.SerializeToString(deterministic=True)
 
     def __eq__(self, other: object) -> bool:
@@ -93,11 +150,12 @@ class ServerDef:
         return self._cluster, own_task(self), message.port, config(self), message.cluster_device_filters
 
     def _initialise(self, parsed: formats.ParsedConfig) -> Self:
+        """Validate a parsed configuration, and store it with its addresses in canonical form."""
         self._cluster = ClusterSpec(parsed.jobs)
         message = self._message = parsed.message
         message.job_name, message.task_index = _checked_task(self._cluster, parsed)
         _check_options(message)
-        device_filters(self)
+        device_filters(self)  # This raises if a filter is malformed.
         message.ClearField("cluster")
         jobs = {job: message.cluster.job.add(name=job) for job in self._cluster.as_dict()}
         for task, address in addresses(self._cluster).items():
@@ -106,11 +164,12 @@ class ServerDef:
 
 
 def own_task(server_def: ServerDef) -> TaskName | None:
+    """Return the task that a ServerDef names, or None if it describes a client."""
     return TaskName(server_def.job_name, server_def.task_index) if server_def.job_name else None
 
 
 def for_task(template: ServerDef | None, task: TaskName, address: str) -> ServerDef:
-    """One task alone, with the template's configuration."""
+    """Return the ServerDef of a cluster that has only this task, with the template's session config."""
     single = ServerDef({task.job: {task.number: address}}, task.job, task.number)
     if template is not None:
         config(single).CopyFrom(config(template))
@@ -118,20 +177,21 @@ def for_task(template: ServerDef | None, task: TaskName, address: str) -> Server
 
 
 def as_task(server_def: ServerDef, job: str, index: int) -> ServerDef:
-    """The same cluster and configuration, as another of its tasks sees them."""
+    """Return a ServerDef with the same cluster and options, for another task of that cluster."""
     message = cluster_pb2.ServerDef.FromString(server_def.to_bytes())
     if (job, index) != (message.job_name, message.task_index):
-        message.ClearField("port")  # It was the other task's.
+        message.ClearField("port")  # The port override applied only to the original task.
     message.job_name, message.task_index = job, formats.read_index(index, "The task's index")
     return ServerDef.from_bytes(message.SerializeToString())
 
 
 def config(server_def: ServerDef) -> cluster_pb2.Config:
+    """Return a ServerDef's `default_session_config` message, without copying it."""
     return server_def._message.default_session_config
 
 
 def device_filters(server_def: ServerDef) -> dict[TaskName, list[DeviceName]]:
-    """For each task that has filters, the names of the devices that it may see."""
+    """Return, for each task that has device filters, the partial names of the devices that it may use."""
     return {
         TaskName(job.name, index): list(map(DeviceName.parse, task.device_filters))
         for job in server_def._message.cluster_device_filters.jobs
@@ -140,12 +200,13 @@ def device_filters(server_def: ServerDef) -> dict[TaskName, list[DeviceName]]:
 
 
 def device_names(config: cluster_pb2.Config, gpus: int = 0) -> list[str]:
-    """The devices that a task with this configuration offers."""
+    """Return the devices, such as "CPU:0", that a task offers with this config and this many physical GPUs."""
     counts = {"CPU": config.device_count.get("CPU", 1), "GPU": min(config.device_count.get("GPU", gpus), gpus)}
     return [f"{device_type}:{index}" for device_type, count in counts.items() for index in range(count)]
 
 
 def listen_address(server_def: ServerDef) -> Address:
+    """Return the address that the ServerDef's task binds. The `port` field overrides the cluster's port."""
     task = own_task(server_def)
     listed = addresses(server_def.cluster)
     if task is None or task not in listed:
@@ -157,6 +218,10 @@ def listen_address(server_def: ServerDef) -> Address:
 
 
 def _checked_task(cluster: ClusterSpec, parsed: formats.ParsedConfig) -> tuple[str, int]:
+    """Return the job and index of the configured task, after checking that the cluster contains it.
+
+    A client and TensorFlow's evaluator need not be in the cluster.
+    """
     job_field, index_field = parsed.task_fields
     job, jobs = parsed.job_name, list(cluster.as_dict())
     index = formats.read_index(parsed.task_index, index_field)
@@ -175,6 +240,7 @@ def _checked_task(cluster: ClusterSpec, parsed: formats.ParsedConfig) -> tuple[s
 
 
 def _check_options(message: cluster_pb2.ServerDef) -> None:
+    """Raise InvalidArgumentError if an option is unsupported or out of range."""
     if message.protocol not in ("", "grpc"):
         raise InvalidArgumentError(f"protocol is {message.protocol!r}. Workers speak only 'grpc': write that.")
     if message.replica:

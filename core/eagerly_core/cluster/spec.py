@@ -1,4 +1,4 @@
-"""ClusterSpec: which tasks there are, and where."""
+"""`ClusterSpec`, which lists a cluster's jobs and the addresses of their tasks."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -15,9 +15,27 @@ Jobs = Mapping[str, Sequence[str] | Mapping[Any, str]]
 
 
 class ClusterSpec:
-    """Named jobs, each a list of 'host:port' addresses or a dict of them by task index."""
+    """The jobs of a cluster, and the address of each of their tasks.
 
-    _port_reservations: object = None
+    A ClusterSpec is immutable. It can be compared, hashed and pickled.
+
+    Args:
+        mapping: Maps each job's name to a list of 'host:port' addresses, or to a dict of addresses by task index.
+            Another `ClusterSpec` is accepted too.
+
+    Raises:
+        InvalidArgumentError: A job name, an index or an address is malformed, or two tasks have the same address.
+
+    Example:
+        ```python
+        import eagerly as eg
+
+        cluster = eg.ClusterSpec({"ps": ["127.0.0.1:2222"], "worker": ["127.0.0.1:2223", "127.0.0.1:2224"]})
+        assert len(cluster.as_dict()["worker"]) == 2
+        ```
+    """
+
+    _port_reservations: object = None  # Keeps the ports of a `local` cluster reserved.
 
     def __init__(self, mapping: "Jobs | ClusterSpec") -> None:
         jobs = mapping.as_dict() if isinstance(mapping, ClusterSpec) else mapping
@@ -30,7 +48,20 @@ class ClusterSpec:
 
     @classmethod
     def local(cls, jobs: Mapping[str, int]) -> Self:
-        """A cluster of the given size on this machine, on free ports that no other spec gets while this one lives."""
+        """Create a cluster whose tasks have free loopback ports on this machine. This starts no workers.
+
+        The ports stay reserved for as long as the returned object exists, so no other call returns the same ones.
+
+        Args:
+            jobs: The number of tasks in each job, such as `{"worker": 2}`.
+
+        Returns:
+            The cluster.
+
+        Raises:
+            InvalidArgumentError: A job's name or size is invalid.
+            ResourceExhaustedError: There are not enough free ports.
+        """
         check_job_sizes(jobs)
         reservations = {job: [PortReservation() for _ in range(size)] for job, size in jobs.items()}
         spec = cls({job: [reservation.address for reservation in reserved] for job, reserved in reservations.items()})
@@ -39,7 +70,18 @@ class ClusterSpec:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
-        """The cluster of a ServerDef or TF_CONFIG file, or of a JSON file of jobs alone."""
+        """Read a cluster from a file.
+
+        Args:
+            path: Any file that `ServerDef.from_file` accepts, including a JSON file that only maps jobs to addresses.
+
+        Returns:
+            The cluster in the file. Any task that the file names is ignored.
+
+        Raises:
+            NotFoundError: The file does not exist.
+            InvalidArgumentError: The file cannot be read, or its contents are invalid.
+        """
         with formats.reading_file(path) as parsed:
             return cls(parsed.jobs)
 
@@ -48,6 +90,9 @@ class ClusterSpec:
         """Read the cluster from TF_CONFIG, or else from Slurm, torchrun, mpirun or a StatefulSet's host name.
 
         Without TF_CONFIG the cluster has the one job `worker`, and each host's ports start at EAGERLY_PORT, or 2222.
+
+        Returns:
+            The cluster that the environment describes.
 
         Raises:
             NotFoundError: Nothing in the environment describes a cluster.
@@ -60,7 +105,11 @@ class ClusterSpec:
             return cls(parsed.jobs)
 
     def as_dict(self) -> dict[str, list[str] | dict[int, str]]:
-        """Each job's addresses: a list, or a dict by task index where there are gaps."""
+        """Convert the cluster to a dict that the constructor accepts.
+
+        Returns:
+            Each job's addresses as a list, or as a dict by task index if the job's indices have gaps.
+        """
         jobs = {job: {index: str(address) for index, address in tasks.items()} for job, tasks in self._jobs.items()}
         return {
             job: list(tasks.values()) if list(tasks) == list(range(len(tasks))) else tasks
@@ -81,6 +130,7 @@ class ClusterSpec:
 
 
 def addresses(cluster: ClusterSpec) -> dict[TaskName, Address]:
+    """Return the address of each task in the cluster."""
     return {TaskName(job, index): address for job, tasks in cluster._jobs.items() for index, address in tasks.items()}
 
 
@@ -93,7 +143,7 @@ def cluster_of(task_addresses: Mapping[TaskName, str]) -> ClusterSpec:
 
 
 def require_known_ports(cluster: ClusterSpec, own_task: TaskName | None) -> None:
-    """Refuses port 0 for any task but `own_task`. Call it when there is no registry to learn the port from."""
+    """Refuse port 0 for any task but `own_task`. Call this if there is no coordinator to report the real port."""
     for task, address in addresses(cluster).items():
         if address.port == 0 and task != own_task:
             raise InvalidArgumentError(
@@ -103,10 +153,12 @@ def require_known_ports(cluster: ClusterSpec, own_task: TaskName | None) -> None
 
 
 def _field(job: str, index: int) -> str:
+    """Return how error messages refer to a task's entry in the cluster."""
     return f"cluster.{job}[{index}]"
 
 
 def _read_job(job: str, tasks: object) -> dict[int, Address]:
+    """Validate one job's list or dict of addresses, and return the addresses in order of task index."""
     if isinstance(tasks, Mapping):
         numbered = {
             formats.read_index(index, f"An index in cluster.{job}"): address for index, address in tasks.items()

@@ -142,14 +142,17 @@ class OutgoingLink(Link):
         self.status = self.reconnector.status
 
     def close(self) -> None:
+        """Close the link and stop reconnecting."""
         super().close()
         self.reconnector.close()
 
     def greeting(self) -> bytes:
+        """Return the first frame of a connection, which says how many frames have been received."""
         self._opening.received = self.session.received
         return Frame(open=self._opening).SerializeToString()
 
     def accept(self, answer: bytes) -> None:
+        """Handle the worker's answer to the greeting. Raise an error if the worker refused or has restarted."""
         if self._opening.instance and decode(answer).refusing_instance not in (0, self._opening.instance):
             raise WorkerRestartedError("it restarted")
         welcome = parse(answer).welcome
@@ -157,11 +160,14 @@ class OutgoingLink(Link):
         self._owner.link_welcomed(welcome)
 
     async def run(self, comm: Comm) -> None:
+        """Exchange frames on an accepted connection until it ends."""
         await self.carry(comm, self._peer_received)
 
     def status_changed(self) -> None:
+        """Tell the owner that the state of the connection has changed."""
         self._owner.link_changed()
 
     def ended(self, error: errors.EagerlyError | None) -> None:
+        """Close the link after the reconnector has stopped for good, and tell the owner why."""
         super().close()
         self._owner.link_ended(error or errors.UnavailableError(self.status.describe_outage()))

@@ -1,8 +1,13 @@
-"""Programs: instructions packed as 64-bit words.
+"""The encoding of programs, which are sequences of instructions packed as 64-bit words.
 
-An instruction is `code, site, result, count` and then `count` operands. The code is the id of a definition, or one
-of those below. An operand is the id of a value, or -n for the program's nth literal. A result of 0 is none.
-A negative word in place of a code releases that id, be it a value's, a definition's or a part's.
+An instruction is the four words `code, location, result, count`, followed by `count` operands.
+
+- `code` is the id of an op's definition, or one of the control codes below.
+- `location` is the client's number for the source line that issued the instruction.
+- `result` is the id to give to the result, or 0 if there is none.
+- An operand is the id of a value, or -n for the program's nth literal.
+
+A negative word in place of a code releases the value, definition or partition whose id is that word's negation.
 """
 
 import itertools
@@ -18,49 +23,58 @@ from eagerly_core.ops.specs import SCALAR_TYPES, Scalar, Spec
 from eagerly_protos.worker_pb2 import Program
 
 SEND = 1
-"""Operands: peer, value. The result is the transfer's id, and names nothing on this task."""
+"""Sends a value. Operands: peer, value. The result word is the transfer's id, and names no value on this task."""
 RECEIVE = 2
-"""Operands: peer, weight. The result is also the transfer's id."""
+"""Receives a value. Operands: peer, `transfer_cost`. The result's id is also the transfer's id."""
 CALL = 3
-"""Operands: part, its inputs, then ids for its outputs. The result is the call's id, the same on every task."""
+"""Calls a function. Operands: partition, inputs, then ids for the outputs. The result is the call's id on all tasks."""
 SYNC = 4
-"""Sends the client Stats under the result's id, once all before is done. Its operand says what they are to hold."""
+"""Waits for all earlier instructions, then sends `Stats` to the client. Its operand is one of the requests below."""
 NOTHING_MORE, SIZES, VARIABLES, START_TIMELINE, END_TIMELINE = range(5)
 BRANCH = 5
-"""In a part. Operands: two bodies, a condition, their inputs, then ids for their outputs. The result only names it."""
+"""Runs one of two bodies, inside a function. Operands: both bodies, a condition, inputs, then ids for the outputs.
+
+The result word only identifies the instruction.
+"""
 LOOP = 6
-"""In a part. Operands: a body, its inputs, then ids for the final state. The result only names it.
+"""Repeats a body, inside a function. Operands: the body, its inputs, then ids for the final state.
 
 The inputs are a condition, the state and whatever else the body reads. Its outputs are the next condition and state.
+The result word only identifies the instruction.
 """
 CANCEL_SCOPE = 7
-"""Operands: the tokens that can cancel the next instruction, which is a call or an op that may wait."""
+"""Makes the next instruction, a call or a blocking op, cancellable. Operands: the tokens that can cancel it."""
 
 FIRST_ID = 16
+"""The lowest id of a value, definition or partition. Lower numbers are reserved for control codes."""
 EVERY_ID = 2**63 - 1
+"""A bound above all ids, for a notice that applies to every transfer."""
 HEADER_WORDS = 4
 CLIENT = 0
 """The peer number of the client's process."""
 
-# Work in flight is weighed in words, and a tensor on its way weighs one word for each 2 KiB.
+# Flow control measures the cost of unfinished work in instruction words. A tensor in transit costs one for each 2 KiB.
 BYTES_PER_WORD = 2 << 10
 WINDOW = 1 << 17
-"""The weight that a client may have unfinished on one task: about 18,000 ops, or 256 MiB of transfers."""
+"""The cost that a client may have unfinished on one task: about 18,000 ops, or 256 MiB of transfers."""
 
 _encode_literals = json.JSONEncoder(default=lambda number: [number.real, number.imag]).encode
 
 
 def transfer_cost(spec: Spec) -> int:
+    """Return how much a tensor in transit counts against the flow-control `WINDOW`."""
     return spec.size_bytes // BYTES_PER_WORD
 
 
 def pack(program: Program, words: Sequence[int], literals: Sequence[Scalar]) -> None:
+    """Store instruction words and their literals in a `Program` message."""
     program.words = struct.pack(f"<{len(words)}q", *words)
     if literals:
         program.literals = _encode_literals(literals)
 
 
 def checked_literal(value: Scalar) -> Scalar:
+    """Return a Python scalar, or raise OutOfRangeError if it is an integer that needs more than 64 bits."""
     if type(value) is int and not -(2**63) <= value < 2**64:
         raise OutOfRangeError(
             f"An integer of {value.bit_length():,} bits fits in no integer dtype. Write it as a float."
@@ -69,11 +83,12 @@ def checked_literal(value: Scalar) -> Scalar:
 
 
 def unpack_words(program: Program) -> list[int]:
+    """Return the instruction words of a program."""
     return array("q", program.words).tolist()
 
 
 def unpack_literals(program: Program) -> dict[int, Scalar]:
-    """The literals by the operands that stand for them."""
+    """Return a program's literals, keyed by the negative operands that refer to them."""
     values = [
         complex(*literal) if type(literal) is list else literal for literal in json.loads(program.literals or "[]")
     ]
@@ -83,10 +98,12 @@ def unpack_literals(program: Program) -> dict[int, Scalar]:
 
 
 def pack_attributes(attributes: Attributes) -> str:
+    """Serialise an op's attributes as JSON."""
     return json.dumps(attributes)
 
 
 def unpack_attributes(text: str) -> dict[str, Any]:
+    """Parse an op's attributes from JSON, with every list converted to a tuple."""
     return {name: _tuples(value) for name, value in json.loads(text).items()}
 
 

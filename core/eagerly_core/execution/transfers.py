@@ -24,6 +24,7 @@ Delivery = Array | Failure | Stats
 
 
 def new_failure(error: errors.EagerlyError, location: int = 0) -> Failure:
+    """Return a `Failure` message with a new id. `location` is the source location of the op that failed."""
     return Failure(id=secrets.randbits(64), error=encode_error(error), location=location)
 
 
@@ -181,6 +182,7 @@ def _bytes_of(array: Array) -> memoryview:
 
 
 def header_for(dtype: DType, shape: Shape) -> Header:
+    """Return the message that gives a tensor's dtype and shape in the first chunk of a transfer."""
     return Header(dtype=DTYPE_NAMES[dtype], shape=shape)
 
 

@@ -1,1 +1,1 @@
-"""How our servers listen and our clients dial: gRPC options, credentials and links."""
+"""Network settings that all servers and clients share: gRPC options, credentials, TCP tuning and the HTTP endpoint."""

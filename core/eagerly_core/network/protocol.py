@@ -1,4 +1,4 @@
-"""The version of the wire protocol, which peers compare when they meet."""
+"""The version of the wire protocol, which a server checks at the start of each connection."""
 
 from eagerly_core import VERSION
 from eagerly_core.errors import FailedPreconditionError
@@ -7,6 +7,7 @@ PROTOCOL = 1
 
 
 def check_protocol(peer_version: int) -> None:
+    """Raise FailedPreconditionError if the peer uses another version of the protocol."""
     if peer_version != PROTOCOL:
         raise FailedPreconditionError(
             f"The caller speaks protocol version {peer_version}, and this server (eagerly {VERSION}) speaks version "

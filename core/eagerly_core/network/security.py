@@ -1,4 +1,4 @@
-"""The token and TLS, and the rule for where a server may listen."""
+"""Authentication and encryption: the shared token, TLS, and the rule that an exposed server must use them."""
 
 import codecs
 import hmac
@@ -50,15 +50,23 @@ class TLS:
 
 @dataclass(frozen=True)
 class Credentials:
-    """What a process shows to its peers and asks of them."""
+    """The token and TLS settings with which a process authenticates itself and checks its peers.
+
+    Attributes:
+        token: The cluster's shared secret, if it has one.
+        tls: The TLS settings, or None for plaintext connections.
+        direct: Whether the process offers and uses the direct link, a plain socket that replaces a gRPC stream.
+        fallback_ca: PEM certificates that verify servers if `tls` has no `ca`. A worker gets them from its client.
+    """
 
     token: str | None = field(repr=False)
     tls: TLS | None
-    direct: bool = True  # Whether it offers, and takes, the direct link.
-    fallback_ca: bytes = b""  # Checks servers in place of a `ca` of our own.
+    direct: bool = True
+    fallback_ca: bytes = b""
 
     @staticmethod
     def resolve(token: str | None, tls: TLS | None, direct: bool | None = None) -> "Credentials":
+        """Validate a user's arguments, and take an omitted token or `direct` from the environment."""
         token = environment.token(token)
         if token is not None and not re.fullmatch(r"[!-~]{1,1024}", token):
             raise InvalidArgumentError("A token is 1 to 1,024 printable ASCII characters, with no spaces.")
@@ -68,6 +76,7 @@ class Credentials:
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
+        """The gRPC metadata that presents the token to a server."""
         return (("authorization", f"Bearer {self.token}"),) if self.token else ()
 
     @property
@@ -77,13 +86,16 @@ class Credentials:
 
     @property
     def authenticates_clients(self) -> bool:
+        """Whether a server with these credentials demands a token or a client certificate."""
         return bool(self.token or self.client_ca)
 
     def admits(self, metadata: Iterable[tuple[str, str | bytes]]) -> bool:
+        """Return whether a call's metadata holds the right token, or no token is required."""
         presented = str(dict(metadata).get("authorization", ""))
         return not self.token or hmac.compare_digest(presented.encode(), f"Bearer {self.token}".encode())
 
     def for_channel(self) -> grpc.ChannelCredentials | None:
+        """Return the credentials for a gRPC client channel, or None without TLS."""
         if self.tls is None:
             return None
         roots, cert = self._roots(self.tls), _read_certificates(self.tls.cert)
@@ -92,13 +104,13 @@ class Credentials:
         return grpc.ssl_channel_credentials(roots or None, key, cert)
 
     def for_ssl_client(self) -> ssl.SSLContext | None:
-        """As `for_channel`, for a plain socket."""
+        """Return a client's SSL context that verifies like `for_channel`, or None without TLS."""
         if self.tls is None:
             return None
         # From Python 3.13, ssl.create_default_context() verifies more strictly than gRPC does. For example, it
         # rejects a CA without the key usage extension, which is what `openssl req -x509` makes.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Like gRPC, trust a given certificate that is no root.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Like gRPC, trust a configured non-root certificate.
         if roots := self._roots(self.tls):
             context.load_verify_locations(cadata=roots.decode("ascii", "ignore"))
         else:
@@ -108,18 +120,20 @@ class Credentials:
         return context
 
     def _roots(self, tls: TLS) -> bytes:
-        """The certificates that are trusted to sign a server's. gRPC and the ssl module must get the same ones."""
+        """Return the certificates that may sign a server's. gRPC and the ssl module must get the same ones."""
         if roots := self.trusted_ca():
             return roots
         system_file = ssl.get_default_verify_paths().cafile
-        if cert := _read(tls.cert):  # Its peers may share its self-signed certificate.
+        if cert := _read(tls.cert):  # The peers may use the same self-signed certificate as this process.
             return cert + b"\n" + (_read(system_file) or b"")
         return _read(os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH") or system_file) or b""
 
     def trusted_ca(self) -> bytes:
+        """Return the PEM certificates of the configured CA, or else of the fallback CA. They may be empty."""
         return (self.tls and _read_certificates(self.tls.ca)) or self.fallback_ca
 
     def for_server(self) -> grpc.ServerCredentials | None:
+        """Return the credentials for a gRPC server, or None without TLS."""
         if self.tls is None:
             return None
         key, cert, ca = _read_key(self.tls.key), _read_certificates(self.tls.cert), _read_certificates(self.tls.ca)
@@ -134,7 +148,7 @@ class Credentials:
         return grpc.ssl_server_credentials([(key, cert)], client_ca, require_client_auth=client_ca is not None)
 
     def for_ssl_server(self, verify_mode: ssl.VerifyMode) -> ssl.SSLContext | None:
-        """As `for_server`, for a plain socket. `demand` applies if there is a CA for clients."""
+        """Return a server's SSL context, or None without TLS. `verify_mode` applies if there is a client CA."""
         if self.tls is None:
             return None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -146,12 +160,14 @@ class Credentials:
         return context
 
     def checked_http(self, text: str | None, insecure: bool) -> Address | None:
+        """Parse a server's optional HTTP address, and apply `check_exposure` to it."""
         address = None if text is None else Address.parse(text, "http")
         if address is not None:
             self.check_exposure(address, insecure)
         return address
 
     def check_exposure(self, address: Address, insecure: bool) -> None:
+        """Refuse an address beyond loopback, unless TLS and authentication protect it or `insecure` is set."""
         protected = self.tls is not None and self.authenticates_clients
         if not (address.is_loopback or protected or insecure):
             raise InvalidArgumentError(
@@ -161,6 +177,7 @@ class Credentials:
 
 
 def _check_pair(tls: TLS) -> None:
+    """Raise InvalidArgumentError if the private key does not belong to the certificate."""
     try:
         if tls.cert is not None:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(tls.cert, tls.key, password="")

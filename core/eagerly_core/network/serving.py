@@ -14,7 +14,7 @@ from eagerly_core.network.security import Credentials
 
 
 def bind(server: grpc.aio.Server, address: Address, credentials: Credentials) -> Address:
-    """Binds the server, and returns the address with the port that it got."""
+    """Bind the server to an address, and return the address with the port that was actually bound."""
     tls = credentials.for_server()
     try:
         _try_binding(address)
@@ -32,7 +32,10 @@ def bind(server: grpc.aio.Server, address: Address, credentials: Credentials) ->
 
 
 def _try_binding(address: Address) -> None:
-    """gRPC gives no reason for a failure, and is content to get just one of a name's addresses."""
+    """Bind and release each IP address of the host, and raise OSError if the server could not listen there.
+
+    gRPC reports no reason when it fails to bind, and reports success if it binds just one of a host's addresses.
+    """
     failures = []
     candidates = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
     for family, socket_type, _, _, socket_address in candidates:
@@ -48,7 +51,7 @@ def _try_binding(address: Address) -> None:
 
 
 def add_service(server: grpc.aio.Server, name: str, **methods: Callable[..., Any]) -> None:
-    """Serves methods that take and give raw bytes."""
+    """Register the methods of the named protobuf service. They receive and return serialised messages."""
     descriptors = descriptor_pool.Default().FindServiceByName(name).methods_by_name
     handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
         method: grpc.stream_stream_rpc_method_handler(function)

@@ -1,4 +1,8 @@
-"""Finding a direct link that a firewall has dropped. gRPC's pings speak only for its own connection."""
+"""Detects that a direct link's TCP connection is dead, for example because a firewall dropped it.
+
+gRPC's pings test only gRPC's own connection. For the direct link, TCP keep-alive probes cover an idle socket, and the
+kernel's retransmission counter covers a socket that has unacknowledged data.
+"""
 
 import math
 import socket
@@ -7,13 +11,14 @@ import sys
 
 from eagerly_core.network.options import ping_interval_s
 
-_LINUX_INFO = struct.Struct("2xB53xI")  # From `tcp_info`: retransmissions in a row, and ms since an acknowledgement.
+# Two fields of Linux's `tcp_info`: the consecutive retransmissions, and the milliseconds since the last ACK.
+_LINUX_INFO = struct.Struct("2xB53xI")
 _MAX_PROBES = 127
 _KEEP_IDLE = getattr(socket, "TCP_KEEPIDLE", None) or vars(socket)["TCP_KEEPALIVE"]  # Linux's name, or macOS's.
 
 
 def tune(connection: socket.socket, silence_s: float) -> None:
-    """The kernel then probes it while it is idle, which also keeps a firewall from forgetting it."""
+    """Disable Nagle's algorithm and enable keep-alive probes, which also keep a firewall's entry from expiring."""
     interval_s = math.ceil(ping_interval_s(silence_s))
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in [
@@ -26,7 +31,10 @@ def tune(connection: socket.socket, silence_s: float) -> None:
 
 
 def is_unanswered(connection: socket.socket, silence_s: float) -> bool:
-    """For one that is not idle. TCP_USER_TIMEOUT would also cut off a process that is too busy to read."""
+    """Return whether sent data has gone unacknowledged for longer than `silence_s`. This works only on Linux.
+
+    TCP_USER_TIMEOUT is not used for this, because it would also disconnect a peer that is merely too busy to read.
+    """
     if sys.platform != "linux":
         return False
     try:

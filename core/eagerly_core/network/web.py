@@ -1,6 +1,7 @@
-"""A server's HTTP side: /healthz for anybody, and /metrics and any page for those whom the server admits.
+"""A server's HTTP endpoint. /healthz is open to everyone, and /metrics and the status page need authentication.
 
-Importing this module loads prometheus_client, which takes tens of milliseconds. Only a server that serves HTTP does so.
+Importing this module loads prometheus_client, which takes tens of milliseconds, so only a server with an HTTP port
+imports it.
 """
 
 import base64
@@ -36,6 +37,18 @@ _HEADERS = {
 
 
 class Website:
+    """An HTTP server, which starts at once and runs until `close`.
+
+    Each request has a thread of its own, so the three callbacks must be safe to call from any thread.
+
+    Args:
+        address: Where to listen. Port 0 picks a free port, which the attribute `address` then holds.
+        credentials: The token and the TLS settings.
+        health: Returns the text of /healthz. If it raises an `EagerlyError`, the response is a 503.
+        metrics: Returns the current metrics.
+        page: Returns the HTML of the status page for the query parameters, if the server has such a page.
+    """
+
     def __init__(
         self,
         address: Address,
@@ -58,15 +71,18 @@ class Website:
         threading.Thread(target=self._server.serve_forever, args=[0.05], name="eagerly-http", daemon=True).start()
 
     def close(self) -> None:
+        """Stop serving and release the port."""
         self._server.shutdown()
         self._server.server_close()
 
     def collect(self) -> Iterable[Metric]:
+        """Return the server's metrics and its version. The Prometheus registry calls this at each scrape."""
         build = GaugeMetricFamily("eagerly_build_info", "The version that is running.", labels=["version"])
         build.add_metric([VERSION], 1)
         return [build, *self._metrics()]
 
     def answer(self, target: str, authorization: str, has_certificate: bool) -> tuple[HTTPStatus, str, bytes]:
+        """Return the status, content type and body of the response to a GET request for `target`."""
         url = urlsplit(target)
         if url.path == "/healthz":
             return HTTPStatus.OK, _TEXT, f"{self._health()}\n".encode()
@@ -86,7 +102,7 @@ class Website:
 
 
 def family(metric_class: Any, name: str, help_text: str, value: float | Mapping[str, float], label: str = "") -> Metric:
-    """A counter or a gauge, with one label if it has several values."""
+    """Return a counter or gauge family. If `value` is a mapping, its keys are the values of the one label."""
     metric = metric_class(name, help_text, labels=[label] if label else [])
     for label_value, sample in value.items() if isinstance(value, Mapping) else [("", value)]:
         metric.add_metric([label_value] if label else [], sample)
@@ -99,7 +115,7 @@ def histogram(name: str, help_text: str, *labels: str) -> prometheus_client.Hist
 
 
 def _as_bearer(authorization: str) -> str:
-    """A browser asks for a name and a password, and sends those."""
+    """Convert a browser's Basic authorization header to a Bearer header, taking the password as the token."""
     if authorization.startswith("Basic "):
         with contextlib.suppress(ValueError):
             return "Bearer " + base64.b64decode(authorization[6:]).decode().partition(":")[2]
@@ -107,6 +123,8 @@ def _as_bearer(authorization: str) -> str:
 
 
 class _Server(socketserver.ThreadingTCPServer):
+    """A threaded TCP server that limits its connections, and does each TLS handshake on the request's thread."""
+
     allow_reuse_address = daemon_threads = True
     block_on_close = False
 
@@ -154,4 +172,4 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        pass
+        """Do not log requests."""

@@ -102,9 +102,11 @@ class EventLoop(asyncio.SelectorEventLoop):
         del self._direct_selector.direct_readers[descriptor]
 
     def call_soon(self, *args: Any, **kwargs: Any) -> asyncio.Handle:  # type: ignore[override]
+        """Schedule a callback, and tell the selector to return to the loop."""
         self._direct_selector.has_new_callbacks = True
         return super().call_soon(*args, **kwargs)
 
     def call_at(self, *args: Any, **kwargs: Any) -> asyncio.TimerHandle:  # type: ignore[override]
+        """Schedule a timer, and tell the selector to return to the loop, which computes a new timeout."""
         self._direct_selector.has_new_callbacks = True
         return super().call_at(*args, **kwargs)

@@ -47,6 +47,7 @@ class GrpcComm(Comm):
         self._may_read.set()
 
     async def read(self) -> bytes:
+        """Return the call's next message."""
         try:
             frame = await self._stream.read()
         except GRPC_ERRORS as error:
@@ -56,11 +57,13 @@ class GrpcComm(Comm):
         return frame
 
     async def write(self, frame: bytes) -> None:
+        """Send one frame as a message of the call."""
         # When a write fails, the next read gives the call's last frame or its status, which says why.
         with contextlib.suppress(*GRPC_ERRORS):
             await self._stream.write(frame)
 
     async def run(self, handler: CommHandler) -> None:
+        """Pass messages between the call and the handler until `stop` is called."""
         reader = asyncio.create_task(self._read_frames(handler))
         try:
             while not self._is_stopped:
@@ -78,18 +81,21 @@ class GrpcComm(Comm):
             raise self._error
 
     def flush(self) -> None:
+        """Wake the writer, so that it sends the handler's frames. Any thread may call this."""
         if io_loop.is_current():
             self._may_write.set()
         elif not self._may_write.is_set():
             io_loop.call_soon(self._may_write.set)
 
     def set_reading(self, is_enabled: bool) -> None:
+        """Pause or resume reading from the call."""
         if is_enabled:
             self._may_read.set()
         else:
             self._may_read.clear()
 
     def stop(self) -> None:
+        """Make `run` return."""
         self._is_stopped = True
         self._may_write.set()
 

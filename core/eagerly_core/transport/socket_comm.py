@@ -77,11 +77,13 @@ class SocketComm(Comm):
         self.peer, self._decoder.max_frame_bytes = peer, MAX_MESSAGE_BYTES
 
     async def read(self) -> bytes:
+        """Wait for the next frame from the socket, and return it."""
         while (message := self._decoder.next_frame(refuse_payload)) is None:
             await self._wait_for_input()
         return message[0]
 
     async def write(self, frame: bytes) -> None:
+        """Send one frame on the socket."""
         while not self._lock_on_loop():
             if self._is_closed or self._failed_lock_waits >= _LOCK_WAITS_UNTIL_STUCK:
                 return  # The next `read` or `run` raises the comm's error.
@@ -94,6 +96,7 @@ class SocketComm(Comm):
             await self._changed.wait()
 
     async def run(self, handler: CommHandler) -> None:
+        """Pass frames between the socket and the handler until `stop` is called."""
         self._handler = None if self._is_stopped else handler
         try:
             self._deliver_frames()
@@ -106,6 +109,7 @@ class SocketComm(Comm):
             raise self._error
 
     def flush(self) -> None:
+        """Send queued frames from the calling thread if that does not block, and otherwise from the I/O thread."""
         if io_loop.is_current():
             self._flush_on_loop()
             return
@@ -122,6 +126,7 @@ class SocketComm(Comm):
         io_loop.call_soon(self._flush_on_loop)
 
     def set_reading(self, is_enabled: bool) -> None:
+        """Pause or resume reading from the socket."""
         if is_enabled != self._is_reading and not self._is_closed:
             self._is_reading = is_enabled
             if is_enabled:
@@ -130,6 +135,7 @@ class SocketComm(Comm):
                 self._loop.remove_direct_reader(self._socket.fileno())
 
     def stop(self) -> None:
+        """Make `run` return."""
         self._is_stopped, self._handler = True, None
         self.set_reading(False)
         self._changed.set()

@@ -1,10 +1,11 @@
-"""What holds a task's arrays and computes on them."""
+"""Backends, which hold a task's arrays and supply the kernels that compute on them."""
 
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 from eagerly_server.backends.base import Backend
 
 
 def open_backend(name: str) -> Backend:
+    """Return a new backend for the name "numpy" or "torch". torch is imported only if it is chosen."""
     if name == "numpy":
         return Backend()
     if name != "torch":

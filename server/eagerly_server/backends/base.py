@@ -1,4 +1,4 @@
-"""The NumPy backend, whose methods are the seam that any other overrides."""
+"""The NumPy backend, which is also the base class of other backends."""
 
 import functools
 import sys
@@ -21,23 +21,27 @@ class Backend:
     """Whether even a small op or copy can wait, as on a GPU's queue. If so, the engine runs nothing inline."""
 
     def count_gpus(self) -> int:
+        """Return the number of GPUs that the backend can use."""
         return 0
 
     def adopt(self, array: Array) -> Any:
+        """Convert a NumPy array to the backend's array type. The result may share its memory."""
         return array
 
     def to_host(self, value: Any) -> Any:
-        """One of this backend's arrays as NumPy's, and anything else as it is."""
+        """Convert one of the backend's arrays to a NumPy array, and return any other value unchanged."""
         return value
 
     def describe(self, value: Any) -> Operand:
+        """Return the dtype and shape of an array, or the type of a Python scalar."""
         return specs.describe(value)
 
     def copy(self, value: Any) -> Any:
+        """Return a copy of an array that shares no memory with it."""
         return value.copy()
 
     def owners(self, value: Any) -> list[Any]:
-        """The arrays whose memory a result keeps alive."""
+        """Return the arrays that own the memory that a value keeps alive. For a view, that is its base."""
         if type(value) is TupleValue:
             return [owner for part in value for owner in self.owners(part)]
         if not isinstance(value, np.ndarray):
@@ -45,11 +49,23 @@ class Backend:
         return [value.base if isinstance(value.base, np.ndarray) else value]
 
     def kernel(self, op: Op, attributes: Attributes, device: str, widens: bool) -> Kernel:
+        """Return a function that computes an op from its operands.
+
+        Args:
+            op: The op to compute.
+            attributes: The op's attributes, which are bound into the function.
+            device: A device such as "GPU:0", or an empty string for the CPU.
+            widens: Whether half-precision operands must be converted to float32 first.
+        """
         kernel = functools.partial(op.kernel, **attributes) if attributes else op.kernel
         return _widened(op, kernel, self.inference(op, attributes)) if widens else kernel
 
     def overwriter(self, op: Op, attributes: Attributes) -> Callable[[list[Any]], Any] | None:
-        """Computes the result in the memory of an operand that only the list holds, or else gives None."""
+        """Return a function that computes the op in an operand's memory, or None if the op cannot do that.
+
+        The function takes a list of operands. It overwrites one only if that list holds the only references to it.
+        Otherwise it returns None, and the caller must use the ordinary kernel.
+        """
         if not (op.is_elementwise or op.in_place):
             return None
         infer = self.inference(op, attributes)
@@ -65,13 +81,17 @@ class Backend:
         return overwrite
 
     def inference(self, op: Op, attributes: Attributes) -> Inference:
-        """Gives the spec of the result for these values."""
+        """Return a caching function that infers the spec of the op's result from a list of operand values."""
         infer = functools.lru_cache(64)(lambda *operands: op.infer(operands, attributes))
         return lambda values: infer(*map(self.describe, values))
 
 
 def _is_exclusively_owned(operands: list[Any], position: int) -> bool:
-    """Whatever could see the memory holds a reference: a view, an export, an id, a variable or a pending send."""
+    """Return whether the list holds the only references to this operand, so that it is safe to overwrite.
+
+    Anything else that could observe the memory holds a reference: a view, an export, the engine's table of values, a
+    variable or a pending send. The operand is never assigned to a local variable here, since that would add one.
+    """
     if type(operands[position]) is not np.ndarray or not (
         operands[position].flags.owndata and operands[position].flags.writeable
     ):
@@ -81,12 +101,14 @@ def _is_exclusively_owned(operands: list[Any], position: int) -> bool:
 
 
 def _widened(op: Op, kernel: Kernel, infer: Inference) -> Kernel:
+    """Wrap a kernel so that it computes on half-precision operands in float32, and converts its result back."""
+
     def widened(*operands: Any) -> Any:
         spec = infer(operands)
         half_dtypes = [value.dtype for value in operands if is_half(getattr(value, "dtype", FLOAT32))]
-        if op.name == "nextafter":  # Its step is that of the result's dtype.
+        if op.name == "nextafter":  # The step size depends on the dtype, so this op cannot use float32.
             return kernel(*[np.asarray(value, spec.dtype) for value in operands])
-        # As in NumPy, a Python float takes the precision of the tensor beside it.
+        # As in NumPy, a Python float takes the precision of the other operand.
         rounded = [
             np.asarray(value, half_dtypes[0]) if type(value) is float and op.is_elementwise else value
             for value in operands

@@ -1,6 +1,8 @@
-"""The torch backend, for GPUs. Dtypes and errors stay those of the op table.
+"""The torch backend, which adds GPU support. Its dtypes and errors are the same as the NumPy backend's.
 
-What torch lacks or refuses, such as arithmetic on uint32 or a slice that runs backwards, NumPy computes on the host.
+Each op first tries torch's kernel. If torch has none, or raises an error, as it does for arithmetic on uint32 or a
+slice with a negative step, the op's NumPy kernel runs on the host. So the user sees only NumPy's errors, apart from
+running out of GPU memory.
 """
 
 import functools
@@ -40,38 +42,45 @@ class TorchBackend(Backend):
     may_block = True
 
     def count_gpus(self) -> int:
+        """Return the number of CUDA devices."""
         return int(torch.cuda.device_count()) if torch.cuda.is_available() else 0
 
     def adopt(self, array: Array) -> Any:
+        """Convert a NumPy array to a CPU tensor, copying it only if it is read-only or not contiguous."""
         usable = np.require(array, requirements=["C", "W"])
         if is_bfloat16(usable.dtype):
             return torch.from_numpy(usable.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(usable)
 
     def to_host(self, value: Any) -> Any:
+        """Convert a torch tensor on any device to a NumPy array, and return any other value unchanged."""
         if not isinstance(value, torch.Tensor):
             return value
         plain = value.view(torch.int16) if value.dtype is torch.bfloat16 else value
         return plain.numpy(force=True).view(_FROM_TORCH[value.dtype])
 
     def describe(self, value: Any) -> Operand:
+        """Return the NumPy dtype and the shape of a tensor, or the type of a Python scalar."""
         if isinstance(value, torch.Tensor):
             return Spec(_FROM_TORCH[value.dtype], tuple(value.shape))
         return super().describe(value)
 
     def copy(self, value: Any) -> Any:
+        """Return a copy of a tensor on the same device."""
         return value.clone()
 
     def owners(self, value: Any) -> list[Any]:
+        """Return the tensors that own the memory that a value keeps alive. For a view, that is its base."""
         if not isinstance(value, torch.Tensor):
             return super().owners(value)
         return [value if value._base is None else value._base]
 
     def overwriter(self, op: Op, attributes: Attributes) -> None:
-        """torch's allocator recycles memory by itself."""
+        """Return None. Overwriting operands would gain little, because torch's allocator reuses memory."""
 
     def kernel(self, op: Op, attributes: Attributes, device: str, widens: bool) -> Kernel:
-        if op.name in ("pick", "measure"):
+        """Return a function that computes the op on the device with torch, and falls back to NumPy."""
+        if op.name in ("pick", "measure"):  # These ops compute nothing, so they work on torch tensors as they are.
             shape_options: Attributes = {"name_of": lambda dtype: str(dtype).removeprefix("torch.")}
             return functools.partial(op.kernel, **(shape_options if op.kernel is kernels.fetch_shape else attributes))
         target, infer = self._device(device), self.inference(op, attributes)
@@ -105,13 +114,18 @@ class TorchBackend(Backend):
         return kernel
 
     def _device(self, name: str) -> Any:
+        """Return the torch device for a name such as "GPU:0". An empty name is the CPU."""
         devices = {f"GPU:{index}": f"cuda:{index}" for index in range(self.count_gpus())} | {"": "cpu"}
         if name not in devices:
             raise InvalidArgumentError(f"There is no device {name[:100]!r}")
         return torch.device(devices[name])
 
     def _to_device(self, value: Any, target: Any) -> Any:
-        """Values never change, so a copy on another device is kept for as long as its source."""
+        """Return a value as a tensor on the target device.
+
+        Values are immutable, so a copy on another device is cached on its source tensor, and lives as long as that
+        does.
+        """
         tensor = value if isinstance(value, torch.Tensor) else self.adopt(value)
         if tensor.device == target:
             return tensor
@@ -121,7 +135,7 @@ class TorchBackend(Backend):
         return mirrors[target]
 
     def _prepare_operands(self, op: Op, operands: Sequence[Any], result: Spec, target: Any) -> list[Any]:
-        """The operands on the device, promoted by NumPy's rules, which are not torch's."""
+        """Move the operands to the device, and promote them by NumPy's rules, which differ from torch's."""
         moved = [operand if type(operand) in SCALAR_TYPES else self._to_device(operand, target) for operand in operands]
         if op.dtype_rule in dtypes.NON_PROMOTING_RULES:
             return moved
@@ -133,7 +147,7 @@ class TorchBackend(Backend):
         elif category(common) == "f" and all(
             category(dtypes.promote([self.describe(operand)])) in "iu" for operand in values
         ):
-            raise TypeError("it has no exact way to mix uint64 with signed integers")
+            raise TypeError("torch has no exact way to mix uint64 with signed integers")
         elif common.kind == "b" and result.dtype.kind != "b" and not result.parts:
             common = result.dtype
         return conditions + [
@@ -145,8 +159,9 @@ class TorchBackend(Backend):
 
 
 def _conform_to_spec(result: Any, spec: Spec) -> Any:
+    """Convert torch's result to the inferred dtype. A wrong shape raises ValueError, so that NumPy takes over."""
     if spec.parts:
         return TupleValue(_conform_to_spec(*pair) for pair in zip(result, spec.parts, strict=True))
     if spec.is_known and result.shape != spec.shape:
-        raise ValueError(f"it gives the shape {result.shape}")
+        raise ValueError(f"torch gives the shape {result.shape}")
     return result.to(_TO_TORCH[spec.dtype])

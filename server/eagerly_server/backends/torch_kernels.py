@@ -1,4 +1,8 @@
-"""torch's kernel for each op that has one: array-api-compat's function of the same name, or a line of glue."""
+"""The torch kernel of each op that has one.
+
+Most are array-api-compat's function of the same name, and the rest are small adapters. Where torch's result would
+differ from NumPy's, an adapter raises an exception, which makes the backend run the NumPy kernel instead.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +16,7 @@ from eagerly_core.ops.indexing import ARRAY, join
 from eagerly_core.ops.table import OPS
 
 CREATION_OPS = frozenset({"full", "eye"})
+"""The ops that have no tensor operand to take a device from, so their kernels take a `device` argument."""
 
 _BY_NAME = {
     xp: """
@@ -27,7 +32,10 @@ _BY_NAME = {
 
 
 def _checked_indices(indices: Any, length: int) -> Any:
-    """On a GPU, an index that is out of range would break the device for every client."""
+    """Return indices as non-negative int64 values, or raise IndexError if one is out of range.
+
+    On a GPU, an index that is out of range triggers a device assertion, which breaks the device for every client.
+    """
     indices = indices.to(torch.int64)
     if indices.numel() and not -length <= int(indices.min()) <= int(indices.max()) < length:
         raise IndexError("an index is out of range")
@@ -35,11 +43,12 @@ def _checked_indices(indices: Any, length: int) -> Any:
 
 
 def _torch_index(x: Any, operands: tuple[Any, ...], pattern: Any) -> tuple[Any, ...]:
+    """Rebuild an index for torch. Raise IndexError if it is out of range, or torch would read it unlike NumPy."""
     entries, axis = list(join(pattern, operands)), 0
     has_arrays = any(isinstance(item, torch.Tensor) for item in entries)
     for position, entry in enumerate(entries):
         if entry is ... or (isinstance(entry, torch.Tensor) and not entry.ndim and pattern[position] != ARRAY):
-            raise IndexError("it orders the axes of this index otherwise")
+            raise IndexError("torch orders the axes of this index differently")
         if pattern[position] == ARRAY or (has_arrays and type(entry) is int):
             entries[position] = _checked_indices(torch.as_tensor(entry, device=x.device), x.shape[axis])
         axis += 0 if entry is None else entry.ndim if getattr(entry, "dtype", None) is torch.bool else 1
@@ -64,8 +73,9 @@ def _setitem(x: Any, value: Any, *operands: Any, pattern: Any) -> Any:
 
 
 def _cast_like(x: Any, value: Any) -> Any:
+    """Convert a tensor or a Python scalar to a tensor with the dtype of `x`."""
     if type(value) is int and not x.is_floating_point() and not x.is_complex() and value < torch.iinfo(x.dtype).min:
-        raise OverflowError("it would wrap around")
+        raise OverflowError("torch would wrap the value around")
     return (
         value.to(x.dtype) if isinstance(value, torch.Tensor) else torch.full((), value, dtype=x.dtype, device=x.device)
     )
@@ -92,18 +102,18 @@ def _standardise(x: Any, *, axis: tuple[int, ...], eps: float) -> Any:
 
 def _pow(base: Any, exponent: Any) -> Any:
     if not (exponent.is_floating_point() or exponent.is_complex()) and bool((exponent < 0).any()):
-        raise ValueError("an integer to a negative power is no integer")
+        raise ValueError("an integer cannot be raised to a negative power")
     return torch.pow(base, exponent)
 
 
 def _searchsorted(x: Any, values: Any, *, side: str) -> Any:
     if x.is_floating_point() and bool(x[-1:].isnan().any()):
-        raise ValueError("it searches wrongly among NaNs")
+        raise ValueError("torch searches incorrectly among NaNs")
     return torch.searchsorted(x.contiguous(), values.contiguous(), side=side)
 
 
 def _add_signed(x: Any, value: Any, sign: int) -> Any:
-    """Rounded once."""
+    """Return `x + sign * value`, which is rounded to the dtype of `x` only once."""
     return torch.add(x, value if isinstance(value, torch.Tensor) else _cast_like(x, value), alpha=sign).to(x.dtype)
 
 

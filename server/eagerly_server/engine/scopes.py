@@ -31,7 +31,7 @@ class ValueScope:
         parts: The functions, or inside a function the bodies, that they can name.
         order: The chain that their side effects join.
         call: The id of the enclosing call, or 0.
-        site: The source location of that call, whose bits are added to the locations of its ops.
+        location: The source location of that call, whose bits are added to the locations of its ops.
         frame_id: Distinguishes the transfers of one execution of a body from all others. It is 0 outside a body.
         tokens: The tokens that cancel the enclosing call.
         next_tokens: The tokens that cancel only the next op or call.

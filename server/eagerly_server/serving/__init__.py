@@ -1,1 +1,1 @@
-"""A worker as a server: one engine for each client, and links to other workers."""
+"""The worker's network service, which gives each client an engine and links to other workers."""

@@ -31,13 +31,13 @@ class WorkerContext:
     """One client's context. The I/O thread owns it, except for the methods of `EngineHost`, which any thread may call.
 
     Args:
-        worker: What all contexts share.
-        settings: What the client chose.
+        worker: The settings and state that all contexts share.
+        settings: The options that the client sent when it opened the context.
         client: The client's network address, for people to read.
         on_end: Called once, with the reason, when the context ends.
 
     Attributes:
-        engine: The context's engine, for reading its figures.
+        engine: The context's engine, for reading its counters.
         end_reason: Why the context has ended, if it has.
     """
 
@@ -61,13 +61,13 @@ class WorkerContext:
         self.engine = self._driver.engine
         self._client_inbox = self._new_inbox(CLIENT)
         self._client_link = Link(self._client_inbox, self._handle_client_frame)
-        self._incoming_links: dict[int, tuple[int, Link]] = {}  # By source, with the link's random id.
+        self._incoming_links: dict[int, tuple[int, Link]] = {}  # Maps a peer's number to the link's id and link.
         self._peers = Peers(
             worker.task, settings, worker.credentials, lambda broken: self._send_to_client(Frame(broken_links=[broken]))
         )
 
     async def serve_client(self, comm: Comm, opening: Open) -> None:
-        """Carry the client's link on a comm. The keep-alive runs while the link has no comm."""
+        """Serve a connection from the client. If it ends and none replaces it, start the keep-alive timer."""
         self._cancel_expiry()
         try:
             await self._serve_connection(self._client_link, comm, opening)
@@ -77,7 +77,7 @@ class WorkerContext:
                 self._expiry = asyncio.get_running_loop().call_later(self._keep_alive_s, self._expire)
 
     async def serve_peer(self, comm: Comm, opening: Open) -> None:
-        """Carry, on a comm, the link on which another worker delivers tensors."""
+        """Serve a connection on which another worker delivers tensors, resuming its link if it has one."""
         link_id, link = self._incoming_links.get(opening.source, (None, None))
         if link is None or link_id != opening.link:
             if opening.instance or len(self._incoming_links) >= limits.MAX_PEERS:
@@ -99,7 +99,7 @@ class WorkerContext:
             await self._client_link.wait_until_delivered()
 
     def end(self, reason: errors.EagerlyError) -> None:
-        """Stop the engine and close every link. The links' callers are then sent the reason."""
+        """Stop the engine and close every link. The client and the peers are then sent the reason."""
         if self.end_reason is None:
             self.end_reason = errors.copy(reason)  # The copy has no traceback, whose frames would hold tensors.
             self._on_end(self.end_reason)
@@ -117,18 +117,22 @@ class WorkerContext:
         return description
 
     def kernel_context(self, _number: int, /) -> "_WorkerKernelContext":
+        """Return the context for stateful kernels. A worker has one for each client, so the number is unused."""
         return self._kernel_context
 
     def send(self, peer: int, key: TransferKey, value: Delivery) -> None:
+        """Send a tensor, a failure or statistics to the client or to another worker."""
         if peer == CLIENT:
             self._client_link.send(frames_for(key, value))
         else:
             self._peers.send(peer, frames_for(key, value))
 
     def report_failure(self, failure: Failure) -> None:
+        """Tell the client that an op has failed."""
         self._send_to_client(Frame(failures=[failure]))
 
     def report_finished(self, cost: int) -> None:
+        """Tell the client the total cost of the finished instructions, which lets it send more."""
         self._send_to_client(Frame(finished=cost))
 
     async def _serve_connection(self, link: Link, comm: Comm, opening: Open) -> None:
@@ -151,6 +155,7 @@ class WorkerContext:
         self._client_link.send(frame.SerializeToString())
 
     def _new_inbox(self, source: int) -> Inbox:
+        """Return an inbox that assembles the transfers from one source and passes them to the engine."""
         budget, events = self._worker.budget, self._driver.inbox
         allocate = budget.allocate if budget else np.empty
         return Inbox(lambda key, value: events.append(Arrival(source, key, value)), allocate)
@@ -160,8 +165,9 @@ class WorkerContext:
         self._driver.run_inline()
 
     def _handle_client_frame(self, frame: Frame, payload_size: int) -> None:
+        """Pass a frame's tensors, batches and notices to the engine, and start executing them."""
         driver = self._driver
-        self._client_inbox.take(frame.chunks, payload_size)  # First, so that receives in the same frame need not park.
+        self._client_inbox.take(frame.chunks, payload_size)  # Tensors go first, so their receives need not wait.
         for batch in frame.batches[:]:
             for peer in batch.peers[:]:
                 self._peers.introduce(peer)
@@ -201,7 +207,10 @@ class _WorkerKernelContext:
         self._is_closed = False
 
     def keys(self) -> Agent:
-        """Always use the worker's own coordinator, so that a client cannot have the token sent elsewhere."""
+        """Return an agent for key ops, and connect it first if necessary.
+
+        The agent always uses the worker's own coordinator, so that a client cannot have the token sent elsewhere.
+        """
         coordinator, credentials = self._worker.coordinator, self._worker.credentials
         if coordinator is None:
             raise errors.FailedPreconditionError("it has no coordinator. Start it with --coordinator")

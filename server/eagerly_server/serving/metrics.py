@@ -1,4 +1,4 @@
-"""A worker's Prometheus metrics. All but the histogram are computed at each scrape from counts kept anyway."""
+"""A worker's Prometheus metrics. All but the histogram are computed at each scrape, so they add no cost to ops."""
 
 from collections.abc import Iterator, Mapping
 
@@ -31,12 +31,18 @@ def collect(service: WorkerServicer, batch_seconds: Histogram) -> Iterator[Metri
         "file_blocks": access.cached_bytes(),
     }
     yield family(CounterMetricFamily, "eagerly_worker_ops", "Kernels that have run.", counters["ops"])
-    yield family(CounterMetricFamily, "eagerly_worker_transferred_bytes", "Tensors' bytes.", transferred, "direction")
-    yield gauge("contexts", "Clients' contexts.", len(description.contexts))
+    yield family(
+        CounterMetricFamily,
+        "eagerly_worker_transferred_bytes",
+        "Bytes of tensors sent and received.",
+        transferred,
+        "direction",
+    )
+    yield gauge("contexts", "Open client contexts.", len(description.contexts))
     yield gauge("tensors", "Tensors in all contexts.", sum(context.tensors for context in description.contexts))
-    yield gauge("memory_bytes", "What contexts, named variables and the block cache hold.", memory_bytes, "use")
-    yield gauge("memory_limit_bytes", "The limit on tensors, or 0.", description.memory_limit)
-    yield gauge("cache_entries", "What clients have registered.", cached, "cache")
+    yield gauge("memory_bytes", "Bytes held by contexts, named variables and the block cache.", memory_bytes, "use")
+    yield gauge("memory_limit_bytes", "The memory limit for tensors, or 0 if there is none.", description.memory_limit)
+    yield gauge("cache_entries", "Kernels and functions that clients have registered.", cached, "cache")
     yield gauge(
         "longest_op_seconds",
         "The age of the oldest op that runs or waits.",

@@ -44,7 +44,7 @@ class Peers:
         if len(self._links) >= limits.MAX_PEERS:
             raise errors.ResourceExhaustedError(f"The context is at its limit of {limits.MAX_PEERS:,} peers")
         if peer.number not in self._links:
-            self._add_link(Peer.FromString(peer.SerializeToString()))  # A copy does not keep its frame alive.
+            self._add_link(Peer.FromString(peer.SerializeToString()))  # The original would keep its whole frame alive.
 
     def send(self, number: int, frames: Sendable) -> None:
         """Send frames to a peer. Frames for a forgotten peer are dropped, since nobody is left to wait for them."""
@@ -77,6 +77,7 @@ class Peers:
         self._links[peer.number] = _PeerLink(Address.parse(peer.address), opening, self._credentials, on_lost)
 
     def _replace_link(self, peer: Peer, cause: errors.EagerlyError) -> None:
+        """Replace a lost link with a new, unconnected one, and report the loss to the client."""
         self._add_link(peer)
         error = errors.UnavailableError(f"{self._task} cannot send to {peer.task} at {peer.address}: {cause}.")
         self._on_broken(BrokenLink(peer=peer.number, failure=new_failure(error)))
@@ -88,7 +89,7 @@ class _PeerLink:
     def __init__(
         self, address: Address, opening: Open, credentials: Credentials, on_lost: Callable[[errors.EagerlyError], None]
     ) -> None:
-        self.is_used = False
+        self.is_used = False  # The link connects only when the first frame is sent.
         self._on_lost = on_lost
         self.link = OutgoingLink(
             self, address, DELIVER, opening, credentials, ConnectionState.CONNECTING, Inbox(_ignore), _ignore

@@ -1,4 +1,4 @@
-"""Keeps a worker's address in the registry, also after an eviction or a coordinator that lost its state."""
+"""Registers a worker's address with the coordinator, and registers it again whenever that registration is lost."""
 
 import contextlib
 import logging
@@ -15,8 +15,20 @@ _log = logging.getLogger("eagerly.worker")
 
 
 class Registration:
+    """A worker's membership of a run. The constructor blocks until the worker is registered.
+
+    A background thread registers the worker again after an eviction, or after the coordinator has lost its state. After
+    the constructor, only that thread replaces `_connection`.
+
+    Args:
+        coordinator: The coordinator's address, or several addresses separated by commas.
+        run: The run to join, or None for the default.
+        task: The worker's task.
+        address: The address at which clients and other workers reach the worker.
+        credentials: The token and TLS settings for the connection.
+    """
+
     def __init__(self, coordinator: str, run: str | None, task: str, address: str, credentials: Credentials) -> None:
-        """Returns once registered."""
         self._coordinators = joining.parse_addresses(coordinator)
         self._run, self._task, self._address = run, task, address
         self._credentials = credentials
@@ -25,6 +37,7 @@ class Registration:
         threading.Thread(target=self._renew, name="eagerly-registration", daemon=True).start()
 
     def close(self) -> None:
+        """Leave the run. If the membership belongs to an `Agent` in this process, only withdraw the address."""
         self._closed.set()
         if self._connection.hello.address:
             self._connection.close()
@@ -33,7 +46,11 @@ class Registration:
                 self._connection.ask(requests.advertise(""), RETRY_S)
 
     def _register(self, unreachable_timeout_s: float) -> None:
-        """An Agent of this process that is already the task lends its membership, which a second one would end."""
+        """Register the worker, and store the connection that holds its membership.
+
+        If an `Agent` in this process is already registered as the task, the worker advertises its address through that
+        agent's connection. A second registration would evict the agent.
+        """
         hello = joining.hello(self._run, self._task, address=self._address)
         if existing := own_member(self._coordinators, hello):
             existing.ask(requests.advertise(self._address))
@@ -44,6 +61,7 @@ class Registration:
             )
 
     def _renew(self) -> None:
+        """Register again each time that the connection ends. Runs on the registration thread until `close`."""
         while not self._closed.is_set():
             self._connection.join()
             if self._closed.is_set():
@@ -56,9 +74,10 @@ class Registration:
             except errors.EagerlyError as error:
                 _log.info("%s cannot register again yet: %s", self._task, error)
                 self._closed.wait(RETRY_S)
-        self.close()  # What it may have just registered.
+        self.close()  # A registration may have completed after `close` was called.
 
     def _is_replaced(self) -> bool:
+        """Return whether another live process has registered as this worker's task."""
         if own_member(self._coordinators, joining.hello(self._run, self._task)):
             return False
         observer = Connection(self._coordinators, joining.hello(self._run), self._credentials, RETRY_S)

@@ -1,4 +1,4 @@
-"""Server: a worker's options, start and stop."""
+"""`Server`, the public class that configures, starts and stops a worker."""
 
 import functools
 import importlib
@@ -36,12 +36,44 @@ _STOP_GRACE_S = 1.0
 
 
 class Server:
-    """A worker. It binds its own task's address in the ServerDef.
+    """A worker, which holds tensors and runs ops for clients.
 
-    With a `coordinator` it registers there, under the address `advertise` if others reach it by another name.
-    `backend` is 'numpy' or 'torch'. `imports` names the modules that hold your ops. Checkpoints must lie under one
-    of `data_roots`, where '*' is anywhere. `allow_python` lets clients run any code.
-    `memory_limit`, in bytes or like '8GiB', bounds the tensors of all its clients together.
+    The constructor only checks the arguments. Call `start`, or use the server as a context manager. The worker then
+    runs on background threads, and listens at its own task's address in the ServerDef.
+
+    Args:
+        server_def: The cluster, and which of its tasks this worker is.
+        coordinator: The 'host:port' of a coordinator to register with, so that clients can find the worker and key ops
+            can run on it. The default is EAGERLY_COORDINATOR, if that is set.
+        run: The run to register in. The default is EAGERLY_RUN, or else "default".
+        advertise: The 'host' or 'host:port' to register, if others reach the worker at a different address.
+        http: The 'host:port' at which to serve /healthz and /metrics. By default there is no HTTP port.
+        backend: The library that holds arrays and runs kernels, "numpy" or "torch". GPUs need "torch".
+        imports: The names of modules to import, which define custom ops.
+        data_roots: The folders and URLs under which the worker may read and write checkpoints. "*" allows any location.
+            By default none is allowed.
+        allow_python: Whether clients may run arbitrary Python code on the worker with `eagerly.call`. This requires a
+            token or client certificates.
+        memory_limit: A limit on the tensors of all clients together, in bytes or as a string such as "8GiB".
+        token: The secret that clients must present. The default is EAGERLY_TOKEN, if that is set.
+        tls: The worker's certificate and key, and the CA that verifies its peers.
+        insecure: Whether to allow listening beyond loopback without both TLS and authentication.
+        direct: Whether to use the direct link, a socket that is faster than a gRPC stream. By default it is used unless
+            EAGERLY_DIRECT is 0.
+
+    Raises:
+        InvalidArgumentError: An argument is invalid, a module cannot be imported, or the worker would be exposed
+            without protection.
+        FailedPreconditionError: The torch backend was chosen, but is not installed.
+
+    Example:
+        ```python
+        import eagerly as eg
+
+        cluster = eg.ClusterSpec.local({"worker": 1})
+        with eg.Server(eg.ServerDef(cluster, "worker", 0)) as server:
+            print(server.address)
+        ```
     """
 
     def __init__(
@@ -94,14 +126,25 @@ class Server:
 
     @property
     def address(self) -> str:
-        """Where it listens. Once started, this has the real port."""
+        """The 'host:port' at which the worker listens. After `start`, a port of 0 is replaced by the real port."""
         return str(self._address)
 
     @property
     def http_address(self) -> str | None:
+        """The 'host:port' of the HTTP endpoint, or None if there is none. After `start`, it has the real port."""
         return None if self._http is None else str(self._http)
 
     def start(self) -> Self:
+        """Start listening, and register with the coordinator if there is one.
+
+        Returns:
+            This server, which is ready for clients.
+
+        Raises:
+            FailedPreconditionError: The server is already running.
+            InvalidArgumentError: A TLS file is unusable.
+            UnavailableError: An address cannot be bound, or the coordinator cannot be reached.
+        """
         if self._listener:
             raise FailedPreconditionError(f"{self._task} is already running, at {self.address}.")
         forks.claim_grpc()
@@ -139,7 +182,11 @@ class Server:
         return self
 
     def stop(self) -> None:
-        """Leaves the registry, gives the work that it has received 10 s to finish, and drops every context."""
+        """Stop the worker. This does nothing if it is not running.
+
+        The worker leaves the coordinator's registry, and gives the work that it has received up to 10 seconds to
+        finish. It then ends every client's context, which frees its tensors.
+        """
         registration, self._registration = self._registration, None
         if registration:
             registration.close()
@@ -151,7 +198,14 @@ class Server:
         self._stopped.set()
 
     def join(self, timeout: float | None = None) -> bool:
-        """Waits until the server is stopped, and says whether it is."""
+        """Block until the server has stopped.
+
+        Args:
+            timeout: The longest time to wait, in seconds. None means no limit.
+
+        Returns:
+            True if the server is not running, and False if the time ran out.
+        """
         return self._stopped.wait(None if timeout is None else min(timeout, MAX_TIMEOUT_S))
 
     def __enter__(self) -> Self:
@@ -185,6 +239,7 @@ class Server:
         self._http = self._website.address
 
     def _advertised(self) -> Address:
+        """Return the address to register. A wildcard host becomes this machine's name, and port 0 the bound port."""
         listed = {str(task): address for task, address in addresses(self._server_def.cluster).items()}[self._task]
         host, port = self._advertise or listed
         return Address(socket.gethostname() if Address(host, port).is_wildcard else host, port or self._address.port)
@@ -205,7 +260,7 @@ def _import_all(modules: Sequence[str]) -> None:
 
 
 def _parse_advertised(text: str | None) -> Address | None:
-    """A host alone means the port that the server binds."""
+    """Parse the `advertise` argument. A host without a port gets port 0, which stands for the bound port."""
     if text is None:
         return None
     return Address.parse(f"{text}:0" if ":" not in text or text.endswith("]") else text, "advertise")

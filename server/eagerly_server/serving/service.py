@@ -21,7 +21,7 @@ from eagerly_server.serving.worker import Worker
 
 MAX_CONTEXTS = 1024
 MAX_END_REASONS = 4096
-"""A client that comes back to one of this many ended contexts is told why it ended."""
+"""The number of ended contexts whose reason is remembered, so that a client that reconnects can be told why."""
 
 _log = logging.getLogger("eagerly.worker")
 
@@ -54,7 +54,7 @@ class WorkerServicer:
         return (await io_loop.run_blocking(self.description)).SerializeToString()
 
     async def stop(self, drain_s: float) -> None:
-        """Refuse new contexts, give the others so long to finish the work that they have received, and end them."""
+        """Refuse new contexts, give the existing ones `drain_s` seconds to finish their work, and end them."""
         self._is_stopping = True
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*(context.drain() for context in self._contexts.values())), drain_s)
@@ -62,7 +62,7 @@ class WorkerServicer:
             context.end(errors.UnavailableError("the worker was stopped"))
 
     async def counters(self) -> Counter[str]:
-        """Return the counts since the worker started, and the sizes of its caches."""
+        """Return the totals of ops and bytes since the worker started, and the current sizes of its caches."""
         engines = [context.engine for context in self._contexts.values()]
         return sum((engine.counters() + engine.cached() for engine in engines), self._past_counters.copy())
 
@@ -81,7 +81,10 @@ class WorkerServicer:
         )
 
     def _find_context(self, opening: Open, client: str | None) -> WorkerContext:
-        """Return the context that a call names. A client's first call creates it."""
+        """Return the context that a call names. A client's first call creates it.
+
+        `client` is the caller's address, or None if the caller is another worker, which cannot create a context.
+        """
         number = opening.context
         if opening.instance not in (0, self._worker.instance):
             raise errors.AbortedError("it restarted")  # Clients of the first release recognise this exact text.
@@ -100,6 +103,7 @@ class WorkerServicer:
         return self._contexts[number]
 
     def _forget_context(self, number: int, reason: errors.EagerlyError) -> None:
+        """Remove an ended context, and keep its counters and the reason that it ended."""
         _log.info("The context %016x ended: %s", number, printable(str(reason)))
         self._past_counters += self._contexts.pop(number).engine.counters()
         self._end_reasons[number] = reason
