@@ -91,7 +91,7 @@ class Entry(google.protobuf.message.Message):
             LENGTH_FIELD_NUMBER: builtins.int
             start: builtins.int
             length: builtins.int
-            """Unset for all of the axis."""
+            """If unset, the slice covers the whole axis."""
             def __init__(
                 self,
                 *,
@@ -128,7 +128,7 @@ class Entry(google.protobuf.message.Message):
     def shape(self) -> global___Entry.Shape: ...
     @property
     def slices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Entry.Slice]:
-        """If there are any, each has an entry of its own, and this one has no data."""
+        """If the tensor is partitioned, each slice has an entry of its own, and this entry has no data."""
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class Requests(google.protobuf.message.Message):
-    """Serialised Requests that are joined end to end are again Requests, and likewise Replies."""
+    """Concatenating serialised Requests messages gives a valid Requests message, and the same holds for Replies."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -35,7 +35,7 @@ class Requests(google.protobuf.message.Message):
     def requests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Request]: ...
     @property
     def received(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Remembered replies that arrived, and may now be forgotten."""
+        """The numbers of remembered replies that have arrived, which the coordinator may now forget."""
 
     def __init__(
         self,
@@ -67,6 +67,8 @@ global___Replies = Replies
 
 @typing.final
 class Hello(google.protobuf.message.Message):
+    """Identifies the agent at the start of each stream."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
@@ -116,22 +118,24 @@ class Hello(google.protobuf.message.Message):
     INFERRED_JOBS_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     version: builtins.str
-    """Of the package, for people to read."""
+    """The version of the eagerly package, for display."""
     agent: builtins.str
-    """Chosen at random by the agent."""
+    """The agent's id, which it chooses at random."""
     attempt: builtins.int
-    """Counts this agent's streams; a later one supersedes an earlier."""
+    """Counts this agent's streams. A later stream supersedes an earlier one."""
     welcomed: builtins.int
-    """The attempt on which the agent was first welcomed, or 0."""
+    """The attempt on which the coordinator first accepted the agent, or 0."""
     run: builtins.str
     task: builtins.str
-    """Empty for an agent that is no member."""
+    """The task to register as. It is empty for an agent that is not a member of the run."""
     address: builtins.str
     strict: builtins.bool
     issued: builtins.int
-    """The number of its latest request. `unanswered` says nothing of later ones."""
+    """The number of the agent's latest request. `unanswered` does not cover later requests."""
     @property
-    def unanswered(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def unanswered(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The numbers of the requests for which the agent has no reply yet."""
+
     @property
     def jobs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     @property
@@ -188,15 +192,15 @@ class Request(google.protobuf.message.Message):
     ADVERTISE_FIELD_NUMBER: builtins.int
     FORGET_FIELD_NUMBER: builtins.int
     number: builtins.int
-    """Rises, from 1."""
+    """Each agent numbers its requests in increasing order, from 1."""
     timeout: builtins.float
     """The seconds that remain, for a request that waits."""
     end: builtins.int
-    """Ends what the request of that number began: a wait, a watch or a held lock."""
+    """Ends the wait, watch or held lock that the request with this number began."""
     advertise: builtins.str
-    """The member's address from now on, or nothing."""
+    """Sets the member's address. An empty string withdraws it."""
     forget: builtins.str
-    """Dismisses the other agents whose ids start so, and forgets that they were members."""
+    """Disconnects the other agents whose ids have this prefix, and forgets that they were members."""
     @property
     def insert(self) -> global___Insert: ...
     @property
@@ -289,7 +293,7 @@ class Tasks(google.protobuf.message.Message):
     NAMES_FIELD_NUMBER: builtins.int
     @property
     def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """None means all."""
+        """An empty list means all tasks."""
 
     def __init__(
         self,
@@ -389,7 +393,7 @@ class Watch(google.protobuf.message.Message):
     AFTER_FIELD_NUMBER: builtins.int
     directory: builtins.str
     after: builtins.int
-    """The revision to carry on from. Unset asks for a snapshot."""
+    """The revision after which to resume. If it is unset, the watch starts with a snapshot."""
     @property
     def members(self) -> global___Nothing: ...
     def __init__(
@@ -410,6 +414,8 @@ global___Watch = Watch
 
 @typing.final
 class Arrival(google.protobuf.message.Message):
+    """A task's arrival at a barrier."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAME_FIELD_NUMBER: builtins.int
@@ -460,21 +466,21 @@ class Reply(google.protobuf.message.Message):
     STATUS_FIELD_NUMBER: builtins.int
     RUNS_FIELD_NUMBER: builtins.int
     number: builtins.int
-    """0 answers the hello or, with an error, dismisses the agent."""
+    """The request's number. A reply with 0 answers the hello or, if it has an error, disconnects the agent."""
     remembered: builtins.bool
-    """Kept until the agent lists it in `received`."""
+    """The coordinator keeps this reply until the agent lists it in `received`."""
     partial: builtins.bool
-    """A long reply comes in parts, to be merged."""
+    """More parts of this long reply follow, and the agent merges them."""
     value: builtins.bytes
     integer: builtins.int
-    """A count, a fencing number, an incarnation, a truth value or a watch's revision."""
+    """Depending on the request: a count, a fencing number, an incarnation, a boolean or a watch's revision."""
     @property
     def error(self) -> eagerly_protos.errors_pb2.Error: ...
     @property
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Event]: ...
     @property
     def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[eagerly_protos.errors_pb2.Absence]:
-        """Folded into ranges, with no reasons."""
+        """A set of tasks, as ranges of indices. The reasons are empty."""
 
     @property
     def status(self) -> global___RunStatus: ...
@@ -567,7 +573,7 @@ class Member(google.protobuf.message.Message):
     error: builtins.str
     version: builtins.str
     since: builtins.float
-    """Seconds since 1970."""
+    """When the member entered its state, in seconds since 1970."""
     error_code: builtins.int
     def __init__(
         self,
@@ -599,7 +605,7 @@ class RunSummary(google.protobuf.message.Message):
     members: builtins.int
     alive: builtins.int
     idle: builtins.float
-    """Seconds since its last agent went."""
+    """The seconds since the run's last agent disconnected."""
     def __init__(
         self,
         *,

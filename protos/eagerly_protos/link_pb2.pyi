@@ -16,6 +16,8 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class Ask(google.protobuf.message.Message):
+    """Names the streaming method whose frames the socket is to carry."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     METHOD_FIELD_NUMBER: builtins.int
@@ -39,10 +41,11 @@ class Offer(google.protobuf.message.Message):
     GRPC_PORT_FIELD_NUMBER: builtins.int
     port: builtins.int
     ticket: builtins.bytes
-    """Good for one connection."""
+    """A secret that the caller presents on the socket. It is valid for one connection."""
     nonce: builtins.bytes
+    """A secret that the server sends back on the socket, to prove that it made this offer."""
     grpc_port: builtins.int
-    """A caller that dialled another has come through a proxy, and keeps to gRPC."""
+    """The server's gRPC port. A caller that dialled another port came through a proxy, and keeps using gRPC."""
     def __init__(
         self,
         *,

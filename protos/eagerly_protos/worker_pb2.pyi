@@ -23,9 +23,9 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 @typing.final
 class Frame(google.protobuf.message.Message):
     """A call starts with a frame that holds only `open`, which is answered by one that holds only `welcome`. Both sides
-    count the frames after those. When a call breaks, the next one carries on after the last frame that arrived.
+    count the frames after those. When a call breaks, the next one resumes after the last frame that arrived.
 
-    Serialised frames that are joined end to end are again a frame, so a sender merges all that is waiting.
+    Concatenating serialised frames gives a valid frame, so a sender merges all of the frames that are queued.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -45,9 +45,9 @@ class Frame(google.protobuf.message.Message):
     CANCELS_FIELD_NUMBER: builtins.int
     REFUSING_INSTANCE_FIELD_NUMBER: builtins.int
     finished: builtins.int
-    """To the client: how much of `Batch.issued` is done."""
+    """To the client: the cost of the finished instructions, in the units of `Batch.issued`."""
     acknowledged: builtins.int
-    """So many frames have arrived, and need not be kept."""
+    """The number of frames that have arrived, which their sender no longer needs to keep."""
     wants_acknowledgement: builtins.bool
     close: builtins.bool
     """To a worker: drop the context now."""
@@ -119,14 +119,15 @@ class Open(google.protobuf.message.Message):
     SETTINGS_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     context: builtins.int
-    """Chosen at random by the client."""
+    """The context's id, which the client chooses at random."""
     source: builtins.int
     """For Deliver: the client's number for the sending task."""
     link: builtins.int
-    """For Deliver: chosen at random, and the same in calls that resume."""
+    """For Deliver: the link's random id, which is the same in every call that resumes the link."""
     instance: builtins.int
-    """When resuming: that of the last welcome."""
+    """When resuming, the `instance` of the last Welcome. Otherwise 0."""
     received: builtins.int
+    """When resuming, the number of frames that the caller has received."""
     @property
     def settings(self) -> global___Settings: ...
     def __init__(
@@ -147,7 +148,7 @@ global___Open = Open
 
 @typing.final
 class Settings(google.protobuf.message.Message):
-    """What a client chooses for its context."""
+    """The options that a client chooses for its context."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -157,11 +158,11 @@ class Settings(google.protobuf.message.Message):
     TRUSTED_CA_FIELD_NUMBER: builtins.int
     run: builtins.str
     keep_alive: builtins.float
-    """Seconds for which a broken call can be resumed, or 0 for ever."""
+    """The seconds for which a broken call can be resumed, or 0 for no limit."""
     operation_timeout: builtins.float
-    """The most seconds for which an op waits for a key, or 0."""
+    """The longest that an op waits for a key, in seconds, or 0 for no limit."""
     trusted_ca: builtins.bytes
-    """By which to check other workers, for a worker that has no CA of its own."""
+    """The CA with which a worker verifies other workers, if it has no CA of its own."""
     def __init__(
         self,
         *,
@@ -227,7 +228,7 @@ class Description(google.protobuf.message.Message):
         tensors: builtins.int
         bytes: builtins.int
         op: builtins.str
-        """What it is running or waiting for, if anything."""
+        """The op that the context is running or waiting for, if any."""
         op_age: builtins.float
         def __init__(
             self,
@@ -276,7 +277,7 @@ class Batch(google.protobuf.message.Message):
     PROGRAM_FIELD_NUMBER: builtins.int
     IS_LIGHT_FIELD_NUMBER: builtins.int
     issued: builtins.int
-    """The weight of all instructions up to the end of this batch."""
+    """The total flow-control cost of all instructions up to the end of this batch."""
     is_light: builtins.bool
     """Unused. Workers of the first release run a batch inline only if this is set."""
     @property
@@ -355,6 +356,8 @@ global___Program = Program
 
 @typing.final
 class Definition(google.protobuf.message.Message):
+    """An op with its attributes, which later instructions refer to by id."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ID_FIELD_NUMBER: builtins.int
@@ -366,15 +369,15 @@ class Definition(google.protobuf.message.Message):
     CONTEXT_FIELD_NUMBER: builtins.int
     id: builtins.int
     op: builtins.str
-    """A row of the op table, or "module:function"."""
+    """The name of an op in the op table, or "module:function#fingerprint" for a custom op."""
     attributes: builtins.str
     """A JSON object."""
     device: builtins.str
-    """Such as "GPU:0", or nothing for the CPU."""
+    """A device such as "GPU:0", or empty for the CPU."""
     reuses: builtins.bool
-    """Its result is large, so it is worth looking for an operand to overwrite."""
+    """The result is large, so the engine should look for an operand to overwrite."""
     widens: builtins.bool
-    """It computes on operands of half precision."""
+    """Half-precision operands must be converted to float32 for NumPy's kernel."""
     context: builtins.int
     """For the local task: the client's number for the issuing context. Workers ignore it."""
     def __init__(
@@ -394,7 +397,7 @@ global___Definition = Definition
 
 @typing.final
 class Partition(google.protobuf.message.Message):
-    """One task's share of a function. Its program has ids of its own."""
+    """The part of a function that runs on one task. The ids in its program are local to the partition."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -412,7 +415,7 @@ class Partition(google.protobuf.message.Message):
     def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def bodies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Partition]:
-        """Of its branches and loops."""
+        """The bodies of the function's branches and loops."""
 
     def __init__(
         self,
@@ -430,7 +433,7 @@ global___Partition = Partition
 
 @typing.final
 class Chunk(google.protobuf.message.Message):
-    """A piece of what a send or a sync delivers."""
+    """A piece of a transfer: a tensor, the failure that replaces it, or the answer to a sync."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -495,11 +498,11 @@ class Failure(google.protobuf.message.Message):
     LOCATION_FIELD_NUMBER: builtins.int
     IS_SINGULAR_FIELD_NUMBER: builtins.int
     id: builtins.int
-    """The same wherever this failure spreads."""
+    """A random id, which stays the same when the failure propagates to other values and tasks."""
     location: builtins.int
     """The client's number for the line that issued the op."""
     is_singular: builtins.bool
-    """A matrix did not suit its decomposition."""
+    """The op raised NumPy's LinAlgError, for example because a matrix is singular."""
     @property
     def error(self) -> eagerly_protos.errors_pb2.Error: ...
     def __init__(
@@ -552,7 +555,7 @@ class Stats(google.protobuf.message.Message):
     bytes_sent: builtins.int
     bytes_received: builtins.int
     now: builtins.float
-    """Seconds on the task's own clock, as are the spans'."""
+    """The current time in seconds on the task's own clock, which the spans use too."""
     dropped_spans: builtins.int
     @property
     def variables(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Header]: ...
@@ -577,6 +580,8 @@ global___Stats = Stats
 
 @typing.final
 class Span(google.protobuf.message.Message):
+    """One interval on a task's timeline."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     class _Lane:
@@ -633,7 +638,7 @@ global___Span = Span
 
 @typing.final
 class Abandon(google.protobuf.message.Message):
-    """Transfers from `source` that were numbered below `below`, and are not yet complete, will never arrive."""
+    """Announces that incomplete transfers from `source` with ids less than `below` will never arrive."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -658,7 +663,7 @@ global___Abandon = Abandon
 
 @typing.final
 class Cancel(google.protobuf.message.Message):
-    """What was issued under this token, and has not yet run, fails."""
+    """Fails the instructions that were issued under this cancellation token and have not yet run."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -680,6 +685,8 @@ global___Cancel = Cancel
 
 @typing.final
 class BrokenLink(google.protobuf.message.Message):
+    """Reports that a worker has lost its link to a peer."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PEER_FIELD_NUMBER: builtins.int

@@ -1,5 +1,7 @@
 """`ServerDef`, which describes a cluster and says which of its tasks this process is."""
 
+from __future__ import annotations
+
 import os
 from typing import Self
 

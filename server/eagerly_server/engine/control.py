@@ -34,7 +34,7 @@ class Runner(Protocol):
 
 
 def call(runner: Runner, scope: ValueScope, location: int, number: int, operands: list[int]) -> None:
-    """Execute a CALL instruction. Its outputs are bound when the frame of the called part exits."""
+    """Execute a CALL instruction. Its outputs are bound when the frame of the called partition exits."""
     part = scope.parts.get(operands[0])
     if part is None or scope.call:
         raise InvalidArgumentError("A call names no part, or is itself inside a part")
@@ -62,7 +62,7 @@ def loop(runner: Runner, scope: ValueScope, _location: int, number: int, operand
 
 
 def skip(runner: Runner, part: LoadedPartition, scope: ValueScope, failure: Failure, position: int = 0) -> list[Any]:
-    """Fail the part's transfers from this position on, instead of running it. Return the failure for each output."""
+    """Fail the partition's transfers from this position on, without running it. Return a failure for each output."""
     for code, result, operands in part.instructions(position):
         if code == SEND:
             runner.host.send(operands[0], scope.key(result), failure)
@@ -77,7 +77,7 @@ def skip(runner: Runner, part: LoadedPartition, scope: ValueScope, failure: Fail
 def _enter(
     runner: Runner, part: LoadedPartition, scope: ValueScope, inputs: list[Any], on_exit: Callable[[list[Any]], None]
 ) -> None:
-    """Push a frame for the part. This empties `inputs`, so that a kernel can overwrite one that nothing else holds."""
+    """Push a frame for the partition. This empties `inputs`, so that a kernel can overwrite an unshared input."""
     scope.values.update(part.literals)
     for number in reversed(part.inputs):
         scope.bind(number, settled(inputs.pop()))

@@ -55,7 +55,7 @@ class BoundOp:
 
 
 class BoundOps:
-    """The definitions of a context or of one function part, by id.
+    """The definitions of a context or of one function partition, by id.
 
     Attributes:
         all: Every definition.

@@ -81,7 +81,7 @@ class Interpreter:
         }
 
     def define(self, batch: pb.Batch) -> None:
-        """Add the batch's definitions and function parts to the context's scope."""
+        """Add the batch's definitions and function partitions to the context's scope."""
         self.scope.definitions.add(batch.program.definitions)
         for message in batch.partitions:
             part = self.scope.parts[message.id] = LoadedPartition(message, self._new_definitions)
@@ -136,7 +136,7 @@ class Interpreter:
         return failure
 
     def release(self, scope: ValueScope, number: int) -> None:
-        """Release an id that does not name an array: a promise, failure, variable, definition or part."""
+        """Release an id that does not name an array: a promise, failure, variable, definition or partition."""
         if scope.others.pop(number, None) is None and scope is self.scope:
             scope.definitions.remove(number)
             if part := scope.parts.pop(number, None):

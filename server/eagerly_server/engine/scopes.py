@@ -1,4 +1,4 @@
-"""Function parts, the scopes that give meaning to the ids in a program, and the frames that are being executed."""
+"""Function partitions, the scopes that give meaning to the ids in a program, and the frames that are being executed."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

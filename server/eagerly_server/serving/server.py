@@ -1,5 +1,7 @@
 """`Server`, the public class that configures, starts and stops a worker."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 import socket
@@ -229,7 +231,7 @@ class Server:
             await self._service.stop(DRAIN_S)
             await listener.stop(_STOP_GRACE_S)
 
-    def _serve_http(self, address: Address, batch_seconds: "Histogram") -> None:
+    def _serve_http(self, address: Address, batch_seconds: Histogram) -> None:
         from eagerly_core.network.web import Website
         from eagerly_server.serving import metrics
 
@@ -245,7 +247,7 @@ class Server:
         return Address(socket.gethostname() if Address(host, port).is_wildcard else host, port or self._address.port)
 
 
-def _batch_histogram() -> "Histogram":
+def _batch_histogram() -> Histogram:
     from eagerly_server.serving import metrics  # This import is slow, so only a worker that serves HTTP makes it.
 
     return metrics.batch_histogram()
