@@ -1,4 +1,4 @@
-"""What a checkpoint of any format holds, and where."""
+"""The format-independent description of a checkpoint, and the helpers that the readers of all formats share."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,18 +20,27 @@ MAX_INDEX_BYTES = 256 << 20
 
 
 class StoredTensor(NamedTuple):
+    """A tensor's dtype and shape, and the location of each slice of its data. Most tensors have one slice."""
+
     spec: Spec
     slices: tuple[TensorSlice, ...]
 
 
 @dataclass
 class Catalogue:
+    """The tensors and metadata that a checkpoint holds.
+
+    Attributes:
+        tensors: Each tensor by name. For a tensor whose dtype eagerly does not support, the value is the dtype's name.
+        metadata: The JSON values that were saved with the tensors.
+    """
+
     tensors: dict[str, StoredTensor | str] = field(default_factory=dict)
-    """For a tensor that we cannot hold, the name of its dtype."""
     metadata: dict[str, Any] = field(default_factory=dict)
 
 
 def read_index(file: File, offset: int = 0, length: int | None = None) -> bytes:
+    """Read an index or a header, by default the whole file. Raises ValueError if it exceeds `MAX_INDEX_BYTES`."""
     size = file.size if length is None else length
     if size > MAX_INDEX_BYTES:
         raise ValueError(f"its index would have {size:,} bytes, and the limit is {MAX_INDEX_BYTES >> 20} MiB")
@@ -58,7 +67,7 @@ def parsing(file: File, expected_format: str, *, may_be_another_format: bool = T
 
     Args:
         file: The file that the block parses.
-        what: The expected format, as a noun phrase for the message.
+        expected_format: The expected format, as a noun phrase for the message.
         may_be_another_format: Whether to check for other known formats before reporting damage.
 
     Raises:

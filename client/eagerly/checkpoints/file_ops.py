@@ -1,4 +1,4 @@
-"""Waiting for what the tasks do to files."""
+"""Waiting for the ops with which tasks read and write checkpoint files, and cancelling them after an error."""
 
 import contextlib
 import sys
@@ -18,9 +18,18 @@ PROGRESS_BAR_DELAY_S = 0.5
 
 @contextlib.contextmanager
 def cancel_on_error(verb: str, token: CancellationToken) -> Iterator[list[Tensor]]:
-    """Yield a list for the results of the block's file ops. If the block raises, cancel them and read their errors.
+    """Yield a list in which the block collects its file ops' results. If the block raises, cancel those ops.
 
-    The caller enters `token` around this block. A generator must not hold it, since an interrupt could leave it open.
+    After an ordinary exception, this also waits for the ops to end, and marks their failures as read so that a later
+    `sync` does not raise them again. After an interrupt such as Ctrl-C, it does not wait.
+
+    Args:
+        verb: "save" or "load", for the error message.
+        token: The token that cancels the ops. The caller must enter it around this block, because an interrupt could
+            leave it entered if this generator did so.
+
+    Raises:
+        FailedPreconditionError: A function is being traced.
     """
     if CURRENT.get().trace is not None:
         raise FailedPreconditionError(f"A traced function cannot {verb} a checkpoint. Do that outside it.")
@@ -37,7 +46,13 @@ def cancel_on_error(verb: str, token: CancellationToken) -> Iterator[list[Tensor
 
 
 def wait_with_progress(results: Sequence[Tensor], sizes_bytes: Sequence[int], label: str) -> None:
-    """A terminal gets a bar, once the wait has been long."""
+    """Wait for the results of file ops, and raise the first error. On a terminal, a long wait shows a progress bar.
+
+    Args:
+        results: A small tensor for each op, which becomes available when the op has finished.
+        sizes_bytes: How many bytes each op reads or writes.
+        label: The text beside the bar.
+    """
     began, progress = time.monotonic(), None
     with contextlib.ExitStack() as stack:
         for index, result in enumerate(results):
@@ -54,6 +69,7 @@ def wait_with_progress(results: Sequence[Tensor], sizes_bytes: Sequence[int], la
 
 
 def _finishes_by(result: Tensor, deadline_s: float) -> bool:
+    """Wait for a result until a `time.monotonic()` value, and return whether its op ended, even by failing."""
     if (remaining_s := deadline_s - time.monotonic()) > 0:
         with contextlib.suppress(DeadlineExceededError):
             return try_fetch(handle_of(result), remaining_s) is not None

@@ -1,4 +1,10 @@
-"""`load` and CheckpointReader, for every format that we read."""
+"""`load` and `CheckpointReader`, which read checkpoints of every supported format.
+
+The client finds the checkpoint's index, and the module for its format parses the index into a `Catalogue`. The client
+then issues one load op for each tensor, so the task that will hold a tensor reads the bytes from storage itself.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import re
@@ -25,15 +31,17 @@ from eagerly_core.ops.specs import DTYPE_NAMES, DType, Shape
 Devices = str | Mapping[str, str] | Callable[[str], str | None] | None
 
 MAX_ATTEMPTS = 5
+"""How many times `load` tries to read a checkpoint that concurrent saves keep replacing."""
 MAX_SUGGESTED_FILES = 5
 
 _WEIGHTS_FILE = re.compile(r"\.(safetensors|index|index\.json|bin|pt|pth|ckpt|pkl|h5|keras|npz|gguf|onnx|msgpack)$")
 
-# What to add to a URL, in order, to find an index, and how to read a file by the end of its name.
+# To find a checkpoint's index, these suffixes are appended to the user's URL in turn.
 _SUFFIXES = [
     "", f"/{native.INDEX}", ".index", "/model.safetensors.index.json", "/model.safetensors", "/checkpoint",
     "/variables/variables.index",
 ]  # fmt: skip
+# The reader for each format, by the end of the index's name. The first match wins.
 _FORMATS: dict[str, Callable[[File], Catalogue]] = {
     native.INDEX: native.read,
     ".json": safetensors.read_sharded,
@@ -44,9 +52,28 @@ _FORMATS: dict[str, Callable[[File], Catalogue]] = {
 
 
 class CheckpointReader:
-    """What a checkpoint holds: one of ours, a safetensors file, a Hugging Face model's folder, or TensorFlow's prefix.
+    """Lists the tensors in a checkpoint, and reads them one at a time.
 
-    Opening it reads only its index and headers.
+    Opening a checkpoint reads only its index and headers. The reader supports `len`, `in` and iteration over names.
+
+    Args:
+        url: A folder that `save` wrote, a safetensors file, a Hugging Face model's folder, or the prefix or folder of a
+            TensorFlow checkpoint.
+
+    Raises:
+        NotFoundError: There is no checkpoint at `url`.
+        FailedPreconditionError: A file is in a format that cannot be read. The message says how to convert it.
+        DataLossError: A file is damaged or missing.
+
+    Example:
+        ```python
+        import eagerly as eg
+
+        eg.save("model", {"weights": eg.xp.ones((2, 3))})
+        reader = eg.CheckpointReader("model")
+        assert reader.shape("weights") == (2, 3)
+        weights = reader.read("weights")
+        ```
     """
 
     def __init__(self, url: PathOrUrl) -> None:
@@ -58,19 +85,52 @@ class CheckpointReader:
 
     @property
     def metadata(self) -> dict[str, Any]:
+        """The JSON values that were saved with the tensors."""
         return self._catalogue.metadata
 
     def names(self) -> list[str]:
+        """Return the names of the checkpoint's tensors, in sorted order."""
         return sorted(self._catalogue.tensors)
 
     def shape(self, name: str) -> Shape:
+        """Return a tensor's shape, without reading its data.
+
+        Args:
+            name: The tensor's name in the checkpoint.
+
+        Raises:
+            NotFoundError: The checkpoint has no such tensor.
+            UnimplementedError: eagerly does not support the tensor's dtype.
+        """
         return self._lookup(name).spec.shape
 
     def dtype(self, name: str) -> DType:
+        """Return a tensor's dtype, without reading its data.
+
+        Args:
+            name: The tensor's name in the checkpoint.
+
+        Raises:
+            NotFoundError: The checkpoint has no such tensor.
+            UnimplementedError: eagerly does not support the tensor's dtype.
+        """
         return self._lookup(name).spec.dtype
 
     def read(self, name: str) -> Tensor:
-        """The tensor, on the current scope's device."""
+        """Read one tensor, and wait until it has been loaded.
+
+        Args:
+            name: The tensor's name in the checkpoint.
+
+        Returns:
+            The tensor, on the current scope's device.
+
+        Raises:
+            NotFoundError: The checkpoint has no such tensor.
+            UnimplementedError: eagerly does not support the tensor's dtype.
+            DataLossError: The tensor's data is damaged.
+            AbortedError: The checkpoint has been replaced since this reader opened it.
+        """
         try:
             return self._read([name], None)[name]
         except errors.NotFoundError:
@@ -91,26 +151,29 @@ class CheckpointReader:
         return f"<CheckpointReader of {len(self):,} tensors, at {self._index.url}>"
 
     def _lookup(self, name: str) -> StoredTensor:
+        """Return a tensor's entry in the catalogue. Raises if there is none, or if its dtype is not supported."""
         stored = self._catalogue.tensors.get(name)
         if stored is None:
             raise errors.NotFoundError(f"{self._index.url} has no tensor {name!r}.{errors.suggest(str(name), self)}")
         if isinstance(stored, str):
             raise errors.UnimplementedError(
-                f"{name!r} has the dtype {stored}, which we lack. Leave it out with names=."
+                f"{name!r} has the dtype {stored}, which eagerly does not support. Leave it out with names=."
             )
         return stored
 
     def _read(self, names: list[str], devices: Devices) -> dict[str, Tensor]:
+        """Issue a load op for each name on its device, wait for all of them, and return the tensors by name."""
         stored, tensors, sizes_bytes = {name: self._lookup(name) for name in names}, {}, []
         for name in devices.keys() - self._catalogue.tensors.keys() if isinstance(devices, Mapping) else ():
-            self._lookup(name)  # Which refuses it, and suggests another spelling.
+            self._lookup(name)  # This raises for the unknown name, and suggests a similar one.
         device_by_name = {name: _device_for(name, devices) for name in names}
         with CancellationToken() as token, set_temporarily(TAPES, ()), cancel_on_error("load", token) as results:
-            # In the files' own order, so that each block that is fetched is used up.
+            # Sort by file and offset, so that each fetched block is used completely before the cache evicts it.
             for name, (spec, slices) in sorted(stored.items(), key=lambda item: item[1].slices[0][:2]):
                 read = operation("load", name=name, pieces=slices, shape=spec.shape, dtype=DTYPE_NAMES[spec.dtype])
                 with placed(device_by_name[name]):
-                    tensors[name] = Tensor(dispatch(COPY, dispatch(read)))  # Which takes it to a GPU.
+                    tensors[name] = Tensor(dispatch(COPY, dispatch(read)))  # COPY moves the value to a GPU, if any.
+                # Fetching a shape waits for the load without moving the data. A parallel tensor has several components.
                 for component in components(tensors[name]):
                     results.append(Tensor(dispatch(FETCH_SHAPE, component)))
                     sizes_bytes.append(spec.size_bytes)
@@ -128,6 +191,9 @@ def load(url: PathOrUrl, *, names: Iterable[str] | None = None, devices: Devices
         devices: Where to put the tensors: a device, a dict of devices by name, or a function of the name. The default
             is the current scope's device.
 
+    Returns:
+        The tensors by name. All of them have been loaded when the function returns.
+
     Raises:
         NotFoundError: There is no checkpoint at `url`, or it lacks one of the names.
         FailedPreconditionError: A file is in a format that cannot be read. The message says how to convert it.
@@ -140,7 +206,8 @@ def load(url: PathOrUrl, *, names: Iterable[str] | None = None, devices: Devices
             reader = CheckpointReader(index.url)
             return reader._read(reader.names() if wanted is None else wanted, devices)
         except (errors.NotFoundError, errors.DataLossError, errors.AbortedError, errors.InternalError):
-            if attempts == MAX_ATTEMPTS or access.find(index.url) == index:  # Else a save has replaced it meanwhile.
+            # Try again only if the index has changed, which means that a save replaced the checkpoint meanwhile.
+            if attempts == MAX_ATTEMPTS or access.find(index.url) == index:
                 raise
 
 
@@ -171,4 +238,5 @@ def _suggest_files(folder: str) -> str:
 
 
 def _device_for(name: str, devices: Devices) -> str | None:
+    """Return the device that the `devices` argument gives for a tensor, or None for the current scope's device."""
     return devices.get(name) if isinstance(devices, Mapping) else devices(name) if callable(devices) else devices

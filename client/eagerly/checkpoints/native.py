@@ -1,4 +1,8 @@
-"""Our own format: safetensors shards, and an index whose publication makes them a checkpoint."""
+"""eagerly's own checkpoint format: a folder of safetensors files, called shards, and a JSON index.
+
+The index records the shard, offset, dtype, shape and CRC-32C of every tensor. Its first line holds the checksum of the
+rest of the index. Shards are part of the checkpoint only once the index names them.
+"""
 
 import json
 import re
@@ -21,16 +25,20 @@ _FIRST_LINE = b'{"crc32c": "%08x",\n'
 
 
 class Shard(NamedTuple):
+    """The file that one task writes: its name, its safetensors header, and its tensors' specs in the file's order."""
+
     name: str
     header: bytes
     specs: Mapping[str, Spec]
 
     @property
     def size_bytes(self) -> int:
+        """The size of the whole file."""
         return len(self.header) + sum(spec.size_bytes for spec in self.specs.values())
 
 
 def index_for(shards: list[Shard], checksums: list[list[int]], metadata: Mapping[str, Any]) -> bytes:
+    """Return the content of a checkpoint's index. `checksums` has, for each shard, the CRC-32C of each tensor."""
     document: dict[str, Any] = {"version": FORMAT_VERSION, "metadata": metadata, "shards": {}, "tensors": {}}
     for shard, tensor_checksums in zip(shards, checksums, strict=True):
         offset = len(shard.header)
@@ -71,6 +79,7 @@ def read_document(index: File) -> Any:
 
 
 def read(index: File) -> Catalogue:
+    """Return the catalogue of the checkpoint that has this index, after checking each shard's size and header."""
     document, folder = read_document(index), index.url.rpartition("/")[0]
     with parsing(index, "a checkpoint's index", may_be_another_format=False):
         for name, shard in document["shards"].items():
@@ -85,6 +94,7 @@ def read(index: File) -> Catalogue:
 
 
 def _check_shard(file: File, expected: Any) -> None:
+    """Raise DataLossError unless the shard's size and header match its entry in the index."""
     if file.size != expected["size"]:
         raise errors.DataLossError(f"{file.url} has {file.size:,} bytes, and was written with {expected['size']:,}.")
     if checksum(access.read(file, 0, expected["header_size"])) != expected["header_crc32c"]:

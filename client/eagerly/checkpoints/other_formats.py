@@ -1,4 +1,4 @@
-"""Recognising files that are sound but that we cannot read, so that the error says what to do with them.
+"""Recognises intact files in formats that eagerly cannot load, so that the error can say how to convert them.
 
 A file is recognised by its name and by its first and last bytes. Nothing in it is unpacked, unpickled or run.
 """

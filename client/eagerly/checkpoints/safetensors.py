@@ -13,6 +13,7 @@ from eagerly_core.ops.specs import DTYPE_NAMES, Spec, checked_spec
 
 METADATA = "__metadata__"
 _LENGTH_BYTES = 8
+# The format's code for each dtype that eagerly supports.
 _DTYPE_BY_CODE = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -24,7 +25,10 @@ _CODE_BY_DTYPE = {dtype: code for code, dtype in _DTYPE_BY_CODE.items()}
 
 
 def header_for(specs: Mapping[str, Spec]) -> bytes:
-    """With its length. The format has no complex128, so that goes as pairs of float64."""
+    """Return the bytes that precede the tensors in a file: the length of the header, and then the header.
+
+    The format has no complex128, so such a tensor is described as float64 with an extra axis of length 2.
+    """
     entries, end = {}, 0
     for name, spec in specs.items():
         dtype, start, end = _CODE_BY_DTYPE.get(DTYPE_NAMES[spec.dtype]), end, end + spec.size_bytes
@@ -39,6 +43,7 @@ def header_for(specs: Mapping[str, Spec]) -> bytes:
 
 
 def read_file(file: File) -> Catalogue:
+    """Return the catalogue of one safetensors file, after checking that its tensors fill the file exactly."""
     with parsing(file, "a safetensors file"):
         length = int.from_bytes(access.read(file, 0, _LENGTH_BYTES), "little")
         if length > file.size:
@@ -64,7 +69,7 @@ def read_file(file: File) -> Catalogue:
 
 
 def read_sharded(index: File) -> Catalogue:
-    """Hugging Face's index, which names the file of each tensor."""
+    """Return the catalogue of a sharded Hugging Face model, whose JSON index names the file of each tensor."""
     with parsing(index, "an index of safetensors files"):
         document, folder = json.loads(read_index(index)), index.url.rpartition("/")[0]
         if not isinstance(document, dict) or "weight_map" not in document:

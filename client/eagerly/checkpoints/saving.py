@@ -1,4 +1,12 @@
-"""`save`: each task writes a shard under a new name, and then the index replaces the old one in one step."""
+"""`save`, which writes a checkpoint so that a crash at any point leaves either the old one or the new one.
+
+1. Each task that holds some of the tensors writes them to a shard file, under a name that is unique to this save.
+2. The client checks that it can see every shard, and then atomically replaces the folder's index. This step *publishes*
+   the checkpoint. On a file system, the index is written under a draft name and then renamed.
+3. The client deletes the shards of the previous checkpoint, and old files that crashed saves left behind.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import json
@@ -27,6 +35,7 @@ from eagerly_core.files.urls import PathOrUrl
 from eagerly_core.interrupts import reraise_interrupt
 
 ABANDONED_AFTER_S = 24 * 3600
+"""The age after which an unpublished shard or draft is assumed to come from a crashed save, and is deleted."""
 MAX_METADATA_DEPTH = 256
 _DRAFT_NAME = re.compile(re.escape(native.INDEX) + r"\.([0-9]+)-[0-9a-f]{8}\.draft")
 
@@ -46,12 +55,20 @@ def save(url: PathOrUrl, tensors: Mapping[str, Any], *, metadata: Mapping[str, A
         PermissionDeniedError: The folder is outside a worker's `data_roots`, or the store refused the write.
         ResourceExhaustedError: The disk is full.
         UnavailableError: The store or a task could not be reached. The folder holds the earlier checkpoint or this one.
+
+    Example:
+        ```python
+        import eagerly as eg
+
+        eg.save("model", {"weights": eg.xp.ones((2, 3))}, metadata={"step": 100})
+        weights = eg.load("model")["weights"]
+        ```
     """
     folder, save_id = urls.normalise(url), f"{int(time.time())}-{secrets.token_hex(4)}"
     metadata = _check_arguments(tensors, metadata)
     if access.find(folder):
         raise errors.FailedPreconditionError(f"{folder} is a file, and a checkpoint is a folder. Choose another path.")
-    _published_shards(folder)  # Which refuses a newer format before anything is written.
+    _published_shards(folder)  # This raises for a newer format before anything is written.
     shards: list[native.Shard] = []
     try:
         with CancellationToken() as token, set_temporarily(TAPES, ()), cancel_on_error("save", token) as results:
@@ -91,6 +108,7 @@ def _publish(folder: str, save_id: str, index: bytes, shard_names: set[str]) -> 
 
 
 def _check_arguments(tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Validate the tensors' names and the metadata, and return the metadata as it will be read back from JSON."""
     if not isinstance(tensors, Mapping) or not isinstance(metadata, Mapping | None):
         raise errors.InvalidTypeError("save takes a dict of names to tensors, and metadata as a dict.")
     for name in tensors:
@@ -102,7 +120,7 @@ def _check_arguments(tensors: Mapping[str, Any], metadata: Mapping[str, Any] | N
         return dict(json.loads(json.dumps(metadata)))
     except (TypeError, ValueError) as error:
         reraise_interrupt(error)
-        raise errors.InvalidTypeError(f"The metadata must be JSON's values: {error}.") from None
+        raise errors.InvalidTypeError(f"The metadata must consist of JSON values: {error}.") from None
 
 
 def _check_depth(metadata: dict[str, Any]) -> None:
@@ -120,7 +138,10 @@ def _check_depth(metadata: dict[str, Any]) -> None:
 
 
 def _group_by_task(tensors: Mapping[str, Any]) -> list[dict[str, Handle]]:
-    """Wider elements come first, which keeps every tensor aligned in its file."""
+    """Return the handles of the tensors by name, in one dict for each task. Arrays go to the local task.
+
+    Within a dict, larger element types come first, which keeps every tensor aligned in its shard.
+    """
     groups = defaultdict[Stream, dict[str, Handle]](dict)
     with set_temporarily(CURRENT, CURRENT.get().root):
         handles = {
@@ -135,12 +156,14 @@ def _group_by_task(tensors: Mapping[str, Any]) -> list[dict[str, Handle]]:
 
 
 def _write(folder: str, shard: native.Shard, handles: list[Handle]) -> Tensor:
+    """Issue the op that writes a shard on its tensors' task. The op's result is the checksum of each tensor."""
     write = operation("save", url=urls.join(folder, shard.name), shape=(len(handles),), dtype="uint32")
     with colocate_with(handles[0]):
         return Tensor(dispatch(write, np.frombuffer(shard.header, np.uint8), *handles))
 
 
 def _check_visible(folder: str, shards: list[native.Shard]) -> None:
+    """Raise unless the client sees every shard at its full size, which shows that the tasks share its storage."""
     for shard in shards:
         file = access.find(url := urls.join(folder, shard.name))
         if file is None or file.size != shard.size_bytes:
@@ -172,6 +195,7 @@ def _abandoned_files(folder: str) -> Collection[str]:
 
 
 def _remove(folder: str, names: Collection[str]) -> None:
+    """Delete files from the folder, ignoring errors. A later save removes any that remain."""
     for name in names:
         with contextlib.suppress(errors.EagerlyError):
             access.remove(urls.join(folder, name))

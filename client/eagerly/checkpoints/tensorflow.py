@@ -1,4 +1,11 @@
-"""TensorFlow's tensor bundle. Its index is a LevelDB table of protobuf records, one for each tensor or slice."""
+"""Reads TensorFlow's checkpoint format, the tensor bundle, without importing TensorFlow.
+
+A bundle is a PREFIX.index file and data files named PREFIX.data-00000-of-00002 and so on. The index is a LevelDB table,
+which is a sorted list of keys and values, and its values are protobuf messages. The empty key has the `Header`. Each
+tensor's name has an `Entry`, which gives the tensor's dtype, shape and position in a data file. The entry of a
+partitioned tensor lists slices instead, and each slice has an entry of its own, under a key that starts with a zero
+byte.
+"""
 
 import io
 import math
@@ -14,9 +21,10 @@ from eagerly_protos.bundle_pb2 import Entry, Header
 
 _FOOTER_BYTES = 48
 _CRC_MASK = 0xA282EAD8
-_CONSUMER_VERSION = 1
+_CONSUMER_VERSION = 1  # The version of the bundle format that this reader implements.
 _UNCOMPRESSED, _SNAPPY = 0, 1
 
+# The dtype for each number in TensorFlow's DataType enum.
 _DTYPES = {
     1: "float32",
     2: "float64",
@@ -33,11 +41,12 @@ _DTYPES = {
     19: "float16",
     22: "uint32",
     23: "uint64",
+    # Quantised types are read as plain integers.
     11: "int8",
     12: "uint8",
     13: "int32",
     15: "int16",
-    16: "uint16",  # Quantised.
+    16: "uint16",
 }
 _NON_NUMERIC_DTYPES = {7, 20, 21}  # Strings, resources and variants.
 
@@ -48,7 +57,7 @@ def read(index: File) -> Catalogue:
         records = dict(_read_table(index))
         header, catalogue = Header.FromString(records.pop(b"")), Catalogue()
         if header.is_big_endian or header.version.min_consumer > _CONSUMER_VERSION:
-            raise errors.UnimplementedError(f"{index.url} is big-endian, or of a newer format than we can read.")
+            raise errors.UnimplementedError(f"{index.url} is big-endian, or of a newer format than eagerly can read.")
         prefix = index.url.removesuffix(".index")
         shards = [f"{prefix}.data-{number:05}-of-{header.shards:05}" for number in range(header.shards)]
         for key, record in records.items():
@@ -83,6 +92,7 @@ def _shape(entry: Entry) -> Shape:
 
 
 def _tensor_slice(entry: Entry, start: list[int], whole: Spec, shards: list[str]) -> TensorSlice:
+    """Return the location of an entry's data, which begins at the index `start` within the whole tensor."""
     shape = _shape(entry)
     is_inside = all(
         0 <= first <= first + length <= limit for first, length, limit in zip(start, shape, whole.shape, strict=True)
@@ -119,7 +129,7 @@ def _read_table(index: File) -> Iterator[tuple[bytes, bytes]]:
         return _decompress(block) if compression == _SNAPPY else block
 
     footer = io.BytesIO(data[-_FOOTER_BYTES : -len(TABLE_MAGIC)])
-    read_block(footer)  # The metaindex block holds nothing that we need.
+    read_block(footer)  # The metaindex block holds nothing that is needed here.
     index_block = read_block(footer)
     if any(footer.read()):
         raise ValueError("its footer is not padded with zeros")
@@ -128,6 +138,7 @@ def _read_table(index: File) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _decompress(block: bytes) -> bytes:
+    """Decompress a block of Snappy data."""
     import cramjam
 
     try:
@@ -148,6 +159,7 @@ def _read_records(block: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _read_varint(stream: io.BytesIO) -> int:
+    """Read an unsigned integer that is stored in 7 bits for each byte, with the lowest bits first."""
     value = 0
     for shift in range(0, 70, 7):
         (byte,) = stream.read(1)
@@ -158,12 +170,16 @@ def _read_varint(stream: io.BytesIO) -> int:
 
 
 def _unmask_crc(crc: int) -> int:
+    """Recover a CRC-32C from the form in which LevelDB stores it, which is rotated and offset by a constant."""
     rotated = (crc - _CRC_MASK) % 2**32
     return (rotated >> 17 | rotated << 15) % 2**32
 
 
 def _slice_key(name: bytes, part: Entry.Slice) -> bytes:
-    """In TensorFlow's order-preserving code: 0, the name, the rank, and each axis's start and length."""
+    """Return the index key of a slice: 0, the tensor's name, its rank, and each axis's start and length.
+
+    The fields are encoded in TensorFlow's OrderedCode, in which encoded keys sort in the order of their fields.
+    """
     rank = bytes([1, len(part.extents)] if part.extents else [0])
     numbers = [
         number
@@ -174,6 +190,6 @@ def _slice_key(name: bytes, part: Entry.Slice) -> bytes:
 
 
 def _encode_ordered_int(number: int) -> bytes:
-    """Two's complement in n bytes, with the top n bits flipped."""
+    """Encode a signed integer in OrderedCode: as two's complement in n bytes, with the top n bits flipped."""
     size = max(number, ~number).bit_length() // 7 + 1
     return (number % (1 << 8 * size) ^ ((1 << size) - 1) << 7 * size).to_bytes(size)

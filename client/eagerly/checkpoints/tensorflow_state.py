@@ -44,7 +44,7 @@ def _find_index(state: File, prefix: str) -> File:
     if recorded.startswith(f"{folder}/") and (index := access.find(recorded)):
         return index
 
-    # We do not know how much of the recorded path was the original folder, so every ending of it is tried.
+    # It is not known how much of the recorded path was the original folder, so every suffix of the path is tried.
     parts = [part for part in re.split(r"[/\\]", path) if part not in ("", ".", "..")][-MAX_SUBFOLDER_DEPTH - 1 :]
     endings = ["/".join(parts[start:]) for start in range(len(parts))]
     matches = [index for ending in endings if (index := access.find(urls.join(folder, ending)))]

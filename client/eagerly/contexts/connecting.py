@@ -1,4 +1,6 @@
-"""`connect`: from whatever names a cluster to a context on each of its workers."""
+"""`connect`, which resolves a cluster or a coordinator's address to workers and opens a context on them."""
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
@@ -19,14 +21,17 @@ from eagerly_core.network.security import TLS, Credentials
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Settings
 
+Target = LocalCluster | Cluster | str
+"""What `connect` accepts: a local cluster, a fixed list of workers, or a coordinator's address."""
+
 CONNECT_TIMEOUT_S = 60.0
 KEEP_ALIVE_S = 15.0
-# Placing an op may ask the registry, and must not wait long for it.
+# Placing an op may query the coordinator's registry of workers, so those queries get a short timeout.
 _REGISTRY_TIMEOUT_S = 2.0
 
 
 def connect(
-    target: LocalCluster | Cluster | str | None = None,
+    target: Target | None = None,
     *,
     token: str | None = None,
     tls: TLS | None = None,
@@ -39,14 +44,50 @@ def connect(
     operation_timeout: float | None = None,
     direct: bool | None = None,
 ) -> Context:
-    """Connects to a cluster, or to the workers that register with the coordinator at an address.
+    """Connect to a cluster's workers, and return a context through which ops can run on them.
 
     The new context becomes current for the calling thread or asyncio task, and for those that have entered no other.
+    Close it, or use it in a `with` statement, to free its tensors on the workers.
 
-    `wait_for={"worker": 2}` needs that many workers; without it, a listed cluster needs them all. With `sync`, every
-    op waits for its result and raises its own error. With `placement="explicit"`, an op refuses inputs from another
-    task. A broken connection is resumed within `keep_alive` seconds, or for ever if that is 0. No op waits for a key
-    for longer than `operation_timeout`. `direct=False` keeps this client's links to gRPC.
+    Args:
+        target: What to connect to. A `ClusterSpec`, a `ServerDef` or a dict of job names to addresses is a fixed list
+            of workers. A coordinator's address or a `LocalCluster` means the workers that are registered with that
+            coordinator, now or later. The default is the address in EAGERLY_COORDINATOR, or else 127.0.0.1:7411.
+        token: The shared secret that the servers require. The default is a `LocalCluster`'s, or else EAGERLY_TOKEN.
+        tls: The certificates to use, if the servers use TLS. The default is a `LocalCluster`'s.
+        run: The name of the run, which separates its keys, workers and named variables from those of other runs. The
+            default is a `LocalCluster`'s, or else EAGERLY_RUN, or else "default".
+        sync: Whether every op waits for its result and raises its own error. This is slower, but helps debugging.
+        placement: With "silent", an op's inputs are copied to its task. With "explicit", an op refuses inputs from
+            another task.
+        wait_for: How many workers each job needs, such as `{"worker": 2}`. By default, a fixed list needs all of its
+            workers, and a coordinator needs none.
+        timeout: Seconds to wait for the coordinator and the workers, or None for no limit.
+        keep_alive: Seconds within which a broken connection can be resumed. After that, the worker's tensors are lost.
+            0 means no limit.
+        operation_timeout: The longest time in seconds that an op may wait for a key. By default, there is no limit
+            unless the `ServerDef` sets one.
+        direct: Whether to try a direct TCP link to each server, which is faster than gRPC. The default is True unless
+            EAGERLY_DIRECT is 0.
+
+    Returns:
+        The open context.
+
+    Raises:
+        InvalidArgumentError: An argument is invalid, or a server is not the task that the cluster says it is.
+        UnavailableError: A required server could not be reached. For workers, `.missing` gives each one's reason.
+        DeadlineExceededError: Too few workers registered in time. `.missing` maps each absent task to the reason.
+        UnauthenticatedError: A server rejected the token.
+        FailedPreconditionError: The call is inside a traced function or a worker's device scope.
+
+    Example:
+        ```python
+        import eagerly as eg
+
+        with eg.LocalCluster({"worker": 1}) as cluster, eg.connect(cluster):
+            with eg.device("/job:worker/task:0"):
+                print(eg.xp.ones(3) * 2)
+        ```
     """
     forks.claim_grpc()
     _check_arguments(placement, keep_alive)
@@ -90,6 +131,7 @@ def _check_arguments(placement: str, keep_alive: float) -> None:
 
 
 def _make_agent(address: str | None, run: str, credentials: Credentials, timeout: float | None) -> Agent:
+    """Connect a new agent to the coordinator. Raises if the context has no coordinator's address."""
     if address is None:
         raise errors.FailedPreconditionError(
             f"This context has no coordinator. Connect to a coordinator's address, or set {environment.COORDINATOR}."

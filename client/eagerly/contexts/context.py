@@ -1,4 +1,6 @@
-"""Context: what `connect` returns."""
+"""`Context`, the public object for a client's connection to a cluster. `workers.py` manages the streams behind it."""
+
+from __future__ import annotations
 
 import atexit
 import contextlib
@@ -40,11 +42,21 @@ UPDATE_TIMEOUT_S = 10.0
 
 
 class Context:
-    """A connection to workers. When it is closed, its tensors on those workers are freed.
+    """A client's connection to workers. When it is closed, its tensors on those workers are freed.
+
+    Get a context from `eagerly.connect`, which supplies the constructor's arguments. Any thread may use it.
 
     An op uses the current context of its thread or asyncio task. That is the last context which the thread has made
     with `connect` or entered in a `with` statement, among those that are still open. A thread that has none uses the
     latest open context of the process. Leaving the `with` block closes the context, for all threads.
+
+    Args:
+        view: The client's own task and the workers that it may use.
+        credentials: The token and TLS settings.
+        settings: The run, the timeouts and the other settings that are sent to each worker.
+        make_agent: Connects a new agent to the coordinator.
+        is_sync: Whether each op waits for its result.
+        is_explicit: Whether an op refuses inputs from another task.
     """
 
     def __init__(
@@ -60,7 +72,7 @@ class Context:
         self._make_agent = make_agent
         self._agent: Agent | None = None
         self._watcher: MembershipWatcher | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # Guards `_agent` and `_is_closed`.
         self._is_closed = False
         self._local = local_stream()
         self._binding = ContextBinding(settings.run, settings.operation_timeout, lambda: self.agent)
@@ -74,9 +86,13 @@ class Context:
 
     @property
     def agent(self) -> Agent:
-        """An agent of the coordinator, which is no member, and is made anew after an eviction.
+        """An agent for calls to the context's coordinator, such as reading and writing keys.
 
-        Its calls are not ordered with queued ops.
+        The agent connects at first use, and is replaced if the coordinator has ended its session. It is not a member of
+        the run, and its calls are not ordered with queued ops.
+
+        Raises:
+            FailedPreconditionError: The context is closed, or has no coordinator.
         """
         with self._lock:
             self._check_open()
@@ -85,7 +101,7 @@ class Context:
             return self._agent
 
     def devices(self) -> list[Device]:
-        """Every device that is not lost, the local ones first."""
+        """Return the devices of all tasks that are not lost, with the local devices first."""
         self._workers.poll_registry()
         return [
             scopes.device_at(device)
@@ -94,14 +110,35 @@ class Context:
         ]
 
     def device(self, name: str) -> Device:
-        """This context's first device that matches the name. Like any device, it can open a `with` block."""
+        """Return this context's first device that matches a name.
+
+        Args:
+            name: A full or partial device name, such as "/job:worker/task:1".
+
+        Returns:
+            The device. Its `with` block runs ops through this context, even if another context is current.
+
+        Raises:
+            InvalidArgumentError: No device matches.
+            FailedPreconditionError: The context is closed.
+        """
         self._check_open()
         return scopes.device_at(self._topology.candidates(DeviceName.parse(name))[0])
 
     def update(self, cluster: LocalCluster | Cluster, timeout: float | None = UPDATE_TIMEOUT_S) -> None:
-        """Adds, removes and replaces tasks. If a new one does not answer in time, it raises and changes nothing.
+        """Change the context's workers to those of another cluster, by adding, removing and replacing tasks.
 
-        Work in flight is finished first. From then on the context keeps to this cluster, and follows no registry.
+        Work that was issued to the outgoing tasks is finished first, and then their tensors are lost. If the update
+        raises, it changes nothing. After an update, the context no longer follows the coordinator's registry.
+
+        Args:
+            cluster: The complete new cluster.
+            timeout: Seconds to wait for the new workers and for the unfinished work, or None for no limit.
+
+        Raises:
+            UnavailableError: A new worker did not answer in time.
+            DeadlineExceededError: An outgoing worker did not finish its work in time.
+            FailedPreconditionError: The context is closed.
         """
         self._check_open()
         view = ClusterView(cluster.spec if isinstance(cluster, LocalCluster) else cluster, self._view)
@@ -112,7 +149,18 @@ class Context:
         caches.clear_all()
 
     def is_alive(self, task: str) -> bool:
-        """Whether the task answers now. It takes at most 2 s."""
+        """Check whether a task answers a request now. The request takes at most 2 seconds.
+
+        Args:
+            task: The task's name, such as "/job:worker/task:1".
+
+        Returns:
+            Whether that task answered at its address. The client's own task is always alive.
+
+        Raises:
+            InvalidArgumentError: The task is not in this cluster.
+            FailedPreconditionError: The context is closed.
+        """
         self._check_open()
         name = LOCALHOST if DeviceName.parse(task).job == LOCALHOST.job else TaskName.parse(task)
         if name in (LOCALHOST, self._view.own_task):
@@ -128,7 +176,14 @@ class Context:
             return False
 
     def variables(self) -> dict[str, Variable]:
-        """The run's named variables, whoever made them. A name that is on several tasks has the device added."""
+        """List all named variables in the run, including those created by other clients.
+
+        Returns:
+            The variables by name. If several tasks use one name, the later ones have the key "NAME on DEVICE".
+
+        Raises:
+            FailedPreconditionError: The context is closed.
+        """
         self._check_open()
         variables: dict[str, Variable] = {}
         with scopes.set_temporarily(CURRENT, CURRENT.get().with_contexts((self._topology.key,))):
@@ -139,17 +194,37 @@ class Context:
         return variables
 
     def sync(self, timeout: float | None = None) -> None:
-        """Waits for all that was issued, and raises the first error that nobody has read. Each is raised once."""
+        """Wait until every op issued so far has finished, and raise the first error that has not been raised yet.
+
+        Each error is raised only once, either here or when the op's result is read. If several ops failed, a note on
+        the exception lists the others.
+
+        Args:
+            timeout: Seconds to wait, or None for no limit.
+
+        Raises:
+            EagerlyError: An op failed, or a task was lost with unfinished ops. The subclass depends on the cause.
+            DeadlineExceededError: The time ran out. The ops keep running.
+            FailedPreconditionError: The context is closed.
+        """
         self._check_open()
         sync_streams(self._streams(), timeout=timeout)
 
     def stats(self) -> dict[str, TaskStats]:
-        """Waits for all that was issued, and gives the figures of each task that is not lost."""
+        """Wait until every op issued so far has finished, and report each task's memory use, op count and traffic.
+
+        Returns:
+            The statistics by task name, for the local task and each worker that is not lost. A look-up also accepts any
+                other spelling of a task's name, or the name of one of its devices.
+
+        Raises:
+            FailedPreconditionError: The context is closed.
+        """
         self._check_open()
         group, streams = self._workers.group, list(self._workers.streams.values())
         replies = drain([*streams, self._local], programs.SIZES)
         local_task, local = str(self._view.own_task or LOCALHOST), replies[self._local]
-        # The local engine serves every context, so this one's traffic is counted on its links.
+        # The local engine serves every context, so this context's local traffic is taken from its own streams.
         ops = local.ops - self._local_ops_before
         by_task = {local_task: TaskStats(local.tensors, local.bytes, ops, group.bytes_sent, group.bytes_received)}
         for stream in streams:
@@ -160,27 +235,45 @@ class Context:
         return StatsByTask(by_task, local_task)
 
     def profile(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
-        """Records a `with` block's ops and transfers on every task, into a file that Perfetto opens."""
+        """Return a context manager that records the ops and transfers of its `with` block on every task.
+
+        Args:
+            path: The file to write when the block ends. It is JSON in the Trace Event format, which Perfetto opens.
+
+        Returns:
+            A context manager for one `with` block. It can also decorate a function.
+
+        Raises:
+            FailedPreconditionError: The context is closed. Entering the block raises this error too if another profile
+                is being recorded in this process.
+        """
         self._check_open()
         return profiles.Profile([self._local, *self._workers.streams.values()], path)
 
     def function_names(self) -> list[str]:
-        """Those of this process's traced functions that are still alive."""
+        """Return the names of this process's traced functions that have not been garbage-collected."""
         return list(count_registered_parts())
 
     def cache_stats(self) -> CacheStats:
-        """How much is cached now. It does not wait."""
+        """Return the current sizes of the client's caches, without waiting for any task."""
         kernels = sum(stream.definition_count for stream in self._streams())
         return CacheStats(kernels, count_plans(), count_registered_parts(), self._local.engine.open_transfers)
 
     def clear_caches(self) -> None:
-        """Drops every kernel, placement and registered part. Functions keep their traces, and stay callable."""
+        """Drop all cached op definitions, placements and registered function partitions, in every context.
+
+        Functions keep their traces and stay callable. They are registered again at their next call.
+        """
         caches.clear_all()
 
     def close(self) -> None:
-        """Waits for all that was issued, disconnects, and raises the first error that nobody has read.
+        """Wait for every op issued so far, disconnect, and raise the first error that has not been raised yet.
 
-        Unlike `sync`, it does not mind a lost task on which nothing depended.
+        The context is closed even if this method raises, and closing it again is harmless. Unlike `sync`, this method
+        does not raise for a lost task on which nothing depended.
+
+        Raises:
+            EagerlyError: An op failed. The subclass depends on the cause.
         """
         try:
             if not (self._is_closed or forks.is_forked()):
@@ -204,10 +297,11 @@ class Context:
         return f"<Context of {len(self._workers.streams)} workers{', closed' if self._is_closed else ''}>"
 
     def _open(self, wait_for: Mapping[str, int] | None, deadline: Deadline) -> None:
+        """Connect to the workers, and then make this context current."""
         self._workers.set(self._view.workers, wait_for, deadline)
         if not topology.is_connected():
             drain([self._local])
-            failures.read_all([self._local])  # They are from before this context, so not for its `sync` to raise.
+            failures.read_all([self._local])  # Discard earlier local failures, which this context must not raise.
         self._local_ops_before = self._local.engine.ops
         self._local.bindings[self._topology.key] = self._binding
         topology.push(self._topology)
@@ -219,6 +313,7 @@ class Context:
             watcher.stop()
 
     def _streams(self) -> list[Stream]:
+        """Return every stream that may still have work or unread failures for this context."""
         return [*self._workers.retired, *self._workers.streams.values(), self._local]
 
     def _check_open(self) -> None:
@@ -228,6 +323,7 @@ class Context:
             raise errors.FailedPreconditionError("This context is closed. Call eagerly.connect() again.")
 
     def _disconnect(self) -> None:
+        """Close the context without waiting for queued ops and without raising their errors."""
         if forks.is_forked():
             return
         topology.remove(self._topology)  # This comes first, so that an interrupt cannot leave a closed context current.

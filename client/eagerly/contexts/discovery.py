@@ -1,4 +1,4 @@
-"""Finds workers in a coordinator's registry."""
+"""Finds workers in a coordinator's registry, which lists the members of a run and their addresses."""
 
 import contextlib
 import itertools
@@ -13,7 +13,16 @@ from eagerly_core.waiting import Deadline
 
 
 def await_workers(agent: Agent, wanted: Mapping[str, int], deadline: Deadline) -> dict[str, Member]:
-    """Waits until each job has at least so many workers, and returns all members."""
+    """Wait until enough workers have registered, and return all members of the run by task name.
+
+    Args:
+        agent: An agent that is connected to the coordinator.
+        wanted: The least number of live workers for each job.
+        deadline: When to stop waiting.
+
+    Raises:
+        DeadlineExceededError: The time ran out. `.missing` maps each absent task to the reason.
+    """
     members = agent.members()
 
     def missing() -> dict[str, str]:
@@ -35,6 +44,7 @@ def await_workers(agent: Agent, wanted: Mapping[str, int], deadline: Deadline) -
 
 
 def live_workers(members: Mapping[str, Member]) -> dict[TaskName, str]:
+    """Return the address of each live worker. Members without an address are not workers."""
     return {
         TaskName.parse(member.task): member.address
         for member in members.values()
@@ -43,7 +53,7 @@ def live_workers(members: Mapping[str, Member]) -> dict[TaskName, str]:
 
 
 def _missing(members: Mapping[str, Member], wanted: Mapping[str, int]) -> dict[str, str]:
-    """For a job that is short, the lowest task numbers that would make it up."""
+    """Map each missing task to the reason. In a job with too few workers, the lowest free numbers count as missing."""
     workers = live_workers(members)
     counts, missing = Counter(task.job for task in workers), {}
     for job, size in wanted.items():

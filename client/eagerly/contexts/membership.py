@@ -16,29 +16,38 @@ RETRY_DELAY_S = 1.0
 
 
 class MembershipWatcher:
-    """It outlasts the coordinator. Meanwhile the context keeps the workers that it has."""
+    """Watches the coordinator's registry on a thread, and tells `Workers` when a worker registers or departs.
+
+    If the coordinator is unreachable, the watcher keeps retrying, and the context keeps the workers that it has.
+
+    Users' threads also apply changes, through `Workers.poll_registry`. `_update_lock` makes the threads apply one
+    change at a time.
+    """
 
     def __init__(self, workers: Workers, make_agent: Callable[[], Agent], known_members: Iterable[Member]) -> None:
         self._workers = workers
         self._make_agent = make_agent
         self._agent: Agent | None = None
         self._stopped = threading.Event()
-        self._first_attempt = threading.Event()
+        self._first_attempt = threading.Event()  # Set once the first attempt to connect has succeeded or failed.
         self._update_lock = threading.Lock()
-        self._seen = {member.task: member for member in known_members}
+        self._seen = {member.task: member for member in known_members}  # The latest applied state of each task.
         workers.poll_registry = self._poll_registry
         threading.Thread(target=self._watch, name="eagerly-membership", daemon=True).start()
 
     def paused(self) -> AbstractContextManager[object]:
+        """Return a context manager during whose block no change in the registry is applied."""
         return self._update_lock
 
     def stop(self) -> None:
+        """Stop applying changes and end the watch, without waiting for the thread to exit."""
         self._stopped.set()
         self._workers.poll_registry = lambda: None
         if self._agent is not None:
             self._agent.close()
 
     def _watch(self) -> None:
+        """Apply the registry's changes until `stop`, reconnecting after each error. Runs on the watcher's thread."""
         while True:
             with contextlib.suppress(errors.EagerlyError), self._make_agent() as self._agent:
                 self._first_attempt.set()
@@ -46,21 +55,22 @@ class MembershipWatcher:
                     for member in self._agent.watch_members():
                         self._apply(member)
             self._first_attempt.set()
-            self._agent, self._seen = None, {}  # A coordinator that has lost its state counts incarnations anew.
+            self._agent, self._seen = None, {}  # A coordinator that has lost its state restarts its incarnations.
             if self._stopped.wait(RETRY_DELAY_S):
                 return
 
     def _poll_registry(self) -> None:
-        """For an op that names a worker which has only just registered, ahead of the event."""
+        """Read the whole registry now, because an op may name a new worker before the watch has reported it."""
         self._first_attempt.wait()
         with contextlib.suppress(errors.EagerlyError):
             for member in agent.members().values() if (agent := self._agent) else ():
                 self._apply(member)
 
     def _apply(self, member: Member) -> None:
+        """Pass a member's state on to `Workers`, unless the same or a later state has been applied already."""
         task = TaskName.parse(member.task)
         with self._update_lock:
-            # Events and lists overtake each other.
+            # A watch event and a polled list can arrive in either order, so this state may be out of date.
             last = self._seen.get(member.task)
             if (
                 self._stopped.is_set()
@@ -80,4 +90,5 @@ class MembershipWatcher:
 
 
 def _recency(member: Member) -> tuple[int, bool]:
+    """Return a key that orders a task's states in time: by incarnation, and then alive before departed."""
     return member.incarnation, member.state != "alive"

@@ -1,4 +1,4 @@
-"""The tasks' timelines on one clock, in the Trace Event format."""
+"""Profiling: collects each task's timeline, aligns the tasks' clocks, and writes a Trace Event file for Perfetto."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from eagerly_protos.worker_pb2 import Span, Stats
 
 CLOCK_PROBES = 5
 TIMEOUT_AFTER_ERROR_S = 1.0
-"""How long each task is waited for when the block raised, perhaps because that task is stuck."""
+"""How long to wait for each task's timeline if the block raised, because the cause may be that the task is stuck."""
 
 _TRACK_NAMES = {Span.OP: "ops", Span.BLOCKING_OP: "keys, files and calls", Span.SEND: "sends", Span.RECEIVE: "arrivals"}
 
@@ -55,6 +55,7 @@ class Profile(contextlib.ContextDecorator, InterruptSafeBlock):
         return functools.partial(next, self._recording, None)
 
     def _after_exit(self, error_class: object, error: BaseException | None, traceback: object, /) -> None:
+        """Collect the timelines, and write the file."""
         events: list[Any] = []
         for pid, stream in enumerate(self._streams, 1):
             stats = _await_timeline(stream, self._timelines[stream], None if error is None else TIMEOUT_AFTER_ERROR_S)
@@ -84,6 +85,7 @@ class Profile(contextlib.ContextDecorator, InterruptSafeBlock):
             raise
 
     def _stop(self) -> None:
+        """Ask each task to end its timeline, without waiting for the replies. Calling this again is harmless."""
         if PROFILING.get("owner") is self:
             for stream in self._streams:
                 if stream not in self._timelines:
@@ -101,7 +103,10 @@ def _await_timeline(stream: Stream, waiter: Waiter, timeout: float | None) -> St
 
 
 def _clock_offset_s(stream: Stream) -> float:
-    """It also starts the task's timeline. The quickest round trip gives the best estimate."""
+    """Start a task's timeline, and return how many seconds its clock is ahead of this process's clock.
+
+    The estimate assumes that the task read its clock halfway through a round trip, so the fastest round trip is used.
+    """
     estimates = []
     for _ in range(CLOCK_PROBES):
         asked, answer, answered = time.monotonic(), drain([stream], programs.START_TIMELINE), time.monotonic()
@@ -110,6 +115,18 @@ def _clock_offset_s(stream: Stream) -> float:
 
 
 def _events(pid: int, stream: Stream, stats: Stats | None, origin_s: float, streams: Sequence[Stream]) -> Iterator[Any]:
+    """Yield the trace events of one task, which the viewer shows as a process with one track for each type of span.
+
+    The format's "ph" field is the type of an event: "M" names a process or track, "X" is a span, and "s" and "f" are
+    the start and the end of the arrow that joins a send to its receive.
+
+    Args:
+        pid: The process number that represents the task in the file.
+        stream: The task's stream.
+        stats: The task's timeline, or None if the task did not send one.
+        origin_s: The task's clock at the start of the profile.
+        streams: The streams of all profiled tasks, for naming the peers of transfers.
+    """
     if stats is None:
         reason = "lost" if stream.failure else "still busy"
         yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": f"{stream.label} ({reason})"}}
@@ -123,7 +140,7 @@ def _events(pid: int, stream: Stream, stats: Stats | None, origin_s: float, stre
         location: " ".join(describe_location(location).split()) for location in {span.location for span in stats.spans}
     }
     for span in stats.spans:
-        # Receives overlap, which a lane cannot show, so each is drawn at its arrival with how long it was awaited.
+        # Receives overlap, which one track cannot show. So each is drawn at its arrival, and its details give the wait.
         start = span.end if span.lane == Span.RECEIVE else span.start
         position = {"pid": pid, "tid": pid * 10 + span.lane, "ts": (start - origin_s) * 1e6}
         details: dict[str, Any] = {"line": locations[span.location]}

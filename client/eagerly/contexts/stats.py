@@ -1,4 +1,4 @@
-"""What `Context.stats` and `Context.cache_stats` return."""
+"""The result types of `Context.stats` and `Context.cache_stats`."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,7 +9,15 @@ from eagerly_core.errors import NotFoundError
 
 @dataclasses.dataclass(frozen=True)
 class TaskStats:
-    """What a task holds for this context, how many kernels it has run, and the tensor bytes that it has moved."""
+    """One task's memory use, op count and traffic for a context.
+
+    Attributes:
+        tensors: The number of tensors that the task holds.
+        bytes: The total size of those tensors.
+        ops: The number of kernels that the task has run.
+        bytes_sent: The total size of the tensors that the task has sent to other tasks.
+        bytes_received: The total size of the tensors that it has received from other tasks.
+    """
 
     tensors: int
     bytes: int
@@ -20,7 +28,14 @@ class TaskStats:
 
 @dataclasses.dataclass(frozen=True)
 class CacheStats:
-    """Ops defined on tasks, placements of ops, each function's registered parts, and open local transfers."""
+    """The sizes of the client's caches.
+
+    Attributes:
+        kernels: The number of op definitions on the context's tasks.
+        placements: The number of cached decisions on where an op runs.
+        functions: The number of registered partitions of each traced function, by the function's name.
+        open_transfers: The number of unfinished transfers on the local task.
+    """
 
     kernels: int
     placements: int
@@ -29,7 +44,7 @@ class CacheStats:
 
 
 class StatsByTask(dict[str, TaskStats]):
-    """A dict by task name, which also takes any other spelling of a task, or a device."""
+    """A dict keyed by task name. Indexing also accepts other spellings of a task's name, and device names."""
 
     def __init__(self, by_task: Mapping[str, TaskStats], local_task: str) -> None:
         super().__init__(by_task)
@@ -39,5 +54,5 @@ class StatsByTask(dict[str, TaskStats]):
         is_local = DeviceName.parse(name)._replace(type=None, number=None).matches(DeviceName("localhost", 0, 0))
         task = self._local_task if is_local else canonical_task(name)
         if task not in self:
-            raise NotFoundError(f"There are no figures for {name!r}, only for {', '.join(self)}.")
+            raise NotFoundError(f"There are no statistics for {name!r}, only for {', '.join(self)}.")
         return self[task]

@@ -15,8 +15,21 @@ Cluster = ClusterSpec | ServerDef | Jobs
 
 
 class ClusterView:
+    """The client's own task and the workers that it may use, as derived from the description of a cluster.
+
+    Args:
+        cluster: The cluster. Only a `ServerDef` can give the client a task, a configuration or device filters.
+        previous: The view that `Context.update` is replacing. Its configuration and filters are kept. So is its own
+            task, unless `cluster` is a `ServerDef`.
+
+    Attributes:
+        own_task: The client's task in the cluster, or None if the client is only /job:localhost.
+        config: The settings for local devices, placement and timeouts.
+        filters: TensorFlow's device filters: for each task that has them, the names of the tasks that it may contact.
+        workers: The address of each other task that the client's filters allow.
+    """
+
     def __init__(self, cluster: Cluster, previous: "ClusterView | None" = None) -> None:
-        """An update keeps the earlier view's filters and, unless it is a ServerDef, its own task too."""
         server_def = cluster if isinstance(cluster, ServerDef) else ServerDef(cluster, "")
         is_inherited = previous is not None and not isinstance(cluster, ServerDef)
         self.own_task: TaskName | None = (
@@ -39,13 +52,16 @@ class ClusterView:
 
     @property
     def local(self) -> list[PhysicalDevice]:
+        """The devices of the client's own process."""
         return local_devices(self.own_task or LOCALHOST, tuple(server_defs.device_names(self.config)))
 
     def may_communicate(self, first_task: str, second_task: str) -> bool:
+        """Return whether the device filters of both tasks allow them to exchange tensors directly."""
         first, second = TaskName.parse(first_task), TaskName.parse(second_task)
         return self._filters_allow(first, second) and self._filters_allow(second, first)
 
     def _filters_allow(self, viewer: TaskName | None, task: TaskName) -> bool:
+        """Return whether the viewer's filters allow it to contact a task. A viewer without filters may contact all."""
         filters = self.filters.get(viewer) if viewer else None
         name = DeviceName(task.job, 0, task.number)
         return not filters or any(

@@ -1,1 +1,1 @@
-"""Files on any file system that fsspec knows. Nothing here imports fsspec until a file is used."""
+"""Access to files on any file system that fsspec supports. fsspec is not imported until a file is used."""

@@ -1,4 +1,8 @@
-"""Reading and writing by normalised URL. Whatever a file system raises becomes one of our errors, with the URL."""
+"""Reads and writes local and remote files through fsspec.
+
+Every URL must come from `urls.normalise`. Any exception from a file system is converted to an `EagerlyError` that names
+the URL. Tensor data from remote stores is read through one block cache, which the whole process shares.
+"""
 
 import contextlib
 import errno
@@ -20,6 +24,7 @@ CONCURRENT_FETCHES = 4
 MAX_BYTES_WITHOUT_RANGES = 64 << 20
 """The largest file that is read from a server that ignores ranges. Such a server sends all of it for every block."""
 
+# The fields of fsspec's file information that change with a file's content, in order of preference.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "sha", "mtime", "LastModified", "Last-Modified", "created")
 _ERRORS_BY_TYPE: list[tuple[tuple[type[Exception], ...], type[errors.EagerlyError]]] = [
     ((FileNotFoundError,), errors.NotFoundError),
@@ -37,9 +42,11 @@ _ERRORS_BY_ERRNO: dict[int | None, type[errors.EagerlyError]] = {
 
 
 class File(NamedTuple):
+    """A file as `find` saw it. `version` is an opaque string that changes whenever the file's content changes."""
+
     url: str
     size: int
-    version: str  # Changes whenever its content does.
+    version: str
 
 
 def find(url: str) -> File | None:
@@ -63,7 +70,12 @@ def find(url: str) -> File | None:
 
 
 def read(file: File, offset: int, length: int) -> bytes:
-    """Just those bytes, with no cache: for headers, whose reader wants nothing of what follows."""
+    """Read exactly this range of a file, bypassing the block cache. Use this for indexes and headers.
+
+    Raises:
+        DataLossError: The range extends past the end of the file.
+        InternalError: The file has become shorter since `find` saw it.
+    """
     _check_range(file, offset, length)
     data = _fetch(file.url, offset, length) if length else b""
     _check_complete(file, len(data), length)
@@ -71,7 +83,12 @@ def read(file: File, offset: int, length: int) -> bytes:
 
 
 def read_into(file: File, offset: int, buffer: memoryview) -> None:
-    """Fills the buffer, or raises."""
+    """Fill the buffer with the file's bytes from `offset` on. A remote file's blocks are fetched concurrently.
+
+    Raises:
+        DataLossError: The range extends past the end of the file.
+        InternalError: The file has become shorter since `find` saw it.
+    """
     _check_range(file, offset, len(buffer))
     if is_local(file.url):
         with _file_system(file.url, "read") as (system, path), system.open(path, "rb") as stream:
@@ -80,6 +97,7 @@ def read_into(file: File, offset: int, buffer: memoryview) -> None:
         return
 
     def fill(start: int) -> None:
+        """Copy the wanted part of the block at the file offset `start` into the buffer."""
         span = buffer[max(start - offset, 0) : start + BLOCK_BYTES - offset]
         data = _cache.read(file.url, max(start, offset), len(span))
         _check_complete(file, len(data), len(span))
@@ -118,7 +136,8 @@ def replace(url: str, data: bytes, *, draft_url: str) -> None:
             draft is deleted if either step fails.
     """
     with _file_system(url, "write") as (system, path):
-        if system.async_impl:  # An object store publishes an object only when it is complete.
+        # fsspec's asynchronous file systems are object stores, which publish an object only when it is complete.
+        if system.async_impl:
             system.pipe_file(path, data)
             return
         try:
@@ -133,23 +152,27 @@ def replace(url: str, data: bytes, *, draft_url: str) -> None:
 
 
 def remove(url: str) -> None:
+    """Delete a file, and drop its cached blocks."""
     with _file_system(url, "remove") as (system, path):
         system.rm_file(path)
     _cache.remove(url)
 
 
 def list_names(folder: str) -> list[str]:
+    """Return the names of the entries in a folder, without the folder's path."""
     with _file_system(folder, "list") as (system, path):
         system.invalidate_cache()
         return [name.rpartition("/")[2] for name in system.ls(path, detail=False)]
 
 
 def cached_bytes() -> int:
+    """Return the number of bytes in the block cache."""
     return _cache.size_bytes
 
 
 @contextlib.contextmanager
 def _file_system(url: str, verb: str) -> Iterator[tuple[Any, str]]:
+    """Yield a URL's fsspec file system and path, and convert the block's errors to "Cannot VERB URL: reason"."""
     import fsspec
 
     try:
@@ -191,7 +214,7 @@ def _revalidate_parents(path: str) -> None:
 
 
 def _make_folder(system: Any, path: str) -> None:
-    if not system.async_impl:  # An object store has no folders, and would create a bucket.
+    if not system.async_impl:  # An object store has no folders, and `makedirs` would create a bucket there.
         system.makedirs(path, exist_ok=True)
 
 
@@ -230,6 +253,7 @@ def _check_range(file: File, offset: int, length: int) -> None:
 
 
 def _check_complete(file: File, actual_bytes: int, expected_bytes: int) -> None:
+    """Raise if a read returned too few bytes, which means that the file changed. Also drop its cached blocks."""
     if actual_bytes != expected_bytes:
         _cache.remove(file.url)
         raise errors.InternalError(f"{file.url} ended before its size of {file.size:,} bytes. Read it again.")

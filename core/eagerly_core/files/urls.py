@@ -1,4 +1,4 @@
-"""One spelling for each file, and which files a task may touch."""
+"""Normalises paths and URLs, so that each file has one spelling, and restricts which files a task may access."""
 
 import os
 import posixpath
@@ -14,12 +14,23 @@ ANYWHERE = "*"
 
 
 def normalise(location: PathOrUrl, *, allow_no_bucket: bool = False) -> str:
-    """An absolute path, or `scheme://host/path`, with no `.`, `..` or repeated slash."""
+    """Return a location as an absolute path or as `scheme://host/path`, without `.`, `..` or repeated slashes.
+
+    Args:
+        location: A path or URL. A `file://` URL becomes a path, and `~` is expanded.
+        allow_no_bucket: Whether to accept an object store's URL that has no bucket, such as `s3://`.
+
+    Raises:
+        InvalidTypeError: The location is neither a string nor a path.
+        InvalidArgumentError: The location is empty, has a NUL character, is a chained fsspec URL, or lacks its bucket.
+    """
     text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
     if not isinstance(text, str):
         raise InvalidTypeError(f"A path or URL is needed, not {location!r}.")
     if not text or "\0" in text or "::" in re.sub(r"://\[[0-9a-fA-F:]+\]", "", text):
-        raise InvalidArgumentError(f"{text!r} is not a path or a plain URL. Chained URLs, with '::', are not taken.")
+        raise InvalidArgumentError(
+            f"{text!r} is not a path or a plain URL. Chained URLs, with '::', are not supported."
+        )
     match = re.fullmatch(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/]*)(.*)", text, re.DOTALL)
     if match is None or match[1].lower() in ("file", "local"):
         return os.path.abspath(os.path.expanduser(text if match is None else match[2] + match[3]))
@@ -30,6 +41,7 @@ def normalise(location: PathOrUrl, *, allow_no_bucket: bool = False) -> str:
 
 
 def is_local(url: str) -> bool:
+    """Return whether a normalised URL is a path on this machine."""
     return url.startswith("/")
 
 
@@ -39,11 +51,17 @@ def is_http(url: str) -> bool:
 
 
 def join(folder: str, name: str) -> str:
+    """Return the normalised URL of a name within a folder."""
     return normalise(f"{folder}/{name}")
 
 
 class Roots:
-    """Folders and URL prefixes. A bare scheme, such as `s3://`, is all of it."""
+    """The folders and URL prefixes under which a task may read and write files. A worker's come from --data-root.
+
+    Args:
+        locations: One root or several. A scheme alone, such as `s3://`, allows every URL with that scheme, and
+            `ANYWHERE` allows everything.
+    """
 
     def __init__(self, locations: PathOrUrl | Iterable[PathOrUrl]) -> None:
         listed = [locations] if isinstance(locations, str | os.PathLike) else list(locations)
@@ -51,8 +69,13 @@ class Roots:
         self._roots = [normalise(location, allow_no_bucket=True) for location in listed if location != ANYWHERE]
 
     def admit(self, location: str) -> str:
-        """The URL to use, if it lies under a root, wherever its links lead."""
+        """Return the normalised URL of a location, after checking that it is under a root once symlinks are followed.
+
+        Raises:
+            PermissionDeniedError: The location is outside every root.
+        """
         url = normalise(location)
+        # A server may decode %2e%2e to `..`, or treat a backslash as a slash, which would lead out of the root.
         has_encoded_parent = not is_local(url) and ".." in re.split(r"[/\\]", unquote(url))
         if self._is_unbounded or (
             not has_encoded_parent
@@ -65,5 +88,6 @@ class Roots:
 
 
 def _resolved_prefix(url: str) -> str:
+    """Resolve a local path's symlinks, and add a final slash so that /data does not match /database."""
     real = os.path.realpath(url) if is_local(url) else url
     return real if real.endswith("/") else real + "/"
