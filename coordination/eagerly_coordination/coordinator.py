@@ -64,9 +64,13 @@ class Coordinator:
         self._http = self._credentials.checked_http(http, insecure)
         self._state = state
         self._run_ttl_s = None if run_ttl is None else _checked_seconds("run_ttl", run_ttl, 0)
-        self._stock_address = _checked_stock_address(stock_listen, stock_jobs, insecure)
-        self._stock = checked_name(environment.run(stock_run), "run's name"), dict(stock_jobs or {}), bool(stock_strict)
-        self._stock_grace_s = None if stock_grace is None else _checked_seconds("stock_grace", stock_grace, 0)
+        self._compat_address = _checked_compat_address(stock_listen, stock_jobs, insecure)
+        self._compat_settings = (
+            checked_name(environment.run(stock_run), "run's name"),
+            dict(stock_jobs or {}),
+            bool(stock_strict),
+        )
+        self._compat_grace_s = None if stock_grace is None else _checked_seconds("stock_grace", stock_grace, 0)
         self._running: AsyncExitStack | None = None
 
     @property
@@ -77,7 +81,7 @@ class Coordinator:
     @property
     def stock_address(self) -> str | None:
         """Where stock JAX and TensorFlow are to call."""
-        return None if self._stock_address is None else str(self._stock_address)
+        return None if self._compat_address is None else str(self._compat_address)
 
     @property
     def http_address(self) -> str | None:
@@ -113,22 +117,22 @@ class Coordinator:
             self._address = await listener.start(
                 self._address, SERVICE, {"Attach": functools.partial(serve_agent, service)}
             )
-            if self._stock_address is not None:
-                servers.append(await self._listen_for_stock_clients(service, self._stock_address))
+            if self._compat_address is not None:
+                servers.append(await self._start_compat_listener(service, self._compat_address))
             if self._http is not None:
-                from eagerly_coordination.monitoring import site
+                from eagerly_coordination.monitoring import endpoints
 
-                website = site.serve(service, self._http, self._credentials)
+                website = endpoints.serve(service, self._http, self._credentials)
                 self._http = website.address
                 started.callback(website.close)
             self._running = started.pop_all()
 
-    async def _listen_for_stock_clients(self, service: CoordinatorService, address: Address | str) -> grpc.aio.Server:
+    async def _start_compat_listener(self, service: CoordinatorService, address: Address | str) -> grpc.aio.Server:
         from eagerly_coordination.compat import job, listener
 
-        settings = job.Settings(*self._stock, self._heartbeat_timeout_s, self._stock_grace_s)
+        settings = job.JobSettings(*self._compat_settings, self._heartbeat_timeout_s, self._compat_grace_s)
         server, bound = await listener.listen(service, address, settings)
-        self._stock_address = bound if isinstance(address, str) else Address.parse(bound)
+        self._compat_address = bound if isinstance(address, str) else Address.parse(bound)
         return server
 
 
@@ -138,7 +142,7 @@ async def _stop(service: CoordinatorService, servers: list[Listener | grpc.aio.S
         await server.stop(_STOP_GRACE_S)
 
 
-def _checked_stock_address(text: str | None, jobs: Mapping[str, int] | None, insecure: bool) -> Address | str | None:
+def _checked_compat_address(text: str | None, jobs: Mapping[str, int] | None, insecure: bool) -> Address | str | None:
     check_jobs(jobs or {})
     if (text is None) == any((jobs or {}).values()):
         raise InvalidArgumentError(

@@ -13,39 +13,39 @@ WATCHED = "a"
 
 
 @dataclass(eq=False)
-class Wire:
+class SimulatedConnection:
     """One stream. It keeps order, as TCP does, and each end learns of a break in its own time."""
 
     stream: StreamId
-    up: deque = field(default_factory=deque)
-    down: deque = field(default_factory=deque)
+    to_coordinator: deque = field(default_factory=deque)
+    to_agent: deque = field(default_factory=deque)
     is_broken: bool = False
     machine: object = None  # The one that heard its hello.
 
 
-class Agent:
+class SimulatedAgent:
     def __init__(self, name, task, size):
         self.hello = pb.Hello(agent=name, run="run", task=task, jobs={"worker": size})
-        self.wire = None
+        self.connection = None
         self.is_welcomed = False
-        self.is_over = False
+        self.has_ended = False
         self.requests = {}
         self.deadlines = {}
         self.unanswered = {}
         self.outcomes = {}
-        self.held = []
+        self.held_locks = []
         self.events = []
         self._received = []
 
-    def dial(self):
+    def connect(self):
         self.hello.attempt += 1
         self.hello.issued = len(self.requests)
         self.hello.unanswered[:] = self.unanswered
-        self.wire, self.is_welcomed = Wire(StreamId(self.hello.agent, self.hello.attempt)), False
-        self.wire.up.append(pb.Requests(hello=self.hello))
-        return self.wire
+        self.connection, self.is_welcomed = SimulatedConnection(StreamId(self.hello.agent, self.hello.attempt)), False
+        self.connection.to_coordinator.append(pb.Requests(hello=self.hello))
+        return self.connection
 
-    def ask(self, now, timeout=None, **command):
+    def send_request(self, now, timeout=None, **command):
         number = len(self.requests) + 1
         self.requests[number] = self.unanswered[number] = pb.Request(number=number, **command)
         if timeout is not None:
@@ -55,14 +55,14 @@ class Agent:
         self._send(number, now)
         return number
 
-    def ask_anything(self, now, random):
+    def send_random_request(self, now, random):
         key, value = random.choice(KEYS), b"%d" % random.randint(1, 3)
         timeout, flip = random.uniform(0.1, 5), lambda: random.random() < 0.5
         waits = [number for number in self.unanswered if number in self.deadlines]
-        if self.held and flip():
-            return self.ask(now, end=self.held.pop())
+        if self.held_locks and flip():
+            return self.send_request(now, end=self.held_locks.pop())
         if waits and random.random() < 0.05:
-            return self.ask(now, end=random.choice(waits))
+            return self.send_request(now, end=random.choice(waits))
         choices = [
             {"insert": pb.Insert(key=key, value=value, overwrite=flip(), ephemeral=flip())},
             {"increment": pb.Increment(key=key, by=1)},
@@ -78,20 +78,20 @@ class Agent:
             {"barrier": pb.Arrival(name=random.choice("bc")), "timeout": timeout},
             {"alive_tasks": pb.Tasks(), "timeout": timeout},
         ]
-        return self.ask(now, **random.choice(choices))
+        return self.send_request(now, **random.choice(choices))
 
-    def hear(self, reply, now):
+    def receive(self, reply, now):
         if reply.number == 0 and reply.error.code:
-            self.wire.is_broken = True
-            self.is_over = reply.error.code != StatusCode.UNAVAILABLE.value[0]
+            self.connection.is_broken = True
+            self.has_ended = reply.error.code != StatusCode.UNAVAILABLE.value[0]
         elif reply.number == 0:
             self.is_welcomed, self.hello.welcomed = True, self.hello.welcomed or self.hello.attempt
             for number in self.unanswered:
                 self._send(number, now)
         elif request := self.unanswered.get(reply.number):
-            self._take(request, reply, now)
+            self._handle_reply(request, reply, now)
 
-    def _take(self, request, reply, now):
+    def _handle_reply(self, request, reply, now):
         if request.HasField("watch") and not reply.error.code:
             request.watch.after = reply.integer
             self.events += [(event.key, event.value or None) for event in reply.events]
@@ -101,14 +101,14 @@ class Agent:
         if reply.remembered:
             self._received.append(reply.number)
         if request.HasField("lock") and not reply.error.code:
-            self.held.append(reply.number)
+            self.held_locks.append(reply.number)
         if request.end and reply.error.code:
-            self.ask(now, end=request.end)
+            self.send_request(now, end=request.end)
 
     def _send(self, number, now):
-        if self.is_welcomed and not self.wire.is_broken:
+        if self.is_welcomed and not self.connection.is_broken:
             message = pb.Requests(requests=[self.requests[number]], received=self._received)
             if number in self.deadlines:
                 message.requests[0].timeout = max(self.deadlines[number] - now, 0)
-            self.wire.up.append(message)
+            self.connection.to_coordinator.append(message)
             self._received = []

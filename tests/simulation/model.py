@@ -19,7 +19,7 @@ def below(directory, key):
 
 
 def tasks_in(absences):
-    spans = [(it.job, span) for it in absences for span in it.tasks]
+    spans = [(absence.job, span) for absence in absences for span in absence.tasks]
     return {f"/job:{job}/task:{index}" for job, span in spans for index in range(span.first, span.last + 1)}
 
 
@@ -57,7 +57,7 @@ class Model:
 
     def check(self, answers):
         """Takes all that one input made the machine answer, as (agent, request, reply, whether its time is up)."""
-        together = defaultdict(list)
+        group_replies = defaultdict(list)
         # A get is woken by a write, whichever of the two is answered first.
         for agent, request, reply, is_late in sorted(answers, key=lambda answer: answer[1].HasField("get")):
             command = request.WhichOneof("command")
@@ -66,7 +66,7 @@ class Model:
                 self._seen["answered again"] += 1
                 assert reply == self._settled[agent, request.number], "a request has two outcomes"
             elif command in ("barrier", "alive_tasks"):
-                together[command, request.barrier.name].append((self.present[agent], reply))
+                group_replies[command, request.barrier.name].append((self.present[agent], reply))
                 if command == "barrier" or not reply.error.code:
                     self._settled[agent, request.number] = reply
             elif reply.error.code == DEADLINE_EXCEEDED:
@@ -74,7 +74,7 @@ class Model:
                 assert request.get.name not in self.keys if command == "get" else self.holder, "it need not have waited"
             elif getattr(self, f"_{command}")(getattr(request, command), reply, (agent, request.number)):
                 self._settled[agent, request.number] = reply
-        for (command, _), replies in together.items():
+        for (command, _), replies in group_replies.items():
             getattr(self, f"_{command}")(replies)
 
     def _set(self, key, value, owner=None):
@@ -105,9 +105,9 @@ class Model:
         return reply.integer
 
     def _delete(self, command, reply, _):
-        doomed = [key for key in sorted(self.keys) if key == command.name or below(command.name, key)]
-        assert reply.integer == len(doomed)
-        for key in doomed:
+        deleted_keys = [key for key in sorted(self.keys) if key == command.name or below(command.name, key)]
+        assert reply.integer == len(deleted_keys)
+        for key in deleted_keys:
             self._set(key, None)
         return True
 
@@ -122,9 +122,9 @@ class Model:
         assert found == sorted(item for item in self.keys.items() if below(command.name, item[0]))
 
     def _members(self, _, reply, __):
-        alive = {it.member.task for it in reply.events if it.member.state == pb.Member.ALIVE}
+        alive = {event.member.task for event in reply.events if event.member.state == pb.Member.ALIVE}
         assert alive == set(self.present.values())
-        assert {it.member.task: it.member.incarnation for it in reply.events} == self._incarnations
+        assert {event.member.task: event.member.incarnation for event in reply.events} == self._incarnations
 
     def _lock(self, _, reply, call):
         assert self.holder is None, "a lock has two holders"

@@ -22,8 +22,8 @@ MAX_OPEN_GETS_PER_KEY = 256
 class OpenGets:
     """The open gets of one process, which wait through `guest`. It is used only on the coordinator's loop."""
 
-    def __init__(self, guest: InProcessAgent) -> None:
-        self._guest = guest
+    def __init__(self, agent: InProcessAgent) -> None:
+        self._agent = agent
         # Both are in order of arrival. A get is identified by the cancel scope that can end it.
         self._keys: dict[asyncio.Timeout, str] = {}
         self._by_key: dict[str, dict[asyncio.Timeout, str]] = {}
@@ -42,7 +42,7 @@ class OpenGets:
         self._keys[scope] = self._by_key.setdefault(key, {})[scope] = key
         try:
             async with scope:
-                return await self._guest.ask(requests.get(key, None))
+                return await self._agent.ask(requests.get(key, None))
         except TimeoutError:
             if not scope.expired():
                 raise

@@ -26,7 +26,7 @@ GRACE_IN_HEARTBEAT_TIMEOUTS = 3
 _STATES = {pb.Member.ALIVE: stock_pb2.CONNECTED, pb.Member.DEAD: stock_pb2.ERROR, pb.Member.FAILED: stock_pb2.ERROR}
 
 
-class Settings(NamedTuple):
+class JobSettings(NamedTuple):
     run: str
     jobs: Mapping[str, int]
     is_strict: bool
@@ -34,7 +34,7 @@ class Settings(NamedTuple):
     grace_s: float | None = None
 
 
-class State(NamedTuple):
+class TaskStatus(NamedTuple):
     task: str
     state: stock_pb2.TaskState.ValueType
     code: int
@@ -42,123 +42,134 @@ class State(NamedTuple):
     incarnation: int
 
 
-class Client:
+class FrameworkClient:
     """One process of the job."""
 
-    def __init__(self, task: str, incarnation: int, guest: InProcessAgent, settings: Settings) -> None:
+    def __init__(self, task: str, incarnation: int, agent: InProcessAgent, settings: JobSettings) -> None:
         self.task = task
         self.incarnation = incarnation
-        self.guest = guest
-        self.gets = OpenGets(guest)
+        self.agent = agent
+        self.gets = OpenGets(agent)
         timeout_s = settings.heartbeat_timeout_s
         grace_s = GRACE_IN_HEARTBEAT_TIMEOUTS * timeout_s if settings.grace_s is None else settings.grace_s
         self.watchdog = SurvivorWatchdog(grace_s, timeout_s, self._end_as_stuck)
         self.has_left = self.was_reset = self.was_replaced = self.was_stuck = False
         self.open_polls = 0
-        self.last_beat: float | None = None
-        self._silence = asyncio.get_running_loop().call_later(FIRST_HEARTBEATS_S, self._expire, FIRST_HEARTBEATS_S)
+        self.last_heartbeat: float | None = None
+        self._heartbeat_timer = asyncio.get_running_loop().call_later(
+            FIRST_HEARTBEATS_S, self._expire, FIRST_HEARTBEATS_S
+        )
 
-    def beat(self, timeout_s: float, time_left_s: float | None) -> None:
+    def record_heartbeat(self, timeout_s: float, time_left_s: float | None) -> None:
         """Note a heartbeat, and allow the client two of its intervals, or at least `timeout_s`, for the next.
 
         Clients choose their own interval. Both frameworks also use it as the deadline of the call, so `time_left_s`
         stands in for it at the first heartbeat.
         """
         now = time.monotonic()
-        interval_s = time_left_s if self.last_beat is None else now - self.last_beat
+        interval_s = time_left_s if self.last_heartbeat is None else now - self.last_heartbeat
         allowed_s = max(timeout_s, FIRST_HEARTBEATS_S if interval_s is None else 2 * interval_s)
-        self._silence.cancel()
-        self.last_beat, self._silence = now, asyncio.get_running_loop().call_later(allowed_s, self._expire, allowed_s)
+        self._heartbeat_timer.cancel()
+        self.last_heartbeat, self._heartbeat_timer = (
+            now,
+            asyncio.get_running_loop().call_later(allowed_s, self._expire, allowed_s),
+        )
 
-    def die(self, why: str) -> None:
+    def die(self, reason: str) -> None:
         if not self.has_left:
-            self.guest.die(errors.UnavailableError(why))
+            self.agent.die(errors.UnavailableError(reason))
 
-    def _end_as_stuck(self, why: str) -> None:
+    def _end_as_stuck(self, reason: str) -> None:
         """Fail the open PollForError, which ends JAX, and the next heartbeat, which aborts TensorFlow's collectives."""
         self.was_stuck = True
-        self.die(why)
+        self.die(reason)
 
     def _expire(self, allowed_s: float) -> None:
         if not self.open_polls:  # Which would say more than any heartbeat.
             self.die(f"it sent no heartbeat for {allowed_s:.0f} s")
 
 
-class Job:
-    def __init__(self, service: CoordinatorService, settings: Settings) -> None:
+class FrameworkJob:
+    def __init__(self, service: CoordinatorService, settings: JobSettings) -> None:
         self.settings = settings
         self.tasks = list(tasks_of(settings.jobs))
         self.has_evaluator = any(map(is_evaluator, self.tasks))
         self.incarnation = secrets.randbits(64)
         self.version = 1
-        self.successors = 0  # Registrations that wait for this launch to end.
+        self.waiting_successors = 0  # Registrations that wait for this launch to end.
         self.devices: dict[str, bytes] = {}
         self._service = service
-        self._clients: dict[str, Client] = {}
-        self._by_incarnation: dict[int, Client] = {}
-        self._previous_launch: dict[int, Client] = {}  # By incarnation. Its processes may not know yet that it ended.
+        self._clients: dict[str, FrameworkClient] = {}
+        self._by_incarnation: dict[int, FrameworkClient] = {}
+        self._previous_launch: dict[
+            int, FrameworkClient
+        ] = {}  # By incarnation. Its processes may not know yet that it ended.
         self._gets_by_peer: dict[str, OpenGets] = {}
         self._members: dict[str, pb.Member] = {}
-        self._host: InProcessAgent | None = None
-        self._opening = asyncio.Lock()
+        self._launch_agent: InProcessAgent | None = None
+        self._launch_lock = asyncio.Lock()
         self._changed = asyncio.Event()
-        self._chores: set[asyncio.Task[None]] = set()
+        self._background_tasks: set[asyncio.Task[None]] = set()
 
-    async def host(self, *, to_register: bool = False) -> InProcessAgent:
+    async def launch_agent(self, *, to_register: bool = False) -> InProcessAgent:
         """Return the guest that declares the run and owns the launch's keys, starting a new launch if the last is over.
 
         A TensorFlow process that the coordinator ended keeps running, and can still write keys. So the first task that
         comes `to_register` after such a launch starts afresh once more.
         """
-        async with self._opening:
+        async with self._launch_lock:
             follows_stuck_tasks = to_register and any(client.was_stuck for client in self._previous_launch.values())
             if (
-                self._host is None
-                or self._host.ending
-                or self._is_over()
+                self._launch_agent is None
+                or self._launch_agent.end_reason
+                or self._launch_is_over()
                 or (follows_stuck_tasks and not self._clients)
             ):
                 self._previous_launch, self._gets_by_peer = self._by_incarnation, {}
                 self._clients, self._by_incarnation, self._members, self.devices = {}, {}, {}, {}
-                self._host = InProcessAgent(self._service, self._hello())
-                await self._host.ask(requests.forget(ID_PREFIX))
-                self._host.submit(requests.watch_members(), self._note_members)
-                self.announce()
-            return self._host
+                self._launch_agent = InProcessAgent(self._service, self._hello())
+                await self._launch_agent.ask(requests.forget(ID_PREFIX))
+                self._launch_agent.submit(requests.watch_members(), self._note_members)
+                self.notify_change()
+            return self._launch_agent
 
-    async def register(self, task: str, incarnation: int, framework: str, time_left_s: float | None) -> Client:
-        await self.host(to_register=True)
-        earlier = self._clients.get(task)
-        if earlier and earlier.incarnation == incarnation and not earlier.guest.ending:
-            return earlier
-        if earlier and not earlier.was_reset:
-            earlier.was_replaced = earlier.incarnation != incarnation
-            earlier.die("another process registered as this task")
-            await self._await_turn(
-                earlier, may_rejoin=framework == "TensorFlow" and not earlier.has_left, time_left_s=time_left_s
+    async def register(self, task: str, incarnation: int, framework: str, time_left_s: float | None) -> FrameworkClient:
+        await self.launch_agent(to_register=True)
+        predecessor = self._clients.get(task)
+        if predecessor and predecessor.incarnation == incarnation and not predecessor.agent.end_reason:
+            return predecessor
+        if predecessor and not predecessor.was_reset:
+            predecessor.was_replaced = predecessor.incarnation != incarnation
+            predecessor.die("another process registered as this task")
+            await self._wait_to_succeed(
+                predecessor, may_rejoin=framework == "TensorFlow" and not predecessor.has_left, time_left_s=time_left_s
             )
-            await self.host(to_register=True)
-        guest = InProcessAgent(self._service, self._hello(task=task, version=framework), self._reconsider)
-        client = Client(task, incarnation, guest, self.settings)
+            await self.launch_agent(to_register=True)
+        agent = InProcessAgent(self._service, self._hello(task=task, version=framework), self._on_client_end)
+        client = FrameworkClient(task, incarnation, agent, self.settings)
         self._clients.setdefault(task, client)
         try:
-            await guest.ask(requests.welcome())
+            await agent.ask(requests.welcome())
         except BaseException:
             client.die("it gave up registering")
             if self._clients.get(task) is client:
                 del self._clients[task]
             raise
-        self._by_incarnation.pop(earlier.incarnation if earlier else 0, None)
+        self._by_incarnation.pop(predecessor.incarnation if predecessor else 0, None)
         self._clients[task] = self._by_incarnation[incarnation] = client
         return client
 
-    def find(self, who: str | int) -> Client:
+    def find(self, task_or_incarnation: str | int) -> FrameworkClient:
         """By its task, or by the incarnation that it chose."""
-        client = self._clients.get(who) if isinstance(who, str) else self._by_incarnation.get(who)
+        client = (
+            self._clients.get(task_or_incarnation)
+            if isinstance(task_or_incarnation, str)
+            else self._by_incarnation.get(task_or_incarnation)
+        )
         if client is None:
-            ended = self._previous_launch.get(who) if isinstance(who, int) else None
-            if ended and ended.was_stuck and ended.guest.ending:
-                raise errors.copy(ended.guest.ending)
+            ended = self._previous_launch.get(task_or_incarnation) if isinstance(task_or_incarnation, int) else None
+            if ended and ended.was_stuck and ended.agent.end_reason:
+                raise errors.copy(ended.agent.end_reason)
             raise errors.AbortedError(
                 "The coordinator does not know this process. It was replaced, or the coordinator has restarted."
             )
@@ -166,7 +177,7 @@ class Job:
 
     async def gets_of(self, peer: str) -> OpenGets:
         """Return the open gets of the connection from `peer`, for calls that do not name their task."""
-        await self.host()
+        await self.launch_agent()
         if peer not in self._gets_by_peer:
             self._gets_by_peer[peer] = OpenGets(InProcessAgent(self._service, self._hello()))
         return self._gets_by_peer[peer]
@@ -174,15 +185,15 @@ class Job:
     def warn_survivors(self, task: str, reason: str) -> None:
         """Start the grace period of every other task, any of which may be in a collective with this one."""
         for client in self._clients.values():
-            if client.task != task and not client.guest.ending:
+            if client.task != task and not client.agent.end_reason:
                 client.watchdog.note_death(task, reason)
 
-    async def check(self, client: Client) -> None:
+    async def check(self, client: FrameworkClient) -> None:
         """Raises its own failure, or that of a strict run."""
         if not client.has_left:
-            await client.guest.ask(requests.try_get("health"))
+            await client.agent.ask(requests.try_get("health"))
 
-    async def poll(self, client: Client) -> None:
+    async def poll(self, client: FrameworkClient) -> None:
         """Never returns. A client keeps this call open for life, so its end is the client's."""
         client.open_polls += 1
         try:
@@ -194,21 +205,21 @@ class Job:
             client.open_polls -= 1
             client.die("its connection closed or went silent")
 
-    def leave(self, client: Client) -> None:
+    def leave(self, client: FrameworkClient) -> None:
         client.has_left = True
-        client.guest.leave()
+        client.agent.leave()
 
-    async def states(self, tasks: list[str], after_version: int = 0) -> list[State]:
-        await self.host()
+    async def states(self, tasks: list[str], after_version: int = 0) -> list[TaskStatus]:
+        await self.launch_agent()
         while self.version <= after_version:
             await self._changed.wait()
-        found = []
+        statuses = []
         for task in tasks:
             member, client = self._members.get(task, pb.Member()), self._clients.get(task)
             state = _STATES.get(member.state, stock_pb2.DISCONNECTED)
             error = (member.error_code, member.error) if state == stock_pb2.ERROR else (0, "")
-            found.append(State(task, state, *error, client.incarnation if client else 0))
-        return found
+            statuses.append(TaskStatus(task, state, *error, client.incarnation if client else 0))
+        return statuses
 
     def _hello(self, task: str = "", version: str = "") -> pb.Hello:
         settings = self.settings
@@ -223,42 +234,43 @@ class Job:
                 if _STATES.get(member.state) == stock_pb2.ERROR and not (client and client.was_stuck):
                     self.warn_survivors(member.task, member.error)
             self.version += 1
-            self.announce()
+            self.notify_change()
 
-    def announce(self) -> None:
+    def notify_change(self) -> None:
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
 
-    def _is_over(self) -> bool:
-        return bool(self._clients) and all(client.guest.ending for client in self._clients.values())
+    def _launch_is_over(self) -> bool:
+        return bool(self._clients) and all(client.agent.end_reason for client in self._clients.values())
 
-    async def _await_turn(self, earlier: Client, may_rejoin: bool, time_left_s: float | None) -> None:
+    async def _wait_to_succeed(self, predecessor: FrameworkClient, may_rejoin: bool, time_left_s: float | None) -> None:
         """A successor belongs to the next launch, which must not meet this one's keys, unless this one proves alive."""
-        came_at = time.monotonic()
-        self.successors += 1
+        arrived_at = time.monotonic()
+        self.waiting_successors += 1
         try:
             async with asyncio.timeout(time_left_s):
-                while self._clients.get(earlier.task) is earlier:
+                while self._clients.get(predecessor.task) is predecessor:
                     if may_rejoin and any(
-                        (it.last_beat or 0) > came_at and not it.guest.ending for it in self._clients.values()
+                        (client.last_heartbeat or 0) > arrived_at and not client.agent.end_reason
+                        for client in self._clients.values()
                     ):
                         return
                     await self._changed.wait()
         except TimeoutError:
-            running = fold_tasks([task for task, it in self._clients.items() if not it.guest.ending])
+            running = fold_tasks([task for task, client in self._clients.items() if not client.agent.end_reason])
             raise errors.DeadlineExceededError(
                 f"The earlier launch of this job is still running, in {running}. Stop it."
             ) from None
         finally:
-            self.successors -= 1
+            self.waiting_successors -= 1
 
-    def _reconsider(self) -> None:
-        self.announce()
-        if self._is_over():
-            chore = asyncio.create_task(self._start_afresh())
-            self._chores.add(chore)
-            chore.add_done_callback(self._chores.discard)
+    def _on_client_end(self) -> None:
+        self.notify_change()
+        if self._launch_is_over():
+            background_task = asyncio.create_task(self._start_next_launch())
+            self._background_tasks.add(background_task)
+            background_task.add_done_callback(self._background_tasks.discard)
 
-    async def _start_afresh(self) -> None:
+    async def _start_next_launch(self) -> None:
         with contextlib.suppress(errors.EagerlyError):  # The coordinator is stopping.
-            await self.host()
+            await self.launch_agent()

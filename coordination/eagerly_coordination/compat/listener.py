@@ -7,10 +7,10 @@ from typing import Any
 
 import grpc
 
-from eagerly_coordination.compat.job import Job, Settings
+from eagerly_coordination.compat.job import FrameworkJob, JobSettings
 from eagerly_coordination.compat.shared import CallInfo
-from eagerly_coordination.compat.tensorflow import TensorFlow
-from eagerly_coordination.compat.xla import Xla
+from eagerly_coordination.compat.tensorflow import TensorFlowService
+from eagerly_coordination.compat.xla import XlaService
 from eagerly_coordination.serving.service import CoordinatorService
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import EagerlyError, UnavailableError
@@ -26,17 +26,22 @@ _SERVICE_ERROR = (("grpc-status-details-bin", _PAYLOADS.SerializeToString()),)
 
 
 async def listen(
-    service: CoordinatorService, address: Address | str, settings: Settings
+    service: CoordinatorService, address: Address | str, settings: JobSettings
 ) -> tuple[grpc.aio.Server, str]:
     """A string is a `unix:` address."""
-    job, server = Job(service, settings), grpc.aio.server(options=options.for_server(settings.heartbeat_timeout_s))
+    job, server = (
+        FrameworkJob(service, settings),
+        grpc.aio.server(options=options.for_server(settings.heartbeat_timeout_s)),
+    )
     with contextlib.suppress(UnavailableError):  # It is standing by, and declares the run when it is first called.
-        await job.host()
-    for face in (Xla(job), TensorFlow(job)):
+        await job.launch_agent()
+    for servicer in (XlaService(job), TensorFlowService(job)):
         methods = {
-            name: _handler(method) for name, method in inspect.getmembers(face, inspect.ismethod) if name[0].isupper()
+            name: _handler(method)
+            for name, method in inspect.getmembers(servicer, inspect.ismethod)
+            if name[0].isupper()
         }
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(face.SERVICE, methods)])
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(servicer.SERVICE, methods)])
     if isinstance(address, str):
         server.add_insecure_port(address)
     else:

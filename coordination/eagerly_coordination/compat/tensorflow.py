@@ -1,7 +1,7 @@
 """tensorflow.CoordinationService. Its key calls do not say who makes them."""
 
 from eagerly_coordination.compat import shared
-from eagerly_coordination.compat.job import Client, Job, State
+from eagerly_coordination.compat.job import FrameworkClient, FrameworkJob, TaskStatus
 from eagerly_coordination.compat.shared import CallInfo
 from eagerly_core import errors
 from eagerly_core.cluster.names import TaskName
@@ -12,10 +12,10 @@ REGISTRATION_TIMEOUT_S = 3600.0
 """For WaitForAllTasks, which comes with no deadline. TensorFlow's own service waits as long."""
 
 
-class TensorFlow:
+class TensorFlowService:
     SERVICE = "tensorflow.CoordinationService"
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: FrameworkJob) -> None:
         self._job = job
         self._leader = str(TaskName("chief" if job.settings.jobs.get("chief") else "worker", 0))
 
@@ -49,7 +49,7 @@ class TensorFlow:
     async def ResetTask(self, request: pb.Plain) -> common.Empty:
         client = self._client(request.task)
         client.was_reset = True  # Unlike one that has shut down, it comes back to this launch.
-        client.guest.leave()
+        client.agent.leave()
         return shared.EMPTY
 
     async def ReportErrorToService(self, request: pb.Report) -> common.Empty:
@@ -72,16 +72,16 @@ class TensorFlow:
         return await shared.get(await self._job.gets_of(call.peer), request.key)
 
     async def TryGetKeyValue(self, request: pb.Key) -> common.Found:
-        return await shared.try_get(await self._job.host(), request.key)
+        return await shared.try_get(await self._job.launch_agent(), request.key)
 
     async def IncrementKeyValue(self, request: pb.Key) -> common.Found:
         return await shared.increment(self._job, request.key, request.by)
 
     async def GetKeyValueDir(self, request: pb.Key) -> common.Directory:
-        return await shared.list_keys(await self._job.host(), request.key)
+        return await shared.list_keys(await self._job.launch_agent(), request.key)
 
     async def DeleteKeyValue(self, request: pb.Key) -> common.Empty:
-        return await shared.delete(await self._job.host(), request.key)
+        return await shared.delete(await self._job.launch_agent(), request.key)
 
     async def Barrier(self, request: pb.Barrier) -> common.Passed:
         client, tasks = self._client(request.task), list(map(_name, request.tasks))
@@ -93,9 +93,11 @@ class TensorFlow:
 
     async def GetAliveTasks(self, request: pb.AskAlive) -> pb.Alive:
         alive = await shared.alive_among(self._job, self._client(request.task), map(_name, request.tasks))
-        return pb.Alive(tasks=[_task(it.task) for it in alive], incarnations=[it.incarnation for it in alive])
+        return pb.Alive(
+            tasks=[_task(client.task) for client in alive], incarnations=[client.incarnation for client in alive]
+        )
 
-    def _client(self, task: pb.Task) -> Client:
+    def _client(self, task: pb.Task) -> FrameworkClient:
         return self._job.find(_name(task))
 
 
@@ -108,6 +110,6 @@ def _task(name: str) -> pb.Task:
     return pb.Task(job=job, index=index)
 
 
-def _state(state: State) -> pb.States.State:
+def _state(state: TaskStatus) -> pb.States.State:
     origin = pb.States.Origin(task=_task(state.task)) if state.code else None
     return pb.States.State(**{**state._asdict(), "task": _task(state.task)}, origin=origin)

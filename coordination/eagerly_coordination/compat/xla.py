@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from eagerly_coordination.agent import requests
 from eagerly_coordination.compat import shared
 from eagerly_coordination.compat.gets import OpenGets
-from eagerly_coordination.compat.job import Client, Job
+from eagerly_coordination.compat.job import FrameworkClient, FrameworkJob
 from eagerly_coordination.compat.shared import CallInfo
 from eagerly_coordination.serving.in_process import InProcessAgent
 from eagerly_core import errors
@@ -13,13 +13,13 @@ from eagerly_core.waiting import Deadline
 from eagerly_protos import stock_pb2 as common
 from eagerly_protos import stock_xla_pb2 as pb
 
-_AWAITED_FOR_LIFE = "RECEIVED_PREEMPTION_NOTICE"
+_PREEMPTION_KEY = "RECEIVED_PREEMPTION_NOTICE"
 
 
-class Xla:
+class XlaService:
     SERVICE = "xla.coordination.CoordinationService"
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: FrameworkJob) -> None:
         self._job = job
         self._numbers = {task: number for number, task in enumerate(job.tasks)}
 
@@ -28,7 +28,7 @@ class Xla:
         client = await self._job.register(self._names([request.task])[0], request.incarnation, "JAX", call.timeout_s)
         client.open_polls += 1
         try:
-            await client.guest.ask(requests.wait_for_all(max(deadline.remaining, 0.001)))
+            await client.agent.ask(requests.wait_for_all(max(deadline.remaining, 0.001)))
         except BaseException as error:
             client.die("it gave up waiting for the others to register")
             if client.was_replaced and isinstance(error, errors.EagerlyError):
@@ -55,8 +55,8 @@ class Xla:
         return shared.EMPTY
 
     async def WatchTasks(self, request: pb.Watch) -> pb.States:
-        found = await self._job.states(self._job.tasks, request.version)
-        states = [pb.States.State(**{**it._asdict(), "task": self._numbers[it.task]}) for it in found]
+        statuses = await self._job.states(self._job.tasks, request.version)
+        states = [pb.States.State(**{**status._asdict(), "task": self._numbers[status.task]}) for status in statuses]
         return pb.States(states=states, version=self._job.version)
 
     async def InsertKeyValue(self, request: pb.Insert) -> common.Empty:
@@ -64,21 +64,21 @@ class Xla:
 
     async def GetKeyValue(self, request: pb.Key) -> common.Found:
         # Every process waits for this key in the background, so it must not be given as the reason that one is late.
-        if request.key == _AWAITED_FOR_LIFE:
-            return await shared.get(OpenGets(await self._job.host()), request.key)
+        if request.key == _PREEMPTION_KEY:
+            return await shared.get(OpenGets(await self._job.launch_agent()), request.key)
         return await shared.get(self._client(request.caller).gets, request.key)
 
     async def TryGetKeyValue(self, request: pb.Key) -> common.Found:
-        return await shared.try_get(self._guest(request.caller), request.key)
+        return await shared.try_get(self._agent(request.caller), request.key)
 
     async def IncrementKeyValue(self, request: pb.Key) -> common.Found:
         return await shared.increment(self._job_of(request.caller), request.key, request.by)
 
     async def GetKeyValueDir(self, request: pb.Key) -> common.Directory:
-        return await shared.list_keys(self._guest(request.caller), request.key)
+        return await shared.list_keys(self._agent(request.caller), request.key)
 
     async def DeleteKeyValue(self, request: pb.Key) -> common.Empty:
-        return await shared.delete(self._guest(request.caller), request.key)
+        return await shared.delete(self._agent(request.caller), request.key)
 
     async def Barrier(self, request: pb.Barrier) -> common.Passed:
         client, tasks = self._client(request.caller), self._names(request.tasks)
@@ -90,18 +90,21 @@ class Xla:
 
     async def GetAliveTasks(self, request: pb.AskAlive) -> pb.Alive:
         alive = await shared.alive_among(self._job, self._client(request.caller), self._names(request.tasks))
-        return pb.Alive(tasks=[self._numbers[it.task] for it in alive], incarnations=[it.incarnation for it in alive])
+        return pb.Alive(
+            tasks=[self._numbers[client.task] for client in alive],
+            incarnations=[client.incarnation for client in alive],
+        )
 
-    def _client(self, caller: pb.Caller) -> Client:
+    def _client(self, caller: pb.Caller) -> FrameworkClient:
         return self._job.find(caller.incarnation)
 
-    def _job_of(self, caller: pb.Caller) -> Job:
+    def _job_of(self, caller: pb.Caller) -> FrameworkJob:
         """So that a process of an earlier launch writes nothing."""
         self._client(caller)
         return self._job
 
-    def _guest(self, caller: pb.Caller) -> InProcessAgent:
-        return self._client(caller).guest
+    def _agent(self, caller: pb.Caller) -> InProcessAgent:
+        return self._client(caller).agent
 
     def _names(self, numbers: Iterable[int]) -> list[str]:
         tasks = self._job.tasks

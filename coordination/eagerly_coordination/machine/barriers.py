@@ -12,8 +12,8 @@ from eagerly_coordination import limits
 from eagerly_coordination.checks import checked_name
 from eagerly_coordination.machine import absences
 from eagerly_coordination.machine.calls import Call
-from eagerly_coordination.machine.clock import Alarm, Clock
-from eagerly_coordination.machine.effects import Collector, RecordKind
+from eagerly_coordination.machine.clock import Clock, Timer
+from eagerly_coordination.machine.effects import EffectCollector, RecordKind
 from eagerly_coordination.machine.registry import Registry
 from eagerly_core import errors
 from eagerly_core.cluster.names import canonical_task, fold_tasks, is_evaluator
@@ -26,12 +26,12 @@ from eagerly_protos.errors_pb2 import Error
 class Round:
     name: str
     participants: set[str]
-    is_everyone: bool
+    is_default: bool
     opened: float
-    alarm: Alarm | None = None
+    timer: Timer | None = None
     is_reopened: bool = False  # By an arrival that came again, so whose was first is not known.
     arrivals: dict[str, list[Call]] = field(default_factory=dict)
-    gave_up: set[str] = field(default_factory=set)
+    timed_out: set[str] = field(default_factory=set)
 
     @property
     def absent(self) -> set[str]:
@@ -39,7 +39,7 @@ class Round:
 
 
 class Barriers:
-    def __init__(self, run: str, effects: Collector, clock: Clock, registry: Registry) -> None:
+    def __init__(self, run: str, effects: EffectCollector, clock: Clock, registry: Registry) -> None:
         self._run = run
         self._effects = effects
         self._clock = clock
@@ -58,9 +58,9 @@ class Barriers:
         self._missed_size = len(missed)
 
     def arrive(self, call: Call, command: pb.Arrival) -> None:
-        call.caller.require_member("wait at a barrier")
-        call.check_room_to_wait()
-        name, task = checked_name(command.name, "barrier's name"), call.caller.task
+        call.agent.require_member("wait at a barrier")
+        call.check_wait_limit()
+        name, task = checked_name(command.name, "barrier's name"), call.agent.task
         named = set(command.tasks)
         if not named and not self._registry.takes_part_by_default(task):
             raise errors.InvalidArgumentError(
@@ -70,7 +70,9 @@ class Barriers:
         current = self.open.get(name)
         if current is None:
             current = self._new_round(name, named)
-        elif (named or not current.is_everyone) and (named or self._registry.everyone()) != current.participants:
+        elif (named or not current.is_default) and (
+            named or self._registry.default_participants()
+        ) != current.participants:
             raise errors.InvalidArgumentError(
                 f"The barrier {name!r} is waiting for {fold_tasks(current.participants)}, but {task} calls it with "
                 f"{fold_tasks(named) or 'all tasks'}. Every participant must give the same tasks."
@@ -89,21 +91,21 @@ class Barriers:
         name = checked_name(command.name, "barrier's name")
         current = self.open.get(name)
         if current is None and name in self._finished:
-            ending = "passed" if self._finished[name].passed else "failed"
-            raise errors.FailedPreconditionError(f"Cannot cancel the barrier {name!r}: it has already {ending}.")
+            outcome = "passed" if self._finished[name].passed else "failed"
+            raise errors.FailedPreconditionError(f"Cannot cancel the barrier {name!r}: it has already {outcome}.")
         current = current or self._new_round(name, set())
-        unborn = current.absent - self._registry.records.keys()
-        self._fail(current, errors.CancelledError, f"was cancelled by {call.caller.label}", also_owed=unborn)
+        unregistered = current.absent - self._registry.records.keys()
+        self._fail(current, errors.CancelledError, f"was cancelled by {call.agent.label}", also_missed_by=unregistered)
         call.answer(pb.Reply(), remember=True)
 
     def on_joined(self, tasks: Collection[str]) -> None:
         """These tasks have registered or been declared, so a round that waits for everyone waits for them too."""
         for current in self.open.values():
-            if current.is_everyone:
+            if current.is_default:
                 current.participants.update(filter(self._registry.takes_part_by_default, tasks))
 
     def on_departed(self, task: str) -> None:
-        for current in [each for each in self.open.values() if task in each.participants]:
+        for current in [open_round for open_round in self.open.values() if task in open_round.participants]:
             self._fail(current, errors.InternalError, "cannot complete")
 
     def forget_missed_rounds(self, task: str) -> None:
@@ -118,77 +120,77 @@ class Barriers:
         }:
             raise errors.InvalidArgumentError(
                 f"The barrier {name!r} names {fold_tasks(unknown)}, but the tasks of the run {self._run!r} are "
-                f"{fold_tasks(self._registry.everyone())}."
+                f"{fold_tasks(self._registry.default_participants())}."
             )
-        return Round(name, named or set(self._registry.everyone()), not named, self._clock.now)
+        return Round(name, named or set(self._registry.default_participants()), not named, self._clock.now)
 
     def _join(self, call: Call, current: Round) -> None:
-        task, is_first = call.caller.task, current.name not in self.open
+        task, is_first = call.agent.task, current.name not in self.open
         call.hold(
             f"waiting at the barrier {current.name!r}",
             lambda: self._withdraw(call, current),
-            None if is_first and not call.is_resent else lambda: self._give_up(call, current),
+            None if is_first and not call.is_resent else lambda: self._time_out_call(call, current),
         )
         self.open[current.name] = current
         current.arrivals.setdefault(task, []).append(call)
-        current.gave_up.discard(task)
+        current.timed_out.discard(task)
         if len(current.arrivals) == len(current.participants):
             self._finish(current, None)
-        elif is_first and self._has_lost_somebody(current):
+        elif is_first and self._has_departed_participant(current):
             self._fail(current, errors.InternalError, "cannot complete")
         elif is_first and call.is_resent:
             current.is_reopened = True
         elif is_first and call.timeout is not None:
-            current.alarm = self._clock.after(
+            current.timer = self._clock.after(
                 call.timeout, lambda: self._fail(current, errors.DeadlineExceededError, "timed out")
             )
 
-    def _has_lost_somebody(self, current: Round) -> bool:
+    def _has_departed_participant(self, current: Round) -> bool:
         return not current.participants.isdisjoint(self._registry.departed.keys())
 
     def _withdraw(self, call: Call, current: Round) -> None:
         if self.open.get(current.name) is not current:
             return
-        calls = current.arrivals[call.caller.task]
+        calls = current.arrivals[call.agent.task]
         calls.remove(call)
         if not calls:
-            del current.arrivals[call.caller.task]
+            del current.arrivals[call.agent.task]
         if not current.arrivals:
             self._close(current)
 
-    def _give_up(self, call: Call, current: Round) -> None:
+    def _time_out_call(self, call: Call, current: Round) -> None:
         """This caller's own time is up before the round's. The round goes on without it."""
-        others = (it for calls in current.arrivals.values() for it in calls if it is not call)
-        if current.is_reopened and call.is_resent and not any(it.is_resent for it in others):
+        others = (other for calls in current.arrivals.values() for other in calls if other is not call)
+        if current.is_reopened and call.is_resent and not any(other.is_resent for other in others):
             self._fail(current, errors.DeadlineExceededError, "timed out")
             return
-        current.gave_up.add(call.caller.task)
+        current.timed_out.add(call.agent.task)
         # Remembered, since an arrival that came again would open a round of its own and fail it for the others.
         error = self._error(current, errors.DeadlineExceededError, "timed out", current.absent)
         call.answer(pb.Reply(error=error), remember=True)
 
     def _report_missed_round(self, call: Call, current: Round) -> None:
-        name, task = current.name, call.caller.task
+        name, task = current.name, call.agent.task
         self._set_missed(name, task, self._missed[name][task] - 1)
         error = self._finished[name].last_failure
         # That others have given up and gone is of more use to a latecomer than why they gave up.
-        if error.code == errors.DeadlineExceededError.code.value[0] and self._has_lost_somebody(current):
-            lost = current.participants & self._registry.departed.keys()
-            error = self._error(current, errors.InternalError, "cannot complete", lost)
+        if error.code == errors.DeadlineExceededError.code.value[0] and self._has_departed_participant(current):
+            departed = current.participants & self._registry.departed.keys()
+            error = self._error(current, errors.InternalError, "cannot complete", departed)
         call.answer(pb.Reply(error=error), remember=True)
 
     def _fail(
-        self, current: Round, error_class: type[errors.EagerlyError], what: str, also_owed: Iterable[str] = ()
+        self, current: Round, error_class: type[errors.EagerlyError], outcome: str, also_missed_by: Iterable[str] = ()
     ) -> None:
         absent = current.absent
-        for task in sorted((absent & self._registry.alive).union(also_owed) - current.gave_up):
+        for task in sorted((absent & self._registry.alive).union(also_missed_by) - current.timed_out):
             self._set_missed(current.name, task, self._missed.get(current.name, {}).get(task, 0) + 1)
-        self._finish(current, error := self._error(current, error_class, what, absent))
-        self._effects.news.append((self._run, error.message))
+        self._finish(current, error := self._error(current, error_class, outcome, absent))
+        self._effects.log_entries.append((self._run, error.message))
 
-    def _error(self, current: Round, error_class: type[errors.EagerlyError], what: str, absent: set[str]) -> Error:
+    def _error(self, current: Round, error_class: type[errors.EagerlyError], outcome: str, absent: set[str]) -> Error:
         missing = self._registry.explain(absent, len(current.participants))
-        return absences.error(error_class, f"The barrier {current.name!r} {what}", missing)
+        return absences.error(error_class, f"The barrier {current.name!r} {outcome}", missing)
 
     def _finish(self, current: Round, error: Error | None) -> None:
         self._close(current)
@@ -208,7 +210,7 @@ class Barriers:
 
     def _close(self, current: Round) -> None:
         self.open.pop(current.name, None)
-        self._clock.cancel(current.alarm)
+        self._clock.cancel(current.timer)
 
     def _forget_oldest(self) -> None:
         name, _ = self._finished.popitem(last=False)

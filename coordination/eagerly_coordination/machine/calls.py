@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 
 from eagerly_coordination import limits
-from eagerly_coordination.machine.clock import Alarm, Clock
-from eagerly_coordination.machine.effects import Collector, Outgoing, RecordKind, StreamId
+from eagerly_coordination.machine.clock import Clock, Timer
+from eagerly_coordination.machine.effects import EffectCollector, Outgoing, RecordKind, StreamId
 from eagerly_core.error_wire import encode_error
 from eagerly_core.errors import EagerlyError, FailedPreconditionError, ResourceExhaustedError
 from eagerly_protos import state_pb2
@@ -12,8 +12,8 @@ from eagerly_protos.coordination_pb2 import Event, Reply, Request
 
 
 class RemoteAgent:
-    def __init__(self, agent: str, run: str, task: str, effects: Collector, clock: Clock) -> None:
-        self.id = agent
+    def __init__(self, agent_id: str, run: str, task: str, effects: EffectCollector, clock: Clock) -> None:
+        self.id = agent_id
         self.run = run
         self.task = task
         self.effects = effects
@@ -23,7 +23,7 @@ class RemoteAgent:
         self.last_attempt = 0
         self.last_number = 0
         self.issued_before = 0  # The number of its last request before this stream.
-        self.expiry: Alarm | None = None
+        self.expiry: Timer | None = None
         self.waits: dict[int, Call] = {}
         self.remembered: dict[int, Reply] = {}
         # Its farewells to an earlier machine, whose commit failed.
@@ -64,24 +64,24 @@ class RemoteAgent:
 class Call:
     """A handler answers a call at once, or holds it and answers later."""
 
-    __slots__ = ("_alarm", "_on_withdraw", "activity", "caller", "command", "number", "started", "timeout")
+    __slots__ = ("_on_withdraw", "_timer", "activity", "agent", "command", "number", "started", "timeout")
 
-    def __init__(self, caller: RemoteAgent, number: int, command: str, timeout: float | None) -> None:
-        self.caller = caller
+    def __init__(self, agent: RemoteAgent, number: int, command: str, timeout: float | None) -> None:
+        self.agent = agent
         self.command = command
         self.number = number
         self.timeout = timeout
-        self.started = caller.clock.now
+        self.started = agent.clock.now
         self.activity = ""
         self._on_withdraw: Callable[[], object] | None = None
-        self._alarm: Alarm | None = None
+        self._timer: Timer | None = None
 
     @property
     def is_resent(self) -> bool:
-        return self.number <= self.caller.issued_before
+        return self.number <= self.agent.issued_before
 
-    def check_room_to_wait(self) -> None:
-        if len(self.caller.waits) >= limits.MAX_WAITS_PER_AGENT:
+    def check_wait_limit(self) -> None:
+        if len(self.agent.waits) >= limits.MAX_WAITS_PER_AGENT:
             raise ResourceExhaustedError(
                 f"This agent already has {limits.MAX_WAITS_PER_AGENT:,} waits and watches open, which is the limit."
             )
@@ -91,27 +91,27 @@ class Call:
 
         `activity` tells others what this agent is doing. `on_withdraw` must remove every note of the call.
         """
-        self.check_room_to_wait()
+        self.check_wait_limit()
         self.activity = activity
         self._on_withdraw = on_withdraw
-        self.caller.waits[self.number] = self
+        self.agent.waits[self.number] = self
         if self.timeout is not None and on_timeout is not None:
-            self._alarm = self.caller.clock.after(self.timeout, on_timeout)
+            self._timer = self.agent.clock.after(self.timeout, on_timeout)
 
     def withdraw(self) -> None:
         if self._on_withdraw is not None:
             on_withdraw, self._on_withdraw = self._on_withdraw, None
-            del self.caller.waits[self.number]
-            self.caller.clock.cancel(self._alarm)
-            self.caller.effects.waits.append((self.command, self.caller.clock.now - self.started))
+            del self.agent.waits[self.number]
+            self.agent.clock.cancel(self._timer)
+            self.agent.effects.waits.append((self.command, self.agent.clock.now - self.started))
             on_withdraw()
 
     def answer(self, reply: Reply, *, remember: bool = False) -> None:
         self.withdraw()
         reply.number = self.number
         if remember:
-            self.caller.remember(reply)
-        self.caller.send(reply)
+            self.agent.remember(reply)
+        self.agent.send(reply)
 
     def fail(self, error: EagerlyError, *, remember: bool = False) -> None:
         self.answer(Reply(error=encode_error(error)), remember=remember)
@@ -122,28 +122,28 @@ class Call:
         for event in events:
             if size >= limits.PART_BYTES:
                 part.partial = True
-                self.caller.send(part)
+                self.agent.send(part)
                 part, size = Reply(number=self.number), 0
             part.events.append(event)
             size += event.ByteSize()
         part.integer = revision
-        self.caller.send(part)
+        self.agent.send(part)
 
 
 class WaitQueues:
     """Held calls by name, in order of arrival. An empty room takes no space."""
 
     def __init__(self) -> None:
-        self.rooms: dict[str, dict[Call, None]] = {}
+        self.queues: dict[str, dict[Call, None]] = {}
 
     def hold(self, name: str, call: Call, activity: str, on_timeout: Callable[[], None] | None) -> None:
-        call.hold(activity, lambda: self._leave(name, call), on_timeout)
-        self.rooms.setdefault(name, {})[call] = None
+        call.hold(activity, lambda: self._remove(name, call), on_timeout)
+        self.queues.setdefault(name, {})[call] = None
 
     def calls(self, name: str) -> list[Call]:
-        return list(self.rooms.get(name, ()))
+        return list(self.queues.get(name, ()))
 
-    def _leave(self, name: str, call: Call) -> None:
-        del self.rooms[name][call]
-        if not self.rooms[name]:
-            del self.rooms[name]
+    def _remove(self, name: str, call: Call) -> None:
+        del self.queues[name][call]
+        if not self.queues[name]:
+            del self.queues[name]

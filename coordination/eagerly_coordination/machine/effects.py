@@ -35,7 +35,7 @@ class RecordKind(StrEnum):
 Record = tuple[str, str, str, bytes]
 """A run, a kind, a name and the serialised message."""
 
-Farewell = tuple[str, Request]
+FinalRequest = tuple[str, Request]
 """An agent's id, and a `report_error` or `leave` request from it. An agent that is closing sends neither again."""
 
 _DEFERRABLE_KINDS = frozenset({RecordKind.AGENT, RecordKind.BARRIER, RecordKind.MISSED, RecordKind.JOURNAL})
@@ -68,14 +68,14 @@ class Effects(NamedTuple):
     changes: Changes | None
     writers: list[tuple[StreamId, int]]  # The requests that made the changes, to be refused if the commit fails.
     outgoing: list[Outgoing]
-    news: list[tuple[str, str]]  # For the log: a run, and what happened in it.
+    log_entries: list[tuple[str, str]]  # For the log: a run, and what happened in it.
     commands: list[str]  # For metrics, as are the commands that have finished waiting, with their seconds.
     waits: list[tuple[str, float]]
     is_deferrable: bool  # Whether the replies may be sent even if storage has no room for the changes.
-    farewells: list[Farewell]  # To be given to the next machine if the commit fails.
+    final_requests: list[FinalRequest]  # To be given to the next machine if the commit fails.
 
 
-class Collector:
+class EffectCollector:
     """Gathers the effects of the machine's inputs until its driver takes them."""
 
     def __init__(self) -> None:
@@ -87,7 +87,7 @@ class Collector:
         """The number of writes in this batch, and the number of those that cannot be deferred."""
         return self._writes, self._essential_writes
 
-    def note_writer(self, stream: StreamId, number: int, counts_before: tuple[int, int]) -> None:
+    def attribute_writes(self, stream: StreamId, number: int, counts_before: tuple[int, int]) -> None:
         """Attribute to a request the writes, if any, that were made since `write_counts` gave `counts_before`."""
         if self._essential_writes != counts_before[1]:
             self._essential_writers.append((stream, number))
@@ -105,13 +105,13 @@ class Collector:
         """Delete a record that does no harm if it stays, so the deletion can wait for the next commit."""
         self._changes.records[run, kind, name] = None
 
-    def drop_run(self, run: str, is_blank: bool) -> None:
+    def drop_run(self, run: str, is_empty: bool) -> None:
         """Delete all of a run's records."""
         changes = self._changes
         changes.records = {key: record for key, record in changes.records.items() if key[0] != run}
         changes.dropped_runs.add(run)
         self._writes += 1
-        self._essential_writes += not is_blank
+        self._essential_writes += not is_empty
 
     def take(self) -> Effects:
         """Return this batch of effects, and start the next."""
@@ -120,11 +120,11 @@ class Collector:
             # A deferrable request that shares a failed commit with others is not refused. Its agent sends it again.
             self._essential_writers if self._essential_writes else self._deferrable_writers,
             self.outgoing,
-            self.news,
+            self.log_entries,
             self.commands,
             self.waits,
             not self._essential_writes,
-            self.farewells,
+            self.final_requests,
         )
         if self._writes:
             self._changes = Changes()
@@ -136,7 +136,7 @@ class Collector:
         self._essential_writers: list[tuple[StreamId, int]] = []
         self._deferrable_writers: list[tuple[StreamId, int]] = []
         self.outgoing: list[Outgoing] = []
-        self.news: list[tuple[str, str]] = []
+        self.log_entries: list[tuple[str, str]] = []
         self.commands: list[str] = []
         self.waits: list[tuple[str, float]] = []
-        self.farewells: list[Farewell] = []
+        self.final_requests: list[FinalRequest] = []

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from eagerly_coordination import limits
 from eagerly_coordination.machine.calls import Call, WaitQueues
-from eagerly_coordination.machine.effects import Collector, RecordKind
+from eagerly_coordination.machine.effects import EffectCollector, RecordKind
 from eagerly_core.errors import OutOfRangeError
 from eagerly_protos import state_pb2
 from eagerly_protos.coordination_pb2 import Event, Reply
@@ -15,13 +15,13 @@ MEMBERS = "/members"
 
 
 class Journal:
-    def __init__(self, run: str, effects: Collector) -> None:
+    def __init__(self, run: str, effects: EffectCollector) -> None:
         self._run = run
         self._effects = effects
         self._state = state_pb2.Journal()
         self._events: deque[Event] = deque()
-        self._kept_weight = 0
-        self._weight_since_progress = 0
+        self._kept_cost = 0
+        self._cost_since_progress = 0
         self._watches = WaitQueues()
 
     @property
@@ -31,7 +31,7 @@ class Journal:
     def restore(self, state: bytes | None, events: Iterable[bytes]) -> None:
         self._state.ParseFromString(state or b"")
         self._events.extend(sorted(map(Event.FromString, events), key=lambda event: event.revision))
-        self._kept_weight = sum(map(_weight, self._events))
+        self._kept_cost = sum(map(_cost, self._events))
 
     def record(self, event: Event) -> int:
         """Gives a change the next revision, and tells those who watch it."""
@@ -41,22 +41,22 @@ class Journal:
         # Events are kept only so that watches can resume. A run that nobody ever watched is spared the cost.
         if state.watched:
             self._keep(event)
-            for subject in _subjects(event):
-                self._push(self._watches.calls(subject), [event])
-            self._report_progress(_weight(event))
+            for topic in _topics(event):
+                self._push(self._watches.calls(topic), [event])
+            self._report_progress(_cost(event))
         return event.revision
 
-    def watch(self, call: Call, subject: str, after: int | None, snapshot: Iterable[Event]) -> None:
+    def watch(self, call: Call, topic: str, after: int | None, snapshot: Iterable[Event]) -> None:
         if after is None:
             events = sorted(snapshot, key=lambda event: event.revision)
         elif self.revision - len(self._events) <= after <= self.revision:
-            events = [event for event in self._events if event.revision > after and subject in _subjects(event)]
+            events = [event for event in self._events if event.revision > after and topic in _topics(event)]
         else:
             raise OutOfRangeError(
                 f"This watch missed events: it stopped at revision {after}, and the coordinator keeps only those "
                 f"after {self.revision - len(self._events)}. Start a new watch, which begins with a snapshot."
             )
-        self._watches.hold(subject, call, "", None)
+        self._watches.hold(topic, call, "", None)
         if not self._state.watched:
             self._state.watched = True
             self._effects.store(self._run, RecordKind.JOURNAL, "", self._state)
@@ -64,31 +64,31 @@ class Journal:
 
     def _keep(self, event: Event) -> None:
         self._events.append(event)
-        self._kept_weight += _weight(event)
+        self._kept_cost += _cost(event)
         self._effects.store(self._run, RecordKind.EVENT, str(event.revision), event)
-        while self._kept_weight > limits.KEPT_EVENTS:
+        while self._kept_cost > limits.KEPT_EVENTS:
             oldest = self._events.popleft()
-            self._kept_weight -= _weight(oldest)
+            self._kept_cost -= _cost(oldest)
             self._effects.store(self._run, RecordKind.EVENT, str(oldest.revision), None)
 
-    def _report_progress(self, weight: int) -> None:
+    def _report_progress(self, cost: int) -> None:
         """Keeps the watch of a quiet directory in a busy run within the kept events."""
-        self._weight_since_progress += weight
-        if self._weight_since_progress >= limits.KEPT_EVENTS // 4:
-            self._weight_since_progress = 0
-            for room in self._watches.rooms.values():
-                self._push(room, [])
+        self._cost_since_progress += cost
+        if self._cost_since_progress >= limits.KEPT_EVENTS // 4:
+            self._cost_since_progress = 0
+            for queue in self._watches.queues.values():
+                self._push(queue, [])
 
     def _push(self, watches: Iterable[Call], events: list[Event]) -> None:
         for call in watches:
-            call.caller.send(Reply(number=call.number, events=events, integer=self.revision), pushed=True)
+            call.agent.send(Reply(number=call.number, events=events, integer=self.revision), pushed=True)
 
 
-def _weight(event: Event) -> int:
+def _cost(event: Event) -> int:
     return limits.event_weight(event.ByteSize())
 
 
-def _subjects(event: Event) -> Iterator[str]:
+def _topics(event: Event) -> Iterator[str]:
     if event.HasField("member"):
         yield MEMBERS
     directory = event.key

@@ -10,25 +10,25 @@ from sortedcontainers import SortedDict
 from eagerly_coordination import limits
 from eagerly_coordination.checks import checked_value, normal_directory, normal_key
 from eagerly_coordination.machine.calls import Call, WaitQueues
-from eagerly_coordination.machine.effects import Collector, RecordKind
+from eagerly_coordination.machine.effects import EffectCollector, RecordKind
 from eagerly_coordination.machine.journal import Journal
 from eagerly_core import errors
 from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos import state_pb2
 
 
-class Entry(NamedTuple):
+class _StoredKey(NamedTuple):
     value: bytes
     revision: int
     owner: str
 
 
 class Keys:
-    def __init__(self, run: str, effects: Collector, journal: Journal) -> None:
+    def __init__(self, run: str, effects: EffectCollector, journal: Journal) -> None:
         self._run = run
         self._effects = effects
         self._journal = journal
-        self._entries: SortedDict[str, Entry] = SortedDict()
+        self._entries: SortedDict[str, _StoredKey] = SortedDict()
         self.size_bytes = 0
         self._ephemeral = defaultdict[str, set[str]](set)
         self.waiting = WaitQueues()
@@ -39,7 +39,7 @@ class Keys:
     def restore(self, records: Mapping[str, bytes]) -> None:
         for key, data in records.items():
             record = state_pb2.Key.FromString(data)
-            self._add(key, Entry(record.value, record.revision, record.owner))
+            self._add(key, _StoredKey(record.value, record.revision, record.owner))
 
     def insert(self, call: Call, command: pb.Insert) -> None:
         key = normal_key(command.key)
@@ -47,7 +47,7 @@ class Keys:
             raise errors.AlreadyExistsError(
                 f"The key {key!r} exists already. To replace it, pass overwrite=True (--overwrite)."
             )
-        self._write(key, command.value, call.caller.id if command.ephemeral else "")
+        self._write(key, command.value, call.agent.id if command.ephemeral else "")
         call.answer(pb.Reply(), remember=True)
 
     def get(self, call: Call, command: pb.Key) -> None:
@@ -55,7 +55,9 @@ class Keys:
         if key in self._entries:
             call.answer(pb.Reply(value=self._entries[key].value))
         else:
-            self.waiting.hold(key, call, f"waiting for the key {key!r}", lambda: call.fail(self._never_came(key)))
+            self.waiting.hold(
+                key, call, f"waiting for the key {key!r}", lambda: call.fail(self._get_timeout_error(key))
+            )
 
     def try_get(self, call: Call, command: pb.Key) -> None:
         entry = self._entries.get(normal_key(command.name))
@@ -66,14 +68,14 @@ class Keys:
 
     def delete(self, call: Call, command: pb.Key) -> None:
         key = normal_key(command.name)
-        doomed = [*([key] if key in self._entries else []), *self._below(key)]
-        for each in doomed:
-            self._erase(each)
-        call.answer(pb.Reply(integer=len(doomed)), remember=True)
+        deleted_keys = [*([key] if key in self._entries else []), *self._keys_below(key)]
+        for deleted_key in deleted_keys:
+            self._erase(deleted_key)
+        call.answer(pb.Reply(integer=len(deleted_keys)), remember=True)
 
     def increment(self, call: Call, command: pb.Increment) -> None:
         key = normal_key(command.key)
-        entry = self._entries.get(key) or Entry(b"0", 0, "")
+        entry = self._entries.get(key) or _StoredKey(b"0", 0, "")
         if not re.fullmatch(rb"\s*[-+]?[0-9]{1,30}\s*", entry.value):
             raise errors.FailedPreconditionError(
                 f"Cannot increment the key {key!r}: it holds {entry.value[:40]!r}, which is not a decimal integer."
@@ -93,16 +95,16 @@ class Keys:
         call.answer(pb.Reply(integer=int(matches)), remember=matches)
 
     def snapshot(self, directory: str) -> Iterator[pb.Event]:
-        for key in self._below(directory):
+        for key in self._keys_below(directory):
             entry = self._entries[key]
             yield pb.Event(revision=entry.revision, key=key, value=entry.value)
 
-    def drop_ephemeral(self, agent: str) -> None:
-        for key in sorted(self._ephemeral.get(agent, ())):
+    def drop_ephemeral(self, agent_id: str) -> None:
+        for key in sorted(self._ephemeral.get(agent_id, ())):
             self._erase(key)
-        self._ephemeral.pop(agent, None)
+        self._ephemeral.pop(agent_id, None)
 
-    def _below(self, directory: str) -> Iterator[str]:
+    def _keys_below(self, directory: str) -> Iterator[str]:
         if not directory:
             return iter(self._entries)
         # "0" is the character after "/".
@@ -118,29 +120,29 @@ class Keys:
             )
         revision = self._journal.record(pb.Event(key=key, value=value))
         if old:
-            self._subtract(key, old)
-        self._add(key, Entry(value, revision, owner))
+            self._remove_accounting(key, old)
+        self._add(key, _StoredKey(value, revision, owner))
         self._effects.store(self._run, RecordKind.KEY, key, state_pb2.Key(value=value, revision=revision, owner=owner))
         for call in self.waiting.calls(key):
             call.answer(pb.Reply(value=value))
 
     def _erase(self, key: str) -> None:
-        self._subtract(key, self._entries.pop(key))
+        self._remove_accounting(key, self._entries.pop(key))
         self._effects.store(self._run, RecordKind.KEY, key, None)
         self._journal.record(pb.Event(key=key))
 
-    def _add(self, key: str, entry: Entry) -> None:
+    def _add(self, key: str, entry: _StoredKey) -> None:
         self._entries[key] = entry
         self.size_bytes += len(key) + len(entry.value)
         if entry.owner:
             self._ephemeral[entry.owner].add(key)
 
-    def _subtract(self, key: str, entry: Entry) -> None:
+    def _remove_accounting(self, key: str, entry: _StoredKey) -> None:
         self.size_bytes -= len(key) + len(entry.value)
         if entry.owner:
             self._ephemeral[entry.owner].remove(key)
 
-    def _never_came(self, key: str) -> errors.EagerlyError:
+    def _get_timeout_error(self, key: str) -> errors.EagerlyError:
         return errors.DeadlineExceededError(
             f"Timed out waiting for the key {key!r}: nobody inserted it in the run {self._run!r}."
         )

@@ -12,7 +12,7 @@ class LivenessRounds:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self.waiting_for_all: dict[Call, None] = {}
-        self.asking_who_is_alive: dict[frozenset[str], dict[str, list[Call]]] = {}
+        self.alive_tasks_rounds: dict[frozenset[str], dict[str, list[Call]]] = {}
         """By the tasks that are asked about, where none means all, and then by the task that asks."""
 
     def wait_for_all(self, call: Call, _: pb.Nothing) -> None:
@@ -21,17 +21,17 @@ class LivenessRounds:
                 "Nobody has declared which tasks this run expects. Create an Agent with jobs={'worker': N}."
             )
 
-        def give_up() -> None:
+        def on_timeout() -> None:
             error = self._error(errors.DeadlineExceededError, "Timed out waiting for all tasks", self.unregistered())
             call.answer(pb.Reply(error=error))
 
-        call.hold("waiting for all tasks to register", lambda: self.waiting_for_all.pop(call), give_up)
+        call.hold("waiting for all tasks to register", lambda: self.waiting_for_all.pop(call), on_timeout)
         self.waiting_for_all[call] = None
-        self.reconsider()
+        self.reevaluate()
 
     def alive_tasks(self, call: Call, command: pb.Tasks) -> None:
-        call.caller.require_member("take part in alive_tasks")
-        among, task = frozenset(command.names), call.caller.task
+        call.agent.require_member("take part in alive_tasks")
+        among, task = frozenset(command.names), call.agent.task
         if among and task not in among:
             raise errors.InvalidArgumentError(f"{task} asks which of some tasks are alive, and must be one of them.")
         if not among and not self._registry.takes_part_by_default(task):
@@ -39,29 +39,29 @@ class LivenessRounds:
                 f"{task} cannot call alive_tasks, which leaves out evaluators. Use members() to see who is alive."
             )
 
-        def give_up() -> None:
-            error = self._error(errors.DeadlineExceededError, "Timed out in alive_tasks", self.yet_to_ask(among))
+        def on_timeout() -> None:
+            error = self._error(errors.DeadlineExceededError, "Timed out in alive_tasks", self.absent_from_round(among))
             call.answer(pb.Reply(error=error))
 
-        call.hold("waiting in alive_tasks", lambda: self._stop_asking(among, call), give_up)
-        self.asking_who_is_alive.setdefault(among, {}).setdefault(task, []).append(call)
-        self.reconsider()
+        call.hold("waiting in alive_tasks", lambda: self._withdraw_from_round(among, call), on_timeout)
+        self.alive_tasks_rounds.setdefault(among, {}).setdefault(task, []).append(call)
+        self.reevaluate()
 
-    def reconsider(self) -> None:
+    def reevaluate(self) -> None:
         """Call after every change of membership."""
         if self.waiting_for_all:
-            self._reconsider_waiting_for_all()
-        for among, asking in list(self.asking_who_is_alive.items()):
-            if len(asking) == len(alive := self._alive(among)):
+            self._reevaluate_wait_for_all()
+        for among, arrivals in list(self.alive_tasks_rounds.items()):
+            if len(arrivals) == len(alive := self._alive(among)):
                 answer = absences.in_order(absences.fold(dict.fromkeys(alive, "")))
-                for call in [call for calls in asking.values() for call in calls]:
+                for call in [call for calls in arrivals.values() for call in calls]:
                     call.answer(pb.Reply(tasks=answer), remember=True)
 
     def unregistered(self) -> set[str]:
         return set(self._registry.expected - self._registry.records.keys())
 
-    def yet_to_ask(self, among: frozenset[str]) -> set[str]:
-        return self._alive(among) - self.asking_who_is_alive[among].keys()
+    def absent_from_round(self, among: frozenset[str]) -> set[str]:
+        return self._alive(among) - self.alive_tasks_rounds[among].keys()
 
     def _alive(self, among: frozenset[str]) -> set[str]:
         registry = self._registry
@@ -70,7 +70,7 @@ class LivenessRounds:
         left_out = {task for task in registry.alive_evaluators if not registry.takes_part_by_default(task)}
         return registry.alive - left_out if left_out else registry.alive
 
-    def _reconsider_waiting_for_all(self) -> None:
+    def _reevaluate_wait_for_all(self) -> None:
         registry = self._registry
         departed = registry.departed.keys() & registry.expected if registry.departed else set()
         if lost := {task for task in departed if registry.records[task].member.state != pb.Member.LEFT}:
@@ -81,13 +81,13 @@ class LivenessRounds:
             for call in list(self.waiting_for_all):
                 call.answer(pb.Reply(), remember=True)
 
-    def _stop_asking(self, among: frozenset[str], call: Call) -> None:
-        asking = self.asking_who_is_alive[among]
-        asking[call.caller.task].remove(call)
-        if not asking[call.caller.task]:
-            del asking[call.caller.task]
-        if not asking:
-            del self.asking_who_is_alive[among]
+    def _withdraw_from_round(self, among: frozenset[str], call: Call) -> None:
+        arrivals = self.alive_tasks_rounds[among]
+        arrivals[call.agent.task].remove(call)
+        if not arrivals[call.agent.task]:
+            del arrivals[call.agent.task]
+        if not arrivals:
+            del self.alive_tasks_rounds[among]
 
-    def _error(self, error_class: type[errors.EagerlyError], what: str, absent: set[str]) -> Error:
-        return absences.error(error_class, what, self._registry.explain(absent, len(self._registry.alive)))
+    def _error(self, error_class: type[errors.EagerlyError], summary: str, absent: set[str]) -> Error:
+        return absences.error(error_class, summary, self._registry.explain(absent, len(self._registry.alive)))

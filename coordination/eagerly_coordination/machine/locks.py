@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from eagerly_coordination.checks import checked_name
 from eagerly_coordination.machine.calls import Call, RemoteAgent, WaitQueues
-from eagerly_coordination.machine.effects import Collector, RecordKind
+from eagerly_coordination.machine.effects import EffectCollector, RecordKind
 from eagerly_coordination.machine.journal import Journal
 from eagerly_core.errors import DeadlineExceededError
 from eagerly_protos import coordination_pb2 as pb
@@ -13,18 +13,18 @@ from eagerly_protos import state_pb2
 
 
 class Locks:
-    def __init__(self, run: str, effects: Collector, journal: Journal, callers: Mapping[str, RemoteAgent]) -> None:
+    def __init__(self, run: str, effects: EffectCollector, journal: Journal, agents: Mapping[str, RemoteAgent]) -> None:
         self._run = run
         self._effects = effects
         self._journal = journal
-        self._callers = callers
+        self._agents = agents
         self._names_by_agent = defaultdict[str, dict[int, str]](dict)
         self.held: dict[str, state_pb2.Lock] = {}
         self.waiting = WaitQueues()
 
     def restore(self, records: Mapping[str, bytes]) -> None:
         for name, data in records.items():
-            self._note(name, state_pb2.Lock.FromString(data))
+            self._index_lock(name, state_pb2.Lock.FromString(data))
 
     def acquire(self, call: Call, command: pb.Key) -> None:
         name = checked_name(command.name, "lock's name")
@@ -32,37 +32,37 @@ class Locks:
             self._grant(name, call)
             return
 
-        def give_up() -> None:
+        def on_timeout() -> None:
             call.fail(
                 DeadlineExceededError(f"Timed out waiting for the lock {name!r}, which {self.holder(name)} holds.")
             )
 
-        self.waiting.hold(name, call, f"waiting for the lock {name!r}", give_up)
+        self.waiting.hold(name, call, f"waiting for the lock {name!r}", on_timeout)
 
     def holder(self, name: str) -> str:
-        return self._callers[self.held[name].agent].label
+        return self._agents[self.held[name].agent].label
 
-    def release(self, agent: str, request: int) -> None:
+    def release(self, agent_id: str, request: int) -> None:
         """Frees the lock that this request took, if it took one."""
-        name = self._names_by_agent.get(agent, {}).pop(request, None)
+        name = self._names_by_agent.get(agent_id, {}).pop(request, None)
         if name is None:
             return
         del self.held[name]
         self._effects.store(self._run, RecordKind.LOCK, name, None)
-        if name in self.waiting.rooms:
-            self._grant(name, next(iter(self.waiting.rooms[name])))
+        if name in self.waiting.queues:
+            self._grant(name, next(iter(self.waiting.queues[name])))
 
-    def release_all(self, agent: str) -> None:
-        for request in list(self._names_by_agent.get(agent, ())):
-            self.release(agent, request)
-        self._names_by_agent.pop(agent, None)
+    def release_all(self, agent_id: str) -> None:
+        for request in list(self._names_by_agent.get(agent_id, ())):
+            self.release(agent_id, request)
+        self._names_by_agent.pop(agent_id, None)
 
     def _grant(self, name: str, call: Call) -> None:
-        lock = state_pb2.Lock(agent=call.caller.id, request=call.number, fence=self._journal.record(pb.Event()))
-        self._note(name, lock)
+        lock = state_pb2.Lock(agent=call.agent.id, request=call.number, fence=self._journal.record(pb.Event()))
+        self._index_lock(name, lock)
         self._effects.store(self._run, RecordKind.LOCK, name, lock)
         call.answer(pb.Reply(integer=lock.fence), remember=True)
 
-    def _note(self, name: str, lock: state_pb2.Lock) -> None:
+    def _index_lock(self, name: str, lock: state_pb2.Lock) -> None:
         self.held[name] = lock
         self._names_by_agent[lock.agent][lock.request] = name

@@ -7,7 +7,7 @@ from eagerly_coordination.checks import check_jobs
 from eagerly_coordination.machine import absences
 from eagerly_coordination.machine.calls import RemoteAgent
 from eagerly_coordination.machine.clock import Clock
-from eagerly_coordination.machine.effects import Collector, RecordKind
+from eagerly_coordination.machine.effects import EffectCollector, RecordKind
 from eagerly_coordination.machine.journal import Journal
 from eagerly_core.cluster.names import EVALUATOR, fold_tasks, is_evaluator, tasks_of
 from eagerly_core.errors import InvalidArgumentError
@@ -18,13 +18,13 @@ from eagerly_protos.errors_pb2 import Absence, Error
 
 class Registry:
     def __init__(
-        self, run: str, effects: Collector, clock: Clock, journal: Journal, callers: Mapping[str, RemoteAgent]
+        self, run: str, effects: EffectCollector, clock: Clock, journal: Journal, agents: Mapping[str, RemoteAgent]
     ) -> None:
         self._run = run
         self._effects = effects
         self._clock = clock
         self._journal = journal
-        self._callers = callers
+        self._agents = agents
         self.settings = state_pb2.Run()
         self.expected: frozenset[str] = frozenset()
         self._expected_by_default: frozenset[str] = frozenset()  # The expected tasks that default barriers wait for.
@@ -42,7 +42,7 @@ class Registry:
         self.settings.ParseFromString(settings or b"")
         self._expect(frozenset(tasks_of(dict(self.settings.jobs))))
         for record in sorted(map(state_pb2.Member.FromString, members), key=lambda record: record.member.since):
-            self._note(record)
+            self._index_member(record)
 
     def store_settings(self) -> None:
         self._effects.store(self._run, RecordKind.RUN, "", self.settings)
@@ -57,36 +57,36 @@ class Registry:
         """
         is_inferred = not (hello.jobs or self.is_exclusive)
         jobs = dict(hello.inferred_jobs if is_inferred else hello.jobs)
-        is_news = bool(jobs) and not self._has_jobs(jobs)
-        expected = self._check_new_jobs(jobs, is_inferred) if is_news else self.expected
-        is_exclusive = not is_inferred if is_news else self.is_exclusive
+        has_new_jobs = bool(jobs) and not self._has_jobs(jobs)
+        expected = self._check_new_jobs(jobs, is_inferred) if has_new_jobs else self.expected
+        is_exclusive = not is_inferred if has_new_jobs else self.is_exclusive
         if hello.task and is_exclusive and hello.task not in expected and not is_evaluator(hello.task):
             raise InvalidArgumentError(
                 f"{hello.task} is not in the run {self._run!r}, whose tasks are {fold_tasks(expected)}. "
                 "Check the task's name, or give this job a run of its own."
             )
-        if is_news or (hello.strict and not self.settings.strict):
-            if is_news:
+        if has_new_jobs or (hello.strict and not self.settings.strict):
+            if has_new_jobs:
                 self._expect(expected)
                 self.settings.jobs.clear()
                 self.settings.jobs.update(jobs)
                 self.settings.jobs_are_inferred = is_inferred
             self.settings.strict |= hello.strict
             self.store_settings()
-        return is_news
+        return has_new_jobs
 
     def register(self, hello: Hello) -> None:
-        earlier = self.records.get(hello.task)
+        previous = self.records.get(hello.task)
         member = Member(
             task=hello.task,
             state=Member.ALIVE,
-            incarnation=earlier.member.incarnation + 1 if earlier else 1,
+            incarnation=previous.member.incarnation + 1 if previous else 1,
             address=hello.address,
-            error=earlier.member.error if earlier else "",
+            error=previous.member.error if previous else "",
             version=hello.version,
         )
         self._publish(state_pb2.Member(member=member, agent=hello.agent))
-        self._effects.news.append((self._run, f"{hello.task} joined as incarnation {member.incarnation}"))
+        self._effects.log_entries.append((self._run, f"{hello.task} joined as incarnation {member.incarnation}"))
 
     def advertise(self, task: str, address: str) -> None:
         self.records[task].member.address = address
@@ -99,9 +99,9 @@ class Registry:
             record.error.CopyFrom(error)
             record.member.error, record.member.error_code = error.message, error.code
         self._publish(record)
-        self._effects.news.append((self._run, f"{task} is gone ({self._reason(task)})"))
+        self._effects.log_entries.append((self._run, f"{task} is gone ({self._reason(task)})"))
         if error is not None:
-            self.settings.deaths.append(abridged(record.member))
+            self.settings.deaths.append(with_truncated_error(record.member))
             del self.settings.deaths[: -limits.KEPT_DEATHS]
             self.store_settings()
         # Expected tasks are bounded already, and forgetting one would make it look as if it never came.
@@ -116,7 +116,7 @@ class Registry:
                 self.settings.ClearField("error")
                 self.store_settings()
 
-    def everyone(self) -> Set[str]:
+    def default_participants(self) -> Set[str]:
         """Return the participants of a default barrier.
 
         They are the expected tasks and, unless the run is exclusive, all others that have registered and not left.
@@ -139,8 +139,8 @@ class Registry:
 
     def explain(self, tasks: Set[str], copies: int = 1) -> list[Absence]:
         """Say why each of these tasks has not done what others are waiting for. Many `copies` get shorter reasons."""
-        room = limits.MAX_ERROR_CHARACTERS // max(len(tasks), 1) // (1 + copies // 16) + 200
-        reasons = {task: self._reason(task)[:room] for task in self.records.keys() & tasks}
+        max_characters = limits.MAX_ERROR_CHARACTERS // max(len(tasks), 1) // (1 + copies // 16) + 200
+        reasons = {task: self._reason(task)[:max_characters] for task in self.records.keys() & tasks}
         unregistered = absences.fold_unregistered(frozenset(tasks).difference(reasons))
         return absences.in_order([*absences.fold(reasons), *unregistered])
 
@@ -156,7 +156,7 @@ class Registry:
     def _forget_oldest_departed(self) -> None:
         # A member that has failed and is still connected needs its record, to be told so.
         undeclared = (task for task in self.departed if task not in self.expected)
-        oldest = next((task for task in undeclared if self.records[task].agent not in self._callers), None)
+        oldest = next((task for task in undeclared if self.records[task].agent not in self._agents), None)
         if oldest is not None:
             self._forget(oldest)
 
@@ -170,12 +170,12 @@ class Registry:
             return "left"
         if record.member.state != Member.ALIVE:
             return f"{Member.State.Name(record.member.state).lower()}: {record.member.error}"
-        caller = self._callers[record.agent]
-        if caller.unstored_leave is not None:
+        agent = self._agents[record.agent]
+        if agent.unstored_leave is not None:
             return "left"
-        if caller.stream is None:
+        if agent.stream is None:
             return "disconnected, and may yet come back"
-        return next((call.activity for call in caller.waits.values() if call.activity), "alive but late")
+        return next((call.activity for call in agent.waits.values() if call.activity), "alive but late")
 
     def _check_new_jobs(self, jobs: dict[str, int], is_inferred: bool) -> frozenset[str]:
         check_jobs(jobs)
@@ -194,11 +194,11 @@ class Registry:
 
     def _publish(self, record: state_pb2.Member) -> None:
         record.member.since = self._clock.now
-        self._note(record)
+        self._index_member(record)
         self._effects.store(self._run, RecordKind.MEMBER, record.member.task, record)
         self._journal.record(Event(member=record.member))
 
-    def _note(self, record: state_pb2.Member) -> None:
+    def _index_member(self, record: state_pb2.Member) -> None:
         task = record.member.task
         self.records[task] = record
         self.alive.discard(task)
@@ -212,7 +212,7 @@ class Registry:
             self.departed[task] = None
 
 
-def abridged(member: Member) -> Member:
+def with_truncated_error(member: Member) -> Member:
     """A copy for lists that people read, with no more than the start of a long error."""
     short = Member()
     short.CopyFrom(member)

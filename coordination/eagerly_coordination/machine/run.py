@@ -7,8 +7,8 @@ from eagerly_coordination import limits
 from eagerly_coordination.checks import normal_directory
 from eagerly_coordination.machine.barriers import Barriers
 from eagerly_coordination.machine.calls import Call, RemoteAgent
-from eagerly_coordination.machine.clock import Alarm, Clock
-from eagerly_coordination.machine.effects import Collector, RecordKind
+from eagerly_coordination.machine.clock import Clock, Timer
+from eagerly_coordination.machine.effects import EffectCollector, RecordKind
 from eagerly_coordination.machine.journal import MEMBERS, Journal
 from eagerly_coordination.machine.keys import Keys
 from eagerly_coordination.machine.liveness_rounds import LivenessRounds
@@ -25,20 +25,20 @@ Handler = Callable[[Call, Any], None]
 
 
 class Run:
-    def __init__(self, name: str, effects: Collector, clock: Clock) -> None:
+    def __init__(self, name: str, effects: EffectCollector, clock: Clock) -> None:
         self.name = name
         self._effects = effects
         self._clock = clock
-        self.callers: dict[str, RemoteAgent] = {}
+        self.agents: dict[str, RemoteAgent] = {}
         self.idle_since: float | None = None
-        self.expiry: Alarm | None = None
+        self.expiry: Timer | None = None
         self.journal = Journal(name, effects)
         self.keys = Keys(name, effects, self.journal)
-        self.locks = Locks(name, effects, self.journal, self.callers)
-        self.registry = Registry(name, effects, clock, self.journal, self.callers)
+        self.locks = Locks(name, effects, self.journal, self.agents)
+        self.registry = Registry(name, effects, clock, self.journal, self.agents)
         self.barriers = Barriers(name, effects, clock, self.registry)
-        self.roll_calls = LivenessRounds(self.registry)
-        self._for_the_healthy: dict[str, Handler] = {
+        self.liveness_rounds = LivenessRounds(self.registry)
+        self._health_checked_handlers: dict[str, Handler] = {
             "insert": self.keys.insert,
             "get": self.keys.get,
             "try_get": self.keys.try_get,
@@ -49,10 +49,10 @@ class Run:
             "lock": self.locks.acquire,
             "barrier": self.barriers.arrive,
             "cancel_barrier": self.barriers.cancel,
-            "wait_for_all": self.roll_calls.wait_for_all,
-            "alive_tasks": self.roll_calls.alive_tasks,
+            "wait_for_all": self.liveness_rounds.wait_for_all,
+            "alive_tasks": self.liveness_rounds.alive_tasks,
         }
-        self._for_anybody: dict[str, Handler] = {
+        self._unchecked_handlers: dict[str, Handler] = {
             "watch": self._watch,
             "members": self._members,
             "report_error": self._report_error,
@@ -61,18 +61,18 @@ class Run:
         }
 
     @property
-    def is_blank(self) -> bool:
+    def is_empty(self) -> bool:
         return not (self.journal.revision or self.registry.settings.ByteSize())
 
     def restore(self, records: Mapping[str, Mapping[str, bytes]]) -> None:
         """Takes this run's records, by kind and then by name. Every kind must be there, if only empty."""
-        for agent, data in records[RecordKind.AGENT].items():
+        for agent_id, data in records[RecordKind.AGENT].items():
             record = state_pb2.Agent.FromString(data)
-            caller = self.callers[agent] = RemoteAgent(agent, self.name, record.task, self._effects, self._clock)
-            caller.welcomed = caller.last_attempt = record.welcomed
+            agent = self.agents[agent_id] = RemoteAgent(agent_id, self.name, record.task, self._effects, self._clock)
+            agent.welcomed = agent.last_attempt = record.welcomed
         for name, data in records[RecordKind.REPLY].items():
             reply = pb.Reply.FromString(data)
-            self.callers[name.rpartition("/")[0]].remembered[reply.number] = reply
+            self.agents[name.rpartition("/")[0]].remembered[reply.number] = reply
         self.journal.restore(records[RecordKind.JOURNAL].get(""), records[RecordKind.EVENT].values())
         self.keys.restore(records[RecordKind.KEY])
         self.locks.restore(records[RecordKind.LOCK])
@@ -80,15 +80,15 @@ class Run:
         self.barriers.restore(records[RecordKind.BARRIER], records[RecordKind.MISSED])
 
     def handle(self, call: Call, command: str, argument: Any) -> None:
-        if command in self._for_the_healthy:
-            self._check_health(call.caller)
-            self._for_the_healthy[command](call, argument)
-        elif command in self._for_anybody:
-            self._for_anybody[command](call, argument)
+        if command in self._health_checked_handlers:
+            self._check_health(call.agent)
+            self._health_checked_handlers[command](call, argument)
+        elif command in self._unchecked_handlers:
+            self._unchecked_handlers[command](call, argument)
         else:
             raise errors.UnimplementedError("This coordinator does not know that request. Upgrade it.")
 
-    def vet(self, hello: pb.Hello) -> RemoteAgent | None:
+    def check_admission(self, hello: pb.Hello) -> RemoteAgent | None:
         """Refuses a new agent, or returns the one that it must replace, if any."""
         settings = self.registry.settings
         if hello.task and settings.HasField("error"):
@@ -106,32 +106,32 @@ class Run:
             )
             self._fail_run(error)
             raise error
-        return self.callers.get(record.agent) if record else None
+        return self.agents.get(record.agent) if record else None
 
     def admit(self, hello: pb.Hello) -> RemoteAgent:
-        caller = self.callers[hello.agent] = RemoteAgent(hello.agent, self.name, hello.task, self._effects, self._clock)
-        if caller.task:
+        agent = self.agents[hello.agent] = RemoteAgent(hello.agent, self.name, hello.task, self._effects, self._clock)
+        if agent.task:
             self.registry.register(hello)
-            self.barriers.on_joined([caller.task])
-            self.roll_calls.reconsider()
-        return caller
+            self.barriers.on_joined([agent.task])
+            self.liveness_rounds.reevaluate()
+        return agent
 
-    def remove(self, caller: RemoteAgent, death: errors.EagerlyError | None, replaced: bool = False) -> None:
+    def remove(self, agent: RemoteAgent, death: errors.EagerlyError | None, replaced: bool = False) -> None:
         """Undoes an agent's presence. `death` says why it went, unless it left of its own accord."""
-        caller.withdraw_waits()
-        caller.forget(list(caller.remembered))
-        self.locks.release_all(caller.id)
-        self.keys.drop_ephemeral(caller.id)
-        if caller.task in self.registry.alive:
-            self._depart(caller.task, pb.Member.DEAD if death else pb.Member.LEFT, death, replaced)
-        del self.callers[caller.id]
-        self._effects.store(self.name, RecordKind.AGENT, caller.id, None)
+        agent.withdraw_waits()
+        agent.forget(list(agent.remembered))
+        self.locks.release_all(agent.id)
+        self.keys.drop_ephemeral(agent.id)
+        if agent.task in self.registry.alive:
+            self._depart(agent.task, pb.Member.DEAD if death else pb.Member.LEFT, death, replaced)
+        del self.agents[agent.id]
+        self._effects.store(self.name, RecordKind.AGENT, agent.id, None)
 
-    def fail_member(self, caller: RemoteAgent, report: Error) -> None:
+    def fail_member(self, agent: RemoteAgent, report: Error) -> None:
         """Record the error that a live member has reported."""
         error = errors.class_for(report.code)(report.message[: limits.MAX_ERROR_CHARACTERS])
-        _fail_waits(caller, _own_failure(caller.task, error))
-        self._depart(caller.task, pb.Member.FAILED, error)
+        _fail_waits(agent, _own_failure(agent.task, error))
+        self._depart(agent.task, pb.Member.FAILED, error)
 
     def _depart(
         self,
@@ -146,36 +146,36 @@ class Run:
             return
         self.barriers.on_departed(task)
         if cause and self.registry.settings.strict and not self.registry.settings.HasField("error"):
-            missing = decode_missing(self.registry.explain({task}, len(self.callers)))
+            missing = decode_missing(self.registry.explain({task}, len(self.agents)))
             self._fail_run(type(cause)(f"The run {self.name!r} has failed. {task}: {missing[task]}", missing=missing))
-        self.roll_calls.reconsider()
+        self.liveness_rounds.reevaluate()
 
     def _fail_run(self, error: errors.EagerlyError) -> None:
         self.registry.settings.error.CopyFrom(encode_error(error))
         self.registry.store_settings()
-        for caller in self.callers.values():
-            if caller.task:
-                _fail_waits(caller, error)
+        for agent in self.agents.values():
+            if agent.task:
+                _fail_waits(agent, error)
 
-    def _check_health(self, caller: RemoteAgent) -> None:
-        if not caller.task:
+    def _check_health(self, agent: RemoteAgent) -> None:
+        if not agent.task:
             return
         if self.registry.settings.HasField("error"):
             raise decode_error(self.registry.settings.error)
-        if caller.task not in self.registry.alive:
-            raise _own_failure(caller.task, decode_error(self.registry.records[caller.task].error))
+        if agent.task not in self.registry.alive:
+            raise _own_failure(agent.task, decode_error(self.registry.records[agent.task].error))
 
     def _report_error(self, call: Call, report: Any) -> None:
-        caller = call.caller
-        caller.require_member("report an error")
-        if caller.task not in self.registry.alive:
-            raise errors.FailedPreconditionError(f"{caller.task} has already reported an error.")
-        self.fail_member(caller, report)
+        agent = call.agent
+        agent.require_member("report an error")
+        if agent.task not in self.registry.alive:
+            raise errors.FailedPreconditionError(f"{agent.task} has already reported an error.")
+        self.fail_member(agent, report)
         call.answer(pb.Reply(), remember=True)
 
     def _advertise(self, call: Call, address: str) -> None:
-        call.caller.require_member("give an address")
-        self.registry.advertise(call.caller.task, address and str(Address.parse(address)))
+        call.agent.require_member("give an address")
+        self.registry.advertise(call.agent.task, address and str(Address.parse(address)))
         call.answer(pb.Reply())
 
     def _watch(self, call: Call, command: pb.Watch) -> None:
@@ -190,17 +190,17 @@ class Run:
         call.send_events(self.registry.snapshot(), self.journal.revision)
 
     def _end(self, call: Call, number: int) -> None:
-        caller = call.caller
-        if number in caller.waits:
-            caller.waits[number].withdraw()
-        caller.forget([number])
-        self.locks.release(caller.id, number)
+        agent = call.agent
+        if number in agent.waits:
+            agent.waits[number].withdraw()
+        agent.forget([number])
+        self.locks.release(agent.id, number)
         call.answer(pb.Reply())
 
 
-def _fail_waits(caller: RemoteAgent, error: errors.EagerlyError) -> None:
+def _fail_waits(agent: RemoteAgent, error: errors.EagerlyError) -> None:
     """Watches, which have no activity, go on: they are how a member learns what happened."""
-    for call in [call for call in caller.waits.values() if call.activity]:
+    for call in [call for call in agent.waits.values() if call.activity]:
         call.fail(error)
 
 

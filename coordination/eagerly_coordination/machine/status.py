@@ -6,7 +6,7 @@ from collections.abc import Collection, Set
 from typing import NamedTuple
 
 from eagerly_coordination.machine.calls import Call
-from eagerly_coordination.machine.registry import abridged
+from eagerly_coordination.machine.registry import with_truncated_error
 from eagerly_coordination.machine.run import Run
 from eagerly_core import VERSION
 from eagerly_core.cluster.names import TaskName
@@ -16,7 +16,7 @@ MAX_ROWS = 1000
 WAITING_COMMANDS = ("get", "lock", "barrier", "wait_for_all", "alive_tasks")
 
 
-def summarise(run: Run, now: float) -> RunSummary:
+def summarize(run: Run, now: float) -> RunSummary:
     return RunSummary(
         name=run.name,
         keys=len(run.keys),
@@ -27,7 +27,7 @@ def summarise(run: Run, now: float) -> RunSummary:
 
 
 def describe(run: Run, now: float) -> RunStatus:
-    registry, roll_calls = run.registry, run.roll_calls
+    registry, liveness_rounds = run.registry, run.liveness_rounds
 
     def wait(name: str, calls: Collection[Call], absent: Set[str] = frozenset()) -> RunStatus.Wait:
         return RunStatus.Wait(
@@ -41,10 +41,12 @@ def describe(run: Run, now: float) -> RunStatus:
         wait(name, [calls[0] for calls in current.arrivals.values()], current.absent)
         for name, current in list(run.barriers.open.items())[:MAX_ROWS]
     ]
-    if roll_calls.waiting_for_all:
-        barriers.append(wait("wait_for_all()", roll_calls.waiting_for_all, roll_calls.unregistered()))
-    for among, asking in roll_calls.asking_who_is_alive.items():
-        barriers.append(wait("alive_tasks()", [calls[0] for calls in asking.values()], roll_calls.yet_to_ask(among)))
+    if liveness_rounds.waiting_for_all:
+        barriers.append(wait("wait_for_all()", liveness_rounds.waiting_for_all, liveness_rounds.unregistered()))
+    for among, asking in liveness_rounds.alive_tasks_rounds.items():
+        barriers.append(
+            wait("alive_tasks()", [calls[0] for calls in asking.values()], liveness_rounds.absent_from_round(among))
+        )
     return RunStatus(
         run=run.name,
         version=VERSION,
@@ -52,11 +54,13 @@ def describe(run: Run, now: float) -> RunStatus:
         strict=registry.settings.strict,
         error=registry.settings.error.message,
         keys=len(run.keys),
-        members=[abridged(registry.records[task].member) for task in sorted(registry.records, key=TaskName.parse)],
-        unregistered=registry.explain(roll_calls.unregistered()),
+        members=[
+            with_truncated_error(registry.records[task].member) for task in sorted(registry.records, key=TaskName.parse)
+        ],
+        unregistered=registry.explain(liveness_rounds.unregistered()),
         deaths=registry.settings.deaths,
         barriers=barriers,
-        gets=[wait(key, calls) for key, calls in list(run.keys.waiting.rooms.items())[:MAX_ROWS]],
+        gets=[wait(key, calls) for key, calls in list(run.keys.waiting.queues.items())[:MAX_ROWS]],
         locks=[
             RunStatus.Lock(
                 name=name,
@@ -70,7 +74,7 @@ def describe(run: Run, now: float) -> RunStatus:
 
 
 def _labels(calls: Collection[Call]) -> list[str]:
-    return list(dict.fromkeys(call.caller.label for call in calls))
+    return list(dict.fromkeys(call.agent.label for call in calls))
 
 
 class Totals(NamedTuple):
@@ -85,11 +89,11 @@ class Totals(NamedTuple):
 
 def totals(runs: Collection[Run]) -> Totals:
     states = Counter(record.member.state for run in runs for record in run.registry.records.values())
-    calls = [call for run in runs for caller in run.callers.values() for call in caller.waits.values() if call.activity]
+    calls = [call for run in runs for agent in run.agents.values() for call in agent.waits.values() if call.activity]
     commands = Counter(call.command for call in calls)
     return Totals(
-        sum(not run.is_blank for run in runs),
-        sum(len(run.callers) for run in runs),
+        sum(not run.is_empty for run in runs),
+        sum(len(run.agents) for run in runs),
         sum(len(run.keys) for run in runs),
         sum(run.keys.size_bytes for run in runs),
         {name.lower(): states[state] for name, state in Member.State.items() if state},

@@ -38,7 +38,7 @@ def render(
         parts += [*(f"<p>{_text(line)}</p>" for line in report.headlines(run)), _grid(run)]
         # Who is waited for comes first, since that is what people come for.
         for title, headings, rows in sorted(
-            [*report.sections(run), _events(events)], key=lambda it: it[0] != "Open barriers"
+            [*report.sections(run), _events(events)], key=lambda section: section[0] != "Open barriers"
         ):
             parts.append(_table(title, headings, [map(_text, row) for row in rows]))
     parts.append(
@@ -54,15 +54,15 @@ def render(
 def _grid(run: report.Document) -> str:
     awaited = {task for barrier in run["barriers"] for task in barrier["missing"]}
     states = dict.fromkeys(run["unregistered"], "unregistered")
-    for it in run["members"]:
-        states[it["task"]] = "late" if it["state"] == "alive" and it["task"] in awaited else it["state"]
-    key = "".join(
-        f'<span class="key"><i class="{it}"></i> {count:,} {it}</span>'
-        for it, count in Counter(states.values()).most_common()
+    for member in run["members"]:
+        states[member["task"]] = "late" if member["state"] == "alive" and member["task"] in awaited else member["state"]
+    legend = "".join(
+        f'<span class="key"><i class="{state}"></i> {count:,} {state}</span>'
+        for state, count in Counter(states.values()).most_common()
     )
     tasks = sorted(states, key=TaskName.parse)[:MAX_CELLS]
     cells = "".join(f'<i class="{states[task]}" title="{_text(task)}: {states[task]}"></i>' for task in tasks)
-    return f'<p>{key}</p><div class="grid">{cells}</div>'
+    return f'<p>{legend}</p><div class="grid">{cells}</div>'
 
 
 def _events(events: Sequence[tuple[float, str]]) -> report.Section:
@@ -82,7 +82,7 @@ def _run_row(run: RunSummary) -> list[str]:
 
 def _table(title: str, headings: Iterable[str], rows: Sequence[Iterable[str]]) -> str:
     """The cells are HTML already."""
-    head = "".join(f"<th>{it}</th>" for it in headings)
+    head = "".join(f"<th>{heading}</th>" for heading in headings)
     body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
     return f"<h2>{title}</h2><table><tr>{head}</tr>{body}</table>" if rows else ""
 

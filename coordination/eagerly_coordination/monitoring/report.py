@@ -18,7 +18,7 @@ from eagerly_core.transport.describe import describe
 from eagerly_protos.coordination_pb2 import Member, RunStatus
 
 MAX_MEMBER_ROWS = 100
-ASKING_AT_ONCE = 64
+MAX_CONCURRENT_QUERIES = 64
 
 Document = dict[str, Any]
 Section = tuple[str, list[str], list[Any]]
@@ -28,12 +28,12 @@ Section = tuple[str, list[str], list[Any]]
 def document(run: RunStatus, torchrun_keys: Mapping[str, bytes]) -> Document:
     """Describe a run as JSON values. `torchrun_keys` are its keys below `torchrun.DIRECTORY`."""
 
-    def member(it: Member) -> Document:
-        details = {name: getattr(it, name) or None for name in ("incarnation", "address", "version", "error")}
-        return {"task": it.task, "state": state_of(it), **details, "age": run.now - it.since}
+    def describe_member(member: Member) -> Document:
+        details = {name: getattr(member, name) or None for name in ("incarnation", "address", "version", "error")}
+        return {"task": member.task, "state": state_of(member), **details, "age": run.now - member.since}
 
-    def wait(it: RunStatus.Wait) -> Document:
-        return {"name": it.name, "waiters": list(it.waiters), "waited": it.waited}
+    def describe_wait(wait: RunStatus.Wait) -> Document:
+        return {"name": wait.name, "waiters": list(wait.waiters), "waited": wait.waited}
 
     return {
         "run": run.run,
@@ -41,41 +41,44 @@ def document(run: RunStatus, torchrun_keys: Mapping[str, bytes]) -> Document:
         "recoverable": not run.strict,
         "error": run.error or None,
         "keys": run.keys,
-        "members": list(map(member, run.members)),
+        "members": list(map(describe_member, run.members)),
         "unregistered": list(decode_missing(run.unregistered)),
         "torchrun": torchrun.read_jobs(torchrun_keys),
-        "deaths": list(map(member, run.deaths)),
-        "barriers": [{**wait(it), "missing": decode_missing(it.missing)} for it in run.barriers],
-        "gets": list(map(wait, run.gets)),
+        "deaths": list(map(describe_member, run.deaths)),
+        "barriers": [
+            {**describe_wait(barrier), "missing": decode_missing(barrier.missing)} for barrier in run.barriers
+        ],
+        "gets": list(map(describe_wait, run.gets)),
         "locks": [
-            {"name": it.name, "holder": it.holder, "fence": it.fence, "waiters": list(it.waiters)} for it in run.locks
+            {"name": lock.name, "holder": lock.holder, "fence": lock.fence, "waiters": list(lock.waiters)}
+            for lock in run.locks
         ],
     }
 
 
 def workers(members: list[Document], credentials: Credentials) -> list[Document]:
-    def ask(member: Document) -> Document:
+    def query_worker(member: Document) -> Document:
         try:
-            it = describe(Address.parse(member["address"]), credentials)
+            description = describe(Address.parse(member["address"]), credentials)
         except EagerlyError as error:
             return {"task": member["task"], "error": str(error), "contexts": []}
         fields = ("client", "run", "connected", "tensors", "bytes", "op", "op_age")
         return {
             "task": member["task"],
             "error": None,
-            "contexts": [{name: getattr(context, name) for name in fields} for context in it.contexts],
-            "variables": it.variables,
-            "bytes": it.variable_bytes + sum(context.bytes for context in it.contexts),
-            "memory_limit": it.memory_limit or None,
+            "contexts": [{name: getattr(context, name) for name in fields} for context in description.contexts],
+            "variables": description.variables,
+            "bytes": description.variable_bytes + sum(context.bytes for context in description.contexts),
+            "memory_limit": description.memory_limit or None,
         }
 
-    workers = [it for it in members if it["state"] == "alive" and it["address"]]
-    with ThreadPoolExecutor(ASKING_AT_ONCE) as pool:
-        return list(pool.map(ask, workers))
+    workers = [member for member in members if member["state"] == "alive" and member["address"]]
+    with ThreadPoolExecutor(MAX_CONCURRENT_QUERIES) as pool:
+        return list(pool.map(query_worker, workers))
 
 
 def headlines(run: Document) -> Iterator[str]:
-    alive = sum(it["state"] == "alive" for it in run["members"])
+    alive = sum(member["state"] == "alive" for member in run["members"])
     members = f"{alive:,} of {len(run['members']):,} members alive, " if run["members"] or not run["torchrun"] else ""
     yield f"Run {run['run']!r} on eagerly {run['version']}: {members}{run['keys']:,} keys"
     yield from map(torchrun.headline, run["torchrun"])
@@ -103,23 +106,31 @@ def sections(run: Document) -> list[Section]:
         "Workers": (["task", "contexts", "variables", "memory"], list(map(_worker_row, run["workers"]))),
         "Contexts": (
             ["task", "client", "run", "tensors", "memory", "op", "for"],
-            [_context_row(worker["task"], it) for worker in run["workers"] for it in worker["contexts"]],
+            [_context_row(worker["task"], context) for worker in run["workers"] for context in worker["contexts"]],
         ),
         "Recent deaths": (
             ["task", "incarnation", "ago", "reason"],
-            [(it["task"], it["incarnation"], duration(it["age"]), it["error"]) for it in run["deaths"]],
+            [(death["task"], death["incarnation"], duration(death["age"]), death["error"]) for death in run["deaths"]],
         ),
         "Open barriers": (
             ["name", "for", "waiting", "missing"],
-            [(it["name"], duration(it["waited"]), _who(it), describe_missing(it["missing"])) for it in run["barriers"]],
+            [
+                (
+                    barrier["name"],
+                    duration(barrier["waited"]),
+                    _waiters_text(barrier),
+                    describe_missing(barrier["missing"]),
+                )
+                for barrier in run["barriers"]
+            ],
         ),
         "Blocked gets": (
             ["key", "for", "waiting"],
-            [(it["name"], duration(it["waited"]), _who(it)) for it in run["gets"]],
+            [(get["name"], duration(get["waited"]), _waiters_text(get)) for get in run["gets"]],
         ),
         "Locks": (
             ["name", "holder", "fence", "waiting"],
-            [(it["name"], it["holder"], it["fence"], _who(it)) for it in run["locks"]],
+            [(lock["name"], lock["holder"], lock["fence"], _waiters_text(lock)) for lock in run["locks"]],
         ),
     }
     return [(title, headings, rows) for title, (headings, rows) in tables.items() if rows]
@@ -130,35 +141,35 @@ def _member_rows(members: list[Document]) -> list[tuple[Any, ...]]:
     if len(members) <= MAX_MEMBER_ROWS:
         return [
             (
-                it["task"],
-                it["state"],
-                duration(it["age"]),
-                it["incarnation"],
-                it["address"] or "",
-                it["version"],
+                member["task"],
+                member["state"],
+                duration(member["age"]),
+                member["incarnation"],
+                member["address"] or "",
+                member["version"],
             )
-            for it in members
+            for member in members
         ]
     groups: dict[tuple[str, str], list[str]] = {}
-    for it in members:
-        groups.setdefault((it["state"], it["version"]), []).append(it["task"])
+    for member in members:
+        groups.setdefault((member["state"], member["version"]), []).append(member["task"])
     return [(fold_tasks(tasks), state, "", "", "", version) for (state, version), tasks in groups.items()]
 
 
-def _worker_row(it: Document) -> tuple[Any, ...]:
-    if it["error"]:
-        return it["task"], "?", "?", f"does not answer: {it['error']}"
-    limit = f" of {decimal(it['memory_limit'])}" if it["memory_limit"] else ""
-    return it["task"], len(it["contexts"]), it["variables"], decimal(it["bytes"]) + limit
+def _worker_row(worker: Document) -> tuple[Any, ...]:
+    if worker["error"]:
+        return worker["task"], "?", "?", f"does not answer: {worker['error']}"
+    limit = f" of {decimal(worker['memory_limit'])}" if worker["memory_limit"] else ""
+    return worker["task"], len(worker["contexts"]), worker["variables"], decimal(worker["bytes"]) + limit
 
 
-def _context_row(task: str, it: Document) -> tuple[Any, ...]:
-    client = it["client"] + ("" if it["connected"] else " (away)")
-    activity = (it["op"], duration(it["op_age"])) if it["op"] else ("idle", "")
-    return task, client, it["run"], it["tensors"], decimal(it["bytes"]), *activity
+def _context_row(task: str, context: Document) -> tuple[Any, ...]:
+    client = context["client"] + ("" if context["connected"] else " (away)")
+    activity = (context["op"], duration(context["op_age"])) if context["op"] else ("idle", "")
+    return task, client, context["run"], context["tensors"], decimal(context["bytes"]), *activity
 
 
-def _who(wait: Document) -> str:
+def _waiters_text(wait: Document) -> str:
     tasks = [name for name in wait["waiters"] if name.startswith("/")]
     others = [name for name in wait["waiters"] if not name.startswith("/")]
     return ", ".join(filter(None, [fold_tasks(tasks), *others]))

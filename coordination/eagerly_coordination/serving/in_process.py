@@ -25,7 +25,7 @@ class InProcessAgent:
 
     def __init__(self, service: CoordinatorService, hello: Hello, on_end: Callable[[], object] = lambda: None) -> None:
         hello.protocol, hello.agent, hello.attempt = PROTOCOL, ID_PREFIX + secrets.token_hex(16), 1
-        self.ending: errors.EagerlyError | None = None
+        self.end_reason: errors.EagerlyError | None = None
         self._service = service
         self._on_end = on_end
         self._numbers = itertools.count(1)
@@ -34,26 +34,28 @@ class InProcessAgent:
         self._received: list[int] = []
         self._stream = service.connect(hello, self)
 
-    async def ask(self, question: AgentRequest[T]) -> T:
+    async def ask(self, request: AgentRequest[T]) -> T:
         """Cancelling it withdraws the wait."""
-        answer = asyncio.get_running_loop().create_future()
-        if question.deadline is not None and question.deadline.is_finite:
-            question.request.timeout = question.deadline.remaining
-        number = self.submit(question.request, lambda reply: None if answer.done() else answer.set_result(reply))
+        reply_future = asyncio.get_running_loop().create_future()
+        if request.deadline is not None and request.deadline.is_finite:
+            request.request.timeout = request.deadline.remaining
+        number = self.submit(
+            request.request, lambda reply: None if reply_future.done() else reply_future.set_result(reply)
+        )
         try:
-            reply: Reply = await answer
+            reply: Reply = await reply_future
         except asyncio.CancelledError:
             with contextlib.suppress(errors.EagerlyError):
                 self.submit(Request(end=number), None)
             raise
         finally:
             self._listeners.pop(number, None)
-        return question.read(decode_error(reply.error) if reply.HasField("error") else reply)
+        return request.read(decode_error(reply.error) if reply.HasField("error") else reply)
 
     def submit(self, request: Request, listener: Callable[[Reply], object] | None) -> int:
         """The listener hears every reply, and must not call the service."""
-        if self.ending:
-            raise errors.copy(self.ending)
+        if self.end_reason:
+            raise errors.copy(self.end_reason)
         request.number = next(self._numbers)
         if listener is not None:
             self._listeners[request.number] = listener
@@ -65,9 +67,9 @@ class InProcessAgent:
         with contextlib.suppress(errors.EagerlyError):
             self.submit(requests.leave(), None)
 
-    def die(self, why: errors.EagerlyError) -> None:
-        self._service.disconnect(self._stream, why)
-        self._end(why)
+    def die(self, reason: errors.EagerlyError) -> None:
+        self._service.disconnect(self._stream, reason)
+        self._end(reason)
 
     def put(self, reply: Reply, pushed: bool = False) -> None:
         if not reply.number:
@@ -83,11 +85,11 @@ class InProcessAgent:
         elif listener := self._listeners.get(reply.number):
             listener(reply)
 
-    def _end(self, why: errors.EagerlyError) -> None:
-        if self.ending is None:
-            self.ending = why
+    def _end(self, reason: errors.EagerlyError) -> None:
+        if self.end_reason is None:
+            self.end_reason = reason
             for listener in list(self._listeners.values()):
-                listener(Reply(error=encode_error(why)))
+                listener(Reply(error=encode_error(reason)))
             loop = asyncio.get_running_loop()
             loop.call_soon(self._service.disconnect, self._stream)
             loop.call_soon(self._on_end)

@@ -10,14 +10,14 @@ from eagerly_protos.coordination_pb2 import Replies, Reply
 
 
 class ReplyQueue:
-    def __init__(self, on_news: Callable[[], object]) -> None:
+    def __init__(self, on_update: Callable[[], object]) -> None:
         self.has_ended = False
-        self._on_news = on_news
+        self._on_update = on_update
         self._waiting: deque[tuple[bytes, bool]] = deque()
         self._pushed_bytes = 0
 
     @property
-    def is_crowded(self) -> bool:
+    def needs_backpressure(self) -> bool:
         """Its agent asks for more than it reads, and must be held back."""
         return len(self._waiting) > limits.MAX_WAITS_PER_AGENT
 
@@ -32,15 +32,15 @@ class ReplyQueue:
             if self._pushed_bytes > limits.MAX_UNSENT_EVENT_BYTES:
                 # The agent will reconnect, ask again for what is dropped here, and learn of any gap.
                 self._waiting.clear()
-                self.hang_up(UnavailableError("this agent fell too far behind its watches"))
-        self._on_news()
+                self.end_with_error(UnavailableError("this agent fell too far behind its watches"))
+        self._on_update()
 
-    def hang_up(self, error: EagerlyError) -> None:
+    def end_with_error(self, error: EagerlyError) -> None:
         self.put(Reply(error=encode_error(error)))
 
     def close(self) -> None:
         self.has_ended = True
-        self._on_news()
+        self._on_update()
 
     def take(self) -> bytes:
         """The next message, merged from all that waits, which may be nothing."""

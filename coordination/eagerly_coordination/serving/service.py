@@ -15,7 +15,7 @@ from typing import Protocol
 from google.protobuf.message import DecodeError
 
 from eagerly_coordination.machine.backlog import Backlog
-from eagerly_coordination.machine.effects import Changes, Effects, Farewell, Record, StreamId
+from eagerly_coordination.machine.effects import Changes, Effects, FinalRequest, Record, StreamId
 from eagerly_coordination.machine.machine import Machine
 from eagerly_coordination.machine.run import Run
 from eagerly_coordination.storage import Storage
@@ -29,13 +29,13 @@ TICK_S = 0.05
 RELOAD_EVERY_S = 1.0
 PROBE_EVERY_S = 1.0
 """How often full storage is tested for room, while changes or departures are waiting for it."""
-MAX_NEWS_CHARACTERS = 1000
-KEPT_NEWS = 1000
+MAX_LOG_ENTRY_CHARACTERS = 1000
+KEPT_LOG_ENTRIES = 1000
 
 _log = logging.getLogger("eagerly.coordinator")
 
 
-class Sink(Protocol):
+class ReplySink(Protocol):
     """Where one stream's replies go. One with the number 0 and an error is its last."""
 
     def put(self, reply: Reply, pushed: bool = False) -> None: ...
@@ -56,18 +56,18 @@ class CoordinatorService:
 
     def __init__(self, storage: Storage, grace_s: float, run_ttl_s: float | None) -> None:
         self.observer: Observer | None = None  # Set only if the coordinator serves metrics.
-        self.news = deque[tuple[float, str, str]](maxlen=KEPT_NEWS)  # When, in which run, and what.
+        self.log_entries = deque[tuple[float, str, str]](maxlen=KEPT_LOG_ENTRIES)  # When, in which run, and what.
         self._storage = storage
         self._grace_s = grace_s
         self._run_ttl_s = run_ttl_s
         # Reads like the time of day, for people, but never jumps.
         self._epoch = time.time() - time.monotonic()
-        self._outlets: dict[StreamId, Sink] = {}
+        self._sinks: dict[StreamId, ReplySink] = {}
         self._committer: asyncio.Task[None] | None = None
         self._ticker: asyncio.TimerHandle | None = None
         self._is_loaded = self._stopping = False
         self._backlog, self._generation = Backlog(), storage.generation
-        self._next_probe = self._last_awake = self.now
+        self._next_probe = self._last_advance = self.now
         self._machine = self._build_machine(())
 
     @property
@@ -76,7 +76,7 @@ class CoordinatorService:
 
     @property
     def is_leading(self) -> bool:
-        return self._is_loaded and self._storage.is_ours()
+        return self._is_loaded and self._storage.is_current()
 
     def runs(self) -> Mapping[str, Run]:
         """To look at. They may be one commit ahead of the store."""
@@ -94,58 +94,58 @@ class CoordinatorService:
             self._ticker.cancel()
         self._next_probe = self.now
         if self.is_leading and self._is_probe_due():  # The last chance to store what is waiting for room.
-            self._publish()
+            self._flush_effects()
         if committer := self._committer:
             if not self._is_loaded:
                 committer.cancel()
             await asyncio.wait([committer])
-        self._hang_up(self._stopped())
+        self._close_streams(self._stopped_error())
         await self._storage.close()
 
-    def connect(self, hello: Hello, sink: Sink) -> StreamId:
+    def connect(self, hello: Hello, sink: ReplySink) -> StreamId:
         check_protocol(hello.protocol)
         stream = StreamId(hello.agent, hello.attempt)
-        if stream in self._outlets:
+        if stream in self._sinks:
             raise errors.InvalidArgumentError("Each stream of an agent needs an attempt number of its own.")
-        self._admit_input()
-        self._outlets[stream] = sink
+        self._prepare_for_input()
+        self._sinks[stream] = sink
         self._machine.connect(hello)
         return stream
 
     def receive(self, stream: StreamId, message: Requests) -> None:
-        self._admit_input()
+        self._prepare_for_input()
         self._machine.receive(stream, message)
-        self._publish()
+        self._flush_effects()
 
     def disconnect(self, stream: StreamId, death: errors.EagerlyError | None = None) -> None:
-        if self._outlets.pop(stream, None) is not None:
+        if self._sinks.pop(stream, None) is not None:
             self._advance()
             self._machine.disconnect(stream, death)
             if death is not None and not self._stopping:
-                self._publish()
+                self._flush_effects()
 
-    def _admit_input(self) -> None:
+    def _prepare_for_input(self) -> None:
         if self._stopping:
-            raise self._stopped()
+            raise self._stopped_error()
         if self._storage.is_shared and not self.is_leading:
             raise errors.UnavailableError("that coordinator is standing by")
         self._advance()
 
-    def _hang_up(self, error: errors.EagerlyError) -> None:
-        for outlet in list(self._outlets.values()):
-            outlet.put(Reply(error=encode_error(error)))
+    def _close_streams(self, error: errors.EagerlyError) -> None:
+        for sink in list(self._sinks.values()):
+            sink.put(Reply(error=encode_error(error)))
 
     def _tick(self) -> None:
         self._ticker = asyncio.get_running_loop().call_later(TICK_S, self._tick)
         self._advance()
-        self._publish()
+        self._flush_effects()
 
     def _advance(self) -> None:
         now = self.now
-        self._machine.advance(now, after_stall=now - self._last_awake > max(self._grace_s, 4 * TICK_S))
-        self._last_awake = now
+        self._machine.advance(now, after_stall=now - self._last_advance > max(self._grace_s, 4 * TICK_S))
+        self._last_advance = now
 
-    def _publish(self) -> None:
+    def _flush_effects(self) -> None:
         # While one commit is under way, effects gather in the machine, and the next commit takes them all.
         if self._committer is None:
             if self._storage.durable:
@@ -165,7 +165,7 @@ class CoordinatorService:
                         return
                     await self._store(effects.changes or Changes(), effects.is_deferrable)
                 except errors.EagerlyError as error:
-                    await self._start_over(effects, error)
+                    await self._recover(effects, error)
                 else:
                     self._deliver(effects)
         finally:
@@ -192,48 +192,48 @@ class CoordinatorService:
             self._machine.complete_departures()
 
     def _deliver(self, effects: Effects) -> None:
-        for run, news in effects.news:  # First, so that whoever hears of it finds it in the log.
-            self.news.append((self.now, run, text := printable(news[:MAX_NEWS_CHARACTERS])))
+        for run, entry in effects.log_entries:  # First, so that whoever hears of it finds it in the log.
+            self.log_entries.append((self.now, run, text := printable(entry[:MAX_LOG_ENTRY_CHARACTERS])))
             _log.info("In the run %r: %s", run, text)
         for stream, reply, pushed in effects.outgoing:
-            if outlet := self._outlets.get(stream):
-                outlet.put(reply, pushed)
+            if sink := self._sinks.get(stream):
+                sink.put(reply, pushed)
         if self.observer is not None:
             self.observer.observe_effects(effects)
 
-    async def _start_over(self, lost: Effects, error: errors.EagerlyError) -> None:
+    async def _recover(self, lost: Effects, error: errors.EagerlyError) -> None:
         """The machine is ahead of the store. Goes back to the store, and has every agent ask again."""
         if self._is_loaded:
             _log.error("%s", error)
         # Where a write may have been made after all, only asking again can tell.
         for stream, number in () if isinstance(error, errors.UnavailableError) else lost.writers:
-            if outlet := self._outlets.get(stream):
-                outlet.put(Reply(number=number, error=encode_error(error)))
-        self._is_loaded, again = (
+            if sink := self._sinks.get(stream):
+                sink.put(Reply(number=number, error=encode_error(error)))
+        self._is_loaded, reload_error = (
             False,
             errors.UnavailableError(f"the coordinator went back to its stored state: {error}"),
         )
-        self._hang_up(again)
+        self._close_streams(reload_error)
         if self._storage.is_shared:
             _log.info("Standing by")
         while not self._stopping:
             try:
-                await self._load(lost.farewells)
-            except errors.EagerlyError as trouble:
-                _log.error("%s", trouble)
+                await self._load(lost.final_requests)
+            except errors.EagerlyError as load_error:
+                _log.error("%s", load_error)
                 await asyncio.sleep(RELOAD_EVERY_S)
             else:
-                self._hang_up(again)
+                self._close_streams(reload_error)
                 _log.info("Leading" if self._storage.is_shared else "Serving again")
                 return
 
-    async def _load(self, farewells: Iterable[Farewell] = ()) -> None:
+    async def _load(self, final_requests: Iterable[FinalRequest] = ()) -> None:
         records = await self._storage.load()
         if self._storage.generation != self._generation:  # The backlog could undo changes that it knows nothing of.
             self._backlog, self._generation = Backlog(), self._storage.generation
         # A large state takes seconds to build, during which this loop must go on renewing any lease.
         machine = await asyncio.to_thread(self._build_machine, self._backlog.applied_to(records))
-        machine.inherit_farewells([*farewells, *self._machine.take_farewells()])
+        machine.inherit_final_requests([*final_requests, *self._machine.take_final_requests()])
         self._machine, self._is_loaded = machine, True
         self._advance()
 
@@ -245,7 +245,7 @@ class CoordinatorService:
                 f"The coordinator's stored state is damaged ({error!r}). Restore it, or start with other state."
             ) from None
 
-    def _stopped(self) -> errors.EagerlyError:
+    def _stopped_error(self) -> errors.EagerlyError:
         if self._storage.durable:
             return errors.UnavailableError("the coordinator was stopped")
         return errors.AbortedError("The coordinator was stopped, and its state, which was in memory, is gone.")

@@ -35,10 +35,12 @@ class _AgentHandler(CommHandler):
             self._stream = self._stream or self._service.connect(message.hello, self._replies)
             self._service.receive(self._stream, message)
         except DecodeError:
-            self._replies.hang_up(errors.InvalidArgumentError("The coordinator cannot decode this agent's message."))
+            self._replies.end_with_error(
+                errors.InvalidArgumentError("The coordinator cannot decode this agent's message.")
+            )
         except errors.EagerlyError as error:
-            self._replies.hang_up(error)
-        if self._replies.is_crowded:
+            self._replies.end_with_error(error)
+        if self._replies.needs_backpressure:
             self._is_paused = True
             self._comm.set_reading(False)
 
@@ -46,7 +48,7 @@ class _AgentHandler(CommHandler):
         frame = self._replies.take()
         if not frame and self._replies.has_ended:
             self._comm.stop()
-        elif self._is_paused and not self._replies.is_crowded:
+        elif self._is_paused and not self._replies.needs_backpressure:
             self._is_paused = False
             self._comm.set_reading(True)
         return frame

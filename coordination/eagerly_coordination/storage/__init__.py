@@ -22,7 +22,7 @@ class Storage(Protocol):
     def generation(self) -> int:
         """A number that rises whenever the store may hold changes other than the commits that succeeded here."""
 
-    def is_ours(self) -> bool:
+    def is_current(self) -> bool:
         """Whether what was loaded is surely still the whole truth."""
 
     async def check(self) -> None:

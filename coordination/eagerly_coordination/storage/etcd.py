@@ -51,22 +51,22 @@ class EtcdStorage:
         self._base = self._last = self._base_bytes = self._log_bytes = self._head_version = 0
         self.generation = 0
 
-    def is_ours(self) -> bool:
-        return self._term.holds()
+    def is_current(self) -> bool:
+        return self._term.is_valid()
 
     async def check(self) -> None:
-        until, prefix, key = time.monotonic() + FIRST_CONTACT_S, self._etcd.prefix, self._etcd.prefix + b"format"
+        deadline, prefix, key = time.monotonic() + FIRST_CONTACT_S, self._etcd.prefix, self._etcd.prefix + b"format"
 
         def has_time() -> bool:
-            return time.monotonic() < until
+            return time.monotonic() < deadline
 
         first_key = pb.Span(key=prefix, end=prefix[:-1] + b"0", limit=1)
         if not (await self._etcd.call("KV/Range", first_key, pb.Pairs, has_time)).pairs:
             puts = [_put(key, _FORMAT + b"%d" % FORMAT_VERSION), _put(self._head_key, b"0 0")]
             start = pb.Transaction(conditions=[_Equals(target=_Equals.CREATED, key=key, created=0)], then=puts)
             await self._etcd.call("KV/Txn", start, pb.Outcome, has_time)
-        stated = (await self._etcd.get(key, has_time)).value
-        if not stated.startswith(_FORMAT) or not (version := stated.removeprefix(_FORMAT)).isdigit():
+        format_value = (await self._etcd.get(key, has_time)).value
+        if not format_value.startswith(_FORMAT) or not (version := format_value.removeprefix(_FORMAT)).isdigit():
             raise errors.InvalidArgumentError(
                 f"{self._etcd.label} holds something else, and was left as it is. Choose another prefix."
             )
@@ -77,12 +77,12 @@ class EtcdStorage:
             )
 
     async def load(self) -> Iterable[Record]:
-        if not self._term.holds():
+        if not self._term.is_valid():
             await self._term.end()
             self._term = Term(self._etcd)
             self.generation += 1
             try:
-                await self._term.win()
+                await self._term.campaign()
                 _log.info("Won the lease, and loading the state from %s", self._etcd.label)
                 await self.check()
                 await self._read_log()
@@ -102,7 +102,7 @@ class EtcdStorage:
                 await self._append(await asyncio.to_thread(self._serialize_state), is_base=True)
             await self._append(entry.SerializeToString(), is_base=False)
         except errors.UnavailableError:
-            self._term.lapse()  # Only a new term can be sure that this write will not yet arrive.
+            self._term.invalidate()  # Only a new term can be sure that this write will not yet arrive.
             raise
         self._apply(entry)
 
@@ -139,11 +139,11 @@ class EtcdStorage:
 
     async def _read_log(self) -> None:
         entries = defaultdict[bytes, list[bytes]](list)
-        head = await self._etcd.get(self._head_key, self._term.holds)
+        head = await self._etcd.get(self._head_key, self._term.is_valid)
         self._head_version = head.version
         try:
             self._base, self._last = map(int, head.value.split())
-            async for pair in self._etcd.scan(self._key(self._base), self._key(self._last + 1), self._term.holds):
+            async for pair in self._etcd.scan(self._key(self._base), self._key(self._last + 1), self._term.is_valid):
                 entries[pair.key.rpartition(b"/")[0]].append(pair.value)
             if len(entries) != self._last - max(self._base - 1, 0):
                 raise ValueError
@@ -158,14 +158,14 @@ class EtcdStorage:
     async def _append(self, data: bytes, is_base: bool) -> None:
         number, starts = self._last + 1, range(0, len(data) or 1, CHUNK_BYTES)
         *early, final = [
-            _put(self._key(number, at), data[start : start + CHUNK_BYTES]) for at, start in enumerate(starts)
+            _put(self._key(number, index), data[start : start + CHUNK_BYTES]) for index, start in enumerate(starts)
         ]
         base = number if is_base else self._base
-        unfinished = pb.Span(key=self._key(number, len(starts)), end=self._key(number + 1))
+        stale_chunks = pb.Span(key=self._key(number, len(starts)), end=self._key(number + 1))
         obsolete = [_Step(delete=pb.Span(key=self._key(0), end=self._key(number)))] if is_base else []
         for step in early:
             await self._write([step], self._base, self._last)
-        await self._write([final, _Step(delete=unfinished), *obsolete], base, number)
+        await self._write([final, _Step(delete=stale_chunks), *obsolete], base, number)
         self._base, self._last = base, number
         self._base_bytes, self._log_bytes = (
             (len(data), 0) if is_base else (self._base_bytes, self._log_bytes + len(data) + ENTRY_OVERHEAD_BYTES)
@@ -183,29 +183,29 @@ class EtcdStorage:
             conditions=[self._term.fence, unchanged], then=[*steps, _put(self._head_key, b"%d %d" % (base, last))]
         )
         try:
-            outcome = await self._etcd.call("KV/Txn", request, pb.Outcome, self._term.holds)
+            outcome = await self._etcd.call("KV/Txn", request, pb.Outcome, self._term.is_valid)
         except (errors.ResourceExhaustedError, errors.FailedPreconditionError):
             if not await self._was_applied():
                 raise
         else:
             # The conditions also fail when an earlier attempt was applied and its answer was lost.
             if not outcome.held and not await self._was_applied():
-                raise self._deposed()
+                raise self._lost_leadership_error()
         self._head_version += 1
 
     async def _was_applied(self) -> bool:
         """Read back whether the last write was applied. Raise UnavailableError if that cannot be known."""
         try:
-            head = await self._etcd.get(self._head_key, self._term.holds)
+            head = await self._etcd.get(self._head_key, self._term.is_valid)
             # A term's key never comes back. If it is still there after `head` was read, nobody else wrote `head`.
-            leader = await self._etcd.get(self._term.fence.key, self._term.holds)
+            leader = await self._etcd.get(self._term.fence.key, self._term.is_valid)
         except errors.EagerlyError as error:
             raise errors.UnavailableError(str(error)) from None
         if leader.value != self._term.fence.value or head.version - self._head_version not in (0, 1):
-            raise self._deposed()
+            raise self._lost_leadership_error()
         return head.version > self._head_version
 
-    def _deposed(self) -> errors.UnavailableError:
+    def _lost_leadership_error(self) -> errors.UnavailableError:
         return errors.UnavailableError(f"This coordinator no longer leads in {self._etcd.label}")
 
 

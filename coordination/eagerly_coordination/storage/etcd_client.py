@@ -44,7 +44,7 @@ _log = logging.getLogger("eagerly.coordinator")
 
 
 @dataclass
-class _Connection:
+class _MemberChannel:
     """A channel to one member, and the number of calls in flight on it."""
 
     channel: grpc.aio.Channel
@@ -78,7 +78,7 @@ class EtcdClient:
         self,
         method: str,
         request: Message,
-        answer: type[M],
+        response_class: type[M],
         may_retry: Callable[[], bool],
         attempt_s: float = ATTEMPT_S,
     ) -> M:
@@ -104,7 +104,7 @@ class EtcdClient:
             try:
                 # A lease's renewal is a stream, of which one message each way looks like any other call.
                 stub: Any = connection.channel.unary_unary(f"/etcdserverpb.{method}")
-                return answer.FromString(await stub(request.SerializeToString(), timeout=timeout_s))
+                return response_class.FromString(await stub(request.SerializeToString(), timeout=timeout_s))
             except grpc.aio.AioRpcError as error:
                 if refusal := self._as_refusal(error):
                     raise (errors.UnavailableError(str(refusal)) if has_unanswered_attempt else refusal) from None
@@ -159,11 +159,11 @@ class EtcdClient:
         """Close the connection, which cancels any call that is in flight on it."""
         await self._connection.channel.close()
 
-    def _connect_to_next_member(self) -> _Connection:
+    def _connect_to_next_member(self) -> _MemberChannel:
         target, settings = f"dns:///{next(self._members)}", options.for_channel(_SILENCE_S)
         if self._tls:
-            return _Connection(grpc.aio.secure_channel(target, self._tls, settings))
-        return _Connection(grpc.aio.insecure_channel(target, settings))
+            return _MemberChannel(grpc.aio.secure_channel(target, self._tls, settings))
+        return _MemberChannel(grpc.aio.insecure_channel(target, settings))
 
     def _as_refusal(self, error: grpc.aio.AioRpcError) -> errors.EagerlyError | None:
         """Translate an answer that no retry would change. Return None for any other failure."""

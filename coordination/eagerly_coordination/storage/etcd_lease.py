@@ -32,10 +32,10 @@ class Term:
         self.fence = _Equals(target=_Equals.VALUE, key=self._key, value=self._name)
         """The condition for every write."""
 
-    def holds(self) -> bool:
+    def is_valid(self) -> bool:
         return time.monotonic() < self._valid_until
 
-    async def win(self) -> None:
+    async def campaign(self) -> None:
         """Waits for as long as another leads."""
         asked_at = time.monotonic()
         granted = await self._etcd.call("Lease/LeaseGrant", pb.AskLease(number=LEASE_S), pb.Lease, lambda: False)
@@ -46,19 +46,19 @@ class Term:
             then=[_Step(put=pb.Put(key=self._key, value=self._name, lease=self._lease))],
             otherwise=[_Step(get=pb.Span(key=self._key))],
         )
-        while self.holds():
-            outcome = await self._etcd.call("KV/Txn", claim, pb.Outcome, self.holds)
+        while self.is_valid():
+            outcome = await self._etcd.call("KV/Txn", claim, pb.Outcome, self.is_valid)
             if outcome.held or outcome.results[0].found.pairs[0].value == self._name:
                 return
             await asyncio.sleep(CAMPAIGN_EVERY_S)
         raise errors.UnavailableError(f"Cannot keep a lease in {self._etcd.label}")
 
-    def lapse(self) -> None:
+    def invalidate(self) -> None:
         self._valid_until = 0.0
 
     async def end(self) -> None:
         """Lets the next leader in at once, if etcd can be reached."""
-        self.lapse()
+        self.invalidate()
         if self._renewer is not None:
             self._renewer.cancel()
             self._renewer = None
@@ -66,12 +66,12 @@ class Term:
                 await self._etcd.call("Lease/LeaseRevoke", pb.AskLease(number=self._lease), pb.Lease, lambda: False)
 
     async def _renew(self) -> None:
-        while self.holds():
+        while self.is_valid():
             asked_at = time.monotonic()
             with contextlib.suppress(errors.EagerlyError):
                 lease = await self._etcd.call(
-                    "Lease/LeaseKeepAlive", pb.AskLease(number=self._lease), pb.Lease, self.holds, 2 * RENEW_EVERY_S
+                    "Lease/LeaseKeepAlive", pb.AskLease(number=self._lease), pb.Lease, self.is_valid, 2 * RENEW_EVERY_S
                 )
-                if self.holds():  # A lease that has expired is renewed without an error, for 0 s.
+                if self.is_valid():  # A lease that has expired is renewed without an error, for 0 s.
                     self._valid_until = asked_at + lease.seconds - MARGIN_S
             await asyncio.sleep(RENEW_EVERY_S)

@@ -9,7 +9,7 @@ class MemoryStorage:
     durable = is_shared = False
     generation = 0
 
-    def is_ours(self) -> bool:
+    def is_current(self) -> bool:
         return True
 
     async def check(self) -> None:

@@ -54,14 +54,16 @@ class SqliteStorage:
         self._thread = ThreadPoolExecutor(1, "eagerly-storage")
         self.generation = 0
 
-    def is_ours(self) -> bool:
+    def is_current(self) -> bool:
         return True
 
     async def check(self) -> None:
         pass
 
     async def load(self) -> Iterable[Record]:
-        return await self._run(lambda: self._opened().execute("SELECT run, kind, name, data FROM records").fetchall())
+        return await self._run(
+            lambda: self._connection().execute("SELECT run, kind, name, data FROM records").fetchall()
+        )
 
     async def commit(self, changes: Changes) -> None:
         records = changes.records
@@ -72,7 +74,7 @@ class SqliteStorage:
         has_keys = any(kind == RecordKind.KEY for _, kind, _, _ in written)
 
         def write() -> None:
-            with self._opened() as database:
+            with self._connection() as database:
                 database.executemany("DELETE FROM records WHERE run = ?", [(run,) for run in changes.dropped_runs])
                 database.executemany(_DELETE, deleted)
                 database.executemany(_WRITE, written)
@@ -90,18 +92,18 @@ class SqliteStorage:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, action)
         except sqlite3.Error as error:
-            raise self._explain(error) from None
+            raise self._translate_error(error) from None
 
     def _write_within_space(self, write: Callable[[], None], size_bytes: int, has_keys: bool) -> None:
         if self._free_bytes() < 2 * size_bytes + LOW_SPACE_BYTES:
-            database = self._opened()
+            database = self._connection()
             database.execute("PRAGMA secure_delete = FAST")  # Zeroing a deleted value would need as much log again.
             self._empty_log()
             (reusable_bytes,) = database.execute(
                 "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
             ).fetchone()
             if has_keys and self._free_bytes() < size_bytes + max(size_bytes + RESERVE_BYTES - reusable_bytes, 0):
-                raise self._no_room("too little space is left")
+                raise self._no_space_error("too little space is left")
         for is_last_attempt in (False, True):
             try:
                 write()
@@ -126,32 +128,32 @@ class SqliteStorage:
 
     def _empty_log(self) -> None:
         with contextlib.suppress(sqlite3.OperationalError):  # A checkpoint that fails leaves the log as it was.
-            self._opened().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            self._connection().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def _outcome_unknown(self, error: sqlite3.Error) -> errors.EagerlyError:
         """Close the file after an error such as a failed fsync, which can leave a whole commit in the log.
 
         This connection would not see that commit, but a restart would. Opening the file again settles the outcome.
         """
-        self._opened().close()
+        self._connection().close()
         self._database = None
         self.generation += 1
         return errors.UnavailableError(f"The coordinator cannot tell whether it wrote to {self._path}: {error}")
 
-    def _opened(self) -> sqlite3.Connection:
+    def _connection(self) -> sqlite3.Connection:
         if self._database is None:
             with contextlib.suppress(OSError):  # Keys may hold secrets, so a new file is private.
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-            with contextlib.ExitStack() as unless_ready:
+            with contextlib.ExitStack() as cleanup:
                 database = sqlite3.connect(self._path, timeout=_LOCK_WAIT_S)
-                unless_ready.callback(database.close)
+                cleanup.callback(database.close)
                 database.execute("PRAGMA locking_mode = EXCLUSIVE")
                 is_new = self._check_format(database)
                 database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; BEGIN EXCLUSIVE; COMMIT;")
                 database.execute("PRAGMA journal_size_limit = 16777216")
                 if is_new:
                     database.executescript(_SCHEMA)
-                unless_ready.pop_all()
+                cleanup.pop_all()
             self._database = database
         return self._database
 
@@ -163,7 +165,7 @@ class SqliteStorage:
         if not (application or version or tables) and os.path.getsize(self._path) != 1:  # SQLite takes 1 byte for 0.
             return True
         if application != APPLICATION_ID:
-            raise self._not_ours()
+            raise self._foreign_file_error()
         if version > FORMAT_VERSION:
             raise errors.FailedPreconditionError(
                 f"The state file {self._path} has format version {version}, and eagerly {VERSION} reads up to version "
@@ -171,27 +173,27 @@ class SqliteStorage:
             )
         return False
 
-    def _explain(self, error: sqlite3.Error) -> errors.EagerlyError:
+    def _translate_error(self, error: sqlite3.Error) -> errors.EagerlyError:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code == sqlite3.SQLITE_BUSY:
             return errors.FailedPreconditionError(
                 f"The state file {self._path} is in use by another coordinator. Stop it, or choose another file."
             )
         if code == sqlite3.SQLITE_NOTADB:
-            return self._not_ours()
+            return self._foreign_file_error()
         if code == sqlite3.SQLITE_CORRUPT:
             return errors.DataLossError(f"The state file {self._path} is damaged. Restore it, or choose another file.")
         if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
-            return self._no_room(str(error))
+            return self._no_space_error(str(error))
         return errors.FailedPreconditionError(f"Cannot use the state file {self._path}: {error}. Choose another path.")
 
-    def _no_room(self, cause: str) -> errors.EagerlyError:
+    def _no_space_error(self, cause: str) -> errors.EagerlyError:
         return errors.ResourceExhaustedError(
             f"The coordinator cannot write to {self._path} ({cause}), so this change was not made. "
             "The disk may be full: free some space or delete some keys, and try again."
         )
 
-    def _not_ours(self) -> errors.EagerlyError:
+    def _foreign_file_error(self) -> errors.EagerlyError:
         return errors.InvalidArgumentError(
             f"{self._path} is not an eagerly state file, and was left as it is. Choose another path."
         )

@@ -47,33 +47,38 @@ def serve(service: CoordinatorService, address: Address, credentials: Credential
     """Start measuring the service, and serve its health, metrics and status page. Call it on the coordinator's loop."""
     measurements = service.observer = _Measurements()
 
-    def look(chosen: str | None) -> tuple[list[RunSummary], RunStatus | None]:
+    def read_status(run_name: str | None) -> tuple[list[RunSummary], RunStatus | None]:
         runs, now = service.runs(), service.now
         summaries = sorted(
-            (status.summarise(it, now) for it in runs.values() if not it.is_blank), key=lambda it: (-it.alive, it.name)
+            (status.summarize(run, now) for run in runs.values() if not run.is_empty),
+            key=lambda summary: (-summary.alive, summary.name),
         )
-        run = runs.get(chosen or (summaries[0].name if summaries else ""))
+        run = runs.get(run_name or (summaries[0].name if summaries else ""))
         return summaries, None if run is None else status.describe(run, now)
 
     def list_keys(name: str, directory: str) -> dict[str, bytes]:
         run = service.runs().get(name)
         return {event.key: event.value for event in run.keys.snapshot(directory)} if run else {}
 
-    def draw(query: Mapping[str, str]) -> str:
-        summaries, run = _on_loop(lambda: look(query.get("run")))
+    def render_page(query: Mapping[str, str]) -> str:
+        summaries, run = _on_loop(lambda: read_status(query.get("run")))
         if run is None:
-            absent = "There is no such run." if "run" in query else "There are no runs yet."
-            return page.render(summaries, None, absent if service.is_leading else _STANDING_BY)
+            notice = "There is no such run." if "run" in query else "There are no runs yet."
+            return page.render(summaries, None, notice if service.is_leading else _STANDING_BY)
         document = report.document(run, _on_loop(lambda: list_keys(run.run, torchrun.DIRECTORY)))
-        workers = [it for it in document["members"] if it["address"] and it["state"] == "alive"]
+        workers = [member for member in document["members"] if member["address"] and member["state"] == "alive"]
         document["workers"] = report.workers(workers[:MAX_WORKERS_ASKED], credentials)
-        events = _on_loop(lambda: [(service.now - when, text) for when, name, text in service.news if name == run.run])
+        events = _on_loop(
+            lambda: [(service.now - when, text) for when, name, text in service.log_entries if name == run.run]
+        )
         return page.render(summaries, document, events=events)
 
     def health() -> str:
         return _on_loop(lambda: "leading" if service.is_leading else "standing by")
 
-    return Website(address, credentials, health, lambda: _on_loop(lambda: list(_metrics(service, measurements))), draw)
+    return Website(
+        address, credentials, health, lambda: _on_loop(lambda: list(_metrics(service, measurements))), render_page
+    )
 
 
 def _metrics(service: CoordinatorService, measurements: _Measurements) -> Iterable[Metric]:
@@ -96,8 +101,8 @@ def _metrics(service: CoordinatorService, measurements: _Measurements) -> Iterab
     yield from measurements.commits.collect()
 
 
-def _on_loop(look: Callable[[], T]) -> T:
-    async def looking() -> T:
-        return look()
+def _on_loop(read: Callable[[], T]) -> T:
+    async def read_on_loop() -> T:
+        return read()
 
-    return io_loop.run(looking)
+    return io_loop.run(read_on_loop)
