@@ -85,9 +85,9 @@ async def heartbeat(job: FrameworkJob, client: FrameworkClient, call: CallInfo) 
 
 
 async def report(client: FrameworkClient, code: int, message: str) -> pb.Empty:
-    request = requests.report_error("")
-    request.request.MergeFrom(Request(report_error=Error(code=code, message=message)))
-    await client.agent.ask(request)
+    agent_request = requests.report_error("")
+    agent_request.request.MergeFrom(Request(report_error=Error(code=code, message=message)))
+    await client.agent.ask(agent_request)
     return EMPTY
 
 

@@ -43,9 +43,9 @@ def describe(run: Run, now: float) -> RunStatus:
     ]
     if liveness_rounds.waiting_for_all:
         barriers.append(wait("wait_for_all()", liveness_rounds.waiting_for_all, liveness_rounds.unregistered()))
-    for among, asking in liveness_rounds.alive_tasks_rounds.items():
+    for among, arrivals in liveness_rounds.alive_tasks_rounds.items():
         barriers.append(
-            wait("alive_tasks()", [calls[0] for calls in asking.values()], liveness_rounds.absent_from_round(among))
+            wait("alive_tasks()", [calls[0] for calls in arrivals.values()], liveness_rounds.absent_from_round(among))
         )
     return RunStatus(
         run=run.name,

@@ -34,13 +34,13 @@ class InProcessAgent:
         self._received: list[int] = []
         self._stream = service.connect(hello, self)
 
-    async def ask(self, request: AgentRequest[T]) -> T:
+    async def ask(self, agent_request: AgentRequest[T]) -> T:
         """Cancelling it withdraws the wait."""
         reply_future = asyncio.get_running_loop().create_future()
-        if request.deadline is not None and request.deadline.is_finite:
-            request.request.timeout = request.deadline.remaining
+        if agent_request.deadline is not None and agent_request.deadline.is_finite:
+            agent_request.request.timeout = agent_request.deadline.remaining
         number = self.submit(
-            request.request, lambda reply: None if reply_future.done() else reply_future.set_result(reply)
+            agent_request.request, lambda reply: None if reply_future.done() else reply_future.set_result(reply)
         )
         try:
             reply: Reply = await reply_future
@@ -50,7 +50,7 @@ class InProcessAgent:
             raise
         finally:
             self._listeners.pop(number, None)
-        return request.read(decode_error(reply.error) if reply.HasField("error") else reply)
+        return agent_request.read(decode_error(reply.error) if reply.HasField("error") else reply)
 
     def submit(self, request: Request, listener: Callable[[Reply], object] | None) -> int:
         """The listener hears every reply, and must not call the service."""
