@@ -1,7 +1,7 @@
-"""Keys, members and barriers: the rules, where they are stored, the service and its agents."""
+"""The coordination service for keys, locks, members and barriers: its state machine, storage, server and agents."""
 
 SERVICE = "eagerly.coordination.Coordinator"
 
 ADMINISTRATIVE_RUN = ".eagerly"
-"""Where an agent goes to list or remove runs, so that it keeps none of them in use."""
+"""The run that an agent joins to list or remove runs, so that the agent keeps no real run in use."""
 ATTACH = f"/{SERVICE}/Attach"

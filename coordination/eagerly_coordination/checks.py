@@ -1,4 +1,4 @@
-"""What makes a key, a value or a name valid. Agents check before they send, and the coordinator checks again."""
+"""Validation of keys, values and names. Agents validate before they send, and the coordinator validates again."""
 
 from collections.abc import Mapping
 
@@ -8,6 +8,7 @@ from eagerly_core.errors import InvalidArgumentError, InvalidTypeError, Resource
 
 
 def checked_name(name: str, what: str) -> str:
+    """Return `name` if it is a non-empty string within the size limit. `what` describes it in error messages."""
     if not isinstance(name, str):
         raise InvalidTypeError(f"A {what} is a str, not {type(name).__name__}.")
     if not name:
@@ -24,11 +25,12 @@ def checked_name(name: str, what: str) -> str:
 
 
 def normal_directory(path: str) -> str:
-    """Drops leading, trailing and repeated slashes. The root is the empty string."""
+    """Return the path without leading, trailing or repeated slashes. The root directory is the empty string."""
     return path if path == "" else "/".join(filter(None, checked_name(path, "key").split("/")))
 
 
 def normal_key(path: str) -> str:
+    """Return the path as `normal_directory` does, but raise InvalidArgumentError if the result is empty."""
     key = normal_directory(path)
     if not key:
         raise InvalidArgumentError(f"The key {path!r} is empty. Give it a name, such as 'config/rate'.")
@@ -36,6 +38,7 @@ def normal_key(path: str) -> str:
 
 
 def checked_value(value: bytes | str) -> bytes:
+    """Return a key's value as bytes, after checking its type and size. A string is encoded as UTF-8."""
     if not isinstance(value, str | bytes | bytearray | memoryview):
         raise InvalidTypeError(
             f"A value is bytes or str, not {type(value).__name__}. Convert it, with str() or json.dumps()."
@@ -53,6 +56,7 @@ def checked_value(value: bytes | str) -> bytes:
 
 
 def check_jobs(jobs: Mapping[str, int]) -> None:
+    """Raise an error if a job's name or size is invalid, or if the jobs have too many tasks for one run."""
     check_job_sizes(jobs)
     if sum(jobs.values()) > limits.MAX_TASKS_PER_RUN:
         raise ResourceExhaustedError(f"The jobs {jobs} are over the limit of {limits.MAX_TASKS_PER_RUN:,} tasks.")

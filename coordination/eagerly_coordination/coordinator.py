@@ -1,4 +1,6 @@
-"""Coordinator: the server's options, start and stop."""
+"""The public `Coordinator` class, which validates the server's options, and starts and stops its parts."""
+
+from __future__ import annotations
 
 import functools
 import math
@@ -22,21 +24,50 @@ from eagerly_core.transport import io_loop
 from eagerly_core.transport.listener import Listener
 from eagerly_core.waiting import MAX_TIMEOUT_S
 
-CLOSED_STREAM_GRACE_S = 2.0
+CLOSED_STREAM_GRACE_S = 2.0  # How long an agent has to reconnect after its stream closes.
 _STOP_GRACE_S = 0.5
 
 
 class Coordinator:
-    """Holds the keys, members and barriers of any number of runs.
+    """A server that holds the keys, locks, members and barriers of any number of runs.
 
-    `state` is the path of a SQLite file, 'etcd://host:port,.../prefix', or None to keep everything in memory. A run
-    that has had no agent for `run_ttl` seconds is removed. `http` is an address for metrics and the status page.
+    The server runs on a background thread of this process. Call `start`, or use the coordinator as a context manager. A
+    member whose connection closes has 2 s to reconnect, or half of `heartbeat_timeout` if that is less.
 
-    A member whose connection closes has 2 s to come back; one that goes silent is dead after `heartbeat_timeout`.
+    The options that begin with `stock_` also make it serve the coordination protocols of unmodified JAX and TensorFlow,
+    on a second address that has no authentication or encryption.
 
-    With `stock_listen`, it also serves stock JAX and TensorFlow, whose tasks are `stock_jobs`, in the run `stock_run`.
-    After a stock task dies, a survivor that reaches no barrier within `stock_grace` seconds is ended, because it may be
-    stuck in a collective. The default is three heartbeat timeouts, and `math.inf` ends nobody.
+    Args:
+        address: The `host:port` to listen on. Port 0 picks a free port.
+        state: Where the state is stored: the path of a SQLite file, or `etcd://host:port,.../prefix`. None or
+            `"memory"` keeps the state in memory only.
+        run_ttl: A run that has had no agent for this many seconds is removed. By default, runs are kept.
+        heartbeat_timeout: The seconds of silence after which a member is declared dead, from 0.1 to 86,400.
+        token: The shared secret that agents must present. By default, it is `EAGERLY_TOKEN`, if that is set.
+        tls: The certificates for TLS. By default, connections are not encrypted.
+        insecure: Whether to allow listening beyond loopback without TLS and authentication.
+        direct: Whether to offer agents the direct link, a plain socket that is faster than gRPC. By default, the link
+            is offered unless `EAGERLY_DIRECT` is 0.
+        http: The `host:port` for the health check, the metrics and the status page. By default, they are not served.
+        stock_listen: The `host:port` or `unix:` address on which to serve JAX and TensorFlow. It needs `stock_jobs`.
+        stock_jobs: The number of JAX or TensorFlow tasks in each job, such as `{"worker": 4}`.
+        stock_run: The run that those tasks join. By default, it is `EAGERLY_RUN`, or else the default run.
+        stock_strict: Whether the failure of one of those tasks fails all of them at once.
+        stock_grace: The seconds that a JAX or TensorFlow task has to reach a barrier after a peer dies. A task that
+            reaches none is ended, because it may be stuck in a collective. The default is three heartbeat timeouts, and
+            `math.inf` never ends a task.
+
+    Raises:
+        InvalidArgumentError: An option is invalid, or an address is beyond loopback and unprotected.
+
+    Example:
+        ```python
+        import eagerly as eg
+
+        with eg.Coordinator() as coordinator, eg.Agent(coordinator.address) as agent:
+            agent.insert("config/rate", "0.1")
+            assert agent.get("config/rate") == b"0.1"
+        ```
     """
 
     def __init__(
@@ -75,38 +106,54 @@ class Coordinator:
 
     @property
     def address(self) -> str:
-        """Where it listens. Once started, this has the real port."""
+        """The `host:port` that agents connect to. After `start`, it has the port that was actually bound."""
         return str(self._address)
 
     @property
     def stock_address(self) -> str | None:
-        """Where stock JAX and TensorFlow are to call."""
+        """The address that JAX and TensorFlow connect to, or None if `stock_listen` was not given."""
         return None if self._compat_address is None else str(self._compat_address)
 
     @property
     def http_address(self) -> str | None:
+        """The `host:port` of the metrics and the status page, or None if `http` was not given."""
         return None if self._http is None else str(self._http)
 
     def start(self) -> Self:
+        """Open the storage and start listening.
+
+        With etcd, the coordinator stands by in the background until it becomes the leader.
+
+        Returns:
+            This coordinator.
+
+        Raises:
+            FailedPreconditionError: The coordinator is already running, or another coordinator is using its state file.
+            EagerlyError: An address cannot be bound, or the stored state cannot be used.
+        """
         if self._running:
             raise FailedPreconditionError(f"The coordinator at {self.address} is already running.")
         io_loop.run(self._start)
         return self
 
     def stop(self) -> None:
-        """Does nothing unless it is running."""
+        """Disconnect all agents, stop listening and close the storage. This does nothing if it is not running."""
         running, self._running = self._running, None
         if running and not io_loop.is_gone():
             io_loop.run(running.aclose)
 
     def __enter__(self) -> Self:
+        """Start the coordinator unless it is already running, and return it."""
         return self if self._running else self.start()
 
     def __exit__(self, *_: object) -> None:
+        """Stop the coordinator."""
         self.stop()
 
     async def _start(self) -> None:
-        # A silent stream is first closed by a ping's time-out, and then has the grace of any closed stream.
+        """Start each part on the I/O thread. If one part fails, stop those that have started."""
+        # The heartbeat timeout has two parts. A ping times out and closes the silent stream, and then the agent has the
+        # usual grace period in which to reconnect.
         grace_s = min(CLOSED_STREAM_GRACE_S, self._heartbeat_timeout_s / 2)
         service = CoordinatorService(open_storage(self._state), grace_s, self._run_ttl_s)
         listener = Listener(self._credentials, self._heartbeat_timeout_s - grace_s, self._heartbeat_timeout_s)
@@ -143,19 +190,20 @@ async def _stop(service: CoordinatorService, servers: list[Listener | grpc.aio.S
 
 
 def _checked_compat_address(text: str | None, jobs: Mapping[str, int] | None, insecure: bool) -> Address | str | None:
+    """Validate `stock_listen` and `stock_jobs`. Return an `Address`, a `unix:` address as a string, or None."""
     check_jobs(jobs or {})
     if (text is None) == any((jobs or {}).values()):
         raise InvalidArgumentError(
-            "Stock clients need both an address and the size of their job, as in --stock-listen 127.0.0.1:7412 "
-            "--stock-job worker=4 (stock_listen= and stock_jobs=)."
+            "JAX and TensorFlow clients need both an address and the size of their job, as in "
+            "--stock-listen 127.0.0.1:7412 --stock-job worker=4 (stock_listen= and stock_jobs=)."
         )
     if text is None or text.startswith("unix:"):
         return text
     address = Address.parse(text, "stock_listen")
     if not (address.is_loopback or insecure):
         raise InvalidArgumentError(
-            f"Stock clients carry no token and no TLS, so anybody who reaches {address} can use their run. On a "
-            "network that you trust, pass insecure=True (--insecure)."
+            f"JAX and TensorFlow clients carry no token and no TLS, so anybody who reaches {address} can use their "
+            "run. On a network that you trust, pass insecure=True (--insecure)."
         )
     return address
 

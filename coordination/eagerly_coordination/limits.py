@@ -1,8 +1,8 @@
-"""Every limit of the coordinator. A request past one is refused at once; docs/coordination.md lists them."""
+"""The coordinator's limits, which docs/coordination.md lists. A request that exceeds a limit is refused at once."""
 
 MAX_NAME_BYTES = 4096
 MAX_VALUE_BYTES = 32 << 20
-MAX_SWAP_BYTES = 48 << 20  # Both values of a compare-and-swap, which must fit in one message.
+MAX_SWAP_BYTES = 48 << 20  # The total for both values of a compare-and-swap, which must fit in one message.
 MAX_ERROR_CHARACTERS = 1 << 20
 MAX_KEYS_PER_RUN = 5_000_000
 MAX_BYTES_PER_RUN = 8 << 30
@@ -11,22 +11,23 @@ MAX_RUNS = 100_000
 MAX_AGENTS = 100_000
 MAX_WAITS_PER_AGENT = 10_000
 MAX_REMEMBERED_REPLIES_PER_AGENT = 100_000
-MAX_DEFERRED_RECORDS = 100_000  # While storage is full.
+MAX_DEFERRED_RECORDS = 100_000  # Records that are held in memory while storage is full.
 
-# Past these, the oldest is forgotten.
+# When a run exceeds one of these limits, the coordinator forgets the oldest item.
 KEPT_FINISHED_BARRIERS = 10_000
 KEPT_MISSED_ROUNDS = 200_000
 KEPT_DEPARTED_MEMBERS = 10_000
 KEPT_DEATHS = 20
 KEPT_EVENTS = 10_000
 
+# Limits on the events that wait for a slow watcher: unread in its agent, and unsent in the coordinator.
 MAX_UNREAD_EVENTS = 50_000
 MAX_UNSENT_EVENT_BYTES = 128 << 20
 
-# The size at which a long reply, or a run of messages, is cut.
+# The size at which a long reply, or a batch of messages, is split.
 PART_BYTES = 1 << 20
 
 
 def event_weight(size_bytes: int) -> int:
-    """What an event counts as against the limits on events, so that those bound bytes too."""
+    """Return how many events an event of this size counts as, so that the limits on events also bound memory."""
     return 1 + size_bytes // 4096

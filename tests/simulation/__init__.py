@@ -1,4 +1,4 @@
-"""The real state machine, driven from a seed through lost, repeated and late messages, deaths and restarts.
+"""A seeded simulation of the real state machine, with lost, repeated and late messages, deaths and restarts.
 
-`python -m tests.simulation --seeds 5000` runs many seeds, and `--first N --seeds 1 --trace` shows one.
+`python -m tests.simulation --seeds 5000` runs many seeds, and `--first N --seeds 1 --trace` prints the steps of one.
 """

@@ -1,3 +1,5 @@
+"""Runs a range of seeds, and prints how often each fault and outcome occurred."""
+
 import argparse
 from collections import Counter
 

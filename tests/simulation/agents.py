@@ -14,16 +14,18 @@ WATCHED = "a"
 
 @dataclass(eq=False)
 class SimulatedConnection:
-    """One stream. It keeps order, as TCP does, and each end learns of a break in its own time."""
+    """One stream. It keeps messages in order, as TCP does, and each end learns of a break at a different time."""
 
     stream: StreamId
     to_coordinator: deque = field(default_factory=deque)
     to_agent: deque = field(default_factory=deque)
     is_broken: bool = False
-    machine: object = None  # The one that heard its hello.
+    machine: object = None  # The machine that received this connection's hello.
 
 
 class SimulatedAgent:
+    """A member that makes random requests. Requests, deadlines and outcomes are keyed by request number."""
+
     def __init__(self, name, task, size):
         self.hello = pb.Hello(agent=name, run="run", task=task, jobs={"worker": size})
         self.connection = None
@@ -38,6 +40,7 @@ class SimulatedAgent:
         self._received = []
 
     def connect(self):
+        """Open a new connection with a hello queued on it, and return the connection."""
         self.hello.attempt += 1
         self.hello.issued = len(self.requests)
         self.hello.unanswered[:] = self.unanswered
@@ -46,6 +49,7 @@ class SimulatedAgent:
         return self.connection
 
     def send_request(self, now, timeout=None, **command):
+        """Issue a request and return its number. It is sent as soon as a connection has been accepted."""
         number = len(self.requests) + 1
         self.requests[number] = self.unanswered[number] = pb.Request(number=number, **command)
         if timeout is not None:
@@ -81,6 +85,7 @@ class SimulatedAgent:
         return self.send_request(now, **random.choice(choices))
 
     def receive(self, reply, now):
+        """Handle a reply. The number 0 marks the answer to a hello, or an error that ends the stream."""
         if reply.number == 0 and reply.error.code:
             self.connection.is_broken = True
             self.has_ended = reply.error.code != StatusCode.UNAVAILABLE.value[0]

@@ -1,8 +1,8 @@
-"""What a coordinator may answer, in plain dicts. It shares no code with the machine.
+"""A reference model that checks the coordinator's replies. It uses plain dicts, and shares no code with the machine.
 
-It is shown each input of the machine with the replies that came of it, but only once they are committed. It has no
-streams, storage or remembered replies: a request simply takes effect the first time that it is answered. The machine
-chooses when a silent agent is dead and when time is up; the model checks that it may, and what must follow.
+The model sees the replies to each input of the machine, but only once they are committed. It has no streams, storage or
+remembered replies: a request takes effect the first time that it is answered. The machine decides when a silent agent
+is dead and when a wait times out. The model checks that each decision is allowed, and checks its consequences.
 """
 
 from collections import defaultdict
@@ -24,12 +24,14 @@ def tasks_in(absences):
 
 
 class Model:
+    """The expected state of one run. `seen` counts the outcomes that were checked."""
+
     def __init__(self, tasks, seen):
         self.tasks = set(tasks)
         self.keys, self.owners = {}, {}
         self.history = []  # Every change of a key, in order.
-        self.present = {}  # Each agent's task.
-        self.holder = None
+        self.present = {}  # The task of each agent in the run, by the agent's id.
+        self.holder = None  # The agent and the request number that hold the simulation's one lock.
         self._seen = seen
         self._settled = {}  # By agent and request: the reply of a request that must not take effect again.
         self._fence = 0
@@ -56,9 +58,9 @@ class Model:
             self.holder = None
 
     def check(self, answers):
-        """Takes all that one input made the machine answer, as (agent, request, reply, whether its time is up)."""
+        """Check all replies to one input, each given as (agent, request, reply, whether its deadline has passed)."""
         group_replies = defaultdict(list)
-        # A get is woken by a write, whichever of the two is answered first.
+        # A write wakes a get, and their replies come in either order, so gets are checked last.
         for agent, request, reply, is_late in sorted(answers, key=lambda answer: answer[1].HasField("get")):
             command = request.WhichOneof("command")
             assert agent in self.present, "an agent that is gone was answered"
@@ -84,7 +86,8 @@ class Model:
         else:
             self.keys[key], self.owners[key] = value, owner
 
-    # Each of these checks a reply, and returns whether the request took effect.
+    # `check` finds these methods by command name. Each checks a reply, and returns whether the request changed the
+    # state. `_barrier` and `_alive_tasks` check all replies of a round together.
 
     def _insert(self, command, reply, call):
         is_taken = command.key in self.keys and not command.overwrite

@@ -1,4 +1,8 @@
-"""The network, the disk and the clock around the machine, and the two phases of a simulation."""
+"""The simulated network, disk and clock around the machine.
+
+A simulation has two phases. The first takes random steps with faults, and checks every committed reply against the
+model. The second stops the faults, and checks that every request completes and that no record is leaked.
+"""
 
 import functools
 import random
@@ -20,7 +24,7 @@ DISK_FULL = {"code": StatusCode.RESOURCE_EXHAUSTED.value[0]}
 
 
 def simulate(seed, trace=None):
-    """Returns how often each fault and outcome came about."""
+    """Run one seed, and return how often each fault and outcome occurred. `trace` is called with each step."""
     try:
         world = World(random.Random(seed), trace)
         world.run_with_faults()
@@ -32,7 +36,10 @@ def simulate(seed, trace=None):
 
 
 def _durable_part(records):
-    """Returns the records of the runs' state, and those of passed barriers and successful replies, which expire."""
+    """Return two sets: the records of the runs' state, and the records of passed barriers and successful replies.
+
+    The second set is separate because its records may be deleted when they expire.
+    """
     state, successes = set(), set()
     for record in records:
         run, kind, _, data = record
@@ -51,6 +58,8 @@ def _durable_part(records):
 
 
 class World:
+    """One simulation. It drives the machine in the way that `CoordinatorService` does."""
+
     def __init__(self, rng, trace):
         self.seen = Counter()
         self._random = rng
@@ -59,9 +68,9 @@ class World:
         self._tasks = [f"/job:worker/task:{index}" for index in range(rng.randint(1, 4))]
         self._model = Model(self._tasks, self.seen)
         self._agents = {}
-        self._current = {}  # By task.
+        self._current = {}  # The latest agent of each task.
         self._connections = {}
-        self._abandoned = []  # Streams that their agents gave up, with the hello still on its way.
+        self._abandoned = []  # Connections that their agents abandoned while the hello was still in transit.
         self._disk = {}
         self._backlog = Backlog()
         self._watch_starts = {}
@@ -70,7 +79,7 @@ class World:
             self._launch(task)
 
     def run_with_faults(self):
-        """Each seed has its own mix of faults, and lacks some, so that none always hides another."""
+        """Take random steps. Each seed omits some types of fault, so that no fault always masks another."""
         faults = [self._break, self._break, self._repeat, self._kill, self._leave, self._crash, self._fail_commit]
         faults += [self._deliver_late_hello, self._deliver_late_hello, self._fail_commit, self._fail_applied_commit]
         weights = [self._random.choice([0, 0.1, 0.5, 1.5]) for _ in faults]
@@ -86,7 +95,8 @@ class World:
             step()
 
     def run_without_faults(self):
-        for _ in range(2):  # Long enough for every wait to end, and for those who are gone to be found out.
+        """Stop injecting faults, and check that the agents make progress, see every event and leave cleanly."""
+        for _ in range(2):  # This is long enough for every wait to end, and for every dead agent to be evicted.
             self._settle()
             self._wait(RECOVERY_GRACE_S + 1)
         self._settle()
@@ -118,7 +128,7 @@ class World:
         calls = [(agent, outcome(agent, alive_tasks=pb.Tasks())[0]) for agent in agents]
         for name in "bc":
             for agent in agents:
-                # The failures that it is owed come at once, and then its call joins the open round.
+                # The agent first receives the failures of the rounds that it missed, and then joins the open round.
                 for _ in range(STEPS):
                     number, reply = outcome(agent, barrier=pb.Arrival(name=name))
                     if not (reply and reply.error.code):
@@ -137,6 +147,7 @@ class World:
                 self.seen["watched event"] += len(agent.events)
 
     def _settle(self, relaunch=True):
+        """Reconnect agents, deliver messages and commit until nothing is in transit."""
         while True:
             for task, agent in list(self._current.items()):
                 if relaunch or not agent.has_ended:
@@ -223,7 +234,8 @@ class World:
                 self.seen["evicted"] += agent.has_ended
 
     def _deliver_to_coordinator(self, connection=None):
-        if connection is None:  # A broken wire is slow, so that what is on it can be overtaken by a lot.
+        # A broken connection is rarely chosen, so that many later messages can overtake its messages.
+        if connection is None:
             busy = [
                 candidate
                 for candidate in self._connections.values()
@@ -251,7 +263,7 @@ class World:
 
     def _wait(self, seconds=None):
         end = self._now + (seconds or self._random.choice([0.01, 0.1, 0.1, 1]))
-        # The model takes one input's replies as simultaneous, so time stops at each thing that falls due.
+        # The model treats one input's replies as simultaneous, so time stops at each of the machine's timers.
         while self._now < end:
             self._now = min(end, max(self._now, next(iter(self._machine._clock._timers), (end,))[0]))
             self._input(lambda: self._machine.advance(self._now), None)
@@ -259,6 +271,7 @@ class World:
     # The coordinator.
 
     def _boot(self, final_requests=()):
+        """Build a new machine from the disk and the backlog, and break the connections to the old machine."""
         records = self._backlog.applied_to((*key, data) for key, data in self._disk.items())
         self._machine = Machine(records, self._now, GRACE_S, None)
         self._machine.inherit_final_requests(final_requests)
@@ -269,7 +282,7 @@ class World:
             connection.is_broken |= connection.machine is not None
 
     def _input(self, apply_input, message):
-        """Notes what came of one input, for the model to check if it is ever committed."""
+        """Apply one input to the machine, and save its replies for the model to check if they are committed."""
         machine = self._machine
         start, before = len(machine._effects.outgoing), set(machine._agents)
         apply_input()
@@ -300,7 +313,8 @@ class World:
             elif request.HasField("end"):
                 model.release(name, request.end)
             elif request.HasField("watch"):
-                if not (is_pushed or request.watch.HasField("after")):  # The last snapshot is the one that arrives.
+                # If a watch is sent again, the agent receives only the last snapshot.
+                if not (is_pushed or request.watch.HasField("after")):
                     snapshot = [(event.key, event.value) for event in reply.events]
                     assert dict(snapshot) == {key: value for key, value in model.keys.items() if below(WATCHED, key)}
                     self._watch_starts[name] = snapshot, len(model.history)
@@ -337,6 +351,7 @@ class World:
             connection.to_agent.append(pb.Reply.FromString(reply.SerializeToString()))
 
     def _crash(self):
+        """Restart the coordinator. Half of the time, its last commit reaches the disk, but no reply is sent."""
         if self._random.random() < 0.5:
             self._store(self._machine.take_effects().changes)
             self._acknowledge([])
@@ -345,7 +360,7 @@ class World:
         self._boot()
 
     def _fail_commit(self):
-        """Storage is full, and has applied nothing."""
+        """Simulate a commit that full storage refuses without applying anything."""
         effects = self._machine.take_effects()
         if effects.is_deferrable:
             if effects.changes:
@@ -360,7 +375,7 @@ class World:
         self._boot(effects.final_requests + self._machine.take_final_requests())
 
     def _check_backlog(self):
-        """A crash may lose the backlog, so it must hold nothing that the guarantee of durability covers."""
+        """Check that the backlog, which a crash may lose, holds nothing that is guaranteed to be durable."""
         stored = [(*key, data) for key, data in self._disk.items()]
         state, successes = _durable_part(self._backlog.applied_to(stored))
         stored_state, stored_successes = _durable_part(stored)
@@ -368,7 +383,7 @@ class World:
         assert successes <= stored_successes, "a passed barrier or another success was deferred"
 
     def _fail_applied_commit(self):
-        """Storage applies a commit, and reports an error whose outcome is unknown. Nobody is answered or refused."""
+        """Simulate a commit that is applied but reports an unknown outcome. No request is answered or refused."""
         effects = self._machine.take_effects()
         self._store(effects.changes)
         self._acknowledge([])

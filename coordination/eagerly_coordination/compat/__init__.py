@@ -1,1 +1,4 @@
-"""The coordination services that stock JAX and TensorFlow call, as translations onto our one state machine."""
+"""The coordination services that unmodified JAX and TensorFlow call, translated into requests to the state machine.
+
+The coordinator's `stock_*` options configure these services. All code here runs on the coordinator's event loop.
+"""

@@ -1,10 +1,10 @@
-"""A bound on the gets that one stock process has open.
+"""Limits the number of `get` calls that one JAX or TensorFlow process has open.
 
 JAX and TensorFlow time a get out in the client. The call has no deadline and is never cancelled, so it stays open here
 until its key appears, and a process that polls opens calls without end. Nothing on the wire distinguishes an abandoned
 call from one that a thread still waits for, so at a limit the order of arrival decides. The newest calls are probably
 live. The oldest include those of background threads that wait for the whole life of the process. The call in the middle
-is the one that is dropped.
+is therefore dropped.
 """
 
 import asyncio
@@ -15,16 +15,16 @@ from eagerly_coordination.agent import requests
 from eagerly_coordination.serving.in_process import InProcessAgent
 from eagerly_core import errors
 
-MAX_OPEN_GETS = limits.MAX_WAITS_PER_AGENT - 1000  # The rest is left for barriers.
+MAX_OPEN_GETS = limits.MAX_WAITS_PER_AGENT - 1000  # The agent's other waits are left for barriers.
 MAX_OPEN_GETS_PER_KEY = 256
 
 
 class OpenGets:
-    """The open gets of one process, which wait through `guest`. It is used only on the coordinator's loop."""
+    """The open gets of one process, which wait through `agent`. Only the coordinator's event loop may use it."""
 
     def __init__(self, agent: InProcessAgent) -> None:
         self._agent = agent
-        # Both are in order of arrival. A get is identified by the cancel scope that can end it.
+        # Both dicts are in order of arrival. A get is identified by the `asyncio.Timeout` that can cancel it.
         self._keys: dict[asyncio.Timeout, str] = {}
         self._by_key: dict[str, dict[asyncio.Timeout, str]] = {}
 

@@ -1,4 +1,13 @@
-"""The stock clients of one run: a guest for each task, and a fresh start for each launch."""
+"""Tracks the processes of a JAX or TensorFlow job, and gives each launch of the job a clean set of keys.
+
+Each process that registers is represented in the state machine by an `InProcessAgent`. A *launch* is one execution of
+the job, from its first registration until all of its processes have ended. The frameworks' own services start empty
+with each launch, and the frameworks rely on that. So all of a launch's keys are ephemeral keys of one *launch agent*,
+and a new launch removes that agent and all others of the previous launch.
+
+In this package, an *incarnation* is the random number with which a framework's process or service identifies itself. It
+is not the state machine's count of a task's restarts.
+"""
 
 import asyncio
 import contextlib
@@ -18,15 +27,17 @@ from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos import stock_pb2
 
 FIRST_HEARTBEATS_S = 60.0
-"""How long a task may be silent until its heartbeats have shown their pace."""
+"""How long a task may be silent before its heartbeat interval is known."""
 
 GRACE_IN_HEARTBEAT_TIMEOUTS = 3
-"""How long a survivor has, by default, to react to a peer's death."""
+"""The default grace period after a peer's death, as a multiple of the heartbeat timeout. See `survivors.py`."""
 
 _STATES = {pb.Member.ALIVE: stock_pb2.CONNECTED, pb.Member.DEAD: stock_pb2.ERROR, pb.Member.FAILED: stock_pb2.ERROR}
 
 
 class JobSettings(NamedTuple):
+    """The coordinator's `stock_run`, `stock_jobs`, `stock_strict`, `heartbeat_timeout` and `stock_grace` options."""
+
     run: str
     jobs: Mapping[str, int]
     is_strict: bool
@@ -35,6 +46,8 @@ class JobSettings(NamedTuple):
 
 
 class TaskStatus(NamedTuple):
+    """A task's state and any error, with the field names that both frameworks' protocols use."""
+
     task: str
     state: stock_pb2.TaskState.ValueType
     code: int
@@ -43,7 +56,17 @@ class TaskStatus(NamedTuple):
 
 
 class FrameworkClient:
-    """One process of the job."""
+    """One registered JAX or TensorFlow process.
+
+    Attributes:
+        agent: The member that represents the process in the state machine.
+        has_left: Whether the process has shut down normally.
+        was_reset: Whether the process has called ResetTask, after which it may register again in the same launch.
+        was_replaced: Whether another process has registered as the same task.
+        was_stuck: Whether the watchdog has ended the process.
+        open_polls: The number of open calls whose end reveals the process's death, so that heartbeats are not needed.
+        last_heartbeat: The monotonic time of the latest heartbeat, or None before the first.
+    """
 
     def __init__(self, task: str, incarnation: int, agent: InProcessAgent, settings: JobSettings) -> None:
         self.task = task
@@ -61,10 +84,10 @@ class FrameworkClient:
         )
 
     def record_heartbeat(self, timeout_s: float, time_left_s: float | None) -> None:
-        """Note a heartbeat, and allow the client two of its intervals, or at least `timeout_s`, for the next.
+        """Record a heartbeat, and allow two of the client's intervals, or at least `timeout_s`, for the next.
 
         Clients choose their own interval. Both frameworks also use it as the deadline of the call, so `time_left_s`
-        stands in for it at the first heartbeat.
+        estimates the interval at the first heartbeat.
         """
         now = time.monotonic()
         interval_s = time_left_s if self.last_heartbeat is None else now - self.last_heartbeat
@@ -76,6 +99,7 @@ class FrameworkClient:
         )
 
     def die(self, reason: str) -> None:
+        """Declare the process dead, unless it has shut down normally."""
         if not self.has_left:
             self.agent.die(errors.UnavailableError(reason))
 
@@ -85,37 +109,46 @@ class FrameworkClient:
         self.die(reason)
 
     def _expire(self, allowed_s: float) -> None:
-        if not self.open_polls:  # Which would say more than any heartbeat.
+        if not self.open_polls:  # An open call shows that the process is alive, even without heartbeats.
             self.die(f"it sent no heartbeat for {allowed_s:.0f} s")
 
 
 class FrameworkJob:
+    """The state that the JAX and TensorFlow services share. Only the coordinator's event loop may use it.
+
+    Attributes:
+        tasks: The names of all declared tasks, in order.
+        incarnation: The random number by which clients detect that the service has restarted.
+        version: A number that rises with every change of membership, for the frameworks' watches.
+        devices: The serialized device list that each TensorFlow task has reported in this launch.
+    """
+
     def __init__(self, service: CoordinatorService, settings: JobSettings) -> None:
         self.settings = settings
         self.tasks = list(tasks_of(settings.jobs))
         self.has_evaluator = any(map(is_evaluator, self.tasks))
         self.incarnation = secrets.randbits(64)
         self.version = 1
-        self.waiting_successors = 0  # Registrations that wait for this launch to end.
+        self.waiting_successors = 0  # The number of registrations that wait for this launch to end.
         self.devices: dict[str, bytes] = {}
         self._service = service
         self._clients: dict[str, FrameworkClient] = {}
         self._by_incarnation: dict[int, FrameworkClient] = {}
         self._previous_launch: dict[
             int, FrameworkClient
-        ] = {}  # By incarnation. Its processes may not know yet that it ended.
+        ] = {}  # The previous launch's clients, by incarnation. They may not know yet that their launch has ended.
         self._gets_by_peer: dict[str, OpenGets] = {}
         self._members: dict[str, pb.Member] = {}
         self._launch_agent: InProcessAgent | None = None
-        self._launch_lock = asyncio.Lock()
+        self._launch_lock = asyncio.Lock()  # Lets one coroutine at a time start a launch.
         self._changed = asyncio.Event()
         self._background_tasks: set[asyncio.Task[None]] = set()
 
     async def launch_agent(self, *, to_register: bool = False) -> InProcessAgent:
-        """Return the guest that declares the run and owns the launch's keys, starting a new launch if the last is over.
+        """Return the agent that declares the run and owns the launch's keys. Start a new launch if the last is over.
 
-        A TensorFlow process that the coordinator ended keeps running, and can still write keys. So the first task that
-        comes `to_register` after such a launch starts afresh once more.
+        A TensorFlow process that the watchdog ended keeps running, and can still write keys. So after such a launch,
+        the first call with `to_register`, which a registration passes, starts a new launch once more.
         """
         async with self._launch_lock:
             follows_stuck_tasks = to_register and any(client.was_stuck for client in self._previous_launch.values())
@@ -134,6 +167,11 @@ class FrameworkJob:
             return self._launch_agent
 
     async def register(self, task: str, incarnation: int, framework: str, time_left_s: float | None) -> FrameworkClient:
+        """Register a process as a task, and return its client. A repeated registration returns the same client.
+
+        If another process has registered as the task, that process is declared dead, and this call waits for up to
+        `time_left_s` as `_wait_to_succeed` describes.
+        """
         await self.launch_agent(to_register=True)
         predecessor = self._clients.get(task)
         if predecessor and predecessor.incarnation == incarnation and not predecessor.agent.end_reason:
@@ -160,7 +198,7 @@ class FrameworkJob:
         return client
 
     def find(self, task_or_incarnation: str | int) -> FrameworkClient:
-        """By its task, or by the incarnation that it chose."""
+        """Return the client with this task name or incarnation, or raise an error that says why there is none."""
         client = (
             self._clients.get(task_or_incarnation)
             if isinstance(task_or_incarnation, str)
@@ -183,18 +221,21 @@ class FrameworkJob:
         return self._gets_by_peer[peer]
 
     def warn_survivors(self, task: str, reason: str) -> None:
-        """Start the grace period of every other task, any of which may be in a collective with this one."""
+        """Start the grace period of every other task, because any of them may be in a collective with this task."""
         for client in self._clients.values():
             if client.task != task and not client.agent.end_reason:
                 client.watchdog.note_death(task, reason)
 
     async def check(self, client: FrameworkClient) -> None:
-        """Raises its own failure, or that of a strict run."""
+        """Raise the client's own failure or that of its strict run, by making a request that has no other effect."""
         if not client.has_left:
             await client.agent.ask(requests.try_get("health"))
 
     async def poll(self, client: FrameworkClient) -> None:
-        """Never returns. A client keeps this call open for life, so its end is the client's."""
+        """Serve PollForError: wait until the client or its strict run fails, and raise that error.
+
+        A client keeps this call open for its whole life, so the client is declared dead when the call ends.
+        """
         client.open_polls += 1
         try:
             while True:
@@ -206,10 +247,12 @@ class FrameworkJob:
             client.die("its connection closed or went silent")
 
     def leave(self, client: FrameworkClient) -> None:
+        """Record that the process has shut down normally."""
         client.has_left = True
         client.agent.leave()
 
     async def states(self, tasks: list[str], after_version: int = 0) -> list[TaskStatus]:
+        """Wait until `version` exceeds `after_version`, and return the status of each of these tasks."""
         await self.launch_agent()
         while self.version <= after_version:
             await self._changed.wait()
@@ -226,6 +269,7 @@ class FrameworkJob:
         return pb.Hello(run=settings.run, jobs=settings.jobs, strict=settings.is_strict, task=task, version=version)
 
     def _note_members(self, reply: pb.Reply) -> None:
+        """Apply a reply from the launch agent's watch on members, and start grace periods for any deaths."""
         if reply.events:
             self._members.update({event.member.task: event.member for event in reply.events})
             for member in (event.member for event in reply.events):
@@ -237,6 +281,7 @@ class FrameworkJob:
             self.notify_change()
 
     def notify_change(self) -> None:
+        """Wake every coroutine that is waiting for a change in the job, so that it checks its condition again."""
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
 
@@ -244,7 +289,12 @@ class FrameworkJob:
         return bool(self._clients) and all(client.agent.end_reason for client in self._clients.values())
 
     async def _wait_to_succeed(self, predecessor: FrameworkClient, may_rejoin: bool, time_left_s: float | None) -> None:
-        """A successor belongs to the next launch, which must not meet this one's keys, unless this one proves alive."""
+        """Wait until a process that replaces `predecessor` may register.
+
+        Normally the process belongs to the next launch and must not see this launch's keys, so it waits for this launch
+        to end. With `may_rejoin`, it joins this launch as soon as another task's heartbeat shows that the launch is
+        still running.
+        """
         arrived_at = time.monotonic()
         self.waiting_successors += 1
         try:

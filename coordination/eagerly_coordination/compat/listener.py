@@ -1,4 +1,4 @@
-"""The listener for stock clients. They carry no credentials, so it serves nothing but their one run."""
+"""The gRPC server for JAX and TensorFlow. They send no credentials, so it gives access only to their one run."""
 
 import contextlib
 import inspect
@@ -28,12 +28,13 @@ _SERVICE_ERROR = (("grpc-status-details-bin", _PAYLOADS.SerializeToString()),)
 async def listen(
     service: CoordinatorService, address: Address | str, settings: JobSettings
 ) -> tuple[grpc.aio.Server, str]:
-    """A string is a `unix:` address."""
+    """Start serving both frameworks, and return the server and its bound address. A str is a `unix:` address."""
     job, server = (
         FrameworkJob(service, settings),
         grpc.aio.server(options=options.for_server(settings.heartbeat_timeout_s)),
     )
-    with contextlib.suppress(UnavailableError):  # It is standing by, and declares the run when it is first called.
+    # A standby coordinator declares the run later, when a client first calls it.
+    with contextlib.suppress(UnavailableError):
         await job.launch_agent()
     for servicer in (XlaService(job), TensorFlowService(job)):
         methods = {

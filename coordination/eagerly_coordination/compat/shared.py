@@ -1,4 +1,4 @@
-"""What the two protocols do alike."""
+"""The operations that the JAX and TensorFlow protocols have in common. Most return the response message."""
 
 import contextlib
 from collections.abc import Iterable
@@ -26,20 +26,23 @@ class CallInfo(NamedTuple):
 
     @property
     def timeout_s(self) -> float | None:
-        """How long to wait. It ends before the deadline, because only the coordinator's error says who is missing."""
+        """The seconds to wait, which end before the call's deadline so that the client learns who is missing."""
         return self.time_left_s and max(self.time_left_s - _DEADLINE_MARGIN_S, self.time_left_s / 2)
 
 
 async def insert(job: FrameworkJob, entry: pb.Entry, overwrite: bool) -> pb.Empty:
+    """Write a key that is deleted when the launch ends."""
     await (await job.launch_agent()).ask(requests.insert(entry.key, entry.value, overwrite, ephemeral=True))
     return EMPTY
 
 
 async def get(gets: OpenGets, key: str) -> pb.Found:
+    """Wait until the key exists, and return it with its value."""
     return _found(key, await gets.get(key))
 
 
 async def try_get(agent: InProcessAgent, key: str) -> pb.Found:
+    """Return the key with its value, or raise NotFoundError."""
     value = await agent.ask(requests.try_get(key))
     if value is None:
         raise errors.NotFoundError(f"There is no key {key!r}.")
@@ -47,44 +50,51 @@ async def try_get(agent: InProcessAgent, key: str) -> pb.Found:
 
 
 async def increment(job: FrameworkJob, key: str, by: int) -> pb.Found:
+    """Add to an integer key, which starts at 0, and return the key with its new value."""
     agent = await job.launch_agent()
-    with contextlib.suppress(errors.AlreadyExistsError):  # So that it goes with the launch.
+    # Create the key as ephemeral, so that it is deleted when the launch ends.
+    with contextlib.suppress(errors.AlreadyExistsError):
         await agent.ask(requests.insert(key, b"0", overwrite=False, ephemeral=True))
     return _found(key, b"%d" % await agent.ask(requests.increment(key, by)))
 
 
 async def list_keys(agent: InProcessAgent, key: str) -> pb.Directory:
+    """Return the keys below a directory, with their values."""
     found = await agent.ask(requests.list_keys(key))
     return pb.Directory(key=key, entries=[pb.Entry(key=name, value=value) for name, value in found.items()])
 
 
 async def delete(agent: InProcessAgent, key: str) -> pb.Empty:
+    """Delete a key and all keys below it."""
     await agent.ask(requests.delete(key))
     return EMPTY
 
 
 async def barrier(job: FrameworkJob, client: FrameworkClient, name: str, tasks: list[str], timeout_s: float) -> None:
     """Wait at a barrier of `tasks`, or of all declared tasks if the list is empty."""
-    if not tasks and job.has_evaluator:  # A default barrier leaves evaluators out, but the stock protocols do not.
+    if not tasks and job.has_evaluator:  # A default barrier leaves evaluators out, but the frameworks include them.
         tasks = job.tasks
     with client.watchdog.synchronizing(tasks):
         await client.agent.ask(requests.barrier(name, tasks or None, max(timeout_s, 0.001)))
 
 
 async def cancel_barrier(client: FrameworkClient, name: str) -> pb.Empty:
+    """Fail the named barrier for all of its participants."""
     await client.agent.ask(requests.cancel_barrier(name))
     return EMPTY
 
 
 async def heartbeat(job: FrameworkJob, client: FrameworkClient, call: CallInfo) -> pb.Greeting:
+    """Record a heartbeat, and raise the client's failure if it has one."""
     client.record_heartbeat(job.settings.heartbeat_timeout_s, call.time_left_s)
-    if job.waiting_successors:
+    if job.waiting_successors:  # A waiting registration may join this launch once a heartbeat arrives.
         job.notify_change()
     await job.check(client)
     return pb.Greeting(service=job.incarnation)
 
 
 async def report(client: FrameworkClient, code: int, message: str) -> pb.Empty:
+    """Mark the client's task as failed, with this status code and message."""
     agent_request = requests.report_error("")
     agent_request.request.MergeFrom(Request(report_error=Error(code=code, message=message)))
     await client.agent.ask(agent_request)
@@ -92,6 +102,7 @@ async def report(client: FrameworkClient, code: int, message: str) -> pb.Empty:
 
 
 async def alive_among(job: FrameworkJob, client: FrameworkClient, tasks: Iterable[str]) -> list[FrameworkClient]:
+    """Wait until each of these tasks that is alive has made the same call, and return the clients of those tasks."""
     among = set(tasks)
     with client.watchdog.synchronizing(among):
         alive = await client.agent.ask(requests.alive_tasks(None, () if among == set(job.tasks) else among))

@@ -1,17 +1,17 @@
-"""Decides when to end a task that has outlived a peer.
+"""Decides when to end a JAX or TensorFlow task that has outlived a peer.
 
 A task inside a collective waits on its peer's socket, not on the coordinator. If that peer is frozen or gone, the task
 waits for ever. The frameworks' own services therefore fail every task at the first death. That would also end a job
 that catches the error of its barrier and recovers, so here a survivor first has a grace period in which to show that it
 is not stuck:
 
-- A barrier that fails has told the program, which may then take as long as it likes.
-- A barrier or liveness round that completes settles the deaths among its participants: the program has either been
-  told of them or has met their successors. If other deaths remain, the grace period starts again.
+- A barrier that fails has reported the death to the program, which may then take as long as it likes.
+- A barrier or liveness round (GetAliveTasks) that completes clears the deaths among its participants: the program has
+  either been told of them or has met their successors. If other deaths remain, the grace period starts again.
 - The grace period does not run while the task waits in a barrier or a liveness round.
 
-Keys show nothing. Background threads use them while the main thread is stuck, and TensorFlow's key calls do not name
-their task.
+Key operations do not count as progress. Background threads use keys while the main thread is stuck, and TensorFlow's
+key calls do not name their task.
 """
 
 import asyncio
@@ -38,7 +38,7 @@ class SurvivorWatchdog:
         self._grace_s = grace_s
         self._detection_s = detection_s
         self._end_task = end_task
-        self._deaths: dict[str, str] = {}  # The reason for each, by task.
+        self._deaths: dict[str, str] = {}  # The reason for each death, by task.
         self._barrier_failed_at = -math.inf
         self._open_waits = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -51,7 +51,7 @@ class SurvivorWatchdog:
 
     @contextlib.contextmanager
     def synchronizing(self, participants: Collection[str]) -> Iterator[None]:
-        """Surround the task's wait in a barrier or liveness round. No `participants` means all tasks."""
+        """Pause the grace period around a wait in a barrier or liveness round. Empty `participants` means all tasks."""
         self._open_waits += 1
         self._update_timer()
         try:

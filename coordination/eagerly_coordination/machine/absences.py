@@ -1,6 +1,7 @@
-"""Absent tasks in the folded form that errors carry, at a cost that suits runs of 100,000 tasks.
+"""Builds the lists of absent tasks that errors carry, cheaply enough for runs of 100,000 tasks.
 
-Task names inside the machine are already canonical, so they are split here without being parsed again.
+The lists are *folded*: tasks with the same job and reason become ranges, as in `/job:worker/task:0-99`. Task names
+inside the machine are already canonical, so they are split here without being parsed again.
 """
 
 import functools
@@ -32,7 +33,7 @@ def fold(reasons: Mapping[str, str]) -> list[Absence]:
 
 @functools.lru_cache(maxsize=2)
 def fold_unregistered(tasks: frozenset[str]) -> tuple[Absence, ...]:
-    """Fold tasks that never registered. The result is cached, since every waiter that times out needs the same one."""
+    """Fold tasks that never registered. The result is cached, because each waiter that times out needs it."""
     return tuple(fold(dict.fromkeys(tasks, NEVER_REGISTERED)))
 
 

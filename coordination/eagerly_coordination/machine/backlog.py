@@ -1,4 +1,4 @@
-"""Changes that full storage refused, and that are kept in memory until it has room.
+"""Changes that full storage refused, and that are kept in memory until it has free space.
 
 If every refused change were undone, full storage would also stop what a user needs in order to understand it: a new
 agent could not connect to read, and a barrier could not time out. So a commit that holds only *deferrable* changes
@@ -16,7 +16,7 @@ from eagerly_coordination.machine.effects import Changes, Record
 
 
 class Backlog:
-    """Acknowledged changes that are not stored yet. It is valid only while nobody else writes to the storage."""
+    """Acknowledged changes that are not stored yet. They are valid only while no other coordinator writes."""
 
     def __init__(self) -> None:
         self._changes = Changes()
@@ -32,8 +32,11 @@ class Backlog:
         return Changes(self._changes.dropped_runs | later.dropped_runs, kept | later.records)
 
     def try_add(self, changes: Changes) -> bool:
-        """Keep the changes, whose messages nobody may alter afterwards. Return False if the backlog is at its limit."""
-        # The empty commit that tests storage for room must not fail here, since a failure disconnects every agent.
+        """Add the changes, or return False if the backlog is at its limit.
+
+        The backlog keeps the messages in `changes`, so the caller must not modify them afterwards.
+        """
+        # An empty commit, which probes storage for free space, must not fail here: a failure disconnects every agent.
         if len(self) >= limits.MAX_DEFERRED_RECORDS and (changes.records or changes.dropped_runs):
             return False
         self._changes = self.followed_by(changes)

@@ -1,7 +1,12 @@
 """A run's barriers.
 
-A name is used in rounds, and each participant's nth call meets the others' nth. So when a round fails, a
-participant that had not arrived is owed that failure, and gets it from its next call.
+A barrier's name can be used repeatedly, and each use is a *round*. Every participant's nth call belongs to the nth
+round. When a round fails, a participant that had not arrived has therefore *missed* that round, and its next call
+returns the failure at once. Otherwise that participant would stay one round behind the others.
+
+The first arrival's timeout is the deadline of the whole round. A later arrival with a shorter timeout fails alone. Open
+rounds are not stored: after a restart, the agents send their arrivals again. Only the outcome of each barrier's latest
+round and the counts of missed rounds are stored.
 """
 
 from collections import OrderedDict
@@ -24,21 +29,38 @@ from eagerly_protos.errors_pb2 import Error
 
 @dataclass
 class Round:
+    """One use of a barrier that has not yet passed or failed.
+
+    Attributes:
+        name: The barrier's name.
+        participants: The tasks that must arrive.
+        is_default: Whether the first caller listed no tasks, so that tasks which join the run also become participants.
+        opened: When the round was created.
+        timer: Fails the round when the first arrival's timeout passes.
+        is_reopened: Whether a resent arrival opened the round. The original first arrival is then unknown, so the round
+            has no timer, and fails when the last resent arrival times out.
+        arrivals: The waiting calls, by task.
+        timed_out: The tasks whose own calls timed out. They already have an error, so they do not miss the round.
+    """
+
     name: str
     participants: set[str]
     is_default: bool
     opened: float
     timer: Timer | None = None
-    is_reopened: bool = False  # By an arrival that came again, so whose was first is not known.
+    is_reopened: bool = False
     arrivals: dict[str, list[Call]] = field(default_factory=dict)
     timed_out: set[str] = field(default_factory=set)
 
     @property
     def absent(self) -> set[str]:
+        """The participants that are not waiting at the barrier."""
         return self.participants - self.arrivals.keys()
 
 
 class Barriers:
+    """The open rounds, latest outcomes and missed rounds of one run's barriers."""
+
     def __init__(self, run: str, effects: EffectCollector, clock: Clock, registry: Registry) -> None:
         self._run = run
         self._effects = effects
@@ -46,10 +68,11 @@ class Barriers:
         self._registry = registry
         self.open: dict[str, Round] = {}
         self._finished: OrderedDict[str, state_pb2.Barrier] = OrderedDict()
-        self._missed: dict[str, dict[str, int]] = {}  # By name, then by task.
-        self._missed_size = 0
+        self._missed: dict[str, dict[str, int]] = {}  # The number of missed rounds, by barrier and then by task.
+        self._missed_size = 0  # The number of pairs of a barrier and a task in `_missed`.
 
     def restore(self, finished: Mapping[str, bytes], missed: Mapping[str, bytes]) -> None:
+        """Load the stored outcomes and the stored counts of missed rounds."""
         records = {name: state_pb2.Barrier.FromString(data) for name, data in finished.items()}
         self._finished.update(sorted(records.items(), key=lambda item: item[1].order))
         for task_and_name, data in missed.items():
@@ -58,6 +81,7 @@ class Barriers:
         self._missed_size = len(missed)
 
     def arrive(self, call: Call, command: pb.Arrival) -> None:
+        """Handle a `barrier` request: join or open the current round, or report a round that the task missed."""
         call.agent.require_member("wait at a barrier")
         call.check_wait_limit()
         name, task = checked_name(command.name, "barrier's name"), call.agent.task
@@ -88,6 +112,7 @@ class Barriers:
             self._join(call, current)
 
     def cancel(self, call: Call, command: pb.Key) -> None:
+        """Handle a `cancel_barrier` request: fail the open round, or the first round of an unused barrier."""
         name = checked_name(command.name, "barrier's name")
         current = self.open.get(name)
         if current is None and name in self._finished:
@@ -99,21 +124,23 @@ class Barriers:
         call.answer(pb.Reply(), remember=True)
 
     def on_joined(self, tasks: Collection[str]) -> None:
-        """These tasks have registered or been declared, so a round that waits for everyone waits for them too."""
+        """Add tasks that have just registered or been declared to every open round with default participants."""
         for current in self.open.values():
             if current.is_default:
                 current.participants.update(filter(self._registry.takes_part_by_default, tasks))
 
     def on_departed(self, task: str) -> None:
+        """Fail every open round in which this task, which has left, died or failed, is a participant."""
         for current in [open_round for open_round in self.open.values() if task in open_round.participants]:
             self._fail(current, errors.InternalError, "cannot complete")
 
     def forget_missed_rounds(self, task: str) -> None:
-        """The task's next incarnation starts level with the others."""
+        """Clear the task's missed rounds, so that its next incarnation starts in the same round as the others."""
         for name in [name for name, tasks in self._missed.items() if task in tasks]:
             self._set_missed(name, task, 0)
 
     def _new_round(self, name: str, named: set[str]) -> Round:
+        """Validate the listed participants and return a round for them. An empty set means the default ones."""
         undeclared, is_exclusive = named - self._registry.expected, self._registry.is_exclusive
         if unknown := {
             task for task in undeclared if task != canonical_task(task) or (is_exclusive and not is_evaluator(task))
@@ -149,6 +176,7 @@ class Barriers:
         return not current.participants.isdisjoint(self._registry.departed.keys())
 
     def _withdraw(self, call: Call, current: Round) -> None:
+        """Remove one arrival from an open round, and discard the round if no arrival remains."""
         if self.open.get(current.name) is not current:
             return
         calls = current.arrivals[call.agent.task]
@@ -159,21 +187,22 @@ class Barriers:
             self._close(current)
 
     def _time_out_call(self, call: Call, current: Round) -> None:
-        """This caller's own time is up before the round's. The round goes on without it."""
+        """Fail a call whose own timeout has passed. The round continues, except as `Round.is_reopened` says."""
         others = (other for calls in current.arrivals.values() for other in calls if other is not call)
         if current.is_reopened and call.is_resent and not any(other.is_resent for other in others):
             self._fail(current, errors.DeadlineExceededError, "timed out")
             return
         current.timed_out.add(call.agent.task)
-        # Remembered, since an arrival that came again would open a round of its own and fail it for the others.
+        # The reply is remembered, because a resent arrival would open a new round and fail it for the other tasks.
         error = self._error(current, errors.DeadlineExceededError, "timed out", current.absent)
         call.answer(pb.Reply(error=error), remember=True)
 
     def _report_missed_round(self, call: Call, current: Round) -> None:
+        """Answer the call with the barrier's latest failure, and count one missed round as reported."""
         name, task = current.name, call.agent.task
         self._set_missed(name, task, self._missed[name][task] - 1)
         error = self._finished[name].last_failure
-        # That others have given up and gone is of more use to a latecomer than why they gave up.
+        # If participants have departed since the timeout, their departure is the more useful error for a late task.
         if error.code == errors.DeadlineExceededError.code.value[0] and self._has_departed_participant(current):
             departed = current.participants & self._registry.departed.keys()
             error = self._error(current, errors.InternalError, "cannot complete", departed)
@@ -182,6 +211,7 @@ class Barriers:
     def _fail(
         self, current: Round, error_class: type[errors.EagerlyError], outcome: str, also_missed_by: Iterable[str] = ()
     ) -> None:
+        """Fail the round, and record that its absent live participants and `also_missed_by` have missed it."""
         absent = current.absent
         for task in sorted((absent & self._registry.alive).union(also_missed_by) - current.timed_out):
             self._set_missed(current.name, task, self._missed.get(current.name, {}).get(task, 0) + 1)
@@ -193,6 +223,7 @@ class Barriers:
         return absences.error(error_class, f"The barrier {current.name!r} {outcome}", missing)
 
     def _finish(self, current: Round, error: Error | None) -> None:
+        """Answer every arrival and store the round's outcome. An `error` of None means that the barrier passed."""
         self._close(current)
         failure = error
         for calls in current.arrivals.values():
@@ -219,6 +250,7 @@ class Barriers:
             self._set_missed(name, task, 0)
 
     def _set_missed(self, name: str, task: str, count: int) -> None:
+        """Set and store the number of failed rounds that have not yet been reported to the task."""
         tasks = self._missed.setdefault(name, {})
         self._missed_size += bool(count) - (task in tasks)
         if count:

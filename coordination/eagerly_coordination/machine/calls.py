@@ -1,4 +1,4 @@
-"""An agent as the machine knows it, and one of its requests on the way to a reply."""
+"""The machine's view of an agent, of one request that awaits its reply, and of queues of waiting requests."""
 
 from collections.abc import Callable, Iterable
 
@@ -12,6 +12,21 @@ from eagerly_protos.coordination_pb2 import Event, Reply, Request
 
 
 class RemoteAgent:
+    """The coordinator's state for one agent, which lasts across the agent's reconnects.
+
+    Attributes:
+        id: The random id that the agent chose.
+        run: The name of the agent's run.
+        task: The agent's task, or the empty string if the agent is not a member.
+        stream: The current stream, or None while the agent is disconnected.
+        welcomed: The attempt number of the stream on which the agent was admitted.
+        last_attempt: The highest attempt number that has been accepted.
+        last_number: The highest request number that has been handled on the current stream.
+        expiry: The timer that evicts the agent if it does not reconnect.
+        waits: The calls that are held, by request number.
+        remembered: The stored replies that the agent has not acknowledged, by request number.
+    """
+
     def __init__(self, agent_id: str, run: str, task: str, effects: EffectCollector, clock: Clock) -> None:
         self.id = agent_id
         self.run = run
@@ -22,47 +37,62 @@ class RemoteAgent:
         self.welcomed = 0
         self.last_attempt = 0
         self.last_number = 0
-        self.issued_before = 0  # The number of its last request before this stream.
+        self.issued_before = 0  # The number of the last request that the agent issued before the current stream.
         self.expiry: Timer | None = None
         self.waits: dict[int, Call] = {}
         self.remembered: dict[int, Reply] = {}
-        # Its farewells to an earlier machine, whose commit failed.
+        # The final requests that the agent sent to an earlier machine, whose commit failed.
         self.unstored_report: Request | None = None
         self.unstored_leave: Request | None = None
 
     @property
     def label(self) -> str:
+        """The agent's name in messages: its task, or else the start of its id."""
         return self.task or f"agent {self.id[:8]}"
 
     def welcome(self, attempt: int) -> None:
+        """Record and store that the agent was admitted on the stream with this attempt number."""
         self.welcomed = attempt
         self.effects.store(self.run, RecordKind.AGENT, self.id, state_pb2.Agent(task=self.task, welcomed=attempt))
 
     def require_member(self, action: str) -> None:
+        """Raise FailedPreconditionError if the agent has no task. `action` completes "Only a member can ..."."""
         if not self.task:
             raise FailedPreconditionError(f"Only a member can {action}. Create the Agent with task='/job:NAME/task:N'.")
 
     def send(self, reply: Reply, pushed: bool = False) -> None:
+        """Queue a reply on the current stream, or drop it if there is none. `pushed` marks a watch's event."""
         if self.stream is not None:
             self.effects.outgoing.append(Outgoing(self.stream, reply, pushed))
 
     def remember(self, reply: Reply) -> None:
+        """Store a reply, so that a repeat of its request gets the same reply and has no second effect."""
         reply.remembered = True
         self.remembered[reply.number] = reply
         self.effects.store(self.run, RecordKind.REPLY, f"{self.id}/{reply.number}", reply)
 
     def forget(self, numbers: Iterable[int]) -> None:
+        """Discard the remembered replies to these requests, which the agent will not send again."""
         for number in numbers:
             if self.remembered.pop(number, None) is not None:
                 self.effects.discard(self.run, RecordKind.REPLY, f"{self.id}/{number}")
 
     def withdraw_waits(self) -> None:
+        """Withdraw all of the agent's held calls without answering them."""
         for call in list(self.waits.values()):
             call.withdraw()
 
 
 class Call:
-    """A handler answers a call at once, or holds it and answers later."""
+    """One request that is being handled. Its handler answers it at once, or holds it and answers later.
+
+    Attributes:
+        activity: What a held call is waiting for, as shown to other agents. It is empty for a watch.
+        command: The name of the request's command, such as "get".
+        number: The request's number, which its replies carry.
+        started: When the machine received the request.
+        timeout: The seconds that the call may wait, or None for no limit.
+    """
 
     __slots__ = ("_on_withdraw", "_timer", "activity", "agent", "command", "number", "started", "timeout")
 
@@ -78,18 +108,23 @@ class Call:
 
     @property
     def is_resent(self) -> bool:
+        """Whether the agent issued this request before its current stream, and so may have sent it already."""
         return self.number <= self.agent.issued_before
 
     def check_wait_limit(self) -> None:
+        """Raise ResourceExhaustedError if the agent may not have another held call."""
         if len(self.agent.waits) >= limits.MAX_WAITS_PER_AGENT:
             raise ResourceExhaustedError(
                 f"This agent already has {limits.MAX_WAITS_PER_AGENT:,} waits and watches open, which is the limit."
             )
 
     def hold(self, activity: str, on_withdraw: Callable[[], object], on_timeout: Callable[[], None] | None) -> None:
-        """Call this before noting the call anywhere, since it may refuse.
+        """Keep the call open to answer it later. This may raise, so call it before storing the call anywhere.
 
-        `activity` tells others what this agent is doing. `on_withdraw` must remove every note of the call.
+        Args:
+            activity: Tells other agents what this agent is waiting for.
+            on_withdraw: Called when the wait ends for any reason. It must remove every reference to the call.
+            on_timeout: Called when the call's timeout passes, and must answer the call. None sets no timer.
         """
         self.check_wait_limit()
         self.activity = activity
@@ -99,6 +134,7 @@ class Call:
             self._timer = self.agent.clock.after(self.timeout, on_timeout)
 
     def withdraw(self) -> None:
+        """End the wait without a reply. This does nothing if the call is not held."""
         if self._on_withdraw is not None:
             on_withdraw, self._on_withdraw = self._on_withdraw, None
             del self.agent.waits[self.number]
@@ -107,6 +143,7 @@ class Call:
             on_withdraw()
 
     def answer(self, reply: Reply, *, remember: bool = False) -> None:
+        """End any wait and send the reply. Pass `remember` if the request must not take effect twice."""
         self.withdraw()
         reply.number = self.number
         if remember:
@@ -114,10 +151,11 @@ class Call:
         self.agent.send(reply)
 
     def fail(self, error: EagerlyError, *, remember: bool = False) -> None:
+        """Answer the call with an error."""
         self.answer(Reply(error=encode_error(error)), remember=remember)
 
     def send_events(self, events: Iterable[Event], revision: int) -> None:
-        """Replies with any number of events, in parts that fit in a message. A held call stays held."""
+        """Reply with any number of events, in parts that each fit in a message. A held call stays held."""
         part, size = Reply(number=self.number), 0
         for event in events:
             if size >= limits.PART_BYTES:
@@ -131,16 +169,18 @@ class Call:
 
 
 class WaitQueues:
-    """Held calls by name, in order of arrival. An empty room takes no space."""
+    """Queues of held calls, by name and in order of arrival. A queue is deleted when it becomes empty."""
 
     def __init__(self) -> None:
-        self.queues: dict[str, dict[Call, None]] = {}
+        self.queues: dict[str, dict[Call, None]] = {}  # Each inner dict is an ordered set.
 
     def hold(self, name: str, call: Call, activity: str, on_timeout: Callable[[], None] | None) -> None:
+        """Hold the call as `Call.hold` does, and keep it in the named queue until its wait ends."""
         call.hold(activity, lambda: self._remove(name, call), on_timeout)
         self.queues.setdefault(name, {})[call] = None
 
     def calls(self, name: str) -> list[Call]:
+        """Return a copy of the named queue, so that the calls can be answered while iterating."""
         return list(self.queues.get(name, ()))
 
     def _remove(self, name: str, call: Call) -> None:

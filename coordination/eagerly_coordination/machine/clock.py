@@ -1,29 +1,34 @@
-"""The time as the machine was last told it, and what falls due."""
+"""The machine's time and timers. Time moves only when the machine's driver advances it."""
 
 import itertools
 from collections.abc import Callable
 
 from sortedcontainers import SortedDict
 
-Timer = tuple[float, int]
+Timer = tuple[float, int]  # The deadline and a sequence number.
 
 
 class Clock:
+    """The current time in seconds, and the pending timers. Timers with equal deadlines fire in order of creation."""
+
     def __init__(self, now: float) -> None:
         self.now = now
         self._timers: SortedDict[Timer, Callable[[], None]] = SortedDict()
         self._order = itertools.count()
 
     def after(self, delay_s: float, action: Callable[[], None]) -> Timer:
+        """Schedule an action to run after the delay, and return a handle for `cancel`."""
         timer = (self.now + delay_s, next(self._order))
         self._timers[timer] = action
         return timer
 
     def cancel(self, timer: Timer | None) -> None:
+        """Cancel a timer. This does nothing for None, or for a timer that has already fired."""
         if timer is not None:
             self._timers.pop(timer, None)
 
     def advance(self, now: float) -> None:
+        """Move the time forward to `now`, and run the actions that are due. Time never moves backward."""
         self.now = max(self.now, now)
         while self._timers and self._timers.peekitem(0)[0][0] <= self.now:
             self._timers.popitem(0)[1]()

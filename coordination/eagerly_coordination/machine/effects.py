@@ -1,4 +1,4 @@
-"""All that comes out of the machine: replies to send, and records to store before they are sent."""
+"""The machine's output: replies to send, and records to store before those replies are sent."""
 
 import copy
 from dataclasses import dataclass, field
@@ -11,14 +11,14 @@ from eagerly_protos.coordination_pb2 import Reply, Request
 
 
 class StreamId(NamedTuple):
-    """One connection of one agent."""
+    """Identifies one connection of one agent. `attempt` counts the agent's connections."""
 
     agent: str
     attempt: int
 
 
 class RecordKind(StrEnum):
-    """The kinds of record. These strings are stored, so they never change."""
+    """The types of stored record. These strings are stored, so they must never change."""
 
     RUN = "run"
     JOURNAL = "journal"
@@ -33,13 +33,13 @@ class RecordKind(StrEnum):
 
 
 Record = tuple[str, str, str, bytes]
-"""A run, a kind, a name and the serialised message."""
+"""A stored record: its run's name, its `RecordKind`, its own name and its serialized message."""
 
 FinalRequest = tuple[str, Request]
-"""An agent's id, and a `report_error` or `leave` request from it. An agent that is closing sends neither again."""
+"""An agent's id and its `report_error` or `leave` request. A closing agent does not send either request again."""
 
 _DEFERRABLE_KINDS = frozenset({RecordKind.AGENT, RecordKind.BARRIER, RecordKind.MISSED, RecordKind.JOURNAL})
-"""Records that may wait in the backlog of full storage, as may error replies and the removal of a blank run.
+"""Records that may wait in the backlog while storage is full, as may error replies and the removal of an empty run.
 
 A new revision always comes with a key, a lock or a member, and a barrier that passes comes with successful replies.
 So neither is ever deferred.
@@ -48,35 +48,58 @@ So neither is ever deferred.
 
 @dataclass
 class Changes:
-    """To be committed as one: first drop the runs, then write the records. None deletes a record."""
+    """The writes of one atomic commit. Storage first deletes the dropped runs, and then writes the records.
+
+    Attributes:
+        dropped_runs: The runs whose records are all deleted.
+        records: The messages to store, by run, `RecordKind` and name. None deletes the record.
+    """
 
     dropped_runs: set[str] = field(default_factory=set)
     records: dict[tuple[str, str, str], Message | None] = field(default_factory=dict)
 
     def snapshot(self) -> "Changes":
-        """Return a copy that the machine cannot alter. The machine goes on using the messages that it stores."""
+        """Return a deep copy. The machine goes on modifying the messages that it has asked to store."""
         return Changes(self.dropped_runs, {key: copy.deepcopy(record) for key, record in self.records.items()})
 
 
 class Outgoing(NamedTuple):
+    """A reply, and the stream on which to send it."""
+
     stream: StreamId
     reply: Reply
-    pushed: bool  # A watch's event, which can pile up without the agent asking for anything.
+    pushed: bool  # Whether it is a watch's event. Such replies can accumulate without any new request.
 
 
 class Effects(NamedTuple):
+    """Everything that a batch of inputs produced.
+
+    Attributes:
+        changes: The writes to commit before any reply is sent, or None if there are none.
+        writers: The stream and number of each request that made the changes, to be refused if the commit fails.
+        outgoing: The replies to send, in order.
+        log_entries: Pairs of a run's name and a description of what happened in that run.
+        commands: The command of each request that was handled, for metrics.
+        waits: The command and the duration in seconds of each wait that ended, for metrics.
+        is_deferrable: Whether the replies may be sent even if storage has no space for the changes.
+        final_requests: The requests to pass to the next machine if the commit fails.
+    """
+
     changes: Changes | None
-    writers: list[tuple[StreamId, int]]  # The requests that made the changes, to be refused if the commit fails.
+    writers: list[tuple[StreamId, int]]
     outgoing: list[Outgoing]
-    log_entries: list[tuple[str, str]]  # For the log: a run, and what happened in it.
-    commands: list[str]  # For metrics, as are the commands that have finished waiting, with their seconds.
+    log_entries: list[tuple[str, str]]
+    commands: list[str]
     waits: list[tuple[str, float]]
-    is_deferrable: bool  # Whether the replies may be sent even if storage has no room for the changes.
-    final_requests: list[FinalRequest]  # To be given to the next machine if the commit fails.
+    is_deferrable: bool
+    final_requests: list[FinalRequest]
 
 
 class EffectCollector:
-    """Gathers the effects of the machine's inputs until its driver takes them."""
+    """Accumulates the effects of the machine's inputs until the machine's driver takes them.
+
+    A write is *deferrable* if `_DEFERRABLE_KINDS` allows it to wait while storage is full, and *essential* otherwise.
+    """
 
     def __init__(self) -> None:
         self._changes = Changes()
@@ -102,11 +125,11 @@ class EffectCollector:
             self._essential_writes += 1
 
     def discard(self, run: str, kind: RecordKind, name: str) -> None:
-        """Delete a record that does no harm if it stays, so the deletion can wait for the next commit."""
+        """Delete a record that is harmless if it stays. The deletion joins the next commit, and causes none."""
         self._changes.records[run, kind, name] = None
 
     def drop_run(self, run: str, is_empty: bool) -> None:
-        """Delete all of a run's records."""
+        """Delete all of a run's records. The deletion is deferrable only if the run is empty."""
         changes = self._changes
         changes.records = {key: record for key, record in changes.records.items() if key[0] != run}
         changes.dropped_runs.add(run)

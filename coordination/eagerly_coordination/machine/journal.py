@@ -1,4 +1,9 @@
-"""A run's revision counter, its recent events, and the watches that they go to."""
+"""A run's revision counter, its recent events, and the watches that receive them.
+
+Every change to a key or a member, and every grant of a lock, gets the next revision. A watch subscribes to a *topic*,
+which is a directory of keys or `MEMBERS`. Recent events are kept, so that a watch can resume from its last revision
+after a reconnect.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,10 +16,12 @@ from eagerly_protos import state_pb2
 from eagerly_protos.coordination_pb2 import Event, Reply
 
 MEMBERS = "/members"
-"""The subject of a watch on members. No directory starts with a slash."""
+"""The topic of a watch on members. It cannot clash with a directory, because no directory starts with a slash."""
 
 
 class Journal:
+    """Numbers the changes of one run, and sends them to its watches."""
+
     def __init__(self, run: str, effects: EffectCollector) -> None:
         self._run = run
         self._effects = effects
@@ -26,19 +33,21 @@ class Journal:
 
     @property
     def revision(self) -> int:
+        """The revision of the run's latest change, or 0 if nothing has changed."""
         return self._state.revision
 
     def restore(self, state: bytes | None, events: Iterable[bytes]) -> None:
+        """Load the stored revision counter and the stored events."""
         self._state.ParseFromString(state or b"")
         self._events.extend(sorted(map(Event.FromString, events), key=lambda event: event.revision))
         self._kept_cost = sum(map(_cost, self._events))
 
     def record(self, event: Event) -> int:
-        """Gives a change the next revision, and tells those who watch it."""
+        """Give an event the next revision, send it to the watches of its topics, and return the revision."""
         state = self._state
         state.revision = event.revision = state.revision + 1
         self._effects.store(self._run, RecordKind.JOURNAL, "", state)
-        # Events are kept only so that watches can resume. A run that nobody ever watched is spared the cost.
+        # Events are kept only so that watches can resume, so a run that has never been watched keeps none.
         if state.watched:
             self._keep(event)
             for topic in _topics(event):
@@ -47,6 +56,11 @@ class Journal:
         return event.revision
 
     def watch(self, call: Call, topic: str, after: int | None, snapshot: Iterable[Event]) -> None:
+        """Start a watch with the events after revision `after`, or with `snapshot` if `after` is None.
+
+        Raises:
+            OutOfRangeError: The events after that revision are no longer kept.
+        """
         if after is None:
             events = sorted(snapshot, key=lambda event: event.revision)
         elif self.revision - len(self._events) <= after <= self.revision:
@@ -63,6 +77,7 @@ class Journal:
         call.send_events(events, self.revision)
 
     def _keep(self, event: Event) -> None:
+        """Store an event, and delete the oldest events that exceed the limit."""
         self._events.append(event)
         self._kept_cost += _cost(event)
         self._effects.store(self._run, RecordKind.EVENT, str(event.revision), event)
@@ -72,7 +87,10 @@ class Journal:
             self._effects.store(self._run, RecordKind.EVENT, str(oldest.revision), None)
 
     def _report_progress(self, cost: int) -> None:
-        """Keeps the watch of a quiet directory in a busy run within the kept events."""
+        """Send every watch the current revision from time to time.
+
+        Otherwise the watch of a quiet directory in a busy run would fall behind the kept events, and could not resume.
+        """
         self._cost_since_progress += cost
         if self._cost_since_progress >= limits.KEPT_EVENTS // 4:
             self._cost_since_progress = 0
@@ -85,10 +103,12 @@ class Journal:
 
 
 def _cost(event: Event) -> int:
+    """Return how much the event counts against `limits.KEPT_EVENTS`."""
     return limits.event_weight(event.ByteSize())
 
 
 def _topics(event: Event) -> Iterator[str]:
+    """Yield the topics whose watches receive the event: `MEMBERS`, or every directory above its key."""
     if event.HasField("member"):
         yield MEMBERS
     directory = event.key

@@ -1,4 +1,4 @@
-"""A run's keys, and the gets that wait for them."""
+"""A run's key-value store, and the `get` requests that wait for a key to appear."""
 
 import re
 from collections import defaultdict
@@ -20,28 +20,32 @@ from eagerly_protos import state_pb2
 class _StoredKey(NamedTuple):
     value: bytes
     revision: int
-    owner: str
+    owner: str  # The id of the agent that owns an ephemeral key, or the empty string.
 
 
 class Keys:
+    """The keys of one run. Each method that takes a `Call` handles the request of the same name."""
+
     def __init__(self, run: str, effects: EffectCollector, journal: Journal) -> None:
         self._run = run
         self._effects = effects
         self._journal = journal
         self._entries: SortedDict[str, _StoredKey] = SortedDict()
         self.size_bytes = 0
-        self._ephemeral = defaultdict[str, set[str]](set)
+        self._ephemeral = defaultdict[str, set[str]](set)  # The ephemeral keys, by the id of their owner.
         self.waiting = WaitQueues()
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def restore(self, records: Mapping[str, bytes]) -> None:
+        """Load the stored keys."""
         for key, data in records.items():
             record = state_pb2.Key.FromString(data)
             self._add(key, _StoredKey(record.value, record.revision, record.owner))
 
     def insert(self, call: Call, command: pb.Insert) -> None:
+        """Write a key. An existing key is replaced only if the request allows it."""
         key = normal_key(command.key)
         if key in self._entries and not command.overwrite:
             raise errors.AlreadyExistsError(
@@ -51,6 +55,7 @@ class Keys:
         call.answer(pb.Reply(), remember=True)
 
     def get(self, call: Call, command: pb.Key) -> None:
+        """Reply with the key's value, or hold the call until the key is written."""
         key = normal_key(command.name)
         if key in self._entries:
             call.answer(pb.Reply(value=self._entries[key].value))
@@ -60,13 +65,16 @@ class Keys:
             )
 
     def try_get(self, call: Call, command: pb.Key) -> None:
+        """Reply at once with the key's value, or with no value if the key does not exist."""
         entry = self._entries.get(normal_key(command.name))
         call.answer(pb.Reply(value=entry.value if entry else None))
 
     def list(self, call: Call, command: pb.Key) -> None:
+        """Reply with all keys below a directory, and their values."""
         call.send_events(self.snapshot(normal_directory(command.name)), self._journal.revision)
 
     def delete(self, call: Call, command: pb.Key) -> None:
+        """Delete a key and all keys below it, and reply with the number that were deleted."""
         key = normal_key(command.name)
         deleted_keys = [*([key] if key in self._entries else []), *self._keys_below(key)]
         for deleted_key in deleted_keys:
@@ -74,6 +82,7 @@ class Keys:
         call.answer(pb.Reply(integer=len(deleted_keys)), remember=True)
 
     def increment(self, call: Call, command: pb.Increment) -> None:
+        """Add to a key that holds a decimal integer, and reply with the sum. A missing key counts as 0."""
         key = normal_key(command.key)
         entry = self._entries.get(key) or _StoredKey(b"0", 0, "")
         if not re.fullmatch(rb"\s*[-+]?[0-9]{1,30}\s*", entry.value):
@@ -87,6 +96,7 @@ class Keys:
         call.answer(pb.Reply(integer=total), remember=True)
 
     def compare_and_swap(self, call: Call, command: pb.CompareAndSwap) -> None:
+        """Write the key if it has the expected value, and reply with whether it was written."""
         key = normal_key(command.key)
         entry = self._entries.get(key)
         matches = (entry.value if entry else None) == (command.expected if command.HasField("expected") else None)
@@ -95,11 +105,13 @@ class Keys:
         call.answer(pb.Reply(integer=int(matches)), remember=matches)
 
     def snapshot(self, directory: str) -> Iterator[pb.Event]:
+        """Yield an event with the current value of each key below the directory, in sorted order."""
         for key in self._keys_below(directory):
             entry = self._entries[key]
             yield pb.Event(revision=entry.revision, key=key, value=entry.value)
 
     def drop_ephemeral(self, agent_id: str) -> None:
+        """Delete the ephemeral keys that this agent owns."""
         for key in sorted(self._ephemeral.get(agent_id, ())):
             self._erase(key)
         self._ephemeral.pop(agent_id, None)
@@ -111,6 +123,7 @@ class Keys:
         return self._entries.irange(directory + "/", directory + "0", inclusive=(True, False))
 
     def _write(self, key: str, value: bytes, owner: str) -> None:
+        """Set a key within the run's limits, and notify its watches and waiting `get` calls."""
         old = self._entries.get(key)
         growth = len(checked_value(value)) + (-len(old.value) if old else len(key))
         if self.size_bytes + growth > limits.MAX_BYTES_PER_RUN or (not old and len(self) >= limits.MAX_KEYS_PER_RUN):
@@ -138,6 +151,7 @@ class Keys:
             self._ephemeral[entry.owner].add(key)
 
     def _remove_accounting(self, key: str, entry: _StoredKey) -> None:
+        """Remove an entry from the run's size and from its owner's ephemeral keys."""
         self.size_bytes -= len(key) + len(entry.value)
         if entry.owner:
             self._ephemeral[entry.owner].remove(key)

@@ -1,4 +1,8 @@
-"""Waits that concern a run's whole membership: until all have registered, and until all alive have asked."""
+"""The two requests that wait on a run's membership: `wait_for_all` and `alive_tasks`.
+
+`wait_for_all` completes when every expected task has registered. An `alive_tasks` round completes when every live task
+has called it, and all of those tasks then get the same list.
+"""
 
 from eagerly_coordination.machine import absences
 from eagerly_coordination.machine.calls import Call
@@ -9,13 +13,16 @@ from eagerly_protos.errors_pb2 import Error
 
 
 class LivenessRounds:
+    """The `wait_for_all` and `alive_tasks` calls that are waiting in one run."""
+
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self.waiting_for_all: dict[Call, None] = {}
         self.alive_tasks_rounds: dict[frozenset[str], dict[str, list[Call]]] = {}
-        """By the tasks that are asked about, where none means all, and then by the task that asks."""
+        """The calls of each open round, by the tasks that it covers (empty for all), and then by the calling task."""
 
     def wait_for_all(self, call: Call, _: pb.Nothing) -> None:
+        """Hold the call until every expected task has registered, or until one of them dies or fails."""
         if not self._registry.expected:
             raise errors.FailedPreconditionError(
                 "Nobody has declared which tasks this run expects. Create an Agent with jobs={'worker': N}."
@@ -30,6 +37,7 @@ class LivenessRounds:
         self.reevaluate()
 
     def alive_tasks(self, call: Call, command: pb.Tasks) -> None:
+        """Hold the call until every live task that it covers has made the same call."""
         call.agent.require_member("take part in alive_tasks")
         among, task = frozenset(command.names), call.agent.task
         if among and task not in among:
@@ -48,7 +56,7 @@ class LivenessRounds:
         self.reevaluate()
 
     def reevaluate(self) -> None:
-        """Call after every change of membership."""
+        """Answer the calls that can now complete. This must be called after every change of membership."""
         if self.waiting_for_all:
             self._reevaluate_wait_for_all()
         for among, arrivals in list(self.alive_tasks_rounds.items()):
@@ -58,12 +66,15 @@ class LivenessRounds:
                     call.answer(pb.Reply(tasks=answer), remember=True)
 
     def unregistered(self) -> set[str]:
+        """Return the expected tasks that have never registered."""
         return set(self._registry.expected - self._registry.records.keys())
 
     def absent_from_round(self, among: frozenset[str]) -> set[str]:
+        """Return the live tasks that have not yet joined the open `alive_tasks` round for `among`."""
         return self._alive(among) - self.alive_tasks_rounds[among].keys()
 
     def _alive(self, among: frozenset[str]) -> set[str]:
+        """Return the live tasks in `among`, or the live default participants if `among` is empty."""
         registry = self._registry
         if among:
             return registry.alive & among

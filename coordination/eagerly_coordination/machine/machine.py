@@ -1,12 +1,14 @@
-"""The machine's verbs, and the life of agents and runs.
+"""The state machine's entry points, and the lifecycle of agents and runs.
 
-Its driver calls `advance` with the time, then any of `connect`, `receive` and `disconnect`, then `take_effects`.
-It must commit the changes before it sends the replies. If a commit fails, it must build a new machine from
-the records that are stored. `backlog.py` describes the one exception, for storage that is full.
+The machine's driver (`serving/service.py`) calls `advance` with the time, then any of `connect`, `receive` and
+`disconnect`, then `take_effects`. It must commit the changes before it sends the replies. If a commit fails, it must
+build a new machine from the records that are stored. `backlog.py` describes the one exception, for storage that is
+full.
 
-An agent whose `leave` was in a failed commit has gone, and will not ask again. So the driver passes the farewells of
-that commit and of the old machine to `inherit_farewells`. The new machine never declares such an agent dead, and lets
-it leave when the driver calls `complete_departures`, once storage accepts writes again.
+A closing agent sends `leave`, perhaps after `report_error`, and never repeats these *final requests*. If their commit
+fails, the driver therefore passes the final requests of that commit and of the old machine to `inherit_final_requests`.
+The new machine never declares such an agent dead, and lets it leave when the driver calls `complete_departures`, once
+storage accepts writes again.
 """
 
 from collections import defaultdict
@@ -26,19 +28,28 @@ from eagerly_core.error_wire import encode_error
 from eagerly_protos import coordination_pb2 as pb
 
 RECOVERY_GRACE_S = 60.0
-"""How long agents have to come back when the break was the coordinator's own doing."""
+"""How long agents have to reconnect after the coordinator itself has restarted, reloaded its state or stalled."""
 
 
 class Machine:
+    """The state of all runs and agents of one coordinator.
+
+    Args:
+        records: The stored records from which to restore the state.
+        now: The current time, in seconds.
+        grace_s: How long a disconnected agent has to reconnect before it is evicted.
+        run_ttl_s: How long a run with no agents is kept. None keeps it for ever.
+    """
+
     def __init__(self, records: Iterable[Record], now: float, grace_s: float, run_ttl_s: float | None) -> None:
         self._effects = EffectCollector()
         self._clock = Clock(now)
         self._grace_s = grace_s
         self._run_ttl_s = run_ttl_s
-        self._recovering_until = now
+        self._recovering_until = now  # An agent that disconnects before this time gets `RECOVERY_GRACE_S`.
         self.runs: dict[str, Run] = {}
         self._agents: dict[str, RemoteAgent] = {}
-        self._leaving: dict[str, RemoteAgent] = {}  # The callers that have an `unstored_leave`.
+        self._leaving: dict[str, RemoteAgent] = {}  # The agents that have an `unstored_leave`.
         self._handlers: dict[str, Handler] = {
             "leave": self._leave,
             "forget": self._forget,
@@ -49,7 +60,13 @@ class Machine:
         self._restore(records)
 
     def advance(self, now: float, *, after_stall: bool = False) -> None:
-        """Moves time on. `after_stall` says that the coordinator itself was not running in between."""
+        """Move the time forward, and fire the timers that are due.
+
+        Args:
+            now: The current time, in seconds.
+            after_stall: Whether the coordinator's process was paused since the previous call. Agents could not
+                reconnect during the pause, so they get a new and longer grace period.
+        """
         if after_stall:
             self._clock.now = max(self._clock.now, now)
             self._recovering_until = now + self._grace_s
@@ -59,12 +76,14 @@ class Machine:
         self._clock.advance(now)
 
     def connect(self, hello: pb.Hello) -> None:
+        """Accept a new stream from a new or returning agent, or reply with the reason for refusing it."""
         stream, writes = StreamId(hello.agent, hello.attempt), self._effects.write_counts
         try:
             agent = self._agents.get(hello.agent) or self._admit(hello)
             if hello.attempt <= agent.last_attempt:
                 raise _superseded()
-            # A hello that was long on its way can admit an agent again after its eviction, with no replies kept.
+            # A delayed hello can admit an evicted agent again, without its remembered replies. The agent's next hello
+            # reveals this, because it names a different first stream.
             if hello.welcomed not in (0, agent.welcomed):
                 raise _evicted(hello.task, "it was evicted while it was away")
         except errors.EagerlyError as error:
@@ -82,6 +101,7 @@ class Machine:
         self._effects.attribute_writes(stream, 0, writes)
 
     def receive(self, stream: StreamId, message: pb.Requests) -> None:
+        """Handle a message's acknowledgements and requests. Superseded streams and repeated requests are ignored."""
         agent = self._agents.get(stream.agent)
         if agent is None or agent.stream != stream:
             return
@@ -93,7 +113,12 @@ class Machine:
                 self._effects.attribute_writes(stream, request.number, writes)
 
     def disconnect(self, stream: StreamId, death: errors.EagerlyError | None = None) -> None:
-        """`death` is for an agent that is known never to come back."""
+        """Withdraw the waits of a stream that has closed, and start its agent's grace period.
+
+        Args:
+            stream: The stream that has closed.
+            death: The cause, if the agent is known never to reconnect. The agent is then evicted at once.
+        """
         agent = self._agents.get(stream.agent)
         if agent is None or agent.stream != stream:
             return
@@ -107,10 +132,11 @@ class Machine:
             )
 
     def take_effects(self) -> Effects:
+        """Return the changes and replies that have accumulated since the previous call."""
         return self._effects.take()
 
     def take_final_requests(self) -> list[FinalRequest]:
-        """Return the farewells that this machine has not handed out in effects. Call it only to discard the machine."""
+        """Return the final requests that `take_effects` has not returned. Call this only to discard the machine."""
         inherited = [
             (agent.id, request)
             for agent in self._agents.values()
@@ -120,7 +146,7 @@ class Machine:
         return inherited + self._effects.take().final_requests
 
     def inherit_final_requests(self, final_requests: Iterable[FinalRequest]) -> None:
-        """Take note of farewells whose commit failed. This changes no record."""
+        """Accept the final requests of an earlier machine whose commit failed. This changes no record."""
         for agent_id, request in final_requests:
             if (agent := self._agents.get(agent_id)) is None:
                 continue
@@ -132,11 +158,11 @@ class Machine:
 
     @property
     def has_departures(self) -> bool:
-        """Whether `complete_departures` has anything to do."""
+        """Whether any inherited `leave` request is waiting for `complete_departures`."""
         return bool(self._leaving)
 
     def complete_departures(self) -> None:
-        """Let every agent leave whose `leave` was inherited."""
+        """Remove every agent whose `leave` request was inherited from an earlier machine."""
         for agent in list(self._leaving.values()):
             self._complete_departure(agent)
 
@@ -153,6 +179,7 @@ class Machine:
             self._start_grace_period(agent, RECOVERY_GRACE_S)
 
     def _handle(self, agent: RemoteAgent, request: pb.Request) -> None:
+        """Repeat a request's remembered reply, or run its handler. An error from the handler becomes the reply."""
         if request.number in agent.remembered:
             agent.send(agent.remembered[request.number])
             return
@@ -175,6 +202,7 @@ class Machine:
             call.fail(error)
 
     def _admit(self, hello: pb.Hello) -> RemoteAgent:
+        """Validate the hello of an unknown agent and add the agent to its run, evicting any predecessor."""
         if hello.welcomed:
             raise self._unknown_agent(hello)
         checked_name(hello.agent, "agent's id")
@@ -202,6 +230,7 @@ class Machine:
         return agent
 
     def _unknown_agent(self, hello: pb.Hello) -> errors.EagerlyError:
+        """Return the error for an agent that was connected before, but of which the machine has no record."""
         record = self.runs[hello.run].registry.records.get(hello.task) if hello.run in self.runs else None
         if record is None:
             reason = "it was away too long, its run was removed, or the coordinator restarted without its state"
@@ -212,6 +241,7 @@ class Machine:
         return _evicted(hello.task, reason)
 
     def _start_grace_period(self, agent: RemoteAgent, grace_s: float) -> None:
+        """Schedule the eviction of a disconnected agent, unless it has already asked to leave."""
         death = errors.UnavailableError(
             f"its connection closed or went silent, and it was not back within {grace_s:g} s"
         )
@@ -220,12 +250,14 @@ class Machine:
             agent.expiry = self._clock.after(grace_s, lambda: self._remove_agent(agent, death))
 
     def _close_stream(self, agent: RemoteAgent, error: errors.EagerlyError) -> None:
+        """End the agent's current stream with an error, withdraw its waits and cancel its eviction."""
         agent.send(pb.Reply(error=encode_error(error)))
         agent.stream = None
         agent.withdraw_waits()
         self._clock.cancel(agent.expiry)
 
     def _remove_agent(self, agent: RemoteAgent, death: errors.EagerlyError | None, replaced: bool = False) -> None:
+        """Remove an agent for good. `death` is the cause, or None if the agent left normally."""
         self._close_stream(agent, _evicted(agent.task, str(death or "it left")))
         del self._agents[agent.id]
         self._leaving.pop(agent.id, None)
@@ -234,6 +266,7 @@ class Machine:
         self._expire_if_idle(run)
 
     def _expire_if_idle(self, run: Run) -> None:
+        """If the run has no agents, drop it now if it is empty, and otherwise when its time to live has passed."""
         if run.agents:
             return
         run.idle_since = self._clock.now
@@ -243,6 +276,7 @@ class Machine:
             run.expiry = self._clock.after(self._run_ttl_s, lambda: self._drop(run))
 
     def _drop(self, run: Run) -> None:
+        """Evict the run's agents, and delete the run and its records."""
         for agent in run.agents.values():
             self._close_stream(agent, _evicted(agent.task, f"the run {run.name!r} was removed"))
             del self._agents[agent.id]
@@ -269,6 +303,7 @@ class Machine:
         self._remove_agent(agent, None)
 
     def _forget(self, call: Call, prefix: str) -> None:
+        """Remove the run's other agents whose ids start with the prefix, and erase their member records."""
         run = self.runs[call.agent.run]
         checked_name(prefix, "prefix")
         for agent in [
@@ -300,7 +335,7 @@ class Machine:
 
 
 def _superseded() -> errors.EagerlyError:
-    return errors.UnavailableError("a later connection of this agent has taken this one's place")
+    return errors.UnavailableError("a later connection of this agent has replaced this connection")
 
 
 def _evicted(task: str, reason: str) -> errors.EagerlyError:

@@ -1,4 +1,4 @@
-"""Who is expected in a run, who is there, and why each of the others is not."""
+"""A run's membership: which tasks are expected, which have registered, and why a task is absent."""
 
 from collections.abc import Iterable, Iterator, Mapping, Set
 
@@ -17,6 +17,17 @@ from eagerly_protos.errors_pb2 import Absence, Error
 
 
 class Registry:
+    """The settings and the member records of one run.
+
+    Attributes:
+        settings: The run's stored record: its jobs, its recent deaths, whether it is strict, and any failure. A
+            *strict* run (`recoverable=False`) fails as a whole when one member dies or fails.
+        expected: The tasks of the jobs that the run's agents have declared.
+        records: The record of each task that has registered, for its latest incarnation.
+        alive: The tasks that have registered and have not departed.
+        departed: The tasks that have left, died or failed, as an ordered set with the oldest first.
+    """
+
     def __init__(
         self, run: str, effects: EffectCollector, clock: Clock, journal: Journal, agents: Mapping[str, RemoteAgent]
     ) -> None:
@@ -31,7 +42,7 @@ class Registry:
         self.records: dict[str, state_pb2.Member] = {}
         self.alive: set[str] = set()
         self.alive_evaluators: set[str] = set()  # A subset of `alive`.
-        self.departed: dict[str, None] = {}  # Oldest first.
+        self.departed: dict[str, None] = {}
 
     @property
     def is_exclusive(self) -> bool:
@@ -39,12 +50,14 @@ class Registry:
         return bool(self.expected) and not self.settings.jobs_are_inferred
 
     def restore(self, settings: bytes | None, members: Iterable[bytes]) -> None:
+        """Load the stored settings and member records."""
         self.settings.ParseFromString(settings or b"")
         self._expect(frozenset(tasks_of(dict(self.settings.jobs))))
         for record in sorted(map(state_pb2.Member.FromString, members), key=lambda record: record.member.since):
             self._index_member(record)
 
     def store_settings(self) -> None:
+        """Store `settings`. This must be called after every change to them."""
         self._effects.store(self._run, RecordKind.RUN, "", self.settings)
 
     def declare(self, hello: Hello) -> bool:
@@ -76,6 +89,7 @@ class Registry:
         return has_new_jobs
 
     def register(self, hello: Hello) -> None:
+        """Record that the hello's task is alive, as its next incarnation."""
         previous = self.records.get(hello.task)
         member = Member(
             task=hello.task,
@@ -89,10 +103,12 @@ class Registry:
         self._effects.log_entries.append((self._run, f"{hello.task} joined as incarnation {member.incarnation}"))
 
     def advertise(self, task: str, address: str) -> None:
+        """Change a member's address, and notify the watches on members."""
         self.records[task].member.address = address
         self._publish(self.records[task])
 
     def depart(self, task: str, state: Member.State.ValueType, error: Error | None) -> None:
+        """Record that a member has left, died or failed. `error` is the cause, or None if it left normally."""
         record = self.records[task]
         record.member.state = state
         if error is not None:
@@ -104,12 +120,16 @@ class Registry:
             self.settings.deaths.append(with_truncated_error(record.member))
             del self.settings.deaths[: -limits.KEPT_DEATHS]
             self.store_settings()
-        # Expected tasks are bounded already, and forgetting one would make it look as if it never came.
+        # Expected tasks are never forgotten. Their number is bounded already, and a forgotten task would be reported as
+        # never registered.
         if task not in self.expected and len(self.departed) > limits.KEPT_DEPARTED_MEMBERS + len(self.expected):
             self._forget_oldest_departed()
 
     def forget_departed(self, agent_prefix: str) -> None:
-        """A strict run that they failed may be joined again."""
+        """Erase the departed members whose agents' ids start with the prefix.
+
+        If no member is alive, this also clears the failure of a strict run, so that tasks can join the run again.
+        """
         for task in [task for task in self.departed if self.records[task].agent.startswith(agent_prefix)]:
             self._forget(task)
             if self.settings.HasField("error") and not self.alive:
@@ -135,10 +155,16 @@ class Registry:
         return not is_evaluator(task) or task in self._expected_by_default
 
     def snapshot(self) -> Iterator[Event]:
+        """Return an event with the current state of each member."""
         return (Event(revision=self._journal.revision, member=record.member) for record in self.records.values())
 
     def explain(self, tasks: Set[str], copies: int = 1) -> list[Absence]:
-        """Say why each of these tasks has not done what others are waiting for. Many `copies` get shorter reasons."""
+        """Return the reason why each of these tasks has not done what other tasks are waiting for.
+
+        Args:
+            tasks: The absent tasks.
+            copies: The number of replies that will carry the result. With more copies, the reasons are cut shorter.
+        """
         max_characters = limits.MAX_ERROR_CHARACTERS // max(len(tasks), 1) // (1 + copies // 16) + 200
         reasons = {task: self._reason(task)[:max_characters] for task in self.records.keys() & tasks}
         unregistered = absences.fold_unregistered(frozenset(tasks).difference(reasons))
@@ -154,7 +180,7 @@ class Registry:
         return bool(declared) and all(declared.get(job) == size for job, size in jobs.items() if job != EVALUATOR)
 
     def _forget_oldest_departed(self) -> None:
-        # A member that has failed and is still connected needs its record, to be told so.
+        # A member that has failed but is still connected keeps its record, which holds the error for its requests.
         undeclared = (task for task in self.departed if task not in self.expected)
         oldest = next((task for task in undeclared if self.records[task].agent not in self._agents), None)
         if oldest is not None:
@@ -165,6 +191,7 @@ class Registry:
         self._effects.store(self._run, RecordKind.MEMBER, task, None)
 
     def _reason(self, task: str) -> str:
+        """Describe what a registered task is doing, or how it departed."""
         record = self.records[task]
         if record.member.state == Member.LEFT:
             return "left"
@@ -178,6 +205,7 @@ class Registry:
         return next((call.activity for call in agent.waits.values() if call.activity), "alive but late")
 
     def _check_new_jobs(self, jobs: dict[str, int], is_inferred: bool) -> frozenset[str]:
+        """Return the tasks of newly declared jobs, or raise if they conflict with the run's jobs or members."""
         check_jobs(jobs)
         if self.is_exclusive or (self.settings.jobs and is_inferred):
             raise InvalidArgumentError(
@@ -193,12 +221,14 @@ class Registry:
         return expected
 
     def _publish(self, record: state_pb2.Member) -> None:
+        """Timestamp and store a changed member record, and notify the watches on members."""
         record.member.since = self._clock.now
         self._index_member(record)
         self._effects.store(self._run, RecordKind.MEMBER, record.member.task, record)
         self._journal.record(Event(member=record.member))
 
     def _index_member(self, record: state_pb2.Member) -> None:
+        """Update `records`, `alive`, `alive_evaluators` and `departed` from a member's record."""
         task = record.member.task
         self.records[task] = record
         self.alive.discard(task)
@@ -213,7 +243,7 @@ class Registry:
 
 
 def with_truncated_error(member: Member) -> Member:
-    """A copy for lists that people read, with no more than the start of a long error."""
+    """Return a copy of the member for status reports, with its error cut to 1,000 characters."""
     short = Member()
     short.CopyFrom(member)
     short.error = member.error[:1000]

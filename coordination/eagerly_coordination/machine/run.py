@@ -1,4 +1,4 @@
-"""One run: its parts, the commands that reach them, and what follows when an agent comes or goes."""
+"""One run: its components, the routing of requests to them, and the effects of an agent joining or departing."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,6 +25,14 @@ Handler = Callable[[Call, Any], None]
 
 
 class Run:
+    """A namespace of keys, locks, members and barriers, with the agents that use it.
+
+    Attributes:
+        agents: The run's agents by id, including those that are disconnected but not yet evicted.
+        idle_since: When the last agent departed, or None while the run has agents.
+        expiry: The timer that removes an idle run.
+    """
+
     def __init__(self, name: str, effects: EffectCollector, clock: Clock) -> None:
         self.name = name
         self._effects = effects
@@ -38,6 +46,7 @@ class Run:
         self.registry = Registry(name, effects, clock, self.journal, self.agents)
         self.barriers = Barriers(name, effects, clock, self.registry)
         self.liveness_rounds = LivenessRounds(self.registry)
+        # A member cannot make these requests once it has failed, or once its strict run has failed.
         self._health_checked_handlers: dict[str, Handler] = {
             "insert": self.keys.insert,
             "get": self.keys.get,
@@ -62,10 +71,11 @@ class Run:
 
     @property
     def is_empty(self) -> bool:
+        """Whether the run has no revision and no settings. An empty run is not listed, and is dropped when idle."""
         return not (self.journal.revision or self.registry.settings.ByteSize())
 
     def restore(self, records: Mapping[str, Mapping[str, bytes]]) -> None:
-        """Takes this run's records, by kind and then by name. Every kind must be there, if only empty."""
+        """Load the run's records, given by `RecordKind` and then by name. Every `RecordKind` must have an entry."""
         for agent_id, data in records[RecordKind.AGENT].items():
             record = state_pb2.Agent.FromString(data)
             agent = self.agents[agent_id] = RemoteAgent(agent_id, self.name, record.task, self._effects, self._clock)
@@ -80,6 +90,7 @@ class Run:
         self.barriers.restore(records[RecordKind.BARRIER], records[RecordKind.MISSED])
 
     def handle(self, call: Call, command: str, argument: Any) -> None:
+        """Pass a request to the handler of its command."""
         if command in self._health_checked_handlers:
             self._check_health(call.agent)
             self._health_checked_handlers[command](call, argument)
@@ -89,7 +100,15 @@ class Run:
             raise errors.UnimplementedError("This coordinator does not know that request. Upgrade it.")
 
     def check_admission(self, hello: pb.Hello) -> RemoteAgent | None:
-        """Refuses a new agent, or returns the one that it must replace, if any."""
+        """Check that a new agent may join, and record the jobs that it declares.
+
+        Returns:
+            The existing agent of the same task, which the new agent replaces, or None.
+
+        Raises:
+            AbortedError: The run has failed, or fails now because a live task of a strict run has started again.
+            InvalidArgumentError: The agent's task or jobs conflict with those of the run.
+        """
         settings = self.registry.settings
         if hello.task and settings.HasField("error"):
             raise errors.AbortedError(
@@ -109,6 +128,7 @@ class Run:
         return self.agents.get(record.agent) if record else None
 
     def admit(self, hello: pb.Hello) -> RemoteAgent:
+        """Add an agent that has passed `check_admission`, and register its task if it has one."""
         agent = self.agents[hello.agent] = RemoteAgent(hello.agent, self.name, hello.task, self._effects, self._clock)
         if agent.task:
             self.registry.register(hello)
@@ -117,7 +137,13 @@ class Run:
         return agent
 
     def remove(self, agent: RemoteAgent, death: errors.EagerlyError | None, replaced: bool = False) -> None:
-        """Undoes an agent's presence. `death` says why it went, unless it left of its own accord."""
+        """Remove an agent together with its waits, remembered replies, locks and ephemeral keys.
+
+        Args:
+            agent: The agent to remove.
+            death: The cause, or None if the agent left normally.
+            replaced: Whether a new incarnation of the same task is joining.
+        """
         agent.withdraw_waits()
         agent.forget(list(agent.remembered))
         self.locks.release_all(agent.id)
@@ -140,9 +166,10 @@ class Run:
         cause: errors.EagerlyError | None,
         replaced: bool = False,
     ) -> None:
+        """Record a member's departure, and fail the barriers, or the strict run, that depended on the member."""
         self.registry.depart(task, state, encode_error(cause) if cause else None)
         self.barriers.forget_missed_rounds(task)
-        if replaced:  # Its successor is here already, so those who wait for the task go on waiting.
+        if replaced:  # The task's next incarnation is joining, so calls that wait for the task go on waiting.
             return
         self.barriers.on_departed(task)
         if cause and self.registry.settings.strict and not self.registry.settings.HasField("error"):
@@ -151,6 +178,7 @@ class Run:
         self.liveness_rounds.reevaluate()
 
     def _fail_run(self, error: errors.EagerlyError) -> None:
+        """Mark a strict run as failed, and fail the waits of all its members."""
         self.registry.settings.error.CopyFrom(encode_error(error))
         self.registry.store_settings()
         for agent in self.agents.values():
@@ -158,6 +186,7 @@ class Run:
                 _fail_waits(agent, error)
 
     def _check_health(self, agent: RemoteAgent) -> None:
+        """Raise the stored error if the agent is a member, and it or its strict run has failed."""
         if not agent.task:
             return
         if self.registry.settings.HasField("error"):
@@ -190,6 +219,7 @@ class Run:
         call.send_events(self.registry.snapshot(), self.journal.revision)
 
     def _end(self, call: Call, number: int) -> None:
+        """Handle an `end` request, which ends the wait, watch or held lock that request `number` began."""
         agent = call.agent
         if number in agent.waits:
             agent.waits[number].withdraw()
@@ -199,10 +229,11 @@ class Run:
 
 
 def _fail_waits(agent: RemoteAgent, error: errors.EagerlyError) -> None:
-    """Watches, which have no activity, go on: they are how a member learns what happened."""
+    """Fail the agent's waiting calls. Its watches continue, because they are how a member learns what happened."""
     for call in [call for call in agent.waits.values() if call.activity]:
         call.fail(error)
 
 
 def _own_failure(task: str, reported: errors.EagerlyError) -> errors.EagerlyError:
+    """Return the error for requests from a member that has reported a failure of its own."""
     return type(reported)(f"{task} has reported an error, and must join again with a new Agent: {reported}")

@@ -1,4 +1,4 @@
-"""What a run looks like to somebody who wonders why it is not moving."""
+"""Read-only views of the machine, for `eagerly status`, the status page and the metrics."""
 
 import math
 from collections import Counter
@@ -17,6 +17,7 @@ WAITING_COMMANDS = ("get", "lock", "barrier", "wait_for_all", "alive_tasks")
 
 
 def summarize(run: Run, now: float) -> RunSummary:
+    """Return the run's row in the list of runs."""
     return RunSummary(
         name=run.name,
         keys=len(run.keys),
@@ -27,6 +28,7 @@ def summarize(run: Run, now: float) -> RunSummary:
 
 
 def describe(run: Run, now: float) -> RunStatus:
+    """Return the run's members and open waits, with the tasks that each wait is missing."""
     registry, liveness_rounds = run.registry, run.liveness_rounds
 
     def wait(name: str, calls: Collection[Call], absent: Set[str] = frozenset()) -> RunStatus.Wait:
@@ -74,20 +76,24 @@ def describe(run: Run, now: float) -> RunStatus:
 
 
 def _labels(calls: Collection[Call]) -> list[str]:
+    """Return the labels of the agents that made these calls, in order and without duplicates."""
     return list(dict.fromkeys(call.agent.label for call in calls))
 
 
 class Totals(NamedTuple):
+    """Counts over all runs, for the metrics."""
+
     runs: int
     agents: int
     keys: int
     key_bytes: int
-    members: dict[str, int]
-    waits: dict[str, int]
-    oldest_wait: float
+    members: dict[str, int]  # The number of members in each state.
+    waits: dict[str, int]  # The number of waiting calls for each command.
+    oldest_wait: float  # When the oldest waiting call started, or infinity if no call is waiting.
 
 
 def totals(runs: Collection[Run]) -> Totals:
+    """Count the agents, keys, members and waiting calls of these runs. Watches do not count as waiting calls."""
     states = Counter(record.member.state for run in runs for record in run.registry.records.values())
     calls = [call for run in runs for agent in run.agents.values() for call in agent.waits.values() if call.activity]
     commands = Counter(call.command for call in calls)

@@ -1,1 +1,1 @@
-"""What a coordinator shows of itself: the report on a run, the page, and metrics."""
+"""Monitoring of a coordinator: the report on a run, the HTML status page, and Prometheus metrics."""

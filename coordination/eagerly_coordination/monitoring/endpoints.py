@@ -1,4 +1,8 @@
-"""The coordinator's HTTP side. It looks at the machine on the loop's thread, and draws on its own."""
+"""The coordinator's HTTP endpoints: the health check, the Prometheus metrics and the status page.
+
+Each request has a thread of its own. It reads the state machine through `_on_loop`, because the I/O thread owns the
+machine. It then queries workers and renders the page on its own thread, so that it does not delay agents.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -20,7 +24,7 @@ T = TypeVar("T")
 
 MAX_WORKERS_ASKED = 64
 
-_STANDING_BY = "This coordinator is standing by. The one that leads has the runs."
+_STANDING_BY = "This coordinator is standing by. The leading coordinator shows the runs."
 
 
 class _Measurements:
@@ -87,13 +91,15 @@ def _metrics(service: CoordinatorService, measurements: _Measurements) -> Iterab
 
     totals = status.totals(service.runs().values())
     yield gauge("leading", "Whether this coordinator serves agents.", service.is_leading)
-    yield gauge("runs", "Runs that hold anything.", totals.runs)
-    yield gauge("agents", "Agents, members or not.", totals.agents)
+    yield gauge("runs", "Runs that are not empty.", totals.runs)
+    yield gauge("agents", "Agents in all runs, including those that are not members.", totals.agents)
     yield gauge("keys", "Keys in all runs.", totals.keys)
     yield gauge("key_bytes", "The size of all keys and values.", totals.key_bytes)
     yield gauge("members", "Members of all runs.", totals.members, "state")
     yield gauge("open_waits", "Requests that are waiting.", totals.waits, "command")
-    yield gauge("longest_wait_seconds", "The age of the oldest of those.", max(service.now - totals.oldest_wait, 0.0))
+    yield gauge(
+        "longest_wait_seconds", "The age of the oldest waiting request.", max(service.now - totals.oldest_wait, 0.0)
+    )
     yield family(
         CounterMetricFamily, "eagerly_coordinator_requests", "Requests from agents.", measurements.requests, "command"
     )
@@ -102,6 +108,8 @@ def _metrics(service: CoordinatorService, measurements: _Measurements) -> Iterab
 
 
 def _on_loop(read: Callable[[], T]) -> T:
+    """Call a function on the I/O thread, and wait for its result."""
+
     async def read_on_loop() -> T:
         return read()
 

@@ -1,4 +1,4 @@
-"""The status page. It is plain HTML that loads nothing and runs no script, and every text in it is escaped."""
+"""Renders the status page as plain HTML that loads no resource and runs no script. All text in it is escaped."""
 
 import html
 from collections import Counter
@@ -32,11 +32,18 @@ i { display: inline-block; width: 12px; height: 12px; border-radius: 2px; box-si
 def render(
     runs: Sequence[RunSummary], run: report.Document | None, notice: str = "", events: Sequence[tuple[float, str]] = ()
 ) -> str:
-    """Each event has its age in seconds. The latest is last."""
+    """Return the HTML of the status page.
+
+    Args:
+        runs: The rows of the table of runs.
+        run: The report on the selected run, or None to show only the table of runs.
+        notice: A sentence to show at the top.
+        events: The age in seconds and the text of each of the run's log entries, oldest first.
+    """
     parts = [f"<p>{_text(notice)}</p>"] if notice else []
     if run is not None:
         parts += [*(f"<p>{_text(line)}</p>" for line in report.headlines(run)), _grid(run)]
-        # Who is waited for comes first, since that is what people come for.
+        # Open barriers come first, because most readers want to know which tasks a run is waiting for.
         for title, headings, rows in sorted(
             [*report.sections(run), _events(events)], key=lambda section: section[0] != "Open barriers"
         ):
@@ -52,6 +59,7 @@ def render(
 
 
 def _grid(run: report.Document) -> str:
+    """Return a legend and one colored cell for each task. A live task that a barrier waits for is shown as late."""
     awaited = {task for barrier in run["barriers"] for task in barrier["missing"]}
     states = dict.fromkeys(run["unregistered"], "unregistered")
     for member in run["members"]:
@@ -81,7 +89,7 @@ def _run_row(run: RunSummary) -> list[str]:
 
 
 def _table(title: str, headings: Iterable[str], rows: Sequence[Iterable[str]]) -> str:
-    """The cells are HTML already."""
+    """Return a titled table, or nothing if there are no rows. The caller must already have escaped the cells."""
     head = "".join(f"<th>{heading}</th>" for heading in headings)
     body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
     return f"<h2>{title}</h2><table><tr>{head}</tr>{body}</table>" if rows else ""

@@ -1,4 +1,4 @@
-"""A run's status as a document, and as tables. `eagerly status` and the status page both show this."""
+"""Converts a run's status into a JSON document and into tables, for `eagerly status` and the status page."""
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +22,7 @@ MAX_CONCURRENT_QUERIES = 64
 
 Document = dict[str, Any]
 Section = tuple[str, list[str], list[Any]]
-"""A title, headings and rows."""
+"""One table: its title, its column headings and its rows."""
 
 
 def document(run: RunStatus, torchrun_keys: Mapping[str, bytes]) -> Document:
@@ -57,6 +57,12 @@ def document(run: RunStatus, torchrun_keys: Mapping[str, bytes]) -> Document:
 
 
 def workers(members: list[Document], credentials: Credentials) -> list[Document]:
+    """Ask each live member that has an address for its contexts and memory use, concurrently.
+
+    Returns:
+        One document for each such worker. A worker that cannot be queried has the reason in its "error" field.
+    """
+
     def query_worker(member: Document) -> Document:
         try:
             description = describe(Address.parse(member["address"]), credentials)
@@ -78,6 +84,7 @@ def workers(members: list[Document], credentials: Credentials) -> list[Document]
 
 
 def headlines(run: Document) -> Iterator[str]:
+    """Yield the summary lines that precede the tables of a run's document."""
     alive = sum(member["state"] == "alive" for member in run["members"])
     members = f"{alive:,} of {len(run['members']):,} members alive, " if run["members"] or not run["torchrun"] else ""
     yield f"Run {run['run']!r} on eagerly {run['version']}: {members}{run['keys']:,} keys"
@@ -89,7 +96,7 @@ def headlines(run: Document) -> Iterator[str]:
 
 
 def sections(run: Document) -> list[Section]:
-    """Those that have any rows."""
+    """Return the non-empty tables of a run's document, whose "workers" field must hold the result of `workers`."""
     tables: dict[str, tuple[list[str], list[Any]]] = {
         "Members": (
             ["task", "state", "for", "incarnation", "address", "version"],
@@ -137,7 +144,7 @@ def sections(run: Document) -> list[Section]:
 
 
 def _member_rows(members: list[Document]) -> list[tuple[Any, ...]]:
-    """One for each member or, in a large run, one for each state and version."""
+    """Return a row for each member or, in a large run, a row for each combination of state and version."""
     if len(members) <= MAX_MEMBER_ROWS:
         return [
             (
@@ -170,6 +177,7 @@ def _context_row(task: str, context: Document) -> tuple[Any, ...]:
 
 
 def _waiters_text(wait: Document) -> str:
+    """List a wait's waiters: first the tasks, folded into ranges, and then the agents that have no task."""
     tasks = [name for name in wait["waiters"] if name.startswith("/")]
     others = [name for name in wait["waiters"] if not name.startswith("/")]
     return ", ".join(filter(None, [fold_tasks(tasks), *others]))

@@ -29,7 +29,8 @@ _NODE_KEY = re.compile(rf"{DIRECTORY}/([^/]+)/launcher/(\d{{1,9}})")
 def record_launcher(agent: "Agent", job_id: str, expected_nodes: int, host: str, pid: int) -> None:
     """Record a launcher for as long as its agent lives. The caller must hold the job's lock.
 
-    A launcher takes the place of a node that is gone, preferably of one on the same host, or else the next number.
+    The launcher reuses the number of a node that is gone, preferably one on the same host, or else gets the next
+    number.
     """
     directory = f"{DIRECTORY}/{quote(job_id, safe='')}"
     running = read_jobs(agent.list(directory))
@@ -38,7 +39,7 @@ def record_launcher(agent: "Agent", job_id: str, expected_nodes: int, host: str,
     nodes = running[0]["nodes"] if running else []
     gone = [node for node in nodes if node["state"] == "gone"]
     same_host = [node for node in gone if node["launcher"].startswith(f"{host}, ")]
-    # While nodes are still to come, a launcher on a new host is one of those rather than a replacement.
+    # Until all expected nodes have registered, a launcher on a new host is a new node and not a replacement.
     replaceable = same_host or (gone if len(nodes) >= expected_nodes else [])
     number = replaceable[0]["node"] if replaceable else len(nodes)
     agent.insert(f"{directory}/expected", str(expected_nodes), overwrite=True)

@@ -1,1 +1,1 @@
-"""The coordinator as a server: streams in, the machine, a commit, replies out."""
+"""The server around the state machine: it feeds in agents' requests, commits the changes and sends the replies."""

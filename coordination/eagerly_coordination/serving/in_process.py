@@ -1,4 +1,4 @@
-"""An agent on the coordinator's own loop, for those who speak another protocol."""
+"""An agent that calls the service directly, for the JAX and TensorFlow protocols that `compat/` translates."""
 
 import asyncio
 import contextlib
@@ -17,11 +17,20 @@ from eagerly_protos.coordination_pb2 import Hello, Reply, Request, Requests
 
 T = TypeVar("T")
 
-ID_PREFIX = "stock-"
+ID_PREFIX = "stock-"  # The start of the id of every in-process agent. These ids are stored, so it must not change.
 
 
 class InProcessAgent:
-    """It has one stream, and ends with that."""
+    """An agent with a single stream, which never reconnects. Only the coordinator's event loop may use it.
+
+    Args:
+        service: The service to connect to.
+        hello: The agent's run, task and jobs. The constructor fills in its id, attempt and protocol.
+        on_end: Scheduled on the event loop once, after the agent has ended.
+
+    Attributes:
+        end_reason: The error that ended the agent, or None while it is connected.
+    """
 
     def __init__(self, service: CoordinatorService, hello: Hello, on_end: Callable[[], object] = lambda: None) -> None:
         hello.protocol, hello.agent, hello.attempt = PROTOCOL, ID_PREFIX + secrets.token_hex(16), 1
@@ -30,12 +39,12 @@ class InProcessAgent:
         self._on_end = on_end
         self._numbers = itertools.count(1)
         self._listeners: dict[int, Callable[[Reply], object]] = {}
-        self._parts: dict[int, Reply] = {}
-        self._received: list[int] = []
+        self._parts: dict[int, Reply] = {}  # The parts so far of each long reply, merged.
+        self._received: list[int] = []  # The remembered replies to acknowledge with the next request.
         self._stream = service.connect(hello, self)
 
     async def ask(self, agent_request: AgentRequest[T]) -> T:
-        """Cancelling it withdraws the wait."""
+        """Send a request and return its result. Cancelling this coroutine withdraws the request's wait."""
         reply_future = asyncio.get_running_loop().create_future()
         if agent_request.deadline is not None and agent_request.deadline.is_finite:
             agent_request.request.timeout = agent_request.deadline.remaining
@@ -53,7 +62,7 @@ class InProcessAgent:
         return agent_request.read(decode_error(reply.error) if reply.HasField("error") else reply)
 
     def submit(self, request: Request, listener: Callable[[Reply], object] | None) -> int:
-        """The listener hears every reply, and must not call the service."""
+        """Send a request and return its number. `listener` receives every reply, and must not call the service."""
         if self.end_reason:
             raise errors.copy(self.end_reason)
         request.number = next(self._numbers)
@@ -64,14 +73,17 @@ class InProcessAgent:
         return request.number
 
     def leave(self) -> None:
+        """Leave the run normally. This does nothing if the agent has already ended."""
         with contextlib.suppress(errors.EagerlyError):
             self.submit(requests.leave(), None)
 
     def die(self, reason: errors.EagerlyError) -> None:
+        """End the agent, and have the machine declare it dead at once, without a grace period."""
         self._service.disconnect(self._stream, reason)
         self._end(reason)
 
     def put(self, reply: Reply, pushed: bool = False) -> None:
+        """Receive a reply from the service, and pass it to its request's listener once it is complete."""
         if not reply.number:
             if reply.HasField("error"):
                 self._end(decode_error(reply.error))
@@ -86,6 +98,7 @@ class InProcessAgent:
             listener(reply)
 
     def _end(self, reason: errors.EagerlyError) -> None:
+        """Fail all open requests. The service may be the caller, so the disconnect is scheduled for later."""
         if self.end_reason is None:
             self.end_reason = reason
             for listener in list(self._listeners.values()):

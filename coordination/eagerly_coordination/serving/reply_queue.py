@@ -1,4 +1,4 @@
-"""The replies that wait to be written to one agent's stream."""
+"""The queue of replies that are waiting to be written to one agent's stream."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,6 +10,15 @@ from eagerly_protos.coordination_pb2 import Replies, Reply
 
 
 class ReplyQueue:
+    """Serialized replies for one stream. Only the coordinator's event loop may use it.
+
+    Args:
+        on_update: Called when a reply has been queued or the queue has been closed.
+
+    Attributes:
+        has_ended: Whether the queue accepts no more replies. Those that are already queued can still be taken.
+    """
+
     def __init__(self, on_update: Callable[[], object]) -> None:
         self.has_ended = False
         self._on_update = on_update
@@ -18,10 +27,11 @@ class ReplyQueue:
 
     @property
     def needs_backpressure(self) -> bool:
-        """Its agent asks for more than it reads, and must be held back."""
+        """Whether the agent sends requests faster than it reads replies, so that reading from it must pause."""
         return len(self._waiting) > limits.MAX_WAITS_PER_AGENT
 
     def put(self, reply: Reply, pushed: bool = False) -> None:
+        """Queue a reply. If too many bytes of `pushed` watch events are unsent, end the stream instead."""
         if self.has_ended:
             return
         data = Replies(replies=[reply]).SerializeToString()
@@ -30,20 +40,22 @@ class ReplyQueue:
         if pushed:
             self._pushed_bytes += len(data)
             if self._pushed_bytes > limits.MAX_UNSENT_EVENT_BYTES:
-                # The agent will reconnect, ask again for what is dropped here, and learn of any gap.
+                # The agent will reconnect and resend its requests. Its watches then resume, or report a gap.
                 self._waiting.clear()
                 self.end_with_error(UnavailableError("this agent fell too far behind its watches"))
         self._on_update()
 
     def end_with_error(self, error: EagerlyError) -> None:
+        """Queue the stream's last reply, which tells the agent why the stream ends."""
         self.put(Reply(error=encode_error(error)))
 
     def close(self) -> None:
+        """Accept no more replies."""
         self.has_ended = True
         self._on_update()
 
     def take(self) -> bytes:
-        """The next message, merged from all that waits, which may be nothing."""
+        """Remove about `limits.PART_BYTES` of replies, and return them as one `Replies` message, or return b""."""
         parts, size = [], 0
         while self._waiting and size < limits.PART_BYTES:
             data, pushed = self._waiting.popleft()

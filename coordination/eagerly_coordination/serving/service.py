@@ -1,8 +1,9 @@
-"""Drives the machine from agents' streams and the clock. No reply leaves before the changes behind it are stored.
+"""Drives the state machine from agents' streams and the clock. No reply is sent before its changes are stored.
 
-When a commit fails, the machine is ahead of the storage. The service then refuses the requests that made the changes,
-builds a new machine from what is stored, and has every agent reconnect and ask again. `machine/backlog.py` describes
-the few changes that are acknowledged even though storage is full.
+One commit runs at a time, and takes all changes that accumulated during the previous one. When a commit fails, the
+machine is ahead of the storage. The service then refuses the requests that made the changes, builds a new machine from
+the stored records, and closes every stream, so that agents reconnect and resend their requests. `machine/backlog.py`
+describes the few changes that are acknowledged even though storage is full.
 """
 
 import asyncio
@@ -28,7 +29,7 @@ from eagerly_protos.coordination_pb2 import Hello, Reply, Requests
 TICK_S = 0.05
 RELOAD_EVERY_S = 1.0
 PROBE_EVERY_S = 1.0
-"""How often full storage is tested for room, while changes or departures are waiting for it."""
+"""How often full storage is probed for free space, while deferred changes or departures are waiting to be stored."""
 MAX_LOG_ENTRY_CHARACTERS = 1000
 KEPT_LOG_ENTRIES = 1000
 
@@ -36,9 +37,10 @@ _log = logging.getLogger("eagerly.coordinator")
 
 
 class ReplySink(Protocol):
-    """Where one stream's replies go. One with the number 0 and an error is its last."""
+    """The destination of one stream's replies. A reply with the number 0 and an error is the stream's last."""
 
-    def put(self, reply: Reply, pushed: bool = False) -> None: ...
+    def put(self, reply: Reply, pushed: bool = False) -> None:
+        """Accept a reply without blocking. `pushed` marks a watch's event."""
 
 
 class Observer(Protocol):
@@ -56,11 +58,12 @@ class CoordinatorService:
 
     def __init__(self, storage: Storage, grace_s: float, run_ttl_s: float | None) -> None:
         self.observer: Observer | None = None  # Set only if the coordinator serves metrics.
-        self.log_entries = deque[tuple[float, str, str]](maxlen=KEPT_LOG_ENTRIES)  # When, in which run, and what.
+        # The time, the run and the text of recent log lines, for the status page.
+        self.log_entries = deque[tuple[float, str, str]](maxlen=KEPT_LOG_ENTRIES)
         self._storage = storage
         self._grace_s = grace_s
         self._run_ttl_s = run_ttl_s
-        # Reads like the time of day, for people, but never jumps.
+        # With this offset, the monotonic clock reads like Unix time but never jumps.
         self._epoch = time.time() - time.monotonic()
         self._sinks: dict[StreamId, ReplySink] = {}
         self._committer: asyncio.Task[None] | None = None
@@ -72,28 +75,32 @@ class CoordinatorService:
 
     @property
     def now(self) -> float:
+        """The time in seconds since 1970, from a clock that never jumps."""
         return self._epoch + time.monotonic()
 
     @property
     def is_leading(self) -> bool:
+        """Whether the state is loaded and no other coordinator can have changed it since."""
         return self._is_loaded and self._storage.is_current()
 
     def runs(self) -> Mapping[str, Run]:
-        """To look at. They may be one commit ahead of the store."""
+        """Return the runs by name, for reading only. They may include changes that are not yet committed."""
         return self._machine.runs if self.is_leading else {}
 
     async def start(self) -> None:
+        """Load the state and start the clock. With shared storage, loading waits for leadership in the background."""
         await self._storage.check()
         if not self._storage.is_shared:
             await self._load()
         self._tick()
 
     async def stop(self) -> None:
+        """Finish any commit that is in progress, close every stream and close the storage."""
         self._stopping = True
         if self._ticker:
             self._ticker.cancel()
         self._next_probe = self.now
-        if self.is_leading and self._is_probe_due():  # The last chance to store what is waiting for room.
+        if self.is_leading and self._is_probe_due():  # This is the last chance to store the backlog.
             self._flush_effects()
         if committer := self._committer:
             if not self._is_loaded:
@@ -103,6 +110,7 @@ class CoordinatorService:
         await self._storage.close()
 
     def connect(self, hello: Hello, sink: ReplySink) -> StreamId:
+        """Open a stream whose replies go to `sink`. The hello is answered after the next `receive` or tick."""
         check_protocol(hello.protocol)
         stream = StreamId(hello.agent, hello.attempt)
         if stream in self._sinks:
@@ -113,11 +121,13 @@ class CoordinatorService:
         return stream
 
     def receive(self, stream: StreamId, message: Requests) -> None:
+        """Pass a message to the machine, and start committing and delivering its effects."""
         self._prepare_for_input()
         self._machine.receive(stream, message)
         self._flush_effects()
 
     def disconnect(self, stream: StreamId, death: errors.EagerlyError | None = None) -> None:
+        """Close a stream. `death` is the cause, if the agent is known never to reconnect."""
         if self._sinks.pop(stream, None) is not None:
             self._advance()
             self._machine.disconnect(stream, death)
@@ -125,6 +135,7 @@ class CoordinatorService:
                 self._flush_effects()
 
     def _prepare_for_input(self) -> None:
+        """Raise if this coordinator is stopping or standing by, and otherwise advance the machine's clock."""
         if self._stopping:
             raise self._stopped_error()
         if self._storage.is_shared and not self.is_leading:
@@ -141,12 +152,14 @@ class CoordinatorService:
         self._flush_effects()
 
     def _advance(self) -> None:
+        """Advance the machine's clock. A long gap since the previous call means that this process was paused."""
         now = self.now
         self._machine.advance(now, after_stall=now - self._last_advance > max(self._grace_s, 4 * TICK_S))
         self._last_advance = now
 
     def _flush_effects(self) -> None:
-        # While one commit is under way, effects gather in the machine, and the next commit takes them all.
+        """Start committing the machine's effects, or deliver them at once if the storage is not durable."""
+        # While a commit is in progress, effects accumulate in the machine, and the next commit takes them all.
         if self._committer is None:
             if self._storage.durable:
                 self._committer = asyncio.create_task(self._commit())
@@ -154,11 +167,12 @@ class CoordinatorService:
                 self._deliver(self._machine.take_effects())
 
     async def _commit(self) -> None:
+        """Commit and deliver batches of effects until a batch has no changes. This is the `_committer` task."""
         try:
             while not self._stopping or self.is_leading:
                 effects = self._machine.take_effects()
                 try:
-                    if not self.is_leading:  # Another may have taken over, so even a read could be stale.
+                    if not self.is_leading:  # Another coordinator may have taken over, so even a read could be stale.
                         raise errors.UnavailableError("This coordinator does not lead")
                     if effects.changes is None and not self._is_probe_due():
                         self._deliver(effects)
@@ -192,7 +206,8 @@ class CoordinatorService:
             self._machine.complete_departures()
 
     def _deliver(self, effects: Effects) -> None:
-        for run, entry in effects.log_entries:  # First, so that whoever hears of it finds it in the log.
+        # Log first, so that a user who sees a reply also finds its cause in the log.
+        for run, entry in effects.log_entries:
             self.log_entries.append((self.now, run, text := printable(entry[:MAX_LOG_ENTRY_CHARACTERS])))
             _log.info("In the run %r: %s", run, text)
         for stream, reply, pushed in effects.outgoing:
@@ -202,10 +217,14 @@ class CoordinatorService:
             self.observer.observe_effects(effects)
 
     async def _recover(self, lost: Effects, error: errors.EagerlyError) -> None:
-        """The machine is ahead of the store. Goes back to the store, and has every agent ask again."""
+        """Reload the stored state after a failed commit or a loss of leadership, and make all agents reconnect.
+
+        A coordinator with shared storage also starts here, and stands by until it becomes the leader.
+        """
         if self._is_loaded:
             _log.error("%s", error)
-        # Where a write may have been made after all, only asking again can tell.
+        # UnavailableError means that the commit may have been applied, so its requests are not refused. Their agents
+        # learn the outcome when they resend them.
         for stream, number in () if isinstance(error, errors.UnavailableError) else lost.writers:
             if sink := self._sinks.get(stream):
                 sink.put(Reply(number=number, error=encode_error(error)))
@@ -228,10 +247,12 @@ class CoordinatorService:
                 return
 
     async def _load(self, final_requests: Iterable[FinalRequest] = ()) -> None:
+        """Replace the machine with one that is built from the stored records and the backlog."""
         records = await self._storage.load()
-        if self._storage.generation != self._generation:  # The backlog could undo changes that it knows nothing of.
+        # Storage may hold newer changes, which the backlog would overwrite.
+        if self._storage.generation != self._generation:
             self._backlog, self._generation = Backlog(), self._storage.generation
-        # A large state takes seconds to build, during which this loop must go on renewing any lease.
+        # A large state takes seconds to build, and this event loop must go on renewing the etcd lease meanwhile.
         machine = await asyncio.to_thread(self._build_machine, self._backlog.applied_to(records))
         machine.inherit_final_requests([*final_requests, *self._machine.take_final_requests()])
         self._machine, self._is_loaded = machine, True
@@ -246,6 +267,7 @@ class CoordinatorService:
             ) from None
 
     def _stopped_error(self) -> errors.EagerlyError:
+        """Return the error for agents of a stopped coordinator. They retry only if the state is durable."""
         if self._storage.durable:
             return errors.UnavailableError("the coordinator was stopped")
         return errors.AbortedError("The coordinator was stopped, and its state, which was in memory, is gone.")

@@ -1,4 +1,4 @@
-"""Serves one agent's comm: requests go to the service, and the service's replies go back."""
+"""Serves one agent's connection: it passes requests to the service, and writes the service's replies back."""
 
 import contextlib
 
@@ -13,13 +13,13 @@ from eagerly_protos.coordination_pb2 import Requests
 
 
 async def serve_agent(service: CoordinatorService, comm: Comm) -> None:
-    """Serve the `Attach` method until the agent disconnects or the service hangs up."""
+    """Serve the `Attach` method until the agent disconnects or the service ends the stream."""
     with contextlib.closing(_AgentHandler(service, comm)) as handler, contextlib.suppress(errors.EagerlyError):
         await comm.run(handler)
 
 
 class _AgentHandler(CommHandler):
-    """The coordinator flushes only on the I/O thread, so all of these methods run there."""
+    """Connects one `Comm` to the service. All methods run on the I/O thread, since only it flushes this comm."""
 
     def __init__(self, service: CoordinatorService, comm: Comm) -> None:
         self._service, self._comm = service, comm

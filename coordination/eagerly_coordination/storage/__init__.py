@@ -1,4 +1,4 @@
-"""Where a coordinator keeps its records."""
+"""The interface to the storage of a coordinator's records, and the choice between memory, SQLite and etcd."""
 
 import os
 from collections.abc import Iterable
@@ -10,40 +10,46 @@ from eagerly_core.errors import InvalidArgumentError
 
 
 class Storage(Protocol):
+    """A store of records with atomic commits. Only the coordinator's event loop may call it."""
+
     @property
     def durable(self) -> bool:
-        """Whether records outlive the process. If not, the coordinator does not bother to commit them."""
+        """Whether records outlive the process. If they do not, the coordinator makes no commits."""
 
     @property
     def is_shared(self) -> bool:
-        """Whether other coordinators use it too, of which one at a time leads."""
+        """Whether several coordinators use this storage, with one of them leading at a time."""
 
     @property
     def generation(self) -> int:
         """A number that rises whenever the store may hold changes other than the commits that succeeded here."""
 
     def is_current(self) -> bool:
-        """Whether what was loaded is surely still the whole truth."""
+        """Return whether it is certain that no other coordinator has written since the last `load`."""
 
     async def check(self) -> None:
-        """Raises if a shared store cannot be reached, or is not one that we can use."""
+        """Raise an EagerlyError if shared storage is unreachable, or holds data that this version cannot use."""
 
     async def load(self) -> Iterable[Record]:
-        """Every record, as of the last commit that succeeded. On a shared store it first waits to lead."""
+        """Return all records as of the last successful commit. Shared storage first waits to become the leader."""
 
     async def commit(self, changes: Changes) -> None:
-        """Returns once all of the changes are durable, or raises an EagerlyError with none of them made.
+        """Make all of the changes durable, or raise an EagerlyError and make none of them.
 
-        UnavailableError means that the outcome is unknown: all of the changes may have been made. The caller must
-        then call `load`, which settles it. A commit with no changes still writes, so it tests whether there is room.
-        The messages in `changes` may be altered as soon as this first yields, so serialise them before that.
+        UnavailableError is the exception: it means that the outcome is unknown, and all of the changes may have been
+        made. The caller must then call `load`, which settles the outcome. A commit with no changes still writes, so it
+        tests whether there is free space.
+
+        The caller may modify the messages in `changes` as soon as this coroutine first yields, so an implementation
+        must serialize them before that.
         """
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Release the file or the leadership, so that another coordinator can use the storage."""
 
 
 def open_storage(state: str | os.PathLike[str] | None) -> Storage:
-    """Touches nothing until the first `load`."""
+    """Return the storage that the coordinator's `state` option names. No file is opened and no request is sent yet."""
     if state is None or state == "memory":
         return MemoryStorage()
     if isinstance(state, str) and state.startswith("etcd://"):

@@ -1,15 +1,18 @@
-"""Records in etcd, for several coordinators of which one leads.
+"""Stores records in etcd, for several coordinators of which one leads.
 
-A transaction in etcd is small, so a commit is an entry in a log, cut into chunks. An entry counts once the key `head`
-names it. When the log outweighs the state, the whole state is written as one entry, which becomes the base.
+An etcd transaction has a small size limit, so each commit is an *entry* in a log, split into chunks. The key `head`
+holds the numbers of the first and last entries, and an entry is committed once `head` includes it. When the log grows
+larger than the state, the whole state is written as one entry, the *base*, and all earlier entries are deleted.
 
 An error from etcd does not mean that a write was not applied. A request that timed out may arrive later, and etcd
-applies the write that crosses its quota and then answers "database space exceeded". Three rules keep the log whole:
+applies the write that crosses its quota and then answers "database space exceeded". Three rules keep the log
+consistent:
 
-1. Every write puts `head`, and is conditional on the version of `head` and on the leader's key. So a write is applied
-   at most once, and a late copy of it can never overwrite a later write.
-2. After etcd has answered a write with an error, the version of `head` is read back to learn what happened.
-3. If the outcome is still unknown, the term ends. That fences the write, and the next term reads the log again.
+- Every write puts `head`, and is conditional on the version of `head` and on the leader's key. So a write is applied at
+  most once, and a late copy of it can never overwrite a later write.
+- After etcd has answered a write with an error, the version of `head` is read back to learn what happened.
+- If the outcome is still unknown, this coordinator ends its term as leader (`etcd_lease.py`). That fences the write,
+  and the next term reads the log again.
 """
 
 import asyncio
@@ -29,8 +32,8 @@ from eagerly_protos.state_pb2 import Commit
 
 FORMAT_VERSION = 1
 CHUNK_BYTES = 1 << 20
-MIN_LOG_BYTES = 4 << 20
-ENTRY_OVERHEAD_BYTES = 1 << 10  # Bounds the number of entries too.
+MIN_LOG_BYTES = 4 << 20  # A log is not compacted into a new base until it has this size.
+ENTRY_OVERHEAD_BYTES = 1 << 10  # Added to each entry's size, so that the number of entries is bounded too.
 FIRST_CONTACT_S = 10.0
 
 _FORMAT = b"eagerly "
@@ -48,13 +51,16 @@ class EtcdStorage:
         self._term = Term(self._etcd)
         self._head_key = self._etcd.prefix + b"head"
         self._runs = defaultdict[str, dict[tuple[str, str], bytes]](dict)
+        # `_base` and `_last` are the entry numbers in `head`. `_log_bytes` counts the entries after the base.
         self._base = self._last = self._base_bytes = self._log_bytes = self._head_version = 0
         self.generation = 0
 
     def is_current(self) -> bool:
+        """Return whether this coordinator's lease is certain not to have expired."""
         return self._term.is_valid()
 
     async def check(self) -> None:
+        """Initialize an unused prefix, and raise if the prefix holds other data or a newer format."""
         deadline, prefix, key = time.monotonic() + FIRST_CONTACT_S, self._etcd.prefix, self._etcd.prefix + b"format"
 
         def has_time() -> bool:
@@ -77,6 +83,7 @@ class EtcdStorage:
             )
 
     async def load(self) -> Iterable[Record]:
+        """Return all records. Unless this coordinator still leads, first wait to lead and then read the log."""
         if not self._term.is_valid():
             await self._term.end()
             self._term = Term(self._etcd)
@@ -87,11 +94,12 @@ class EtcdStorage:
                 await self.check()
                 await self._read_log()
             except BaseException:
-                await self._term.end()  # The log was not read, and a standby may do better.
+                await self._term.end()  # The log was not read, so let a standby coordinator try.
                 raise
         return await asyncio.to_thread(self._records)
 
     async def commit(self, changes: Changes) -> None:
+        """Append the changes to the log as `Storage.commit` specifies, after compacting a log that is too long."""
         entry = Commit(dropped_runs=changes.dropped_runs)
         for (run, kind, name), record in changes.records.items():
             entry.records.add(
@@ -102,11 +110,12 @@ class EtcdStorage:
                 await self._append(await asyncio.to_thread(self._serialize_state), is_base=True)
             await self._append(entry.SerializeToString(), is_base=False)
         except errors.UnavailableError:
-            self._term.invalidate()  # Only a new term can be sure that this write will not yet arrive.
+            self._term.invalidate()  # This write may still arrive, and only a new term fences it.
             raise
         self._apply(entry)
 
     async def close(self) -> None:
+        """Give up the leadership and close the connection to etcd."""
         await self._term.end()
         await self._etcd.close()
 
@@ -114,7 +123,7 @@ class EtcdStorage:
         return [(run, *key, data) for run, records in self._runs.items() for key, data in records.items()]
 
     def _serialize_state(self) -> bytes:
-        """Return all records as one entry. Like all work on the whole state, it must not hold up the lease's loop."""
+        """Return all records as one entry. This runs off the event loop, which must go on renewing the lease."""
         entry = Commit()
         for run, kind, name, data in self._records():
             entry.records.add(run=run, kind=kind, name=name, data=data)
@@ -138,6 +147,7 @@ class EtcdStorage:
         return self._etcd.prefix + b"log/%020d/%06d" % (number, chunk)
 
     async def _read_log(self) -> None:
+        """Rebuild the in-memory records from the committed entries."""
         entries = defaultdict[bytes, list[bytes]](list)
         head = await self._etcd.get(self._head_key, self._term.is_valid)
         self._head_version = head.version
@@ -156,11 +166,13 @@ class EtcdStorage:
             ) from None
 
     async def _append(self, data: bytes, is_base: bool) -> None:
+        """Write one entry with a transaction for each chunk. Only the last transaction advances `head`."""
         number, starts = self._last + 1, range(0, len(data) or 1, CHUNK_BYTES)
         *early, final = [
             _put(self._key(number, index), data[start : start + CHUNK_BYTES]) for index, start in enumerate(starts)
         ]
         base = number if is_base else self._base
+        # An earlier attempt at this entry may have failed and left more chunks than this one has.
         stale_chunks = pb.Span(key=self._key(number, len(starts)), end=self._key(number + 1))
         obsolete = [_Step(delete=pb.Span(key=self._key(0), end=self._key(number)))] if is_base else []
         for step in early:
@@ -197,7 +209,8 @@ class EtcdStorage:
         """Read back whether the last write was applied. Raise UnavailableError if that cannot be known."""
         try:
             head = await self._etcd.get(self._head_key, self._term.is_valid)
-            # A term's key never comes back. If it is still there after `head` was read, nobody else wrote `head`.
+            # The leader's key never returns to an earlier term. If it still names this term after `head` was read, no
+            # other coordinator wrote `head`.
             leader = await self._etcd.get(self._term.fence.key, self._term.is_valid)
         except errors.EagerlyError as error:
             raise errors.UnavailableError(str(error)) from None

@@ -1,4 +1,4 @@
-"""Calls to an etcd cluster, which move on to its next member when one fails.
+"""An etcd client that moves on to the cluster's next member when a call fails.
 
 Every failure of a connection opens a new gRPC channel, which resolves the member's name again. A long-lived channel
 would keep a restarted pod's old address for 30 s, and would back off for up to 2 minutes after a failed look-up.
@@ -32,7 +32,7 @@ WARN_EVERY_S = 5.0
 MAX_PAGE_KEYS = 32  # Each value is up to 1 MiB, and a page must fit in one gRPC message.
 PAGE_TARGET_S = 0.25
 
-_SILENCE_S = 24.0  # etcd hangs up on pings that come more often than every 5 s.
+_SILENCE_S = 24.0  # This sets the ping interval. etcd closes a connection that pings more often than every 5 s.
 _REFUSALS = {
     grpc.StatusCode.PERMISSION_DENIED,
     grpc.StatusCode.UNAUTHENTICATED,
@@ -87,7 +87,7 @@ class EtcdClient:
         Args:
             method: The service and the method, such as "KV/Range".
             request: The request.
-            answer: The class of the answer.
+            response_class: The message class of the response.
             may_retry: Called after each failed attempt. The call fails once it returns False.
             attempt_s: The deadline of an attempt. It doubles once every member has missed it, to allow for slow links.
 
@@ -102,7 +102,7 @@ class EtcdClient:
             connection, timeout_s = self._connection, attempt_s * 2 ** (timeouts // self._member_count)
             connection.calls += 1
             try:
-                # A lease's renewal is a stream, of which one message each way looks like any other call.
+                # Lease renewal is a streaming method, but one message each way looks the same as a unary call.
                 stub: Any = connection.channel.unary_unary(f"/etcdserverpb.{method}")
                 return response_class.FromString(await stub(request.SerializeToString(), timeout=timeout_s))
             except grpc.aio.AioRpcError as error:

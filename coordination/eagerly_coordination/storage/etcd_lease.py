@@ -1,4 +1,4 @@
-"""Leading, by holding a key under an etcd lease."""
+"""Leader election: the coordinator that holds the key `leader` under an etcd lease is the leader."""
 
 import asyncio
 import contextlib
@@ -14,13 +14,19 @@ LEASE_S = 5
 RENEW_EVERY_S = 0.5
 CAMPAIGN_EVERY_S = 0.2
 MARGIN_S = 0.5
-"""We count from before we asked, and stop this much early, in case our clock runs slower than etcd's."""
+"""A term ends this long before its lease does, in case the local clock runs slower than etcd's.
+
+The lease's time is counted from before the request that granted or renewed it.
+"""
 
 _Equals, _Step = pb.Transaction.Equals, pb.Transaction.Step
 
 
 class Term:
-    """One attempt to lead. Once it has lapsed, it never holds again."""
+    """One attempt to become and remain the leader. Once a term has expired, it is never valid again.
+
+    Only the coordinator's event loop may use it.
+    """
 
     def __init__(self, etcd: EtcdClient) -> None:
         self._etcd = etcd
@@ -30,13 +36,18 @@ class Term:
         self._valid_until = 0.0
         self._renewer: asyncio.Task[None] | None = None
         self.fence = _Equals(target=_Equals.VALUE, key=self._key, value=self._name)
-        """The condition for every write."""
+        """The condition that every write must carry: the leader's key still names this term."""
 
     def is_valid(self) -> bool:
+        """Return whether the lease is certain not to have expired. Only after `campaign` does that mean leading."""
         return time.monotonic() < self._valid_until
 
     async def campaign(self) -> None:
-        """Waits for as long as another leads."""
+        """Obtain a lease, and wait until this term holds the leader's key.
+
+        Raises:
+            UnavailableError: etcd cannot be reached, or the lease expired during the wait.
+        """
         asked_at = time.monotonic()
         granted = await self._etcd.call("Lease/LeaseGrant", pb.AskLease(number=LEASE_S), pb.Lease, lambda: False)
         self._lease, self._valid_until = granted.id, asked_at + granted.seconds - MARGIN_S
@@ -54,10 +65,11 @@ class Term:
         raise errors.UnavailableError(f"Cannot keep a lease in {self._etcd.label}")
 
     def invalidate(self) -> None:
+        """Treat the lease as expired from now on, without contacting etcd."""
         self._valid_until = 0.0
 
     async def end(self) -> None:
-        """Lets the next leader in at once, if etcd can be reached."""
+        """End the term and try to revoke its lease, so that a standby can take over without waiting for expiry."""
         self.invalidate()
         if self._renewer is not None:
             self._renewer.cancel()
@@ -72,6 +84,6 @@ class Term:
                 lease = await self._etcd.call(
                     "Lease/LeaseKeepAlive", pb.AskLease(number=self._lease), pb.Lease, self.is_valid, 2 * RENEW_EVERY_S
                 )
-                if self.is_valid():  # A lease that has expired is renewed without an error, for 0 s.
+                if self.is_valid():  # etcd renews an expired lease without an error, but for 0 s.
                     self._valid_until = asked_at + lease.seconds - MARGIN_S
             await asyncio.sleep(RENEW_EVERY_S)

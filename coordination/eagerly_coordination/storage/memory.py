@@ -1,4 +1,4 @@
-"""No storage: the state lives in the machine alone, and goes with the process."""
+"""The storage of a coordinator whose state lives only in its state machine, and is lost when it stops."""
 
 from collections.abc import Iterable
 
@@ -6,20 +6,24 @@ from eagerly_coordination.machine.effects import Changes, Record
 
 
 class MemoryStorage:
+    """A `Storage` that stores nothing."""
+
     durable = is_shared = False
     generation = 0
 
     def is_current(self) -> bool:
+        """Return True, because no other coordinator shares this state."""
         return True
 
     async def check(self) -> None:
-        pass
+        """Do nothing, because there is no store to reach."""
 
     async def load(self) -> Iterable[Record]:
+        """Return no records, so that the coordinator starts empty."""
         return ()
 
     async def commit(self, changes: Changes) -> None:
-        pass
+        """Discard the changes."""
 
     async def close(self) -> None:
-        pass
+        """Do nothing, because no resource is held."""

@@ -1,8 +1,8 @@
-"""Records in one SQLite file, which one coordinator holds locked. A commit returns after its fsync.
+"""Stores records in one SQLite file, which one coordinator holds locked. A commit returns after its fsync.
 
-SQLite appends commits to a write-ahead log, and can empty that log only by copying it into the database. A log that
-has filled the disk therefore stays for good. So when space is low, the log is emptied before every commit, and keys
-are refused unless there is room for both of their copies and for a reserve.
+SQLite appends commits to a write-ahead log, and can empty that log only by copying it into the database. A log that has
+filled the disk can therefore never be emptied. So when space is low, the log is emptied before every commit, and keys
+are refused unless there is space for a copy in the log, a copy in the database, and a reserve.
 """
 
 import asyncio
@@ -37,14 +37,14 @@ _SCHEMA = f"""
 """
 _WRITE = "INSERT INTO records VALUES (?, ?, ?, ?) ON CONFLICT (run, kind, name) DO UPDATE SET data = excluded.data"
 _DELETE = "DELETE FROM records WHERE run = ? AND kind = ? AND name = ?"
-# Long enough for a coordinator that was just killed to have let go.
+# This is long enough for a coordinator that was just killed to release its lock on the file.
 _LOCK_WAIT_S = 1.0
-# A failed write leaves no commit in the log. A disk quota gives the second code.
+# After these errors, the log holds no commit. A disk quota gives the second code.
 _OUT_OF_SPACE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
 
 
 class SqliteStorage:
-    """The `Storage` for a path. One thread of its own makes every call to SQLite."""
+    """The `Storage` for a file path. Its own `eagerly-storage` thread makes every call to SQLite."""
 
     durable, is_shared = True, False
 
@@ -55,17 +55,20 @@ class SqliteStorage:
         self.generation = 0
 
     def is_current(self) -> bool:
+        """Return True, because the file's lock keeps other coordinators out."""
         return True
 
     async def check(self) -> None:
-        pass
+        """Do nothing. The file is validated when `load` opens it."""
 
     async def load(self) -> Iterable[Record]:
+        """Open the file, creating it if necessary, and return all records."""
         return await self._run(
             lambda: self._connection().execute("SELECT run, kind, name, data FROM records").fetchall()
         )
 
     async def commit(self, changes: Changes) -> None:
+        """Write the changes in one transaction, as `Storage.commit` specifies."""
         records = changes.records
         written = [(*key, record.SerializeToString()) for key, record in records.items() if record is not None]
         deleted = [key for key, record in records.items() if record is None]
@@ -84,20 +87,24 @@ class SqliteStorage:
         await self._run(lambda: self._write_within_space(write, size_bytes, has_keys))
 
     async def close(self) -> None:
+        """Close the file, which releases its lock, and stop the storage thread."""
         if self._database is not None:
             await self._run(self._database.close)
         self._thread.shutdown()
 
     async def _run(self, action: Callable[[], T]) -> T:
+        """Run an action on the storage thread, and translate SQLite's errors."""
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, action)
         except sqlite3.Error as error:
             raise self._translate_error(error) from None
 
     def _write_within_space(self, write: Callable[[], None], size_bytes: int, has_keys: bool) -> None:
+        """Call `write` under the module's rules for low space. If the disk is full, empty the log and retry once."""
         if self._free_bytes() < 2 * size_bytes + LOW_SPACE_BYTES:
             database = self._connection()
-            database.execute("PRAGMA secure_delete = FAST")  # Zeroing a deleted value would need as much log again.
+            # Zeroing a deleted value would write as many bytes to the log as the value has.
+            database.execute("PRAGMA secure_delete = FAST")
             self._empty_log()
             (reusable_bytes,) = database.execute(
                 "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
@@ -141,6 +148,7 @@ class SqliteStorage:
         return errors.UnavailableError(f"The coordinator cannot tell whether it wrote to {self._path}: {error}")
 
     def _connection(self) -> sqlite3.Connection:
+        """Return the connection. The first call opens, locks and validates the file, and creates any new schema."""
         if self._database is None:
             with contextlib.suppress(OSError):  # Keys may hold secrets, so a new file is private.
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
@@ -158,11 +166,12 @@ class SqliteStorage:
         return self._database
 
     def _check_format(self, database: sqlite3.Connection) -> bool:
-        """Returns whether the file is empty. It only reads, so a file that is refused stays as it was."""
+        """Validate the file's format, and return whether it is empty. A refused file is left unmodified."""
         application, version, tables = database.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         ).fetchone()
-        if not (application or version or tables) and os.path.getsize(self._path) != 1:  # SQLite takes 1 byte for 0.
+        # SQLite treats a file of one byte as empty, but such a file belongs to something else.
+        if not (application or version or tables) and os.path.getsize(self._path) != 1:
             return True
         if application != APPLICATION_ID:
             raise self._foreign_file_error()
