@@ -59,9 +59,9 @@ class CustomDevice(DeviceHandler):
     def name(self) -> str:
         return str(self._name)
 
-    def copy_in(self, as_tensor: Tensor) -> Any:
+    def copy_in(self, tensor: Tensor) -> Any:
         """The value for a tensor that comes from elsewhere."""
-        return Tensor(dispatch(COPY, as_tensor))
+        return Tensor(dispatch(COPY, tensor))
 
     def copy_out(self, value: Any) -> Tensor:
         """The tensor for a value that is read, or that an op elsewhere uses."""
@@ -75,8 +75,8 @@ class CustomDevice(DeviceHandler):
         """A tensor on this device, with the dtype and shape of the tensors or arrays in the value."""
         return Tensor(CustomHandle(TensorMeta(common_spec(value), None, False), self, value))
 
-    def unwrap(self, as_tensor: Tensor) -> Any:
-        handle = handle_of(as_tensor) if isinstance(as_tensor, Tensor) else None
+    def unwrap(self, tensor: Tensor) -> Any:
+        handle = handle_of(tensor) if isinstance(tensor, Tensor) else None
         if type(handle) is not CustomHandle or handle.owner is not self:
             raise errors.InvalidArgumentError(f"This is not a tensor on {self.name}.")
         return handle.payload

@@ -105,7 +105,7 @@ def trace(
     graph = Graph(tuple(recorder.inputs), tuple(recorder.nodes), outputs, name)
     if any(node.bodies for node in graph.nodes):
         _check_bodies(graph)
-    bindings = search.finish(graph, [*recorder.captures, *(as_tensor for as_tensor, _ in recorder.reads)])
+    bindings = search.finish(graph, [*recorder.captures, *(tensor for tensor, _ in recorder.reads)])
     graph = passes.run_passes(graph)
     return Trace(graph, recorder.captures, result, changed, recorder.saw_devices, recorder.reads, bindings)
 
