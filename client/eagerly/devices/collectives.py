@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from eagerly import xp
-from eagerly.devices.parallel import ParallelDevice, on_each
+from eagerly.devices.parallel import ParallelDevice, map_components
 from eagerly.runtime.scopes import Device, device, set_temporarily
 from eagerly.runtime.state import CURRENT
 from eagerly.tensors.tensor import Tensor, stored_handle, tensor_meta
@@ -20,8 +20,8 @@ from eagerly.xp.manipulation import part_along
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.specs import category, is_half
 
-RING_FROM_BYTES = 256 << 10
-DIRECT_UP_TO_COMPONENTS = 3
+RING_MIN_BYTES = 256 << 10
+ALL_TO_ALL_MAX_COMPONENTS = 3
 
 _COMBINERS: dict[str, Any] = {"sum": xp.add, "mean": xp.add, "prod": xp.multiply, "min": xp.minimum, "max": xp.maximum}
 
@@ -30,26 +30,32 @@ def all_reduce(t: Tensor, op: Literal["sum", "mean", "prod", "min", "max"] = "su
     """Gives every component the same reduction, bit for bit, of all of them."""
     if op not in _COMBINERS:
         raise InvalidArgumentError(f"op is {op!r}. Use one of {', '.join(map(repr, _COMBINERS))}.")
-    parallel, parts = _components(t, "all_reduce")
+    parallel, components = _unpack(t, "all_reduce")
     if op == "mean" and (is_half(t.dtype) or category(t.dtype) in "biu"):  # Their sum could overflow.
         with device(parallel):
             mean = all_reduce(xp.astype(t, xp.float32 if is_half(t.dtype) else xp.float64), op)
             return xp.astype(mean, t.dtype) if is_half(t.dtype) else mean
-    if len({part.shape for part in parts}) > 1:
-        raise InvalidArgumentError(f"all_reduce needs one shape, and the components have {[it.shape for it in parts]}.")
+    if len({component.shape for component in components}) > 1:
+        raise InvalidArgumentError(
+            f"all_reduce needs one shape, and the components have {[component.shape for component in components]}."
+        )
 
     def finish(total: Tensor) -> Tensor:
-        return total / len(parts) if op == "mean" else total
+        return total / len(components) if op == "mean" else total
 
     def reduce(_: int) -> Tensor:
-        return finish(functools.reduce(_COMBINERS[op], map(_here, parts)))
+        return finish(functools.reduce(_COMBINERS[op], map(_temporary_copy, components)))
 
     # Two components that simply swap send no more than a ring does, and have no pieces to join.
-    if len(parts) > 2 and parts[0].size is not None and tensor_meta(parts[0]).spec.size_bytes >= RING_FROM_BYTES:
+    if (
+        len(components) > 2
+        and components[0].size is not None
+        and tensor_meta(components[0]).spec.size_bytes >= RING_MIN_BYTES
+    ):
         with set_temporarily(CURRENT, CURRENT.get().physical):
-            return parallel.wrap(_ring(parallel.devices, parts, _COMBINERS[op], finish))
-    if len(parts) <= DIRECT_UP_TO_COMPONENTS:
-        return parallel.wrap(on_each(parallel, reduce))
+            return parallel.wrap(_ring_all_reduce(parallel.devices, components, _COMBINERS[op], finish))
+    if len(components) <= ALL_TO_ALL_MAX_COMPONENTS:
+        return parallel.wrap(map_components(parallel, reduce))
     with parallel.devices[0]:
         total = reduce(0)
     return parallel.wrap(parallel.copy_in(total))
@@ -57,20 +63,22 @@ def all_reduce(t: Tensor, op: Literal["sum", "mean", "prod", "min", "max"] = "su
 
 def all_gather(t: Tensor, axis: int = 0) -> Tensor:
     """Gives every component all of them, joined along an axis. Scalars become a vector."""
-    parallel, parts = _components(t, "all_gather")
-    join = xp.concat if parts[0].ndim else xp.stack
-    return parallel.wrap(on_each(parallel, lambda _: join(list(map(_here, parts)), axis=axis)))
+    parallel, components = _unpack(t, "all_gather")
+    join = xp.concat if components[0].ndim else xp.stack
+    return parallel.wrap(map_components(parallel, lambda _: join(list(map(_temporary_copy, components)), axis=axis)))
 
 
 def broadcast(t: Tensor, source: int = 0) -> Tensor:
     """Gives every component the value of the one numbered `source`."""
-    parallel, parts = _components(t, "broadcast")
-    if not 0 <= integer(source, "source") < len(parts):
-        raise InvalidArgumentError(f"source is {source}, and the components are numbered from 0 to {len(parts) - 1}.")
-    return parallel.wrap(parallel.copy_in(parts[source]))
+    parallel, components = _unpack(t, "broadcast")
+    if not 0 <= integer(source, "source") < len(components):
+        raise InvalidArgumentError(
+            f"source is {source}, and the components are numbered from 0 to {len(components) - 1}."
+        )
+    return parallel.wrap(parallel.copy_in(components[source]))
 
 
-def _components(t: Tensor, collective: str) -> tuple[ParallelDevice, list[Tensor]]:
+def _unpack(t: Tensor, collective: str) -> tuple[ParallelDevice, list[Tensor]]:
     """Fresh ones, so that the copies that other tasks get of them go when the collective is done."""
     parallel = getattr(stored_handle(t), "owner", None) if isinstance(t, Tensor) else None
     if not isinstance(parallel, ParallelDevice):
@@ -78,30 +86,30 @@ def _components(t: Tensor, collective: str) -> tuple[ParallelDevice, list[Tensor
     return parallel, parallel.unpack(t)
 
 
-def _here(part: Tensor) -> Tensor:
+def _temporary_copy(component: Tensor) -> Tensor:
     """The copy is of a twin that goes at once. So nothing keeps it as a mirror, and the next op may write over it."""
-    return xp.asarray(copy.copy(part), copy=True)
+    return xp.asarray(copy.copy(component), copy=True)
 
 
-def _ring(
-    devices: Sequence[Device], parts: list[Tensor], combine: Any, finish: Callable[[Tensor], Tensor]
+def _ring_all_reduce(
+    devices: Sequence[Device], components: list[Tensor], combine: Any, finish: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, ...]:
     """Each piece goes round once to be reduced, and once more to be shared. No link carries twice the tensor."""
-    count, size, shape = len(parts), parts[0].size, parts[0].shape
-    spans = list(itertools.pairwise(size * at // count for at in range(count + 1)))
+    count, size, shape = len(components), components[0].size, components[0].shape
+    spans = list(itertools.pairwise(size * rank // count for rank in range(count + 1)))
     pieces = []
-    for each, part in zip(devices, parts, strict=True):
-        with each:
-            flat = xp.reshape(part, -1)
+    for component_device, component in zip(devices, components, strict=True):
+        with component_device:
+            flat = xp.reshape(component, -1)
             pieces.append([part_along(flat, 0, slice(*span)) for span in spans])
-    for step, (at, each) in itertools.product(range(1, 2 * count - 1), enumerate(devices)):
-        piece = (at - step) % count
-        with each:
-            arrived = _here(pieces[at - 1][piece])
-            total = combine(arrived, pieces[at][piece]) if step < count else arrived
-            pieces[at][piece] = finish(total) if step == count - 1 else total
+    for step, (rank, component_device) in itertools.product(range(1, 2 * count - 1), enumerate(devices)):
+        piece = (rank - step) % count
+        with component_device:
+            arrived = _temporary_copy(pieces[rank - 1][piece])
+            total = combine(arrived, pieces[rank][piece]) if step < count else arrived
+            pieces[rank][piece] = finish(total) if step == count - 1 else total
     results = []
-    for each, own in zip(devices, pieces, strict=True):
-        with each:
-            results.append(xp.reshape(xp.concat(own), shape))
+    for component_device, local_pieces in zip(devices, pieces, strict=True):
+        with component_device:
+            results.append(xp.reshape(xp.concat(local_pieces), shape))
     return tuple(results)

@@ -98,17 +98,21 @@ class CustomDevice(DeviceHandler):
         target = _target_of(operation, operands, scope)
         with set_temporarily(CURRENT, scope.physical):
             if target is None:
-                return dispatch(operation, *[export(it) if type(it) is CustomHandle else it for it in operands])
+                return dispatch(
+                    operation, *[export(operand) if type(operand) is CustomHandle else operand for operand in operands]
+                )
             return target._run(operation, operands)
 
     def _run(self, operation: Operation, operands: Sequence[Any]) -> CustomHandle | None:
-        values = [it if type(it) in SCALAR_TYPES else self._value_of(it) for it in operands]
-        is_arrival = operation is COPY and getattr(operands[0], "owner", None) is not self
-        value = values[0] if is_arrival else self.execute(PendingOp(operation), *values)
+        values = [operand if type(operand) in SCALAR_TYPES else self._value_of(operand) for operand in operands]
+        is_copy_in = operation is COPY and getattr(operands[0], "owner", None) is not self
+        value = values[0] if is_copy_in else self.execute(PendingOp(operation), *values)
         if not operation.op.has_result:
             return None
-        described: list[Any] = [type(it) if type(it) in SCALAR_TYPES else it.meta.spec for it in operands]
-        spec = _inferred(operation, *described)
+        operand_specs: list[Any] = [
+            type(operand) if type(operand) in SCALAR_TYPES else operand.meta.spec for operand in operands
+        ]
+        spec = _infer_spec(operation, *operand_specs)
         return CustomHandle(TensorMeta(spec or common_spec(value), None, operation.returns_resource), self, value)
 
     def _value_of(self, operand: Any) -> Any:
@@ -120,26 +124,31 @@ class CustomDevice(DeviceHandler):
 def common_spec(value: Any) -> Spec:
     leaves: list[Any] = []
     flatten(value, leaves, Mode.WHOLE)
-    return _merged([tensor_meta(it).spec if isinstance(it, Tensor) else Spec(it.dtype, it.shape) for it in leaves])
+    return _merge_specs(
+        [tensor_meta(leaf).spec if isinstance(leaf, Tensor) else Spec(leaf.dtype, leaf.shape) for leaf in leaves]
+    )
 
 
-def _merged(specs: Sequence[Spec]) -> Spec:
-    if len({(it.dtype, len(it.parts)) for it in specs}) != 1:
+def _merge_specs(specs: Sequence[Spec]) -> Spec:
+    if len({(spec.dtype, len(spec.parts)) for spec in specs}) != 1:
         raise errors.InvalidTypeError(
             f"A tensor has one dtype, and its value holds {', '.join(map(str, specs)) or 'no tensor'}."
         )
-    if len({len(it.shape) for it in specs}) > 1 or any(it.shape is RAGGED for it in specs):
+    if len({len(spec.shape) for spec in specs}) > 1 or any(spec.shape is RAGGED for spec in specs):
         return Spec(specs[0].dtype, RAGGED)
     shape = tuple(
-        [column[0] if len(set(column)) == 1 else UNKNOWN for column in zip(*[it.shape for it in specs], strict=True)]
+        [
+            column[0] if len(set(column)) == 1 else UNKNOWN
+            for column in zip(*[spec.shape for spec in specs], strict=True)
+        ]
     )
-    return Spec(specs[0].dtype, shape, tuple(map(_merged, zip(*[it.parts for it in specs], strict=True))))
+    return Spec(specs[0].dtype, shape, tuple(map(_merge_specs, zip(*[spec.parts for spec in specs], strict=True))))
 
 
 @functools.lru_cache(MAX_OPERATIONS)
-def _inferred(operation: Operation, *operands: Operand) -> Spec | None:
+def _infer_spec(operation: Operation, *operands: Operand) -> Spec | None:
     """None where only the value can tell."""
-    if not all(it.is_known for it in operands if isinstance(it, Spec)):
+    if not all(operand.is_known for operand in operands if isinstance(operand, Spec)):
         return None
     spec = operation.op.infer(operands, operation.attributes)
     return spec if spec.is_known else None
@@ -147,7 +156,7 @@ def _inferred(operation: Operation, *operands: Operand) -> Spec | None:
 
 def _target_of(operation: Operation, operands: Sequence[Any], scope: Scope) -> Any:
     """The custom device that is to run the op, or None for a physical one."""
-    owners = list(dict.fromkeys(it.owner for it in operands if type(it) is CustomHandle))
+    owners = list(dict.fromkeys(operand.owner for operand in operands if type(operand) is CustomHandle))
     if operation.is_colocated:
         return getattr(operands[0], "owner", None)
     if scope.custom or scope.colocate_with or scope.request != DeviceName():

@@ -30,24 +30,27 @@ class ParallelDevice(CustomDevice):
         self.devices: tuple[Device, ...] = () if isinstance(devices, str) else tuple(map(device, devices))
         if not self.devices:
             raise errors.InvalidArgumentError(f"A ParallelDevice takes a list of one or more devices, not {devices!r}.")
-        for each in self.devices:
-            with each:  # Which raises if there is no such device.
+        for component_device in self.devices:
+            with component_device:  # Which raises if there is no such device.
                 pass
         super().__init__(f"/job:localhost/replica:0/task:0/device:PARALLEL:{_next_number()}")
 
     def pack(self, tensors: Sequence[Any]) -> Tensor:
         """One tensor of these components, each copied to its device. Variables stay put, and give a variable."""
-        parts = list(tensors)
-        if len(parts) != len(self.devices):
+        components = list(tensors)
+        if len(components) != len(self.devices):
             raise errors.InvalidArgumentError(
-                f"{self.name} has {len(self.devices)} components, and pack got {len(parts)}."
+                f"{self.name} has {len(self.devices)} components, and pack got {len(components)}."
             )
-        if any(isinstance(it, Tensor) and getattr(stored_handle(it), "owner", None) is self for it in parts):
+        if any(
+            isinstance(component, Tensor) and getattr(stored_handle(component), "owner", None) is self
+            for component in components
+        ):
             raise errors.InvalidArgumentError(f"A component cannot itself be on {self.name}. Unpack it first.")
-        if all(isinstance(it, Variable) for it in parts):
-            cells = tuple([storage_of(it) for it in parts])
+        if all(isinstance(component, Variable) for component in components):
+            cells = tuple([storage_of(component) for component in components])
             return variable_over(Tensor(CustomHandle(TensorMeta(common_spec(cells), None, True), self, cells)))
-        return self.wrap(on_each(self, lambda at: Tensor(dispatch(COPY, _as_array(parts[at])))))
+        return self.wrap(map_components(self, lambda index: Tensor(dispatch(COPY, _as_array(components[index])))))
 
     def unpack(self, tensor: Tensor) -> list[Tensor]:
         """Return the components of a tensor on this device. Those of a variable are its values as they are now.
@@ -63,10 +66,10 @@ class ParallelDevice(CustomDevice):
         # Reading a parallel variable is an op on every task, so each component is read separately instead.
         if isinstance(tensor, Variable):
             return [_current_value(variable_over(cell)) for cell in self.unwrap(storage_of(tensor))]
-        return [_current_value(part) for part in self.unwrap(tensor)]
+        return [_current_value(component) for component in self.unwrap(tensor)]
 
     def copy_in(self, tensor: Tensor) -> tuple[Tensor, ...]:
-        return on_each(self, lambda _: Tensor(dispatch(COPY, tensor)))
+        return map_components(self, lambda _: Tensor(dispatch(COPY, tensor)))
 
     def copy_out(self, value: tuple[Tensor, ...]) -> Tensor:
         if len(value) > 1:
@@ -78,22 +81,22 @@ class ParallelDevice(CustomDevice):
 
     def execute(self, op: PendingOp, *inputs: Any) -> tuple[Any, ...]:
         """Run an op on each component. If a task is lost, the others still run it, so that their variables agree."""
-        losses: list[errors.EagerlyError] = []
+        failures: list[errors.EagerlyError] = []
 
-        def run_on(at: int) -> Any:
+        def run_on(index: int) -> Any:
             try:
-                return op(*[it if type(it) in SCALAR_TYPES else it[at] for it in inputs])
+                return op(*[operand if type(operand) in SCALAR_TYPES else operand[index] for operand in inputs])
             except (errors.UnavailableError, errors.AbortedError) as error:
-                losses.append(error)
+                failures.append(error)
                 return None
 
-        results = on_each(self, run_on)
-        if losses:
-            raise losses[0]
+        results = map_components(self, run_on)
+        if failures:
+            raise failures[0]
         return results
 
 
-def on_each(parallel: ParallelDevice, action: Callable[[int], Any]) -> tuple[Any, ...]:
+def map_components(parallel: ParallelDevice, action: Callable[[int], Any]) -> tuple[Any, ...]:
     """Call `action` with each component's index, in the scope of that component's device, and return the results."""
     results = []
     with set_temporarily(CURRENT, CURRENT.get().physical):

@@ -21,11 +21,11 @@ from eagerly_core.ops import dtypes, python, shapes
 from eagerly_core.ops.op import Op
 from eagerly_core.ops.specs import UNKNOWN, DType, Operand, Shape
 
-Kernel = Callable[..., Any]
+KernelFunction = Callable[..., Any]
 
 
 class CustomOp:
-    def __init__(self, kernel: Kernel, shape: Callable[..., Any] | None, dtype: Any) -> None:
+    def __init__(self, kernel: KernelFunction, shape: Callable[..., Any] | None, dtype: Any) -> None:
         functools.update_wrapper(self, kernel, updated=())
         self._defaults = kernel.__kwdefaults__ or {} if inspect.isfunction(kernel) else {}
         name = f"{kernel.__module__}:{kernel.__name__}#{_fingerprint(kernel)}"
@@ -38,7 +38,7 @@ class CustomOp:
     def __call__(self, *operands: Any, **attributes: Any) -> Any:
         try:
             packed = pack_attributes(
-                {name: it.item() if isinstance(it, np.generic) else it for name, it in attributes.items()}
+                {name: value.item() if isinstance(value, np.generic) else value for name, value in attributes.items()}
             )
         except (TypeError, ValueError) as error:
             reraise_interrupt(error)
@@ -50,15 +50,15 @@ class CustomOp:
         return tuple(map(Tensor, unpack_tuple(result))) if result.meta.spec.parts else Tensor(result)
 
     def _shape_rule(self, rule: Callable[..., Any]) -> Callable[..., Shape | list[Shape]]:
-        def plain(shape: Sequence[Any]) -> Shape:
+        def normalise(shape: Sequence[Any]) -> Shape:
             return tuple([UNKNOWN if length is None else integer(length, "A length") for length in shape])
 
-        named = inspect.signature(rule).parameters
-        defaults = {name: it for name, it in self._defaults.items() if name in named}
+        parameters = inspect.signature(rule).parameters
+        defaults = {name: value for name, value in self._defaults.items() if name in parameters}
 
         def checked(*operands: Shape, **attributes: Any) -> Shape | list[Shape]:
-            found = rule(*operands, **defaults | attributes)
-            return list(map(plain, found)) if found and isinstance(found[0], tuple | list) else plain(found)
+            result = rule(*operands, **defaults | attributes)
+            return list(map(normalise, result)) if result and isinstance(result[0], tuple | list) else normalise(result)
 
         return checked
 
@@ -72,17 +72,17 @@ def registered_name(custom_op: CustomOp) -> str:
 
 
 @overload
-def op(kernel: Kernel, /, *, shape: Callable[..., Any] | None = None, dtype: Any = None) -> CustomOp: ...
+def op(kernel: KernelFunction, /, *, shape: Callable[..., Any] | None = None, dtype: Any = None) -> CustomOp: ...
 @overload
-def op(*, shape: Callable[..., Any] | None = None, dtype: Any = None) -> Callable[[Kernel], CustomOp]: ...
-def op(kernel: Kernel | None = None, /, *, shape: Callable[..., Any] | None = None, dtype: Any = None) -> Any:
+def op(*, shape: Callable[..., Any] | None = None, dtype: Any = None) -> Callable[[KernelFunction], CustomOp]: ...
+def op(kernel: KernelFunction | None = None, /, *, shape: Callable[..., Any] | None = None, dtype: Any = None) -> Any:
     """Makes an op of a function on NumPy arrays, from a module that the workers import.
 
     Its positional arguments are tensors or scalars, and its keywords plain values. `shape` gets their shapes and the
     keywords, and gives the result's shape, or a list of shapes for several results. `dtype` is a dtype, a list of
     them, or a function of the arguments' dtypes. By default, shapes broadcast and dtypes promote.
     """
-    if not all(it is None or callable(it) for it in (kernel, shape)):
+    if not all(argument is None or callable(argument) for argument in (kernel, shape)):
         raise InvalidTypeError("Write @op or @op(shape=...), where shape is a function of the arguments' shapes.")
     return functools.partial(op, shape=shape, dtype=dtype) if kernel is None else CustomOp(kernel, shape, dtype)
 
@@ -92,7 +92,7 @@ def _operation(custom: Op, packed_attributes: str) -> Operation:
     return Operation(custom, unpack_attributes(packed_attributes), packed_attributes)
 
 
-def _fingerprint(kernel: Kernel) -> str:
+def _fingerprint(kernel: KernelFunction) -> str:
     """Of its source and the plain values that it closes over, so that a worker never runs another op of that name."""
     try:
         source = inspect.getsource(kernel)
@@ -103,14 +103,16 @@ def _fingerprint(kernel: Kernel) -> str:
         cell.cell_contents for cell in getattr(kernel, "__closure__", None) or () if ": empty>" not in repr(cell)
     ]
     values = [*closed_over, *(getattr(kernel, "__defaults__", None) or ()), getattr(kernel, "__kwdefaults__", None)]
-    described = [it.tobytes() if isinstance(it, np.ndarray) else re.sub(r" at 0x\w+", "", repr(it)) for it in values]
+    described = [
+        value.tobytes() if isinstance(value, np.ndarray) else re.sub(r" at 0x\w+", "", repr(value)) for value in values
+    ]
     return hashlib.sha256(repr([source, described]).encode()).hexdigest()[:12]
 
 
 def _dtype_rule(dtype: Any) -> dtypes.DTypeRule:
     def rule(_: Any, operands: Sequence[Operand], __: Any) -> DType | list[DType]:
         is_function = callable(dtype) and not isinstance(dtype, type)
-        found = dtype(*[dtypes.promote([it]) for it in operands]) if is_function else dtype
-        return list(found) if isinstance(found, tuple | list) else found
+        result = dtype(*[dtypes.promote([operand]) for operand in operands]) if is_function else dtype
+        return list(result) if isinstance(result, tuple | list) else result
 
     return dtypes.promoted if dtype is None else rule

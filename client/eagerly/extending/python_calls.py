@@ -30,15 +30,15 @@ def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         raise FailedPreconditionError("A function that call() runs cannot use call(). Call the other directly.")
     if not callable(fn):
         raise InvalidTypeError(f"call() takes something to call, not {fn!r}.")
-    pickler = _Pickler(payload := io.BytesIO())
+    pickler = _CallPickler(payload := io.BytesIO())
     try:
         pickler.dump((fn, args, kwargs))
     except (TypeError, AttributeError, pickle.PicklingError) as error:
         reraise_interrupt(error)
         raise InvalidTypeError(f"call() cannot pickle this function or its arguments: {error}.") from error
-    bundle = dispatch(operation("call"), np.frombuffer(payload.getbuffer(), np.uint8), *pickler.tensors)
-    skeleton, *tensors = map(Tensor, unpack_tuple(bundle))
-    result = pickle.loads(skeleton.numpy().data)
+    results = dispatch(operation("call"), np.frombuffer(payload.getbuffer(), np.uint8), *pickler.tensors)
+    pickled_result, *tensors = map(Tensor, unpack_tuple(results))
+    result = pickle.loads(pickled_result.numpy().data)
     return trees.map_leaves(result, lambda leaf: tensors[leaf.at] if type(leaf) is Slot else leaf, _split_result)
 
 
@@ -47,7 +47,7 @@ def _split_result(value: Any, depth: int) -> tuple[trees.Layout | None, Any]:
     return (None, value) if type(value) is Slot else trees.split_builtin(value, depth)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.tensors: list[Tensor] = []

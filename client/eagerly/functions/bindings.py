@@ -98,9 +98,9 @@ class Bindings:
         if changed:
             self._expected = [entry for entry in self._expected if entry[2] not in changed]
             labels = list(dict.fromkeys(changed))
-            shown = ", ".join(labels[:3]) + (f" and {len(labels) - 3} more" if labels[3:] else "")
+            summary = ", ".join(labels[:3]) + (f" and {len(labels) - 3} more" if labels[3:] else "")
             warnings.warn(
-                f"{shown} changed after {self._name} was traced, and the trace still uses the old value. Pass the "
+                f"{summary} changed after {self._name} was traced, and the trace still uses the old value. Pass the "
                 "value as an argument, or keep it in an eg.Variable and change it with assign().",
                 RuntimeWarning,
                 stacklevel=find_user_frame()[1],
@@ -118,8 +118,8 @@ class BindingSearch:
 
     def __init__(self, fn: Callable[..., Any], instance: Callable[[], Any] | None, arguments: dict[str, Any]) -> None:
         self._paths: dict[tuple[_Path | None, Any], _Path] = {}
-        self._searched: set[tuple[int, int]] = set()
-        self._used: set[int] = set()
+        self._searched_functions: set[tuple[int, int]] = set()
+        self._searched_values: set[int] = set()
         self._objects: list[_Path] = []  # What a local variable may hold.
         self._local_chains: dict[Chain, None] = {}
         self._strings: set[str] = set()
@@ -127,11 +127,13 @@ class BindingSearch:
         self._pending: deque[Callable[[], None]] = deque()
         self._steps_left = MAX_STEPS
         if instance is None:
-            self._use(self._root(fn, "self"))
+            self._search_value(self._root(fn, "self"))
         else:
-            self._search(self._root(fn, ""), self._child(None, "instance", lambda _: instance(), "self", instance()))
+            self._search_function(
+                self._root(fn, ""), self._child(None, "instance", lambda _: instance(), "self", instance())
+            )
         for label, value in arguments.items():
-            self._use(self._root(value, label))
+            self._search_value(self._root(value, label))
         while self._pending and self._steps_left:
             self._pending.popleft()()
         self._samples = {path: _sample(path.value) for path in self._paths.values() if type(path.value) is np.ndarray}
@@ -189,28 +191,28 @@ class BindingSearch:
         getter = operator.methodcaller("get", key, _MISSING) if hasattr(parent.value, "__missing__") else None
         return self._child(parent, (key,), getter or operator.itemgetter(key), label, value)
 
-    def _search(self, function: _Path, instance: _Path | None = None) -> None:
+    def _search_function(self, function: _Path, instance: _Path | None = None) -> None:
         """Schedule the chains of a Python function, which is called as a method of `instance` if that is given."""
         fn, key = function.value, (id(function.value), id(instance and instance.value))
         if type(fn) is not FunctionType:
             # A static method, a class method and another traced function all keep their function in this attribute.
             if inspect.getattr_static(fn, "__wrapped__", None) and not isinstance(fn, type):
-                self._search(self._attribute(function, "__wrapped__"), instance)
+                self._search_function(self._attribute(function, "__wrapped__"), instance)
             return
-        if key in self._searched or is_library(fn.__globals__.get("__name__")):
+        if key in self._searched_functions or is_library(fn.__globals__.get("__name__")):
             return
-        self._searched.add(key)
+        self._searched_functions.add(key)
         code = fn.__code__
         receiver = code.co_varnames[0] if instance and code.co_argcount else None
         if instance and not receiver:  # A decorator's wrapper passes the instance on among its *args.
-            self._use(instance)
+            self._search_value(instance)
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(fn, name):
-                self._use(self._attribute(function, name))
+                self._search_value(self._attribute(function, name))
         if instance and "super" in code.co_names:
             for base in type(instance.value).__mro__:
                 for name in vars(base).keys() & code.co_names:
-                    self._search(self._root(vars(base)[name], name), instance)
+                    self._search_function(self._root(vars(base)[name], name), instance)
         self._strings.update(_strings_in(code))
         for is_global, name, chain in _chains_in(code):
             if is_global or name in code.co_freevars:
@@ -220,9 +222,9 @@ class BindingSearch:
                 if start is None and chain and chain not in self._local_chains:
                     self._local_chains[chain] = None
                     for path in self._objects:
-                        self._schedule(self._follow, path, chain)
+                        self._schedule(self._follow_chain, path, chain)
             if start:
-                self._schedule(self._follow, start, chain)
+                self._schedule(self._follow_chain, start, chain)
 
     def _variable(self, function: _Path, name: str, is_global: bool) -> _Path | None:
         """Return the path of a function's global or closure variable, or None if that has no value."""
@@ -237,7 +239,7 @@ class BindingSearch:
             reraise_interrupt(error)
             return None
 
-    def _follow(self, path: _Path, chain: Chain) -> None:
+    def _follow_chain(self, path: _Path, chain: Chain) -> None:
         """Resolve a chain of attribute names as far as stored attributes lead."""
         for name in chain:
             owner = path.value
@@ -248,44 +250,44 @@ class BindingSearch:
                 break
             if type(owner) is ModuleType and is_library(owner.__name__):
                 return
-            found = inspect.getattr_static(owner, name, _MISSING)
-            is_stored = type(found) is MemberDescriptorType or name in getattr(type(owner), "_fields", ())
-            is_inherited = found is inspect.getattr_static(type(owner), name, _MISSING) or isinstance(owner, type)
-            if is_inherited and not is_stored and hasattr(type(found), "__get__"):
-                method = found.fget if isinstance(found, property) else found
-                self._search(self._root(method, name), None if isinstance(found, staticmethod) else path)
+            attribute = inspect.getattr_static(owner, name, _MISSING)
+            is_stored = type(attribute) is MemberDescriptorType or name in getattr(type(owner), "_fields", ())
+            is_inherited = attribute is inspect.getattr_static(type(owner), name, _MISSING) or isinstance(owner, type)
+            if is_inherited and not is_stored and hasattr(type(attribute), "__get__"):
+                method = attribute.fget if isinstance(attribute, property) else attribute
+                self._search_function(self._root(method, name), None if isinstance(attribute, staticmethod) else path)
                 return
-            if found is _MISSING or (is_stored and not hasattr(owner, name)):
+            if attribute is _MISSING or (is_stored and not hasattr(owner, name)):
                 return
             path = self._attribute(path, name)
         path.is_named = True
-        self._use(path)
+        self._search_value(path)
 
-    def _use(self, path: _Path) -> None:
+    def _search_value(self, path: _Path) -> None:
         """Search a value that the code may call, iterate over or assign to a local variable."""
         value = path.value
-        if isinstance(value, np.ndarray | Tensor) or _is_plain(value) or id(value) in self._used:
+        if isinstance(value, np.ndarray | Tensor) or _is_plain(value) or id(value) in self._searched_values:
             return
         if type(value) is MethodType:
-            self._search(self._attribute(path, "__func__"), self._attribute(path, "__self__"))
+            self._search_function(self._attribute(path, "__func__"), self._attribute(path, "__self__"))
             return
-        self._search(path)
+        self._search_function(path)
         if type(value) is FunctionType:
             return
-        self._used.add(id(value))
+        self._searched_values.add(id(value))
         if type(value) not in (dict, list, tuple):
             self._objects.append(path)
             for chain in [("__call__",), *self._local_chains]:
-                self._schedule(self._follow, path, chain)
-        parts = []
+                self._schedule(self._follow_chain, path, chain)
+        children = []
         if type(value) is functools.partial:
-            parts = [self._attribute(path, name) for name in ("func", "args", "keywords")]
+            children = [self._attribute(path, name) for name in ("func", "args", "keywords")]
         elif isinstance(value, dict | list | tuple):
             for key in itertools.islice(value if isinstance(value, dict) else range(len(value)), MAX_ITEMS):
-                parts.append(self._item(path, key, f"{path.label}[{key!r}]"))
-                self._keys[parts[-1]] = key
-        for part in parts:
-            self._schedule(self._use, part)
+                children.append(self._item(path, key, f"{path.label}[{key!r}]"))
+                self._keys[children[-1]] = key
+        for child in children:
+            self._schedule(self._search_value, child)
 
 
 def _chains_in(code: CodeType) -> Iterator[tuple[bool, str, Chain]]:

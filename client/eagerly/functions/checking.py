@@ -6,46 +6,53 @@ from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.specs import SCALAR_TYPES, Spec
 
 
-def check(graph: Graph, outside: frozenset[Symbol] = frozenset()) -> None:
+def check_graph(graph: Graph, outer_symbols: frozenset[Symbol] = frozenset()) -> None:
     """Raises InvalidArgumentError, with a phrase that says what is wrong."""
-    known = set(outside)
-    _define(graph.inputs, known)
+    defined = set(outer_symbols)
+    _define(graph.inputs, defined)
     for node in graph.nodes:
         if not isinstance(node, Node):
             raise InvalidArgumentError(f"one of its nodes is {node!r}")
-        used = [it for it in (*node.inputs, node.colocate_with or 0) if type(it) not in SCALAR_TYPES]
-        if not all(isinstance(it, Symbol) and it in known for it in used):
+        used = [operand for operand in (*node.inputs, node.colocate_with or 0) if type(operand) not in SCALAR_TYPES]
+        if not all(isinstance(operand, Symbol) and operand in defined for operand in used):
             location = describe_location(node.location)
             raise InvalidArgumentError(
                 f"this {node.op} uses a value that is not made before it, in its own body:\n{location}"
             )
         for body in node.bodies:
-            check(body, frozenset(known))
-        if _specs(node.outputs) != (given := _result_specs(node)):
-            raise InvalidArgumentError(f"a {node.op} would give {', '.join(map(str, given))} for {list(node.outputs)}")
-        _define(node.outputs, known)
-    if not all(isinstance(it, Symbol) and it in known for it in graph.outputs):
+            check_graph(body, frozenset(defined))
+        if _specs(node.outputs) != (inferred := _result_specs(node)):
+            raise InvalidArgumentError(
+                f"a {node.op} would give {', '.join(map(str, inferred))} for {list(node.outputs)}"
+            )
+        _define(node.outputs, defined)
+    if not all(isinstance(output, Symbol) and output in defined for output in graph.outputs):
         raise InvalidArgumentError("an output is not a value that it makes")
 
 
-def _define(symbols: tuple[Symbol, ...], known: set[Symbol]) -> None:
+def _define(symbols: tuple[Symbol, ...], defined: set[Symbol]) -> None:
     for symbol in symbols:
-        if not isinstance(symbol, Symbol) or symbol in known:
+        if not isinstance(symbol, Symbol) or symbol in defined:
             raise InvalidArgumentError(f"the value {symbol!r} is none of its own, or is listed twice")
-        known.add(symbol)
+        defined.add(symbol)
 
 
-def _specs(symbols: tuple[Symbol | complex, ...]) -> list[Spec | None]:
-    return [it.meta.spec if isinstance(it, Symbol) else None for it in symbols]
+def _specs(operands: tuple[Symbol | complex, ...]) -> list[Spec | None]:
+    return [operand.meta.spec if isinstance(operand, Symbol) else None for operand in operands]
 
 
 def _result_specs(node: Node) -> list[Spec | None]:
-    operation, ours = node.operation, _specs(node.inputs)
+    operation, input_specs = node.operation, _specs(node.inputs)
     signatures = [(_specs(body.inputs), _specs(body.outputs)) for body in node.bodies]
-    if operation is COND and len(ours) == 1 and ours[0] and signatures == [([], _specs(node.outputs))] * 2:
+    if (
+        operation is COND
+        and len(input_specs) == 1
+        and input_specs[0]
+        and signatures == [([], _specs(node.outputs))] * 2
+    ):
         return _specs(node.outputs)
-    if operation is WHILE and ours and all(ours) and signatures == [(ours[1:], ours)]:
-        return ours[1:]
+    if operation is WHILE and input_specs and all(input_specs) and signatures == [(input_specs[1:], input_specs)]:
+        return input_specs[1:]
     if operation in (COND, WHILE) or node.bodies or len(node.inputs) not in operation.op.operand_counts:
         raise InvalidArgumentError(f"a {node.op} has inputs or bodies that do not fit it")
     spec = operation.infer(node.inputs)

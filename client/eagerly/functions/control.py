@@ -36,13 +36,13 @@ def cond(condition: Tensor | bool, if_true: Callable[..., T], if_false: Callable
     scope = CURRENT.get()
     if not isinstance(scope.trace, Recorder) or not isinstance(condition, Tensor):
         return (if_true if _is_true(condition) else if_false)(*operands)
-    choice = _condition(condition)
-    (first, structure), (second, other) = (
-        _trace_body(scope.trace, (), functools.partial(it, *operands)) for it in (if_true, if_false)
+    predicate = _condition_symbol(condition)
+    (true_body, structure), (false_body, false_structure) = (
+        _trace_body(scope.trace, (), functools.partial(branch, *operands)) for branch in (if_true, if_false)
     )
-    _require_alike("The branches of cond give", structure, first.outputs, other, second.outputs)
-    outputs = [scope.trace.new_symbol(it.meta.spec) for it in first.outputs]
-    _add(scope.trace, COND, [choice], outputs, first, second)
+    _require_same_specs("The branches of cond give", structure, true_body.outputs, false_structure, false_body.outputs)
+    outputs = [scope.trace.new_symbol(output.meta.spec) for output in true_body.outputs]
+    _record_control_flow(scope.trace, COND, [predicate], outputs, true_body, false_body)
     return cast(T, rebuild(structure, map(Tensor, outputs)))
 
 
@@ -51,31 +51,33 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: T
 
     Numbers in the state become tensors. In a trace, the body must keep its structure, dtypes and shapes.
     """
-    recorder, is_several = CURRENT.get().trace, type(state) in (tuple, list)
+    recorder, is_unpacked = CURRENT.get().trace, type(state) in (tuple, list)
 
-    def test(now: Any) -> Any:
-        return condition(*now) if is_several else condition(now)
+    def test(current: Any) -> Any:
+        return condition(*current) if is_unpacked else condition(current)
 
-    def advance(now: Any) -> Any:
-        after = body(*now) if is_several else body(now)
-        return type(now)(after if isinstance(after, tuple | list) else [after]) if is_several else after
+    def advance(current: Any) -> Any:
+        updated = body(*current) if is_unpacked else body(current)
+        return type(current)(updated if isinstance(updated, tuple | list) else [updated]) if is_unpacked else updated
 
     if not isinstance(recorder, Recorder):
-        state = map_tensors(_with_tensors(state), _own)
+        state = map_tensors(_scalars_to_tensors(state), _alias)
         while _is_true(test(state)):
             cancel_scope_prefix([])
-            state = _with_tensors(advance(state))
+            state = _scalars_to_tensors(advance(state))
         return state
-    structure, starts = _symbols_in(state)
-    first = _condition(test(rebuild(structure, map(Tensor, starts))))
+    structure, initial_state = _flatten_to_symbols(state)
+    first_condition = _condition_symbol(test(rebuild(structure, map(Tensor, initial_state))))
 
-    def turn(*inputs: Tensor) -> list[Tensor]:
-        after, symbols = _symbols_in(advance(rebuild(structure, iter(inputs))))
-        _require_alike("The state of while_loop is", structure, starts, after, symbols)
-        return list(map(Tensor, [_condition(test(rebuild(structure, map(Tensor, symbols)))), *symbols]))
+    def iteration(*inputs: Tensor) -> list[Tensor]:
+        updated, symbols = _flatten_to_symbols(advance(rebuild(structure, iter(inputs))))
+        _require_same_specs("The state of while_loop is", structure, initial_state, updated, symbols)
+        return list(map(Tensor, [_condition_symbol(test(rebuild(structure, map(Tensor, symbols)))), *symbols]))
 
-    outputs = [recorder.new_symbol(it.meta.spec) for it in starts]
-    _add(recorder, WHILE, [first, *starts], outputs, _trace_body(recorder, starts, turn)[0])
+    outputs = [recorder.new_symbol(symbol.meta.spec) for symbol in initial_state]
+    _record_control_flow(
+        recorder, WHILE, [first_condition, *initial_state], outputs, _trace_body(recorder, initial_state, iteration)[0]
+    )
     return cast(T, rebuild(structure, map(Tensor, outputs)))
 
 
@@ -99,7 +101,9 @@ def _replay_node(node: Node, inputs: list[Any], values: dict[Symbol, Any]) -> Se
     if node.operation is COND:
         return cond(inputs[0], *[functools.partial(run, body) for body in node.bodies])
     if node.operation is WHILE:
-        return while_loop(lambda goes_on, *_: goes_on, lambda _, *state: run(node.bodies[0], *state), inputs)[1:]
+        return while_loop(
+            lambda should_continue, *_: should_continue, lambda _, *state: run(node.bodies[0], *state), inputs
+        )[1:]
     if node.op == "read" and not tensor_meta(inputs[0]).is_resource:  # It was given the value that was read.
         return inputs
     return [Tensor(dispatch(node.operation, *inputs))]
@@ -113,70 +117,84 @@ def _scope_of(node: Node, value_of: Callable[[Any], Any]) -> Any:
 
 def _is_true(condition: Any) -> bool:
     """On a parallel device, the first component decides for all."""
-    return bool(components(_own(condition))[0] if isinstance(condition, Tensor) else condition)
+    return bool(components(_alias(condition))[0] if isinstance(condition, Tensor) else condition)
 
 
-def _own(start: Any) -> Any:
+def _alias(value: Any) -> Any:
     """As in a trace, a change to the state is none to the tensor that it started from."""
-    return Tensor(dispatch(ALIAS, start)) if isinstance(start, Tensor) else start
+    return Tensor(dispatch(ALIAS, value)) if isinstance(value, Tensor) else value
 
 
-def _with_tensors(value: T) -> T:
-    return cast(T, map_leaves(value, lambda it: as_tensor(it) if type(it) in SCALAR_TYPES else it))
+def _scalars_to_tensors(value: T) -> T:
+    return cast(T, map_leaves(value, lambda leaf: as_tensor(leaf) if type(leaf) in SCALAR_TYPES else leaf))
 
 
-def _symbols_in(value: Any) -> tuple[Any, list[Symbol]]:
+def _flatten_to_symbols(value: Any) -> tuple[Any, list[Symbol]]:
     """A number stays a constant, which has no device of its own to draw a loop away from its other values."""
     leaves, scope = list[Any](), CURRENT.get()
-    as_operand: Callable[[Any], Any] = as_tensor if scope.custom else lambda it: Tensor(HostArray(it))
+    as_operand: Callable[[Any], Any] = as_tensor if scope.custom else lambda leaf: Tensor(HostArray(leaf))
     structure = flatten(
-        map_leaves(value, lambda it: as_operand(it) if type(it) in SCALAR_TYPES else it), leaves, Mode.READ
+        map_leaves(value, lambda leaf: as_operand(leaf) if type(leaf) in SCALAR_TYPES else leaf), leaves, Mode.READ
     )
-    return structure, [resolve(it, scope) for it in leaves]
+    return structure, [resolve(leaf, scope) for leaf in leaves]
 
 
-def _condition(value: Any) -> Symbol:
-    found = components(value.read() if isinstance(value, Variable) else as_tensor(value))[0]
-    if found.size != 1:
+def _condition_symbol(value: Any) -> Symbol:
+    tensor = components(value.read() if isinstance(value, Variable) else as_tensor(value))[0]
+    if tensor.size != 1:
         raise InvalidTypeError(
-            f"A condition is one value, and this has the shape {found.shape}. Reduce it with xp.all."
+            f"A condition is one value, and this has the shape {tensor.shape}. Reduce it with xp.all."
         )
-    symbol: Symbol = resolve(found, CURRENT.get())
+    symbol: Symbol = resolve(tensor, CURRENT.get())
     if symbol.meta.spec.dtype == DTYPES["bool"] and not symbol.shape:
         return symbol
     with colocate_with(symbol):
-        return _condition(reshape(astype(found, DTYPES["bool"]), ()))
+        return _condition_symbol(reshape(astype(tensor, DTYPES["bool"]), ()))
 
 
-def _trace_body(recorder: Recorder, starts: Sequence[Symbol], fn: Callable[..., Any]) -> tuple[Graph, Any]:
+def _trace_body(recorder: Recorder, initial_state: Sequence[Symbol], fn: Callable[..., Any]) -> tuple[Graph, Any]:
     if recorder.depth >= MAX_DEPTH:
         raise RecursionError  # `trace` reports this as it does the exhaustion of Python's own stack.
     outer = recorder.nodes, recorder.body, recorder.depth
     recorder.nodes, recorder.body, recorder.depth = [], object(), recorder.depth + 1
     try:
-        inputs = tuple(map(recorder.stand_in, starts))
+        inputs = tuple(map(recorder.add_loop_variable, initial_state))
         with set_temporarily(TAPES, ()):
-            structure, outputs = _symbols_in(fn(*map(Tensor, inputs)))
+            structure, outputs = _flatten_to_symbols(fn(*map(Tensor, inputs)))
         return Graph(inputs, tuple(recorder.nodes), tuple(outputs)), structure
     finally:
         recorder.nodes, recorder.body, recorder.depth = outer
 
 
-def _require_alike(subject: str, first: Any, ours: Sequence[Symbol], second: Any, theirs: Sequence[Symbol]) -> None:
-    if first != second or [it.meta.spec for it in ours] != [it.meta.spec for it in theirs]:
-        one, other = rebuild(first, iter(ours)), rebuild(second, iter(theirs))
-        raise InvalidArgumentError(f"{subject} {one} and then {other}. Give both one structure, dtype and shape.")
+def _require_same_specs(
+    subject: str,
+    first_structure: Any,
+    first_symbols: Sequence[Symbol],
+    second_structure: Any,
+    second_symbols: Sequence[Symbol],
+) -> None:
+    if first_structure != second_structure or [symbol.meta.spec for symbol in first_symbols] != [
+        symbol.meta.spec for symbol in second_symbols
+    ]:
+        first, second = rebuild(first_structure, iter(first_symbols)), rebuild(second_structure, iter(second_symbols))
+        raise InvalidArgumentError(f"{subject} {first} and then {second}. Give both one structure, dtype and shape.")
 
 
-def _add(recorder: Recorder, control: Any, inputs: list[Symbol], outputs: list[Symbol], *bodies: Graph) -> None:
-    tapes, free = TAPES.get(), dict.fromkeys(it for body in bodies for it in body.free)
+def _record_control_flow(
+    recorder: Recorder, control: Any, inputs: list[Symbol], outputs: list[Symbol], *bodies: Graph
+) -> None:
+    tapes, free_symbols = TAPES.get(), dict.fromkeys(symbol for body in bodies for symbol in body.free)
     # Each variable is read here too, since the backward pass runs a branch again and must see it as it was.
-    values = {it: Tensor(dispatch(_READ, it) if it.meta.is_resource else it) for it in free} if tapes else {}
+    values = (
+        {symbol: Tensor(dispatch(_READ, symbol) if symbol.meta.is_resource else symbol) for symbol in free_symbols}
+        if tapes
+        else {}
+    )
     node = recorder.add(control, inputs, outputs, CURRENT.get(), *bodies)
     rule = functools.partial(_branch_gradient, node, values) if control is COND and not node.has_effects else None
     for tape in tapes:
         name = node.op if control is WHILE else "a cond with side effects or unseeded draws"
-        tape.record_construct(name, [*(handle_of(it) for it in values.values()), *inputs], outputs, rule)
+        tape.record_construct(name, [*(handle_of(value) for value in values.values()), *inputs], outputs, rule)
 
 
 def _branch_gradient(
@@ -190,9 +208,12 @@ def _branch_gradient(
             for source in components(sources):
                 recording.watch(source)
             outputs = replay(body, dict(values))
-        found = recording.backpropagate(outputs, list(seeds), sources)
-        return [zeros_like(source) if it is None else it for it, source in zip(found, sources, strict=True)]
+        gradients = recording.backpropagate(outputs, list(seeds), sources)
+        return [
+            zeros_like(source) if gradient is None else gradient
+            for gradient, source in zip(gradients, sources, strict=True)
+        ]
 
     branches = [functools.partial(backward, body) for body in node.bodies]
-    found = iter(cond(Tensor(node.inputs[0]), *branches))
-    return [next(found) if is_needed else None for is_needed in needed]
+    gradients = iter(cond(Tensor(node.inputs[0]), *branches))
+    return [next(gradients) if is_needed else None for is_needed in needed]

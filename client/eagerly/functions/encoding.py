@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from eagerly.functions.graph import COND, Symbol
-from eagerly.functions.splitting import Compute, Construct, Receive, Send, TaskPartition
+from eagerly.functions.splitting import Compute, ControlFlow, Receive, Send, TaskPartition
 from eagerly.runtime import limits
 from eagerly.runtime.topology import Topology
 from eagerly.streams.stream import OpDefinition, next_id
@@ -14,29 +14,29 @@ from eagerly_protos import worker_pb2 as pb
 
 
 class Encoder:
-    def __init__(self, part: TaskPartition, topology: Topology, depth: int = 0) -> None:
+    def __init__(self, partition: TaskPartition, topology: Topology, depth: int = 0) -> None:
         limits.check_depth(depth)
         self._depth = depth
-        self.message = pb.Partition(id=next_id(), inputs=_ids(part.inputs), outputs=_ids(part.outputs))
+        self.message = pb.Partition(id=next_id(), inputs=_ids(partition.inputs), outputs=_ids(partition.outputs))
         self.cost = 0
         self._topology = topology
-        self._stream = part.device.stream
+        self._stream = partition.device.stream
         self._instructions: list[list[int]] = []
         self._last_uses: dict[Symbol, int] = {}
         self._definitions: dict[OpDefinition, int] = {}
         self._literals: list[Scalar] = []
-        for step in part.steps:
+        for step in partition.steps:
             if isinstance(step, Compute):
-                self._compute(step)
+                self._encode_compute(step)
             elif isinstance(step, Send):
-                self._send(step)
+                self._encode_send(step)
             elif isinstance(step, Receive):
-                self._receive(step)
+                self._encode_receive(step)
             else:
-                self._construct(step)
-        self._finish(set(part.outputs))
+                self._encode_control_flow(step)
+        self._finish(set(partition.outputs))
 
-    def _compute(self, step: Compute) -> None:
+    def _encode_compute(self, step: Compute) -> None:
         node, operands = step.node, []
         for operand in node.inputs:
             if not isinstance(operand, Symbol):
@@ -46,41 +46,45 @@ class Encoder:
         code = self._definitions.setdefault(
             node.operation.definition(node.inputs, spec, step.device, self._topology), next_id()
         )
-        self._add(code, node.location, sum(_ids(node.outputs)), operands, [*node.needs, *node.outputs])
+        self._append_instruction(code, node.location, sum(_ids(node.outputs)), operands, [*node.needs, *node.outputs])
 
-    def _send(self, step: Send) -> None:
+    def _encode_send(self, step: Send) -> None:
         target = step.target.device.stream
         if not self._stream.reaches(target):
             raise InvalidArgumentError(
                 f"This function needs a value from {self._stream.label} on {target.label}, but device filters "
                 "hide them from each other, or they are in different contexts. Call it on a task that sees both."
             )
-        self._add(programs.SEND, 0, step.transfer.id, [target.number, step.value.id], [step.value])
+        self._append_instruction(programs.SEND, 0, step.transfer.id, [target.number, step.value.id], [step.value])
 
-    def _receive(self, step: Receive) -> None:
+    def _encode_receive(self, step: Receive) -> None:
         cost = programs.transfer_cost(step.transfer.meta.spec)
         self.cost += cost
-        self._add(programs.RECEIVE, 0, step.transfer.id, [step.source.device.stream.number, cost], [step.transfer])
+        self._append_instruction(
+            programs.RECEIVE, 0, step.transfer.id, [step.source.device.stream.number, cost], [step.transfer]
+        )
 
-    def _construct(self, step: Construct) -> None:
+    def _encode_control_flow(self, step: ControlFlow) -> None:
         bodies = [Encoder(body, self._topology, self._depth + 1) for body in step.bodies]
         symbols = step.inputs + step.outputs
         self.message.bodies.extend(body.message for body in bodies)
         self.cost += max(body.cost for body in bodies)
         code = programs.BRANCH if step.node.operation is COND else programs.LOOP
-        self._add(
+        self._append_instruction(
             code, step.node.location, step.number, [*(body.message.id for body in bodies), *_ids(symbols)], symbols
         )
 
-    def _add(self, code: int, location: int, result: int, operands: list[int], symbols: list[Symbol]) -> None:
+    def _append_instruction(
+        self, code: int, location: int, result: int, operands: list[int], symbols: list[Symbol]
+    ) -> None:
         self._last_uses.update(dict.fromkeys(symbols, len(self._instructions)))
         self._instructions.append([code, location, result, len(operands), *operands])
         self.cost += programs.HEADER_WORDS + len(operands)
 
     def _finish(self, outputs: set[Symbol]) -> None:
-        for symbol, at in self._last_uses.items():
+        for symbol, index in self._last_uses.items():
             if symbol not in outputs:
-                self._instructions[at].append(-symbol.id)
+                self._instructions[index].append(-symbol.id)
         for definition, code in self._definitions.items():
             self.message.program.definitions.add(id=code, **definition._asdict())
         programs.pack(self.message.program, [word for words in self._instructions for word in words], self._literals)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from eagerly.functions import serialising
-from eagerly.functions.calls import PlacedFunction, lay_out
+from eagerly.functions.calls import PlacedFunction, place_and_split
 from eagerly.functions.control import replay
 from eagerly.functions.explaining import Explanation
 from eagerly.functions.tracing import Trace, trace
@@ -34,7 +34,7 @@ MAX_TRACES = 256
 MAX_PLACEMENTS = 1024
 TRACES_BEFORE_WARNING = 10
 
-_alive: "WeakValues[int, Function[..., Any]]" = WeakValues()
+_live_functions: "WeakValues[int, Function[..., Any]]" = WeakValues()
 
 
 class Function(Generic[P, R]):
@@ -49,34 +49,34 @@ class Function(Generic[P, R]):
         self._traces: dict[Hashable, Trace] = {}
         self._placed: caches.Cache[Hashable, PlacedFunction] = caches.Cache(MAX_PLACEMENTS)
         self._methods: dict[int, Function[..., R]] = {}
-        _alive.setdefault(id(self), self)
+        _live_functions.setdefault(id(self), self)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         scope = CURRENT.get()
         if scope.trace is not None:
             return self._fn(*args, **kwargs) if self._instance is None else self._fn(self._instance(), *args, **kwargs)
-        structure, leaves, handles = _take_apart(args, kwargs, scope)
+        structure, leaves, handles = _flatten_arguments(args, kwargs, scope)
         key = structure, scope, *[handle.meta for handle in handles]
         placed = self._placed.get(key)
         if placed is None or placed.trace.is_stale:
             placed = self._place(key, structure, handles, scope)
         placed.trace.bindings.check()
         if placed.trace.changed_arguments:
-            _check_changeable(leaves, placed.trace)
+            _check_mutated_arguments(leaves, placed.trace)
         outputs = _replay(placed.trace, handles, scope) if TAPES.get() else map(Tensor, placed.call(handles))
         result: R = rebuild(placed.trace.result, outputs)
-        for at in placed.trace.changed_arguments:
-            overwrite(leaves[at], next(outputs))
+        for index in placed.trace.changed_arguments:
+            overwrite(leaves[index], next(outputs))
         return result
 
     def explain(self, *args: P.args, **kwargs: P.kwargs) -> Explanation:
         """What a call with these arguments, in this scope, would have each task do. It runs nothing."""
-        traced, _, metas = self._trace_for(args, kwargs)
-        return Explanation(traced.graph, *lay_out(traced, metas, CURRENT.get()))
+        traced, _, metas = self._trace_arguments(args, kwargs)
+        return Explanation(traced.graph, *place_and_split(traced, metas, CURRENT.get()))
 
     def to_bytes(self, *args: P.args, **kwargs: P.kwargs) -> bytes:
         """The trace for arguments like these, with the values of the tensors that it captures."""
-        traced, structure, _ = self._trace_for(args, kwargs)
+        traced, structure, _ = self._trace_arguments(args, kwargs)
         return serialising.dump(traced, structure, self._fn.__doc__)
 
     @staticmethod
@@ -94,13 +94,15 @@ class Function(Generic[P, R]):
             method = Function(self._fn)
             method._instance = _weak_reference(instance, functools.partial(self._methods.pop, id(instance)))
             method = self._methods.setdefault(id(instance), method)
-        return _Method(instance, method)  # type: ignore[return-value]
+        return _BoundMethod(instance, method)  # type: ignore[return-value]
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By name where the plain function would be, since that name now belongs to this."""
         name = getattr(self, "__qualname__", "")
         module: Any = None if self.__module__ == "__main__" else sys.modules.get(self.__module__)
-        is_named = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self
+        is_named = (
+            functools.reduce(lambda owner, attribute: getattr(owner, attribute, None), name.split("."), module) is self
+        )
         return name if is_named else (Function, (self._fn,))
 
     def _place(self, key: Hashable, structure: Hashable, handles: list[Handle], scope: Scope) -> PlacedFunction:
@@ -112,8 +114,8 @@ class Function(Generic[P, R]):
                 placed = PlacedFunction(self._trace(structure, metas, scope), metas, scope)
             return self._placed.keep(key, placed, epoch)
 
-    def _trace_for(self, args: Any, kwargs: Any) -> tuple[Trace, Hashable, list[TensorMeta]]:
-        structure, _, handles = _take_apart(args, kwargs, scope := CURRENT.get())
+    def _trace_arguments(self, args: Any, kwargs: Any) -> tuple[Trace, Hashable, list[TensorMeta]]:
+        structure, _, handles = _flatten_arguments(args, kwargs, scope := CURRENT.get())
         with self._lock:
             traced = self._trace(structure, metas := _metas_of(handles), scope)
         traced.bindings.check()
@@ -121,15 +123,15 @@ class Function(Generic[P, R]):
 
     def _trace(self, structure: Hashable, metas: Sequence[TensorMeta], scope: Scope) -> Trace:
         signature: Any = structure, scope.custom, *[(meta.spec, meta.is_resource) for meta in metas]
-        known = self._traces.pop(signature, None)
-        if known is None or known.is_stale or known.is_orphaned:
-            known = trace(self._fn, self._instance, structure, metas, scope)
+        traced = self._traces.pop(signature, None)
+        if traced is None or traced.is_stale or traced.is_orphaned:
+            traced = trace(self._fn, self._instance, structure, metas, scope)
             self._count_trace()
-        if not known.saw_devices:
-            self._traces[signature] = known
+        if not traced.saw_devices:
+            self._traces[signature] = traced
         if len(self._traces) > MAX_TRACES:
             del self._traces[next(iter(self._traces))]
-        return known
+        return traced
 
     def _count_trace(self) -> None:
         self._trace_count += 1
@@ -156,19 +158,19 @@ def function(fn: Callable[P, R]) -> Function[P, R]:
 def count_registered_parts() -> dict[str, int]:
     """By the name of every function that is alive."""
     counts = Counter[str]()
-    for alive in _alive.values():
-        name = getattr(alive, "__name__", "function")
-        counts[name] += sum(len(placed.parts) for placed in list(alive._placed.values()))
+    for traced_function in _live_functions.values():
+        name = getattr(traced_function, "__name__", "function")
+        counts[name] += sum(len(placed.partitions) for placed in list(traced_function._placed.values()))
     return dict(sorted(counts.items()))
 
 
-def _take_apart(args: Any, kwargs: Any, scope: Scope) -> tuple[Hashable, list[Any], list[Handle]]:
+def _flatten_arguments(args: Any, kwargs: Any, scope: Scope) -> tuple[Hashable, list[Any], list[Handle]]:
     if scope.custom:
         with set_temporarily(CURRENT, scope.physical):
-            return _take_apart(args, kwargs, scope.physical)
+            return _flatten_arguments(args, kwargs, scope.physical)
     leaves: list[Any] = []
     structure = flatten((args, kwargs), leaves)
-    return structure, leaves, [stored_handle(as_tensor(it)) for it in leaves]
+    return structure, leaves, [stored_handle(as_tensor(leaf)) for leaf in leaves]
 
 
 def _metas_of(handles: list[Handle]) -> list[TensorMeta]:
@@ -184,7 +186,7 @@ def _replay(traced: Trace, handles: list[Handle], scope: Scope) -> Iterator[Tens
         return iter(replay(traced.graph, dict(zip(traced.graph.inputs, inputs, strict=True))))
 
 
-class _Method:
+class _BoundMethod:
     """Keeps its instance alive, as a bound method does."""
 
     def __init__(self, instance: object, traced: Function[..., Any]) -> None:
@@ -207,11 +209,11 @@ def _weak_reference(instance: object, callback: Callable[[Any], object]) -> weak
     return weakref.ref(instance, callback)
 
 
-def _check_changeable(leaves: list[Any], traced: Trace) -> None:
+def _check_mutated_arguments(leaves: list[Any], traced: Trace) -> None:
     """A trace takes its inputs to be separate, so a change to one would not show in another."""
-    owners = [id(root_of(it)) for it in (*leaves, *traced.captures)]
-    for at in traced.changed_arguments:
-        if not isinstance(leaves[at], Tensor) or owners.count(owners[at]) > 1:
+    root_ids = [id(root_of(tensor)) for tensor in (*leaves, *traced.captures)]
+    for index in traced.changed_arguments:
+        if not isinstance(leaves[index], Tensor) or root_ids.count(root_ids[index]) > 1:
             raise InvalidArgumentError(
                 "This function changes an argument in place, so that must be a tensor which shares nothing with its "
                 "other inputs. Pass xp.asarray(x, copy=True), or write `x = x + y` for `x += y`."

@@ -21,7 +21,7 @@ from eagerly_core.ops.specs import DType, Scalar, Shape
 T = TypeVar("T")
 
 COND, WHILE = (
-    Operation(Op(it, kernels.first, ONE_OR_MORE, "", shapes.first), {}, "{}") for it in ("cond", "while_loop")
+    Operation(Op(name, kernels.first, ONE_OR_MORE, "", shapes.first), {}, "{}") for name in ("cond", "while_loop")
 )
 """A cond's input is its condition. A loop's inputs, and its body's outputs, are a condition and then the state."""
 
@@ -61,8 +61,8 @@ class Symbol:
         return self.meta.spec.shape
 
     def locate(self) -> Device:
-        found: Device = self.trace.locate(self)
-        return found
+        device: Device = self.trace.locate(self)
+        return device
 
     def __repr__(self) -> str:
         return f"<{self.meta.spec}>"
@@ -93,13 +93,13 @@ class Node:
 
     @_CachedProperty
     def needs(self) -> list[Symbol]:
-        found = [it for it in self.inputs if isinstance(it, Symbol)]
-        return list(dict.fromkeys(found + [it for body in self.bodies for it in body.free]))
+        operands = [operand for operand in self.inputs if isinstance(operand, Symbol)]
+        return list(dict.fromkeys(operands + [symbol for body in self.bodies for symbol in body.free]))
 
     @_CachedProperty
     def has_effects(self) -> bool:
-        own = self.operation.op.stateful and self.op != "read"
-        return own or any(node.has_effects for body in self.bodies for node in body.nodes)
+        is_stateful = self.operation.op.stateful and self.op != "read"
+        return is_stateful or any(node.has_effects for body in self.bodies for node in body.nodes)
 
     def replace(
         self,
@@ -113,11 +113,15 @@ class Node:
         """A node with the same outputs, which must keep their dtypes and shapes."""
         changes: dict[str, Any] = {}
         if op is not None or attributes is not None:
-            chosen, flags = self.attributes if attributes is None else attributes, self.operation
-            changes["operation"] = checked_operation(op or self.op, chosen, flags.is_colocated, flags.returns_resource)
+            new_attributes, original = self.attributes if attributes is None else attributes, self.operation
+            changes["operation"] = checked_operation(
+                op or self.op, new_attributes, original.is_colocated, original.returns_resource
+            )
         if device is not None:
             changes.update(request=DeviceName.parse(device), topology=None, colocate_with=None)
-        changes.update({name: tuple(it) for name, it in [("inputs", inputs), ("bodies", bodies)] if it is not None})
+        changes.update(
+            {name: tuple(items) for name, items in [("inputs", inputs), ("bodies", bodies)] if items is not None}
+        )
         return dataclasses.replace(self, **changes)
 
     def with_input(self, at: int, value: Symbol | Scalar) -> "Node":
@@ -139,9 +143,9 @@ class Graph:
     @_CachedProperty
     def free(self) -> list[Symbol]:
         """What a body uses from outside."""
-        own = {*self.inputs, *(it for node in self.nodes for it in node.outputs)}
-        used = [*(it for node in self.nodes for it in node.needs), *self.outputs]
-        return [it for it in dict.fromkeys(used) if it not in own]
+        defined = {*self.inputs, *(symbol for node in self.nodes for symbol in node.outputs)}
+        used = [*(symbol for node in self.nodes for symbol in node.needs), *self.outputs]
+        return [symbol for symbol in dict.fromkeys(used) if symbol not in defined]
 
     def walk(self) -> Iterator[Node]:
         """Every node, with those in bodies."""

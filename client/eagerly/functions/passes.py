@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, Self
 
-from eagerly.functions.checking import check
+from eagerly.functions.checking import check_graph
 from eagerly.functions.graph import Graph, Node, Symbol
 from eagerly.runtime.handles import TensorMeta
 from eagerly.runtime.operations import ALIAS
@@ -23,19 +23,19 @@ class Pass(InterruptSafeBlock):
         self._rewrite = rewrite
 
     def __call__(self, graph: Graph) -> Graph:
-        changed = self._rewrite(graph)
-        if changed is None:
+        rewritten = self._rewrite(graph)
+        if rewritten is None:
             return graph
         try:
-            if not isinstance(changed, Graph):
-                raise InvalidArgumentError(f"it is a {type(changed).__name__}. Return graph.replace(...), or None")
-            check(changed)
-            if changed.inputs != graph.inputs or _specs(changed) != _specs(graph):
+            if not isinstance(rewritten, Graph):
+                raise InvalidArgumentError(f"it is a {type(rewritten).__name__}. Return graph.replace(...), or None")
+            check_graph(rewritten)
+            if rewritten.inputs != graph.inputs or _specs(rewritten) != _specs(graph):
                 raise InvalidArgumentError("it must keep the inputs, and the dtype and shape of each output")
         except InvalidArgumentError as error:
             name = getattr(self._rewrite, "__name__", self._rewrite)
             raise InvalidArgumentError(f"The pass {name} gave a bad graph for {graph.name}: {error}") from None
-        return changed
+        return rewritten
 
     def remove(self) -> None:
         """Later traces go without it."""
@@ -55,26 +55,26 @@ def register_pass(rewrite: Callable[[Graph], Graph | None]) -> Pass:
     """
     if not callable(rewrite):
         raise InvalidTypeError(f"register_pass takes a function of a graph, not {rewrite!r}.")
-    added = Pass(rewrite)
-    PASSES[added] = None
-    return added
+    registration = Pass(rewrite)
+    PASSES[registration] = None
+    return registration
 
 
 def run_passes(graph: Graph) -> Graph:
     graph = prune(_merge_common_subexpressions(graph, {}), is_placed=False)
-    for each in list(PASSES):
-        graph = each(graph)
+    for graph_pass in list(PASSES):
+        graph = graph_pass(graph)
     return _with_distinct_outputs(graph)
 
 
 def _with_distinct_outputs(graph: Graph) -> Graph:
     """A tape tells tensors apart by their handles, so no result may share one with another, or with an input."""
-    taken, nodes, outputs = set(graph.inputs), list(graph.nodes), []
+    seen, nodes, outputs = set(graph.inputs), list(graph.nodes), []
     for output in graph.outputs:
-        outputs.append(Symbol(TensorMeta(output.meta.spec, None, False)) if output in taken else output)
-        if output in taken:
+        outputs.append(Symbol(TensorMeta(output.meta.spec, None, False)) if output in seen else output)
+        if output in seen:
             nodes.append(Node(ALIAS, (output,), (outputs[-1],), DeviceName(), None, None, 0))
-        taken.add(output)
+        seen.add(output)
     return graph.replace(nodes=nodes, outputs=outputs)
 
 
@@ -83,10 +83,17 @@ def prune(graph: Graph, is_placed: bool) -> Graph:
     needed, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
         if node.has_effects or not needed.isdisjoint(node.outputs):
-            inner = [it for body in node.bodies for it in body.walk()]
+            inner_nodes = [inner_node for body in node.bodies for inner_node in body.walk()]
             node = node.replace(bodies=[prune(body, is_placed) for body in node.bodies]) if node.bodies else node
             kept.append(node)
-            needed.update(node.needs, [it.colocate_with for it in (node, *inner) if it.colocate_with and not is_placed])
+            needed.update(
+                node.needs,
+                [
+                    kept_node.colocate_with
+                    for kept_node in (node, *inner_nodes)
+                    if kept_node.colocate_with and not is_placed
+                ],
+            )
     return graph.replace(nodes=kept[::-1])
 
 
@@ -96,11 +103,11 @@ def _merge_common_subexpressions(graph: Graph, merged: dict[Any, Symbol]) -> Gra
     for node in graph.nodes:
         node = dataclasses.replace(
             node,
-            inputs=tuple([merged.get(it, it) for it in node.inputs]),
+            inputs=tuple([merged.get(operand, operand) for operand in node.inputs]),
             colocate_with=merged.get(node.colocate_with, node.colocate_with),
             bodies=tuple([_merge_common_subexpressions(body, merged) for body in node.bodies]),
         )
-        values = [it if isinstance(it, Symbol) else Constant(it) for it in node.inputs]
+        values = [operand if isinstance(operand, Symbol) else Constant(operand) for operand in node.inputs]
         key = node.operation, node.request, node.topology, node.colocate_with, *values
         if node.bodies or node.operation.op.stateful or first_results.setdefault(key, *node.outputs) in node.outputs:
             nodes.append(node)

@@ -21,9 +21,9 @@ class Placer:
         """Pruning keeps the nodes that are here, and makes new ones only for branches and loops."""
 
     def place_graph(self, graph: Graph, outputs: Sequence[Symbol] = ()) -> None:
-        pinned_outputs = set(outputs)
+        function_outputs = set(outputs)
         for node in graph.nodes:
-            self.place_node(node, not pinned_outputs.isdisjoint(node.outputs))
+            self.place_node(node, not function_outputs.isdisjoint(node.outputs))
 
     def place_node(self, node: Node, is_output: bool = False) -> None:
         if node.operation is COND:
@@ -31,20 +31,22 @@ class Placer:
         elif node.operation is WHILE:
             self._place_loop(node)
         else:
-            self.devices[node] = self._choose(node, is_output)
-            self._settle(node.outputs, [self.devices[node]] * len(node.outputs), node.operation.returns_resource)
+            self.devices[node] = self._choose_device(node, is_output)
+            self._assign_devices(
+                node.outputs, [self.devices[node]] * len(node.outputs), node.operation.returns_resource
+            )
 
     def device_of(self, symbol: Symbol) -> PhysicalDevice:
         return self.metas[symbol].device or self.topology.candidates(self._scope.request)[0]
 
-    def _choose(self, node: Node, is_output: bool = False) -> PhysicalDevice:
+    def _choose_device(self, node: Node, is_output: bool = False) -> PhysicalDevice:
         if node.colocate_with and not node.operation.is_colocated and (device := self.metas[node.colocate_with].device):
             return device
         request, topology = node.request.within(self._scope.request), node.topology or self.topology
         try:
-            device = choose_device(node.operation, [self.metas[it] for it in node.needs], request, topology)
+            device = choose_device(node.operation, [self.metas[symbol] for symbol in node.needs], request, topology)
             if is_output and node.request.job is not None and not node.operation.is_colocated:
-                tasks = {it.stream for it in topology.candidates(request)}
+                tasks = {candidate.stream for candidate in topology.candidates(request)}
                 if len(tasks) > 1:
                     raise InvalidArgumentError(
                         f"A function's output is placed on {str(request)!r}, which matches more than one device. "
@@ -60,22 +62,29 @@ class Placer:
         """An output lives where a branch makes it, and on a worker if either does."""
         for body in node.bodies:
             self.place_graph(body)
-        homes = []
+        output_devices = []
         for pair in zip(*[body.outputs for body in node.bodies], strict=True):
-            devices = [device for it in pair if (device := self.metas[it].device)] or [self._choose(node)]
-            homes.append(max(devices, key=lambda device: device.topology is not None))
-        self._settle(node.outputs, homes)
+            devices = [device for output in pair if (device := self.metas[output].device)] or [
+                self._choose_device(node)
+            ]
+            output_devices.append(max(devices, key=lambda device: device.topology is not None))
+        self._assign_devices(node.outputs, output_devices)
 
     def _place_loop(self, node: Node) -> None:
         """Each part of the state lives where the first turn leaves it. A constant starts where the loop is."""
-        (body,), starts = node.bodies, [self.metas[it].device for it in node.inputs[1:] if isinstance(it, Symbol)]
-        self._settle(body.inputs, [device or self._choose(node) for device in starts])
+        (body,), initial_devices = (
+            node.bodies,
+            [self.metas[operand].device for operand in node.inputs[1:] if isinstance(operand, Symbol)],
+        )
+        self._assign_devices(body.inputs, [device or self._choose_device(node) for device in initial_devices])
         self.place_graph(body)
-        homes = [self.metas[it].device or self._choose(node) for it in body.outputs[1:]]
-        self._settle(body.inputs, homes)
+        state_devices = [self.metas[output].device or self._choose_device(node) for output in body.outputs[1:]]
+        self._assign_devices(body.inputs, state_devices)
         self.place_graph(body)
-        self._settle(node.outputs, homes)
+        self._assign_devices(node.outputs, state_devices)
 
-    def _settle(self, symbols: Sequence[Symbol], devices: Sequence[PhysicalDevice], is_resource: bool = False) -> None:
+    def _assign_devices(
+        self, symbols: Sequence[Symbol], devices: Sequence[PhysicalDevice], is_resource: bool = False
+    ) -> None:
         for symbol, device in zip(symbols, devices, strict=True):
             self.metas[symbol] = meta_of(symbol.meta.spec, device, is_resource)

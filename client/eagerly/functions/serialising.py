@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from eagerly.functions.checking import check
+from eagerly.functions.checking import check_graph
 from eagerly.functions.control import replay
 from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
 from eagerly.functions.tracing import Trace
@@ -24,19 +24,19 @@ from eagerly_core.trees import rebuild
 
 FORMAT = "eagerly function"
 VERSION = 1
-_CONTROLS = {it.op.name: it for it in (COND, WHILE)}
+_CONTROL_FLOW_OPS = {operation.op.name: operation for operation in (COND, WHILE)}
 _PLACEHOLDER = np.zeros(())
 
 
 def dump(trace: Trace, structure: Any, description: str | None) -> bytes:
-    if trace.changed_arguments or any(handle_of(it).meta.is_resource for it in trace.captures):
+    if trace.changed_arguments or any(handle_of(capture).meta.is_resource for capture in trace.captures):
         raise errors.FailedPreconditionError(
             "A function that captures a variable, or changes an argument in place, cannot be serialised. "
             "Pass the variable as an argument, and return new values."
         )
     values = [
-        handle_of(it).array if type(handle_of(it)) is HostArray else Tensor(handle_of(it)).numpy()
-        for it in trace.captures
+        handle_of(capture).array if type(handle_of(capture)) is HostArray else Tensor(handle_of(capture)).numpy()
+        for capture in trace.captures
     ]
     document = {
         "format": FORMAT,
@@ -68,7 +68,7 @@ def load(data: bytes) -> Callable[..., Any]:
 
 def _rebuild_function(document: Any) -> Callable[..., Any]:
     graph = _load_graph(document["graph"], [])
-    check(graph)
+    check_graph(graph)
     parameters, results = list[Any](), list[Any]()
     structure = flatten(_load_value(document["arguments"]), parameters)
     result = flatten(_load_value(document["result"]), results)
@@ -81,15 +81,15 @@ def _rebuild_function(document: Any) -> Callable[..., Any]:
 
     def loaded(*args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
-        is_alike = flatten((args, kwargs), leaves) == structure
-        inputs = [storage_of(as_tensor(it)) for it in leaves]
-        if not is_alike or any(
-            (tensor_meta(it).spec, tensor_meta(it).is_resource) != (symbol.meta.spec, symbol.meta.is_resource)
-            for it, symbol in zip(inputs, graph.inputs, strict=False)
+        has_same_structure = flatten((args, kwargs), leaves) == structure
+        inputs = [storage_of(as_tensor(leaf)) for leaf in leaves]
+        if not has_same_structure or any(
+            (tensor_meta(tensor).spec, tensor_meta(tensor).is_resource) != (symbol.meta.spec, symbol.meta.is_resource)
+            for tensor, symbol in zip(inputs, graph.inputs, strict=False)
         ):
-            wanted, keywords = rebuild(structure, iter(graph.inputs))
+            positional, keywords = rebuild(structure, iter(graph.inputs))
             raise errors.InvalidArgumentError(
-                f"{loaded.__name__} was serialised for the arguments {wanted} and {keywords}."
+                f"{loaded.__name__} was serialised for the arguments {positional} and {keywords}."
             )
         return rebuild(result, iter(replay(graph, dict(zip(graph.inputs, inputs + constants, strict=True)))))
 
@@ -102,8 +102,8 @@ def _dump_graph(graph: Graph, numbers: dict[Symbol, int]) -> Any:
     """Values are numbered in the order in which they are made."""
 
     def define(symbols: tuple[Symbol, ...]) -> list[Any]:
-        numbers.update({symbol: len(numbers) + at for at, symbol in enumerate(symbols)})
-        return [[_dump_spec(it.meta.spec), it.meta.is_resource] for it in symbols]
+        numbers.update({symbol: len(numbers) + index for index, symbol in enumerate(symbols)})
+        return [[_dump_spec(symbol.meta.spec), symbol.meta.is_resource] for symbol in symbols]
 
     def dump_node(node: Node) -> Any:
         return {
@@ -112,34 +112,38 @@ def _dump_graph(graph: Graph, numbers: dict[Symbol, int]) -> Any:
             "pinned": node.operation.is_colocated,
             "device": node.device,
             "beside": node.colocate_with and numbers[node.colocate_with],
-            "inputs": [numbers[it] if isinstance(it, Symbol) else _dump_value(it) for it in node.inputs],
+            "inputs": [
+                numbers[operand] if isinstance(operand, Symbol) else _dump_value(operand) for operand in node.inputs
+            ],
             "bodies": [_dump_graph(body, numbers) for body in node.bodies],
             "outputs": define(node.outputs),
         }
 
     inputs, nodes = define(graph.inputs), list(map(dump_node, graph.nodes))
-    return {"inputs": inputs, "nodes": nodes, "outputs": [numbers[it] for it in graph.outputs]}
+    return {"inputs": inputs, "nodes": nodes, "outputs": [numbers[output] for output in graph.outputs]}
 
 
 def _load_graph(stored: Any, symbols: list[Symbol]) -> Graph:
     def define(metas: Any) -> tuple[Symbol, ...]:
-        made = tuple([Symbol(TensorMeta(_load_spec(spec), None, bool(is_resource))) for spec, is_resource in metas])
-        symbols.extend(made)
-        return made
+        defined = tuple([Symbol(TensorMeta(_load_spec(spec), None, bool(is_resource))) for spec, is_resource in metas])
+        symbols.extend(defined)
+        return defined
 
     def load_node(node: Any) -> Node:
-        inputs = tuple([symbols[it] if type(it) is int else _load_value(it) for it in node["inputs"]])
+        inputs = tuple(
+            [symbols[operand] if type(operand) is int else _load_value(operand) for operand in node["inputs"]]
+        )
         colocate_with = None if node["beside"] is None else symbols[node["beside"]]
         bodies = tuple([_load_graph(body, symbols) for body in node["bodies"]])
         outputs = define(node["outputs"])
-        returns_resource = any(it.meta.is_resource for it in outputs)
-        operation = _CONTROLS.get(node["op"]) or checked_operation(
+        returns_resource = any(output.meta.is_resource for output in outputs)
+        operation = _CONTROL_FLOW_OPS.get(node["op"]) or checked_operation(
             node["op"], node["attributes"], node["pinned"], returns_resource
         )
         return Node(operation, inputs, outputs, DeviceName.parse(node["device"]), None, colocate_with, 0, bodies)
 
     inputs, nodes = define(stored["inputs"]), tuple(map(load_node, stored["nodes"]))
-    return Graph(inputs, nodes, tuple([symbols[it] for it in stored["outputs"]]))
+    return Graph(inputs, nodes, tuple([symbols[number] for number in stored["outputs"]]))
 
 
 def _dump_spec(spec: Spec) -> Any:

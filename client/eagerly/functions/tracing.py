@@ -7,7 +7,7 @@ from typing import Any
 
 from eagerly.functions import passes
 from eagerly.functions.bindings import Bindings, BindingSearch
-from eagerly.functions.checking import check
+from eagerly.functions.checking import check_graph
 from eagerly.functions.graph import Graph, Node, Symbol
 from eagerly.functions.placing import Placer
 from eagerly.runtime.dispatch import TensorBase, refuse_symbols, resolve
@@ -48,15 +48,15 @@ class Trace:
     @property
     def is_stale(self) -> bool:
         return bool(self.reads) and any(
-            handle_of(it).id != was or handle_of(it).meta.is_shared for it, was in self.reads
+            handle_of(tensor).id != traced_id or handle_of(tensor).meta.is_shared for tensor, traced_id in self.reads
         )
 
     @property
     def is_orphaned(self) -> bool:
         """What it names on a task that is gone may have been made again, under the same Python name."""
-        return any(isinstance(handle_of(it), Handle) and handle_of(it).stream.failure for it in self.captures) or any(
-            node.topology and node.topology.is_closed for node in self.graph.walk()
-        )
+        return any(
+            isinstance(handle_of(capture), Handle) and handle_of(capture).stream.failure for capture in self.captures
+        ) or any(node.topology and node.topology.is_closed for node in self.graph.walk())
 
 
 class TraceRecursionError(ResourceExhaustedError, RecursionError):
@@ -82,13 +82,16 @@ def trace(
     recorder, name = Recorder(scope), getattr(fn, "__name__", "function")
     symbols = [recorder.add_input(meta) for meta in metas]
     arguments = list(map(Tensor, symbols))
-    passed = [variable_over(it) if meta.is_resource else it for it, meta in zip(arguments, metas, strict=True)]
+    passed = [
+        variable_over(argument) if meta.is_resource else argument
+        for argument, meta in zip(arguments, metas, strict=True)
+    ]
     results: list[Any] = []
     inner = Scope(DeviceName(), None, recorder, scope.root)
     with set_temporarily(CURRENT, inner), set_temporarily(TAPES, ()):
         with device_at(scope.custom) if scope.custom else contextlib.nullcontext():
             args, kwargs = rebuild(structure, iter(passed))
-            search = BindingSearch(fn, instance, {f"args[{at}]": value for at, value in enumerate(args)} | kwargs)
+            search = BindingSearch(fn, instance, {f"args[{index}]": value for index, value in enumerate(args)} | kwargs)
             try:
                 returned = fn(*args, **kwargs) if instance is None else fn(instance(), *args, **kwargs)
             except RecursionError as error:
@@ -100,8 +103,10 @@ def trace(
                 ) from error
             result = flatten(returned, results, Mode.READ)
         _check_containers((args, kwargs), structure, passed)
-        changed = [at for at, argument in enumerate(arguments) if handle_of(argument) is not symbols[at]]
-        outputs = tuple([resolve(as_tensor(it), inner) for it in results + [arguments[at] for at in changed]])
+        changed = [index for index, argument in enumerate(arguments) if handle_of(argument) is not symbols[index]]
+        outputs = tuple(
+            [resolve(as_tensor(value), inner) for value in results + [arguments[index] for index in changed]]
+        )
     graph = Graph(tuple(recorder.inputs), tuple(recorder.nodes), outputs, name)
     if any(node.bodies for node in graph.nodes):
         _check_bodies(graph)
@@ -112,7 +117,7 @@ def trace(
 
 def _check_bodies(graph: Graph) -> None:
     try:
-        check(graph)
+        check_graph(graph)
     except InvalidArgumentError as error:
         raise FailedPreconditionError(
             "A tensor that was made or changed inside cond or while_loop can leave it only by being returned. "
@@ -122,7 +127,9 @@ def _check_bodies(graph: Graph) -> None:
 
 def _check_containers(arguments: Any, structure: Hashable, passed: list[Tensor]) -> None:
     leaves: list[Any] = []
-    if flatten(arguments, leaves) != structure or any(now is not was for now, was in zip(leaves, passed, strict=True)):
+    if flatten(arguments, leaves) != structure or any(
+        leaf is not original for leaf, original in zip(leaves, passed, strict=True)
+    ):
         raise FailedPreconditionError(
             "A traced function cannot change a list, dict, dataclass or parallel tensor that it is given, "
             "since it gets a copy. Return the new values."
@@ -141,7 +148,7 @@ class Recorder:
         self._captured: dict[int, Symbol] = {}
         self._placer = Placer(scope)
         self._unplaced: list[Node] = []  # They are placed now only if the Python asks where a tensor is.
-        self._count = 0
+        self._node_count = 0
 
     def new_symbol(self, spec: Spec, is_resource: bool = False) -> Symbol:
         # A kind of its own, so that a symbol which leaks out of its trace matches no plan.
@@ -152,14 +159,14 @@ class Recorder:
         self._placer.metas[symbol] = meta
         return symbol
 
-    def stand_in(self, start: Symbol) -> Symbol:
+    def add_loop_variable(self, initial: Symbol) -> Symbol:
         """For a loop's state, which is at first where it starts."""
-        symbol = self.new_symbol(start.meta.spec)
-        self._unplaced.append(Node(COPY, (start,), (symbol,), DeviceName(), None, start, 0))
+        symbol = self.new_symbol(initial.meta.spec)
+        self._unplaced.append(Node(COPY, (initial,), (symbol,), DeviceName(), None, initial, 0))
         return symbol
 
     def record(self, operation: Operation, operands: Sequence[Any], scope: Scope) -> Symbol:
-        inputs = [checked_literal(it) if type(it) in SCALAR_TYPES else it for it in operands]
+        inputs = [checked_literal(operand) if type(operand) in SCALAR_TYPES else operand for operand in operands]
         result = self.new_symbol(operation.infer(inputs), operation.returns_resource)
         self.add(operation, inputs, [result] if operation.op.has_result else [], scope)
         return result
@@ -167,8 +174,8 @@ class Recorder:
     def add(
         self, operation: Operation, inputs: Sequence[Any], outputs: Sequence[Symbol], scope: Scope, *bodies: Graph
     ) -> Node:
-        self._count += 1
-        if self._count > MAX_NODES:
+        self._node_count += 1
+        if self._node_count > MAX_NODES:
             raise ResourceExhaustedError(f"A function can have at most {MAX_NODES:,} ops. Use eg.while_loop.")
         node = Node(
             operation,

@@ -23,22 +23,24 @@ def check_gradients(
 
     Returns the numerical gradient for each input. It works in double precision, and calls `fn` twice for each element.
     """
-    points = [_in_double(as_tensor(it)) for it in (inputs if isinstance(inputs, tuple | list) else [inputs])]
+    points = [
+        _to_double_precision(as_tensor(value)) for value in (inputs if isinstance(inputs, tuple | list) else [inputs])
+    ]
 
     def total(arguments: list[Tensor]) -> Tensor:
-        return xp.sum(xp.stack([xp.sum(xp.real(it)) for it in components(fn(*map(xp.positive, arguments)))]))
+        return xp.sum(xp.stack([xp.sum(xp.real(output)) for output in components(fn(*map(xp.positive, arguments)))]))
 
     with GradientTape() as tape:
         tape.watch(points)
         target = total(points)
-    estimates = [_differences(total, points, at) for at in range(len(points))]
-    for at, (found, estimate) in enumerate(zip(tape.gradient(target, points), estimates, strict=True)):
-        taped = np.zeros_like(estimate) if found is None else found.numpy()
-        if len(wrong := np.argwhere(~np.isclose(taped, estimate, rtol, atol))):
-            index = tuple(wrong[0].tolist())
+    estimates = [_central_differences(total, points, position) for position in range(len(points))]
+    for position, (gradient, estimate) in enumerate(zip(tape.gradient(target, points), estimates, strict=True)):
+        analytic = np.zeros_like(estimate) if gradient is None else gradient.numpy()
+        if len(mismatches := np.argwhere(~np.isclose(analytic, estimate, rtol, atol))):
+            index = tuple(mismatches[0].tolist())
             raise WrongGradientError(
-                f"For input {at} at {index}, the tape gives {taped[index]:.6g} and central differences give "
-                f"{estimate[index]:.6g}. {len(wrong):,} of its {estimate.size:,} elements differ."
+                f"For input {position} at {index}, the tape gives {analytic[index]:.6g} and central differences give "
+                f"{estimate[index]:.6g}. {len(mismatches):,} of its {estimate.size:,} elements differ."
             )
     return [xp.asarray(estimate, device=point.device) for estimate, point in zip(estimates, points, strict=True)]
 
@@ -47,19 +49,19 @@ class WrongGradientError(InvalidArgumentError, AssertionError):
     """A test runner takes it for a failed assertion."""
 
 
-def _in_double(x: Tensor) -> Tensor:
+def _to_double_precision(x: Tensor) -> Tensor:
     if category(x.dtype) not in "fc":
         raise InvalidTypeError(f"An input of {x.dtype} has no gradient. Convert it, or let the function capture it.")
     return xp.astype(x, xp.result_type(x, xp.float64))
 
 
-def _differences(total: Callable[[list[Tensor]], Tensor], points: list[Tensor], at: int) -> Array:
-    values, device = points[at].numpy(), points[at].device
+def _central_differences(total: Callable[[list[Tensor]], Tensor], points: list[Tensor], position: int) -> Array:
+    values, device = points[position].numpy(), points[position].device
 
     def total_after(index: tuple[int, ...], change: complex) -> Tensor:
         changed = values.copy()
         changed[index] += change
-        return total([*points[:at], xp.asarray(changed, device=device), *points[at + 1 :]])
+        return total([*points[:position], xp.asarray(changed, device=device), *points[position + 1 :]])
 
     estimate = np.zeros_like(values)
     for direction in (1, 1j) if values.dtype.kind == "c" else (1,):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from eagerly.gradients.backward import BY_NAME, Backward, TapeEntry
+from eagerly.gradients.backward import REGISTERED_RULE, Backward, TapeEntry
 from eagerly.gradients.escapes import EscapeTracker
 from eagerly.gradients.registry import stops_gradient
 from eagerly.runtime.dispatch import resolve
@@ -20,23 +20,23 @@ class Recording:
     It sees handles, or symbols in a trace. For a custom device, it sees the ops that the device issues.
 
     Attributes:
-        is_used_up: Whether a recording that is not persistent has given its gradient.
+        is_consumed: Whether a recording that is not persistent has given its gradient.
     """
 
     def __init__(self, is_persistent: bool) -> None:
-        self.is_used_up = False
+        self.is_consumed = False
         self._is_persistent = is_persistent
         self._entries: list[TapeEntry] = []
         self._watched: set[Any] = set()
-        self._bundles: dict[Any, TapeEntry] = {}
-        self._as_watched: dict[int, tuple[Tensor, Any]] = {}  # A tensor may change in place afterwards.
+        self._tuple_entries: dict[Any, TapeEntry] = {}
+        self._watched_handles: dict[int, tuple[Tensor, Any]] = {}  # A tensor may change in place afterwards.
         self._escapes = EscapeTracker()
 
     def watch(self, tensor: Tensor) -> None:
         """Record from now on the ops that depend on the tensor's current value, if its dtype has gradients."""
-        if _is_differentiable(handle := _handle_of(tensor)):
+        if _is_differentiable(handle := _resolve_handle(tensor)):
             self._watched.add(handle)
-            self._as_watched[id(tensor)] = tensor, handle
+            self._watched_handles[id(tensor)] = tensor, handle
 
     def watches(self, handle: Any) -> bool:
         """Return whether the value is watched, or was computed from a watched value or a variable."""
@@ -61,11 +61,11 @@ class Recording:
         """Record an op that dispatch has issued, if it reads a variable or has a watched operand."""
         self._track_escapes(operation.op, operands, result)
         name, watched = operation.op.name, self._watched
-        if name == "pick" and operands[0] in self._bundles:
-            self._bundles[operands[0]].results[operation.attributes["at"]] = result
+        if name == "pick" and operands[0] in self._tuple_entries:
+            self._tuple_entries[operands[0]].results[operation.attributes["at"]] = result
             watched.update([result] if _is_differentiable(result) else [])
             return
-        if self.is_used_up or not operation.op.has_result or not _is_differentiable(result):
+        if self.is_consumed or not operation.op.has_result or not _is_differentiable(result):
             return
         if name == "read":
             watched.add(operands[0])
@@ -76,33 +76,36 @@ class Recording:
         results = [None] * len(parts) if parts else [result]
         self._entries.append(TapeEntry(name, operands, results, operation.attributes, result, bool(parts)))
         if parts:
-            self._bundles[result] = self._entries[-1]
+            self._tuple_entries[result] = self._entries[-1]
 
     def record_construct(self, name: str, operands: list[Any], results: list[Any], rule: Any) -> None:
         """Record a traced branch or loop as one entry. `rule` is its gradient rule, or None if it has none."""
-        if not (self.is_used_up or self._watched.isdisjoint(operands)):
+        if not (self.is_consumed or self._watched.isdisjoint(operands)):
             self._watched.update(filter(_is_differentiable, results))
-            self._entries.append(TapeEntry(name, operands, results, {}, None, True, rule or BY_NAME))
+            self._entries.append(TapeEntry(name, operands, results, {}, None, True, rule or REGISTERED_RULE))
 
     def backpropagate(self, targets: list[Tensor], seeds: Sequence[Any], sources: list[Tensor]) -> list[Tensor | None]:
         """Return the gradient for each source, or None if no target depends on it. Each target has one seed."""
-        self.is_used_up = not self._is_persistent
-        wanted = [self._as_watched[id(it)][1] if id(it) in self._as_watched else _handle_of(it) for it in sources]
-        backward = Backward(list(self._entries), self._watched, wanted)
-        handles = list(map(_handle_of, targets))
-        self._escapes.warn(handles, wanted, backward.dependents)
+        self.is_consumed = not self._is_persistent
+        source_handles = [
+            self._watched_handles[id(source)][1] if id(source) in self._watched_handles else _resolve_handle(source)
+            for source in sources
+        ]
+        backward = Backward(list(self._entries), self._watched, source_handles)
+        target_handles = list(map(_resolve_handle, targets))
+        self._escapes.warn(target_handles, source_handles, backward.dependents)
         if not self._is_persistent:  # So that each value goes as soon as the backward pass is done with it.
-            self._entries, self._watched, self._bundles, self._as_watched = [], set(), {}, {}
+            self._entries, self._watched, self._tuple_entries, self._watched_handles = [], set(), {}, {}
             self._escapes = EscapeTracker()
-        for handle, seed in zip(handles, seeds, strict=True):
+        for handle, seed in zip(target_handles, seeds, strict=True):
             if _is_differentiable(handle):
                 backward.seed(handle, seed)
         return backward.run()
 
 
 def _is_differentiable(handle: Any) -> bool:
-    return any(category(it.dtype) in "fc" for it in handle.meta.spec.parts or [handle.meta.spec])
+    return any(category(spec.dtype) in "fc" for spec in handle.meta.spec.parts or [handle.meta.spec])
 
 
-def _handle_of(part: Tensor) -> Any:
-    return resolve(part, CURRENT.get())
+def _resolve_handle(tensor: Tensor) -> Any:
+    return resolve(tensor, CURRENT.get())

@@ -49,11 +49,14 @@ def stops_gradient(name: str) -> bool:
     return RULES.get(name, _ABSENT) is None
 
 
-def each(*makers: GradientRule | None) -> GradientRule:
+def per_input(*partial_rules: GradientRule | None) -> GradientRule:
     """A rule from a function for each of the first inputs, which runs only if that input's gradient is needed."""
 
     def rule(gradient: Any, result: Any, *inputs: Any, **attributes: Any) -> list[Any]:
-        made = [it and functools.partial(it, gradient, result, *inputs, **attributes) for it in makers]
-        return made + [None] * (len(inputs) - len(made))
+        thunks = [
+            partial_rule and functools.partial(partial_rule, gradient, result, *inputs, **attributes)
+            for partial_rule in partial_rules
+        ]
+        return thunks + [None] * (len(inputs) - len(thunks))
 
     return rule

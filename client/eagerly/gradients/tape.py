@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from eagerly import xp
-from eagerly.gradients.backward import filled, fitted
+from eagerly.gradients.backward import full_like_handle, unbroadcast
 from eagerly.gradients.recording import Recording
 from eagerly.runtime.dispatch import resolve
 from eagerly.runtime.handles import CustomHandle, TensorMeta
@@ -44,8 +44,8 @@ class GradientTape(InterruptSafeBlock):
 
     def watch(self, tensors: Any) -> None:
         """Takes a tensor, or tuples, lists, dicts and dataclasses of them. Only floating dtypes have gradients."""
-        for part in _parts(tensors, "watch"):
-            self._recording.watch(part)
+        for component in _checked_components(tensors, "watch"):
+            self._recording.watch(component)
 
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
         """The gradient of the sum of the targets, weighted by `output_gradients`, in the structure of the sources.
@@ -53,17 +53,17 @@ class GradientTape(InterruptSafeBlock):
         Each is on its source's device. A source on which no target depends gets None. A RuntimeWarning reports
         a value that left the tape, through NumPy, `float` or a variable, and that a target then used as a constant.
         """
-        if self._recording.is_used_up:
+        if self._recording.is_consumed:
             raise errors.InternalError("This tape has given its gradient. For several, use persistent=True.")
         if self._trace is not CURRENT.get().trace:
             raise errors.FailedPreconditionError(
                 "Record a tape and ask it in one place: both inside a traced function, or both outside."
             )
-        targets, wanted = _parts(target, "target"), _parts(sources, "sources")
+        targets, source_components = _checked_components(target, "target"), _checked_components(sources, "sources")
         with set_temporarily(CURRENT, CURRENT.get().physical):
             seeds = [None] * len(targets) if output_gradients is None else _seeds(output_gradients, targets)
-            found = iter(map(_conjugate, self._recording.backpropagate(targets, seeds, wanted)))
-            return map_tensors(sources, lambda source: _assemble(source, found.__next__))
+            gradients = iter(map(_conjugate, self._recording.backpropagate(targets, seeds, source_components)))
+            return map_tensors(sources, lambda source: _assemble(source, gradients.__next__))
 
 
 def stop_gradient(x: Tensor, /) -> Tensor:
@@ -71,11 +71,11 @@ def stop_gradient(x: Tensor, /) -> Tensor:
     return run_op("stop_gradient", as_tensor(x))
 
 
-def _parts(value: Any, what: str) -> list[Tensor]:
+def _checked_components(value: Any, argument_name: str) -> list[Tensor]:
     def require_tensor(leaf: Any) -> None:
         if not isinstance(leaf, Tensor):
             raise errors.InvalidTypeError(
-                f"A tape needs tensors for {what}, not a {type(leaf).__name__}. Use xp.asarray."
+                f"A tape needs tensors for {argument_name}, not a {type(leaf).__name__}. Use xp.asarray."
             )
 
     map_tensors(value, require_tensor)
@@ -84,12 +84,12 @@ def _parts(value: Any, what: str) -> list[Tensor]:
     return components(value)
 
 
-def _seeds(given: Any, targets: list[Tensor]) -> list[Tensor]:
-    seeds = components(map_tensors(given, as_tensor)) or [as_tensor(given)]
+def _seeds(output_gradients: Any, targets: list[Tensor]) -> list[Tensor]:
+    seeds = components(map_tensors(output_gradients, as_tensor)) or [as_tensor(output_gradients)]
     if len(seeds) not in (1, len(targets)):
         raise errors.InvalidArgumentError(f"There are {len(seeds)} output gradients for {len(targets)} targets.")
     pairs = zip(seeds * len(targets), targets, strict=False)
-    return [_conjugate(fitted(xp.asarray(seed), target, "output_gradients")) for seed, target in pairs]
+    return [_conjugate(unbroadcast(xp.asarray(seed), target, "output_gradients")) for seed, target in pairs]
 
 
 def _conjugate(gradient: Any) -> Any:
@@ -97,22 +97,25 @@ def _conjugate(gradient: Any) -> Any:
     return xp.conj(gradient) if gradient is not None and gradient.dtype.kind == "c" else gradient
 
 
-def _assemble(source: Tensor, take: Callable[[], Tensor | None]) -> Tensor | None:
+def _assemble(source: Tensor, next_gradient: Callable[[], Tensor | None]) -> Tensor | None:
     """For a tensor on a custom device, the gradients of its components are put together likewise."""
-    parts = components(source)
-    found = [take() for _ in parts]
-    if all(it is None for it in found):
+    source_components = components(source)
+    component_gradients = [next_gradient() for _ in source_components]
+    if all(gradient is None for gradient in component_gradients):
         return None
     gradients = iter(
-        [filled(resolve(part, CURRENT.get()), 0) if it is None else it for it, part in zip(found, parts, strict=True)]
+        [
+            full_like_handle(resolve(component, CURRENT.get()), 0) if gradient is None else gradient
+            for gradient, component in zip(component_gradients, source_components, strict=True)
+        ]
     )
 
-    return _in_the_form_of(gradients, source)
+    return _wrap_like(gradients, source)
 
 
-def _in_the_form_of(gradients: Iterator[Tensor], like: Tensor) -> Tensor:
+def _wrap_like(gradients: Iterator[Tensor], like: Tensor) -> Tensor:
     handle = stored_handle(like)
     if type(handle) is not CustomHandle:
         return next(gradients)
-    payload = map_tensors(handle.payload, functools.partial(_in_the_form_of, gradients))
+    payload = map_tensors(handle.payload, functools.partial(_wrap_like, gradients))
     return Tensor(CustomHandle(TensorMeta(handle.meta.spec, None, False), handle.owner, payload))

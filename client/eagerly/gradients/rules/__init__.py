@@ -3,5 +3,5 @@
 from eagerly.gradients.registry import RULES
 from eagerly.gradients.rules import elementwise, linalg, manipulation, reductions
 
-for _family in (elementwise, linalg, manipulation, reductions):
-    RULES.update(_family.RULES)
+for _module in (elementwise, linalg, manipulation, reductions):
+    RULES.update(_module.RULES)

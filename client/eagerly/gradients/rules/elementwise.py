@@ -9,7 +9,7 @@ import math
 from typing import Any
 
 from eagerly import nn, xp
-from eagerly.gradients.registry import GradientRule, each
+from eagerly.gradients.registry import GradientRule, per_input
 from eagerly.xp.arguments import run_op
 from eagerly_core.ops.specs import SCALAR_TYPES
 
@@ -17,15 +17,15 @@ _GELU_SCALE, _GELU_CUBE = math.sqrt(2 / math.pi), 0.044715
 _GELU_SATURATION = 40  # Beyond this magnitude the slope of gelu is exactly 0 or 1, even in float64.
 
 
-def _same(g: Any, *_: Any, **__: Any) -> Any:
+def _identity(g: Any, *_: Any, **__: Any) -> Any:
     return g
 
 
-def _negated(g: Any, *_: Any) -> Any:
+def _negative(g: Any, *_: Any) -> Any:
     return -g
 
 
-def _share(g: Any, wins: Any, ties: Any) -> Any:
+def _split_ties(g: Any, wins: Any, ties: Any) -> Any:
     return xp.where(wins, g, xp.where(ties, g / 2, 0))
 
 
@@ -35,7 +35,7 @@ def divide_or_zero(numerator: Any, denominator: Any) -> Any:
     return xp.where(is_zero, 0, numerator / xp.where(is_zero, 1, denominator))
 
 
-def _power_by_base(g: Any, y: Any, a: Any, b: Any) -> Any:
+def _pow_wrt_base(g: Any, y: Any, a: Any, b: Any) -> Any:
     """Return `g * b * a ** (b - 1)`, which is 0 for an exponent of 0 even where `1 / a` is not finite."""
     if type(b) in SCALAR_TYPES:
         return g * b * a ** (b - 1) if b else xp.zeros_like(g)
@@ -43,7 +43,7 @@ def _power_by_base(g: Any, y: Any, a: Any, b: Any) -> Any:
     return g * b * xp.where((b == 0) & ~xp.isfinite(1 / a), 1, a) ** (b - 1)
 
 
-def _power_by_exponent(g: Any, y: Any, a: Any, b: Any) -> Any:
+def _pow_wrt_exponent(g: Any, y: Any, a: Any, b: Any) -> Any:
     """Return `g * y * log(a)`, which is 0 where a base of 0 or infinity makes the power constant."""
     a = a * xp.ones_like(y)
     is_constant = ((a == 0) & xp.isfinite(y)) | (xp.isinf(a) & (y == 0))
@@ -68,14 +68,14 @@ def _sign(g: Any, y: Any, x: Any) -> Any:
     return divide_or_zero(g - xp.conj(g * y * y), 2 * abs(x)) if x.dtype.kind == "c" else None
 
 
-def _density(x: Any) -> Any:
+def _normal_density(x: Any) -> Any:
     return xp.exp(x * x * -0.5) / math.sqrt(2 * math.pi)
 
 
 def _gelu(g: Any, _: Any, x: Any, *, approximate: bool) -> Any:
     x = xp.clip(x, -_GELU_SATURATION, _GELU_SATURATION)  # A power of a larger x could overflow, and give 0 * inf.
     if not approximate:
-        return g * (run_op("normal_cdf", x) + x * _density(x))
+        return g * (run_op("normal_cdf", x) + x * _normal_density(x))
     t = xp.tanh(_GELU_SCALE * (x + _GELU_CUBE * x * x * x))
     return g * 0.5 * (1 + t + x * (1 - t * t) * _GELU_SCALE * (1 + 3 * _GELU_CUBE * x * x))
 
@@ -86,7 +86,7 @@ def _standardise(g: Any, y: Any, x: Any, *, axis: tuple[int, ...], eps: float) -
 
 
 _UNARY: dict[str, GradientRule] = {
-    **dict.fromkeys(["astype", "copy", "identity", "positive", "read", "real"], _same),
+    **dict.fromkeys(["astype", "copy", "identity", "positive", "read", "real"], _identity),
     "abs": lambda g, y, x: g * xp.conj(xp.sign(x)),
     "acos": lambda g, y, x: -g / xp.sqrt(1 - x * x),
     "acosh": lambda g, y, x: g / xp.sinh(y),
@@ -104,7 +104,7 @@ _UNARY: dict[str, GradientRule] = {
     "log10": lambda g, y, x: g / (x * math.log(10)),
     "log1p": lambda g, y, x: g / (1 + x),
     "log2": lambda g, y, x: g / (x * math.log(2)),
-    "negative": _negated,
+    "negative": _negative,
     "reciprocal": lambda g, y, x: -g * y * y,
     "sign": _sign,
     "sin": lambda g, y, x: g * xp.cos(x),
@@ -115,7 +115,7 @@ _UNARY: dict[str, GradientRule] = {
     "tanh": lambda g, y, x: g * (1 - y * y),
     "gelu": _gelu,
     "log_softmax": lambda g, y, x, axis: g - xp.exp(y) * xp.sum(g, axis=axis, keepdims=True),
-    "normal_cdf": lambda g, y, x: g * _density(x),
+    "normal_cdf": lambda g, y, x: g * _normal_density(x),
     "relu": lambda g, y, x: xp.where(y > 0, g, 0),
     "sigmoid": lambda g, y, x: g * y * (1 - y),
     "softmax": lambda g, y, x, axis: y * (g - xp.sum(g * y, axis=axis, keepdims=True)),
@@ -125,20 +125,24 @@ _UNARY: dict[str, GradientRule] = {
 RULES: dict[str, GradientRule | None] = {
     **_UNARY,
     **dict.fromkeys(["ceil", "floor", "floor_divide", "round", "stop_gradient", "trunc"]),
-    "add": each(_same, _same),
-    "atan2": each(
+    "add": per_input(_identity, _identity),
+    "atan2": per_input(
         lambda g, y, a, b: g * _over_squared_radius(b, a), lambda g, y, a, b: -g * _over_squared_radius(a, b)
     ),
-    "copysign": each(lambda g, y, a, b: g * xp.sign(a) * xp.sign(y)),
-    "divide": each(lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b),
-    "hypot": each(lambda g, y, a, b: g * divide_or_zero(a, y), lambda g, y, a, b: g * divide_or_zero(b, y)),
-    "logaddexp": each(lambda g, y, a, b: g * _softmax_weight(a, b), lambda g, y, a, b: g * _softmax_weight(b, a)),
-    "maximum": each(lambda g, y, a, b: _share(g, a > b, a == b), lambda g, y, a, b: _share(g, b > a, a == b)),
-    "minimum": each(lambda g, y, a, b: _share(g, a < b, a == b), lambda g, y, a, b: _share(g, b < a, a == b)),
-    "multiply": each(lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
-    "nextafter": each(_same),
-    "pow": each(_power_by_base, _power_by_exponent),
-    "remainder": each(_same, lambda g, y, a, b: -g * (a // b)),
-    "subtract": each(_same, _negated),
-    "where": each(None, lambda g, y, c, a, b: xp.where(c, g, 0), lambda g, y, c, a, b: xp.where(c, 0, g)),
+    "copysign": per_input(lambda g, y, a, b: g * xp.sign(a) * xp.sign(y)),
+    "divide": per_input(lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b),
+    "hypot": per_input(lambda g, y, a, b: g * divide_or_zero(a, y), lambda g, y, a, b: g * divide_or_zero(b, y)),
+    "logaddexp": per_input(lambda g, y, a, b: g * _softmax_weight(a, b), lambda g, y, a, b: g * _softmax_weight(b, a)),
+    "maximum": per_input(
+        lambda g, y, a, b: _split_ties(g, a > b, a == b), lambda g, y, a, b: _split_ties(g, b > a, a == b)
+    ),
+    "minimum": per_input(
+        lambda g, y, a, b: _split_ties(g, a < b, a == b), lambda g, y, a, b: _split_ties(g, b < a, a == b)
+    ),
+    "multiply": per_input(lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
+    "nextafter": per_input(_identity),
+    "pow": per_input(_pow_wrt_base, _pow_wrt_exponent),
+    "remainder": per_input(_identity, lambda g, y, a, b: -g * (a // b)),
+    "subtract": per_input(_identity, _negative),
+    "where": per_input(None, lambda g, y, c, a, b: xp.where(c, g, 0), lambda g, y, c, a, b: xp.where(c, 0, g)),
 }

@@ -3,7 +3,7 @@
 from typing import Any
 
 from eagerly import xp
-from eagerly.gradients.registry import GradientRule, each
+from eagerly.gradients.registry import GradientRule, per_input
 from eagerly.gradients.rules.elementwise import divide_or_zero
 from eagerly.gradients.rules.reductions import products_of_others
 from eagerly.xp import linalg
@@ -11,22 +11,22 @@ from eagerly.xp.arguments import run_op
 from eagerly_core.errors import InvalidArgumentError
 
 
-def _matmul_by_left(g: Any, _: Any, a: Any, b: Any) -> Any:
+def _matmul_wrt_left(g: Any, _: Any, a: Any, b: Any) -> Any:
     if b.ndim == 1:
         return xp.expand_dims(g, -1) * b
     return xp.squeeze(b @ xp.expand_dims(g, -1), -1) if a.ndim == 1 else g @ b.mT
 
 
-def _matmul_by_right(g: Any, _: Any, a: Any, b: Any) -> Any:
+def _matmul_wrt_right(g: Any, _: Any, a: Any, b: Any) -> Any:
     if b.ndim == 1:
         return xp.expand_dims(g, -1) * a
     return xp.expand_dims(a, -1) * xp.expand_dims(g, -2) if a.ndim == 1 else a.mT @ g
 
 
 def _solve(g: Any, y: Any, a: Any, b: Any) -> Any:
-    columns, solution = (xp.expand_dims(it, -1) if b.ndim == 1 else it for it in (g, y))
-    by_b = linalg.solve(a.mT, columns)
-    return lambda: -by_b @ solution.mT, xp.squeeze(by_b, -1) if b.ndim == 1 else by_b
+    columns, solution = (xp.expand_dims(value, -1) if b.ndim == 1 else value for value in (g, y))
+    grad_b = linalg.solve(a.mT, columns)
+    return lambda: -grad_b @ solution.mT, xp.squeeze(grad_b, -1) if b.ndim == 1 else grad_b
 
 
 def _matrix_power(g: Any, _: Any, x: Any, *, n: int) -> Any:
@@ -49,16 +49,16 @@ def _symmetric(x: Any) -> Any:
     return (x + x.mT) / 2
 
 
-def _as_columns(scales: Any) -> Any:
+def _column_scales(scales: Any) -> Any:
     return xp.expand_dims(scales, -2)
 
 
 def _diagonal_matrix(values: Any) -> Any:
-    return _as_columns(values) * xp.eye(values.shape[-1], dtype=values.dtype)
+    return _column_scales(values) * xp.eye(values.shape[-1], dtype=values.dtype)
 
 
 def _inverse_gaps(values: Any) -> Any:
-    return divide_or_zero(1, _as_columns(values) - xp.expand_dims(values, -1))
+    return divide_or_zero(1, _column_scales(values) - xp.expand_dims(values, -1))
 
 
 def _cholesky(g: Any, y: Any, _: Any, *, upper: bool) -> Any:
@@ -74,22 +74,22 @@ def _eigh(g: Any, y: Any, _: Any) -> Any:
 
 def _eigenvalues(g: Any, _: Any, x: Any) -> Any:
     vectors = linalg.eigh(x).eigenvectors
-    return (vectors * _as_columns(g)) @ vectors.mT
+    return (vectors * _column_scales(g)) @ vectors.mT
 
 
 def _singular_values(g: Any, _: Any, x: Any) -> Any:
     u, _, vh = linalg.svd(x, full_matrices=False)
-    return (u * _as_columns(g)) @ vh
+    return (u * _column_scales(g)) @ vh
 
 
 def _svd(g: Any, y: Any, x: Any, *, full_matrices: bool) -> Any:
     """The further vectors of full matrices are arbitrary, and pass no gradient on."""
     s, rank = y[1], y[1].shape[-1]
-    (u, by_u), (v, by_v) = ([it[..., :rank] for it in pair] for pair in [(y[0], g[0]), (y[2].mT, g[2].mT)])
-    gaps, left, right = _inverse_gaps(s * s), u.mT @ by_u, v.mT @ by_v
-    inner = gaps * ((left - left.mT) * _as_columns(s) + xp.expand_dims(s, -1) * (right - right.mT))
-    inverse = _as_columns(divide_or_zero(1, s))
-    outer = ((by_u - u @ left) * inverse) @ v.mT + (u * inverse) @ (by_v - v @ right).mT
+    (u, grad_u), (v, grad_v) = ([matrix[..., :rank] for matrix in pair] for pair in [(y[0], g[0]), (y[2].mT, g[2].mT)])
+    gaps, left, right = _inverse_gaps(s * s), u.mT @ grad_u, v.mT @ grad_v
+    inner = gaps * ((left - left.mT) * _column_scales(s) + xp.expand_dims(s, -1) * (right - right.mT))
+    inverse = _column_scales(divide_or_zero(1, s))
+    outer = ((grad_u - u @ left) * inverse) @ v.mT + (u * inverse) @ (grad_v - v @ right).mT
     return u @ (inner + _diagonal_matrix(g[1])) @ v.mT + outer
 
 
@@ -115,8 +115,8 @@ def _per_matrix(values: Any) -> Any:
 def _determinant(g: Any, y: Any, x: Any) -> Any:
     """Return the gradient times the matrix of cofactors, which is `det(x) * inv(x).mT` for an invertible matrix."""
     is_singular, identity = _per_matrix(y == 0), xp.eye(x.shape[-1], dtype=x.dtype)
-    by_inverse = _per_matrix(y) * linalg.inv(xp.where(is_singular, identity, x)).mT
-    return _per_matrix(g) * xp.where(is_singular, _cofactors(xp.where(is_singular, x, identity)), by_inverse)
+    from_inverse = _per_matrix(y) * linalg.inv(xp.where(is_singular, identity, x)).mT
+    return _per_matrix(g) * xp.where(is_singular, _cofactors(xp.where(is_singular, x, identity)), from_inverse)
 
 
 def _cofactors(x: Any) -> Any:
@@ -128,7 +128,7 @@ def _cofactors(x: Any) -> Any:
     u, _, vh = linalg.svd(run_op("stop_gradient", x))
     left, right, is_diagonal = xp.conj(u), xp.conj(vh), xp.eye(x.shape[-1], dtype=xp.bool)
     rotated = left.mT @ x @ right.mT
-    products = products_of_others(xp.where(is_diagonal, 1, _as_columns(linalg.diagonal(rotated))), x.ndim - 1)
+    products = products_of_others(xp.where(is_diagonal, 1, _column_scales(linalg.diagonal(rotated))), x.ndim - 1)
     cofactors = products * xp.where(is_diagonal, 1, -rotated.mT)
     return _per_matrix(linalg.det(u @ vh)) * (left @ cofactors @ right)
 
@@ -148,10 +148,10 @@ RULES: dict[str, GradientRule | None] = {
     **{name: _real_only(name, rule) for name, rule in _FOR_REAL_MATRICES.items()},
     "det": _determinant,
     "inv": lambda g, y, x: -y.mT @ g @ y.mT,
-    "matmul": each(_matmul_by_left, _matmul_by_right),
+    "matmul": per_input(_matmul_wrt_left, _matmul_wrt_right),
     "matrix_power": _matrix_power,
     "solve": _solve,
-    "vecdot": each(
+    "vecdot": per_input(
         lambda g, y, a, b: xp.conj(xp.expand_dims(g, -1) * b), lambda g, y, a, b: xp.expand_dims(g, -1) * xp.conj(a)
     ),
 }

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from eagerly import xp
-from eagerly.gradients.registry import GradientRule, each
-from eagerly.gradients.rules.reductions import widened
+from eagerly.gradients.registry import GradientRule, per_input
+from eagerly.gradients.rules.reductions import widen_half
 from eagerly.tensors import indices
 from eagerly.xp.arguments import run_op
 from eagerly.xp.manipulation import part_along
 from eagerly_core.ops.indexing import ARRAY, MASK, Pattern
 
 
-def _reshaped(g: Any, _: Any, x: Any, **__: Any) -> Any:
+def _reshape(g: Any, _: Any, x: Any, **__: Any) -> Any:
     return xp.reshape(g, [-1 if length is None else length for length in x.shape])
 
 
@@ -24,18 +24,18 @@ def _select(x: Any, index: Any, pattern: Pattern) -> Any:
     return run_op("gather" if ARRAY in pattern or MASK in pattern else "getitem", x, *index, pattern=pattern)
 
 
-def _scattered(g: Any, _: Any, x: Any, *index: Any, pattern: Pattern) -> Any:
+def _scatter(g: Any, _: Any, x: Any, *index: Any, pattern: Pattern) -> Any:
     """Only an array of indices can name an element twice."""
-    name, g = ("add_at", widened(g)) if ARRAY in pattern else ("setitem", g)
+    name, g = ("add_at", widen_half(g)) if ARRAY in pattern else ("setitem", g)
     return run_op(name, xp.zeros_like(x, dtype=g.dtype), g, *index, pattern=pattern)
 
 
-def _added_at(g: Any, x: Any, key: Any) -> Any:
+def _scatter_at_key(g: Any, x: Any, key: Any) -> Any:
     pattern, index = indices.split(indices.normalise(tuple(key), x.shape))
-    return _scattered(g, None, x, *index, pattern=pattern)
+    return _scatter(g, None, x, *index, pattern=pattern)
 
 
-def _stored_value(g: Any, _: Any, x: Any, value: Any, *index: Any, pattern: Pattern) -> Any:
+def _setitem_wrt_value(g: Any, _: Any, x: Any, value: Any, *index: Any, pattern: Pattern) -> Any:
     selected = _select(g, index, pattern)
     if ARRAY not in pattern:
         return selected
@@ -45,72 +45,76 @@ def _stored_value(g: Any, _: Any, x: Any, value: Any, *index: Any, pattern: Patt
     return xp.where(_select(last, index, pattern) == numbers, selected, 0)
 
 
-def _taken(g: Any, _: Any, x: Any, positions: Any, *, axis: int) -> Any:
-    return _added_at(g, x, [*[slice(None)] * axis, positions])
+def _take(g: Any, _: Any, x: Any, positions: Any, *, axis: int) -> Any:
+    return _scatter_at_key(g, x, [*[slice(None)] * axis, positions])
 
 
-def _taken_along(g: Any, _: Any, x: Any, positions: Any, *, axis: int) -> Any:
-    def every(at: int) -> Any:
-        return xp.reshape(xp.arange(x.shape[at]), [-1 if it == at else 1 for it in range(x.ndim)])
+def _take_along_axis(g: Any, _: Any, x: Any, positions: Any, *, axis: int) -> Any:
+    def all_positions(dimension: int) -> Any:
+        return xp.reshape(xp.arange(x.shape[dimension]), [-1 if other == dimension else 1 for other in range(x.ndim)])
 
-    return _added_at(g, x, [positions if at == axis % x.ndim else every(at) for at in range(x.ndim)])
-
-
-def _repeated(g: Any, y: Any, x: Any, repeats: Any, *, axis: int, length: int) -> Any:
-    return _taken(g, y, x, run_op("repeat", xp.arange(x.shape[axis]), repeats, axis=0, length=length), axis=axis)
+    return _scatter_at_key(
+        g, x, [positions if dimension == axis % x.ndim else all_positions(dimension) for dimension in range(x.ndim)]
+    )
 
 
-def _sorted(g: Any, y: Any, x: Any, *, axis: int, descending: bool) -> Any:
+def _repeat(g: Any, y: Any, x: Any, repeats: Any, *, axis: int, length: int) -> Any:
+    return _take(g, y, x, run_op("repeat", xp.arange(x.shape[axis]), repeats, axis=0, length=length), axis=axis)
+
+
+def _sort(g: Any, y: Any, x: Any, *, axis: int, descending: bool) -> Any:
     return xp.take_along_axis(g, xp.argsort(xp.argsort(x, axis=axis, descending=descending), axis=axis), axis=axis)
 
 
-def _tiled(g: Any, y: Any, x: Any, *, reps: tuple[int, ...]) -> Any:
+def _tile(g: Any, y: Any, x: Any, *, reps: tuple[int, ...]) -> Any:
     pairs = zip(((1,) * y.ndim + reps)[len(reps) :], ((1,) * y.ndim + x.shape)[x.ndim :], strict=True)
     return xp.sum(xp.reshape(g, [length for pair in pairs for length in pair]), axis=tuple(range(0, 2 * y.ndim, 2)))
 
 
 def _diagonal(g: Any, y: Any, x: Any, *, offset: int) -> Any:
     steps = np.arange(y.shape[-1])
-    return _added_at(g, x, [..., steps + max(-offset, 0), steps + max(offset, 0)])
+    return _scatter_at_key(g, x, [..., steps + max(-offset, 0), steps + max(offset, 0)])
 
 
-def _concatenated(g: Any, _: Any, *parts: Any, axis: int | None) -> Any:
+def _concat(g: Any, _: Any, *parts: Any, axis: int | None) -> Any:
     def piece(part: Any, start: int, stop: int) -> Any:
         return xp.reshape(part_along(g, (axis or 0) % g.ndim, slice(start, stop)), part.shape)
 
-    shapes = [getattr(it, "shape", ()) for it in parts]
-    ends = itertools.accumulate((math.prod(it) if axis is None else it[axis] for it in shapes), initial=0)
+    shapes = [getattr(part, "shape", ()) for part in parts]
+    ends = itertools.accumulate((math.prod(shape) if axis is None else shape[axis] for shape in shapes), initial=0)
     return [functools.partial(piece, part, *span) for part, span in zip(parts, itertools.pairwise(ends), strict=True)]
 
 
-def _stacked(g: Any, _: Any, *parts: Any, axis: int) -> Any:
-    return [functools.partial(part_along, g, axis % g.ndim, at) for at in range(len(parts))]
+def _stack(g: Any, _: Any, *parts: Any, axis: int) -> Any:
+    return [functools.partial(part_along, g, axis % g.ndim, index) for index in range(len(parts))]
 
 
 RULES: dict[str, GradientRule | None] = {
-    "add_at": each(lambda g, *_, pattern: g, lambda g, y, x, value, *index, pattern: _select(g, index, pattern)),
+    "add_at": per_input(lambda g, *_, pattern: g, lambda g, y, x, value, *index, pattern: _select(g, index, pattern)),
     "broadcast_to": lambda g, y, x, shape: g,
-    "concat": _concatenated,
+    "concat": _concat,
     "diagonal": _diagonal,
     "expand_dims": lambda g, y, x, axis: xp.squeeze(g, axis),
     "flip": lambda g, y, x, axis: xp.flip(g, axis=axis),
     "full": lambda g, *_, **__: g,
-    "full_like": each(None, lambda g, *_, dtype: g),
-    "gather": each(_scattered),
-    "getitem": each(_scattered),
-    "permute_dims": lambda g, y, x, axes: xp.permute_dims(g, np.argsort([it % x.ndim for it in axes])),
-    "repeat": each(_repeated),
-    "reshape": _reshaped,
-    "roll": lambda g, y, x, shift, axis: xp.roll(g, [-it for it in shift], axis=axis),
-    "setitem": each(
-        lambda g, y, x, value, *index, pattern: run_op("setitem", g, 0, *index, pattern=pattern), _stored_value
+    "full_like": per_input(None, lambda g, *_, dtype: g),
+    "gather": per_input(_scatter),
+    "getitem": per_input(_scatter),
+    "permute_dims": lambda g, y, x, axes: xp.permute_dims(
+        g, np.argsort([forward_axis % x.ndim for forward_axis in axes])
     ),
-    "sort": _sorted,
+    "repeat": per_input(_repeat),
+    "reshape": _reshape,
+    "roll": lambda g, y, x, shift, axis: xp.roll(g, [-distance for distance in shift], axis=axis),
+    "setitem": per_input(
+        lambda g, y, x, value, *index, pattern: run_op("setitem", g, 0, *index, pattern=pattern), _setitem_wrt_value
+    ),
+    "sort": _sort,
     "squeeze": lambda g, y, x, axis: xp.expand_dims(g, axis),
-    "stack": _stacked,
-    "take": each(_taken),
-    "take_along_axis": each(_taken_along),
-    "tile": _tiled,
+    "stack": _stack,
+    "take": per_input(_take),
+    "take_along_axis": per_input(_take_along_axis),
+    "tile": _tile,
     "tril": lambda g, y, x, k: xp.tril(g, k=k),
     "triu": lambda g, y, x, k: xp.triu(g, k=k),
 }

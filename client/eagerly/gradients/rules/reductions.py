@@ -12,35 +12,35 @@ from eagerly_core.ops.specs import is_half
 Axes = tuple[int, ...] | None
 
 
-def _kept(reduced: Any, axis: Axes, keepdims: bool) -> Any:
+def _with_kept_dims(reduced: Any, axis: Axes, keepdims: bool) -> Any:
     """Shaped so that it broadcasts against the input."""
     return reduced if keepdims or axis is None else xp.expand_dims(reduced, axis)
 
 
-def widened(x: Any) -> Any:
+def widen_half(x: Any) -> Any:
     """Half precision can neither count nor add up many things."""
     return xp.astype(x, xp.float32) if is_half(x.dtype) else x
 
 
 def _count(x: Any, axis: Axes) -> Any:
     if x.size is None:
-        return xp.sum(xp.ones_like(widened(x)), axis=axis, keepdims=True)
-    return x.size if axis is None else math.prod(x.shape[at] for at in axis)
+        return xp.sum(xp.ones_like(widen_half(x)), axis=axis, keepdims=True)
+    return x.size if axis is None else math.prod(x.shape[dimension] for dimension in axis)
 
 
 def _extremum(g: Any, y: Any, x: Any, *, axis: Axes, keepdims: bool) -> Any:
     """Divide the gradient evenly among the elements that equal the result. A result of NaN gives NaN throughout."""
-    g = widened(g)
-    is_selected = xp.astype(x == _kept(y, axis, keepdims), g.dtype)
-    return is_selected * (_kept(g, axis, keepdims) / xp.sum(is_selected, axis=axis, keepdims=True))
+    g = widen_half(g)
+    is_selected = xp.astype(x == _with_kept_dims(y, axis, keepdims), g.dtype)
+    return is_selected * (_with_kept_dims(g, axis, keepdims) / xp.sum(is_selected, axis=axis, keepdims=True))
 
 
 def _variance(g: Any, _: Any, x: Any, *, axis: Axes, keepdims: bool, correction: float) -> Any:
     deviations = xp.conj(x - xp.mean(x, axis=axis, keepdims=True))
-    return _kept(widened(g), axis, keepdims) * deviations * 2 / (_count(x, axis) - correction)
+    return _with_kept_dims(widen_half(g), axis, keepdims) * deviations * 2 / (_count(x, axis) - correction)
 
 
-def _deviation(g: Any, y: Any, x: Any, **options: Any) -> Any:
+def _standard_deviation(g: Any, y: Any, x: Any, **options: Any) -> Any:
     return _variance(divide_or_zero(g, 2 * y), y, x, **options)
 
 
@@ -59,15 +59,15 @@ def _product(g: Any, _: Any, x: Any, *, axis: Axes, keepdims: bool, dtype: Any) 
     moved = xp.moveaxis(x, axes, front)
     rows = xp.reshape(moved, (_count(x, axis), *moved.shape[len(axes) :]))
     others = products_of_others(rows, 0)
-    return _kept(g, axis, keepdims) * xp.moveaxis(xp.reshape(others, moved.shape), front, axes)
+    return _with_kept_dims(g, axis, keepdims) * xp.moveaxis(xp.reshape(others, moved.shape), front, axes)
 
 
-def _running_sum(g: Any, _: Any, x: Any, *, axis: int, dtype: Any, include_initial: bool) -> Any:
+def _cumulative_sum(g: Any, _: Any, x: Any, *, axis: int, dtype: Any, include_initial: bool) -> Any:
     later = xp.flip(xp.cumulative_sum(xp.flip(g, axis=axis), axis=axis), axis=axis)
     return part_along(later, axis, slice(1, None)) if include_initial else later
 
 
-def _running_product(g: Any, _: Any, x: Any, *, axis: int, dtype: Any, include_initial: bool) -> Any:
+def _cumulative_prod(g: Any, _: Any, x: Any, *, axis: int, dtype: Any, include_initial: bool) -> Any:
     """Solve `total[i] = g[i] + x[i + 1] * total[i + 1]` with a parallel scan, whose stride doubles in each step.
 
     `factor[i]` is the product of the `stride` elements after `x[i]`. It exists only where there are that many, because
@@ -90,7 +90,7 @@ def _norm(g: Any, y: Any, x: Any, *, axis: Axes, keepdims: bool, ord: float) -> 
         return None
     if math.isinf(ord):
         return _extremum(g, y, abs(x), axis=axis, keepdims=keepdims) * xp.conj(xp.sign(x))
-    g, y = _kept(g, axis, keepdims), _kept(y, axis, keepdims)
+    g, y = _with_kept_dims(g, axis, keepdims), _with_kept_dims(y, axis, keepdims)
     if ord == 1:
         return g * xp.conj(xp.sign(x))
     if ord == 2:
@@ -103,14 +103,14 @@ def _norm(g: Any, y: Any, x: Any, *, axis: Axes, keepdims: bool, ord: float) -> 
 
 
 RULES: dict[str, GradientRule | None] = {
-    "cumulative_prod": _running_product,
-    "cumulative_sum": _running_sum,
+    "cumulative_prod": _cumulative_prod,
+    "cumulative_sum": _cumulative_sum,
     "max": _extremum,
-    "mean": lambda g, y, x, axis, keepdims: _kept(widened(g), axis, keepdims) / _count(x, axis),
+    "mean": lambda g, y, x, axis, keepdims: _with_kept_dims(widen_half(g), axis, keepdims) / _count(x, axis),
     "min": _extremum,
     "prod": _product,
-    "std": _deviation,
-    "sum": lambda g, y, x, axis, keepdims, dtype: _kept(g, axis, keepdims),
+    "std": _standard_deviation,
+    "sum": lambda g, y, x, axis, keepdims, dtype: _with_kept_dims(g, axis, keepdims),
     "var": _variance,
     "vector_norm": _norm,
 }
