@@ -1,1 +1,1 @@
-"""Devices that are made of others: the seam, the parallel device, and its collectives."""
+"""Devices that are built on other devices: the `CustomDevice` base class, `ParallelDevice` and its collectives."""

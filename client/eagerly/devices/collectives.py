@@ -1,8 +1,14 @@
-"""Collectives over a parallel tensor's components.
+"""Collective operations over the components of a tensor on a `ParallelDevice`.
 
-They are made of ordinary ops and copies. So the bytes go straight between workers, they can be traced and
-differentiated, and one component's failure reaches every result as the first cause.
+Collectives consist of ordinary ops and copies. Their data therefore travels directly between workers, they can be
+traced and differentiated, and a failure in one component reaches every result with its original cause.
+
+`all_reduce` chooses among three algorithms. A large tensor with three or more components uses a ring, which minimises
+the bytes on each link. Otherwise, a few components each fetch all the others, which takes one network hop, and many
+components are reduced on the first device and copied back. In all three, every device ends with the same bits.
 """
+
+from __future__ import annotations
 
 import copy
 import functools
@@ -21,13 +27,33 @@ from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.specs import category, is_half
 
 RING_MIN_BYTES = 256 << 10
+"""The size of a component from which `all_reduce` uses the ring algorithm."""
 ALL_TO_ALL_MAX_COMPONENTS = 3
+"""The largest number of components for which every device fetches all the other components."""
 
 _COMBINERS: dict[str, Any] = {"sum": xp.add, "mean": xp.add, "prod": xp.multiply, "min": xp.minimum, "max": xp.maximum}
 
 
 def all_reduce(t: Tensor, op: Literal["sum", "mean", "prod", "min", "max"] = "sum") -> Tensor:
-    """Gives every component the same reduction, bit for bit, of all of them."""
+    """Reduce the components of a parallel tensor elementwise, and give the result to every component.
+
+    Args:
+        t: A tensor on a `ParallelDevice`. Its components must have the same shape.
+        op: The reduction: "sum", "mean", "prod", "min" or "max". The mean of integers or booleans is float64.
+
+    Returns:
+        A tensor on the same parallel device, whose components are identical bit for bit.
+
+    Raises:
+        InvalidArgumentError: `t` is not on a parallel device, its components differ in shape, or `op` is unknown.
+
+    Example:
+        ```python
+        pair = eg.ParallelDevice(["/device:CPU:0", "/device:CPU:0"])
+        total = eg.all_reduce(pair.pack([1, 2]))
+        assert [int(component) for component in pair.unpack(total)] == [3, 3]
+        ```
+    """
     if op not in _COMBINERS:
         raise InvalidArgumentError(f"op is {op!r}. Use one of {', '.join(map(repr, _COMBINERS))}.")
     parallel, components = _unpack(t, "all_reduce")
@@ -37,7 +63,7 @@ def all_reduce(t: Tensor, op: Literal["sum", "mean", "prod", "min", "max"] = "su
             return xp.astype(mean, t.dtype) if is_half(t.dtype) else mean
     if len({component.shape for component in components}) > 1:
         raise InvalidArgumentError(
-            f"all_reduce needs one shape, and the components have {[component.shape for component in components]}."
+            f"all_reduce needs one shape, but the components have {[component.shape for component in components]}."
         )
 
     def finish(total: Tensor) -> Tensor:
@@ -46,7 +72,7 @@ def all_reduce(t: Tensor, op: Literal["sum", "mean", "prod", "min", "max"] = "su
     def reduce(_: int) -> Tensor:
         return finish(functools.reduce(_COMBINERS[op], map(_temporary_copy, components)))
 
-    # Two components that simply swap send no more than a ring does, and have no pieces to join.
+    # Two devices that exchange whole components send no more than a ring would, and have no pieces to concatenate.
     if (
         len(components) > 2
         and components[0].size is not None
@@ -62,14 +88,36 @@ def all_reduce(t: Tensor, op: Literal["sum", "mean", "prod", "min", "max"] = "su
 
 
 def all_gather(t: Tensor, axis: int = 0) -> Tensor:
-    """Gives every component all of them, joined along an axis. Scalars become a vector."""
+    """Concatenate the components of a parallel tensor, and give the result to every component.
+
+    Args:
+        t: A tensor on a `ParallelDevice`. Scalar components are stacked into a vector.
+        axis: The axis along which to concatenate.
+
+    Returns:
+        A tensor on the same parallel device, each of whose components holds the whole concatenation.
+
+    Raises:
+        InvalidArgumentError: `t` is not on a parallel device.
+    """
     parallel, components = _unpack(t, "all_gather")
     join = xp.concat if components[0].ndim else xp.stack
     return parallel.wrap(map_components(parallel, lambda _: join(list(map(_temporary_copy, components)), axis=axis)))
 
 
 def broadcast(t: Tensor, source: int = 0) -> Tensor:
-    """Gives every component the value of the one numbered `source`."""
+    """Copy one component of a parallel tensor to every component.
+
+    Args:
+        t: A tensor on a `ParallelDevice`.
+        source: The position of the component to copy, counted from 0.
+
+    Returns:
+        A tensor on the same parallel device, each of whose components equals the source component.
+
+    Raises:
+        InvalidArgumentError: `t` is not on a parallel device, or `source` is out of range.
+    """
     parallel, components = _unpack(t, "broadcast")
     if not 0 <= integer(source, "source") < len(components):
         raise InvalidArgumentError(
@@ -79,7 +127,11 @@ def broadcast(t: Tensor, source: int = 0) -> Tensor:
 
 
 def _unpack(t: Tensor, collective: str) -> tuple[ParallelDevice, list[Tensor]]:
-    """Fresh ones, so that the copies that other tasks get of them go when the collective is done."""
+    """Return a tensor's parallel device, and a new tensor for each of its components.
+
+    A copy on another task is cached for as long as its source lives. With new tensors as the sources, the copies that a
+    collective makes are freed when it finishes.
+    """
     parallel = getattr(stored_handle(t), "owner", None) if isinstance(t, Tensor) else None
     if not isinstance(parallel, ParallelDevice):
         raise InvalidArgumentError(f"{collective} takes a tensor on a ParallelDevice. Make one with its .pack().")
@@ -87,14 +139,29 @@ def _unpack(t: Tensor, collective: str) -> tuple[ParallelDevice, list[Tensor]]:
 
 
 def _temporary_copy(component: Tensor) -> Tensor:
-    """The copy is of a twin that goes at once. So nothing keeps it as a mirror, and the next op may write over it."""
+    """Copy a component to the current device without caching the copy.
+
+    A copy on another task is cached, as a mirror, for as long as its source lives. Copying from a duplicate that is
+    dropped at once leaves no mirror, so the op that consumes the copy can reuse its memory.
+    """
     return xp.asarray(copy.copy(component), copy=True)
 
 
 def _ring_all_reduce(
     devices: Sequence[Device], components: list[Tensor], combine: Any, finish: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, ...]:
-    """Each piece goes round once to be reduced, and once more to be shared. No link carries twice the tensor."""
+    """Reduce the components with the ring algorithm, and return the result on each device.
+
+    With n devices, each component is cut into n pieces. In every step, each device receives one piece from its
+    predecessor. The first n - 1 steps combine the pieces (reduce-scatter), and the last n - 1 steps distribute the
+    results (all-gather). Each link therefore carries less than twice the size of one component.
+
+    Args:
+        devices: The devices, in the order of the ring.
+        components: The tensor on each device.
+        combine: The elementwise function that reduces two pieces to one.
+        finish: A function to apply once to each fully reduced piece.
+    """
     count, size, shape = len(components), components[0].size, components[0].shape
     spans = list(itertools.pairwise(size * rank // count for rank in range(count + 1)))
     pieces = []

@@ -1,4 +1,12 @@
-"""CustomDevice: a device whose ops are Python on the client, which issues other ops."""
+"""`CustomDevice`, the base class of devices that are implemented in Python on the client.
+
+A tensor on a custom device holds a `CustomHandle`, which pairs the device with a value of the device's choice. When an
+op is placed on such a device or has an operand on one, `dispatch` calls `_route`. That method converts the operands to
+values, calls the subclass's `execute` and wraps the result. Traces and tapes see only the ordinary ops that the
+subclass issues, so they need no knowledge of custom devices.
+"""
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
@@ -21,7 +29,15 @@ from eagerly_core.ops.specs import SCALAR_TYPES, UNKNOWN, Operand, Spec
 
 
 class PendingOp:
-    """What `execute` is to do. Calling it on tensors and scalars runs it in the current scope."""
+    """An op that `CustomDevice.execute` has been asked to run.
+
+    Args:
+        operation: The op together with its attributes.
+
+    Attributes:
+        name: The op's name, such as "add".
+        attributes: A read-only mapping of the op's parameters that are not tensors, such as `axis`.
+    """
 
     def __init__(self, operation: Operation) -> None:
         self._operation = operation
@@ -29,22 +45,51 @@ class PendingOp:
         self.attributes = MappingProxyType(operation.attributes)
 
     def __call__(self, *inputs: Any) -> Tensor | None:
+        """Run the op in the current device scope.
+
+        Args:
+            *inputs: The operands, as tensors and Python scalars.
+
+        Returns:
+            The result, or None if the op has no result.
+        """
         result = dispatch(self._operation, *inputs)
         return Tensor(result) if self._operation.op.has_result else None
 
 
 class CustomDevice(DeviceHandler):
-    """Subclass it, and use it through `device(...)`. As it stands, it passes everything through.
+    """The base class of devices that intercept ops on the client, for example to log or to replicate them.
 
-    A tensor on it wraps a *value* of your choice, best made of tensors in tuples, lists, dicts or dataclasses, which
-    tapes and traced functions can follow. The hooks run in the scope around the device's own.
+    Override any of the hooks `copy_in`, `copy_out` and `execute`, and pass an instance to `device`. The default hooks
+    run every op unchanged. Hooks run in the device scope that encloses the custom device, so their ops do not come back
+    to it.
+
+    A tensor on the device wraps a *value* of your choice. If the value consists of tensors, which may be nested in
+    tuples, lists, dicts and dataclasses, then gradient tapes and traced functions work with it.
+
+    Args:
+        name: A full device name, such as "/job:localhost/replica:0/task:0/device:CUSTOM:0".
+
+    Raises:
+        AlreadyExistsError: Another device has that name.
+        InvalidArgumentError: The name is malformed or partial.
+
+    Example:
+        ```python
+        class Logging(eg.CustomDevice):
+            def execute(self, op, *inputs):
+                print(op.name)
+                return op(*inputs)
+
+        with eg.device(Logging("/job:localhost/replica:0/task:0/device:LOGGING:0")):
+            total = xp.sum(xp.ones(3))
+        ```
     """
 
     attracts_ops = True
-    """Whether it takes an op that has an input on it, and is not placed there."""
+    """Whether an op with an operand here, and no device scope, runs here. If false, such an op is an error."""
 
     def __init__(self, name: str) -> None:
-        """`name` is a full one, such as '/job:localhost/replica:0/task:0/device:CUSTOM:0'."""
         self._name, topology = DeviceName.parse(name), current_topology()
         if None in self._name:
             raise errors.InvalidArgumentError(
@@ -57,32 +102,79 @@ class CustomDevice(DeviceHandler):
 
     @property
     def name(self) -> str:
+        """The device's full name."""
         return str(self._name)
 
     def copy_in(self, tensor: Tensor) -> Any:
-        """The value for a tensor that comes from elsewhere."""
+        """Convert a tensor from another device to this device's representation. By default, copy the tensor.
+
+        Args:
+            tensor: A tensor that is copied to this device, or is an operand of an op that runs here.
+
+        Returns:
+            The value that represents the tensor on this device.
+        """
         return Tensor(dispatch(COPY, tensor))
 
     def copy_out(self, value: Any) -> Tensor:
-        """The tensor for a value that is read, or that an op elsewhere uses."""
+        """Convert a value on this device to an ordinary tensor. By default, the value is that tensor.
+
+        Args:
+            value: The value of a tensor that is being read, or is an operand of an op on another device.
+
+        Returns:
+            A tensor that is not on this device.
+        """
         return as_tensor(value)
 
     def execute(self, op: PendingOp, *inputs: Any) -> Any:
-        """The value of an op's result, from values and Python scalars. The op has `.name` and `.attributes`."""
+        """Run an op on this device. By default, call `op(*inputs)`.
+
+        In a traced function, this hook runs only during tracing.
+
+        Args:
+            op: The op. It has a `name` and `attributes`, and calling it with tensors runs it.
+            *inputs: The value of each tensor operand. Python scalars are passed unchanged.
+
+        Returns:
+            The value that represents the op's result on this device.
+        """
         return op(*inputs)
 
     def wrap(self, value: Any) -> Tensor:
-        """A tensor on this device, with the dtype and shape of the tensors or arrays in the value."""
+        """Create a tensor on this device from a value, without calling `copy_in`.
+
+        Args:
+            value: A tensor or an array, or a nested structure of them.
+
+        Returns:
+            A tensor with the dtype and shape that the tensors in the value share. A length in which they differ is
+            None.
+
+        Raises:
+            InvalidTypeError: The value holds no tensor or array, or holds several dtypes.
+        """
         return Tensor(CustomHandle(TensorMeta(common_spec(value), None, False), self, value))
 
     def unwrap(self, tensor: Tensor) -> Any:
+        """Return the value that a tensor on this device wraps, without calling `copy_out`.
+
+        Args:
+            tensor: A tensor on this device.
+
+        Returns:
+            The value that `copy_in` or `execute` returned, or that was passed to `wrap`.
+
+        Raises:
+            InvalidArgumentError: The tensor is not on this device.
+        """
         handle = handle_of(tensor) if isinstance(tensor, Tensor) else None
         if type(handle) is not CustomHandle or handle.owner is not self:
             raise errors.InvalidArgumentError(f"This is not a tensor on {self.name}.")
         return handle.payload
 
     def close(self) -> None:
-        """Frees its name."""
+        """Unregister the device, so that another device can use its name. Closing it again does nothing."""
         if CUSTOM_DEVICES.get(self._name) is self:
             CUSTOM_DEVICES.discard(self._name)
             caches.clear_all()
@@ -91,10 +183,15 @@ class CustomDevice(DeviceHandler):
         return f"<{type(self).__name__} {self.name}>"
 
     def _export(self, wrapped: CustomHandle) -> Tensor:
+        """Call `copy_out` for a handle on this device, outside the scope of any custom device."""
         with set_temporarily(CURRENT, CURRENT.get().physical):
             return self.copy_out(wrapped.payload)
 
     def _route(self, operation: Operation, operands: Sequence[Any], scope: Scope) -> Any:
+        """Run an op that involves a custom device, and return the result's handle.
+
+        The op may belong on this device, on another custom device or on a physical device.
+        """
         target = _target_of(operation, operands, scope)
         with set_temporarily(CURRENT, scope.physical):
             if target is None:
@@ -104,6 +201,7 @@ class CustomDevice(DeviceHandler):
             return target._run(operation, operands)
 
     def _run(self, operation: Operation, operands: Sequence[Any]) -> CustomHandle | None:
+        """Run an op on this device. A copy from another device needs only `copy_in`, so it skips `execute`."""
         values = [operand if type(operand) in SCALAR_TYPES else self._value_of(operand) for operand in operands]
         is_copy_in = operation is COPY and getattr(operands[0], "owner", None) is not self
         value = values[0] if is_copy_in else self.execute(PendingOp(operation), *values)
@@ -116,12 +214,14 @@ class CustomDevice(DeviceHandler):
         return CustomHandle(TensorMeta(spec or common_spec(value), None, operation.returns_resource), self, value)
 
     def _value_of(self, operand: Any) -> Any:
+        """Return the value for an operand, which is copied in if it is not on this device."""
         if type(operand) is CustomHandle and operand.owner is self:
             return operand.payload
         return self.copy_in(Tensor(dispatch(COPY, operand) if type(operand) is HostArray else operand))
 
 
 def common_spec(value: Any) -> Spec:
+    """Return the dtype and shape that describe all the tensors and arrays in a nested value."""
     leaves: list[Any] = []
     flatten(value, leaves, Mode.WHOLE)
     return _merge_specs(
@@ -130,6 +230,7 @@ def common_spec(value: Any) -> Spec:
 
 
 def _merge_specs(specs: Sequence[Spec]) -> Spec:
+    """Merge specs of one dtype. A length on which they differ is unknown, and different ranks give `RAGGED`."""
     if len({(spec.dtype, len(spec.parts)) for spec in specs}) != 1:
         raise errors.InvalidTypeError(
             f"A tensor has one dtype, and its value holds {', '.join(map(str, specs)) or 'no tensor'}."
@@ -147,7 +248,7 @@ def _merge_specs(specs: Sequence[Spec]) -> Spec:
 
 @functools.lru_cache(MAX_OPERATIONS)
 def _infer_spec(operation: Operation, *operands: Operand) -> Spec | None:
-    """None where only the value can tell."""
+    """Infer the dtype and shape of an op's result, or return None if an operand or the result has an unknown length."""
     if not all(operand.is_known for operand in operands if isinstance(operand, Spec)):
         return None
     spec = operation.op.infer(operands, operation.attributes)
@@ -155,7 +256,7 @@ def _infer_spec(operation: Operation, *operands: Operand) -> Spec | None:
 
 
 def _target_of(operation: Operation, operands: Sequence[Any], scope: Scope) -> Any:
-    """The custom device that is to run the op, or None for a physical one."""
+    """Return the custom device that should run an op, or None if a physical device should run it."""
     owners = list(dict.fromkeys(operand.owner for operand in operands if type(operand) is CustomHandle))
     if operation.is_colocated:
         return getattr(operands[0], "owner", None)

@@ -1,4 +1,6 @@
-"""ParallelDevice: one program, run on several devices."""
+"""`ParallelDevice`, a custom device that runs every op on each of several devices."""
+
+from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -21,9 +23,28 @@ _next_number = itertools.count().__next__
 
 
 class ParallelDevice(CustomDevice):
-    """A tensor on it has a component on each of its devices, and an op runs on all of them.
+    """A device that runs every op on each of several underlying devices, for data parallelism.
 
-    An ordinary tensor is the same for every component. The devices may repeat, and may be parallel themselves.
+    A tensor on it has one *component* on each underlying device. An op runs here inside `device(parallel)`, or outside
+    any device scope if one of its operands is here. An ordinary tensor that is an operand is copied to every component.
+    Use `pack` to create a tensor with different components, and `unpack` to read them.
+
+    Args:
+        devices: The underlying devices, as names or custom devices. A device may appear more than once, and may itself
+            be a parallel device.
+
+    Attributes:
+        devices: The underlying devices, in the order of the components.
+
+    Raises:
+        InvalidArgumentError: `devices` is empty or is a single string, or one of the devices does not exist.
+
+    Example:
+        ```python
+        pair = eg.ParallelDevice(["/device:CPU:0", "/device:CPU:0"])
+        doubled = pair.pack([1, 2]) * 2
+        assert [int(component) for component in pair.unpack(doubled)] == [2, 4]
+        ```
     """
 
     def __init__(self, devices: Iterable[str | CustomDevice]) -> None:
@@ -31,12 +52,24 @@ class ParallelDevice(CustomDevice):
         if not self.devices:
             raise errors.InvalidArgumentError(f"A ParallelDevice takes a list of one or more devices, not {devices!r}.")
         for component_device in self.devices:
-            with component_device:  # Which raises if there is no such device.
+            with component_device:  # Entering the scope raises if the device does not exist.
                 pass
         super().__init__(f"/job:localhost/replica:0/task:0/device:PARALLEL:{_next_number()}")
 
     def pack(self, tensors: Sequence[Any]) -> Tensor:
-        """One tensor of these components, each copied to its device. Variables stay put, and give a variable."""
+        """Combine one value for each underlying device into a tensor on this device.
+
+        Args:
+            tensors: The components, as tensors, arrays or numbers of one dtype. Each is copied to its device. If all of
+                them are variables, they are not copied.
+
+        Returns:
+            A tensor on this device. If all components are variables, it is a variable that shares their storage.
+
+        Raises:
+            InvalidArgumentError: The number of components is wrong, or a component is already on this device.
+            InvalidTypeError: The components have different dtypes.
+        """
         components = list(tensors)
         if len(components) != len(self.devices):
             raise errors.InvalidArgumentError(
@@ -53,12 +86,15 @@ class ParallelDevice(CustomDevice):
         return self.wrap(map_components(self, lambda index: Tensor(dispatch(COPY, _as_array(components[index])))))
 
     def unpack(self, tensor: Tensor) -> list[Tensor]:
-        """Return the components of a tensor on this device. Those of a variable are its values as they are now.
+        """Return the components of a tensor on this device.
 
         A component whose task is lost raises that task's error when it is used. The other components are unaffected.
 
         Args:
             tensor: A tensor or a variable on this device.
+
+        Returns:
+            One tensor for each underlying device. For a variable, these are snapshots of its current values.
 
         Raises:
             InvalidArgumentError: The tensor is not on this device.
@@ -69,18 +105,47 @@ class ParallelDevice(CustomDevice):
         return [_current_value(component) for component in self.unwrap(tensor)]
 
     def copy_in(self, tensor: Tensor) -> tuple[Tensor, ...]:
+        """Copy a tensor to every underlying device.
+
+        Args:
+            tensor: A tensor that is not on this device.
+
+        Returns:
+            One copy for each underlying device.
+        """
         return map_components(self, lambda _: Tensor(dispatch(COPY, tensor)))
 
     def copy_out(self, value: tuple[Tensor, ...]) -> Tensor:
+        """Return the only component of a tensor. Use `unpack` for a tensor that has several.
+
+        Args:
+            value: The tensor's components.
+
+        Returns:
+            The component.
+
+        Raises:
+            UnimplementedError: There is more than one component.
+        """
         if len(value) > 1:
             raise errors.UnimplementedError(
-                f"A tensor on {self.name} has {len(value)} components, so it has no one value to read or to use on "
+                f"A tensor on {self.name} has {len(value)} components, so it has no single value to read or use on "
                 "another device. Call .unpack() on the parallel device."
             )
         return value[0]
 
     def execute(self, op: PendingOp, *inputs: Any) -> tuple[Any, ...]:
-        """Run an op on each component. If a task is lost, the others still run it, so that their variables agree."""
+        """Run an op on each underlying device.
+
+        If a task is lost, the op still runs on the others before the error is raised, so that their variables agree.
+
+        Args:
+            op: The op to run.
+            *inputs: A tuple of components for each tensor operand. Python scalars are passed unchanged.
+
+        Returns:
+            The op's result on each underlying device.
+        """
         failures: list[errors.EagerlyError] = []
 
         def run_on(index: int) -> Any:

@@ -1,1 +1,1 @@
-"""Users' own code on a task: ops from a module that the worker imports, and calls of any function."""
+"""Runs users' own code on a task: custom ops (`eg.op`) and calls of arbitrary Python functions (`eg.call`)."""

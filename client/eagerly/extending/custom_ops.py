@@ -1,4 +1,10 @@
-"""`@op`: a NumPy kernel with its shape rule."""
+"""The `op` decorator, which turns a NumPy function into an op.
+
+The function's code is never sent to a task. A worker imports the same module, where the decorator registers the op
+under the same name. That name includes a fingerprint of the function, so a worker with different code refuses the op.
+"""
+
+from __future__ import annotations
 
 import functools
 import hashlib
@@ -25,17 +31,38 @@ KernelFunction = Callable[..., Any]
 
 
 class CustomOp:
+    """An op whose kernel is a user's NumPy function. Create one with the `op` decorator.
+
+    Args:
+        kernel: The function that computes the op on NumPy arrays.
+        shape: The rule for the result's shape, as `op` describes it.
+        dtype: The result's dtype or a rule for it, as `op` describes it.
+    """
+
     def __init__(self, kernel: KernelFunction, shape: Callable[..., Any] | None, dtype: Any) -> None:
         functools.update_wrapper(self, kernel, updated=())
         self._defaults = kernel.__kwdefaults__ or {} if inspect.isfunction(kernel) else {}
         name = f"{kernel.__module__}:{kernel.__name__}#{_fingerprint(kernel)}"
-        if name in python.CUSTOM_OPS:  # Its globals or its rules may be new, as in a notebook.
+        if name in python.CUSTOM_OPS:
+            # The op is being redefined, as in a notebook. Its globals or rules may differ, so cached plans are stale.
             caches.clear_all()
         self._op = python.define(
             name, kernel, self._shape_rule(shape) if shape else shapes.broadcast, _dtype_rule(dtype)
         )
 
     def __call__(self, *operands: Any, **attributes: Any) -> Any:
+        """Issue the op.
+
+        Args:
+            *operands: Tensors, arrays or Python scalars, which the kernel receives as positional arguments.
+            **attributes: Numbers, strings, None or sequences of those, which the kernel receives as keyword arguments.
+
+        Returns:
+            A tensor, or a tuple of tensors if the op has several results.
+
+        Raises:
+            InvalidTypeError: A keyword argument has an unsupported type.
+        """
         try:
             packed = pack_attributes(
                 {name: value.item() if isinstance(value, np.generic) else value for name, value in attributes.items()}
@@ -50,6 +77,8 @@ class CustomOp:
         return tuple(map(Tensor, unpack_tuple(result))) if result.meta.spec.parts else Tensor(result)
 
     def _shape_rule(self, rule: Callable[..., Any]) -> Callable[..., Shape | list[Shape]]:
+        """Wrap a user's shape function, to pass it the kernel's keyword defaults and to validate its result."""
+
         def normalise(shape: Sequence[Any]) -> Shape:
             return tuple([UNKNOWN if length is None else integer(length, "A length") for length in shape])
 
@@ -76,11 +105,33 @@ def op(kernel: KernelFunction, /, *, shape: Callable[..., Any] | None = None, dt
 @overload
 def op(*, shape: Callable[..., Any] | None = None, dtype: Any = None) -> Callable[[KernelFunction], CustomOp]: ...
 def op(kernel: KernelFunction | None = None, /, *, shape: Callable[..., Any] | None = None, dtype: Any = None) -> Any:
-    """Makes an op of a function on NumPy arrays, from a module that the workers import.
+    """Turn a function on NumPy arrays into an op that can be placed on a device and traced.
 
-    Its positional arguments are tensors or scalars, and its keywords plain values. `shape` gets their shapes and the
-    keywords, and gives the result's shape, or a list of shapes for several results. `dtype` is a dtype, a list of
-    them, or a function of the arguments' dtypes. By default, shapes broadcast and dtypes promote.
+    Use it as `@op` or as `@op(shape=..., dtype=...)`. The function must be defined in a module that the workers import.
+    To make the op differentiable, give it a rule with `register_gradient`.
+
+    Args:
+        kernel: The function. Its positional arguments are arrays or scalars, and its keyword arguments are numbers,
+            strings, None or sequences of those.
+        shape: A function of the operands' shapes and the keyword arguments. It returns the result's shape, or a list of
+            shapes for several results. A length that depends on data is None. By default, the shapes are broadcast.
+        dtype: The result's dtype, a list of dtypes for several results, or a function of the operands' dtypes that
+            returns either. By default, the operands' dtypes are promoted.
+
+    Returns:
+        The op, which is called like the function but with tensors. Without `kernel`, a decorator that creates the op.
+
+    Raises:
+        InvalidTypeError: `kernel` or `shape` is not callable.
+
+    Example:
+        ```python
+        @eg.op
+        def softplus(x):
+            return np.logaddexp(0, x)
+
+        assert softplus(xp.zeros(3)).shape == (3,)
+        ```
     """
     if not all(argument is None or callable(argument) for argument in (kernel, shape)):
         raise InvalidTypeError("Write @op or @op(shape=...), where shape is a function of the arguments' shapes.")
@@ -89,11 +140,12 @@ def op(kernel: KernelFunction | None = None, /, *, shape: Callable[..., Any] | N
 
 @functools.lru_cache(MAX_OPERATIONS)
 def _operation(custom: Op, packed_attributes: str) -> Operation:
+    """Return one shared `Operation` for an op and its attributes, so that dispatch can reuse its cached plans."""
     return Operation(custom, unpack_attributes(packed_attributes), packed_attributes)
 
 
 def _fingerprint(kernel: KernelFunction) -> str:
-    """Of its source and the plain values that it closes over, so that a worker never runs another op of that name."""
+    """Hash a kernel's source, closure values and defaults, so that different kernels of one name are told apart."""
     try:
         source = inspect.getsource(kernel)
     except (OSError, TypeError) as error:
@@ -110,6 +162,8 @@ def _fingerprint(kernel: KernelFunction) -> str:
 
 
 def _dtype_rule(dtype: Any) -> dtypes.DTypeRule:
+    """Convert the `dtype` argument of `op` to a dtype rule in the form that the op table uses."""
+
     def rule(_: Any, operands: Sequence[Operand], __: Any) -> DType | list[DType]:
         is_function = callable(dtype) and not isinstance(dtype, type)
         result = dtype(*[dtypes.promote([operand]) for operand in operands]) if is_function else dtype

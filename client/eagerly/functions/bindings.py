@@ -1,4 +1,4 @@
-"""Warns when something that a traced function took from its surroundings has changed since it was traced.
+"""Warns when a global, closure variable or attribute that a traced function read has changed since tracing.
 
 A trace holds the tensors, numbers and arrays that its Python saw. It follows a tensor that changes in place, but it
 cannot follow `self.scale = other`, because the Python does not run again. A *binding* is a path from the function to
@@ -52,6 +52,7 @@ _MISSING: Any = object()
 
 Getter = Callable[[Any], Any]
 Chain = tuple[str, ...]
+"""The names of consecutive attribute loads, such as `("layer", "weight")` for `self.layer.weight`."""
 
 
 @dataclass(eq=False)
@@ -62,11 +63,16 @@ class _Path:
     getter: Getter
     label: str
     value: Any
-    is_named: bool = False  # The code names this very attribute, variable or key.
+    is_named: bool = False  # Whether the code refers to this attribute, variable or key by name.
 
 
 class Bindings:
-    """The paths that one trace depends on. Any thread may call `check`."""
+    """The paths that one trace depends on, with the values that were traced. Any thread may call `check`.
+
+    Args:
+        name: The traced function's name, for use in warnings.
+        expected: The value that each path gave when the function was traced.
+    """
 
     def __init__(self, name: str, expected: dict[_Path, Any]) -> None:
         self._name = name
@@ -89,7 +95,7 @@ class Bindings:
                 values.append(getter(values[parent]))
             except (AttributeError, LookupError, TypeError, ValueError) as error:
                 reraise_interrupt(error)
-                values.append(_MISSING)  # Deleting a name does not ask for another value.
+                values.append(_MISSING)  # A deleted name has no new value, so it causes no warning.
         changed = [
             label
             for position, traced, label in self._expected
@@ -118,12 +124,12 @@ class BindingSearch:
 
     def __init__(self, fn: Callable[..., Any], instance: Callable[[], Any] | None, arguments: dict[str, Any]) -> None:
         self._paths: dict[tuple[_Path | None, Any], _Path] = {}
-        self._searched_functions: set[tuple[int, int]] = set()
+        self._searched_functions: set[tuple[int, int]] = set()  # The ids of each function and of its instance.
         self._searched_values: set[int] = set()
-        self._objects: list[_Path] = []  # What a local variable may hold.
-        self._local_chains: dict[Chain, None] = {}
-        self._strings: set[str] = set()
-        self._keys: dict[_Path, Any] = {}
+        self._objects: list[_Path] = []  # The objects that a local variable may hold.
+        self._local_chains: dict[Chain, None] = {}  # The chains that start at a local variable, as an ordered set.
+        self._strings: set[str] = set()  # The string constants in the searched code, which may be dict keys.
+        self._keys: dict[_Path, Any] = {}  # The key or index of each path that ends at a container's item.
         self._pending: deque[Callable[[], None]] = deque()
         self._steps_left = MAX_STEPS
         if instance is None:
@@ -171,14 +177,17 @@ class BindingSearch:
         return Bindings(graph.name, expected)
 
     def _schedule(self, step: Callable[..., None], *arguments: Any) -> None:
+        """Queue one step of the breadth-first search, unless the search has reached `MAX_STEPS`."""
         if self._steps_left:
             self._steps_left -= 1
             self._pending.append(functools.partial(step, *arguments))
 
     def _root(self, value: Any, label: str) -> _Path:
+        """Return a path that has no parent and always gives `value`."""
         return self._child(None, id(value), lambda _: value, label, value)
 
     def _child(self, parent: _Path | None, key: Any, getter: Getter, label: str, value: Any) -> _Path:
+        """Return the path that extends `parent` by one getter. The same parent and key always give the same path."""
         return self._paths.setdefault((parent, key), _Path(parent, getter, label, value))
 
     def _attribute(self, parent: _Path, name: str) -> _Path:
@@ -187,6 +196,7 @@ class BindingSearch:
         )
 
     def _item(self, parent: _Path, key: Any, label: str) -> _Path:
+        """Return the path of a container's item. Following the path never inserts a key into a `defaultdict`."""
         value = parent.value[key]
         getter = operator.methodcaller("get", key, _MISSING) if hasattr(parent.value, "__missing__") else None
         return self._child(parent, (key,), getter or operator.itemgetter(key), label, value)
@@ -299,7 +309,7 @@ def _chains_in(code: CodeType) -> Iterator[tuple[bool, str, Chain]]:
         if opname in ("LOAD_ATTR", "LOAD_METHOD"):
             attributes.append(argument)
         elif opname not in ("EXTENDED_ARG", "COPY"):  # `self.total += x` copies `self` before it loads the attribute.
-            # Loading a variable only to store one of its attributes is no use of it.
+            # A variable that is loaded only to assign to one of its attributes does not count as read.
             if variable and (attributes or opname != "STORE_ATTR"):
                 yield *variable, tuple(attributes)
             variable, attributes = None, []
@@ -314,6 +324,7 @@ def _chains_in(code: CodeType) -> Iterator[tuple[bool, str, Chain]]:
 
 
 def _strings_in(code: CodeType) -> Iterator[str]:
+    """Yield the string constants of a code object and of the code objects that are nested in it."""
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _strings_in(constant)
@@ -351,7 +362,7 @@ def _is_current(path: _Path) -> bool:
 
 
 def _sample(array: Array | Any) -> Any:
-    """Return some of an array's bytes. Anything else that has taken the array's place is returned as it is."""
+    """Return an evenly spaced sample of an array's bytes. A value that is not an array is returned unchanged."""
     if type(array) is not np.ndarray:
         return array
     # An odd stride avoids sampling only one column of a matrix whose width is a power of two.

@@ -1,4 +1,4 @@
-"""A trace that is placed and registered, so that calling it takes one instruction on each task."""
+"""Registers a traced function's partitions with their tasks, and issues calls to them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,19 +22,37 @@ from eagerly_core.execution.programs import CALL
 from eagerly_core.interrupts import OptimisticLock, WeakValues
 
 _live_functions: "WeakValues[int, PlacedFunction]" = WeakValues()
+"""Every live placed function, so that the total size of the partitions on a task can be limited."""
 _call_order_lock = OptimisticLock()
-"""Engines need calls in the order of their ids, so a call takes its id and enters its streams under this lock."""
+"""Makes taking a call id and enqueueing the call one atomic step, because engines need calls in order of id."""
 
 
 class _RegisteredPartition(NamedTuple):
+    """A partition that a task has been given.
+
+    Attributes:
+        device: A device of the task that runs the partition.
+        remote_ref: The partition's id on the task. Dropping this reference releases the partition.
+        cost: The flow-control credit that one call consumes on the task's stream.
+        inputs: The position of each of the partition's inputs among the graph's inputs.
+        outputs: The dtype, shape and device of each of the partition's outputs.
+    """
+
     device: PhysicalDevice
     remote_ref: RemoteRef
     cost: int
-    inputs: list[int]  # Positions among the graph's inputs.
+    inputs: list[int]
     outputs: list[TensorMeta]
 
 
 def place_and_split(trace: Trace, metas: Sequence[TensorMeta], scope: Scope) -> tuple[Placer, list[TaskPartition]]:
+    """Assign a device to each op of a trace, and return the placement and one partition for each task.
+
+    Args:
+        trace: The traced function.
+        metas: The dtype, shape and device of each tensor argument.
+        scope: The device scope of the call.
+    """
     graph, placer = trace.graph, Placer(scope)
     placer.metas.update(
         zip(graph.inputs, [*metas, *(handle_of(capture).meta for capture in trace.captures)], strict=True)
@@ -44,9 +62,21 @@ def place_and_split(trace: Trace, metas: Sequence[TensorMeta], scope: Scope) -> 
 
 
 class PlacedFunction:
+    """A trace that is placed for one scope and one set of argument devices, and registered with its tasks.
+
+    An instance does not change after it is constructed, so any thread may call it. Its partitions are released on their
+    tasks when it is garbage collected.
+
+    Args:
+        trace: The traced function.
+        metas: The dtype, shape and device of each tensor argument.
+        scope: The device scope of the call.
+    """
+
     def __init__(self, trace: Trace, metas: Sequence[TensorMeta], scope: Scope) -> None:
         self.trace = trace
         graph, (placer, partitions) = trace.graph, place_and_split(trace, metas, scope)
+        # `call` builds a list of handles in this same order, so that it can find each value by its position.
         values = [*graph.inputs, *(output for partition in partitions for output in partition.outputs)]
         positions = {symbol: index for index, symbol in enumerate(values)}
         encoders = [Encoder(partition, placer.topology) for partition in partitions]
@@ -75,6 +105,11 @@ class PlacedFunction:
         self._unknown_shapes = {positions[symbol] for symbol in graph.outputs if not symbol.meta.spec.is_known}
 
     def call(self, arguments: list[Handle]) -> list[Handle]:
+        """Enqueue one call instruction on each task, and return the handles of the graph's outputs.
+
+        Arguments and captured tensors are first copied to the tasks that use them. This method waits for the call to
+        finish only if the context is synchronous or an output's shape depends on data.
+        """
         values = arguments + [handle_of(capture) for capture in self.trace.captures]
         values = [unshared(handle) if handle.meta.is_shared else handle for handle in values]
         operands = []
@@ -89,9 +124,10 @@ class PlacedFunction:
                 ]
             )
             values += outputs
+        # A synchronous call is tagged with its thread, so that it raises only this thread's failures.
         tag = thread_tag() if self._is_sync else 0
         cancel_prefix, is_issued = cancel_scope_prefix(self._streams), False
-        while not is_issued:
+        while not is_issued:  # The commit fails if another call was enqueued after `begin`.
             version, call_id = _call_order_lock.begin(), next_id()
             effects = [
                 partition.device.stream.enqueueing((*cancel_prefix, CALL, tag, call_id, len(ids), *ids), partition.cost)

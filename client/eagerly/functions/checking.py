@@ -1,4 +1,4 @@
-"""What must hold of a graph that came from a user's pass, or from a function with branches and loops."""
+"""Validates graphs that may be malformed: those from a user's pass, from stored bytes, or with control flow."""
 
 from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
 from eagerly.streams.locations import describe_location
@@ -7,7 +7,15 @@ from eagerly_core.ops.specs import SCALAR_TYPES, Spec
 
 
 def check_graph(graph: Graph, outer_symbols: frozenset[Symbol] = frozenset()) -> None:
-    """Raises InvalidArgumentError, with a phrase that says what is wrong."""
+    """Check that every value is defined once, before it is used, and has the dtype and shape that its op produces.
+
+    Args:
+        graph: A function's graph, or the body of a branch or a loop.
+        outer_symbols: The values of enclosing graphs that a body may use.
+
+    Raises:
+        InvalidArgumentError: The graph is malformed. The message is a clause for the caller to put in a sentence.
+    """
     defined = set(outer_symbols)
     _define(graph.inputs, defined)
     for node in graph.nodes:
@@ -27,21 +35,24 @@ def check_graph(graph: Graph, outer_symbols: frozenset[Symbol] = frozenset()) ->
             )
         _define(node.outputs, defined)
     if not all(isinstance(output, Symbol) and output in defined for output in graph.outputs):
-        raise InvalidArgumentError("an output is not a value that it makes")
+        raise InvalidArgumentError("an output is not a value that the graph defines")
 
 
 def _define(symbols: tuple[Symbol, ...], defined: set[Symbol]) -> None:
+    """Add symbols to the set of defined values, and raise if one is not a symbol or is already defined."""
     for symbol in symbols:
         if not isinstance(symbol, Symbol) or symbol in defined:
-            raise InvalidArgumentError(f"the value {symbol!r} is none of its own, or is listed twice")
+            raise InvalidArgumentError(f"the value {symbol!r} is not a symbol, or is defined twice")
         defined.add(symbol)
 
 
 def _specs(operands: tuple[Symbol | complex, ...]) -> list[Spec | None]:
+    """Return the dtype and shape of each operand, or None for a Python scalar."""
     return [operand.meta.spec if isinstance(operand, Symbol) else None for operand in operands]
 
 
 def _result_specs(node: Node) -> list[Spec | None]:
+    """Infer the dtypes and shapes of a node's outputs, and raise if its inputs or bodies do not suit its op."""
     operation, input_specs = node.operation, _specs(node.inputs)
     signatures = [(_specs(body.inputs), _specs(body.outputs)) for body in node.bodies]
     if (

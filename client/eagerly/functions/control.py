@@ -1,4 +1,15 @@
-"""`cond` and `while_loop`. Eagerly they are Python's `if` and `while`. In a trace, the tasks decide for themselves."""
+"""Control flow that works both eagerly and in a traced function: `cond` and `while_loop`.
+
+Outside a trace, they are Python's `if` and `while`. In a trace, each becomes one node whose *bodies* are nested graphs,
+and the tasks evaluate the condition without asking the client. A body may use values of the enclosing graphs, which are
+called its *free* values.
+
+`replay` is the inverse of tracing: it issues a graph's ops again. It is here because it and the control flow functions
+call each other. The gradient of a traced `cond` is a second `cond`, which replays the chosen branch under a new tape
+and differentiates it. A traced loop has no gradient.
+"""
+
+from __future__ import annotations
 
 import functools
 import itertools
@@ -32,7 +43,33 @@ _READ = operation("read", colocated=True)
 
 
 def cond(condition: Tensor | bool, if_true: Callable[..., T], if_false: Callable[..., T], /, *operands: Any) -> T:
-    """`if_true(*operands)` or `if_false(*operands)`. In a trace both must give one structure, dtype and shape."""
+    """Call one of two functions, depending on a condition that may be a traced tensor.
+
+    In a traced function, both branches are traced and only the chosen one runs. They must then return the same
+    structure, dtypes and shapes.
+
+    Args:
+        condition: A bool, or a tensor with one element. On a `ParallelDevice`, the first component decides.
+        if_true: The function to call if the condition is true.
+        if_false: The function to call if the condition is false.
+        *operands: The arguments to pass to the chosen function.
+
+    Returns:
+        The result of the chosen function.
+
+    Raises:
+        InvalidArgumentError: In a trace, the branches return different structures, dtypes or shapes.
+        InvalidTypeError: In a trace, the condition does not have exactly one element.
+
+    Example:
+        ```python
+        @eg.function
+        def magnitude(x):
+            return eg.cond(x < 0, lambda: -x, lambda: x)
+
+        assert int(magnitude(xp.asarray(-3))) == 3
+        ```
+    """
     scope = CURRENT.get()
     if not isinstance(scope.trace, Recorder) or not isinstance(condition, Tensor):
         return (if_true if _is_true(condition) else if_false)(*operands)
@@ -47,9 +84,29 @@ def cond(condition: Tensor | bool, if_true: Callable[..., T], if_false: Callable
 
 
 def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: T, /) -> T:
-    """While `condition(state)`, makes `body(state)` the state. A tuple or a list is passed as several arguments.
+    """Replace `state` with `body(state)` for as long as `condition(state)` is true.
 
-    Numbers in the state become tensors. In a trace, the body must keep its structure, dtypes and shapes.
+    In a traced function, the body is traced once and the loop runs on the tasks. The body must then preserve the
+    state's structure, dtypes and shapes.
+
+    Args:
+        condition: A function of the state that returns a bool or a tensor with one element.
+        body: A function of the state that returns the next state.
+        state: The initial state: a tensor, a number or a nested structure of them. Numbers become tensors. A tuple or a
+            list is passed to `condition` and `body` as separate arguments.
+
+    Returns:
+        The first state for which the condition is false.
+
+    Raises:
+        InvalidArgumentError: In a trace, the body changes the state's structure, dtypes or shapes.
+        InvalidTypeError: In a trace, the condition does not have exactly one element.
+
+    Example:
+        ```python
+        steps, x = eg.while_loop(lambda steps, x: x > 1, lambda steps, x: (steps + 1, x / 2), (0, 100.0))
+        assert int(steps) == 7
+        ```
     """
     recorder, is_unpacked = CURRENT.get().trace, type(state) in (tuple, list)
 
@@ -63,7 +120,7 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: T
     if not isinstance(recorder, Recorder):
         state = map_tensors(_scalars_to_tensors(state), _alias)
         while _is_true(test(state)):
-            cancel_scope_prefix([])
+            cancel_scope_prefix([])  # This raises if an enclosing cancellation token has been cancelled.
             state = _scalars_to_tensors(advance(state))
         return state
     structure, initial_state = _flatten_to_symbols(state)
@@ -82,7 +139,13 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: T
 
 
 def replay(graph: Graph, values: dict[Symbol, Any]) -> list[Tensor]:
-    """Issues a graph's ops one by one, so that a tape or another trace sees them. A symbol with no value stays."""
+    """Issue a graph's ops one by one, so that a tape or another trace sees them, and return the graph's outputs.
+
+    Args:
+        graph: The graph to run.
+        values: The tensor to use for each input or free symbol. A symbol without an entry is used as it is, which is
+            valid within its own trace. The result of each op is added to this dict.
+    """
 
     def value_of(operand: Any) -> Any:
         return (values[operand] if operand in values else Tensor(operand)) if isinstance(operand, Symbol) else operand
@@ -104,24 +167,25 @@ def _replay_node(node: Node, inputs: list[Any], values: dict[Symbol, Any]) -> Se
         return while_loop(
             lambda should_continue, *_: should_continue, lambda _, *state: run(node.bodies[0], *state), inputs
         )[1:]
-    if node.op == "read" and not tensor_meta(inputs[0]).is_resource:  # It was given the value that was read.
+    if node.op == "read" and not tensor_meta(inputs[0]).is_resource:  # The input is already the variable's value.
         return inputs
     return [Tensor(dispatch(node.operation, *inputs))]
 
 
 def _scope_of(node: Node, value_of: Callable[[Any], Any]) -> Any:
+    """Return a context manager that restores the device scope in which a node was traced."""
     if node.colocate_with:
         return colocate_with(resolve(value_of(node.colocate_with), CURRENT.get()))
     return device_at(node.topology.candidates(node.request)[0]) if node.topology else Device(node.request)
 
 
 def _is_true(condition: Any) -> bool:
-    """On a parallel device, the first component decides for all."""
+    """Read a condition's value. On a parallel device, the first component decides for all components."""
     return bool(components(_alias(condition))[0] if isinstance(condition, Tensor) else condition)
 
 
 def _alias(value: Any) -> Any:
-    """As in a trace, a change to the state is none to the tensor that it started from."""
+    """Return a new tensor with the same value, so that a loop that changes it in place leaves the original intact."""
     return Tensor(dispatch(ALIAS, value)) if isinstance(value, Tensor) else value
 
 
@@ -130,7 +194,10 @@ def _scalars_to_tensors(value: T) -> T:
 
 
 def _flatten_to_symbols(value: Any) -> tuple[Any, list[Symbol]]:
-    """A number stays a constant, which has no device of its own to draw a loop away from its other values."""
+    """Return the structure of a nested value, and the symbol of each tensor or number in it.
+
+    A number becomes a constant with no device, so it does not influence where the branch or loop is placed.
+    """
     leaves, scope = list[Any](), CURRENT.get()
     as_operand: Callable[[Any], Any] = as_tensor if scope.custom else lambda leaf: Tensor(HostArray(leaf))
     structure = flatten(
@@ -140,10 +207,11 @@ def _flatten_to_symbols(value: Any) -> tuple[Any, list[Symbol]]:
 
 
 def _condition_symbol(value: Any) -> Symbol:
+    """Return the symbol of a condition, after converting the condition to a scalar of dtype bool if necessary."""
     tensor = components(value.read() if isinstance(value, Variable) else as_tensor(value))[0]
     if tensor.size != 1:
         raise InvalidTypeError(
-            f"A condition is one value, and this has the shape {tensor.shape}. Reduce it with xp.all."
+            f"A condition must be one value, but this has the shape {tensor.shape}. Reduce it with xp.all."
         )
     symbol: Symbol = resolve(tensor, CURRENT.get())
     if symbol.meta.spec.dtype == DTYPES["bool"] and not symbol.shape:
@@ -153,6 +221,11 @@ def _condition_symbol(value: Any) -> Symbol:
 
 
 def _trace_body(recorder: Recorder, initial_state: Sequence[Symbol], fn: Callable[..., Any]) -> tuple[Graph, Any]:
+    """Trace `fn` as a nested graph, and return that graph and the structure of the result.
+
+    The graph has one input for each symbol of `initial_state`, which is empty for a branch. Open tapes do not see the
+    body's ops, because they record the whole branch or loop as one entry.
+    """
     if recorder.depth >= MAX_DEPTH:
         raise RecursionError  # `trace` reports this as it does the exhaustion of Python's own stack.
     outer = recorder.nodes, recorder.body, recorder.depth
@@ -173,18 +246,22 @@ def _require_same_specs(
     second_structure: Any,
     second_symbols: Sequence[Symbol],
 ) -> None:
+    """Raise unless two flattened values have the same structure, dtypes and shapes. `subject` begins the message."""
     if first_structure != second_structure or [symbol.meta.spec for symbol in first_symbols] != [
         symbol.meta.spec for symbol in second_symbols
     ]:
         first, second = rebuild(first_structure, iter(first_symbols)), rebuild(second_structure, iter(second_symbols))
-        raise InvalidArgumentError(f"{subject} {first} and then {second}. Give both one structure, dtype and shape.")
+        raise InvalidArgumentError(
+            f"{subject} {first} and then {second}. Both must share one structure, dtype and shape."
+        )
 
 
 def _record_control_flow(
     recorder: Recorder, control: Any, inputs: list[Symbol], outputs: list[Symbol], *bodies: Graph
 ) -> None:
+    """Add a `COND` or `WHILE` node to the trace, and record it on each open tape."""
     tapes, free_symbols = TAPES.get(), dict.fromkeys(symbol for body in bodies for symbol in body.free)
-    # Each variable is read here too, since the backward pass runs a branch again and must see it as it was.
+    # The backward pass runs the branch again, so it needs each variable's value from before the branch ran.
     values = (
         {symbol: Tensor(dispatch(_READ, symbol) if symbol.meta.is_resource else symbol) for symbol in free_symbols}
         if tapes
@@ -200,6 +277,15 @@ def _record_control_flow(
 def _branch_gradient(
     node: Node, values: dict[Symbol, Tensor], seeds: Sequence[Tensor], *_: Any, needed: list[bool]
 ) -> list[Any]:
+    """Return the gradient for each free value of a `cond`, by replaying and differentiating the chosen branch.
+
+    Args:
+        node: The `COND` node.
+        values: The value that each free symbol had in the forward pass.
+        seeds: The gradients of the node's outputs.
+        *_: The node's results and inputs, which every gradient rule is given.
+        needed: For each free value, and then for the condition, whether its gradient is wanted.
+    """
     sources = list(itertools.compress(values.values(), needed))
 
     def backward(body: Graph) -> list[Tensor]:

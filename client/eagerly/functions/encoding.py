@@ -1,4 +1,7 @@
-"""A task's part of a function as a program."""
+"""Encodes one task's partition of a function as the `Partition` message that the task runs.
+
+`eagerly_core/execution/programs.py` defines the instruction format.
+"""
 
 from collections.abc import Sequence
 
@@ -14,6 +17,18 @@ from eagerly_protos import worker_pb2 as pb
 
 
 class Encoder:
+    """Encodes one partition. The constructor does all the work, and leaves the results in the attributes.
+
+    Args:
+        partition: The steps that one task runs.
+        topology: The devices and options of the calling context.
+        depth: The number of branches and loops that enclose the partition.
+
+    Attributes:
+        message: The encoded partition, with the bodies of its branches and loops nested in it.
+        cost: The flow-control credit that one call consumes: its instruction words plus the cost of its receives.
+    """
+
     def __init__(self, partition: TaskPartition, topology: Topology, depth: int = 0) -> None:
         limits.check_depth(depth)
         self._depth = depth
@@ -22,8 +37,8 @@ class Encoder:
         self._topology = topology
         self._stream = partition.device.stream
         self._instructions: list[list[int]] = []
-        self._last_uses: dict[Symbol, int] = {}
-        self._definitions: dict[OpDefinition, int] = {}
+        self._last_uses: dict[Symbol, int] = {}  # The index of the last instruction that uses each value.
+        self._definitions: dict[OpDefinition, int] = {}  # The id by which instructions name each distinct op.
         self._literals: list[Scalar] = []
         for step in partition.steps:
             if isinstance(step, Compute):
@@ -37,6 +52,7 @@ class Encoder:
         self._finish(set(partition.outputs))
 
     def _encode_compute(self, step: Compute) -> None:
+        """Encode one op. A Python scalar is stored as a literal, which the instruction names by a negative number."""
         node, operands = step.node, []
         for operand in node.inputs:
             if not isinstance(operand, Symbol):
@@ -65,6 +81,7 @@ class Encoder:
         )
 
     def _encode_control_flow(self, step: ControlFlow) -> None:
+        """Encode a branch or a loop as one instruction that refers to separately encoded bodies."""
         bodies = [Encoder(body, self._topology, self._depth + 1) for body in step.bodies]
         symbols = step.inputs + step.outputs
         self.message.bodies.extend(body.message for body in bodies)
@@ -77,11 +94,13 @@ class Encoder:
     def _append_instruction(
         self, code: int, location: int, result: int, operands: list[int], symbols: list[Symbol]
     ) -> None:
+        """Append an instruction, and record it as the latest use of each of `symbols`."""
         self._last_uses.update(dict.fromkeys(symbols, len(self._instructions)))
         self._instructions.append([code, location, result, len(operands), *operands])
         self.cost += programs.HEADER_WORDS + len(operands)
 
     def _finish(self, outputs: set[Symbol]) -> None:
+        """Release each value that is not an output after its last use, and pack the program into the message."""
         for symbol, index in self._last_uses.items():
             if symbol not in outputs:
                 self._instructions[index].append(-symbol.id)

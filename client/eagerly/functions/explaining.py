@@ -1,4 +1,4 @@
-"""What a call would do: each task's part, and the bytes that cross."""
+"""The result of `Function.explain`: a description of what each task would run, as text or as a Graphviz graph."""
 
 import shutil
 import subprocess
@@ -14,15 +14,33 @@ RENDER_TIMEOUT_S = 30.0
 
 
 class Transfer(NamedTuple):
+    """A value that one task sends to another during a function call.
+
+    Attributes:
+        source: The name of the sending task, such as "/job:worker/task:0".
+        target: The name of the receiving task.
+        bytes: The size of the value.
+    """
+
     source: str
     target: str
     bytes: int
 
 
 class Explanation:
-    """Print it for text. `.dot` is a Graphviz picture, which a notebook draws if Graphviz is installed.
+    """A description of what each task would do in one call of a traced function.
 
-    `.transfers` are those of every call, with a body's counted once. An input crosses only when it is new.
+    `Function.explain` creates it. Print it to see each task's ops. A notebook draws it if Graphviz is installed.
+
+    Args:
+        graph: The function's graph.
+        placer: The devices that were assigned to the graph's values.
+        partitions: The steps that each task runs.
+
+    Attributes:
+        tasks: The names of the tasks that take part in the call.
+        transfers: The `Transfer`s that every call makes. One inside a branch or a loop is listed once. Arguments and
+            captured tensors are not listed, because each is copied to a task only the first time that it is used.
     """
 
     def __init__(self, graph: Graph, placer: Placer, partitions: list[TaskPartition]) -> None:
@@ -49,6 +67,7 @@ class Explanation:
 
     @property
     def dot(self) -> str:
+        """The graph in Graphviz's DOT language, with one cluster for each task and transfers drawn in red."""
         lines = [
             f"digraph {_quoted(self._name)} {{",
             "node [shape=box, style=rounded, fontname=sans]; edge [fontname=sans]",
@@ -80,12 +99,14 @@ class Explanation:
         return "\n".join([*lines, "}"])
 
     def _repr_svg_(self) -> str | None:
+        """Render the graph for a notebook, or return None if Graphviz is not installed."""
         program = shutil.which("dot")
         if program is None:
             return None
         return subprocess.check_output([program, "-Tsvg"], input=self.dot, encoding="utf-8", timeout=RENDER_TIMEOUT_S)
 
     def _input_lines(self, partition: TaskPartition) -> Iterator[str]:
+        """Yield a line for each of a partition's inputs, which names its source if it must be copied."""
         for symbol in partition.inputs:
             source, spec = self._placer.metas[symbol].device, symbol.meta.spec
             origin = f", from {_task_name(source) if source else 'the client'} when new ({spec.size_bytes:,} bytes)"
@@ -106,7 +127,7 @@ class Explanation:
                 results = ", ".join(map(self._label, step.outputs))
                 yield f"{results and results + ' = '}{step.node.op}({', '.join(map(self._label, step.inputs))})"
                 for title, body in zip(
-                    ["if true", "if false"] if step.bodies[1:] else ["each turn"], step.bodies, strict=True
+                    ["if true", "if false"] if step.bodies[1:] else ["each iteration"], step.bodies, strict=True
                 ):
                     yield f"  {title}, with ({', '.join(map(self._label, body.inputs))}):"
                     yield from map("    {}".format, self._step_lines(body))
@@ -114,12 +135,14 @@ class Explanation:
             yield f"return {', '.join(map(self._label, partition.outputs))}"
 
     def _label(self, operand: Symbol | complex) -> str:
+        """Return the name to print for an operand: `in0` for an input, `t0` for a result, or a scalar's value."""
         if not isinstance(operand, Symbol):
             return repr(operand)
         return self._names.setdefault(operand, f"t{len(self._names) - self._input_count}")
 
 
 def _all_steps(partition: TaskPartition) -> Iterator[Step]:
+    """Yield a partition's steps, including those in the bodies of its branches and loops."""
     for step in partition.steps:
         yield step
         for body in step.bodies if isinstance(step, ControlFlow) else ():

@@ -1,4 +1,14 @@
-"""The `function` decorator, and its caches."""
+"""The `function` decorator, and the `Function` objects that it creates.
+
+A `Function` has two caches. Traces are keyed by *signature*: the structure of the arguments, their plain Python values,
+and their tensors' dtypes and shapes. Placed functions are also keyed by the scope and by the tensors' devices. So
+moving an argument to another device repeats the placement, but does not run the Python again.
+
+Two kinds of call bypass the placed function. Inside another trace, the Python function is simply called, which inlines
+it. Under a gradient tape, the graph's ops are issued one by one, because the tape needs every intermediate result.
+"""
+
+from __future__ import annotations
 
 import functools
 import sys
@@ -31,27 +41,46 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 MAX_TRACES = 256
+"""The number of traces that one function keeps. The least recently used trace is dropped first."""
 MAX_PLACEMENTS = 1024
+"""The number of placed functions that one function keeps."""
 TRACES_BEFORE_WARNING = 10
 
-_live_functions: "WeakValues[int, Function[..., Any]]" = WeakValues()
+_live_functions: WeakValues[int, Function[..., Any]] = WeakValues()
 
 
 class Function(Generic[P, R]):
-    """What `function` makes."""
+    """A Python function that is traced once for each signature, and then runs as a graph on the tasks.
+
+    Create one with the `function` decorator. Any number of threads may call it at once.
+
+    Args:
+        fn: The Python function to trace.
+    """
 
     def __init__(self, fn: Callable[P, R]) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn: Callable[..., R] = fn
-        self._instance: weakref.ref[object] | None = None  # Set for the method of one instance.
-        self._lock = threading.RLock()  # Held while tracing and placing, so that threads share one trace.
+        self._instance: weakref.ref[object] | None = None  # For a method, the instance that it is bound to.
+        # The lock guards `_traces` and `_trace_count`. It is held while tracing and placing, so that threads which make
+        # the same first call share one trace. A call that finds its placed function takes no lock.
+        self._lock = threading.RLock()
         self._trace_count = 0
         self._traces: dict[Hashable, Trace] = {}
         self._placed: caches.Cache[Hashable, PlacedFunction] = caches.Cache(MAX_PLACEMENTS)
-        self._methods: dict[int, Function[..., R]] = {}
+        self._methods: dict[int, Function[..., R]] = {}  # The bound copy of this function for each instance's id.
         _live_functions.setdefault(id(self), self)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run the function, after tracing it if the signature is new.
+
+        Args:
+            *args: Tensors, variables and plain values, which may be nested in tuples, lists, dicts and dataclasses.
+            **kwargs: Keyword arguments of the same types.
+
+        Returns:
+            The function's result. Its tensors may still be being computed, and reading one waits for it.
+        """
         scope = CURRENT.get()
         if scope.trace is not None:
             return self._fn(*args, **kwargs) if self._instance is None else self._fn(self._instance(), *args, **kwargs)
@@ -70,22 +99,63 @@ class Function(Generic[P, R]):
         return result
 
     def explain(self, *args: P.args, **kwargs: P.kwargs) -> Explanation:
-        """What a call with these arguments, in this scope, would have each task do. It runs nothing."""
+        """Describe what each task would do in a call with these arguments, in the current scope.
+
+        The function is traced if necessary, but its graph is not run.
+
+        Args:
+            *args: The positional arguments of the call.
+            **kwargs: The keyword arguments of the call.
+
+        Returns:
+            An `Explanation`. Print it, or read its `tasks`, `transfers` and `dot` attributes.
+        """
         traced, _, metas = self._trace_arguments(args, kwargs)
         return Explanation(traced.graph, *place_and_split(traced, metas, CURRENT.get()))
 
     def to_bytes(self, *args: P.args, **kwargs: P.kwargs) -> bytes:
-        """The trace for arguments like these, with the values of the tensors that it captures."""
+        """Serialise the function's trace, with the current values of the tensors that it captures.
+
+        Args:
+            *args: Example positional arguments, which fix the signature that the stored function accepts.
+            **kwargs: Example keyword arguments.
+
+        Returns:
+            Versioned JSON for `Function.from_bytes`.
+
+        Raises:
+            FailedPreconditionError: The function captures a variable, or changes an argument in place.
+            InvalidTypeError: The arguments or results hold something other than tensors, variables, numbers, strings,
+                None, tuples, lists and dicts.
+
+        Example:
+            ```python
+            data = eg.function(lambda x: x * 2).to_bytes(xp.ones(3))
+            double = eg.Function.from_bytes(data)
+            assert float(xp.sum(double(xp.ones(3)))) == 6
+            ```
+        """
         traced, structure, _ = self._trace_arguments(args, kwargs)
         return serialising.dump(traced, structure, self._fn.__doc__)
 
     @staticmethod
-    def from_bytes(data: bytes) -> "Function[..., Any]":
-        """The function that `to_bytes` wrote. It needs none of the Python that was traced."""
+    def from_bytes(data: bytes) -> Function[..., Any]:
+        """Load a serialised function. Loading runs no code, and does not need the Python that was traced.
+
+        Args:
+            data: The result of `to_bytes`.
+
+        Returns:
+            A function that accepts only the signature for which it was serialised.
+
+        Raises:
+            InvalidArgumentError: The bytes are not a serialised function.
+            FailedPreconditionError: The bytes are in a newer format than this version can read.
+        """
         return Function(serialising.load(data))
 
-    def __get__(self, instance: object, _: type | None = None) -> "Function[..., R]":
-        """As a method, it has traces for each instance, which go when the instance does."""
+    def __get__(self, instance: object, _: type | None = None) -> Function[..., R]:
+        """Bind the function as a method. Each instance has its own traces, which are dropped with the instance."""
         if instance is None:
             return self
         # This takes no lock, because it also runs inside other functions' traces, whose locks are then held.
@@ -97,7 +167,10 @@ class Function(Generic[P, R]):
         return _BoundMethod(instance, method)  # type: ignore[return-value]
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """By name where the plain function would be, since that name now belongs to this."""
+        """Pickle the function by name if it can be imported, and otherwise as the Python function that it wraps.
+
+        Pickle cannot find a decorated function's Python function by name, because that name refers to this object.
+        """
         name = getattr(self, "__qualname__", "")
         module: Any = None if self.__module__ == "__main__" else sys.modules.get(self.__module__)
         is_named = (
@@ -106,6 +179,7 @@ class Function(Generic[P, R]):
         return name if is_named else (Function, (self._fn,))
 
     def _place(self, key: Hashable, structure: Hashable, handles: list[Handle], scope: Scope) -> PlacedFunction:
+        """Return the placed function for a cache key, after tracing and registering it if no other thread has."""
         metas = _metas_of(handles)
         with self._lock:
             epoch = caches.epoch()
@@ -115,6 +189,7 @@ class Function(Generic[P, R]):
             return self._placed.keep(key, placed, epoch)
 
     def _trace_arguments(self, args: Any, kwargs: Any) -> tuple[Trace, Hashable, list[TensorMeta]]:
+        """Return the trace for a call's arguments, with the arguments' structure and their tensors' metadata."""
         structure, _, handles = _flatten_arguments(args, kwargs, scope := CURRENT.get())
         with self._lock:
             traced = self._trace(structure, metas := _metas_of(handles), scope)
@@ -122,6 +197,7 @@ class Function(Generic[P, R]):
         return traced, structure, metas
 
     def _trace(self, structure: Hashable, metas: Sequence[TensorMeta], scope: Scope) -> Trace:
+        """Return the cached trace for a signature, or trace the function. The caller must hold `_lock`."""
         signature: Any = structure, scope.custom, *[(meta.spec, meta.is_resource) for meta in metas]
         traced = self._traces.pop(signature, None)
         if traced is None or traced.is_stale or traced.is_orphaned:
@@ -145,18 +221,40 @@ class Function(Generic[P, R]):
 
 
 def function(fn: Callable[P, R]) -> Function[P, R]:
-    """Traces `fn` once for each signature, and from then on runs it as one instruction on each task that it uses.
+    """Compile a Python function into a graph that runs as one instruction on each task that it uses.
 
-    The signature is the shapes and dtypes of its tensors, and the values of its other arguments. Globals, closure
-    variables and attributes are read when the function is traced. A later call warns if one of them was rebound.
+    The function is traced once for each signature. A signature consists of the dtypes and shapes of the tensor
+    arguments, and the values of the other arguments. Python side effects, such as `print`, happen only during tracing.
+    A traced tensor has no value, so use `cond` and `while_loop` to branch or loop on one.
+
+    Globals, closure variables and attributes are read when the function is traced. If one of them is later rebound, the
+    next call issues a `RuntimeWarning` and uses the old value.
+
+    Args:
+        fn: The function or method to trace.
+
+    Returns:
+        A `Function` that takes the same arguments as `fn`.
+
+    Raises:
+        InvalidTypeError: `fn` is not callable.
+
+    Example:
+        ```python
+        @eg.function
+        def squared_norm(x):
+            return xp.sum(x * x)
+
+        assert float(squared_norm(xp.ones(3))) == 3
+        ```
     """
     if not callable(fn):
-        raise InvalidTypeError(f"function() takes something to call, not {fn!r}. Use it as a decorator.")
+        raise InvalidTypeError(f"function() takes a callable, not {fn!r}. Use it as a decorator.")
     return Function(fn)
 
 
 def count_registered_parts() -> dict[str, int]:
-    """By the name of every function that is alive."""
+    """Return the number of registered partitions of each live function, by the function's name."""
     counts = Counter[str]()
     for traced_function in _live_functions.values():
         name = getattr(traced_function, "__name__", "function")
@@ -165,6 +263,7 @@ def count_registered_parts() -> dict[str, int]:
 
 
 def _flatten_arguments(args: Any, kwargs: Any, scope: Scope) -> tuple[Hashable, list[Any], list[Handle]]:
+    """Return the structure of a call's arguments, the tensors and arrays among them, and a handle for each."""
     if scope.custom:
         with set_temporarily(CURRENT, scope.physical):
             return _flatten_arguments(args, kwargs, scope.physical)
@@ -174,20 +273,21 @@ def _flatten_arguments(args: Any, kwargs: Any, scope: Scope) -> tuple[Hashable, 
 
 
 def _metas_of(handles: list[Handle]) -> list[TensorMeta]:
+    """Return each handle's dtype, shape and device, and raise if one is a symbol that leaked out of a trace."""
     refuse_symbols(handles)
     return [handle.meta for handle in handles]
 
 
 def _replay(traced: Trace, handles: list[Handle], scope: Scope) -> Iterator[Tensor]:
-    """An open tape needs the result of every op."""
-    cancel_scope_prefix([])
+    """Issue a trace's ops one by one, so that the open tapes can record the result of every op."""
+    cancel_scope_prefix([])  # This raises if an enclosing cancellation token has been cancelled.
     with set_temporarily(CURRENT, scope.physical):
         inputs = [*map(Tensor, handles), *traced.captures]
         return iter(replay(traced.graph, dict(zip(traced.graph.inputs, inputs, strict=True))))
 
 
 class _BoundMethod:
-    """Keeps its instance alive, as a bound method does."""
+    """A traced method of one instance. It keeps the instance alive, which the instance's `Function` does not."""
 
     def __init__(self, instance: object, traced: Function[..., Any]) -> None:
         self.__self__ = instance
@@ -210,11 +310,14 @@ def _weak_reference(instance: object, callback: Callable[[Any], object]) -> weak
 
 
 def _check_mutated_arguments(leaves: list[Any], traced: Trace) -> None:
-    """A trace takes its inputs to be separate, so a change to one would not show in another."""
+    """Raise unless each argument that the function changes in place is a tensor that no other input aliases.
+
+    A trace treats its inputs as independent, so a change to one input would not be visible through an alias.
+    """
     root_ids = [id(root_of(tensor)) for tensor in (*leaves, *traced.captures)]
     for index in traced.changed_arguments:
         if not isinstance(leaves[index], Tensor) or root_ids.count(root_ids[index]) > 1:
             raise InvalidArgumentError(
-                "This function changes an argument in place, so that must be a tensor which shares nothing with its "
-                "other inputs. Pass xp.asarray(x, copy=True), or write `x = x + y` for `x += y`."
+                "This function changes an argument in place, so that argument must be a tensor which shares no data "
+                "with the other inputs. Pass xp.asarray(x, copy=True), or write `x = x + y` for `x += y`."
             )

@@ -1,4 +1,11 @@
-"""A traced function as data. Nothing here can be changed: `replace` makes another."""
+"""The graph of a traced function, which is also what users' passes see.
+
+A `Graph` is a sequence of `Node`s, and `Symbol`s are the values that flow between them. Each symbol is defined once, as
+a graph's input or a node's output. A branch or a loop is one node, whose *bodies* are nested graphs. Graphs and nodes
+are immutable: their `replace` methods return changed copies.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +30,10 @@ T = TypeVar("T")
 COND, WHILE = (
     Operation(Op(name, kernels.first, ONE_OR_MORE, "", shapes.first), {}, "{}") for name in ("cond", "while_loop")
 )
-"""A cond's input is its condition. A loop's inputs, and its body's outputs, are a condition and then the state."""
+"""The operations of branch and loop nodes. Their kernel and shape rule are placeholders that never run.
+
+A branch's only input is its condition. A loop's inputs, and its body's outputs, are a condition and then the state.
+"""
 
 
 class _CachedProperty(Generic[T]):
@@ -45,22 +55,34 @@ class _CachedProperty(Generic[T]):
 
 @dataclass(eq=False, slots=True)
 class Symbol:
-    """Stands where a handle would, while a function is traced."""
+    """A value in a graph. During tracing, a tensor holds a symbol in place of a handle to real data.
+
+    Passes use `dtype` and `shape`. The other attributes serve the tracer.
+
+    Attributes:
+        meta: The value's dtype and shape, and whether it is a variable. It names no device.
+        trace: The `Recorder` that created the symbol, or None if the symbol was created outside tracing.
+        body: A token for the function, branch or loop body that was being traced when the symbol was created.
+        id: The number by which encoded instructions refer to the value.
+    """
 
     meta: TensorMeta
     trace: Any = None
-    body: object = None  # The trace's, a branch's or a loop's, as it was made.
+    body: object = None
     id: int = field(default_factory=next_id)
 
     @property
     def dtype(self) -> DType:
+        """The value's element type."""
         return self.meta.spec.dtype
 
     @property
     def shape(self) -> Shape:
+        """The value's shape. A length that depends on data is None."""
         return self.meta.spec.shape
 
     def locate(self) -> Device:
+        """Return the device that the value will be on. This is valid only while its function is being traced."""
         device: Device = self.trace.locate(self)
         return device
 
@@ -70,34 +92,56 @@ class Symbol:
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """One op, branch or loop in a graph. Create a new node with `Graph.node`.
+
+    Passes use `op`, `attributes`, `device`, `inputs`, `outputs` and `bodies`. The other attributes serve placement and
+    error messages.
+
+    Attributes:
+        operation: The op together with its attributes.
+        inputs: The operands, as symbols and Python scalars.
+        outputs: The symbols that the node defines.
+        request: The device name that was in effect inside the function. The scope of each call completes it.
+        topology: The devices of the context that `request` refers to, or None for the caller's context.
+        colocate_with: A symbol on whose device the node runs regardless of the scope, or None.
+        location: The encoded source location of the line that issued the op.
+        bodies: The true and false branches of a `cond`, or the body of a `while_loop`. A body may use any value that is
+            defined before this node.
+    """
+
     operation: Operation
     inputs: tuple[Symbol | Scalar, ...]
     outputs: tuple[Symbol, ...]
-    request: DeviceName  # As named inside the function, to be completed from the scope of each call.
+    request: DeviceName
     topology: Topology | None
-    colocate_with: Symbol | None  # Runs where that is, whatever the scope.
+    colocate_with: Symbol | None
     location: int
-    bodies: "tuple[Graph, ...]" = ()  # They may use any value from before this node.
+    bodies: tuple[Graph, ...] = ()
 
     @property
     def op(self) -> str:
+        """The op's name, such as "add", "cond" or "while_loop"."""
         return self.operation.op.name
 
     @property
     def attributes(self) -> Attributes:
+        """A read-only mapping of the op's parameters that are not tensors, such as `axis`."""
         return MappingProxyType(self.operation.attributes)
 
     @property
     def device(self) -> str:
+        """The device name that the function requested for this node. It may be partial or empty."""
         return str(self.request)
 
     @_CachedProperty
     def needs(self) -> list[Symbol]:
+        """The distinct symbols that the node uses: its inputs, and then the free values of its bodies."""
         operands = [operand for operand in self.inputs if isinstance(operand, Symbol)]
         return list(dict.fromkeys(operands + [symbol for body in self.bodies for symbol in body.free]))
 
     @_CachedProperty
     def has_effects(self) -> bool:
+        """Whether the node or one of its bodies has a side effect. Reading a variable does not count as one."""
         is_stateful = self.operation.op.stateful and self.op != "read"
         return is_stateful or any(node.has_effects for body in self.bodies for node in body.nodes)
 
@@ -108,9 +152,22 @@ class Node:
         attributes: Attributes | None = None,
         inputs: Sequence[Symbol | Scalar] | None = None,
         device: str | None = None,
-        bodies: "Sequence[Graph] | None" = None,
-    ) -> "Node":
-        """A node with the same outputs, which must keep their dtypes and shapes."""
+        bodies: Sequence[Graph] | None = None,
+    ) -> Node:
+        """Return a copy of the node with some parts changed. An argument that is None leaves its part unchanged.
+
+        The copy defines the same output symbols, so it must produce the same dtypes and shapes.
+
+        Args:
+            op: The name of another op.
+            attributes: The attributes that replace all of the current ones.
+            inputs: The new operands, as symbols and Python scalars.
+            device: The device name to request, which may be partial.
+            bodies: The new bodies of a branch or a loop.
+
+        Returns:
+            The new node.
+        """
         changes: dict[str, Any] = {}
         if op is not None or attributes is not None:
             new_attributes, original = self.attributes if attributes is None else attributes, self.operation
@@ -124,7 +181,19 @@ class Node:
         )
         return dataclasses.replace(self, **changes)
 
-    def with_input(self, at: int, value: Symbol | Scalar) -> "Node":
+    def with_input(self, at: int, value: Symbol | Scalar) -> Node:
+        """Return a copy of the node with one input replaced.
+
+        Args:
+            at: The input's position, counted from 0.
+            value: The symbol or Python scalar to use there.
+
+        Returns:
+            The new node.
+
+        Raises:
+            OutOfRangeError: The node has no input at that position.
+        """
         if not 0 <= at < len(self.inputs):
             raise OutOfRangeError(f"This {self.op} has {len(self.inputs)} inputs, so it has none numbered {at}.")
         return self.replace(inputs=[*self.inputs[:at], value, *self.inputs[at + 1 :]])
@@ -135,33 +204,58 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """The ops of a traced function, or of the body of a branch or a loop.
+
+    Attributes:
+        inputs: For a function, its tensor arguments and then its captured tensors. For a loop's body, the state.
+        nodes: The ops in the order in which they were traced. Every task runs its side effects in this order.
+        outputs: The values that the graph returns.
+        name: The function's name. It is empty for a body.
+    """
+
     inputs: tuple[Symbol, ...]
-    nodes: tuple[Node, ...]  # In the order of the Python, which every task keeps.
+    nodes: tuple[Node, ...]
     outputs: tuple[Symbol, ...]
     name: str = ""
 
     @_CachedProperty
     def free(self) -> list[Symbol]:
-        """What a body uses from outside."""
+        """The symbols that this graph uses but does not define. A body takes them from the enclosing graphs."""
         defined = {*self.inputs, *(symbol for node in self.nodes for symbol in node.outputs)}
         used = [*(symbol for node in self.nodes for symbol in node.needs), *self.outputs]
         return [symbol for symbol in dict.fromkeys(used) if symbol not in defined]
 
     def walk(self) -> Iterator[Node]:
-        """Every node, with those in bodies."""
+        """Yield every node, including the nodes in the bodies of branches and loops."""
         for node in self.nodes:
             yield node
             for body in node.bodies:
                 yield from body.walk()
 
-    def replace(self, **changes: Sequence[Any]) -> "Graph":
-        """A graph with other `nodes` or `outputs`."""
+    def replace(self, **changes: Sequence[Any]) -> Graph:
+        """Return a copy of the graph with other nodes or outputs.
+
+        Args:
+            **changes: New sequences for `nodes`, for `outputs`, or for both.
+
+        Returns:
+            The new graph.
+        """
         frozen: dict[str, Any] = {name: tuple(items) for name, items in changes.items()}
         return dataclasses.replace(self, **frozen)
 
     @staticmethod
     def node(op: str, *inputs: Symbol | Scalar, **attributes: Any) -> Node:
-        """A new node, to put among the nodes."""
+        """Create a node with one output. To add it to a graph, include it in `replace(nodes=...)`.
+
+        Args:
+            op: The op's name, such as "multiply".
+            *inputs: The operands, as symbols and Python scalars.
+            **attributes: The op's parameters that are not tensors, such as `axis`.
+
+        Returns:
+            The new node. The dtype and shape of its output are inferred from the inputs.
+        """
         operation = checked_operation(op, attributes)
         result = Symbol(TensorMeta(operation.infer(inputs), None, False))
         return Node(operation, inputs, (result,), DeviceName(), None, None, caller_location(0))

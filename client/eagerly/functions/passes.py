@@ -1,4 +1,9 @@
-"""What is done to a graph once, on the caller, before it is placed."""
+"""Graph rewrites, which run on the client once for each trace, before the graph is placed.
+
+The built-in passes merge common subexpressions and remove unused ops. Users' passes follow in order of registration.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
@@ -17,12 +22,29 @@ from eagerly_core.interrupts import InterruptSafeBlock
 
 
 class Pass(InterruptSafeBlock):
-    """A registered rewrite of graphs. Leaving its `with` block removes it."""
+    """The registration of a graph rewrite, which `register_pass` returns.
+
+    It can be used as a context manager, which unregisters the rewrite at the end of the block.
+
+    Args:
+        rewrite: The function that rewrites a graph.
+    """
 
     def __init__(self, rewrite: Callable[[Graph], Graph | None]) -> None:
         self._rewrite = rewrite
 
     def __call__(self, graph: Graph) -> Graph:
+        """Apply the rewrite to a graph, and validate the result.
+
+        Args:
+            graph: The graph of a traced function.
+
+        Returns:
+            The rewritten graph, or the same graph if the rewrite returned None.
+
+        Raises:
+            InvalidArgumentError: The result is malformed, or has other inputs, output dtypes or output shapes.
+        """
         rewritten = self._rewrite(graph)
         if rewritten is None:
             return graph
@@ -38,7 +60,7 @@ class Pass(InterruptSafeBlock):
         return rewritten
 
     def remove(self) -> None:
-        """Later traces go without it."""
+        """Unregister the rewrite. Graphs that were already traced keep its changes."""
         PASSES.pop(self, None)
 
     def __enter__(self) -> Self:
@@ -49,9 +71,29 @@ class Pass(InterruptSafeBlock):
 
 
 def register_pass(rewrite: Callable[[Graph], Graph | None]) -> Pass:
-    """Has `rewrite` see each graph that is traced from now on, once, here, before it is placed.
+    """Register a function that inspects or rewrites every graph that is traced from now on, in any thread.
 
-    It returns another graph, or None for the same. The result has `.remove()`, and can open a `with` block.
+    The function runs in this process, once for each trace, before the graph's ops are assigned to devices.
+
+    Args:
+        rewrite: A function that takes a `Graph` and returns a new one, or None to leave it unchanged. The new graph
+            must keep the inputs, and the dtype and shape of each output.
+
+    Returns:
+        A `Pass`. To unregister the function, call its `remove` method or use it in a `with` statement.
+
+    Raises:
+        InvalidTypeError: `rewrite` is not callable.
+
+    Example:
+        ```python
+        def add_to_subtract(graph):
+            nodes = [node.replace(op="subtract") if node.op == "add" else node for node in graph.nodes]
+            return graph.replace(nodes=nodes)
+
+        with eg.register_pass(add_to_subtract):
+            assert int(eg.function(lambda x: x + 1)(xp.asarray(5))) == 4
+        ```
     """
     if not callable(rewrite):
         raise InvalidTypeError(f"register_pass takes a function of a graph, not {rewrite!r}.")
@@ -61,6 +103,7 @@ def register_pass(rewrite: Callable[[Graph], Graph | None]) -> Pass:
 
 
 def run_passes(graph: Graph) -> Graph:
+    """Simplify a newly traced graph, and then apply the registered passes to it."""
     graph = prune(_merge_common_subexpressions(graph, {}), is_placed=False)
     for graph_pass in list(PASSES):
         graph = graph_pass(graph)
@@ -68,7 +111,10 @@ def run_passes(graph: Graph) -> Graph:
 
 
 def _with_distinct_outputs(graph: Graph) -> Graph:
-    """A tape tells tensors apart by their handles, so no result may share one with another, or with an input."""
+    """Insert an alias op for each output that is also an input or an earlier output.
+
+    A tape identifies tensors by their handles, so every result of a call needs a handle of its own.
+    """
     seen, nodes, outputs = set(graph.inputs), list(graph.nodes), []
     for output in graph.outputs:
         outputs.append(Symbol(TensorMeta(output.meta.spec, None, False)) if output in seen else output)
@@ -79,7 +125,13 @@ def _with_distinct_outputs(graph: Graph) -> Graph:
 
 
 def prune(graph: Graph, is_placed: bool) -> Graph:
-    """Keeps what an output or a side effect needs and, until it is placed, whatever those run beside."""
+    """Return the graph without the nodes that no output or side effect depends on.
+
+    Args:
+        graph: The graph to prune. The bodies of its branches and loops are pruned too.
+        is_placed: Whether devices have been assigned. Until then, a value that a needed node is colocated with is kept,
+            because placement needs to know that value's device.
+    """
     needed, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
         if node.has_effects or not needed.isdisjoint(node.outputs):
@@ -98,6 +150,10 @@ def prune(graph: Graph, is_placed: bool) -> Graph:
 
 
 def _merge_common_subexpressions(graph: Graph, merged: dict[Any, Symbol]) -> Graph:
+    """Remove each stateless op that repeats an earlier op with the same operands and device request.
+
+    `merged` maps the result of each removed op to the result that replaces it. Nested bodies share this dict.
+    """
     first_results: dict[Hashable, Symbol] = {}
     nodes = []
     for node in graph.nodes:

@@ -1,4 +1,4 @@
-"""Gives each op of a graph the device that it would have had eagerly, in the scope of the call."""
+"""Assigns to each op of a graph the device that it would have run on eagerly, in the scope of the call."""
 
 from collections.abc import Sequence
 
@@ -12,20 +12,34 @@ from eagerly_core.errors import InvalidArgumentError
 
 
 class Placer:
+    """Computes and holds the placement of one graph.
+
+    The caller adds the graph's inputs to `metas`, and then places the nodes in order.
+
+    Args:
+        scope: The device scope of the call, which completes the device names that the function requested.
+
+    Attributes:
+        topology: The devices of the calling context.
+        metas: The dtype, shape and device of each input and of each result placed so far. A constant has no device.
+        devices: The device of each op. Branches and loops have no entry, since they may span tasks. The keys remain
+            valid after pruning, which copies only branch and loop nodes.
+    """
+
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self.topology = topology_of(scope)
         self.metas: dict[Symbol, TensorMeta] = {}
-        """Holds the inputs' kinds first, and then each result's as it is placed. A constant has no place."""
         self.devices: dict[Node, PhysicalDevice] = {}
-        """Pruning keeps the nodes that are here, and makes new ones only for branches and loops."""
 
     def place_graph(self, graph: Graph, outputs: Sequence[Symbol] = ()) -> None:
+        """Place every node of a graph. `outputs` are the function's results, which need an unambiguous task."""
         function_outputs = set(outputs)
         for node in graph.nodes:
             self.place_node(node, not function_outputs.isdisjoint(node.outputs))
 
     def place_node(self, node: Node, is_output: bool = False) -> None:
+        """Place one node, whose inputs must already be placed. `is_output` marks a result of the function."""
         if node.operation is COND:
             self._place_branch(node)
         elif node.operation is WHILE:
@@ -37,9 +51,11 @@ class Placer:
             )
 
     def device_of(self, symbol: Symbol) -> PhysicalDevice:
+        """Return a placed value's device. For a constant, return the first device that the call's scope allows."""
         return self.metas[symbol].device or self.topology.candidates(self._scope.request)[0]
 
     def _choose_device(self, node: Node, is_output: bool = False) -> PhysicalDevice:
+        """Apply the rule of eager placement to one node. An error names the line at which the op was traced."""
         if node.colocate_with and not node.operation.is_colocated and (device := self.metas[node.colocate_with].device):
             return device
         request, topology = node.request.within(self._scope.request), node.topology or self.topology
@@ -59,7 +75,7 @@ class Placer:
         return device
 
     def _place_branch(self, node: Node) -> None:
-        """An output lives where a branch makes it, and on a worker if either does."""
+        """Place both branches. Each output goes where a branch computes it, with a remote device preferred."""
         for body in node.bodies:
             self.place_graph(body)
         output_devices = []
@@ -71,7 +87,11 @@ class Placer:
         self._assign_devices(node.outputs, output_devices)
 
     def _place_loop(self, node: Node) -> None:
-        """Each part of the state lives where the first turn leaves it. A constant starts where the loop is."""
+        """Place a loop so that each state value is on the same device at the start of every iteration.
+
+        The body is placed twice. The first placement starts from the devices of the initial state, and finds where one
+        iteration leaves each value. The state is assigned to those devices, and the second placement starts from them.
+        """
         (body,), initial_devices = (
             node.bodies,
             [self.metas[operand].device for operand in node.inputs[1:] if isinstance(operand, Symbol)],

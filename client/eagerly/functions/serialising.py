@@ -1,4 +1,9 @@
-"""A trace as bytes: JSON, with a version. Loading it runs no code, and checks every op."""
+"""Converts a trace to and from versioned JSON, for `Function.to_bytes` and `Function.from_bytes`.
+
+A document holds the graph, the structures of the arguments and of the result, and the values of the captured tensors.
+Loading one runs no code, and validates every op. The loaded function replays the graph, so it can be traced, placed and
+differentiated like any Python function.
+"""
 
 import base64
 import json
@@ -29,6 +34,13 @@ _PLACEHOLDER = np.zeros(())
 
 
 def dump(trace: Trace, structure: Any, description: str | None) -> bytes:
+    """Serialise a trace.
+
+    Args:
+        trace: The traced function.
+        structure: The structure of the arguments that it was traced for, as `flatten` describes them.
+        description: The function's docstring.
+    """
     if trace.changed_arguments or any(handle_of(capture).meta.is_resource for capture in trace.captures):
         raise errors.FailedPreconditionError(
             "A function that captures a variable, or changes an argument in place, cannot be serialised. "
@@ -52,13 +64,15 @@ def dump(trace: Trace, structure: Any, description: str | None) -> bytes:
 
 
 def load(data: bytes) -> Callable[..., Any]:
+    """Return a Python function that replays the trace which `dump` serialised."""
     try:
         document = json.loads(data)
         if document["format"] != FORMAT:
-            raise ValueError("it is something else")
+            raise ValueError("the format name does not match")
         if document["version"] > VERSION:
             raise errors.FailedPreconditionError(
-                f"This function has format version {document['version']}, and we read up to {VERSION}. Upgrade eagerly."
+                f"This function has format version {document['version']}, but this release reads only up to "
+                f"version {VERSION}. Upgrade eagerly."
             )
         return _rebuild_function(document)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -67,6 +81,7 @@ def load(data: bytes) -> Callable[..., Any]:
 
 
 def _rebuild_function(document: Any) -> Callable[..., Any]:
+    """Validate a parsed document, and return a function that checks its arguments and replays the graph."""
     graph = _load_graph(document["graph"], [])
     check_graph(graph)
     parameters, results = list[Any](), list[Any]()
@@ -99,13 +114,15 @@ def _rebuild_function(document: Any) -> Callable[..., Any]:
 
 
 def _dump_graph(graph: Graph, numbers: dict[Symbol, int]) -> Any:
-    """Values are numbered in the order in which they are made."""
+    """Convert a graph to JSON data. `numbers` collects a number for each symbol, in order of definition."""
 
     def define(symbols: tuple[Symbol, ...]) -> list[Any]:
         numbers.update({symbol: len(numbers) + index for index, symbol in enumerate(symbols)})
         return [[_dump_spec(symbol.meta.spec), symbol.meta.is_resource] for symbol in symbols]
 
     def dump_node(node: Node) -> Any:
+        # In the stored format, "pinned" means that the op runs on the device of its first operand, and "beside" is the
+        # number of the value that the node is colocated with.
         return {
             "op": node.op,
             "attributes": dict(node.attributes),
@@ -124,6 +141,8 @@ def _dump_graph(graph: Graph, numbers: dict[Symbol, int]) -> Any:
 
 
 def _load_graph(stored: Any, symbols: list[Symbol]) -> Graph:
+    """Convert JSON data to a graph. `symbols` collects the symbols in the order in which they were numbered."""
+
     def define(metas: Any) -> tuple[Symbol, ...]:
         defined = tuple([Symbol(TensorMeta(_load_spec(spec), None, bool(is_resource))) for spec, is_resource in metas])
         symbols.extend(defined)
@@ -155,6 +174,7 @@ def _load_spec(stored: Any) -> Spec:
 
 
 def _dump_value(value: Any) -> Any:
+    """Convert a scalar or a nested structure to a list that starts with a type tag. `...` stands for a tensor."""
     if value is ...:
         return ["tensor"]
     if value is None or type(value) in (bool, int, float, str):
@@ -164,11 +184,12 @@ def _dump_value(value: Any) -> Any:
     if type(value) in (tuple, list, dict):
         return [type(value).__name__, *map(_dump_value, value.items() if type(value) is dict else value)]
     raise errors.InvalidTypeError(
-        f"A function that takes or gives a {type(value).__name__} cannot be serialised. Use tuples, lists and dicts."
+        f"A function that takes or returns a {type(value).__name__} cannot be serialised. Use tuples, lists and dicts."
     )
 
 
 def _load_value(stored: Any) -> Any:
+    """Invert `_dump_value`. A placeholder array takes the position of each tensor."""
     tag, *items = stored
     if tag in ("tensor", "plain", "complex"):
         return _PLACEHOLDER if tag == "tensor" else items[0] if tag == "plain" else complex(*items)

@@ -1,4 +1,12 @@
-"""Runs a function's Python once, on symbols, and records its ops."""
+"""Runs a Python function once on symbolic tensors, and records its ops as a graph.
+
+While a `Recorder` is in the current scope, `dispatch` hands each op to it and sends nothing to a task. The recorder
+infers the result's dtype and shape, appends a node, and returns a `Symbol` in place of a handle. A real tensor that the
+function uses without receiving it as an argument is *captured*: it becomes an extra input of the graph.
+
+A trace is normally independent of devices, so one trace serves many placements. `Trace` records the two exceptions to
+its reuse: the function asked for a tensor's device, or it read a captured tensor's value.
+"""
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
@@ -32,28 +40,40 @@ MAX_NODES = 200_000
 
 @dataclass(frozen=True)
 class Trace:
-    """The graph's inputs are the arguments and then the captures.
+    """The result of tracing a function for one signature.
 
-    Its outputs are the results, and then the new values of the arguments that the function changed in place.
+    Attributes:
+        graph: The simplified graph. Its inputs are the tensor arguments and then the captures. Its outputs are the
+            results and then the new values of the arguments that the function changed in place.
+        captures: The captured tensors. Each call uses their current handles, so it sees changes made in place.
+        result: The structure of the function's result, as `flatten` describes it.
+        changed_arguments: The positions, among the tensor arguments, of those that the function changed in place.
+        saw_devices: Whether the function asked for a tensor's device. If so, the trace is valid for one placement only.
+        reads: The captured tensors whose values the function read, each with the id of its handle at that time.
+        bindings: The globals, closure variables and attributes to watch, so that a call can warn if one is rebound.
     """
 
     graph: Graph
-    captures: list[TensorBase]  # Read afresh at every call, so a change in place is seen.
+    captures: list[TensorBase]
     result: Hashable
     changed_arguments: list[int]
-    saw_devices: bool  # The Python asked where a tensor is, so the trace holds only for this placement.
-    reads: list[tuple[TensorBase, int]]  # The captured tensors whose values the Python read, with their handles' ids.
+    saw_devices: bool
+    reads: list[tuple[TensorBase, int]]
     bindings: Bindings
 
     @property
     def is_stale(self) -> bool:
+        """Whether a tensor whose value was read during tracing may have changed, so the function must be retraced."""
         return bool(self.reads) and any(
             handle_of(tensor).id != traced_id or handle_of(tensor).meta.is_shared for tensor, traced_id in self.reads
         )
 
     @property
     def is_orphaned(self) -> bool:
-        """What it names on a task that is gone may have been made again, under the same Python name."""
+        """Whether the trace refers to a lost task or a closed context.
+
+        The program may have recreated the lost tensors under the same Python names, and a new trace would find them.
+        """
         return any(
             isinstance(handle_of(capture), Handle) and handle_of(capture).stream.failure for capture in self.captures
         ) or any(node.topology and node.topology.is_closed for node in self.graph.walk())
@@ -76,7 +96,7 @@ def trace(
         fn: The Python function.
         instance: For a method, a weak reference to the instance, which is passed as the first argument.
         structure: The positional and keyword arguments, as `flatten` describes them.
-        kinds: The dtype, shape and device of each tensor among the arguments.
+        metas: The dtype, shape and device of each tensor among the arguments.
         scope: The device scope of the call.
     """
     recorder, name = Recorder(scope), getattr(fn, "__name__", "function")
@@ -116,6 +136,7 @@ def trace(
 
 
 def _check_bodies(graph: Graph) -> None:
+    """Raise if a value from the body of a branch or a loop is used outside that body."""
     try:
         check_graph(graph)
     except InvalidArgumentError as error:
@@ -126,6 +147,7 @@ def _check_bodies(graph: Graph) -> None:
 
 
 def _check_containers(arguments: Any, structure: Hashable, passed: list[Tensor]) -> None:
+    """Raise if the function changed a container among its arguments, since the caller would not see the change."""
     leaves: list[Any] = []
     if flatten(arguments, leaves) != structure or any(
         leaf is not original for leaf, original in zip(leaves, passed, strict=True)
@@ -137,35 +159,54 @@ def _check_containers(arguments: Any, structure: Hashable, passed: list[Tensor])
 
 
 class Recorder:
+    """Collects the nodes of one trace. Only the thread that is tracing uses it.
+
+    Args:
+        scope: The device scope of the call. It matters only if the function asks for a tensor's device.
+
+    Attributes:
+        inputs: The symbols of the tensor arguments, and then of the captures.
+        nodes: The nodes of the graph that is being traced. `control.py` swaps this list while it traces a body.
+        body: A token that identifies the function, branch or loop body that is being traced.
+        depth: The number of branches and loops that enclose that body.
+        captures: The real tensors that the function has used, in the order of their inputs.
+        saw_devices: Whether the function has asked for a tensor's device.
+        reads: The real tensors whose values the function has read, each with the id of its handle.
+    """
+
     def __init__(self, scope: Scope) -> None:
         self.inputs: list[Symbol] = []
-        self.nodes: list[Node] = []  # Those of the body that is being traced.
+        self.nodes: list[Node] = []
         self.body = object()
-        self.depth = 0  # How many branches and loops enclose that body.
+        self.depth = 0
         self.captures: list[TensorBase] = []
         self.saw_devices = False
         self.reads: list[tuple[TensorBase, int]] = []
-        self._captured: dict[int, Symbol] = {}
+        self._captured: dict[int, Symbol] = {}  # The input symbol for each captured tensor's id.
         self._placer = Placer(scope)
-        self._unplaced: list[Node] = []  # They are placed now only if the Python asks where a tensor is.
+        self._unplaced: list[Node] = []  # The nodes that `locate` has yet to place.
         self._node_count = 0
 
     def new_symbol(self, spec: Spec, is_resource: bool = False) -> Symbol:
-        # A kind of its own, so that a symbol which leaks out of its trace matches no plan.
+        """Create a symbol in the current body. `is_resource` says that it stands for a variable."""
+        # Dispatch caches plans by the identity of each `TensorMeta`. A new one matches no plan, so a symbol that leaks
+        # out of its trace is refused.
         return Symbol(TensorMeta(spec, None, is_resource), self, self.body)
 
     def add_input(self, meta: TensorMeta) -> Symbol:
+        """Add an input to the graph, for an argument or a capture with this dtype, shape and device."""
         self.inputs.append(symbol := self.new_symbol(meta.spec, meta.is_resource))
         self._placer.metas[symbol] = meta
         return symbol
 
     def add_loop_variable(self, initial: Symbol) -> Symbol:
-        """For a loop's state, which is at first where it starts."""
+        """Create the symbol for a loop's state value. `locate` reports it on the device of its initial value."""
         symbol = self.new_symbol(initial.meta.spec)
         self._unplaced.append(Node(COPY, (initial,), (symbol,), DeviceName(), None, initial, 0))
         return symbol
 
     def record(self, operation: Operation, operands: Sequence[Any], scope: Scope) -> Symbol:
+        """Add an op to the graph, and return the symbol of its result. `dispatch` calls this for every op."""
         inputs = [checked_literal(operand) if type(operand) in SCALAR_TYPES else operand for operand in operands]
         result = self.new_symbol(operation.infer(inputs), operation.returns_resource)
         self.add(operation, inputs, [result] if operation.op.has_result else [], scope)
@@ -174,6 +215,7 @@ class Recorder:
     def add(
         self, operation: Operation, inputs: Sequence[Any], outputs: Sequence[Symbol], scope: Scope, *bodies: Graph
     ) -> Node:
+        """Append a node to the current body, with the scope's device request and the user's source location."""
         self._node_count += 1
         if self._node_count > MAX_NODES:
             raise ResourceExhaustedError(f"A function can have at most {MAX_NODES:,} ops. Use eg.while_loop.")
@@ -192,12 +234,15 @@ class Recorder:
         return node
 
     def note_read(self, value: TensorBase) -> None:
+        """Record that the trace depends on a real tensor's current value, and is stale once that value changes."""
         self.reads.append((value, handle_of(value).id))
 
     def symbol_for(self, value: Any, handle: Any) -> Any:
+        """Return the operand to record for `value`, whose handle is `handle`. A real tensor or array is captured."""
         if getattr(handle, "trace", None) is self:
             return handle
-        if type(handle) is CustomHandle:  # Its components are captured, so it must not change.
+        if type(handle) is CustomHandle:
+            # The tensors inside the handle are captured separately, so the trace is stale once the handle changes.
             if isinstance(value, TensorBase):
                 self.note_read(value)
             return handle
@@ -209,6 +254,7 @@ class Recorder:
         return self._captured[id(source)]
 
     def locate(self, symbol: Symbol) -> Device:
+        """Return the device that a value will be on, by placing the nodes that have been recorded so far."""
         self.saw_devices = True
         for node in self._unplaced:
             self._placer.place_node(node)

@@ -1,4 +1,12 @@
-"""The backward pass over a tape's entries. Each backward op runs where its forward op ran."""
+"""The backward pass of reverse-mode differentiation.
+
+A forward sweep over a tape's entries finds the values that depend on the sources. The backward sweep then visits the
+entries in reverse. For each entry that lies between a source and a target, it calls the op's gradient rule and adds the
+results to the gradients of the op's operands.
+
+Each backward op runs on the device of its forward op, and each gradient is accumulated on the device of its value.
+Values are identified by their handles, or by their symbols in a trace.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -17,22 +25,44 @@ from eagerly_core.ops.op import Attributes
 from eagerly_core.ops.specs import SCALAR_TYPES, UNKNOWN
 
 REGISTERED_RULE: Any = object()
+"""Marks an entry whose gradient rule is looked up in `RULES` by the name of its op."""
 
 
 class TapeEntry(NamedTuple):
+    """One op, branch or loop that a tape has recorded.
+
+    Attributes:
+        name: The op's name.
+        operands: The operands, as handles and Python scalars.
+        results: The handles of the results.
+        attributes: The op's attributes, which its rule receives as keyword arguments.
+        device: A handle on whose device the backward ops run. It is None for a branch or a loop, whose rule places its
+            own ops and receives the keyword argument `needed` in place of attributes.
+        has_multiple_results: Whether the rule takes tuples of gradients and of results.
+        rule: The gradient rule, or `REGISTERED_RULE`.
+    """
+
     name: str
     operands: Sequence[Any]
     results: list[Any]
     attributes: Attributes
-    device: Any  # The handle beside which its backward ops run, if any.
+    device: Any
     has_multiple_results: bool
     rule: Any = REGISTERED_RULE
 
 
 class Backward:
+    """One backward pass. Call `seed` for each target, and then call `run` once.
+
+    Args:
+        entries: The recorded entries in order. `run` empties this list, which frees each value as early as possible.
+        watched: The handles that the tape tracks.
+        sources: The handles for which gradients are wanted.
+    """
+
     def __init__(self, entries: list[TapeEntry], watched: set[Any], sources: list[Any]) -> None:
         self._entries, self._sources, self._source_set = entries, sources, set(sources)
-        self._totals: dict[Any, Tensor] = {}
+        self._totals: dict[Any, Tensor] = {}  # The gradient that has been accumulated so far for each value.
         self._dependents = watched.intersection(sources)
         for entry in entries:
             if not self._dependents.isdisjoint(entry.operands) and not stops_gradient(entry.name):
@@ -44,10 +74,12 @@ class Backward:
         return self._dependents
 
     def seed(self, target: Any, gradient: Tensor | None) -> None:
+        """Add an initial gradient for a target. None stands for a gradient of ones."""
         if target in self._dependents or target in self._source_set:
             _accumulate(self._totals, target, full_like_handle(target, 1) if gradient is None else gradient)
 
     def run(self) -> list[Tensor | None]:
+        """Propagate the seeds backwards, and return each source's gradient, or None if no target depends on it."""
         totals, dependents = self._totals, self._dependents
         while self._entries:
             entry = self._entries.pop()
@@ -65,6 +97,7 @@ class Backward:
 
 @contextlib.contextmanager
 def _explain_unknown_lengths(entry: TapeEntry) -> Iterator[None]:
+    """Give a clear error when a gradient rule raises `TypeError` because an operand has a length of None."""
     try:
         yield
     except TypeError as error:
@@ -78,6 +111,10 @@ def _explain_unknown_lengths(entry: TapeEntry) -> Iterator[None]:
 
 
 def _differentiate(entry: TapeEntry, gradients: list[Any], dependents: set[Any]) -> list[tuple[Any, Tensor]]:
+    """Apply an entry's gradient rule, and return each operand that depends on a source with its gradient.
+
+    `gradients` has an item for each of the entry's results, in which None stands for zeros.
+    """
     if entry.rule is REGISTERED_RULE and entry.name not in RULES:
         remedy = "Give it one with eg.register_gradient" if entry.device else "Put the tape around the traced function"
         raise errors.InvalidArgumentError(
@@ -120,7 +157,11 @@ def _differentiate(entry: TapeEntry, gradients: list[Any], dependents: set[Any])
 
 
 def unbroadcast(gradient: Tensor, value: Tensor, name: str) -> Tensor:
-    """Undoes the forward op's broadcasting and promotion."""
+    """Convert a gradient to the shape and dtype of `value`, which undoes an op's broadcasting and type promotion.
+
+    Raises:
+        InternalError: The shapes are incompatible. The message gives `name` as the gradient's origin.
+    """
     if tensor_meta(gradient).spec == tensor_meta(value).spec:
         return gradient
     if (extra := gradient.ndim - value.ndim) > 0:
@@ -140,6 +181,7 @@ def unbroadcast(gradient: Tensor, value: Tensor, name: str) -> Tensor:
 
 
 def _accumulate(totals: dict[Any, Tensor], handle: Any, gradient: Tensor) -> None:
+    """Add a gradient to the running total for a value, on that value's device."""
     if tensor_meta(gradient).device is not handle.meta.device:
         gradient = _copy_to_device_of(gradient, handle)
     if handle in totals:
@@ -149,12 +191,13 @@ def _accumulate(totals: dict[Any, Tensor], handle: Any, gradient: Tensor) -> Non
 
 
 def full_like_handle(handle: Any, value: int) -> Tensor:
+    """Return a tensor that is filled with `value`, and has the dtype, shape and device of a handle."""
     with colocate_with(handle):
         like = Tensor(handle)
         return xp.full_like(like, value) if like.size is None else xp.full(like.shape, value, dtype=like.dtype)
 
 
 def _copy_to_device_of(gradient: Tensor, handle: Any) -> Tensor:
-    """Always another tensor, since one gradient may serve several sources."""
+    """Copy a gradient to a handle's device. The result is always a new tensor, so no two sources share one."""
     with colocate_with(handle):
         return Tensor(dispatch(COPY, gradient))

@@ -1,4 +1,6 @@
-"""A tape's gradients beside central differences."""
+"""Checks the gradients that a tape computes against numerical estimates by central differences."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,14 +16,34 @@ from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops.specs import Array, category
 
 RELATIVE_STEP = 1e-4
+"""Each element is perturbed by this fraction of its magnitude, or by this amount if the element is 0."""
 
 
 def check_gradients(
     fn: Callable[..., Any], inputs: Tensor | Sequence[Any], *, rtol: float = 1e-3, atol: float = 1e-5
 ) -> list[Tensor]:
-    """Raises unless a tape and central differences agree on the gradient of the sum of `fn(*inputs)`.
+    """Check a function's gradients against central differences.
 
-    Returns the numerical gradient for each input. It works in double precision, and calls `fn` twice for each element.
+    The quantity that is differentiated is the sum of all elements of `fn(*inputs)`. The check works in double precision
+    and calls `fn` twice for each real element of the inputs, so keep the inputs small.
+
+    Args:
+        fn: A function of tensors that returns a tensor or a nested structure of tensors.
+        inputs: The point at which to check: a floating-point or complex tensor, or a tuple or list of them.
+        rtol: The tolerance relative to the numerical gradient, as in `numpy.isclose`.
+        atol: The absolute tolerance.
+
+    Returns:
+        The numerical gradient for each input.
+
+    Raises:
+        InvalidArgumentError: The gradients disagree. This error is also an `AssertionError`.
+        InvalidTypeError: An input has an integer or boolean dtype.
+
+    Example:
+        ```python
+        eg.check_gradients(lambda x: xp.sin(x) * x, [xp.linspace(-2, 2, 5)])
+        ```
     """
     points = [
         _to_double_precision(as_tensor(value)) for value in (inputs if isinstance(inputs, tuple | list) else [inputs])
@@ -46,7 +68,7 @@ def check_gradients(
 
 
 class WrongGradientError(InvalidArgumentError, AssertionError):
-    """A test runner takes it for a failed assertion."""
+    """A tape's gradient differs from the numerical estimate. Test runners report it as a failed assertion."""
 
 
 def _to_double_precision(x: Tensor) -> Tensor:
@@ -56,6 +78,7 @@ def _to_double_precision(x: Tensor) -> Tensor:
 
 
 def _central_differences(total: Callable[[list[Tensor]], Tensor], points: list[Tensor], position: int) -> Array:
+    """Estimate the gradient of `total` for the input at `position`, by perturbing one element at a time."""
     values, device = points[position].numpy(), points[position].device
 
     def total_after(index: tuple[int, ...], change: complex) -> Tensor:

@@ -37,13 +37,21 @@ SAMPLED_ELEMENTS = 1024
 
 @dataclass(frozen=True, eq=False)
 class Escape:
-    """A recorded value that was read by the host or assigned to a variable."""
+    """A recorded value that was read by the host or assigned to a variable.
+
+    Attributes:
+        value_id: The id of the value's handle.
+        variable_id: The id of the variable that the value was assigned to, or None for a read.
+        code: The user's code object in which the value escaped.
+        line: The line number in that code's file.
+        offset: The offset of the bytecode instruction, which orders the events within one line.
+    """
 
     value_id: int
     variable_id: int | None
     code: CodeType
     line: int
-    offset: int  # Of the instruction in the bytecode, which orders the events of one line.
+    offset: int
 
     @staticmethod
     def here(value_id: int, variable_id: int | None = None) -> "Escape":
@@ -59,6 +67,8 @@ class Escape:
 
 @dataclass(frozen=True)
 class _Read:
+    """A recent read of a recorded value, with the data that the host obtained from it."""
+
     escape: Escape
     data: Any
     is_ufunc_result: bool
@@ -83,7 +93,7 @@ class EscapeTracker:
 
     def __init__(self) -> None:
         self._reads: deque[_Read] = deque(maxlen=MAX_READS)
-        self._marks: dict[int, frozenset[Escape]] = {}
+        self._marks: dict[int, frozenset[Escape]] = {}  # The escapes that each value depends on, by the value's id.
 
     @property
     def is_active(self) -> bool:

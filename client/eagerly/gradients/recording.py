@@ -17,10 +17,14 @@ from eagerly_core.ops.specs import category
 class Recording:
     """The state of one `GradientTape`. This object, and not the tape, is in `TAPES` while the tape is open.
 
-    It sees handles, or symbols in a trace. For a custom device, it sees the ops that the device issues.
+    It identifies values by their handles, or by their symbols in a trace. For a custom device, it records the ordinary
+    ops that the device issues.
+
+    Args:
+        is_persistent: Whether the entries are kept after a backward pass.
 
     Attributes:
-        is_consumed: Whether a recording that is not persistent has given its gradient.
+        is_consumed: Whether a recording that is not persistent has run its one backward pass.
     """
 
     def __init__(self, is_persistent: bool) -> None:
@@ -28,8 +32,11 @@ class Recording:
         self._is_persistent = is_persistent
         self._entries: list[TapeEntry] = []
         self._watched: set[Any] = set()
+        # An op with several results returns one tuple value, and a "pick" op then extracts each result. This maps the
+        # tuple's handle to the op's entry, whose results are filled in as they are extracted.
         self._tuple_entries: dict[Any, TapeEntry] = {}
-        self._watched_handles: dict[int, tuple[Tensor, Any]] = {}  # A tensor may change in place afterwards.
+        # The handle that each tensor had when it was watched, by the tensor's id. A change in place replaces a handle.
+        self._watched_handles: dict[int, tuple[Tensor, Any]] = {}
         self._escapes = EscapeTracker()
 
     def watch(self, tensor: Tensor) -> None:
@@ -94,7 +101,7 @@ class Recording:
         backward = Backward(list(self._entries), self._watched, source_handles)
         target_handles = list(map(_resolve_handle, targets))
         self._escapes.warn(target_handles, source_handles, backward.dependents)
-        if not self._is_persistent:  # So that each value goes as soon as the backward pass is done with it.
+        if not self._is_persistent:  # Drop these references, so that the backward pass frees each value after its use.
             self._entries, self._watched, self._tuple_entries, self._watched_handles = [], set(), {}, {}
             self._escapes = EscapeTracker()
         for handle, seed in zip(target_handles, seeds, strict=True):
@@ -108,4 +115,5 @@ def _is_differentiable(handle: Any) -> bool:
 
 
 def _resolve_handle(tensor: Tensor) -> Any:
+    """Return a tensor's handle, or its symbol in a trace."""
     return resolve(tensor, CURRENT.get())

@@ -1,9 +1,14 @@
-"""The gradient rules, by op name.
+"""The registry of gradient rules, keyed by op name.
 
-A rule takes the gradient of the result, the result, the inputs, and the op's attributes by keyword. It gives a gradient
-for each input: a tensor, None, or a function that makes one if it is needed. Broadcasting and dtypes are undone for it.
-For complex numbers it is the plain transpose of the derivative, with no conjugate.
+A rule is called as `rule(gradient, result, *inputs, **attributes)`, where `gradient` is the gradient of the op's
+result. For each input it returns a tensor, None, or a function without arguments that computes the tensor only if it is
+needed. The backward pass undoes broadcasting and type promotion, so a rule can ignore both.
+
+For complex numbers, a rule applies the plain transpose of the derivative. `GradientTape` conjugates the gradients once
+before the backward pass and once after it.
 """
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Callable
@@ -17,7 +22,7 @@ GradientRule = Callable[..., Any]
 R = TypeVar("R", bound=GradientRule | None)
 
 RULES: dict[str, GradientRule | None] = {}
-"""None for an op that passes no gradient on."""
+"""The rule for each op. None means that no gradient passes through the op, and a missing op is not differentiable."""
 
 _ABSENT: Any = object()
 
@@ -27,10 +32,32 @@ def register_gradient(op: CustomOp | str, /) -> Callable[[R], R]: ...
 @overload
 def register_gradient(op: CustomOp | str, rule: R, /) -> R: ...
 def register_gradient(op: CustomOp | str, rule: Any = _ABSENT, /) -> Any:
-    """Gives an op, made by `@op` or named as in the table, its rule. Without a rule, it is a decorator.
+    """Register the gradient rule of an op. Without `rule`, return a decorator that registers one.
 
-    `rule(gradient, result, *inputs, **keywords)` returns a gradient, or None, for each input. For an op with several
-    results the first two are tuples. A rule of None says that no gradient passes through the op.
+    Args:
+        op: An op that `@eg.op` created, or the name of a built-in op that has no rule.
+        rule: A function `rule(gradient, result, *inputs, **keywords)`, where `gradient` is the gradient of the op's
+            result. It returns a gradient or None for each input, and need not undo broadcasting. For an op with several
+            results, `gradient` and `result` are tuples. Pass None to declare that no gradient passes through the op.
+
+    Returns:
+        The rule, or a decorator if no rule was given.
+
+    Raises:
+        AlreadyExistsError: The op already has another rule.
+        InvalidTypeError: `op` is not an op or a name, or `rule` is not callable.
+        NotFoundError: No built-in op has that name.
+
+    Example:
+        ```python
+        @eg.op
+        def softplus(x):
+            return np.logaddexp(0, x)
+
+        @eg.register_gradient(softplus)
+        def softplus_gradient(gradient, result, x):
+            return gradient * eg.nn.sigmoid(x)
+        ```
     """
     if rule is _ABSENT:
         return functools.partial(register_gradient, op)
@@ -50,7 +77,10 @@ def stops_gradient(name: str) -> bool:
 
 
 def per_input(*partial_rules: GradientRule | None) -> GradientRule:
-    """A rule from a function for each of the first inputs, which runs only if that input's gradient is needed."""
+    """Build a gradient rule from one function for each input, which runs only if that input's gradient is needed.
+
+    Each function takes the arguments of a whole rule. An input whose function is None or omitted gets no gradient.
+    """
 
     def rule(gradient: Any, result: Any, *inputs: Any, **attributes: Any) -> list[Any]:
         thunks = [

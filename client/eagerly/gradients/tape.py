@@ -1,4 +1,11 @@
-"""GradientTape: checks arguments and handles nested structures, and leaves the rest to its `Recording`."""
+"""The public `GradientTape`, which validates arguments and handles nested structures.
+
+The tape's `Recording` does the recording and the backward pass. It works on flat lists of ordinary tensors, so this
+module replaces a tensor on a custom device with its *components*, the tensors that it wraps, and wraps their gradients
+in the same way afterwards.
+"""
+
+from __future__ import annotations
 
 import functools
 import operator
@@ -21,9 +28,23 @@ from eagerly_core.ops.specs import SCALAR_TYPES
 
 
 class GradientTape(InterruptSafeBlock):
-    """Records the ops of a `with` block that depend on a variable or a watched tensor, to differentiate them.
+    """Records the ops in a `with` block, so that their results can be differentiated.
 
-    Unless it is `persistent`, it answers once. Tapes nest, which gives higher derivatives.
+    The tape records every op that depends on a variable or on a tensor that was passed to `watch`. To compute higher
+    derivatives, call one tape's `gradient` inside the block of another.
+
+    Args:
+        persistent: Whether `gradient` may be called more than once. By default, the first call frees the recorded
+            values.
+
+    Example:
+        ```python
+        x = xp.asarray(3.0)
+        with eg.GradientTape() as tape:
+            tape.watch(x)
+            y = x * x
+        assert float(tape.gradient(y, x)) == 6
+        ```
     """
 
     def __init__(self, persistent: bool = False) -> None:
@@ -32,7 +53,7 @@ class GradientTape(InterruptSafeBlock):
 
     def __enter__(self) -> Self:
         if self._recording in TAPES.get():
-            raise errors.FailedPreconditionError("This tape is recording already. To nest, make another.")
+            raise errors.FailedPreconditionError("This tape is recording already. To nest tapes, create another one.")
         self._trace = CURRENT.get().trace
         set_or_restore(TAPES, (*TAPES.get(), self._recording))
         return self
@@ -43,21 +64,47 @@ class GradientTape(InterruptSafeBlock):
         return update_effect(TAPES, functools.partial(filter, is_other), tuple)
 
     def watch(self, tensors: Any) -> None:
-        """Takes a tensor, or tuples, lists, dicts and dataclasses of them. Only floating dtypes have gradients."""
+        """Record the ops that depend on these tensors from now on. Variables are watched automatically.
+
+        Args:
+            tensors: A tensor, or tensors nested in tuples, lists, dicts and dataclasses. A tensor whose dtype is
+                neither floating-point nor complex is ignored.
+
+        Raises:
+            InvalidTypeError: A number, an array or None was passed in place of a tensor.
+        """
         for component in _checked_components(tensors, "watch"):
             self._recording.watch(component)
 
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
-        """The gradient of the sum of the targets, weighted by `output_gradients`, in the structure of the sources.
+        """Compute the gradient of the sum of the target's elements with respect to each source.
 
-        Each is on its source's device. A source on which no target depends gets None. A RuntimeWarning reports
-        a value that left the tape, through NumPy, `float` or a variable, and that a target then used as a constant.
+        No gradient passes through NumPy, `float` or an assignment to a variable. If the target appears to use a value
+        that left the tape in one of those ways, this method issues a `RuntimeWarning`.
+
+        Args:
+            target: The tensor to differentiate, or a nested structure of tensors.
+            sources: A watched tensor or a variable, or a nested structure of them.
+            output_gradients: Weights for the elements of the targets: one value for all targets, or one for each
+                target. By default, every weight is 1.
+
+        Returns:
+            The gradients, in the structure of `sources`. Each is on its source's device. The gradient is None for a
+            source that is not watched, or on which no target depends.
+
+        Raises:
+            FailedPreconditionError: The ops were recorded inside a traced function and this call is outside it, or the
+                reverse.
+            InternalError: The tape is not persistent, and has already computed a gradient.
+            InvalidArgumentError: An op between a source and a target has no gradient rule, or the number of output
+                gradients does not match the number of targets.
+            InvalidTypeError: A target or a source is not a tensor.
         """
         if self._recording.is_consumed:
-            raise errors.InternalError("This tape has given its gradient. For several, use persistent=True.")
+            raise errors.InternalError("This tape has already computed a gradient. For more, use persistent=True.")
         if self._trace is not CURRENT.get().trace:
             raise errors.FailedPreconditionError(
-                "Record a tape and ask it in one place: both inside a traced function, or both outside."
+                "A tape's block and its gradient() call must be both inside a traced function, or both outside."
             )
         targets, source_components = _checked_components(target, "target"), _checked_components(sources, "sources")
         with set_temporarily(CURRENT, CURRENT.get().physical):
@@ -67,11 +114,20 @@ class GradientTape(InterruptSafeBlock):
 
 
 def stop_gradient(x: Tensor, /) -> Tensor:
-    """The same value, through which no gradient passes."""
+    """Return a tensor with the same value, which differentiation treats as a constant.
+
+    Args:
+        x: The tensor.
+
+    Returns:
+        A tensor that equals `x`, and through which no gradient passes.
+    """
     return run_op("stop_gradient", as_tensor(x))
 
 
 def _checked_components(value: Any, argument_name: str) -> list[Tensor]:
+    """Return the ordinary tensors in a nested argument, and raise if it has an array in place of a tensor."""
+
     def require_tensor(leaf: Any) -> None:
         if not isinstance(leaf, Tensor):
             raise errors.InvalidTypeError(
@@ -85,6 +141,7 @@ def _checked_components(value: Any, argument_name: str) -> list[Tensor]:
 
 
 def _seeds(output_gradients: Any, targets: list[Tensor]) -> list[Tensor]:
+    """Return the initial gradient of each target, with the target's shape and dtype."""
     seeds = components(map_tensors(output_gradients, as_tensor)) or [as_tensor(output_gradients)]
     if len(seeds) not in (1, len(targets)):
         raise errors.InvalidArgumentError(f"There are {len(seeds)} output gradients for {len(targets)} targets.")
@@ -93,12 +150,15 @@ def _seeds(output_gradients: Any, targets: list[Tensor]) -> list[Tensor]:
 
 
 def _conjugate(gradient: Any) -> Any:
-    """So that, as in TensorFlow and PyTorch, a step against the gradient of a real loss goes downhill."""
+    """Conjugate a complex gradient, so that a step against it reduces a real loss, as in TensorFlow and PyTorch."""
     return xp.conj(gradient) if gradient is not None and gradient.dtype.kind == "c" else gradient
 
 
 def _assemble(source: Tensor, next_gradient: Callable[[], Tensor | None]) -> Tensor | None:
-    """For a tensor on a custom device, the gradients of its components are put together likewise."""
+    """Build a source's gradient by calling `next_gradient` once for each of the source's components.
+
+    The result is None if no component has a gradient. Otherwise, a component without a gradient gets zeros.
+    """
     source_components = components(source)
     component_gradients = [next_gradient() for _ in source_components]
     if all(gradient is None for gradient in component_gradients):
@@ -114,6 +174,7 @@ def _assemble(source: Tensor, next_gradient: Callable[[], Tensor | None]) -> Ten
 
 
 def _wrap_like(gradients: Iterator[Tensor], like: Tensor) -> Tensor:
+    """Take one gradient for each component of `like`, and wrap them for the same custom devices as `like`."""
     handle = stored_handle(like)
     if type(handle) is not CustomHandle:
         return next(gradients)

@@ -1,4 +1,7 @@
-"""The rules of the table's ops. In each, `g` is the gradient of the result `y`. They are made of ops, so they nest."""
+"""The gradient rules of the built-in ops. Importing this package registers them.
+
+`registry.py` describes how a rule is called. Rules are written with ordinary ops, so they can be differentiated too.
+"""
 
 from eagerly.gradients.registry import RULES
 from eagerly.gradients.rules import elementwise, linalg, manipulation, reductions

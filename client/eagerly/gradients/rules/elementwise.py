@@ -1,5 +1,7 @@
 """Gradient rules for elementwise functions and for the functions of `eagerly.nn`.
 
+In each rule, `y` is the op's result and `g` is the gradient of `y`. The inputs are `x`, or `a` and `b`.
+
 A rule is itself differentiated for second derivatives. At a point where its formula divides by zero, it therefore
 replaces the operand before the division. Masking only the result would leave `0 * inf`, which is NaN, in the second
 derivative. It also replaces as few points as possible, since a replaced operand has no derivative.
@@ -26,6 +28,7 @@ def _negative(g: Any, *_: Any) -> Any:
 
 
 def _split_ties(g: Any, wins: Any, ties: Any) -> Any:
+    """Return `g` where an operand of `maximum` or `minimum` was selected, half of `g` at a tie, and 0 elsewhere."""
     return xp.where(wins, g, xp.where(ties, g / 2, 0))
 
 
@@ -65,10 +68,12 @@ def _softmax_weight(a: Any, b: Any) -> Any:
 
 
 def _sign(g: Any, y: Any, x: Any) -> Any:
+    """Return the gradient of `x / abs(x)` for a complex x. The sign of a real number has no gradient."""
     return divide_or_zero(g - xp.conj(g * y * y), 2 * abs(x)) if x.dtype.kind == "c" else None
 
 
 def _normal_density(x: Any) -> Any:
+    """Return the probability density of the standard normal distribution."""
     return xp.exp(x * x * -0.5) / math.sqrt(2 * math.pi)
 
 
@@ -81,6 +86,7 @@ def _gelu(g: Any, _: Any, x: Any, *, approximate: bool) -> Any:
 
 
 def _standardise(g: Any, y: Any, x: Any, *, axis: tuple[int, ...], eps: float) -> Any:
+    """Return the gradient of `(x - mean) / sqrt(variance + eps)`, the normalisation in `layer_norm`."""
     centred = g - xp.mean(g, axis=axis, keepdims=True) - y * xp.mean(g * y, axis=axis, keepdims=True)
     return centred / xp.sqrt(xp.var(x, axis=axis, keepdims=True) + eps)
 
@@ -124,6 +130,7 @@ _UNARY: dict[str, GradientRule] = {
 
 RULES: dict[str, GradientRule | None] = {
     **_UNARY,
+    # These ops have the rule None, so no gradient passes through them.
     **dict.fromkeys(["ceil", "floor", "floor_divide", "round", "stop_gradient", "trunc"]),
     "add": per_input(_identity, _identity),
     "atan2": per_input(

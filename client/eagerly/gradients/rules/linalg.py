@@ -1,4 +1,8 @@
-"""Rules for products and linear algebra. The gradient for a symmetric matrix is symmetric."""
+"""Gradient rules for matrix products and linear algebra.
+
+In each rule, `y` is the op's result and `g` is the gradient of `y`. Both are tuples for an op with several results. For
+an op that takes a symmetric matrix, the gradient is symmetric too.
+"""
 
 from typing import Any
 
@@ -24,19 +28,22 @@ def _matmul_wrt_right(g: Any, _: Any, a: Any, b: Any) -> Any:
 
 
 def _solve(g: Any, y: Any, a: Any, b: Any) -> Any:
+    """Return the gradients of `y = solve(a, b)`. The gradient for `a` is computed only if it is needed."""
     columns, solution = (xp.expand_dims(value, -1) if b.ndim == 1 else value for value in (g, y))
     grad_b = linalg.solve(a.mT, columns)
     return lambda: -grad_b @ solution.mT, xp.squeeze(grad_b, -1) if b.ndim == 1 else grad_b
 
 
 def _matrix_power(g: Any, _: Any, x: Any, *, n: int) -> Any:
-    """The corner of a power of [[x.mT, g], [0, x.mT]] is the sum that is needed."""
+    """Return the gradient of a matrix power, the top right block of `[[x.mT, g], [0, x.mT]]` to the power n."""
     side, transposed = x.shape[-1], x.mT
     rows = [xp.concat([transposed, g], axis=-1), xp.concat([xp.zeros_like(x), transposed], axis=-1)]
     return linalg.matrix_power(xp.concat(rows, axis=-2), n)[..., :side, side:]
 
 
 def _real_only(name: str, rule: GradientRule) -> GradientRule:
+    """Wrap a rule whose formula holds only for real matrices, so that it refuses complex ones."""
+
     def checked(g: Any, y: Any, x: Any, *more: Any, **attributes: Any) -> Any:
         if x.dtype.kind == "c":
             raise InvalidArgumentError(f"The op {name} has a gradient only for real matrices.")
@@ -50,6 +57,7 @@ def _symmetric(x: Any) -> Any:
 
 
 def _column_scales(scales: Any) -> Any:
+    """Reshape vectors so that multiplying a matrix by one scales column j by element j."""
     return xp.expand_dims(scales, -2)
 
 
@@ -58,6 +66,7 @@ def _diagonal_matrix(values: Any) -> Any:
 
 
 def _inverse_gaps(values: Any) -> Any:
+    """Return the matrix whose element (i, j) is `1 / (values[j] - values[i])`, or 0 where the two are equal."""
     return divide_or_zero(1, _column_scales(values) - xp.expand_dims(values, -1))
 
 
@@ -83,7 +92,7 @@ def _singular_values(g: Any, _: Any, x: Any) -> Any:
 
 
 def _svd(g: Any, y: Any, x: Any, *, full_matrices: bool) -> Any:
-    """The further vectors of full matrices are arbitrary, and pass no gradient on."""
+    """Return the gradient of an SVD. The extra vectors of `full_matrices` are arbitrary, so they pass no gradient."""
     s, rank = y[1], y[1].shape[-1]
     (u, grad_u), (v, grad_v) = ([matrix[..., :rank] for matrix in pair] for pair in [(y[0], g[0]), (y[2].mT, g[2].mT)])
     gaps, left, right = _inverse_gaps(s * s), u.mT @ grad_u, v.mT @ grad_v
@@ -109,6 +118,7 @@ def _pseudo_inverse(g: Any, y: Any, x: Any, _: Any) -> Any:
 
 
 def _per_matrix(values: Any) -> Any:
+    """Add two axes to one scalar for each matrix, so that the scalars broadcast against the matrices."""
     return xp.expand_dims(values, (-2, -1))
 
 

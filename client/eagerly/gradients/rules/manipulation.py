@@ -1,4 +1,11 @@
-"""Rules for ops that move elements: each sends the gradient back the way that they came."""
+"""Gradient rules for ops that rearrange or select elements.
+
+In each rule, `x` is the op's input, `y` is its result and `g` is the gradient of `y`. A rule moves each element of `g`
+to the position in `x` that the matching element of `y` came from.
+
+Indexing ops take an index in two parts: `pattern` gives the type of each of its items, such as a slice or an array, and
+the operands in `index` give their values.
+"""
 
 import functools
 import itertools
@@ -21,25 +28,32 @@ def _reshape(g: Any, _: Any, x: Any, **__: Any) -> Any:
 
 
 def _select(x: Any, index: Any, pattern: Pattern) -> Any:
+    """Return the elements of `x` that an index selects."""
     return run_op("gather" if ARRAY in pattern or MASK in pattern else "getitem", x, *index, pattern=pattern)
 
 
 def _scatter(g: Any, _: Any, x: Any, *index: Any, pattern: Pattern) -> Any:
-    """Only an array of indices can name an element twice."""
+    """Return zeros shaped like `x`, with `g` added at the indexed positions.
+
+    Only an array of indices can select an element twice, so any other index needs just an assignment.
+    """
     name, g = ("add_at", widen_half(g)) if ARRAY in pattern else ("setitem", g)
     return run_op(name, xp.zeros_like(x, dtype=g.dtype), g, *index, pattern=pattern)
 
 
 def _scatter_at_key(g: Any, x: Any, key: Any) -> Any:
+    """Apply `_scatter` for an index that is given as Python would write it in `x[key]`."""
     pattern, index = indices.split(indices.normalise(tuple(key), x.shape))
     return _scatter(g, None, x, *index, pattern=pattern)
 
 
 def _setitem_wrt_value(g: Any, _: Any, x: Any, value: Any, *index: Any, pattern: Pattern) -> Any:
+    """Return the gradient for the value in `x[index] = value`."""
     selected = _select(g, index, pattern)
     if ARRAY not in pattern:
         return selected
-    # Of the values that went to one place, only the last counts.
+    # If an index repeats a position, only the last value written there has a gradient. To find that value, number the
+    # values, write the numbers in the same way, and see which numbers remain.
     numbers = xp.reshape(xp.cumulative_sum(xp.reshape(xp.ones_like(selected, dtype=xp.int64), -1)), selected.shape)
     last = run_op("setitem", xp.zeros_like(x, dtype=xp.int64), numbers, *index, pattern=pattern)
     return xp.where(_select(last, index, pattern) == numbers, selected, 0)
@@ -63,10 +77,12 @@ def _repeat(g: Any, y: Any, x: Any, repeats: Any, *, axis: int, length: int) -> 
 
 
 def _sort(g: Any, y: Any, x: Any, *, axis: int, descending: bool) -> Any:
+    """Undo the sort on `g`. The argsort of a permutation is its inverse."""
     return xp.take_along_axis(g, xp.argsort(xp.argsort(x, axis=axis, descending=descending), axis=axis), axis=axis)
 
 
 def _tile(g: Any, y: Any, x: Any, *, reps: tuple[int, ...]) -> Any:
+    """Sum `g` over the tiles, by reshaping each axis into a pair of axes: the tile, and the position in the tile."""
     pairs = zip(((1,) * y.ndim + reps)[len(reps) :], ((1,) * y.ndim + x.shape)[x.ndim :], strict=True)
     return xp.sum(xp.reshape(g, [length for pair in pairs for length in pair]), axis=tuple(range(0, 2 * y.ndim, 2)))
 
@@ -77,6 +93,8 @@ def _diagonal(g: Any, y: Any, x: Any, *, offset: int) -> Any:
 
 
 def _concat(g: Any, _: Any, *parts: Any, axis: int | None) -> Any:
+    """Return, for each input, a function that cuts that input's slice out of `g`."""
+
     def piece(part: Any, start: int, stop: int) -> Any:
         return xp.reshape(part_along(g, (axis or 0) % g.ndim, slice(start, stop)), part.shape)
 

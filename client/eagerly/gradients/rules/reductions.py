@@ -1,4 +1,8 @@
-"""Rules for reductions and running totals. Those of products are exact where there are zeros."""
+"""Gradient rules for reductions and cumulative ops.
+
+In each rule, `x` is the op's input, `y` is its result and `g` is the gradient of `y`. The rules for products never
+divide by an element, so they are exact when the input contains zeros.
+"""
 
 import math
 from typing import Any
@@ -13,16 +17,17 @@ Axes = tuple[int, ...] | None
 
 
 def _with_kept_dims(reduced: Any, axis: Axes, keepdims: bool) -> Any:
-    """Shaped so that it broadcasts against the input."""
+    """Restore the axes that a reduction removed, with length 1, so that the value broadcasts against the input."""
     return reduced if keepdims or axis is None else xp.expand_dims(reduced, axis)
 
 
 def widen_half(x: Any) -> Any:
-    """Half precision can neither count nor add up many things."""
+    """Convert half precision to float32, because counts and long sums overflow or lose accuracy in 16 bits."""
     return xp.astype(x, xp.float32) if is_half(x.dtype) else x
 
 
 def _count(x: Any, axis: Axes) -> Any:
+    """Return the number of elements that are reduced to each result. It is a tensor if a length depends on data."""
     if x.size is None:
         return xp.sum(xp.ones_like(widen_half(x)), axis=axis, keepdims=True)
     return x.size if axis is None else math.prod(x.shape[dimension] for dimension in axis)
@@ -45,6 +50,7 @@ def _standard_deviation(g: Any, y: Any, x: Any, **options: Any) -> Any:
 
 
 def _products_before(x: Any, axis: int) -> Any:
+    """Return, for each element, the product of the elements that precede it along an axis."""
     return part_along(xp.cumulative_prod(x, axis=axis, include_initial=True), axis, slice(-1))
 
 
@@ -54,6 +60,7 @@ def products_of_others(x: Any, axis: int) -> Any:
 
 
 def _product(g: Any, _: Any, x: Any, *, axis: Axes, keepdims: bool, dtype: Any) -> Any:
+    """Return the gradient of `prod`, by flattening the reduced axes into one for `products_of_others`."""
     axes = tuple(range(x.ndim)) if axis is None else axis
     front = tuple(range(len(axes)))
     moved = xp.moveaxis(x, axes, front)
