@@ -15,7 +15,7 @@ SLOW_FAULTS := $(addprefix tests/slow/,test_coordinator_faults.py test_etcd.py t
 	test_torch.py::test_two_torchrun_launchers_meet_through_us_and_again_after_a_worker_is_killed)
 CROWD := tests/slow/test_concurrent_runs.py
 
-.PHONY: demo test test-grpc test-oldest test-newest test-etcd test-slow lint bench protos check-protos
+.PHONY: demo test test-grpc test-oldest test-newest test-etcd test-slow lint docs bench protos check-protos
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
@@ -32,7 +32,7 @@ test-oldest: .venv-oldest/installed
 test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -n 3 --dist loadgroup
 
-# test-slow uses the system's etcd, and this target uses the newest that conda-forge has.
+# test-slow uses the system's etcd. This target runs the same tests on conda-forge's build, which may be another version.
 test-etcd: .venv/installed build/etcd
 	PATH="$(CURDIR)/build/etcd/bin:$$PATH" $(BIN)/pytest $(SLOW) -n 3 tests/slow/test_etcd.py tests/slow/test_etcd_faults.py
 
@@ -52,6 +52,10 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# mkdocstrings formats signatures with the ruff that it finds on the PATH.
+docs: .venv-docs/installed
+	PATH="$(CURDIR)/.venv-docs/bin:$$PATH" mkdocs build --strict
+
 protos: .venv-protos/installed
 	PATH="$(CURDIR)/.venv-protos/bin:$$PATH" python -m grpc_tools.protoc -I protos \
 		--python_out=$(PROTOS_OUT) --mypy_out=quiet:$(PROTOS_OUT) protos/eagerly_protos/*.proto
@@ -65,6 +69,8 @@ check-protos:
 .venv-peers/installed: EXTRAS = test,peers,bench
 .venv-peers/installed: MORE = --no-compile
 .venv-protos/installed: EXTRAS = protos
+.venv-docs/installed: EXTRAS = docs
+.venv-docs/installed: MORE = --no-compile
 .venv-newest/installed: EXTRAS = test
 .venv-newest/installed: override PYTHON = build/python/bin/python
 .venv-newest/installed: | build/python

@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t eagerly .
+# Build the image from the repository's root: docker build -f deploy/Dockerfile -t eagerly .
 FROM python:3.12-slim AS build
 COPY pyproject.toml README.md /source/
 COPY protos /source/protos

@@ -1,5 +1,5 @@
-# A coordinator and two workers, on a network of their own. The token is all that guards them, so nothing is published
-# but the status page, on loopback.
+# Runs a coordinator and two workers on a private network. They are protected only by a token, without TLS, so the only
+# published port is that of the status page, on the host's loopback address.
 #
 #   export EAGERLY_TOKEN=$(openssl rand -hex 24)
 #   docker compose -f deploy/compose.yaml up

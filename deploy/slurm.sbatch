@@ -1,15 +1,15 @@
 #!/bin/bash
-# A coordinator on the first node, a worker for each task, and then your client:
+# Starts a coordinator on the first node and a worker for each Slurm task, and then runs your client:
 #
 #   sbatch --nodes=4 --ntasks-per-node=2 deploy/slurm.sbatch python train.py
 #
-# The client calls eagerly.connect(wait_for={"worker": int(os.environ["SLURM_NTASKS"])}). A token guards the job, but
-# its traffic is not encrypted: on a network that others share, replace --insecure with --tls-cert and --tls-key.
+# In the client, call eagerly.connect(wait_for={"worker": int(os.environ["SLURM_NTASKS"])}). A token protects the job,
+# but the traffic is not encrypted. On a shared network, replace --insecure with --tls-cert and --tls-key.
 #SBATCH --job-name=eagerly
 #SBATCH --ntasks-per-node=1
 set -euo pipefail
 
-# Ports that depend on the job, since two jobs may share a node.
+# The ports are derived from the job's id, because two jobs may share a node.
 export EAGERLY_PORT=$((20001 + SLURM_JOB_ID % 100 * 100))
 export EAGERLY_COORDINATOR="$SLURMD_NODENAME:$((EAGERLY_PORT - 1))"
 export EAGERLY_RUN="slurm-$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}"

@@ -11,6 +11,33 @@ from tests.support.waiting import eventually
 
 SIZE = 1000
 
+TRAINER = """
+index = int(sys.argv[1])
+with eg.Agent(task=f"/job:trainer/task:{index}") as agent, eg.connect(wait_for={"ps": 1}) as ctx:
+    with eg.device("/job:ps/task:0"):
+        weights = eg.Variable(eg.xp.zeros((2048, 1024)), name=f"weights/{index}/{agent.incarnation}")
+        gradient = eg.random.normal((2048, 1024), seed=index)
+        weights.assign_sub(0.1 * gradient)
+    ctx.sync()
+    print("trained")
+    agent.get("start")
+    if index == 0:
+        with agent.lock("checkpoint"):
+            agent.get("checkpoint/uploaded")
+    agent.barrier("epoch 12", [f"/job:trainer/task:{other}" for other in range(4)])
+"""
+
+
+def render(http_address, folder):
+    """Load the status page in Chromium, save a screenshot as page.png in the folder, and return the DOM."""
+    browser = [
+        *("chromium", "--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={folder}/profile"),
+        *("--no-proxy-server", "--disable-background-networking"),
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        *("--window-size=1150,1250", f"--screenshot={folder}/page.png", "--dump-dom", f"http://{http_address}/"),
+    ]
+    return subprocess.run(browser, capture_output=True, text=True, timeout=50, check=True).stdout
+
 
 def test_promtool_passes_both_servers_metrics(keep, serve):
     coordinator = keep(eg.Coordinator(http="127.0.0.1:0"))
@@ -19,7 +46,6 @@ def test_promtool_passes_both_servers_metrics(keep, serve):
 
 
 def test_a_thousand_members_in_chromium(keep, tmp_path):
-    """Its screenshot is the picture in the docs."""
     coordinator = keep(
         eg.Coordinator(
             http="127.0.0.1:0", stock_listen="127.0.0.1:0", stock_jobs={"worker": SIZE}, stock_run="training"
@@ -46,24 +72,30 @@ def test_a_thousand_members_in_chromium(keep, tmp_path):
         if it.index not in late
     ]
     eventually(lambda: "task:448-455 (alive but late)" in get(coordinator, "/"))
-    browser = [
-        *(
-            "chromium",
-            "--headless",
-            "--no-sandbox",
-            "--disable-gpu",
-            f"--user-data-dir={tmp_path}/profile",
-            "--no-proxy-server",
-        ),
-        *("--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
-        *(
-            "--window-size=1150,1000",
-            f"--screenshot={tmp_path}/page.png",
-            "--dump-dom",
-            f"http://{coordinator.http_address}/",
-        ),
-    ]
-    page = subprocess.run(browser, capture_output=True, text=True, timeout=50, check=True).stdout
+    page = render(coordinator.http_address, tmp_path)
     assert page.count('title="/job:worker/task:') == SIZE
     assert "&lt;img src=x" in page and "<img" not in page
     assert not any(it.done() for it in waits)
+
+
+def test_a_training_run_of_real_processes_in_chromium(processes, tmp_path):
+    """One trainer is killed and restarted, and another is late for a barrier. The screenshot is docs/status-page.png."""
+    coordinator = processes.server(
+        "coordinator", "--listen", "127.0.0.1:0", "--state", "memory", "--http", "127.0.0.1:0"
+    )
+    coordinator.http_address = coordinator.expect(r"HTTP on (\S+)")[1]
+    env = {"EAGERLY_COORDINATOR": coordinator.address, "EAGERLY_RUN": "training"}
+    processes.server("worker", "--job", "ps", "--task", "0", "--memory-limit", "2GB", **env)
+    trainers = [processes.script(TRAINER, index, **env) for index in range(4)]
+    for trainer in trainers:
+        trainer.expect("trained")
+    trainers[2].kill()
+    eventually(lambda: "Recent deaths" in get(coordinator, "/"))
+    processes.script(TRAINER, 2, **env).expect("trained")
+    assert processes.eagerly("kv", "put", "start", "now", **env).returncode == 0
+    expected = ["/job:trainer/task:0 (alive but late)", "checkpoint/uploaded", "/job:trainer/task:1-3"]
+    eventually(lambda: all(text in get(coordinator, "/") for text in expected))
+
+    page = render(coordinator.http_address, tmp_path)
+    assert [text for text in expected if text not in page] == []
+    assert page.count('title="/job:') == 5

@@ -1,4 +1,4 @@
-# Each pod is the task of its ordinal.
+# Each worker takes its task number from its pod's ordinal, so the pod worker-1 is /job:worker/task:1.
 apiVersion: v1
 kind: Service
 metadata: {name: worker}

@@ -1,4 +1,5 @@
-# Three coordinators with no volume, on an etcd cluster that you run, here at etcd-N.etcd.
+# Runs three coordinators that keep their state in etcd instead of on a volume. You must provide the etcd cluster.
+# Replace etcd-N.etcd below with its addresses.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../base]
