@@ -4,11 +4,11 @@ import os
 
 from benchmarks import baseline, report
 
-USUAL = ["execution", "transfers", "scaling", "large_ops", "memory", "coordination", "testing"]
-SUITES = [*USUAL, "ten_thousand", "generation"]
+DEFAULT_SUITES = ["execution", "transfers", "scaling", "large_ops", "memory", "coordination", "testing"]
+SUITES = [*DEFAULT_SUITES, "ten_thousand", "generation"]
 
 parser = argparse.ArgumentParser("python -m benchmarks", description="Measure eagerly beside its peers.")
-parser.add_argument("suites", nargs="*", metavar="SUITE", default=USUAL, help=f"any of {', '.join(SUITES)}")
+parser.add_argument("suites", nargs="*", metavar="SUITE", default=DEFAULT_SUITES, help=f"any of {', '.join(SUITES)}")
 parser.add_argument("--baseline", metavar="COMMIT", help="measure beside this commit instead, and only print")
 parser.add_argument("--launches", type=int, default=3, metavar="N", help="with --baseline, launch each side N times")
 arguments = parser.parse_args()

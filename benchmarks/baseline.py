@@ -37,14 +37,14 @@ def compare(commit, suites, launches):
         for tree in trees:
             _check_imports(tree)
         for suite in suites:
-            began = time.monotonic()
+            start = time.monotonic()
             print(f"\n## {suite}\n\n| work | link | {commit} | now | now / {commit} | 95% interval | |")
             print("| --- " * 7 + "|", flush=True)
             for group in SUITES[suite]:
                 for link, direct in LINKS.items():
-                    for (label, show), pairs in _measure(group, trees, direct, launches).items():
-                        print(f"| {label} | {link} | {' | '.join(_cells(np.array(pairs), show))} |", flush=True)
-            print(f"\n{suite} took {time.monotonic() - began:.0f} s.", flush=True)
+                    for (label, formatter), pairs in _measure(group, trees, direct, launches).items():
+                        print(f"| {label} | {link} | {' | '.join(_cells(np.array(pairs), formatter))} |", flush=True)
+            print(f"\n{suite} took {time.monotonic() - start:.0f} s.", flush=True)
 
 
 def _environment(tree):
@@ -68,7 +68,7 @@ def _measure(group, trees, direct, launches):
         with contextlib.ExitStack() as stack:
             sides = [Side({**_environment(tree), "EAGERLY_DIRECT": direct}, stack.enter_context) for tree in trees]
             for measures in zip(*map(group, sides), strict=True):
-                labels, _, show, rounds = measures[0]
+                labels, _, formatter, rounds = measures[0]
                 if rounds > 1:
                     for measure in measures:
                         measure.take()
@@ -79,14 +79,14 @@ def _measure(group, trees, direct, launches):
                         figures[side] = np.atleast_1d(measures[side].take())
                     order.reverse()
                     for label, *pair in zip(labels, figures[0], figures[1], strict=True):
-                        pairs[label, show].append(pair)
+                        pairs[label, formatter].append(pair)
     return pairs
 
 
-def _cells(pairs, show):
+def _cells(pairs, formatter):
     """Return the two medians, their ratio, its bootstrapped interval and a verdict."""
     ratios = pairs[:, 1] / pairs[:, 0]
     resampled = np.random.default_rng(0).choice(ratios, (2000, len(ratios)))
     low, high = np.percentile(np.median(resampled, axis=1), [2.5, 97.5])
     verdict = "WORSE" if low > ALLOWED_RATIO else "unsure" if high > ALLOWED_RATIO else "ok"
-    return [*map(show, np.median(pairs, axis=0)), f"{np.median(ratios):.2f}", f"{low:.2f} to {high:.2f}", verdict]
+    return [*map(formatter, np.median(pairs, axis=0)), f"{np.median(ratios):.2f}", f"{low:.2f} to {high:.2f}", verdict]

@@ -15,18 +15,18 @@ from typing import NamedTuple
 from benchmarks.contestants.measuring import timed
 from benchmarks.harness import Contestant
 from benchmarks.report import megabytes, micros, millis
-from benchmarks.transfers import WAYS
+from benchmarks.transfers import DIRECTIONS
 
 
 class Side(NamedTuple):
     """One launch of the baseline or of the working tree, on one link."""
 
     environment: dict[str, str]
-    keep: Callable  # Enters a context manager, which is left when the launch ends.
+    enter_context: Callable  # Enters a context manager, which is left when the launch ends.
 
     def start(self, command):
         """Start one of this side's contestants, which runs until the launch ends."""
-        return self.keep(Contestant(command, self.environment))
+        return self.enter_context(Contestant(command, self.environment))
 
 
 class Measure(NamedTuple):
@@ -34,7 +34,7 @@ class Measure(NamedTuple):
 
     labels: list[str]
     take: Callable  # Returns one figure for each label, or a number if there is one label.
-    show: Callable = millis
+    formatter: Callable = millis
     rounds: int = 9  # In each launch, after one to warm up. A measure with one round has no warm-up.
 
 
@@ -50,11 +50,11 @@ def _ops(side):
     ]
 
 
-def _first_answer_s(side, command, *order):
-    began = time.perf_counter()
+def _first_answer_s(side, command, *request):
+    start = time.perf_counter()
     with Contestant(command, side.environment) as contestant:
-        contestant.ask(*order)
-        return time.perf_counter() - began
+        contestant.ask(*request)
+        return time.perf_counter() - start
 
 
 def _first_result(side):
@@ -68,7 +68,12 @@ def _slow_link(side):
 
 
 def _copies(side):
-    return [Measure([f"64 MiB {way}" for way in WAYS], partial(side.start("eagerly_ops").ask, "transfers", 64 << 20))]
+    return [
+        Measure(
+            [f"64 MiB {direction}" for direction in DIRECTIONS],
+            partial(side.start("eagerly_ops").ask, "transfers", 64 << 20),
+        )
+    ]
 
 
 def _all_reduce(side):
@@ -78,7 +83,9 @@ def _all_reduce(side):
 def _sizes(side):
     ask = side.start("eagerly_ops").ask
     return [
-        Measure([f"{name} {way}" for way in WAYS], partial(ask, "transfers", size, 20), micros, rounds=5)
+        Measure(
+            [f"{name} {direction}" for direction in DIRECTIONS], partial(ask, "transfers", size, 20), micros, rounds=5
+        )
         for name, size in {"4 B": 4, "64 KiB": 64 << 10, "1 MiB": 1 << 20}.items()
     ]
 
@@ -91,9 +98,9 @@ def _workers(side):
     ]
 
 
-def _ask_all_s(contestants, *order):
+def _ask_all_s(contestants, *request):
     with ThreadPoolExecutor(len(contestants)) as pool:
-        return timed(lambda: list(pool.map(lambda contestant: contestant.ask(*order), contestants)))[0]
+        return timed(lambda: list(pool.map(lambda contestant: contestant.ask(*request), contestants)))[0]
 
 
 def _clients(side):
@@ -139,7 +146,7 @@ def _keys(side):
     ]
 
 
-def _light_crowd(side):
+def _light_clients(side):
     (clients,) = _store_clients(side, 1000)
     clients.ask("ready")
     return [
@@ -148,7 +155,7 @@ def _light_crowd(side):
     ]
 
 
-def _real_crowd(side, size=200, processes=4):
+def _real_clients(side, size=200, processes=4):
     clients = _store_clients(side, size, processes)
     for index, contestant in enumerate(clients):
         contestant.ask("join", size, index, processes)
@@ -157,7 +164,7 @@ def _real_crowd(side, size=200, processes=4):
 
 
 def _writes(side, is_durable):
-    folder = side.keep(tempfile.TemporaryDirectory(dir="."))  # The system's temporary folder may be in memory.
+    folder = side.enter_context(tempfile.TemporaryDirectory(dir="."))  # The system's temporary folder may be in memory.
     (clients,) = _store_clients(side, f"64 {os.path.relpath(folder)}/state.db" if is_durable else 64)
     clients.ask("join", 64)
     label = f"a write among 64 Agents, {'durable' if is_durable else 'in memory'}"
@@ -180,8 +187,8 @@ SUITES = {
     "memory": [_memory],
     "coordination": [
         _keys,
-        _light_crowd,
-        _real_crowd,
+        _light_clients,
+        _real_clients,
         partial(_writes, is_durable=False),
         partial(_writes, is_durable=True),
     ],

@@ -13,20 +13,20 @@ def draw(leads):
     low, high = min([0, *logs]), max([1, *logs])
     height = TOP + ROW * len(leads) + 24
 
-    def place(log):
+    def x_position(log):
         return round(LABELS + BARS * (log - low) / (high - low))
 
-    level = place(0)
+    parity_x = x_position(0)
     shapes = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" font-family="sans-serif" '
         'font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
         '<text x="12" y="24" font-weight="bold">Times as fast as the best peer (log scale)</text>',
-        f'<path d="M{level} {TOP - 4}V{height - 24}" stroke="#555"/>',
-        f'<text x="{level}" y="{height - 8}" text-anchor="middle">1x</text>',
+        f'<path d="M{parity_x} {TOP - 4}V{height - 24}" stroke="#555"/>',
+        f'<text x="{parity_x}" y="{height - 8}" text-anchor="middle">1x</text>',
     ]
     for index, ((work, ratio, peer), log) in enumerate(zip(leads, logs, strict=True)):
-        top, (left, right) = TOP + ROW * index, sorted([level, place(log)])
+        top, (left, right) = TOP + ROW * index, sorted([parity_x, x_position(log)])
         colour = "#2a7ab9" if ratio >= 1 else "#c8553d"
         shapes += [
             f'<text x="{LABELS - 10}" y="{top + 14}" text-anchor="end">{escape(work)}</text>',

@@ -11,7 +11,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.contestants.measuring import seconds_each
-from benchmarks.harness import GRPC, OURS, ask_each, contestants, in_turns, on_both_links, only
+from benchmarks.harness import GRPC, OURS, ask_each, contestants, measure_interleaved, on_both_links, only
 from benchmarks.report import faster, headline, megabytes, micros, millis, row, verdict, within
 
 PEERS = XLA, TORCH = "XLA", "TCPStore"
@@ -23,52 +23,56 @@ NOISE = 1.1
 @contextlib.contextmanager
 def services(size, commands, **server_arguments):
     """The servers, and for each a process of clients that knows its address."""
-    serving = {name: f"{it} server {size} {server_arguments.get(name, '')}" for name, it in commands.items()}
-    with contestants(serving) as servers:
+    server_commands = {
+        name: f"{command} server {size} {server_arguments.get(name, '')}" for name, command in commands.items()
+    }
+    with contestants(server_commands) as servers:
         addresses = ask_each(servers, "address")
-        with contestants({name: f"{it} clients {addresses[name]}" for name, it in commands.items()}) as clients:
+        with contestants(
+            {name: f"{command} clients {addresses[name]}" for name, command in commands.items()}
+        ) as clients:
             yield servers, clients
 
 
 def increments():
     with services(1, COMMANDS) as (_, clients):
-        seconds = in_turns(clients, "increment", 500, rounds=9)
+        seconds = measure_interleaved(clients, "increment", 500, rounds=9)
     targets = faster(2, seconds, XLA), within(2, seconds[OURS], seconds[TORCH], "TCPStore's time")
     yield headline("an increment, own clients", seconds, micros, PEERS, *targets)
 
 
-def crowd(size, commands, rounds):
+def measure_members(size, commands, rounds):
     """The time to register, a barrier's time, the server's CPU time for a barrier, and its memory for it all."""
     with services(size, commands) as (servers, clients):
         idle_mb = ask_each(servers, "resident_mb")
         ask_each(clients, "ready")
-        registering = ask_each(clients, "register", size)
+        register_s = ask_each(clients, "register", size)
         before_s = ask_each(servers, "cpu_s")
-        meeting = in_turns(clients, "barrier", rounds=rounds)
-        cpu = {name: (it - before_s[name]) / (rounds + 1) for name, it in ask_each(servers, "cpu_s").items()}
-        memory = {name: it - idle_mb[name] for name, it in ask_each(servers, "resident_mb").items()}
+        barrier_s = measure_interleaved(clients, "barrier", rounds=rounds)
+        cpu = {name: (total - before_s[name]) / (rounds + 1) for name, total in ask_each(servers, "cpu_s").items()}
+        memory = {name: total - idle_mb[name] for name, total in ask_each(servers, "resident_mb").items()}
         ask_each(clients, "check_barrier")
-    return registering, meeting, cpu, memory
+    return register_s, barrier_s, cpu, memory
 
 
-def light_crowd():
-    registering, meeting, cpu, memory = crowd(1000, COMMANDS, rounds=7)
-    yield row("1,000 register, light clients", registering, millis)
-    yield headline("a barrier of 1,000, light clients", meeting, millis, PEERS, faster(1, meeting, XLA))
+def light_clients():
+    register_s, barrier_s, cpu, memory = measure_members(1000, COMMANDS, rounds=7)
+    yield row("1,000 register, light clients", register_s, millis)
+    yield headline("a barrier of 1,000, light clients", barrier_s, millis, PEERS, faster(1, barrier_s, XLA))
     yield row("the server's CPU time for it", cpu, millis)
     yield row("the server's memory for 1,000", memory, megabytes)
 
 
-def real_crowd(size=1000, processes=20):
+def real_clients(size=1000, processes=20):
     """An Agent has threads of its own, and CPython bogs down with thousands, so several processes share them."""
 
     def measure(command):
         with contestants({"server": f"{command} server {size}"}) as servers, ThreadPoolExecutor(processes) as pool:
-            joining = f"{command} clients {servers['server'].ask('address')}"
-            with contestants(dict.fromkeys(range(processes), joining)) as clients:
+            client_command = f"{command} clients {servers['server'].ask('address')}"
+            with contestants(dict.fromkeys(range(processes), client_command)) as clients:
                 list(pool.map(lambda index: clients[index].ask("join", size, index, processes), clients))
-                meet = lambda: list(pool.map(lambda it: it.ask("agents_barrier"), clients.values()))  # noqa: E731
-                return statistics.median([seconds_each(meet, 1) for _ in range(8)][1:])
+                run_barrier = lambda: list(pool.map(lambda client: client.ask("agents_barrier"), clients.values()))  # noqa: E731
+                return statistics.median([seconds_each(run_barrier, 1) for _ in range(8)][1:])
 
     seconds = {name: measure(command) for name, command in only(COMMANDS, OURS, GRPC, XLA).items()}
     target = within(1.5, seconds[OURS], seconds[XLA], "XLA's time")
@@ -82,24 +86,24 @@ def durable_writes():
         services(64, commands, durable=f"{os.path.relpath(folder)}/state.db") as (_, clients),
     ):
         ask_each(clients, "join", 64)
-        memory, durable = in_turns(clients, "writes_a_second", 40, rounds=5).values()
+        memory, durable = measure_interleaved(clients, "writes_a_second", 40, rounds=5).values()
     yield row("writes from 64 Agents, in memory", {OURS: memory}, "{:,.0f}/s".format)
     target = verdict(f"{durable / memory:.2f}x in memory, for 0.5x", durable >= memory / 2)
     yield row("writes from 64 Agents, durable", {OURS: durable}, "{:,.0f}/s".format, target)
 
 
-def listing(most=1_000_000):
+def listing(key_count=1_000_000):
     with services(1, dict.fromkeys(["few", "many"], COMMANDS[OURS])) as (_, clients):
         clients["few"].ask("fill", 1000)
-        clients["many"].ask("fill", most)
-        few, many = in_turns(clients, "list_small", 300, rounds=11).values()
+        clients["many"].ask("fill", key_count)
+        few, many = measure_interleaved(clients, "list_small", 300, rounds=11).values()
     yield row("listing 10 keys among 1,000", {OURS: few}, micros)
-    yield row(f"listing 10 keys among {most:,}", {OURS: many}, micros, within(NOISE, many, few, "that"))
+    yield row(f"listing 10 keys among {key_count:,}", {OURS: many}, micros, within(NOISE, many, few, "that"))
 
 
-def everything():
-    for part in (increments, light_crowd, real_crowd, durable_writes, listing):
+def all_rows():
+    for part in (increments, light_clients, real_clients, durable_writes, listing):
         yield from part()
 
 
-TABLES = [everything]
+TABLES = [all_rows]

@@ -7,7 +7,7 @@ from benchmarks.harness import (
     ask_each,
     contestants,
     first_answers_s,
-    in_turns,
+    measure_interleaved,
     on_both_links,
     only,
 )
@@ -29,24 +29,24 @@ CHAIN = 5000
 
 
 def ops():
-    with contestants(COMMANDS) as rivals:
-        ask_each(rivals, "one_op", 1)
-        idle_mb = best_modes(ask_each(only(rivals, OURS, GRPC, SYNC), "worker_mb"))
+    with contestants(COMMANDS) as systems:
+        ask_each(systems, "one_op", 1)
+        idle_mb = best_modes(ask_each(only(systems, OURS, GRPC, SYNC), "worker_mb"))
 
-        chaining = {name: rival for name, rival in rivals.items() if name != SOCKET}
-        seconds = best_modes(in_turns(chaining, "chain", CHAIN, rounds=3))
+        chaining = {name: system for name, system in systems.items() if name != SOCKET}
+        seconds = best_modes(measure_interleaved(chaining, "chain", CHAIN, rounds=3))
         targets = faster(50, seconds, TENSORFLOW), faster(12, seconds, TENSORS, ACTORS)
-        yield headline("5,000 chained adds", seconds, lambda it: f"{CHAIN / it:,.0f} ops/s", PEERS, *targets)
+        yield headline("5,000 chained adds", seconds, lambda elapsed: f"{CHAIN / elapsed:,.0f} ops/s", PEERS, *targets)
 
-        seconds = best_modes(in_turns(rivals, "one_op", 200, rounds=5))
+        seconds = best_modes(measure_interleaved(systems, "one_op", 200, rounds=5))
         targets = faster(6, seconds, TENSORFLOW), faster(3, seconds, *PEERS)
         yield headline("one op and its result", seconds, micros, PEERS, *targets)
 
-        tracing = only(rivals, OURS, GRPC, SYNC, ASYNC)
-        seconds = best_modes(in_turns(tracing, "function", 150, rounds=5))
+        tracing = only(systems, OURS, GRPC, SYNC, ASYNC)
+        seconds = best_modes(measure_interleaved(tracing, "function", 150, rounds=5))
         yield headline("a function over three tasks", seconds, micros, PEERS, faster(5, seconds, TENSORFLOW))
 
-        seconds = best_modes(in_turns(tracing, "training", 100, rounds=5))
+        seconds = best_modes(measure_interleaved(tracing, "training", 100, rounds=5))
         yield headline("a training step over two workers", seconds, micros, PEERS, faster(2, seconds, TENSORFLOW))
 
     seconds = best_modes(first_answers_s(only(COMMANDS, OURS, GRPC, SYNC, RPC, TENSORS, ACTORS), "one_op", 1, rounds=3))
@@ -55,10 +55,10 @@ def ops():
 
 
 def slow_link(delay_s=0.02):
-    with Contestant(f"eagerly_relayed {delay_s}") as ours:
-        seconds = in_turns({OURS: ours}, "chain", 1000, rounds=5)
+    with Contestant(f"eagerly_relayed {delay_s}") as contestant:
+        seconds = measure_interleaved({OURS: contestant}, "chain", 1000, rounds=5)
     work = f"1,000 chained adds through a relay that delays each way by {delay_s * 1e3:.0f} ms"
-    yield row(work, seconds, lambda it: f"{it / (2 * delay_s):.2f} round trips")
+    yield row(work, seconds, lambda elapsed: f"{elapsed / (2 * delay_s):.2f} round trips")
 
 
 TABLES = [ops, slow_link]

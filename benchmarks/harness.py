@@ -14,13 +14,13 @@ from benchmarks.contestants.measuring import ANSWER
 from eagerly.processes.children import Child, python_command, python_environment
 
 OURS, GRPC = "eagerly", "eagerly, gRPC alone"
-PATIENCE_S = 600
+ANSWER_TIMEOUT_S = 600
 # The last contestant's threads may still spin.
 PAUSE_S = 0.1
-MOST_IDLE_CORES = 0.3
-IDLE_WATCH_S = 0.5
+MAX_IDLE_CORES = 0.3
+IDLE_SAMPLE_S = 0.5
 # No peer reports to anyone, looks for a cloud, or talks over anything but loopback.
-QUIET = {
+OFFLINE_ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "2",
     "NO_GCE_CHECK": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -49,33 +49,39 @@ class Contestant:
             name, value = words.pop(0).split("=", 1)
             settings[name] = value
         self._command, self._answers, self._folder = command, SimpleQueue(), tempfile.TemporaryDirectory()
-        theirs, self._orders = os.pipe()
-        env = {**python_environment(), **QUIET, **settings, "ORDERS_FD": str(theirs), "TMPDIR": self._folder.name}
+        read_end, self._requests = os.pipe()
+        env = {
+            **python_environment(),
+            **OFFLINE_ENVIRONMENT,
+            **settings,
+            "ORDERS_FD": str(read_end),
+            "TMPDIR": self._folder.name,
+        }
         program = python_command(f"benchmarks.contestants.{words[0]}", *words[1:])
-        self._child = Child(program, env, self._hear, lambda _: self._answers.put(None), [theirs])
-        os.close(theirs)
+        self._child = Child(program, env, self._on_output_line, lambda _: self._answers.put(None), [read_end])
+        os.close(read_end)
 
     def ask(self, measure, *arguments):
         with contextlib.suppress(BrokenPipeError):  # It has died, and its output says why.
-            os.write(self._orders, json.dumps([measure, *arguments]).encode() + b"\n")
-        answer = self._answers.get(timeout=PATIENCE_S)
+            os.write(self._requests, json.dumps([measure, *arguments]).encode() + b"\n")
+        answer = self._answers.get(timeout=ANSWER_TIMEOUT_S)
         if answer is None:
             raise RuntimeError(f"{self._command} failed at {measure}:\n{self._child.output}")
         return json.loads(answer)
 
     def cpu_s(self):
         root = psutil.Process(self._child.pid)
-        return sum(sum(it.cpu_times()[:2]) for it in (root, *root.children(recursive=True)))
+        return sum(sum(process.cpu_times()[:2]) for process in (root, *root.children(recursive=True)))
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         self._child.kill()
-        os.close(self._orders)
+        os.close(self._requests)
         self._folder.cleanup()
 
-    def _hear(self, line):
+    def _on_output_line(self, line):
         if line.startswith(ANSWER):
             self._answers.put(line.removeprefix(ANSWER))
 
@@ -90,28 +96,28 @@ def contestants(commands):
         yield {name: stack.enter_context(Contestant(command)) for name, command in commands.items()}
 
 
-def only(rivals, *names):
-    return {name: rivals[name] for name in names}
+def only(systems, *names):
+    return {name: systems[name] for name in names}
 
 
-def ask_each(rivals, measure, *arguments):
-    return {name: rival.ask(measure, *arguments) for name, rival in rivals.items()}
+def ask_each(systems, measure, *arguments):
+    return {name: system.ask(measure, *arguments) for name, system in systems.items()}
 
 
-def in_turns(rivals, measure, *arguments, rounds):
+def measure_interleaved(systems, measure, *arguments, rounds):
     """Each one's median, after a round to warm up."""
-    ask_each(rivals, measure, *arguments)
-    if len(rivals) > 1:
-        _require_quiet(rivals)
-    return medians(rivals, lambda rival: rival.ask(measure, *arguments), rounds)
+    ask_each(systems, measure, *arguments)
+    if len(systems) > 1:
+        _require_idle(systems)
+    return medians(systems, lambda system: system.ask(measure, *arguments), rounds)
 
 
-def _require_quiet(rivals):
+def _require_idle(systems):
     for _ in range(20):
-        before = {name: rival.cpu_s() for name, rival in rivals.items()}
-        time.sleep(IDLE_WATCH_S)
-        cores = {name: (rival.cpu_s() - before[name]) / IDLE_WATCH_S for name, rival in rivals.items()}
-        if not (busy := [name for name, used in cores.items() if used > MOST_IDLE_CORES]):
+        before = {name: system.cpu_s() for name, system in systems.items()}
+        time.sleep(IDLE_SAMPLE_S)
+        cores = {name: (system.cpu_s() - before[name]) / IDLE_SAMPLE_S for name, system in systems.items()}
+        if not (busy := [name for name, used in cores.items() if used > MAX_IDLE_CORES]):
             return
     raise RuntimeError(f"These use a core while idle, which slows the others: {busy}. Measure them apart.")
 
@@ -119,20 +125,20 @@ def _require_quiet(rivals):
 def first_answers_s(commands, measure, *arguments, rounds):
     """For each, the median time from launching its interpreter to its first answer."""
 
-    def once(command):
+    def first_answer_s(command):
         start = time.perf_counter()
         with Contestant(command) as contestant:
             contestant.ask(measure, *arguments)
             return time.perf_counter() - start
 
-    return medians(commands, once, rounds)
+    return medians(commands, first_answer_s, rounds)
 
 
-def medians(rivals, turn, rounds):
+def medians(systems, take_sample, rounds):
     """A turn gives one figure, or a list of them."""
-    results = {name: [] for name in rivals}
+    results = {name: [] for name in systems}
     for _ in range(rounds):
-        for name, rival in rivals.items():
+        for name, system in systems.items():
             time.sleep(PAUSE_S)
-            results[name].append(turn(rival))
+            results[name].append(take_sample(system))
     return {name: np.median(figures, axis=0) for name, figures in results.items()}

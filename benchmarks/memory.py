@@ -7,10 +7,10 @@ STEP = 200_000
 
 
 def growth():
-    with Contestant("eagerly_ops") as ours:
+    with Contestant("eagerly_ops") as contestant:
         for step in range(1, 6):
-            ours.ask("chain", STEP)
-            used = {side: megabytes(ours.ask(f"{side}_mb")) for side in ("client", "worker")}
+            contestant.ask("chain", STEP)
+            used = {side: megabytes(contestant.ask(f"{side}_mb")) for side in ("client", "worker")}
             yield {"ops so far": f"{step * STEP:,}", **used}
 
 

@@ -15,15 +15,15 @@ PAGE = Path(__file__).parent.parent / "docs/performance.md"
 LEAD, TARGET = "lead over the best peer", "target"
 
 
-def row(work, figures, show, *targets):
+def row(work, figures, formatter, *targets):
     """`figures` has a number for each column, and `show` makes it text."""
-    return {"work": work, **{name: show(it) for name, it in figures.items()}, TARGET: "<br>".join(targets)}
+    return {"work": work, **{name: formatter(figure) for name, figure in figures.items()}, TARGET: "<br>".join(targets)}
 
 
-def headline(work, seconds, show, peers, *targets):
+def headline(work, seconds, formatter, peers, *targets):
     """A row that is also a bar of the chart."""
     peer = _best(seconds, peers)
-    return row(work, seconds, show, *targets) | {LEAD: f"**{seconds[peer] / seconds[OURS]:.2f}x** {peer}"}
+    return row(work, seconds, formatter, *targets) | {LEAD: f"**{seconds[peer] / seconds[OURS]:.2f}x** {peer}"}
 
 
 def best_modes(seconds):
@@ -42,8 +42,8 @@ def faster(factor, seconds, *peers):
     return verdict(f"{gain:.2f}x the speed of {peer}, for {factor:g}x", gain >= factor)
 
 
-def within(factor, ours, theirs, whose):
-    return verdict(f"{ours / theirs:.2f}x {whose}, for {factor:g}x or less", ours <= factor * theirs)
+def within(factor, value, reference, reference_name):
+    return verdict(f"{value / reference:.2f}x {reference_name}, for {factor:g}x or less", value <= factor * reference)
 
 
 def verdict(target, is_met):
@@ -95,4 +95,6 @@ def _publish(suite, text):
     page = f"{before}{opening}\n\n{text}\n\n{closing}{rest.split(closing)[1]}"
     PAGE.write_text(page, "utf-8")
     leads = re.findall(r"^\| (.+?) \|.* \*\*([\d.]+)x\*\* (.+?) \|", page, re.MULTILINE)
-    PAGE.with_suffix(".svg").write_text(chart.draw([(work, float(it), peer) for work, it, peer in leads]), "utf-8")
+    PAGE.with_suffix(".svg").write_text(
+        chart.draw([(work, float(ratio), peer) for work, ratio, peer in leads]), "utf-8"
+    )

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import eagerly as eg
 from benchmarks.contestants.measuring import require, seconds_each, timed
-from benchmarks.harness import OURS, Contestant, ask_each, contestants, in_turns, medians
+from benchmarks.harness import OURS, Contestant, ask_each, contestants, measure_interleaved, medians
 from benchmarks.report import micros, millis
-from benchmarks.transfers import WAYS
+from benchmarks.transfers import DIRECTIONS
 from eagerly import xp
 
 COUNTS = [1, 2, 4, 8, 16]
@@ -19,7 +19,7 @@ def workers():
         start_s, cluster = timed(eg.LocalCluster, {"worker": count})
         with cluster, eg.connect(cluster):
             ones = [xp.ones((4, 4), dtype=xp.float32, device=f"/job:worker/task:{index}") for index in range(count)]
-            chain_s, fetch_s = (_on_every_worker_s(ones, *it) for it in [(CHAIN, 1), (1, FETCHES)])
+            chain_s, fetch_s = (_on_every_worker_s(ones, *workload) for workload in [(CHAIN, 1), (1, FETCHES)])
         yield {
             "workers": str(count),
             "starting them": millis(start_s),
@@ -36,26 +36,26 @@ def _on_every_worker_s(ones, length, times):
                 total = total + start
         return total
 
-    def turn(_):
+    def take_sample(_):
         results = []
-        elapsed = seconds_each(lambda: results.extend(it.numpy() for it in list(map(chain, ones))), times)
-        require(all((it == length + 1).all() for it in results), results[0])
+        elapsed = seconds_each(lambda: results.extend(result.numpy() for result in list(map(chain, ones))), times)
+        require(all((result == length + 1).all() for result in results), results[0])
         return elapsed
 
-    return medians({OURS: None}, turn, rounds=5)[OURS]
+    return medians({OURS: None}, take_sample, rounds=5)[OURS]
 
 
 def clients():
     with eg.LocalCluster({"worker": 1}) as cluster, ThreadPoolExecutor(max(COUNTS)) as pool:
         command = f"EAGERLY_TOKEN={cluster.token} eagerly_client {cluster.coordinator_address} {cluster.run}"
-        with contestants(dict.fromkeys(range(max(COUNTS)), command)) as everyone:
-            ask_each(everyone, "one_op", 1)
+        with contestants(dict.fromkeys(range(max(COUNTS)), command)) as processes:
+            ask_each(processes, "one_op", 1)
 
-            def at_once_s(*order):
-                def turn(count):
-                    return timed(lambda: list(pool.map(lambda index: everyone[index].ask(*order), range(count))))[0]
+            def at_once_s(*request):
+                def take_sample(count):
+                    return timed(lambda: list(pool.map(lambda index: processes[index].ask(*request), range(count))))[0]
 
-                return medians({count: count for count in COUNTS}, turn, rounds=3)
+                return medians({count: count for count in COUNTS}, take_sample, rounds=3)
 
             chain_s, fetch_s = at_once_s("chain", 5 * CHAIN), at_once_s("one_op", 3 * FETCHES)
     for count in COUNTS:
@@ -67,12 +67,12 @@ def clients():
 
 
 def sizes():
-    with Contestant("eagerly_ops") as ours:
+    with Contestant("eagerly_ops") as contestant:
         for name, size in SIZES.items():
             times, rounds = (20 if size <= 1 << 20 else 1), (5 if size < 1 << 30 else 1)
-            seconds = in_turns({OURS: ours}, "transfers", size, times, rounds=rounds)[OURS]
-            cells = [millis(it) if it >= 0.01 else micros(it) for it in seconds]
-            yield {"tensor": name, **dict(zip(WAYS, cells, strict=True))}
+            seconds = measure_interleaved({OURS: contestant}, "transfers", size, times, rounds=rounds)[OURS]
+            cells = [millis(elapsed) if elapsed >= 0.01 else micros(elapsed) for elapsed in seconds]
+            yield {"tensor": name, **dict(zip(DIRECTIONS, cells, strict=True))}
 
 
 TABLES = [workers, clients, sizes]

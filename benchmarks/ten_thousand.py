@@ -1,11 +1,11 @@
 """10,000 light clients. Ours keep to gRPC, since two sockets for each would pass a usual limit on open files."""
 
-from benchmarks.coordination import COMMANDS, PEERS, crowd
+from benchmarks.coordination import COMMANDS, PEERS, measure_members
 from benchmarks.harness import GRPC, only
 from benchmarks.report import megabytes, millis, row, within
 
 NEAR_LINEAR = 1.5
-WORKS = {
+FORMATTERS = {
     "10,000 register, light clients": millis,
     "a barrier of 10,000, light clients": millis,
     "the server's CPU time for it": millis,
@@ -13,13 +13,13 @@ WORKS = {
 }
 
 
-def large_crowd(size=10_000):
-    small = crowd(size // 10, only(COMMANDS, GRPC), rounds=7)
+def many_clients(size=10_000):
+    small = measure_members(size // 10, only(COMMANDS, GRPC), rounds=7)
     # One system at a time, since the pings of 10,000 idle agents would slow a rival's turn.
-    large = {name: crowd(size, only(COMMANDS, name), rounds=3) for name in (GRPC, *PEERS)}
-    for index, (work, show) in enumerate(WORKS.items()):
-        figures = {name: it[index][name] for name, it in large.items()}
-        yield row(work, figures, show, within(NEAR_LINEAR, figures[GRPC], 10 * small[index][GRPC], "linear"))
+    large = {name: measure_members(size, only(COMMANDS, name), rounds=3) for name in (GRPC, *PEERS)}
+    for index, (work, formatter) in enumerate(FORMATTERS.items()):
+        figures = {name: results[index][name] for name, results in large.items()}
+        yield row(work, figures, formatter, within(NEAR_LINEAR, figures[GRPC], 10 * small[index][GRPC], "linear"))
 
 
-TABLES = [large_crowd]
+TABLES = [many_clients]

@@ -1,6 +1,6 @@
 """A three-process test with a barrier, beside TensorFlow's MultiProcessRunner."""
 
-from benchmarks.harness import OURS, contestants, first_answers_s, in_turns
+from benchmarks.harness import OURS, contestants, first_answers_s, measure_interleaved
 from benchmarks.report import millis, row, verdict
 
 COMMANDS = {OURS: "eagerly_tests", "TensorFlow": "tensorflow_tests"}
@@ -10,10 +10,10 @@ def tests():
     yield row(
         "the first test, from launching the parent's Python", first_answers_s(COMMANDS, "fresh", rounds=3), millis
     )
-    with contestants(COMMANDS) as rivals:
-        seconds = in_turns(rivals, "fresh", rounds=3)
+    with contestants(COMMANDS) as systems:
+        seconds = measure_interleaved(systems, "fresh", rounds=3)
         yield row("a test in fresh processes", seconds, millis, verdict("1 s", seconds[OURS] < 1))
-        seconds = in_turns(rivals, "pooled", rounds=9)
+        seconds = measure_interleaved(systems, "pooled", rounds=9)
         yield row("a test from the pool", seconds, millis, verdict("50 ms", seconds[OURS] < 0.05))
 
 

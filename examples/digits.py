@@ -22,8 +22,8 @@ def load():
 
 def gradient(weights, pixels, targets):
     scores = pixels @ weights
-    odds = xp.exp(scores - xp.max(scores, axis=1, keepdims=True))
-    return pixels.T @ (odds / xp.sum(odds, axis=1, keepdims=True) - targets)
+    exponentials = xp.exp(scores - xp.max(scores, axis=1, keepdims=True))
+    return pixels.T @ (exponentials / xp.sum(exponentials, axis=1, keepdims=True) - targets)
 
 
 def fit(ctx, pixels, labels):

@@ -15,7 +15,7 @@ FIRST, SECOND = "/job:worker/task:0", "/job:worker/task:1"
 LAYERS, HEADS, HEAD_WIDTH = 6, 12, 64
 
 
-def home(name):
+def device_of(name):
     layer = re.search(r"\.h\.(\d+)\.", name)
     return SECOND if "ln_f" in name or (layer and int(layer[1]) >= LAYERS // 2) else FIRST
 
@@ -23,13 +23,16 @@ def home(name):
 class Model:
     def __init__(self, url, length):
         names = [name for name in eg.CheckpointReader(url) if not name.endswith(".attn.bias")]  # Those are only masks.
-        loaded = eg.load(url, names=names, devices=home)
+        loaded = eg.load(url, names=names, devices=device_of)
         self.weights = {name.removeprefix("transformer."): tensor for name, tensor in loaded.items()}
-        words = self.weights["wte.weight"]  # Scoring them is half of the work, so each worker takes half.
-        self.halves = {FIRST: words[: len(words) // 2], SECOND: words[len(words) // 2 :].to_device(SECOND)}
-        self.places, self.caches = xp.arange(length), []
+        embeddings = self.weights["wte.weight"]  # Scoring them is half of the work, so each worker takes half.
+        self.embedding_shards = {
+            FIRST: embeddings[: len(embeddings) // 2],
+            SECOND: embeddings[len(embeddings) // 2 :].to_device(SECOND),
+        }
+        self.positions, self.caches = xp.arange(length), []
         for layer in range(LAYERS):
-            with eg.device(home(f".h.{layer}.")):
+            with eg.device(device_of(f".h.{layer}.")):
                 self.caches.append([eg.Variable(xp.zeros((HEADS, length, HEAD_WIDTH), dtype=xp.float32)) for _ in "kv"])
 
     @eg.function
@@ -38,24 +41,24 @@ class Model:
         with eg.device(FIRST):
             x = self.weights["wte.weight"][token] + self.weights["wpe.weight"][position]
         for layer in range(LAYERS):
-            with eg.device(home(f".h.{layer}.")):
-                x = x + self.attend(layer, self.norm(f"h.{layer}.ln_1", x), position)
+            with eg.device(device_of(f".h.{layer}.")):
+                x = x + self.attention(layer, self.norm(f"h.{layer}.ln_1", x), position)
                 hidden = self.dense(f"h.{layer}.mlp.c_fc", self.norm(f"h.{layer}.ln_2", x))
                 x = x + self.dense(f"h.{layer}.mlp.c_proj", eg.nn.gelu(hidden, approximate=True))
         with eg.device(SECOND):
             x = self.norm("ln_f", x)
         scores = []
-        for worker, words in self.halves.items():
+        for worker, embeddings in self.embedding_shards.items():
             with eg.device(worker):
-                scores.append(words @ x)
+                scores.append(embeddings @ x)
         with eg.device(FIRST):
             return xp.argmax(xp.concat(scores))
 
-    def attend(self, layer, x, position):
+    def attention(self, layer, x, position):
         keys, values = self.caches[layer]
         projected = xp.reshape(self.dense(f"h.{layer}.attn.c_attn", x), (3, HEADS, HEAD_WIDTH))
         query, keys[:, position], values[:, position] = xp.unstack(projected)
-        scores = xp.where(self.places <= position, xp.vecdot(keys, query[:, None]) / HEAD_WIDTH**0.5, -xp.inf)
+        scores = xp.where(self.positions <= position, xp.vecdot(keys, query[:, None]) / HEAD_WIDTH**0.5, -xp.inf)
         return self.dense(f"h.{layer}.attn.c_proj", xp.reshape(eg.nn.softmax(scores)[:, None] @ values, -1))
 
     def dense(self, name, x):
@@ -68,23 +71,23 @@ class Model:
         """Every call is queued at once, since each takes the last one's token as it is, on the worker."""
         tokens = [xp.asarray(token, device=FIRST) for token in prompt]
         for position in range(len(prompt) + count - 1):
-            following = self.step(tokens[position], np.asarray(position))
+            next_token = self.step(tokens[position], np.asarray(position))
             if position == len(tokens) - 1:
-                tokens.append(following)
+                tokens.append(next_token)
         return map(int, tokens[len(prompt) :])
 
 
 def main(text="The quickest way to train a large model is", count=40):
     tokenizer = Tokenizer.from_pretrained(MODEL)
-    prompt, made = tokenizer.encode(text).ids, []
+    prompt, generated = tokenizer.encode(text).ids, []
     with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster):
         model = Model(WEIGHTS, len(prompt) + count)
         print(text, end="")
         for token in model.generate(prompt, count):
-            made.append(token)
+            generated.append(token)
             print(tokenizer.decode([token]), end="", flush=True)
     print()
-    return made
+    return generated
 
 
 if __name__ == "__main__":

@@ -22,8 +22,10 @@ def test_the_digits_demo_finds_the_weights_that_plain_numpy_does(capsys):
     (pixels, labels), _ = digits.load()
     expected = np.zeros((65, 10))
     for _ in range(300):
-        odds = np.exp(pixels @ expected)
-        expected -= 2.0 * pixels.T @ (odds / odds.sum(1, keepdims=True) - np.eye(10)[labels]) / len(pixels)
+        exponentials = np.exp(pixels @ expected)
+        expected -= (
+            2.0 * pixels.T @ (exponentials / exponentials.sum(1, keepdims=True) - np.eye(10)[labels]) / len(pixels)
+        )
     np.testing.assert_allclose(weights, expected, atol=1e-9)
     output = capsys.readouterr().out
     assert float(re.search(r"held-out digits: ([\d.]+)%", output)[1]) > 95

@@ -1,5 +1,5 @@
 import eagerly as eg
-from benchmarks.contestants.ops import Moves, chained, mlp_problem, serve_ops
+from benchmarks.contestants.ops import TransferOps, chained, mlp_problem, serve_ops
 from eagerly import xp
 
 FIRST, SECOND = "/job:worker/task:0", "/job:worker/task:1"
@@ -40,7 +40,7 @@ def last(x):
 with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster):
     ones = xp.ones((4, 4), dtype=xp.float32, device=FIRST)
     pixels, labels, *weights = (
-        xp.asarray(it, device=at) for it, at in zip(mlp_problem(), [FIRST, SECOND] * 2, strict=True)
+        xp.asarray(array, device=device) for array, device in zip(mlp_problem(), [FIRST, SECOND] * 2, strict=True)
     )
     weights = list(map(eg.Variable, weights))
     serve_ops(
@@ -49,7 +49,7 @@ with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster):
         add=lambda: (ones + ones).numpy(),
         three_tasks=lambda: three_tasks(ones).numpy(),
         train_step=lambda: train_step().numpy(),
-        moves=Moves(
+        transfer_ops=TransferOps(
             lambda x: xp.asarray(x, device=FIRST), lambda x: x.to_device(SECOND), eg.Tensor.numpy, double, last
         ),
         worker_pid=cluster.pid(FIRST),

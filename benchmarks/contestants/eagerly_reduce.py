@@ -6,7 +6,7 @@ from eagerly import xp
 def all_reduce(times):
     def once():
         ends = workers.unpack(eg.all_reduce(ones)[:: ones.size - 1])
-        require(all((it.numpy() == 2).all() for it in ends), ends)
+        require(all((component.numpy() == 2).all() for component in ends), ends)
 
     return seconds_each(once, times)
 

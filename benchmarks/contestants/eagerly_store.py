@@ -39,12 +39,12 @@ class Member:
 
     async def register(self):
         """Returns once all have registered, as XLA's call does."""
-        await self._ask(self._hello, wait_for_all=pb.Nothing())
+        await self._request(self._hello, wait_for_all=pb.Nothing())
 
     async def barrier(self, _):
-        await self._ask(None, barrier=pb.Arrival(name="step"))
+        await self._request(None, barrier=pb.Arrival(name="step"))
 
-    async def _ask(self, hello, **command):
+    async def _request(self, hello, **command):
         self._number += 1
         request = pb.Request(number=self._number, timeout=600, **command)
         await self._write(pb.Requests(hello=hello, requests=[request], received=[self._number - 1]).SerializeToString())
@@ -103,10 +103,10 @@ def agents_barrier(_address):
     return on_every_agent(lambda agent: agent.barrier("step"))[0]
 
 
-def writes_a_second(_address, each):
+def writes_a_second(_address, writes_per_agent):
     key = f"counter{next(names)}"
-    elapsed, results = on_every_agent(lambda agent: [agent.increment(key) for _ in range(each)])
-    total = each * len(agents)
+    elapsed, results = on_every_agent(lambda agent: [agent.increment(key) for _ in range(writes_per_agent)])
+    total = writes_per_agent * len(agents)
     require(sorted(itertools.chain(*results)) == list(range(1, total + 1)), "a count was lost or repeated")
     return total / elapsed
 

@@ -10,8 +10,8 @@ ANSWER = "answer: "
 
 def serve(*measures, **by_name):
     by_name |= {measure.__name__: measure for measure in measures}
-    for order in open(int(os.environ["ORDERS_FD"])):  # noqa: SIM115
-        name, *arguments = json.loads(order)
+    for request in open(int(os.environ["ORDERS_FD"])):  # noqa: SIM115
+        name, *arguments = json.loads(request)
         print(f"\n{ANSWER}{json.dumps(by_name[name](*arguments))}", flush=True)
 
 
@@ -35,6 +35,6 @@ def resident_mb(pid=None):
     return psutil.Process(pid).memory_info().rss / 1e6
 
 
-def require(condition, complaint):
+def require(condition, message):
     if not condition:
-        sys.exit(f"Wrong result: {complaint}")
+        sys.exit(f"Wrong result: {message}")

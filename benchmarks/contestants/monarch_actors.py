@@ -3,12 +3,12 @@
 import numpy as np
 from monarch.actor import Actor, enable_transport, endpoint, this_host
 
-from benchmarks.contestants.ops import Moves, serve_ops
+from benchmarks.contestants.ops import TransferOps, serve_ops
 
 
 class Worker(Actor):
     def __init__(self):
-        self.ones = self.held = np.ones((4, 4), np.float32)
+        self.ones = self.latest = np.ones((4, 4), np.float32)
 
     @endpoint
     async def one_op(self):
@@ -16,37 +16,37 @@ class Worker(Actor):
 
     @endpoint
     async def add(self):
-        self.held = self.held + self.ones
+        self.latest = self.latest + self.ones
 
     @endpoint
     async def put(self, array):
-        self.held = array
+        self.latest = array
 
     @endpoint
     async def get(self):
-        return self.held
+        return self.latest
 
     @endpoint
     async def take(self, other):
-        self.held = await other.get.call_one()
+        self.latest = await other.get.call_one()
 
     @endpoint
     async def double(self):
-        self.held = self.held * 2
+        self.latest = self.latest * 2
 
     @endpoint
     async def last(self):
-        return self.held[-1]
+        return self.latest[-1]
 
 
-def tell(worker, name, *arguments):
+def send_async(worker, name, *arguments):
     """Does not wait. An actor takes its messages in order."""
     getattr(worker, name).broadcast(*arguments)
     return worker
 
 
 def add_up(length):
-    tell(first, "put", np.ones((4, 4), np.float32))
+    send_async(first, "put", np.ones((4, 4), np.float32))
     add = first.add.broadcast
     for _ in range(length):
         add()
@@ -60,11 +60,11 @@ first, second = workers.slice(workers=0), workers.slice(workers=1)
 serve_ops(
     add_up=add_up,
     add=lambda: first.one_op.call_one().get(),
-    moves=Moves(
-        put=lambda array: tell(first, "put", array),
-        move=lambda worker: tell(second, "take", worker),
+    transfer_ops=TransferOps(
+        put=lambda array: send_async(first, "put", array),
+        move=lambda worker: send_async(second, "take", worker),
         get=lambda worker: worker.get.call_one().get(),
-        double=lambda worker: tell(worker, "double"),
+        double=lambda worker: send_async(worker, "double"),
         last=lambda worker: worker.last.call_one().get(),
     ),
 )

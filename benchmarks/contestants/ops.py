@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.contestants.measuring import require, resident_mb, seconds_each, serve, timed
 
 
-class Moves(NamedTuple):
+class TransferOps(NamedTuple):
     put: Callable  # From a NumPy array to a tensor on the first worker.
     move: Callable  # From the first worker to the second.
     get: Callable  # Back to NumPy.
@@ -24,7 +24,7 @@ def serve_ops(
     add=None,
     three_tasks=None,
     train_step=None,
-    moves=None,
+    transfer_ops=None,
     worker_pid=None,
     on_first_worker=nullcontext,
 ):
@@ -47,7 +47,9 @@ def serve_ops(
         one_op,
         function=partial(_checked, three_tasks, 5),
         training=partial(_training, train_step),
-        transfers=lambda size, times=1: np.median([_transfers(moves, size) for _ in range(times)], axis=0).tolist(),
+        transfers=lambda size, times=1: np.median(
+            [_transfers(transfer_ops, size) for _ in range(times)], axis=0
+        ).tolist(),
         worker_mb=partial(resident_mb, worker_pid),
         client_mb=resident_mb,
     )
@@ -83,24 +85,24 @@ def _training(train_step, times):
     return elapsed
 
 
-def _transfers(moves, size):
+def _transfers(transfer_ops, size):
     """Seconds up, down and across. Each sends a tensor that has never been sent, so no mirror can stand in for it."""
     array = np.random.default_rng().random(size // 4, np.float32)
 
-    def arrived(send, source, factor):
+    def send_and_wait(send, source, factor):
         tensor = send(source)
-        require(moves.last(tensor) == factor * array[-1], "the last element differs")
+        require(transfer_ops.last(tensor) == factor * array[-1], "the last element differs")
         return tensor
 
     def fetch_s(tensor, factor):
-        elapsed, result = timed(moves.get, tensor)
+        elapsed, result = timed(transfer_ops.get, tensor)
         require(np.array_equal(result, factor * array), "the copy differs")
         return elapsed
 
-    up_s, tensor = timed(arrived, moves.put, array, 1)
-    tensor = arrived(moves.double, tensor, 2)
+    up_s, tensor = timed(send_and_wait, transfer_ops.put, array, 1)
+    tensor = send_and_wait(transfer_ops.double, tensor, 2)
     down_s = fetch_s(tensor, 2)
-    tensor = arrived(moves.double, tensor, 4)
-    across_s, tensor = timed(arrived, moves.move, tensor, 4)
-    fetch_s(moves.double(tensor), 8)
+    tensor = send_and_wait(transfer_ops.double, tensor, 4)
+    across_s, tensor = timed(send_and_wait, transfer_ops.move, tensor, 4)
+    fetch_s(transfer_ops.double(tensor), 8)
     return up_s, down_s, across_s

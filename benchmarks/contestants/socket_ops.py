@@ -6,9 +6,9 @@ import struct
 
 import numpy as np
 
-from benchmarks.contestants.ops import Moves, serve_ops
+from benchmarks.contestants.ops import TransferOps, serve_ops
 
-ORDER = struct.Struct("<BI")
+REQUEST = struct.Struct("<BI")
 ECHO, PUT, GET, SEND, TAKE, DOUBLE, LAST = range(7)
 ONE_RESULT = np.full(16, 2, np.float32)
 
@@ -28,54 +28,54 @@ def receive(source, count):
     return array
 
 
-def work(client, peer):
-    held = []  # So that freeing the old array is no part of a transfer.
+def run_worker(client, peer):
+    arrays = []  # So that freeing the old array is no part of a transfer.
     while True:
-        verb, count = ORDER.unpack(client.recv(ORDER.size, socket.MSG_WAITALL))
-        if verb == ECHO:
+        opcode, count = REQUEST.unpack(client.recv(REQUEST.size, socket.MSG_WAITALL))
+        if opcode == ECHO:
             client.sendall(ONE_RESULT)
-        elif verb in (PUT, TAKE):
-            held.append(receive(client if verb == PUT else peer, count))
-        elif verb in (GET, SEND):
-            (client if verb == GET else peer).sendall(held[-1])
-        elif verb == DOUBLE:
-            held = [held[-1] * 2]
+        elif opcode in (PUT, TAKE):
+            arrays.append(receive(client if opcode == PUT else peer, count))
+        elif opcode in (GET, SEND):
+            (client if opcode == GET else peer).sendall(arrays[-1])
+        elif opcode == DOUBLE:
+            arrays = [arrays[-1] * 2]
         else:
-            client.sendall(held[-1][-1:])
+            client.sendall(arrays[-1][-1:])
 
 
 def start_worker(peer):
-    near, far = connected_pair()
+    client_end, worker_end = connected_pair()
     if os.fork() == 0:
-        work(far, peer)
-    far.close()
-    return near
+        run_worker(worker_end, peer)
+    worker_end.close()
+    return client_end
 
 
-def order(verb, worker, count):
-    worker.sendall(ORDER.pack(verb, count))
+def request(opcode, worker, count):
+    worker.sendall(REQUEST.pack(opcode, count))
     return worker, count
 
 
 def put(array):
-    order(PUT, first, array.size)
+    request(PUT, first, array.size)
     first.sendall(array)
     return first, array.size
 
 
 def move(tensor):
-    _, count = order(SEND, *tensor)
-    return order(TAKE, second, count)
+    _, count = request(SEND, *tensor)
+    return request(TAKE, second, count)
 
 
 first, second = map(start_worker, connected_pair())
 serve_ops(
-    add=lambda: receive(*order(ECHO, first, 16)).reshape(4, 4),
-    moves=Moves(
+    add=lambda: receive(*request(ECHO, first, 16)).reshape(4, 4),
+    transfer_ops=TransferOps(
         put=put,
         move=move,
-        get=lambda tensor: receive(*order(GET, *tensor)),
-        double=lambda tensor: order(DOUBLE, *tensor),
-        last=lambda tensor: receive(*order(LAST, tensor[0], 1))[0],
+        get=lambda tensor: receive(*request(GET, *tensor)),
+        double=lambda tensor: request(DOUBLE, *tensor),
+        last=lambda tensor: receive(*request(LAST, tensor[0], 1))[0],
     ),
 )

@@ -18,7 +18,7 @@ CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_pro
 CONNECTING_AT_ONCE = 500
 
 
-def serve_store(start_server, make_counter, make_member, *more):
+def serve_store(start_server, make_counter, make_member, *extra_measures):
     """`start_server(size, ...)` gives an address, and what must be kept for the server to live.
 
     `make_counter(address)` gives a function that increments a key through the system's own client.
@@ -31,8 +31,13 @@ def serve_store(start_server, make_counter, make_member, *more):
         _serve_server(*start_server(int(sys.argv[2]), *sys.argv[3:]))
     else:
         address = sys.argv[2]
-        others = {measure.__name__: functools.partial(measure, address) for measure in more}
-        serve(_counting(make_counter, address), *_crowding(make_member, address), ready=lambda: True, **others)
+        others = {measure.__name__: functools.partial(measure, address) for measure in extra_measures}
+        serve(
+            _increment_measure(make_counter, address),
+            *_member_measures(make_member, address),
+            ready=lambda: True,
+            **others,
+        )
 
 
 def _serve_server(listening_on, _server):
@@ -40,7 +45,7 @@ def _serve_server(listening_on, _server):
     os._exit(0)
 
 
-def _counting(make_counter, address):
+def _increment_measure(make_counter, address):
     connect, keys = functools.cache(make_counter), itertools.count()
 
     def increment(times):
@@ -52,28 +57,28 @@ def _counting(make_counter, address):
     return increment
 
 
-def _crowding(make_member, address):
+def _member_measures(make_member, address):
     members, rounds, runner = [], itertools.count(), asyncio.Runner()
 
-    async def enter(size):
-        gate = asyncio.Semaphore(CONNECTING_AT_ONCE)
+    async def register_all(size):
+        semaphore = asyncio.Semaphore(CONNECTING_AT_ONCE)
 
-        async def one(member):
-            async with gate:
+        async def connect_and_register(member):
+            async with semaphore:
                 await member.connect()
             await member.register()
 
         start = time.perf_counter()
         members.extend(make_member(address, index, size) for index in range(size))
-        await asyncio.gather(*map(one, members))
+        await asyncio.gather(*map(connect_and_register, members))
         return time.perf_counter() - start
 
-    async def meet(number):
+    async def run_barrier(number):
         start = time.perf_counter()
         await asyncio.gather(*[member.barrier(number) for member in members])
         return time.perf_counter() - start
 
-    async def meet_with_one_late(number):
+    async def run_barrier_with_one_late(number):
         early = [asyncio.create_task(member.barrier(number)) for member in members[1:]]
         passed, _ = await asyncio.wait(early, timeout=1, return_when=asyncio.FIRST_COMPLETED)
         require(not passed, "the barrier opened with a member absent")
@@ -81,12 +86,12 @@ def _crowding(make_member, address):
         return True
 
     def register(size):
-        return runner.run(enter(size))
+        return runner.run(register_all(size))
 
     def barrier():
-        return runner.run(meet(next(rounds)))
+        return runner.run(run_barrier(next(rounds)))
 
     def check_barrier():
-        return runner.run(meet_with_one_late(next(rounds)))
+        return runner.run(run_barrier_with_one_late(next(rounds)))
 
     return register, barrier, check_barrier

@@ -6,7 +6,7 @@ import sys
 
 import portpicker
 
-from benchmarks.contestants.ops import Moves, chained, mlp_problem, serve_ops
+from benchmarks.contestants.ops import TransferOps, chained, mlp_problem, serve_ops
 
 FIRST, SECOND = "/job:worker/replica:0/task:0/device:CPU:0", "/job:worker/replica:0/task:1/device:CPU:0"
 SERVER = """
@@ -72,6 +72,8 @@ serve_ops(
     add=lambda: (ones + ones).numpy(),
     three_tasks=lambda: three_tasks(ones).numpy(),
     train_step=lambda: train_step().numpy(),
-    moves=Moves(lambda x: copy_to(FIRST, x), lambda x: copy_to(SECOND, x), lambda x: x.numpy(), double, last),
+    transfer_ops=TransferOps(
+        lambda x: copy_to(FIRST, x), lambda x: copy_to(SECOND, x), lambda x: x.numpy(), double, last
+    ),
     worker_pid=servers[0].pid,
 )

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 
-from benchmarks.contestants.ops import Moves, serve_ops
+from benchmarks.contestants.ops import TransferOps, serve_ops
 
 NAMES = CLIENT, FIRST, SECOND = "client", "first", "second"
 TRANSPORTS = {"tcp": {"_transports": ["uv"], "_channels": ["mpt_uv", "basic"]}, "shared": {}}
@@ -23,7 +23,7 @@ def add(left, right):
     return left.local_value() + right.local_value()
 
 
-def keep(tensor):
+def identity(tensor):
     return tensor
 
 
@@ -46,15 +46,15 @@ options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{os.environ['TMPD
 rpc.init_rpc(NAMES[rank], rank=rank, world_size=len(NAMES), rpc_backend_options=options)
 if rank != 0:
     threading.Event().wait()
-ones = rpc.remote(FIRST, keep, (torch.ones(4, 4),))
+ones = rpc.remote(FIRST, identity, (torch.ones(4, 4),))
 serve_ops(
     add_up=add_up,
     add=lambda: rpc.rpc_sync(FIRST, add, (ones, ones)).numpy(),
-    moves=Moves(
-        put=lambda array: rpc.remote(FIRST, keep, (torch.from_numpy(array),)),
-        move=lambda it: rpc.remote(SECOND, take, (it,)),
-        get=lambda it: it.to_here().numpy(),
-        double=lambda it: rpc.remote(it.owner(), add, (it, it)),
-        last=lambda it: rpc.rpc_sync(it.owner(), last, (it,)),
+    transfer_ops=TransferOps(
+        put=lambda array: rpc.remote(FIRST, identity, (torch.from_numpy(array),)),
+        move=lambda reference: rpc.remote(SECOND, take, (reference,)),
+        get=lambda reference: reference.to_here().numpy(),
+        double=lambda reference: rpc.remote(reference.owner(), add, (reference, reference)),
+        last=lambda reference: rpc.rpc_sync(reference.owner(), last, (reference,)),
     ),
 )

@@ -10,7 +10,7 @@ import portpicker
 
 from benchmarks.contestants.stores import CHANNEL_OPTIONS, serve_store
 
-PATIENCE_S = 3600  # So that the light members need send no heartbeats.
+HEARTBEAT_TIMEOUT_S = 3600  # So that the light members need send no heartbeats.
 clients = []
 names = map("step{}".format, range(10**9))
 
@@ -19,7 +19,7 @@ def start_server(size):
     from jaxlib import _jax
 
     address = f"127.0.0.1:{portpicker.pick_unused_port()}"
-    return address, _jax.get_distributed_runtime_service(address, size, heartbeat_timeout=PATIENCE_S)
+    return address, _jax.get_distributed_runtime_service(address, size, heartbeat_timeout=HEARTBEAT_TIMEOUT_S)
 
 
 def make_client(address, index):
@@ -27,7 +27,7 @@ def make_client(address, index):
 
     # Compression is JAX's default, and slows these small messages.
     return _jax.get_distributed_runtime_client(
-        address, index, heartbeat_timeout=PATIENCE_S, shutdown_on_destruction=False, use_compression=False
+        address, index, heartbeat_timeout=HEARTBEAT_TIMEOUT_S, shutdown_on_destruction=False, use_compression=False
     )
 
 

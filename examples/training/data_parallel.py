@@ -28,7 +28,7 @@ def main():
             float(workers.unpack(loss)[0])  # Without a read, the bar would run ahead of the workers.
         trained = [workers.unpack(variable)[0] for variable in variables]
         mlp.report(trained, *held_out)
-        return [it.numpy() for it in trained]
+        return [tensor.numpy() for tensor in trained]
 
 
 if __name__ == "__main__":

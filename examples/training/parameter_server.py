@@ -39,11 +39,11 @@ def train(coordinator, token, run, index):
 def main():
     pool = ProcessPoolExecutor(CLIENTS, multiprocessing.get_context("spawn"))
     with eg.LocalCluster({"ps": 1}) as cluster, eg.connect(cluster) as ctx, pool:
-        access = cluster.coordinator_address, cluster.token, cluster.run
-        clients = [pool.submit(train, *access, index) for index in range(CLIENTS)]
+        connection_arguments = cluster.coordinator_address, cluster.token, cluster.run
+        clients = [pool.submit(train, *connection_arguments, index) for index in range(CLIENTS)]
         with Progress() as progress:
             bar = progress.add_task("Training", total=CLIENTS * mlp.STEPS)
-            while not progress.finished and not any(it.exception() for it in wait(clients, 0.1).done):
+            while not progress.finished and not any(client.exception() for client in wait(clients, 0.1).done):
                 progress.update(bar, completed=int(ctx.agent.try_get("steps") or 0))
         for client in clients:
             client.result()

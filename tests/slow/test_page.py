@@ -65,21 +65,21 @@ def test_a_thousand_members_in_chromium(keep, tmp_path):
     for task in tasks[:-8]:
         call("RegisterTask", tf.Register(task=task, incarnation=task.index)).result()
     call("ReportErrorToService", tf.Report(task=tasks[417], code=8, message="out of memory")).result()
-    others, late = [it for it in tasks[400:480] if it.index != 417], range(448, 456)
+    participants, late = [task for task in tasks[400:480] if task.index != 417], range(448, 456)
     waits = [
-        call("Barrier", tf.Barrier(name=name, task=it, tasks=others, timeout_ms=60_000))
-        for it in others
-        if it.index not in late
+        call("Barrier", tf.Barrier(name=name, task=task, tasks=participants, timeout_ms=60_000))
+        for task in participants
+        if task.index not in late
     ]
     eventually(lambda: "task:448-455 (alive but late)" in get(coordinator, "/"))
     page = render(coordinator.http_address, tmp_path)
     assert page.count('title="/job:worker/task:') == SIZE
     assert "&lt;img src=x" in page and "<img" not in page
-    assert not any(it.done() for it in waits)
+    assert not any(wait.done() for wait in waits)
 
 
 def test_a_training_run_of_real_processes_in_chromium(processes, tmp_path):
-    """One trainer is killed and restarted, and another is late for a barrier. The screenshot is docs/status-page.png."""
+    """One trainer is killed and restarted, and another is late for a barrier. docs/status-page.png shows this."""
     coordinator = processes.server(
         "coordinator", "--listen", "127.0.0.1:0", "--state", "memory", "--http", "127.0.0.1:0"
     )
