@@ -1,1 +1,1 @@
-"""Measures eagerly beside its peers, in one run. `python -m benchmarks [SUITE...]`."""
+"""Benchmarks that compare eagerly with similar systems (its peers). Run `python -m benchmarks [SUITE...]`."""

@@ -1,3 +1,5 @@
+"""The benchmarks' command line. Each suite is a module whose `TABLES` lists functions that yield table rows."""
+
 import argparse
 import importlib
 import os
@@ -18,7 +20,7 @@ if unknown := set(arguments.suites) - set(known):
 if arguments.launches < 1:
     parser.error("--launches must be at least 1.")
 os.environ["EAGERLY_DIRECT"] = "1"
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or a start would be timed with the compiling of its modules.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Otherwise start-up times would include compiling the modules.
 if arguments.baseline is None:
     for name in arguments.suites:
         report.run(name, importlib.import_module(f"benchmarks.{name}").TABLES)

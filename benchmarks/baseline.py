@@ -62,7 +62,7 @@ def _check_imports(tree):
 
 
 def _measure(group, trees, direct, launches):
-    """Return a (baseline, current) pair of figures from every round, by the figure's label and formatter."""
+    """Return a (baseline, current) pair of figures from every round, keyed by the figure's label and formatter."""
     pairs, order = defaultdict(list), [0, 1]
     for _ in range(launches):
         with contextlib.ExitStack() as stack:

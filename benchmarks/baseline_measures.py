@@ -1,7 +1,7 @@
 """What each suite measures when the working tree is compared with an earlier commit.
 
-A suite is a list of groups. A group is a function that starts the processes of one side and returns the measures that
-they serve. Its argument is that `Side`.
+A suite is a list of groups. A group is a function that takes a `Side`, starts that side's processes, and returns the
+`Measure`s that can be taken on them.
 """
 
 import os
@@ -30,7 +30,7 @@ class Side(NamedTuple):
 
 
 class Measure(NamedTuple):
-    """One action and the figures that it gives. For every figure, less is better."""
+    """An action to run and the figures that it returns. For every figure, lower is better."""
 
     labels: list[str]
     take: Callable  # Returns one figure for each label, or a number if there is one label.
@@ -51,6 +51,7 @@ def _ops(side):
 
 
 def _first_answer_s(side, command, *request):
+    """Return the seconds from launching a contestant to its first answer."""
     start = time.perf_counter()
     with Contestant(command, side.environment) as contestant:
         contestant.ask(*request)
@@ -99,6 +100,7 @@ def _workers(side):
 
 
 def _ask_all_s(contestants, *request):
+    """Send one request to all contestants at once, and return the seconds until all have answered."""
     with ThreadPoolExecutor(len(contestants)) as pool:
         return timed(lambda: list(pool.map(lambda contestant: contestant.ask(*request), contestants)))[0]
 
@@ -133,6 +135,7 @@ def _memory(side):
 
 
 def _store_clients(side, server_arguments, processes=1):
+    """Start a coordinator and some client processes, and return the client processes."""
     address = side.start(f"eagerly_store server {server_arguments}").ask("address")
     return [side.start(f"eagerly_store clients {address}") for _ in range(processes)]
 

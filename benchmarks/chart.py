@@ -1,14 +1,14 @@
-"""The headline ratios as bars on a log scale. A bar to the left of the line is a loss."""
+"""The chart of the headline speed ratios, as bars on a log scale. A bar left of the 1x line means eagerly is slower."""
 
 import math
 from html import escape
 
 WIDTH, ROW, TOP = 800, 26, 44
-LABELS, BARS = 270, 340
+LABELS, BARS = 270, 340  # The widths of the label column and of the plot, in pixels.
 
 
 def draw(leads):
-    """Each lead is the work, how many times as fast we are, and the peer."""
+    """Return the chart as SVG. Each item of `leads` is (workload, speed relative to the peer, name of the peer)."""
     logs = [math.log(max(ratio, 0.01)) for _, ratio, _ in leads]
     low, high = min([0, *logs]), max([1, *logs])
     height = TOP + ROW * len(leads) + 24

@@ -1,7 +1,8 @@
-"""The coordinator beside XLA's coordination service and torch's TCPStore. Every server has a process of its own.
+"""Compare the coordinator with XLA's coordination service and torch's TCPStore. Each server runs in its own process.
 
-"Own clients" are each system's real ones. "Light clients" are one asyncio program that speaks each system's wire
-protocol, with a connection for each agent; its own cost is in the time, so the server's CPU time is given too.
+"Own clients" are each system's real client library. "Light clients" are one asyncio program that speaks each system's
+wire protocol, with one connection for each member. That program's cost is included in the elapsed time, so the server's
+CPU time is reported too.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ NOISE = 1.1
 
 @contextlib.contextmanager
 def services(size, commands, **server_arguments):
-    """The servers, and for each a process of clients that knows its address."""
+    """Start each system's server and one client process for it, and yield (servers, clients), both keyed by system."""
     server_commands = {
         name: f"{command} server {size} {server_arguments.get(name, '')}" for name, command in commands.items()
     }
@@ -42,7 +43,11 @@ def increments():
 
 
 def measure_members(size, commands, rounds):
-    """The time to register, a barrier's time, the server's CPU time for a barrier, and its memory for it all."""
+    """Register `size` light clients with each system and run barriers among them.
+
+    Returns four dicts, keyed by system: the seconds to register, the seconds for a barrier, the server's CPU seconds
+    for a barrier, and the growth of the server's memory in MB.
+    """
     with services(size, commands) as (servers, clients):
         idle_mb = ask_each(servers, "resident_mb")
         ask_each(clients, "ready")
@@ -64,7 +69,7 @@ def light_clients():
 
 
 def real_clients(size=1000, processes=20):
-    """An Agent has threads of its own, and CPython bogs down with thousands, so several processes share them."""
+    """Time a barrier among real clients. Each waits on a thread, so they are spread over several processes."""
 
     def measure(command):
         with contestants({"server": f"{command} server {size}"}) as servers, ThreadPoolExecutor(processes) as pool:
@@ -82,7 +87,7 @@ def real_clients(size=1000, processes=20):
 def durable_writes():
     commands = dict.fromkeys(["memory", "durable"], COMMANDS[OURS])
     with (
-        tempfile.TemporaryDirectory(dir=".") as folder,  # The system's own may be in memory.
+        tempfile.TemporaryDirectory(dir=".") as folder,  # The system's temporary folder may be in memory.
         services(64, commands, durable=f"{os.path.relpath(folder)}/state.db") as (_, clients),
     ):
         ask_each(clients, "join", 64)

@@ -1,4 +1,4 @@
-"""Remote ops and functions on 4x4 float32."""
+"""Compare the speed of remote ops and traced functions on 4x4 float32 tensors."""
 
 from benchmarks.harness import (
     GRPC,
@@ -55,6 +55,7 @@ def ops():
 
 
 def slow_link(delay_s=0.02):
+    """Count how many network round trips a chain of ops takes on a link with high latency."""
     with Contestant(f"eagerly_relayed {delay_s}") as contestant:
         seconds = measure_interleaved({OURS: contestant}, "chain", 1000, rounds=5)
     work = f"1,000 chained adds through a relay that delays each way by {delay_s * 1e3:.0f} ms"

@@ -1,4 +1,4 @@
-"""DistilGPT2's tokens a second: the example over two workers, beside the same model in one NumPy process."""
+"""Compare DistilGPT2's tokens per second on two workers with the same model in one NumPy process."""
 
 from benchmarks.contestants.measuring import require
 from benchmarks.harness import OURS, ask_each, contestants, measure_interleaved

@@ -1,4 +1,9 @@
-"""Each system runs in a process of its own, and they take turns, so that a noisy minute hits them all alike."""
+"""Start the systems under test, and collect their measurements.
+
+A contestant is a script in benchmarks/contestants that runs one system in its own process. The harness sends it the
+name of a measurement to take, and reads back the result. Contestants are measured in alternation, so that a period of
+noise on the machine affects all of them equally.
+"""
 
 import contextlib
 import json
@@ -15,11 +20,11 @@ from eagerly.processes.children import Child, python_command, python_environment
 
 OURS, GRPC = "eagerly", "eagerly, gRPC alone"
 ANSWER_TIMEOUT_S = 600
-# The last contestant's threads may still spin.
+# The pause before each sample, because the previous contestant's threads may still be busy-polling.
 PAUSE_S = 0.1
 MAX_IDLE_CORES = 0.3
 IDLE_SAMPLE_S = 0.5
-# No peer reports to anyone, looks for a cloud, or talks over anything but loopback.
+# These variables turn off the peers' telemetry and cloud metadata look-ups, and keep their traffic on loopback.
 OFFLINE_ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "2",
     "NO_GCE_CHECK": "true",
@@ -38,9 +43,10 @@ OFFLINE_ENVIRONMENT = {
 
 
 class Contestant:
-    """A module that calls `serve`. Its processes and its temporary files end with it.
+    """A running contestant script. Leaving the `with` block kills its processes and deletes its temporary files.
 
-    As in a shell, the command may begin with `NAME=value`. `environment` holds further variables.
+    `command` is the name of a module in benchmarks/contestants, followed by its arguments. As in a shell, it may begin
+    with `NAME=value`. `environment` holds further environment variables.
     """
 
     def __init__(self, command, environment=()):
@@ -62,7 +68,8 @@ class Contestant:
         os.close(read_end)
 
     def ask(self, measure, *arguments):
-        with contextlib.suppress(BrokenPipeError):  # It has died, and its output says why.
+        """Have the contestant call the function named `measure` with the arguments, and return its result."""
+        with contextlib.suppress(BrokenPipeError):  # If the contestant has died, the error below shows its output.
             os.write(self._requests, json.dumps([measure, *arguments]).encode() + b"\n")
         answer = self._answers.get(timeout=ANSWER_TIMEOUT_S)
         if answer is None:
@@ -70,6 +77,7 @@ class Contestant:
         return json.loads(answer)
 
     def cpu_s(self):
+        """Return the CPU seconds that the contestant and its child processes have used."""
         root = psutil.Process(self._child.pid)
         return sum(sum(process.cpu_times()[:2]) for process in (root, *root.children(recursive=True)))
 
@@ -87,11 +95,13 @@ class Contestant:
 
 
 def on_both_links(command):
+    """Return two commands for an eagerly contestant, keyed by column name: with and without the direct link."""
     return {OURS: f"EAGERLY_DIRECT=1 {command}", GRPC: f"EAGERLY_DIRECT=0 {command}"}
 
 
 @contextlib.contextmanager
 def contestants(commands):
+    """Start a contestant for each command, and yield them in a dict with the same keys."""
     with contextlib.ExitStack() as stack:
         yield {name: stack.enter_context(Contestant(command)) for name, command in commands.items()}
 
@@ -105,7 +115,7 @@ def ask_each(systems, measure, *arguments):
 
 
 def measure_interleaved(systems, measure, *arguments, rounds):
-    """Each one's median, after a round to warm up."""
+    """Return each system's median result over the rounds, after one round to warm up."""
     ask_each(systems, measure, *arguments)
     if len(systems) > 1:
         _require_idle(systems)
@@ -113,6 +123,7 @@ def measure_interleaved(systems, measure, *arguments, rounds):
 
 
 def _require_idle(systems):
+    """Wait until no system is using the CPU, and raise if one never stops."""
     for _ in range(20):
         before = {name: system.cpu_s() for name, system in systems.items()}
         time.sleep(IDLE_SAMPLE_S)
@@ -123,7 +134,7 @@ def _require_idle(systems):
 
 
 def first_answers_s(commands, measure, *arguments, rounds):
-    """For each, the median time from launching its interpreter to its first answer."""
+    """Return each system's median time from launching its interpreter to its first answer."""
 
     def first_answer_s(command):
         start = time.perf_counter()
@@ -135,7 +146,7 @@ def first_answers_s(commands, measure, *arguments, rounds):
 
 
 def medians(systems, take_sample, rounds):
-    """A turn gives one figure, or a list of them."""
+    """Sample the systems in alternation and return their medians. A sample is one number or a list of numbers."""
     results = {name: [] for name in systems}
     for _ in range(rounds):
         for name, system in systems.items():

@@ -1,4 +1,4 @@
-"""Large ops on a worker: a matmul beside NumPy in this process, and the memory that a chain takes."""
+"""Measure large ops on a worker: a matmul compared with local NumPy, and the memory that a chain of ops uses."""
 
 import re
 from pathlib import Path
@@ -25,13 +25,14 @@ def large_ops():
 
 
 def matmul_s():
+    """Return the seconds for a large matmul on the current device and in NumPy, keyed by system."""
     local = np.random.default_rng(0).random((2048, 2048), np.float32)
     remote, corner = xp.asarray(local), (local @ local)[0, 0]
 
     def multiply(x):
         require(np.isclose(float((x @ x)[0, 0]), corner), "the product differs")
 
-    # Five in a row, since the BLAS threads of one process spin for a while into the other's turn.
+    # Take the best of five, because the other process's BLAS threads keep spinning for a while after its sample.
     def best_s(x):
         return min(seconds_each(lambda: multiply(x), 1) for _ in range(5))
 
@@ -39,6 +40,8 @@ def matmul_s():
 
 
 def chain_growth_mb(status):
+    """Run 200 ops on 100 MB tensors, and return the worker's peak memory growth. `status` is its file in /proc."""
+
     def read_mb(field):
         return int(re.search(rf"{field}:\s+(\d+)", status.read_text())[1]) * 1024 / 1e6
 

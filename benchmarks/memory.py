@@ -1,4 +1,4 @@
-"""Resident memory through a million ops in a loop."""
+"""Measure the resident memory of the client and a worker during a million ops."""
 
 from benchmarks.harness import Contestant
 from benchmarks.report import megabytes

@@ -1,4 +1,7 @@
-"""Rows, targets and the page. A suite replaces only its own part of the page, and the chart is drawn from the page."""
+"""Format results as table rows, check them against targets, and write them to docs/performance.md.
+
+Each suite replaces only its own section of that page. The chart is then redrawn from the whole page.
+"""
 
 import os
 import platform
@@ -16,18 +19,18 @@ LEAD, TARGET = "lead over the best peer", "target"
 
 
 def row(work, figures, formatter, *targets):
-    """`figures` has a number for each column, and `show` makes it text."""
+    """Return a table row. `figures` maps column names to numbers, and `formatter` converts each number to text."""
     return {"work": work, **{name: formatter(figure) for name, figure in figures.items()}, TARGET: "<br>".join(targets)}
 
 
 def headline(work, seconds, formatter, peers, *targets):
-    """A row that is also a bar of the chart."""
+    """Return a table row that includes eagerly's lead over the fastest peer, and so also appears in the chart."""
     peer = _best(seconds, peers)
     return row(work, seconds, formatter, *targets) | {LEAD: f"**{seconds[peer] / seconds[OURS]:.2f}x** {peer}"}
 
 
 def best_modes(seconds):
-    """A system that ran as `name/mode` is given the best of its modes."""
+    """Merge results named `system/mode` into one result for each system, keeping its fastest mode."""
     best = {}
     for name, figure in seconds.items():
         system = name.partition("/")[0]
@@ -36,13 +39,14 @@ def best_modes(seconds):
 
 
 def faster(factor, seconds, *peers):
-    """The target of being that many times as fast as the best of these."""
+    """Return the verdict on whether eagerly is at least `factor` times as fast as the fastest of `peers`."""
     peer = _best(seconds, peers)
     gain = seconds[peer] / seconds[OURS]
     return verdict(f"{gain:.2f}x the speed of {peer}, for {factor:g}x", gain >= factor)
 
 
 def within(factor, value, reference, reference_name):
+    """Return the verdict on whether `value` is at most `factor` times `reference`."""
     return verdict(f"{value / reference:.2f}x {reference_name}, for {factor:g}x or less", value <= factor * reference)
 
 
@@ -63,7 +67,7 @@ def megabytes(count):
 
 
 def run(suite, tables):
-    """Each table is a function that yields its rows."""
+    """Run a suite, print its tables and write them to the page. Each table is a function that yields its rows."""
     print(f"\n## {suite}\n", flush=True)
     start, before, parts = time.monotonic(), psutil.cpu_times(), []
     for table in tables:
@@ -90,6 +94,7 @@ def _markdown(rows):
 
 
 def _publish(suite, text):
+    """Replace the suite's section of the page with `text`, and redraw the chart."""
     opening, closing = f"<!-- {suite} -->", f"<!-- /{suite} -->"
     before, rest = PAGE.read_text("utf-8").split(opening)
     page = f"{before}{opening}\n\n{text}\n\n{closing}{rest.split(closing)[1]}"

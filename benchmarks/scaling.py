@@ -1,4 +1,4 @@
-"""How our cost grows with the number of workers, the number of clients and the size of a tensor."""
+"""Measure how eagerly scales with the number of workers, the number of clients and the size of a tensor."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,6 +29,8 @@ def workers():
 
 
 def _on_every_worker_s(ones, length, times):
+    """Return the seconds to run `length` chained adds on each tensor's worker and fetch all of the results."""
+
     def chain(start):
         total = start
         with eg.device(start.device):

@@ -1,4 +1,7 @@
-"""10,000 light clients. Ours keep to gRPC, since two sockets for each would pass a usual limit on open files."""
+"""Measure registration and barriers with 10,000 light clients, as defined in coordination.py.
+
+eagerly's clients use only gRPC, because two sockets for each would exceed a typical limit on open files.
+"""
 
 from benchmarks.coordination import COMMANDS, PEERS, measure_members
 from benchmarks.harness import GRPC, only
@@ -15,7 +18,7 @@ FORMATTERS = {
 
 def many_clients(size=10_000):
     small = measure_members(size // 10, only(COMMANDS, GRPC), rounds=7)
-    # One system at a time, since the pings of 10,000 idle agents would slow a rival's turn.
+    # Run one system at a time, because the pings of 10,000 idle agents would slow the other systems.
     large = {name: measure_members(size, only(COMMANDS, name), rounds=3) for name in (GRPC, *PEERS)}
     for index, (work, formatter) in enumerate(FORMATTERS.items()):
         figures = {name: results[index][name] for name, results in large.items()}

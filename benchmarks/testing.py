@@ -1,4 +1,4 @@
-"""A three-process test with a barrier, beside TensorFlow's MultiProcessRunner."""
+"""Compare the time of a three-process test that has a barrier with TensorFlow's MultiProcessRunner."""
 
 from benchmarks.harness import OURS, contestants, first_answers_s, measure_interleaved
 from benchmarks.report import millis, row, verdict

@@ -1,4 +1,4 @@
-"""64 MiB of float32: up, down, from worker to worker, and in an all-reduce."""
+"""Compare transfers of 64 MiB: client to worker (up), worker to client (down), worker to worker, and all-reduce."""
 
 from benchmarks.execution import ACTORS, ASYNC, COMMANDS, PEERS, RPC, SOCKET, SYNC
 from benchmarks.harness import GRPC, OURS, ask_each, contestants, measure_interleaved, on_both_links, only
@@ -20,7 +20,7 @@ def _seconds_by_direction(commands):
 
 def copies():
     results = _seconds_by_direction(only(COMMANDS, OURS, GRPC, SYNC, ASYNC, RPC, ACTORS, SOCKET))
-    shortcut = _seconds_by_direction({RPC: "torch_ops shared"})[RPC]  # Apart, since it spins while idle.
+    shortcut = _seconds_by_direction({RPC: "torch_ops shared"})[RPC]  # Run alone: it busy-polls while idle.
     for index, direction in enumerate(DIRECTIONS):
         seconds = best_modes({name: timings[index] for name, timings in results.items()})
         yield headline(

@@ -1,4 +1,4 @@
-"""Fits a softmax classifier to scikit-learn's digits, with the data on two workers and the weights here."""
+"""Fit a softmax classifier to scikit-learn's digits, with the data on two workers and the weights on the client."""
 
 import tempfile
 from pathlib import Path
@@ -13,7 +13,10 @@ WORKERS = ["/job:worker/task:0", "/job:worker/task:1"]
 
 
 def load():
-    """Pixels with a column of ones for the bias, and labels. Every fifth digit is held out."""
+    """Return (pixels, labels) for training and for testing. Every fifth digit is held out for testing.
+
+    The pixels have an extra column of ones, which serves as the bias.
+    """
     pixels, labels = load_digits(return_X_y=True)
     pixels = np.column_stack([pixels / 16, np.ones(len(pixels))])
     held_out = np.arange(len(pixels)) % 5 == 0
@@ -21,12 +24,14 @@ def load():
 
 
 def gradient(weights, pixels, targets):
+    """Return the gradient of the summed cross-entropy loss with respect to the weights."""
     scores = pixels @ weights
     exponentials = xp.exp(scores - xp.max(scores, axis=1, keepdims=True))
     return pixels.T @ (exponentials / xp.sum(exponentials, axis=1, keepdims=True) - targets)
 
 
 def fit(ctx, pixels, labels):
+    """Give each worker half of the data, run gradient descent, and return the weights as a NumPy array."""
     rate, steps = float(ctx.agent.get("config/rate")), int(ctx.agent.get("config/steps"))
     weights = eg.Variable(xp.zeros((pixels.shape[1], 10)))
     shards = []
@@ -44,7 +49,7 @@ def fit(ctx, pixels, labels):
             weights.assign_sub(rate / len(pixels) * sum(gradients))
 
     for _ in range(steps):
-        step()  # Returns at once: one instruction goes to each of the three tasks.
+        step()  # This sends one instruction to each of the three tasks, and returns without waiting.
     return weights.numpy()
 
 

@@ -1,4 +1,4 @@
-"""Fits scikit-learn's estimators to data that lives on a worker, where all of their array work then runs."""
+"""Fit scikit-learn's estimators to data that is stored on a worker. Their array operations run on that worker."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Generates text with DistilGPT2, half of its layers on each of two workers, which read them from the hub."""
+"""Generate text with DistilGPT2 on two workers, each of which loads half of the layers from the Hugging Face Hub."""
 
 import re
 import sys
@@ -16,16 +16,21 @@ LAYERS, HEADS, HEAD_WIDTH = 6, 12, 64
 
 
 def device_of(name):
+    """Return the worker that holds the weight with this name."""
     layer = re.search(r"\.h\.(\d+)\.", name)
     return SECOND if "ln_f" in name or (layer and int(layer[1]) >= LAYERS // 2) else FIRST
 
 
 class Model:
+    """GPT-2 with a key-value cache for up to `length` tokens, split across two workers."""
+
     def __init__(self, url, length):
-        names = [name for name in eg.CheckpointReader(url) if not name.endswith(".attn.bias")]  # Those are only masks.
+        # The tensors named .attn.bias are causal masks, which `attention` computes instead.
+        names = [name for name in eg.CheckpointReader(url) if not name.endswith(".attn.bias")]
         loaded = eg.load(url, names=names, devices=device_of)
         self.weights = {name.removeprefix("transformer."): tensor for name, tensor in loaded.items()}
-        embeddings = self.weights["wte.weight"]  # Scoring them is half of the work, so each worker takes half.
+        # Scoring the vocabulary is half of the work of a step, so each worker scores half of it.
+        embeddings = self.weights["wte.weight"]
         self.embedding_shards = {
             FIRST: embeddings[: len(embeddings) // 2],
             SECOND: embeddings[len(embeddings) // 2 :].to_device(SECOND),
@@ -37,7 +42,7 @@ class Model:
 
     @eg.function
     def step(self, token, position):
-        """The likeliest next token."""
+        """Process the token at this position, and return the most likely next token."""
         with eg.device(FIRST):
             x = self.weights["wte.weight"][token] + self.weights["wpe.weight"][position]
         for layer in range(LAYERS):
@@ -55,6 +60,7 @@ class Model:
             return xp.argmax(xp.concat(scores))
 
     def attention(self, layer, x, position):
+        """Store this position's key and value in the layer's cache, and apply causal self-attention."""
         keys, values = self.caches[layer]
         projected = xp.reshape(self.dense(f"h.{layer}.attn.c_attn", x), (3, HEADS, HEAD_WIDTH))
         query, keys[:, position], values[:, position] = xp.unstack(projected)
@@ -68,7 +74,11 @@ class Model:
         return eg.nn.layer_norm(x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"])
 
     def generate(self, prompt, count):
-        """Every call is queued at once, since each takes the last one's token as it is, on the worker."""
+        """Return an iterator over `count` tokens that follow the prompt.
+
+        All steps are queued without waiting, because each step takes the previous token as a tensor that stays on the
+        worker.
+        """
         tokens = [xp.asarray(token, device=FIRST) for token in prompt]
         for position in range(len(prompt) + count - 1):
             next_token = self.step(tokens[position], np.asarray(position))

@@ -1,1 +1,1 @@
-"""One module for each system under test. Every measure checks what it computed."""
+"""The scripts that run each system under test for the harness. Every measurement checks the result that it computed."""

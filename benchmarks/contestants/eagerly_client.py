@@ -1,4 +1,4 @@
-"""One of several clients of a worker. Its arguments are the coordinator's address and the run."""
+"""One of several clients that share a worker. The arguments are the coordinator's address and the run."""
 
 import sys
 

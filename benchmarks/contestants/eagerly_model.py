@@ -1,3 +1,5 @@
+"""DistilGPT2 on two eagerly workers, using the model in examples/generate.py."""
+
 import eagerly as eg
 from benchmarks.contestants.models import LENGTH, serve_model, weights_path
 from examples.generate import Model

@@ -1,3 +1,5 @@
+"""Ops, functions and transfers on two eagerly workers."""
+
 import eagerly as eg
 from benchmarks.contestants.ops import TransferOps, chained, mlp_problem, serve_ops
 from eagerly import xp

@@ -1,3 +1,5 @@
+"""A 64 MiB all-reduce between two eagerly workers."""
+
 import eagerly as eg
 from benchmarks.contestants.measuring import require, seconds_each, serve
 from eagerly import xp

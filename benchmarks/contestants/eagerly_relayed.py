@@ -1,4 +1,4 @@
-"""A worker behind a relay. Its argument is the relay's delay, in seconds each way."""
+"""Ops on a worker behind a relay that adds latency. The argument is the delay in each direction, in seconds."""
 
 import sys
 

@@ -1,3 +1,5 @@
+"""eagerly's coordinator and its clients. See stores.py for the arguments."""
+
 import asyncio
 import functools
 import itertools
@@ -27,6 +29,8 @@ def start_server(_size, state=None):
 
 
 class Member:
+    """A light client that speaks the coordinator's wire protocol over gRPC."""
+
     def __init__(self, address, index, size):
         self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
         task, jobs = f"/job:worker/task:{index}", {"worker": size}
@@ -38,7 +42,7 @@ class Member:
         self._call = self._channel.stream_stream(ATTACH)()
 
     async def register(self):
-        """Returns once all have registered, as XLA's call does."""
+        """Register, and return once all members have registered, as XLA's call does."""
         await self._request(self._hello, wait_for_all=pb.Nothing())
 
     async def barrier(self, _):
@@ -62,8 +66,10 @@ class Member:
 
 
 class DirectMember(Member):
+    """A light client that negotiates a direct link and then uses the plain socket."""
+
     async def connect(self):
-        """The socket lives only as long as the call that offered it."""
+        """Open the direct link. The negotiating call is kept, because the server closes the link when it ends."""
         await self._channel.channel_ready()
         negotiate = self._channel.unary_stream(NEGOTIATE, Ask.SerializeToString, Offer.FromString)
         self._call = negotiate(Ask(method=ATTACH))
@@ -81,6 +87,7 @@ class DirectMember(Member):
 
 
 def join(address, size, first=0, step=1):
+    """Create an agent for every `step`th task from `first`, and return the seconds that this took."""
     start = time.perf_counter()
     agents.extend(
         eg.Agent(address, task=f"/job:worker/task:{index}", jobs={"worker": size}) for index in range(first, size, step)
@@ -112,7 +119,7 @@ def writes_a_second(_address, writes_per_agent):
 
 
 def fill(address, size):
-    """The small directory sorts into the middle of the rest."""
+    """Insert `size` keys, such that the small directory sorts into the middle of the others."""
 
     async def insert_all(entries):
         async with eg.AsyncAgent(address) as agent:

@@ -1,3 +1,5 @@
+"""A three-process test under `eagerly.testing`, in fresh processes and in a pool."""
+
 import eagerly as eg
 from benchmarks.contestants.measuring import require, seconds_each, serve
 

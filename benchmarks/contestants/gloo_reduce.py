@@ -1,4 +1,7 @@
-"""This process is rank 0, and starts rank 1. gloo reduces in place, so each round doubles the tensor."""
+"""A 64 MiB all-reduce with gloo. This process is rank 0, and starts rank 1.
+
+gloo reduces in place, so each round doubles the tensor.
+"""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""A contestant's side of the harness. It imports nothing of eagerly, so that no peer pays for loading us."""
+"""The contestant's side of the harness. It does not import eagerly, so that peers' timings do not include that."""
 
 import json
 import os
@@ -9,6 +9,7 @@ ANSWER = "answer: "
 
 
 def serve(*measures, **by_name):
+    """Answer the harness's requests until it closes the pipe. Each request names one of these functions to call."""
     by_name |= {measure.__name__: measure for measure in measures}
     for request in open(int(os.environ["ORDERS_FD"])):  # noqa: SIM115
         name, *arguments = json.loads(request)
@@ -16,13 +17,14 @@ def serve(*measures, **by_name):
 
 
 def timed(action, *arguments):
-    """Its seconds and its result."""
+    """Call the action, and return the elapsed seconds and its result."""
     start = time.perf_counter()
     result = action(*arguments)
     return time.perf_counter() - start, result
 
 
 def seconds_each(action, times):
+    """Call the action repeatedly, and return the mean seconds for one call."""
     start = time.perf_counter()
     for _ in range(times):
         action()

@@ -1,4 +1,4 @@
-"""The measures of a language model, written once for any system."""
+"""The measurements of a language model, shared by all systems."""
 
 from huggingface_hub import hf_hub_download
 

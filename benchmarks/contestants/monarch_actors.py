@@ -1,4 +1,4 @@
-"""Monarch's actors, over TCP, holding NumPy arrays. An op is a message, and an actor's tensor is the last it made."""
+"""Monarch's actors over TCP. Each op is a message, and each actor keeps only the latest NumPy array that it made."""
 
 import numpy as np
 from monarch.actor import Actor, enable_transport, endpoint, this_host
@@ -40,7 +40,7 @@ class Worker(Actor):
 
 
 def send_async(worker, name, *arguments):
-    """Does not wait. An actor takes its messages in order."""
+    """Send a message without waiting for a reply, and return the worker. An actor handles its messages in order."""
     getattr(worker, name).broadcast(*arguments)
     return worker
 
@@ -55,7 +55,7 @@ def add_up(length):
 
 enable_transport("tcp://127.0.0.1:0")
 workers = this_host().spawn_procs({"workers": 2}).spawn("workers", Worker)
-workers.one_op.call().get()  # Both are up, as with every other system.
+workers.one_op.call().get()  # Wait for both workers to start, as the other systems do.
 first, second = workers.slice(workers=0), workers.slice(workers=1)
 serve_ops(
     add_up=add_up,

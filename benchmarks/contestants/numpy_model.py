@@ -1,3 +1,5 @@
+"""DistilGPT2 in plain NumPy, in one process."""
+
 import numpy as np
 from safetensors.numpy import load_file
 

@@ -1,4 +1,4 @@
-"""The floor of an op: no other process."""
+"""Ops in local NumPy, which is the lower bound for the time of a remote op."""
 
 import numpy as np
 

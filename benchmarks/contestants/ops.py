@@ -1,4 +1,4 @@
-"""The measures of remote execution, written once for any system."""
+"""The measurements of remote execution, shared by all systems."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,6 +11,8 @@ from benchmarks.contestants.measuring import require, resident_mb, seconds_each,
 
 
 class TransferOps(NamedTuple):
+    """A system's functions for moving tensors, from which the transfer measurements are built."""
+
     put: Callable  # From a NumPy array to a tensor on the first worker.
     move: Callable  # From the first worker to the second.
     get: Callable  # Back to NumPy.
@@ -28,10 +30,11 @@ def serve_ops(
     worker_pid=None,
     on_first_worker=nullcontext,
 ):
-    """A system gives what it has. The ops act on 4x4 ones that live on the first worker, and return NumPy arrays.
+    """Serve the measurements of remote execution. A system passes only the functions that it supports.
 
-    `add_up(length)` adds the ones that many times, op by op, and `add()` once. `three_tasks()` doubles them there,
-    squares on the second worker, and adds 1 locally.
+    The functions operate on a 4x4 tensor of ones on the first worker, and return NumPy arrays. `add_up(length)` adds
+    that tensor `length` times, one op at a time, and `add()` adds it once. `three_tasks()` doubles it on the first
+    worker, squares the result on the second, and adds 1 on the client.
     """
 
     def chain(length):
@@ -63,7 +66,7 @@ def chained(ones, length):
 
 
 def mlp_problem():
-    """A batch of 32, and the weights of a net of 64, 64 and 10 units."""
+    """Return a batch of 32 inputs, their labels, and two weight matrices for layers of 64, 64 and 10 units."""
     random = np.random.default_rng(0)
     pixels, first, second = (
         random.normal(size=shape).astype(np.float32) / 8 for shape in [(32, 64), (64, 64), (64, 10)]
@@ -72,6 +75,7 @@ def mlp_problem():
 
 
 def _checked(compute, expected, times):
+    """Return the mean seconds for `compute`, after checking that every element of every result is `expected`."""
     results = []
     elapsed = seconds_each(lambda: results.append(compute()), times)
     require(all((result == expected).all() and result.shape == (4, 4) for result in results), results[0])
@@ -86,7 +90,10 @@ def _training(train_step, times):
 
 
 def _transfers(transfer_ops, size):
-    """Seconds up, down and across. Each sends a tensor that has never been sent, so no mirror can stand in for it."""
+    """Return the seconds for an upload, a download and a copy between workers.
+
+    Each transfer sends a tensor that has never been sent before, so that no system can use a cached copy.
+    """
     array = np.random.default_rng().random(size // 4, np.float32)
 
     def send_and_wait(send, source, factor):

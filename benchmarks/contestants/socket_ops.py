@@ -1,4 +1,7 @@
-"""The floor of a transfer: TCP sockets that receive into a fresh array. A worker's tensor is the last that it made."""
+"""Transfers over plain TCP sockets into newly allocated arrays, which is the lower bound for a transfer's time.
+
+Each worker operates on the latest array that it made, so a tensor is represented as (worker's socket, element count).
+"""
 
 import os
 import socket
@@ -29,7 +32,7 @@ def receive(source, count):
 
 
 def run_worker(client, peer):
-    arrays = []  # So that freeing the old array is no part of a transfer.
+    arrays = []  # Old arrays are kept, so that the time to free them is not counted in a transfer.
     while True:
         opcode, count = REQUEST.unpack(client.recv(REQUEST.size, socket.MSG_WAITALL))
         if opcode == ECHO:

@@ -1,6 +1,6 @@
-"""The measures of a coordination service, written once for any system.
+"""The measurements of a coordination service, shared by all systems.
 
-`X_store server SIZE` is the service, and `X_store clients ADDRESS` is its clients.
+`X_store server SIZE` runs the service for SIZE members, and `X_store clients ADDRESS` runs its clients.
 """
 
 import asyncio
@@ -13,17 +13,18 @@ import time
 
 from benchmarks.contestants.measuring import require, resident_mb, seconds_each, serve
 
-# Every agent of a crowd has a connection of its own, as it would in a job.
+# These options give each light client its own connection, as it would have in a real job.
 CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0), ("grpc.enable_channelz", 0)]
 CONNECTING_AT_ONCE = 500
 
 
 def serve_store(start_server, make_counter, make_member, *extra_measures):
-    """`start_server(size, ...)` gives an address, and what must be kept for the server to live.
+    """Serve the measurements of a coordination service, as its server or as its clients.
 
-    `make_counter(address)` gives a function that increments a key through the system's own client.
-    `make_member(address, index, size)` speaks its wire protocol: `connect`, `register` and `barrier(number)`.
-    Further measures take the address first.
+    `start_server(size, ...)` returns the server's address and an object that must stay referenced while it runs.
+    `make_counter(address)` returns a function that increments a key through the system's own client.
+    `make_member(address, index, size)` returns a light client with the coroutines `connect`, `register` and
+    `barrier(number)`. Each of `extra_measures` takes the address as its first argument.
     """
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

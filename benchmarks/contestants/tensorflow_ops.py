@@ -1,4 +1,7 @@
-"""TensorFlow's servers are started before the client imports it, so that all three load side by side."""
+"""Ops, functions and transfers on two TensorFlow servers. The argument is `sync` or `async`.
+
+The servers are started before this process imports TensorFlow, so that all three processes load it concurrently.
+"""
 
 import json
 import subprocess

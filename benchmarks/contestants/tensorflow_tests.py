@@ -1,4 +1,8 @@
-"""TensorFlow's runner forks from a server that has imported it. Its own main needs Bazel, so we set that up."""
+"""A three-process test under TensorFlow's MultiProcessRunner.
+
+The runner forks from a server process that has imported TensorFlow. Its usual entry point needs Bazel, so this script
+configures that fork server itself.
+"""
 
 import functools
 import json
@@ -36,7 +40,7 @@ def pooled():
 
 
 if __name__ == "__main__":
-    from benchmarks.contestants import tensorflow_tests  # Its children find `body` only under this name.
+    from benchmarks.contestants import tensorflow_tests  # Child processes find `body` only under this name.
 
     multi_process_lib._test_main_called = True
     multi_process_lib.multiprocessing.set_forkserver_preload(["tensorflow", multi_worker_test_base.__name__])

@@ -14,7 +14,7 @@ VALIDATE, BARRIER, MAGIC, STOP_WAITING = 0, 18, 0x3C85F7CE, b"\0"
 def start_server(_size):
     from torch.distributed import TCPStore
 
-    listener = socket.create_server(("127.0.0.1", 0), backlog=4096)  # Left to itself, it binds every interface.
+    listener = socket.create_server(("127.0.0.1", 0), backlog=4096)  # By default, TCPStore binds every interface.
     host, port = listener.getsockname()
     store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     return f"{host}:{port}", store

@@ -10,7 +10,7 @@ import portpicker
 
 from benchmarks.contestants.stores import CHANNEL_OPTIONS, serve_store
 
-HEARTBEAT_TIMEOUT_S = 3600  # So that the light members need send no heartbeats.
+HEARTBEAT_TIMEOUT_S = 3600  # This is long enough that the light clients do not need to send heartbeats.
 clients = []
 names = map("step{}".format, range(10**9))
 
@@ -42,7 +42,7 @@ def varint(value):
 
 
 def field(number, value):
-    """A protobuf field that holds an integer or bytes."""
+    """Encode a protobuf field that holds an integer or bytes."""
     if isinstance(value, int):
         return varint(number << 3) + varint(value)
     return varint(number << 3 | 2) + varint(len(value)) + value
@@ -53,6 +53,8 @@ def fixed64(number, value):
 
 
 class Member:
+    """A light client that speaks the wire protocol of XLA's service."""
+
     def __init__(self, address, index, _size):
         self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
         self._index = index

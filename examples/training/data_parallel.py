@@ -1,4 +1,7 @@
-"""Each of two workers has the whole net and half of the data. Run `python -m examples.training.data_parallel`."""
+"""Data-parallel training: each of two workers has a copy of the network and half of the data.
+
+Run `python -m examples.training.data_parallel`.
+"""
 
 import numpy as np
 from rich.progress import track
@@ -25,7 +28,7 @@ def main():
             variables = mlp.layer(64, 64) + mlp.layer(64, 10)
         for _ in track(range(mlp.STEPS), "Training"):
             loss = step(variables, pixels, labels)
-            float(workers.unpack(loss)[0])  # Without a read, the bar would run ahead of the workers.
+            float(workers.unpack(loss)[0])  # Reading the loss keeps the progress bar accurate.
         trained = [workers.unpack(variable)[0] for variable in variables]
         mlp.report(trained, *held_out)
         return [tensor.numpy() for tensor in trained]

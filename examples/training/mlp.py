@@ -1,4 +1,4 @@
-"""What the training examples share: scikit-learn's digits, and a net with one hidden layer."""
+"""The data and model of the training examples: scikit-learn's digits, and a network with one hidden layer."""
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -10,14 +10,17 @@ RATE, STEPS = 0.5, 400
 
 
 def load():
-    """Pixels and labels to train on, and those of every fifth digit, which are held out."""
+    """Return (pixels, labels) for training and for testing. Every fifth digit is held out for testing.
+
+    One training digit is dropped, so that the rest can be split evenly between two workers.
+    """
     pixels, labels = load_digits(return_X_y=True)
     pixels, held_out = (pixels / 16).astype(np.float32), np.arange(len(labels)) % 5 == 0
     return (pixels[~held_out][1:], labels[~held_out][1:]), (pixels[held_out], labels[held_out])
 
 
 def layer(inputs, outputs, name=None):
-    """Its weights and its bias, on the current device."""
+    """Create a dense layer's weight and bias variables on the current device. Named variables are shared by clients."""
     weights = eg.random.normal((inputs, outputs), std=inputs**-0.5, seed=outputs, dtype=xp.float32)
     return [
         eg.Variable(value, name=name and f"{name}/{part}", exist_ok=True)

@@ -1,4 +1,7 @@
-"""Each of two workers has one layer of the net. Run `python -m examples.training.model_parallel`."""
+"""Model-parallel training: each of two workers has one layer of the network.
+
+Run `python -m examples.training.model_parallel`.
+"""
 
 from rich.progress import track
 
@@ -11,7 +14,7 @@ FIRST, SECOND = "/job:worker/task:0", "/job:worker/task:1"
 
 @eg.function
 def step(variables, pixels, labels):
-    with eg.GradientTape() as tape:  # Each layer runs beside its variables, forwards and backwards.
+    with eg.GradientTape() as tape:  # Both passes of each layer run on the worker that holds its variables.
         loss = eg.nn.cross_entropy(mlp.scores(variables, pixels), labels)
     for variable, gradient in zip(variables, tape.gradient(loss, variables), strict=True):
         variable -= mlp.RATE * gradient
@@ -28,7 +31,7 @@ def main():
         for source, target, size in step.explain(variables, pixels, labels).transfers:
             print(f"Each step sends {size:,} bytes from {source} to {target}")
         for _ in track(range(mlp.STEPS), "Training"):
-            float(step(variables, pixels, labels))  # Without a read, the bar would run ahead of the workers.
+            float(step(variables, pixels, labels))  # Reading the loss keeps the progress bar accurate.
         mlp.report(variables, *held_out)
 
 

@@ -1,4 +1,7 @@
-"""Three processes train one net that lives on a server. Run `python -m examples.training.parameter_server`."""
+"""Parameter-server training: three client processes update one network that is stored on a worker.
+
+Run `python -m examples.training.parameter_server`.
+"""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -13,7 +16,7 @@ CLIENTS = 3
 
 
 def shared_variables():
-    """Whichever client comes first makes them."""
+    """Return the network's named variables on the parameter server. The first client to call this creates them."""
     with eg.device("/job:ps/task:0"):
         return mlp.layer(64, 64, "hidden") + mlp.layer(64, 10, "output")
 
