@@ -1,5 +1,6 @@
 """The status page in a real browser, and the metrics under Prometheus's own checker."""
 
+import os
 import subprocess
 
 import grpc
@@ -31,8 +32,10 @@ with eg.Agent(task=f"/job:trainer/task:{index}") as agent, eg.connect(wait_for={
 def render(http_address, folder):
     """Load the status page in Chromium, save a screenshot as page.png in the folder, and return the DOM."""
     browser = [
-        *("chromium", "--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={folder}/profile"),
-        *("--no-proxy-server", "--disable-background-networking"),
+        *("chromium", "--headless", "--disable-gpu", "--no-first-run", f"--user-data-dir={folder}/profile"),
+        *(["--no-sandbox"] if os.geteuid() == 0 else []),  # Chromium cannot use its sandbox as root.
+        *("--no-proxy-server", "--disable-background-networking", "--disable-component-update", "--disable-sync"),
+        "--disable-quic",
         "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         *("--window-size=1150,1250", f"--screenshot={folder}/page.png", "--dump-dom", f"http://{http_address}/"),
     ]
@@ -93,7 +96,7 @@ def test_a_training_run_of_real_processes_in_chromium(processes, tmp_path):
     eventually(lambda: "Recent deaths" in get(coordinator, "/"))
     processes.script(TRAINER, 2, **env).expect("trained")
     assert processes.eagerly("kv", "put", "start", "now", **env).returncode == 0
-    expected = ["/job:trainer/task:0 (alive but late)", "checkpoint/uploaded", "/job:trainer/task:1-3"]
+    expected = ["/job:trainer/task:0 (waiting for", "checkpoint/uploaded", "/job:trainer/task:1-3"]
     eventually(lambda: all(text in get(coordinator, "/") for text in expected))
 
     page = render(coordinator.http_address, tmp_path)
