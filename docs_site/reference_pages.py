@@ -15,8 +15,8 @@ import eagerly
 # Public modules that `eagerly.__all__` does not list.
 OTHER_MODULES = ["xp.linalg", "xp.fft", "tensorflow", "torch"]
 
-# Classes whose instances users receive, but which they do not import. Where a class also has members that only the library
-# uses, its public members are listed.
+# Classes whose instances users receive, but which they do not import. Where a class also has members that only the
+# library uses, its public members are listed.
 RETURNED_CLASSES: dict[str, list[str] | None] = {
     "eagerly_coordination.agent.results.Member": None,
     "eagerly_coordination.agent.results.Event": None,

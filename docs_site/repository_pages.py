@@ -1,7 +1,7 @@
 """MkDocs hooks that bring the README, and the files outside docs/ that pages link to, into the site.
 
-Pages use relative links that work on GitHub, such as `../examples/digits.py`. MkDocs sees only docs/, so each such file or
-folder gets a generated page under source/ that shows its text, and the links are rewritten to point there.
+Pages use relative links that work on GitHub, such as `../examples/digits.py`. MkDocs sees only docs/, so each such
+file or folder gets a generated page under source/ that shows its text, and the links are rewritten to point there.
 """
 
 import posixpath

@@ -1,7 +1,8 @@
 """A Griffe extension that adds the members of `eagerly.xp` that cannot be found by reading its source.
 
-Griffe, which mkdocstrings uses, parses the source without running it. It therefore takes a function that a factory makes,
-such as `xp.add`, for a variable, and it misses dtypes and constants. This extension describes those from the imported module.
+Griffe, which mkdocstrings uses, parses the source without running it. It therefore takes a function that a factory
+makes, such as `xp.add`, for a variable, and it misses dtypes and constants. This extension describes those from the
+imported module.
 """
 
 import inspect

@@ -25,7 +25,7 @@ with eg.Agent(task=f"/job:trainer/task:{index}") as agent, eg.connect(wait_for={
     if index == 0:
         with agent.lock("checkpoint"):
             agent.get("checkpoint/uploaded")
-    agent.barrier("epoch 12", [f"/job:trainer/task:{other}" for other in range(4)])
+    agent.barrier("epoch 12", tasks=[f"/job:trainer/task:{other}" for other in range(4)])
 """
 
 
