@@ -82,7 +82,7 @@ __all__ = [
     "xp",
 ]
 
-_HOMES = {
+_DEFINING_MODULES = {
     "Agent": "eagerly_coordination.agent.blocking",
     "AsyncAgent": "eagerly_coordination.agent.asynchronous",
     "CancellationToken": "eagerly.runtime.cancellation",
@@ -119,16 +119,16 @@ _HOMES = {
 }
 
 
-def _load(name: str) -> Any:
+def _import_on_first_use(name: str) -> Any:
     if name not in __all__ and name not in ("tensorflow", "torch"):  # `import *` must not need a framework.
         raise AttributeError(f"module 'eagerly' has no attribute {name!r}")
-    module = importlib.import_module(_HOMES.get(name, f"eagerly.{name}"))
-    globals()[name] = getattr(module, name) if name in _HOMES else module
+    module = importlib.import_module(_DEFINING_MODULES.get(name, f"eagerly.{name}"))
+    globals()[name] = getattr(module, name) if name in _DEFINING_MODULES else module
     return globals()[name]
 
 
 if not TYPE_CHECKING:  # Type checkers would take it that every name exists.
-    __getattr__ = _load
+    __getattr__ = _import_on_first_use
 
 
 def __dir__() -> list[str]:

@@ -23,7 +23,7 @@ __all__ = ["delete", "get", "increment", "insert"]
 def insert(key: str, value: Any, *, overwrite: bool = False) -> None:
     """Stores a tensor, or the bytes of a str or bytes. Fails with AlreadyExistsError unless `overwrite`."""
     data = np.frombuffer(checked_value(value), np.uint8) if isinstance(value, str | bytes) else value
-    _run("insert", key, (), "int64", as_tensor(data), overwrite=bool(overwrite))
+    _run_key_op("insert", key, (), "int64", as_tensor(data), overwrite=bool(overwrite))
 
 
 def get(
@@ -31,18 +31,20 @@ def get(
 ) -> Tensor:
     """The key's bytes as a tensor. Without `wait`, an absent key fails with NotFoundError."""
     seconds = None if timeout is None else Deadline(timeout).timeout
-    return Tensor(_run("get", key, integers(shape, "A length"), dtype_name(dtype), wait=bool(wait), timeout=seconds))
+    return Tensor(
+        _run_key_op("get", key, integers(shape, "A length"), dtype_name(dtype), wait=bool(wait), timeout=seconds)
+    )
 
 
 def increment(key: str, by: int | Tensor = 1) -> Tensor:
     """Adds to the key's decimal integer, as `Agent.increment` does, and gives the sum."""
-    return Tensor(_run("increment", key, (), "int64", by))
+    return Tensor(_run_key_op("increment", key, (), "int64", by))
 
 
 def delete(key: str) -> None:
     """Deletes the key and everything below it."""
-    _run("delete", key, (), "int64")
+    _run_key_op("delete", key, (), "int64")
 
 
-def _run(name: str, key: str, shape: tuple[int, ...], dtype: str, *operands: Any, **more: Any) -> Any:
-    return dispatch(operation(f"key_{name}", key=normal_key(key), shape=shape, dtype=dtype, **more), *operands)
+def _run_key_op(name: str, key: str, shape: tuple[int, ...], dtype: str, *operands: Any, **attributes: Any) -> Any:
+    return dispatch(operation(f"key_{name}", key=normal_key(key), shape=shape, dtype=dtype, **attributes), *operands)

@@ -45,8 +45,8 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """x with mean 0 and variance 1 along the given axes, times `weight`, plus `bias`."""
-    standard = run_op("standardise", as_tensor(x), axis=integers(axis, "An axis"), eps=float(eps))
-    scaled = standard if weight is None else standard * weight
+    normalised = run_op("standardise", as_tensor(x), axis=integers(axis, "An axis"), eps=float(eps))
+    scaled = normalised if weight is None else normalised * weight
     return scaled if bias is None else scaled + bias
 
 
@@ -68,18 +68,21 @@ def cross_entropy(
     """
     if reduction not in ("mean", "sum", "none"):
         raise InvalidArgumentError(f"reduction is {reduction!r}. Use 'mean', 'sum' or 'none'.")
-    logs, labels = log_softmax(logits), as_tensor(labels)
-    are_classes = xp.isdtype(labels.dtype, "integral") and labels.ndim != logs.ndim
-    wanted = logs.shape[:-1] if are_classes else logs.shape
-    if labels.ndim != len(wanted) or any(len({*pair} - {None}) > 1 for pair in zip(labels.shape, wanted, strict=True)):
+    log_probabilities, labels = log_softmax(logits), as_tensor(labels)
+    are_classes = xp.isdtype(labels.dtype, "integral") and labels.ndim != log_probabilities.ndim
+    expected_shape = log_probabilities.shape[:-1] if are_classes else log_probabilities.shape
+    length_pairs = zip(labels.shape, expected_shape, strict=True)
+    # Inside a traced function a length may be None, which matches any length.
+    if labels.ndim != len(expected_shape) or any(len({*pair} - {None}) > 1 for pair in length_pairs):
         raise InvalidArgumentError(
-            f"For logits of shape {logs.shape}, give integer labels of shape {logs.shape[:-1]} or probabilities of "
-            f"the same shape, not {labels.dtype} of shape {labels.shape}."
+            f"For logits of shape {log_probabilities.shape}, give integer labels of shape "
+            f"{log_probabilities.shape[:-1]} or probabilities of the same shape, not {labels.dtype} of shape "
+            f"{labels.shape}."
         )
     if are_classes:
-        classes = run_op("check_labels", labels, classes=logs.shape[-1])
-        losses = -xp.squeeze(xp.take_along_axis(logs, xp.expand_dims(classes, -1)), -1)
+        classes = run_op("check_labels", labels, classes=log_probabilities.shape[-1])
+        losses = -xp.squeeze(xp.take_along_axis(log_probabilities, xp.expand_dims(classes, -1)), -1)
     else:
         # A masked class with probability 0 adds nothing. Any other class keeps its gradient for the label.
-        losses = -xp.sum(xp.where((labels == 0) & xp.isinf(logs), 0, logs) * labels, axis=-1)
+        losses = -xp.sum(xp.where((labels == 0) & xp.isinf(log_probabilities), 0, log_probabilities) * labels, axis=-1)
     return losses if reduction == "none" else xp.mean(losses) if reduction == "mean" else xp.sum(losses)

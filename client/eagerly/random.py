@@ -69,11 +69,15 @@ def permutation(x: int | Tensor, /, *, seed: Seed = None, device: str | None = N
         return take(rows, permutation(len(rows), seed=seed), axis=0)
 
 
-def _draw(name: str, kind: str, shape: Integers, dtype: DType, device: str | None, seed: Seed, *more: Any) -> Tensor:
+def _draw(
+    name: str, kind: str, shape: Integers, dtype: DType, device: str | None, seed: Seed, *parameters: Any
+) -> Tensor:
     if not isdtype(dtype, kind):
         raise InvalidTypeError(f"random.{name} gives numbers that are {kind}, and {dtype} is not.")
     if isinstance(seed, Tensor) and not isdtype(seed.dtype, "integral"):
         raise InvalidTypeError(f"A seed is made of integers, not of {seed.dtype}.")
     with placed(device):
-        source = run_op("entropy") if seed is None else seed if isinstance(seed, Tensor) else integer(seed, "seed")
-        return create(f"random_{name}", arguments.integers(shape, "A length"), dtype, None, source, *more)
+        seed_operand = (
+            run_op("entropy") if seed is None else seed if isinstance(seed, Tensor) else integer(seed, "seed")
+        )
+        return create(f"random_{name}", arguments.integers(shape, "A length"), dtype, None, seed_operand, *parameters)

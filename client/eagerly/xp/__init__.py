@@ -61,11 +61,11 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _load(name: str) -> _DType:
+def _load_bfloat16(name: str) -> _DType:
     """bfloat16 is slow to load, so it waits for its first use."""
     if name != "bfloat16":
         raise AttributeError(f"module 'eagerly.xp' has no attribute {name!r}")
     return _DTYPES[name]
 
 
-globals()["__getattr__"] = _load  # Out of sight of type checkers, which would take it that every name exists.
+globals()["__getattr__"] = _load_bfloat16  # Out of sight of type checkers, which would take it that every name exists.

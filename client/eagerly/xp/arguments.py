@@ -44,8 +44,8 @@ def integer(value: Any, what: str) -> int:
 
 def integers(values: Any, what: str) -> tuple[int, ...]:
     """Takes one integer or several."""
-    is_several = isinstance(values, tuple | list) or getattr(values, "ndim", 0) > 0
-    return tuple([integer(value, what) for value in (values if is_several else [values])])
+    is_sequence = isinstance(values, tuple | list) or getattr(values, "ndim", 0) > 0
+    return tuple([integer(value, what) for value in (values if is_sequence else [values])])
 
 
 def placed(device: str | None) -> contextlib.AbstractContextManager[Any]:
@@ -54,9 +54,9 @@ def placed(device: str | None) -> contextlib.AbstractContextManager[Any]:
 
 def axis_in(axis: Any, rank: int) -> int:
     """Counted from the front."""
-    if not -rank <= (number := integer(axis, "An axis")) < rank:
-        raise BadAxisError(f"The axis {number} is out of range for a tensor of {rank} dimensions.")
-    return number % rank
+    if not -rank <= (position := integer(axis, "An axis")) < rank:
+        raise BadAxisError(f"The axis {position} is out of range for a tensor of {rank} dimensions.")
+    return position % rank
 
 
 def only_axis(axis: int | None, x: Tensor, function: str) -> int:

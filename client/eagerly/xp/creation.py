@@ -29,8 +29,8 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = Non
     with placed(device):
         if not (isinstance(obj, Tensor) or holds_tensors(obj)):
             return Tensor(dispatch(COPY, HostArray(obj, None if dtype is None else dtype_name(dtype))))
-        made = Tensor(dispatch(COPY, obj))
-        return made if dtype is None else astype(made, dtype, copy=False)
+        result = Tensor(dispatch(COPY, obj))
+        return result if dtype is None else astype(result, dtype, copy=False)
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
@@ -75,11 +75,11 @@ def empty(shape: Integers, *, dtype: DType | None = None, device: str | None = N
 def full_like(x: Tensor, /, fill_value: Any, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """`full`, with the shape of x and by default its dtype. Unless it is placed, it is made beside x."""
     x = as_tensor(x)
-    chosen = x.dtype if dtype is None else dtype
+    result_dtype = x.dtype if dtype is None else dtype
     if x.size is None or (device is None and CURRENT.get().request == ROOT.request):
         with placed(device):
-            return run_op("full_like", x, fill_value, dtype=dtype_name(chosen))
-    return full(x.shape, fill_value, dtype=chosen, device=device)  # Which does not bring x to that device.
+            return run_op("full_like", x, fill_value, dtype=dtype_name(result_dtype))
+    return full(x.shape, fill_value, dtype=result_dtype, device=device)  # Which does not bring x to that device.
 
 
 def zeros_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
@@ -126,8 +126,8 @@ def linspace(
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`."""
     start, stop = number(start), number(stop)
-    chosen = type(start + stop + 0.0) if dtype is None else dtype
-    return create("linspace", (integer(num, "num"),), chosen, device, start, stop, endpoint=bool(endpoint))
+    result_dtype = type(start + stop + 0.0) if dtype is None else dtype
+    return create("linspace", (integer(num, "num"),), result_dtype, device, start, stop, endpoint=bool(endpoint))
 
 
 def eye(
@@ -153,7 +153,7 @@ def meshgrid(*arrays: Tensor, indexing: str = "xy") -> tuple[Tensor, ...]:
         axes[:2] = axes[1::-1]
     shape = [vectors[axis].size for axis in axes]
     return tuple(
-        broadcast_to(reshape(vector, [vector.size if it == axis else 1 for it in range(len(axes))]), shape)
+        broadcast_to(reshape(vector, [vector.size if position == axis else 1 for position in range(len(axes))]), shape)
         for vector, axis in zip(vectors, axes, strict=True)
     )
 
@@ -168,9 +168,11 @@ def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
     return run_op("triu", x, k=integer(k, "k"))
 
 
-def create(name: str, shape: tuple[int, ...], dtype: Any, device: str | None, *operands: Any, **more: Any) -> Tensor:
+def create(
+    name: str, shape: tuple[int, ...], dtype: Any, device: str | None, *operands: Any, **attributes: Any
+) -> Tensor:
     with placed(device):
-        return run_op(name, *operands, shape=shape, dtype=dtype_name(dtype), **more)
+        return run_op(name, *operands, shape=shape, dtype=dtype_name(dtype), **attributes)
 
 
 class _NoDLPackError(InvalidTypeError, AttributeError):

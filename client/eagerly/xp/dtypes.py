@@ -81,22 +81,24 @@ def iinfo(type: DType | Tensor, /) -> "np.iinfo[Any]":
 def isdtype(dtype: DType, kind: DType | str | tuple[DType | str, ...]) -> builtins.bool:
     """Whether the dtype is of a kind, such as 'integral' or 'real floating', or of any in a tuple."""
     if isinstance(kind, tuple):
-        return any(isdtype(dtype, each) for each in kind)
+        return any(isdtype(dtype, option) for option in kind)
     if not isinstance(kind, str):
-        return _any_dtype(dtype) == _any_dtype(kind)
+        return _unchecked_dtype(dtype) == _unchecked_dtype(kind)
     if kind not in _KINDS:
         raise InvalidArgumentError(f"kind is {kind!r}. Use a dtype, or one of {', '.join(map(repr, _KINDS))}.")
-    return category(_any_dtype(dtype)) in _KINDS[kind]
+    return category(_unchecked_dtype(dtype)) in _KINDS[kind]
 
 
 def result_type(*arrays_and_dtypes: Tensor | DType | complex) -> DType:
     """The dtype that these promote to."""
-    return promote([type(it) if type(it) in SCALAR_TYPES else Spec(_dtype_of(it), ()) for it in arrays_and_dtypes])
+    return promote(
+        [type(value) if type(value) in SCALAR_TYPES else Spec(_dtype_of(value), ()) for value in arrays_and_dtypes]
+    )
 
 
-def _dtype_of(thing: Any) -> DType:
-    return DTYPES[dtype_name(thing.dtype if isinstance(thing, Tensor | np.ndarray | np.generic) else thing)]
+def _dtype_of(value: Any) -> DType:
+    return DTYPES[dtype_name(value.dtype if isinstance(value, Tensor | np.ndarray | np.generic) else value)]
 
 
-def _any_dtype(dtype: Any) -> DType:
+def _unchecked_dtype(dtype: Any) -> DType:
     return DTYPES[dtype] if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)

@@ -127,5 +127,5 @@ def clip(x: Tensor, /, min: TensorLike | None = None, max: TensorLike | None = N
     if x.dtype.kind in "iu":  # A bound that the dtype cannot hold binds nothing.
         min = builtins.max(min, iinfo(x).min) if type(min) is int else min
         max = builtins.min(max, iinfo(x).max) if type(max) is int else max
-    above = x if min is None else maximum(x, min)
-    return astype(above if max is None else minimum(above, max), x.dtype, copy=min is None and max is None)
+    clipped = x if min is None else maximum(x, min)
+    return astype(clipped if max is None else minimum(clipped, max), x.dtype, copy=min is None and max is None)

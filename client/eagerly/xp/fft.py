@@ -18,9 +18,8 @@ __all__ = [
 ]  # fmt: skip
 
 Norm = Literal["backward", "ortho", "forward"]
-Several = Sequence[int] | None
 
-_OPPOSITES: dict[str | None, Norm] = {"backward": "forward", "forward": "backward", None: "forward"}
+_INVERSE_NORMS: dict[str | None, Norm] = {"backward": "forward", "forward": "backward", None: "forward"}
 
 
 def fft(x: Tensor, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
@@ -45,30 +44,38 @@ def irfft(x: Tensor, /, *, n: int | None = None, axis: int = -1, norm: Norm = "b
 
 def hfft(x: Tensor, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The real transform of a signal with Hermitian symmetry, of which x is half."""
-    return irfft(conj(x), n=n, axis=axis, norm=_OPPOSITES.get(norm, norm))
+    return irfft(conj(x), n=n, axis=axis, norm=_INVERSE_NORMS.get(norm, norm))
 
 
 def ihfft(x: Tensor, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The inverse of `hfft`."""
-    return conj(rfft(x, n=n, axis=axis, norm=_OPPOSITES.get(norm, norm)))
+    return conj(rfft(x, n=n, axis=axis, norm=_INVERSE_NORMS.get(norm, norm)))
 
 
-def fftn(x: Tensor, /, *, s: Several = None, axes: Several = None, norm: Norm = "backward") -> Tensor:
+def fftn(
+    x: Tensor, /, *, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: Norm = "backward"
+) -> Tensor:
     """The transform along several axes, by default all."""
     return _transform("fftn", x, s, axes, norm)
 
 
-def ifftn(x: Tensor, /, *, s: Several = None, axes: Several = None, norm: Norm = "backward") -> Tensor:
+def ifftn(
+    x: Tensor, /, *, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: Norm = "backward"
+) -> Tensor:
     """The inverse of `fftn`."""
     return _transform("ifftn", x, s, axes, norm)
 
 
-def rfftn(x: Tensor, /, *, s: Several = None, axes: Several = None, norm: Norm = "backward") -> Tensor:
+def rfftn(
+    x: Tensor, /, *, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: Norm = "backward"
+) -> Tensor:
     """`fftn` of a real signal, without the negative frequencies of the last axis."""
     return _transform("rfftn", x, s, axes, norm)
 
 
-def irfftn(x: Tensor, /, *, s: Several = None, axes: Several = None, norm: Norm = "backward") -> Tensor:
+def irfftn(
+    x: Tensor, /, *, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: Norm = "backward"
+) -> Tensor:
     """The inverse of `rfftn`."""
     return _transform("irfftn", x, s, axes, norm)
 
@@ -96,20 +103,23 @@ def ifftshift(x: Tensor, /, *, axes: Integers | None = None) -> Tensor:
 
 
 def _transform(name: str, x: Tensor, s: Integers | None, axes: Integers | None, norm: Norm) -> Tensor:
-    x, asked = as_tensor(x), None if s is None else integers(s, "A length")
-    along = _axes(x, list(range(-len(asked), 0)) if axes is None and asked else axes)
-    if asked is not None and len(asked) != len(along):
-        raise InvalidArgumentError(f"The lengths {asked} and the axes {along} must be as many.")
-    lengths = [x.shape[axis] if it == -1 else it for axis, it in zip(along, asked or [-1] * len(along), strict=True)]
-    if name == "irfftn" and asked is None and lengths:
+    x, requested = as_tensor(x), None if s is None else integers(s, "A length")
+    resolved_axes = _resolve_axes(x, list(range(-len(requested), 0)) if axes is None and requested else axes)
+    if requested is not None and len(requested) != len(resolved_axes):
+        raise InvalidArgumentError(f"The lengths {requested} and the axes {resolved_axes} must be as many.")
+    lengths = [
+        x.shape[axis] if length == -1 else length
+        for axis, length in zip(resolved_axes, requested or [-1] * len(resolved_axes), strict=True)
+    ]
+    if name == "irfftn" and requested is None and lengths:
         lengths[-1] = 2 * (lengths[-1] - 1)
-    return run_op(name, x, s=tuple(lengths), axes=along, norm=norm or "backward")
+    return run_op(name, x, s=tuple(lengths), axes=resolved_axes, norm=norm or "backward")
 
 
 def _shift(x: Tensor, axes: Integers | None, direction: int) -> Tensor:
-    along = _axes(x, axes)
-    return roll(x, [direction * (x.shape[axis] // 2) for axis in along], axis=along)
+    resolved_axes = _resolve_axes(x, axes)
+    return roll(x, [direction * (x.shape[axis] // 2) for axis in resolved_axes], axis=resolved_axes)
 
 
-def _axes(x: Tensor, axes: Integers | None) -> tuple[int, ...]:
-    return tuple(range(x.ndim) if axes is None else [axis_in(it, x.ndim) for it in integers(axes, "An axis")])
+def _resolve_axes(x: Tensor, axes: Integers | None) -> tuple[int, ...]:
+    return tuple(range(x.ndim) if axes is None else [axis_in(axis, x.ndim) for axis in integers(axes, "An axis")])

@@ -22,14 +22,18 @@ class Info:
 
     def devices(self) -> tuple[Device, ...]:
         topology = current_topology()
-        return tuple(device_at(it) for it in topology.local + topology.remote if not it.stream.failure)
+        return tuple(device_at(device) for device in topology.local + topology.remote if not device.stream.failure)
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
         return {"real floating": float64, "complex floating": complex128, "integral": int64, "indexing": int64}
 
     def dtypes(self, *, device: str | None = None, kind: str | tuple[str, ...] | None = None) -> dict[str, DType]:
         """The standard's own, as it requires, so without float16 and bfloat16."""
-        return {name: it for name, it in DTYPES.items() if not is_half(it) and (kind is None or isdtype(it, kind))}
+        return {
+            name: dtype
+            for name, dtype in DTYPES.items()
+            if not is_half(dtype) and (kind is None or isdtype(dtype, kind))
+        }
 
 
 def __array_namespace_info__() -> Info:

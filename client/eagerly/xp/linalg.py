@@ -48,10 +48,10 @@ def cholesky(x: Tensor, /, *, upper: bool = False) -> Tensor:
 def cross(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     """The cross products of the vectors of length 3 along an axis."""
     x1, x2 = as_tensor(x1), as_tensor(x2)
-    if any(it.shape[axis_in(axis, it.ndim)] != 3 for it in (x1, x2)):
+    if any(x.shape[axis_in(axis, x.ndim)] != 3 for x in (x1, x2)):
         raise InvalidArgumentError(f"cross needs length 3 along axis {axis} of both {x1.shape} and {x2.shape}.")
     a, b = unstack(x1, axis=axis), unstack(x2, axis=axis)
-    return stack([a[at - 2] * b[at - 1] - a[at - 1] * b[at - 2] for at in range(3)], axis=axis)
+    return stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], axis=axis)
 
 
 def det(x: Tensor, /) -> Tensor:
@@ -101,14 +101,14 @@ def inv(x: Tensor, /) -> Tensor:
 
 def pinv(x: Tensor, /, *, rtol: float | Tensor | None = None) -> Tensor:
     """The pseudo-inverse. Singular values up to `rtol` times the largest count as 0."""
-    return run_op("pinv", x := as_tensor(x), _tolerance(x) if rtol is None else rtol)
+    return run_op("pinv", x := as_tensor(x), _default_tolerance(x) if rtol is None else rtol)
 
 
 def matrix_rank(x: Tensor, /, *, rtol: float | Tensor | None = None) -> Tensor:
     """How many singular values are above `rtol` times the largest."""
-    values, share = svdvals(x := as_tensor(x)), _tolerance(x) if rtol is None else rtol
+    values, tolerance = svdvals(x := as_tensor(x)), _default_tolerance(x) if rtol is None else rtol
     return reductions.sum(
-        values > values[..., :1] * (share[..., None] if isinstance(share, Tensor) else share), axis=-1
+        values > values[..., :1] * (tolerance[..., None] if isinstance(tolerance, Tensor) else tolerance), axis=-1
     )
 
 
@@ -156,15 +156,17 @@ def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: float | Literal["f
     if ord == "fro":
         return vector_norm(x, axis=(-2, -1), keepdims=keepdims)
     if ord in ("nuc", 2, -2):
-        sizes = svdvals(x)
+        magnitudes = svdvals(x)
     elif ord in (1, -1, math.inf, -math.inf):
-        sizes = vector_norm(x, axis=-2 if ord in (1, -1) else -1, ord=1)
+        magnitudes = vector_norm(x, axis=-2 if ord in (1, -1) else -1, ord=1)
     else:
         raise InvalidArgumentError(f"ord is {ord!r}. Use 'fro', 'nuc', 1, 2, inf, or the negative of one of those.")
-    reduce = reductions.sum if ord == "nuc" or not sizes.shape[-1] else reductions.max if ord > 0 else reductions.min
-    norm = reduce(sizes, axis=-1)
+    reduce = (
+        reductions.sum if ord == "nuc" or not magnitudes.shape[-1] else reductions.max if ord > 0 else reductions.min
+    )
+    norm = reduce(magnitudes, axis=-1)
     return norm[..., None, None] if keepdims else norm
 
 
-def _tolerance(x: Tensor) -> float:
+def _default_tolerance(x: Tensor) -> float:
     return max(x.shape[-2:], default=1) * finfo(x if category(x.dtype) in "fc" else float64).eps

@@ -31,11 +31,14 @@ def permute_dims(x: Tensor, /, axes: Integers) -> Tensor:
 def moveaxis(x: Tensor, source: Integers, destination: Integers, /) -> Tensor:
     """The tensor with some axes at new positions, and the others in their order."""
     x = as_tensor(x)
-    moved, devices = ([axis_in(it, x.ndim) for it in integers(axes, "An axis")] for axes in (source, destination))
-    if not len(moved) == len(set(moved)) == len(devices) == len(set(devices)):
+    moved, destinations = (
+        [axis_in(axis, x.ndim) for axis in integers(axes, "An axis")] for axes in (source, destination)
+    )
+    if not len(moved) == len(set(moved)) == len(destinations) == len(set(destinations)):
         raise InvalidArgumentError(f"Cannot move the axes {source} to {destination}. Give each axis one place.")
-    others, arriving = (it for it in range(x.ndim) if it not in moved), dict(zip(devices, moved, strict=True))
-    return permute_dims(x, [arriving[at] if at in arriving else next(others) for at in range(x.ndim)])
+    unmoved = (axis for axis in range(x.ndim) if axis not in moved)
+    source_at = dict(zip(destinations, moved, strict=True))
+    return permute_dims(x, [source_at[axis] if axis in source_at else next(unmoved) for axis in range(x.ndim)])
 
 
 def broadcast_to(x: Tensor, /, shape: Integers) -> Tensor:
@@ -55,14 +58,14 @@ def broadcast_shapes(*shapes: Integers) -> Shape:
 def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
     """The tensors, each repeated to fill their common shape."""
     tensors = list(map(as_tensor, arrays))
-    shape = broadcast_shapes(*[it.shape for it in tensors])
-    return tuple(broadcast_to(it, shape) for it in tensors)
+    shape = broadcast_shapes(*[tensor.shape for tensor in tensors])
+    return tuple(broadcast_to(tensor, shape) for tensor in tensors)
 
 
 def expand_dims(x: Tensor, /, axis: Integers = 0) -> Tensor:
     """The tensor with an axis of length 1 at each given position of the result."""
     x, axes = as_tensor(x), integers(axis, "An axis")
-    return run_op("expand_dims", x, axis=tuple([axis_in(it, x.ndim + len(axes)) for it in axes]))
+    return run_op("expand_dims", x, axis=tuple([axis_in(position, x.ndim + len(axes)) for position in axes]))
 
 
 def squeeze(x: Tensor, /, axis: Integers) -> Tensor:
@@ -89,30 +92,30 @@ def tile(x: Tensor, repetitions: Integers, /) -> Tensor:
 def repeat(x: Tensor, repeats: int | Tensor, /, *, axis: int | None = None) -> Tensor:
     """Each element so many times, along an axis or in the flattened tensor. It waits for a tensor of counts."""
     x = reshape(x, -1) if axis is None else as_tensor(x)
-    along, counts = axis_in(axis or 0, x.ndim), np.asarray(repeats)
+    resolved_axis, counts = axis_in(axis or 0, x.ndim), np.asarray(repeats)
     if counts.dtype.kind not in "iu" or counts.min(initial=0) < 0:
         raise InvalidArgumentError("repeats must be integers that are not negative.")
-    length = counts.item() * x.shape[along] if counts.size == 1 else int(counts.sum())
-    return run_op("repeat", x, counts.item() if counts.size == 1 else counts, axis=along, length=length)
+    length = counts.item() * x.shape[resolved_axis] if counts.size == 1 else int(counts.sum())
+    return run_op("repeat", x, counts.item() if counts.size == 1 else counts, axis=resolved_axis, length=length)
 
 
 def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
     """The tensors joined along an axis or, for None, flattened and joined."""
-    return run_op("concat", *_some(arrays), axis=None if axis is None else integer(axis, "axis"))
+    return run_op("concat", *_require_non_empty(arrays), axis=None if axis is None else integer(axis, "axis"))
 
 
 def stack(arrays: Sequence[TensorLike], /, *, axis: int = 0) -> Tensor:
     """The tensors joined along a new axis."""
-    return run_op("stack", *_some(arrays), axis=integer(axis, "axis"))
+    return run_op("stack", *_require_non_empty(arrays), axis=integer(axis, "axis"))
 
 
 def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices along an axis."""
     x = as_tensor(x)
-    along = axis_in(axis, x.ndim)
-    if x.shape[along] is UNKNOWN:
+    resolved_axis = axis_in(axis, x.ndim)
+    if x.shape[resolved_axis] is UNKNOWN:
         raise InvalidTypeError("This axis has a length that depends on data, so a trace cannot unstack it.")
-    return tuple(part_along(x, along, at) for at in range(x.shape[along]))
+    return tuple(part_along(x, resolved_axis, position) for position in range(x.shape[resolved_axis]))
 
 
 def take(x: Tensor, indices: TensorLike, /, *, axis: int | None = None) -> Tensor:
@@ -130,7 +133,7 @@ def part_along(x: Tensor, axis: int, key: int | slice) -> Tensor:
     return Tensor(select(x, indexing.normalise((*[slice(None)] * axis, key), x.shape)))
 
 
-def _some(arrays: Sequence[TensorLike]) -> Sequence[Any]:
+def _require_non_empty(arrays: Sequence[TensorLike]) -> Sequence[Any]:
     if not len(arrays):
         raise InvalidArgumentError("There is nothing to join. Give at least one tensor.")
     return arrays

@@ -21,7 +21,7 @@ def matrix_transpose(x: Tensor, /) -> Tensor:
 
 def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     """The dot products of the vectors along an axis, with those of x1 conjugated."""
-    return run_op("vecdot", *[it if axis == -1 else moveaxis(it, axis, -1) for it in (x1, x2)])
+    return run_op("vecdot", *[x if axis == -1 else moveaxis(x, axis, -1) for x in (x1, x2)])
 
 
 def tensordot(x1: Tensor, x2: Tensor, /, *, axes: int | tuple[Sequence[int], Sequence[int]] = 2) -> Tensor:
@@ -29,16 +29,16 @@ def tensordot(x1: Tensor, x2: Tensor, /, *, axes: int | tuple[Sequence[int], Seq
     x1, x2 = as_tensor(x1), as_tensor(x2)
     if not isinstance(axes, tuple | list):
         axes = list(range(-integer(axes, "axes"), 0)), list(range(axes))
-    (summed1, kept1), (summed2, kept2) = _divide_axes(x1, axes[0]), _divide_axes(x2, axes[1])
-    lengths, theirs = [x1.shape[it] for it in summed1], [x2.shape[it] for it in summed2]
-    if lengths != theirs:
-        raise InvalidArgumentError(f"tensordot cannot pair axes of the lengths {lengths} with {theirs}.")
-    rows, columns = [x1.shape[it] for it in kept1], [x2.shape[it] for it in kept2]
+    (summed1, kept1), (summed2, kept2) = _partition_axes(x1, axes[0]), _partition_axes(x2, axes[1])
+    lengths, lengths2 = [x1.shape[axis] for axis in summed1], [x2.shape[axis] for axis in summed2]
+    if lengths != lengths2:
+        raise InvalidArgumentError(f"tensordot cannot pair axes of the lengths {lengths} with {lengths2}.")
+    rows, columns = [x1.shape[axis] for axis in kept1], [x2.shape[axis] for axis in kept2]
     left = reshape(permute_dims(x1, kept1 + summed1), (math.prod(rows), math.prod(lengths)))
     right = reshape(permute_dims(x2, summed2 + kept2), (math.prod(lengths), math.prod(columns)))
     return reshape(left @ right, rows + columns)
 
 
-def _divide_axes(x: Tensor, axes: Sequence[int]) -> tuple[list[int], list[int]]:
-    summed = [axis_in(it, x.ndim) for it in integers(axes, "An axis")]
-    return summed, [it for it in range(x.ndim) if it not in summed]
+def _partition_axes(x: Tensor, axes: Sequence[int]) -> tuple[list[int], list[int]]:
+    summed = [axis_in(axis, x.ndim) for axis in integers(axes, "An axis")]
+    return summed, [axis for axis in range(x.ndim) if axis not in summed]

@@ -50,12 +50,12 @@ def min(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 def argmax(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The index of the first largest element."""
-    return _search("argmax", x, axis, keepdims)
+    return _arg_reduce("argmax", x, axis, keepdims)
 
 
 def argmin(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The index of the first smallest element."""
-    return _search("argmin", x, axis, keepdims)
+    return _arg_reduce("argmin", x, axis, keepdims)
 
 
 def all(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -77,16 +77,16 @@ def cumulative_sum(
     x: Tensor, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
 ) -> Tensor:
     """The running sum along an axis, which a tensor of one dimension need not name."""
-    along = only_axis(axis, x := as_tensor(x), "cumulative_sum")
-    return _accumulate("cumulative_sum", x, dtype, axis=along, include_initial=bool(include_initial))
+    resolved_axis = only_axis(axis, x := as_tensor(x), "cumulative_sum")
+    return _accumulate("cumulative_sum", x, dtype, axis=resolved_axis, include_initial=bool(include_initial))
 
 
 def cumulative_prod(
     x: Tensor, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
 ) -> Tensor:
     """The running product along an axis, which a tensor of one dimension need not name."""
-    along = only_axis(axis, x := as_tensor(x), "cumulative_prod")
-    return _accumulate("cumulative_prod", x, dtype, axis=along, include_initial=bool(include_initial))
+    resolved_axis = only_axis(axis, x := as_tensor(x), "cumulative_prod")
+    return _accumulate("cumulative_prod", x, dtype, axis=resolved_axis, include_initial=bool(include_initial))
 
 
 def diff(
@@ -95,10 +95,10 @@ def diff(
     """Each element less the one before it, `n` times over."""
     if integer(n, "n") < 0:
         raise InvalidArgumentError(f"n is {n}, and cannot be negative.")
-    along = axis_in(axis, (x := as_tensor(x)).ndim)
-    x = concat([it for it in (prepend, x, append) if it is not None], axis=along)
+    resolved_axis = axis_in(axis, (x := as_tensor(x)).ndim)
+    x = concat([part for part in (prepend, x, append) if part is not None], axis=resolved_axis)
     for _ in range(n):
-        later, earlier = part_along(x, along, slice(1, None)), part_along(x, along, slice(-1))
+        later, earlier = part_along(x, resolved_axis, slice(1, None)), part_along(x, resolved_axis, slice(-1))
         x = later != earlier if x.dtype.kind == "b" else later - earlier
     return x
 
@@ -107,16 +107,16 @@ def _axes(axis: Axes) -> tuple[int, ...] | None:
     return None if axis is None else integers(axis, "An axis")
 
 
-def _reduce(name: str, x: Tensor, axis: Axes, keepdims: bool, **more: Any) -> Tensor:
-    return run_op(name, as_tensor(x), axis=_axes(axis), keepdims=bool(keepdims), **more)
+def _reduce(name: str, x: Tensor, axis: Axes, keepdims: bool, **attributes: Any) -> Tensor:
+    return run_op(name, as_tensor(x), axis=_axes(axis), keepdims=bool(keepdims), **attributes)
 
 
 def _accumulate(name: str, x: Tensor, dtype: DType | None, **attributes: Any) -> Tensor:
-    chosen = None if dtype is None else dtype_name(dtype)
-    if chosen and is_half(DTYPES[chosen]):  # Halves are summed in float32, and rounded once.
-        x, chosen = astype(x, DTYPES[chosen], copy=False), None
-    return run_op(name, as_tensor(x), dtype=chosen, **attributes)
+    accumulator = None if dtype is None else dtype_name(dtype)
+    if accumulator and is_half(DTYPES[accumulator]):  # Halves are summed in float32, and rounded once.
+        x, accumulator = astype(x, DTYPES[accumulator], copy=False), None
+    return run_op(name, as_tensor(x), dtype=accumulator, **attributes)
 
 
-def _search(name: str, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+def _arg_reduce(name: str, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
     return run_op(name, as_tensor(x), axis=None if axis is None else integer(axis, "axis"), keepdims=bool(keepdims))
