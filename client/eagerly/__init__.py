@@ -1,4 +1,26 @@
-"""A small, fast distributed runtime: a coordinator, workers that run array ops, and a client that places them.
+"""A distributed runtime: a coordinator for keys and barriers, workers that run array ops, and a client.
+
+```python
+import eagerly as eg
+from eagerly import xp
+
+with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster) as context:
+    context.agent.insert("config/rate", "0.5")  # Store a key on the coordinator.
+    rate = float(context.agent.get("config/rate"))
+
+    with eg.device("/job:worker/task:0"):
+        y = xp.asarray([2.0, 4.0]) * rate  # Queue ops on a worker.
+    assert y.numpy().tolist() == [1.0, 2.0]  # Wait for the result.
+```
+
+Where to start:
+
+- `LocalCluster`, `Coordinator` and `Server` start a cluster, and `connect` opens a `Context` on it.
+- `Agent` and `AsyncAgent` use the coordinator's keys, barriers and registry of members.
+- `xp`, `nn` and `random` compute with tensors, and `device` chooses where their ops run.
+- `Variable`, `function` and `GradientTape` hold state, trace functions and compute gradients.
+- `save` and `load` write and read checkpoints.
+- `testing` runs a test in several processes, and `errors` holds the exceptions.
 
 Each name is imported at its first use, so a program that only reads keys never loads NumPy.
 """
@@ -82,6 +104,7 @@ __all__ = [
     "xp",
 ]
 
+# The module that defines each public class and function. The other public names are submodules.
 _DEFINING_MODULES = {
     "Agent": "eagerly_coordination.agent.blocking",
     "AsyncAgent": "eagerly_coordination.agent.asynchronous",
@@ -120,14 +143,16 @@ _DEFINING_MODULES = {
 
 
 def _import_on_first_use(name: str) -> Any:
-    if name not in __all__ and name not in ("tensorflow", "torch"):  # `import *` must not need a framework.
+    """Implement the module's `__getattr__`: import a public name, and cache it in the module's globals."""
+    # These two submodules are not in `__all__`, so that `import *` works without TensorFlow and torch installed.
+    if name not in __all__ and name not in ("tensorflow", "torch"):
         raise AttributeError(f"module 'eagerly' has no attribute {name!r}")
     module = importlib.import_module(_DEFINING_MODULES.get(name, f"eagerly.{name}"))
     globals()[name] = getattr(module, name) if name in _DEFINING_MODULES else module
     return globals()[name]
 
 
-if not TYPE_CHECKING:  # Type checkers would take it that every name exists.
+if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept every misspelt name.
     __getattr__ = _import_on_first_use
 
 

@@ -1,4 +1,9 @@
-"""Every error that eagerly raises: one class for each gRPC status code, each also the fitting built-in."""
+"""The exceptions that eagerly raises.
+
+There is one class for each gRPC status code, and all derive from `EagerlyError`. Each also derives from the closest
+built-in exception, so `except TimeoutError` catches `DeadlineExceededError`, and `except KeyError` catches
+`NotFoundError`.
+"""
 
 from eagerly_core.errors import (
     AbortedError,

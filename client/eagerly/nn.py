@@ -1,4 +1,15 @@
-"""The pieces of neural nets that the array API lacks."""
+"""Activation functions, normalisation and a loss for neural networks, which the array API standard lacks.
+
+```python
+import eagerly as eg
+
+logits = eg.random.normal((32, 10), seed=0)
+labels = eg.random.integers(32, 0, 10, seed=1)
+print(float(eg.nn.cross_entropy(logits, labels)))
+```
+"""
+
+from __future__ import annotations
 
 from typing import Literal
 
@@ -11,27 +22,67 @@ __all__ = ["cross_entropy", "gelu", "layer_norm", "log_softmax", "relu", "sigmoi
 
 
 def relu(x: Tensor, /) -> Tensor:
-    """x where it is above 0, and 0 elsewhere."""
+    """Apply the rectified linear unit, `max(x, 0)`, to each element.
+
+    Args:
+        x: The input tensor.
+
+    Returns:
+        A tensor with the shape of `x`.
+    """
     return run_op("relu", as_tensor(x))
 
 
 def sigmoid(x: Tensor, /) -> Tensor:
-    """`1 / (1 + exp(-x))`, without overflow."""
+    """Apply the logistic function, `1 / (1 + exp(-x))`, to each element, without overflow.
+
+    Args:
+        x: The input tensor.
+
+    Returns:
+        A tensor of values between 0 and 1, with the shape of `x`.
+    """
     return run_op("sigmoid", as_tensor(x))
 
 
 def gelu(x: Tensor, /, *, approximate: bool = False) -> Tensor:
-    """x times the chance that a standard normal number is below it. `approximate` is the tanh form of GPT-2."""
+    """Apply the Gaussian error linear unit to each element.
+
+    The result is `x` times the cumulative distribution function of the standard normal distribution at `x`.
+
+    Args:
+        x: The input tensor.
+        approximate: Use the tanh approximation, as GPT-2 does.
+
+    Returns:
+        A tensor with the shape of `x`.
+    """
     return run_op("gelu", as_tensor(x), approximate=bool(approximate))
 
 
 def softmax(x: Tensor, /, axis: int = -1) -> Tensor:
-    """`exp(x)`, scaled to add up to 1 along an axis, without overflow."""
+    """Convert scores to probabilities: compute `exp(x) / sum(exp(x))` along an axis, without overflow.
+
+    Args:
+        x: The scores.
+        axis: The axis along which the result sums to 1.
+
+    Returns:
+        A tensor with the shape of `x`.
+    """
     return run_op("softmax", as_tensor(x), axis=integer(axis, "axis"))
 
 
 def log_softmax(x: Tensor, /, axis: int = -1) -> Tensor:
-    """The logarithm of `softmax`, accurate where that is tiny."""
+    """Compute the logarithm of `softmax`, accurately even where a probability is tiny.
+
+    Args:
+        x: The scores.
+        axis: The axis along which the probabilities sum to 1.
+
+    Returns:
+        A tensor with the shape of `x`.
+    """
     return run_op("log_softmax", as_tensor(x), axis=integer(axis, "axis"))
 
 
@@ -44,7 +95,20 @@ def layer_norm(
     axis: Integers = -1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """x with mean 0 and variance 1 along the given axes, times `weight`, plus `bias`."""
+    """Normalise a tensor to mean 0 and variance 1 along some axes, and then scale and shift it.
+
+    The result is `(x - mean) / sqrt(variance + eps) * weight + bias`.
+
+    Args:
+        x: The input tensor.
+        weight: The scale, which broadcasts with `x`. By default, the result is not scaled.
+        bias: The shift, which broadcasts with `x`. By default, the result is not shifted.
+        axis: The axis or axes over which the mean and the variance are computed.
+        eps: A small number that is added to the variance to avoid division by zero.
+
+    Returns:
+        The normalised tensor.
+    """
     normalised = run_op("standardise", as_tensor(x), axis=integers(axis, "An axis"), eps=float(eps))
     scaled = normalised if weight is None else normalised * weight
     return scaled if bias is None else scaled + bias
@@ -60,6 +124,9 @@ def cross_entropy(
         labels: Integer class numbers, in the shape of `logits` without its last axis, or probabilities in the shape of
             `logits`.
         reduction: Whether to return the mean of the examples' losses, their sum, or each of them.
+
+    Returns:
+        A scalar tensor, or with `reduction="none"` one loss for each example.
 
     Raises:
         InvalidArgumentError: The labels have the wrong shape, or `reduction` is unknown.
@@ -83,6 +150,7 @@ def cross_entropy(
         classes = run_op("check_labels", labels, classes=log_probabilities.shape[-1])
         losses = -xp.squeeze(xp.take_along_axis(log_probabilities, xp.expand_dims(classes, -1)), -1)
     else:
-        # A masked class with probability 0 adds nothing. Any other class keeps its gradient for the label.
+        # A masked class with label 0 would give 0 * -inf, which is NaN. Only those terms are replaced, so the
+        # gradient with respect to every other label is kept.
         losses = -xp.sum(xp.where((labels == 0) & xp.isinf(log_probabilities), 0, log_probabilities) * labels, axis=-1)
     return losses if reduction == "none" else xp.mean(losses) if reduction == "mean" else xp.sum(losses)

@@ -187,7 +187,7 @@ class Tensor(TensorBase):
         """Wait for the value to be computed, and return a copy of it.
 
         Args:
-            timeout: Seconds to wait. With None, the context's operation timeout applies.
+            timeout: Seconds to wait. With None, wait for as long as the tensor's task is alive.
 
         Returns:
             A new NumPy array. Writing to it does not change the tensor.

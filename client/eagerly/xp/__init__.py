@@ -1,4 +1,20 @@
-"""The array API namespace: the functions that make and combine tensors, on whichever device the scope names."""
+"""The Python array API standard (version 2025.12) for eagerly's tensors.
+
+```python
+from eagerly import xp
+
+x = xp.reshape(xp.arange(6.0), (2, 3))
+assert xp.sum(x * 2, axis=1).numpy().tolist() == [6.0, 24.0]
+```
+
+Each function queues an op and returns its result at once. Inside `with eg.device(name)`, the op runs on that device.
+Otherwise it runs on the device of a variable among its inputs, or else of its largest input, and a tensor without
+inputs is created locally.
+
+A wrong shape, axis or dtype raises `InvalidArgumentError` at the call. An error that depends on the data, such as a
+singular matrix, is raised when the result is read. A negative axis counts from the last axis. Dtypes are NumPy's, and
+promote by NumPy's rules.
+"""
 
 # ruff: noqa: I001
 from math import e, inf, nan, pi
@@ -62,10 +78,11 @@ __all__ = [
 
 
 def _load_bfloat16(name: str) -> _DType:
-    """bfloat16 is slow to load, so it waits for its first use."""
+    """Implement the module's `__getattr__`. `bfloat16` is loaded at first use, because importing ml_dtypes is slow."""
     if name != "bfloat16":
         raise AttributeError(f"module 'eagerly.xp' has no attribute {name!r}")
     return _DTYPES[name]
 
 
-globals()["__getattr__"] = _load_bfloat16  # Out of sight of type checkers, which would take it that every name exists.
+# A type checker that saw a module-level `__getattr__` would accept every misspelt name.
+globals()["__getattr__"] = _load_bfloat16

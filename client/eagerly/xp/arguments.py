@@ -1,4 +1,8 @@
-"""From what users pass to ops, and to the plain values that their attributes are made of."""
+"""Converting users' arguments to operands and attributes, and issuing ops with them.
+
+An op's operands are tensors, arrays or scalars. Its attributes, such as an axis or a shape, must be plain hashable
+Python values, because they are part of cache keys and are sent to the task as JSON.
+"""
 
 import contextlib
 import operator
@@ -23,18 +27,22 @@ Integers = SupportsIndex | Sequence[SupportsIndex]
 
 
 def run_op(name: str, /, *operands: Any, **attributes: Any) -> Tensor:
+    """Issue the op with this name in the op table, and return its result."""
     return Tensor(dispatch(operation(name, **attributes), *operands))
 
 
 def run_tuple_op(name: str, /, *operands: Any, **attributes: Any) -> list[Tensor]:
+    """Issue an op that has several results, and return them."""
     return list(map(Tensor, unpack_tuple(dispatch(operation(name, **attributes), *operands))))
 
 
 def as_tensor(x: Any) -> Tensor:
+    """Return a tensor unchanged, or create a tensor from an array, nested lists or a scalar."""
     return x if isinstance(x, Tensor) else Tensor(dispatch(COPY, HostArray(x) if type(x) in SCALAR_TYPES else x))
 
 
 def integer(value: Any, what: str) -> int:
+    """Convert an integer-like value to `int`. `what` names the argument in the error message."""
     try:
         return operator.index(value)
     except TypeError as error:
@@ -43,34 +51,37 @@ def integer(value: Any, what: str) -> int:
 
 
 def integers(values: Any, what: str) -> tuple[int, ...]:
-    """Takes one integer or several."""
+    """Convert one integer or a sequence of integers to a tuple. `what` names one of them in the error message."""
     is_sequence = isinstance(values, tuple | list) or getattr(values, "ndim", 0) > 0
     return tuple([integer(value, what) for value in (values if is_sequence else [values])])
 
 
 def placed(device: str | None) -> contextlib.AbstractContextManager[Any]:
+    """Return a context manager that enters the device's scope, or does nothing if `device` is None."""
     return contextlib.nullcontext() if device is None else scopes.device(device)
 
 
 def axis_in(axis: Any, rank: int) -> int:
-    """Counted from the front."""
+    """Check an axis against a tensor's rank, and return it as a non-negative number."""
     if not -rank <= (position := integer(axis, "An axis")) < rank:
         raise BadAxisError(f"The axis {position} is out of range for a tensor of {rank} dimensions.")
     return position % rank
 
 
 def only_axis(axis: int | None, x: Tensor, function: str) -> int:
-    """A tensor of one dimension need not name its axis."""
+    """Check an axis that may be None only if `x` is a vector. `function` names the caller in the error message."""
     if axis is None and x.ndim != 1:
         raise InvalidArgumentError(f"{function} needs an axis, since the shape is {x.shape}.")
     return axis_in(axis or 0, x.ndim)
 
 
 def number(value: Any) -> Any:
+    """Convert a NumPy scalar or a one-element array or tensor to a Python number. This waits for a tensor."""
     return value if type(value) in (int, float, complex) else np.asarray(value).item()
 
 
 def is_on(x: Tensor, device: str | None) -> bool:
+    """Return whether `x` is already on the device that the name selects. None matches every device."""
     if device is None or x.device == device:
         return True
     with scopes.device(device):
@@ -79,4 +90,4 @@ def is_on(x: Tensor, device: str | None) -> bool:
 
 
 class BadAxisError(InvalidArgumentError, IndexError):
-    """Both, as NumPy's is."""
+    """An axis is out of range. Like NumPy's `AxisError`, this is both a `ValueError` and an `IndexError`."""

@@ -1,4 +1,9 @@
-"""Functions that make tensors: on `device`, else in the current scope, else locally."""
+"""Functions that create tensors.
+
+A tensor is created on `device` if that argument is given, else on the current scope's device, else locally.
+"""
+
+from __future__ import annotations
 
 import math
 from typing import Any
@@ -21,7 +26,30 @@ from eagerly_core.ops.specs import DType, dtype_name
 
 
 def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = None, copy: bool | None = None) -> Tensor:
-    """A tensor from a snapshot of an array, nested lists or a scalar. A tensor that needs no change is returned."""
+    """Convert an array, nested lists or a scalar to a tensor.
+
+    The data is copied, so later changes to `obj` do not affect the tensor.
+
+    ```python
+    from eagerly import xp
+
+    x = xp.asarray([[1, 2], [3, 4]], dtype=xp.float32)
+    assert x.shape == (2, 2)
+    ```
+
+    Args:
+        obj: A tensor, a NumPy array, a scalar, or nested lists of those.
+        dtype: The dtype of the result. By default, it is inferred from `obj`.
+        device: The name of the device that creates the tensor. By default, the current device scope decides.
+        copy: True always returns a new tensor, and False raises if a copy is needed. With None, a tensor that already
+            has the right dtype and device is returned unchanged, and a variable is read.
+
+    Returns:
+        A tensor with the values of `obj`.
+
+    Raises:
+        InvalidArgumentError: `obj` is not an array of booleans or numbers, or `copy` is False and a copy is needed.
+    """
     if isinstance(obj, Tensor) and not copy and (dtype is None or obj.dtype == dtype) and is_on(obj, device):
         return obj.read() if isinstance(obj, Variable) and copy is None else obj
     if copy is False:
@@ -34,7 +62,23 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = Non
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
-    """A tensor of another library's array. A local one shares its memory, until the tensor is next written."""
+    """Create a tensor from another library's array through the DLPack protocol.
+
+    A local tensor shares the array's memory until the tensor is next written. On a remote device, or inside a traced
+    function, the data is copied.
+
+    Args:
+        x: An object with a `__dlpack__` method, such as a NumPy array or a torch tensor.
+        device: The name of the device that creates the tensor. By default, the current device scope decides.
+        copy: True always copies, False never copies, and None shares memory where possible.
+
+    Returns:
+        A tensor with the values of `x`.
+
+    Raises:
+        AttributeError: `x` has no `__dlpack__` method.
+        BufferError: The array cannot be imported, or `copy` is False and its memory cannot be shared.
+    """
     if not hasattr(x, "__dlpack__"):
         raise _NoDLPackError(f"A {type(x).__name__} has no __dlpack__ method. Use xp.asarray.")
     if isinstance(x, Tensor):
@@ -51,49 +95,127 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
 
 
 def full(shape: Integers, fill_value: Any, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """A tensor with one value throughout. The dtype defaults to the value's."""
+    """Create a tensor in which every element has the same value.
+
+    Args:
+        shape: The length of each axis, or one integer for a vector.
+        fill_value: The value of every element.
+        dtype: The dtype of the result. By default, it is inferred from `fill_value`.
+        device: The name of the device that creates the tensor. By default, the current device scope decides.
+
+    Returns:
+        A new tensor of the given shape.
+    """
     if dtype is None:
         dtype = fill_value.dtype if isinstance(fill_value, Tensor) else np.asarray(fill_value).dtype
     return create("full", integers(shape, "A length"), dtype, device, fill_value)
 
 
 def zeros(shape: Integers, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """A tensor of zeros."""
+    """Create a tensor filled with zeros.
+
+    Args:
+        shape: The length of each axis, or one integer for a vector.
+        dtype: The dtype of the result. The default is `float64`.
+        device: The name of the device that creates the tensor. By default, the current device scope decides.
+
+    Returns:
+        A new tensor of the given shape.
+    """
     return full(shape, 0, dtype=float64 if dtype is None else dtype, device=device)
 
 
 def ones(shape: Integers, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """A tensor of ones."""
+    """Create a tensor filled with ones.
+
+    Args:
+        shape: The length of each axis, or one integer for a vector.
+        dtype: The dtype of the result. The default is `float64`.
+        device: The name of the device that creates the tensor. By default, the current device scope decides.
+
+    Returns:
+        A new tensor of the given shape.
+    """
     return full(shape, 1, dtype=float64 if dtype is None else dtype, device=device)
 
 
 def empty(shape: Integers, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """A tensor whose values are not to be relied on. It never shows what the memory held before."""
+    """Create a tensor with unspecified values. It never exposes the earlier contents of its memory.
+
+    Args:
+        shape: The length of each axis, or one integer for a vector.
+        dtype: The dtype of the result. The default is `float64`.
+        device: The name of the device that creates the tensor. By default, the current device scope decides.
+
+    Returns:
+        A new tensor of the given shape.
+    """
     return zeros(shape, dtype=dtype, device=device)
 
 
 def full_like(x: Tensor, /, fill_value: Any, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """`full`, with the shape of x and by default its dtype. Unless it is placed, it is made beside x."""
+    """Create a tensor with the shape of another, in which every element has the same value.
+
+    Args:
+        x: The tensor whose shape the result has.
+        fill_value: The value of every element.
+        dtype: The dtype of the result. The default is the dtype of `x`.
+        device: The name of the device that creates the tensor. By default, the current device scope decides, and
+            outside any scope the tensor is created on the device of `x`.
+
+    Returns:
+        A new tensor with the shape of `x`.
+    """
     x = as_tensor(x)
     result_dtype = x.dtype if dtype is None else dtype
     if x.size is None or (device is None and CURRENT.get().request == ROOT.request):
         with placed(device):
             return run_op("full_like", x, fill_value, dtype=dtype_name(result_dtype))
-    return full(x.shape, fill_value, dtype=result_dtype, device=device)  # Which does not bring x to that device.
+    return full(x.shape, fill_value, dtype=result_dtype, device=device)  # This avoids copying x to the device.
 
 
 def zeros_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """`full_like` with 0."""
+    """Create a tensor of zeros with the shape of another tensor.
+
+    Args:
+        x: The tensor whose shape the result has.
+        dtype: The dtype of the result. The default is the dtype of `x`.
+        device: The name of the device that creates the tensor. By default, the current device scope decides, and
+            outside any scope the tensor is created on the device of `x`.
+
+    Returns:
+        A new tensor with the shape of `x`.
+    """
     return full_like(x, 0, dtype=dtype, device=device)
 
 
 def ones_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """`full_like` with 1."""
+    """Create a tensor of ones with the shape of another tensor.
+
+    Args:
+        x: The tensor whose shape the result has.
+        dtype: The dtype of the result. The default is the dtype of `x`.
+        device: The name of the device that creates the tensor. By default, the current device scope decides, and
+            outside any scope the tensor is created on the device of `x`.
+
+    Returns:
+        A new tensor with the shape of `x`.
+    """
     return full_like(x, 1, dtype=dtype, device=device)
 
 
 def empty_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """`empty`, with the shape of x."""
+    """Create a tensor of unspecified values with the shape of another tensor.
+
+    Args:
+        x: The tensor whose shape the result has.
+        dtype: The dtype of the result. The default is the dtype of `x`.
+        device: The name of the device that creates the tensor. By default, the current device scope decides, and
+            outside any scope the tensor is created on the device of `x`.
+
+    Returns:
+        A new tensor with the shape of `x`.
+    """
     return zeros_like(x, dtype=dtype, device=device)
 
 
@@ -106,7 +228,21 @@ def arange(
     dtype: DType | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """Evenly spaced values from `start` up to, and without, `stop`. With one argument, from 0 up to it."""
+    """Create a vector of values that are a fixed step apart.
+
+    Args:
+        start: The first value. If `stop` is omitted, this is the end of the range, and the range starts at 0.
+        stop: The end of the range, which is excluded.
+        step: The difference between consecutive values. It may be negative.
+        dtype: The dtype of the result. The default is `int64` if all arguments are integers, and `float64` otherwise.
+        device: The name of the device that creates the tensor. By default, the current device scope decides.
+
+    Returns:
+        A vector of `ceil((stop - start) / step)` values, or an empty vector if that number is negative.
+
+    Raises:
+        InvalidArgumentError: `step` is 0, or the range is not finite.
+    """
     start, stop, step = map(number, (0, start, step) if stop is None else (start, stop, step))
     if step == 0 or not math.isfinite((stop - start) / step):
         raise InvalidArgumentError(f"There is no range from {start} to {stop} in steps of {step}.")
@@ -124,7 +260,19 @@ def linspace(
     device: str | None = None,
     endpoint: bool = True,
 ) -> Tensor:
-    """`num` evenly spaced values from `start` to `stop`."""
+    """Create a vector of a given number of evenly spaced values.
+
+    Args:
+        start: The first value.
+        stop: The end of the interval.
+        num: The number of values.
+        dtype: The dtype of the result. The default is `float64`, or `complex128` if either end is complex.
+        device: The name of the device that creates the tensor. By default, the current device scope decides.
+        endpoint: Whether `stop` is included as the last value.
+
+    Returns:
+        A vector of length `num`.
+    """
     start, stop = number(start), number(stop)
     result_dtype = type(start + stop + 0.0) if dtype is None else dtype
     return create("linspace", (integer(num, "num"),), result_dtype, device, start, stop, endpoint=bool(endpoint))
@@ -139,13 +287,34 @@ def eye(
     dtype: DType | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """A matrix with ones on the diagonal `k` places above the main one."""
+    """Create a matrix with ones on one diagonal and zeros elsewhere.
+
+    Args:
+        n_rows: The number of rows.
+        n_cols: The number of columns. The default is `n_rows`.
+        k: The diagonal that holds the ones. 0 is the main diagonal, a positive number is above it, and a negative
+            number is below it.
+        dtype: The dtype of the result. The default is `float64`.
+        device: The name of the device that creates the tensor. By default, the current device scope decides.
+
+    Returns:
+        A matrix of shape `(n_rows, n_cols)`.
+    """
     shape = integers((n_rows, n_rows if n_cols is None else n_cols), "A length")
     return create("eye", shape, float64 if dtype is None else dtype, device, k=integer(k, "k"))
 
 
 def meshgrid(*arrays: Tensor, indexing: str = "xy") -> tuple[Tensor, ...]:
-    """The coordinates of the grid that the vectors span. With 'xy', and not 'ij', the first two axes are swapped."""
+    """Create coordinate grids from coordinate vectors.
+
+    Args:
+        *arrays: One vector of coordinates for each axis of the grid.
+        indexing: With `"ij"`, axis `i` of the grid corresponds to vector `i`. With `"xy"`, the first two axes are
+            swapped.
+
+    Returns:
+        One tensor for each vector, which holds that coordinate at every point of the grid.
+    """
     if indexing not in ("xy", "ij"):
         raise InvalidArgumentError(f"indexing is {indexing!r}. Use 'xy' or 'ij'.")
     vectors, axes = list(map(as_tensor, arrays)), list(range(len(arrays)))
@@ -159,21 +328,40 @@ def meshgrid(*arrays: Tensor, indexing: str = "xy") -> tuple[Tensor, ...]:
 
 
 def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
-    """Each matrix with zeros above the diagonal that is `k` places above the main one."""
+    """Keep the lower triangle of each matrix, and set the other elements to zero.
+
+    Args:
+        x: A matrix or a stack of matrices, of shape `(..., M, N)`.
+        k: The highest diagonal to keep. 0 is the main diagonal, a positive number is above it, and a negative number is
+            below it.
+
+    Returns:
+        A tensor with the shape of `x`.
+    """
     return run_op("tril", x, k=integer(k, "k"))
 
 
 def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
-    """Each matrix with zeros below the diagonal that is `k` places above the main one."""
+    """Keep the upper triangle of each matrix, and set the other elements to zero.
+
+    Args:
+        x: A matrix or a stack of matrices, of shape `(..., M, N)`.
+        k: The lowest diagonal to keep. 0 is the main diagonal, a positive number is above it, and a negative number is
+            below it.
+
+    Returns:
+        A tensor with the shape of `x`.
+    """
     return run_op("triu", x, k=integer(k, "k"))
 
 
 def create(
     name: str, shape: tuple[int, ...], dtype: Any, device: str | None, *operands: Any, **attributes: Any
 ) -> Tensor:
+    """Issue the named op on `device`, for an op that takes its result's shape and dtype as attributes."""
     with placed(device):
         return run_op(name, *operands, shape=shape, dtype=dtype_name(dtype), **attributes)
 
 
 class _NoDLPackError(InvalidTypeError, AttributeError):
-    """The standard asks for an AttributeError."""
+    """An object does not support DLPack. The array API standard requires an `AttributeError` for this."""

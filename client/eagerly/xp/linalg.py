@@ -1,4 +1,10 @@
-"""Linear algebra. A tensor of more than two dimensions is a stack of matrices."""
+"""Linear algebra, as in the `linalg` extension of the array API standard.
+
+A tensor with more than two axes is treated as a stack of matrices in its last two axes. An error that depends on the
+data, such as a singular matrix, is raised when the result is read.
+"""
+
+from __future__ import annotations
 
 import math
 from typing import Literal, NamedTuple
@@ -20,33 +26,82 @@ __all__ = [
 
 
 class Eigen(NamedTuple):
+    """The result of `eig` and `eigh`.
+
+    Attributes:
+        eigenvalues: The eigenvalues, of shape `(..., M)`.
+        eigenvectors: The matching unit eigenvectors as columns, of shape `(..., M, M)`.
+    """
+
     eigenvalues: Tensor
     eigenvectors: Tensor
 
 
 class QR(NamedTuple):
+    """The result of `qr`.
+
+    Attributes:
+        Q: The factor with orthonormal columns.
+        R: The upper triangular factor.
+    """
+
     Q: Tensor
     R: Tensor
 
 
 class SignedLog(NamedTuple):
+    """The result of `slogdet`.
+
+    Attributes:
+        sign: The sign of the determinant, which is 0 for a singular matrix.
+        logabsdet: The natural logarithm of the determinant's absolute value.
+    """
+
     sign: Tensor
     logabsdet: Tensor
 
 
 class SVD(NamedTuple):
+    """The result of `svd`.
+
+    Attributes:
+        U: The left singular vectors, as columns.
+        S: The singular values, in descending order.
+        Vh: The conjugated right singular vectors, as rows.
+    """
+
     U: Tensor
     S: Tensor
     Vh: Tensor
 
 
 def cholesky(x: Tensor, /, *, upper: bool = False) -> Tensor:
-    """The triangular L for which `L @ L.mT` is the positive definite x, or with `upper` its conjugate transpose."""
+    """Compute the Cholesky decomposition of a positive definite matrix.
+
+    Args:
+        x: A symmetric or Hermitian matrix, or a stack of them, of shape `(..., M, M)`.
+        upper: Return the upper triangular factor, which is the conjugate transpose of the lower one.
+
+    Returns:
+        The lower triangular `L` for which `L @ conj(L).mT` equals `x`, or the upper factor if `upper` is true.
+    """
     return run_op("cholesky", x, upper=bool(upper))
 
 
 def cross(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
-    """The cross products of the vectors of length 3 along an axis."""
+    """Compute the cross product of three-element vectors.
+
+    Args:
+        x1: The first vectors.
+        x2: The second vectors. The other axes broadcast with those of `x1`.
+        axis: The axis that holds the vectors.
+
+    Returns:
+        The cross products, along `axis`.
+
+    Raises:
+        InvalidArgumentError: `axis` does not have length 3 in both tensors.
+    """
     x1, x2 = as_tensor(x1), as_tensor(x2)
     if any(x.shape[axis_in(axis, x.ndim)] != 3 for x in (x1, x2)):
         raise InvalidArgumentError(f"cross needs length 3 along axis {axis} of both {x1.shape} and {x2.shape}.")
@@ -55,57 +110,145 @@ def cross(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
 
 
 def det(x: Tensor, /) -> Tensor:
-    """The determinant."""
+    """Compute the determinant.
+
+    Args:
+        x: A square matrix or a stack of square matrices, of shape `(..., M, M)`.
+
+    Returns:
+        The determinants, of shape `x.shape[:-2]`.
+    """
     return run_op("det", x)
 
 
 def slogdet(x: Tensor, /) -> SignedLog:
-    """The determinant's sign, and the logarithm of its size."""
+    """Compute the sign and the logarithm of the determinant, which avoids overflow and underflow.
+
+    Args:
+        x: A square matrix or a stack of square matrices, of shape `(..., M, M)`.
+
+    Returns:
+        A named tuple `(sign, logabsdet)`. The determinant is `sign * exp(logabsdet)`.
+    """
     return SignedLog(*run_tuple_op("slogdet", x))
 
 
 def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
-    """The diagonal that is `offset` places above the main one."""
+    """Extract a diagonal of each matrix.
+
+    Args:
+        x: A matrix or a stack of matrices, of shape `(..., M, N)`.
+        offset: The diagonal to extract. 0 is the main diagonal, a positive number is above it, and a negative number is
+            below it.
+
+    Returns:
+        A tensor whose last axis holds the diagonal.
+    """
     return run_op("diagonal", x, offset=integer(offset, "offset"))
 
 
 def trace(x: Tensor, /, *, offset: int = 0, dtype: DType | None = None) -> Tensor:
-    """The sum of a diagonal."""
+    """Sum a diagonal of each matrix.
+
+    Args:
+        x: A matrix or a stack of matrices, of shape `(..., M, N)`.
+        offset: The diagonal to sum. 0 is the main diagonal, a positive number is above it, and a negative number is
+            below it.
+        dtype: The dtype in which to compute the result. By default, booleans and integers are widened to 64 bits, and
+            other dtypes are kept.
+
+    Returns:
+        The sums, of shape `x.shape[:-2]`.
+    """
     return reductions.sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
 
 
 def eig(x: Tensor, /) -> Eigen:
-    """The eigenvalues, and the eigenvectors as columns. Both are always complex."""
+    """Compute the eigenvalues and eigenvectors of a general square matrix.
+
+    Args:
+        x: A square matrix or a stack of square matrices, of shape `(..., M, M)`.
+
+    Returns:
+        A named tuple `(eigenvalues, eigenvectors)`, with the eigenvectors as columns. Both are always complex.
+    """
     return Eigen(*run_tuple_op("eig", x))
 
 
 def eigvals(x: Tensor, /) -> Tensor:
-    """The eigenvalues, which are always complex."""
+    """Compute the eigenvalues of a general square matrix.
+
+    Args:
+        x: A square matrix or a stack of square matrices, of shape `(..., M, M)`.
+
+    Returns:
+        The eigenvalues, of shape `(..., M)`. They are always complex.
+    """
     return run_op("eigvals", x)
 
 
 def eigh(x: Tensor, /) -> Eigen:
-    """The ascending eigenvalues of a symmetric or Hermitian matrix, and its eigenvectors as columns."""
+    """Compute the eigenvalues and eigenvectors of a symmetric or Hermitian matrix.
+
+    Args:
+        x: A symmetric or Hermitian matrix, or a stack of them, of shape `(..., M, M)`.
+
+    Returns:
+        A named tuple `(eigenvalues, eigenvectors)`. The eigenvalues are real and ascending, and the eigenvectors are
+        columns.
+    """
     return Eigen(*run_tuple_op("eigh", x))
 
 
 def eigvalsh(x: Tensor, /) -> Tensor:
-    """The ascending eigenvalues of a symmetric or Hermitian matrix."""
+    """Compute the eigenvalues of a symmetric or Hermitian matrix.
+
+    Args:
+        x: A symmetric or Hermitian matrix, or a stack of them, of shape `(..., M, M)`.
+
+    Returns:
+        The real eigenvalues in ascending order, of shape `(..., M)`.
+    """
     return run_op("eigvalsh", x)
 
 
 def inv(x: Tensor, /) -> Tensor:
-    """The inverse."""
+    """Compute the inverse of a matrix.
+
+    Args:
+        x: A square matrix or a stack of square matrices, of shape `(..., M, M)`.
+
+    Returns:
+        The inverses, with the shape of `x`.
+    """
     return run_op("inv", x)
 
 
 def pinv(x: Tensor, /, *, rtol: float | Tensor | None = None) -> Tensor:
-    """The pseudo-inverse. Singular values up to `rtol` times the largest count as 0."""
+    """Compute the Moore-Penrose pseudo-inverse.
+
+    Args:
+        x: A matrix or a stack of matrices, of shape `(..., M, N)`.
+        rtol: Singular values up to `rtol` times the largest one count as 0. The default is `max(M, N)` times the
+            machine epsilon of the dtype.
+
+    Returns:
+        The pseudo-inverses, of shape `(..., N, M)`.
+    """
     return run_op("pinv", x := as_tensor(x), _default_tolerance(x) if rtol is None else rtol)
 
 
 def matrix_rank(x: Tensor, /, *, rtol: float | Tensor | None = None) -> Tensor:
-    """How many singular values are above `rtol` times the largest."""
+    """Compute the rank of a matrix, which is its number of non-zero singular values.
+
+    Args:
+        x: A matrix or a stack of matrices, of shape `(..., M, N)`.
+        rtol: Singular values up to `rtol` times the largest one count as 0. The default is `max(M, N)` times the
+            machine epsilon of the dtype.
+
+    Returns:
+        The ranks, as integers of shape `x.shape[:-2]`.
+    """
     values, tolerance = svdvals(x := as_tensor(x)), _default_tolerance(x) if rtol is None else rtol
     return reductions.sum(
         values > values[..., :1] * (tolerance[..., None] if isinstance(tolerance, Tensor) else tolerance), axis=-1
@@ -113,12 +256,31 @@ def matrix_rank(x: Tensor, /, *, rtol: float | Tensor | None = None) -> Tensor:
 
 
 def matrix_power(x: Tensor, n: int, /) -> Tensor:
-    """The product of `n` copies of x or, if that is negative, of its inverse."""
+    """Raise a square matrix to an integer power.
+
+    Args:
+        x: A square matrix or a stack of square matrices, of shape `(..., M, M)`.
+        n: The exponent. 0 gives the identity matrix, and a negative exponent raises the inverse to `-n`.
+
+    Returns:
+        A tensor with the shape of `x`.
+    """
     return run_op("matrix_power", inv(x) if integer(n, "n") < 0 else x, n=abs(integer(n, "n")))
 
 
 def outer(x1: Tensor, x2: Tensor, /) -> Tensor:
-    """The matrix of all products of two vectors' elements."""
+    """Compute the outer product of two vectors.
+
+    Args:
+        x1: A vector of length `M`.
+        x2: A vector of length `N`.
+
+    Returns:
+        A matrix of shape `(M, N)` whose element `[i, j]` is `x1[i] * x2[j]`.
+
+    Raises:
+        InvalidArgumentError: An argument is not a vector.
+    """
     x1, x2 = as_tensor(x1), as_tensor(x2)
     if x1.ndim != 1 or x2.ndim != 1:
         raise InvalidArgumentError(f"outer takes two vectors, and the shapes are {x1.shape} and {x2.shape}.")
@@ -126,33 +288,89 @@ def outer(x1: Tensor, x2: Tensor, /) -> Tensor:
 
 
 def qr(x: Tensor, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QR:
-    """Orthonormal columns and an upper triangle, whose product is x."""
+    """Compute the QR decomposition.
+
+    Args:
+        x: A matrix or a stack of matrices, of shape `(..., M, N)`.
+        mode: With `"reduced"`, `Q` has `min(M, N)` columns. With `"complete"`, it has `M` columns.
+
+    Returns:
+        A named tuple `(Q, R)`, where `Q` has orthonormal columns, `R` is upper triangular, and `Q @ R` equals `x`.
+    """
     return QR(*run_tuple_op("qr", x, mode=str(mode)))
 
 
 def solve(x1: Tensor, x2: Tensor, /) -> Tensor:
-    """The X for which `x1 @ X` is x2."""
+    """Solve a system of linear equations.
+
+    Args:
+        x1: The coefficient matrices, of shape `(..., M, M)`.
+        x2: The right-hand sides: a vector of shape `(M,)`, or matrices of shape `(..., M, K)`.
+
+    Returns:
+        The solution `X` of `x1 @ X == x2`.
+    """
     return run_op("solve", x1, x2)
 
 
 def svd(x: Tensor, /, *, full_matrices: bool = True) -> SVD:
-    """The singular value decomposition."""
+    """Compute the singular value decomposition.
+
+    Args:
+        x: A matrix or a stack of matrices, of shape `(..., M, N)`.
+        full_matrices: If true, `U` and `Vh` are square. Otherwise each holds only `min(M, N)` singular vectors.
+
+    Returns:
+        A named tuple `(U, S, Vh)`, with the singular values `S` in descending order.
+    """
     return SVD(*run_tuple_op("svd", x, full_matrices=bool(full_matrices)))
 
 
 def svdvals(x: Tensor, /) -> Tensor:
-    """The singular values, largest first."""
+    """Compute the singular values.
+
+    Args:
+        x: A matrix or a stack of matrices, of shape `(..., M, N)`.
+
+    Returns:
+        The singular values in descending order, of shape `(..., min(M, N))`.
+    """
     return run_op("svdvals", x)
 
 
 def vector_norm(x: Tensor, /, *, axis: Integers | None = None, keepdims: bool = False, ord: float = 2) -> Tensor:
-    """The norm of the vectors along the given axes, by default all."""
+    """Compute a vector norm.
+
+    Args:
+        x: The input tensor.
+        axis: The axis or axes that form each vector. By default, the whole tensor is one vector.
+        keepdims: Keep each reduced axis in the result, with length 1.
+        ord: The order `p` of the norm `sum(abs(x) ** p) ** (1 / p)`. `inf` gives the largest absolute value, `-inf`
+            gives the smallest, and 0 counts the non-zero elements.
+
+    Returns:
+        The norms, with a real floating-point dtype.
+    """
     axes = None if axis is None else integers(axis, "An axis")
     return run_op("vector_norm", as_tensor(x), axis=axes, keepdims=bool(keepdims), ord=float(ord))
 
 
 def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] = "fro") -> Tensor:
-    """The Frobenius norm, the nuclear one, or that of the order 1, 2 or infinity, or of their negatives."""
+    """Compute a matrix norm.
+
+    Args:
+        x: A matrix or a stack of matrices, of shape `(..., M, N)`.
+        keepdims: Keep the last two axes in the result, with length 1.
+        ord: `"fro"` for the Frobenius norm, `"nuc"` for the sum of the singular values, 1 for the largest absolute
+            column sum, `inf` for the largest absolute row sum, or 2 for the largest singular value. -1, `-inf` and -2
+            take the smallest instead.
+
+    Returns:
+        The norm of each matrix, with a real floating-point dtype.
+
+    Raises:
+        InvalidArgumentError: `ord` is none of these values.
+    """
     if ord == "fro":
         return vector_norm(x, axis=(-2, -1), keepdims=keepdims)
     if ord in ("nuc", 2, -2):
@@ -169,4 +387,5 @@ def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: float | Literal["f
 
 
 def _default_tolerance(x: Tensor) -> float:
+    """Return the default `rtol`: the larger matrix dimension times the machine epsilon of the dtype."""
     return max(x.shape[-2:], default=1) * finfo(x if category(x.dtype) in "fc" else float64).eps

@@ -1,4 +1,9 @@
-"""Functions that rearrange elements. A write to a result leaves its input as it was, unless `copy=False`."""
+"""Functions that rearrange, join and split tensors.
+
+No result is a view, so writing to a result leaves the input unchanged. The exception is `reshape` with `copy=False`.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,39 +20,89 @@ from eagerly_core.ops.specs import UNKNOWN, Shape
 
 
 def reshape(x: Tensor, /, shape: Integers, *, copy: bool | None = None) -> Tensor:
-    """The same elements, in row-major order, in another shape. One length may be -1, to be worked out.
+    """Give a tensor a new shape, keeping its elements in row-major order.
 
-    With `copy=False` it is a view of x.
+    Args:
+        x: The input tensor.
+        shape: The new shape. One length may be -1, and is then inferred from the number of elements.
+        copy: If False, the result is a view of `x`, so a write to either one changes both. Otherwise the result is
+            independent of `x`.
+
+    Returns:
+        A tensor of the given shape.
+
+    Raises:
+        InvalidArgumentError: The new shape has a different number of elements.
     """
     result = run_op("reshape", x := as_tensor(x), shape=integers(shape, "A length"))
     return ReshapedView(x, result) if copy is False else result
 
 
 def permute_dims(x: Tensor, /, axes: Integers) -> Tensor:
-    """The tensor with its axes in the given order."""
+    """Reorder the axes of a tensor.
+
+    Args:
+        x: The input tensor.
+        axes: A permutation of the axes of `x`.
+
+    Returns:
+        A tensor whose axis `i` is axis `axes[i]` of `x`.
+    """
     return run_op("permute_dims", as_tensor(x), axes=integers(axes, "An axis"))
 
 
 def moveaxis(x: Tensor, source: Integers, destination: Integers, /) -> Tensor:
-    """The tensor with some axes at new positions, and the others in their order."""
+    """Move some axes to new positions, keeping the other axes in their order.
+
+    Args:
+        x: The input tensor.
+        source: The axis or axes to move.
+        destination: The new position of each axis in `source`.
+
+    Returns:
+        A tensor with the reordered axes.
+
+    Raises:
+        InvalidArgumentError: `source` and `destination` differ in length, or one of them repeats an axis.
+    """
     x = as_tensor(x)
     moved, destinations = (
         [axis_in(axis, x.ndim) for axis in integers(axes, "An axis")] for axes in (source, destination)
     )
     if not len(moved) == len(set(moved)) == len(destinations) == len(set(destinations)):
-        raise InvalidArgumentError(f"Cannot move the axes {source} to {destination}. Give each axis one place.")
+        raise InvalidArgumentError(
+            f"Cannot move the axes {source} to {destination}. Give each axis one distinct position."
+        )
     unmoved = (axis for axis in range(x.ndim) if axis not in moved)
     source_at = dict(zip(destinations, moved, strict=True))
     return permute_dims(x, [source_at[axis] if axis in source_at else next(unmoved) for axis in range(x.ndim)])
 
 
 def broadcast_to(x: Tensor, /, shape: Integers) -> Tensor:
-    """The tensor repeated to fill a shape."""
+    """Broadcast a tensor to a shape.
+
+    Args:
+        x: The input tensor.
+        shape: The shape of the result. The shape of `x` must broadcast to it.
+
+    Returns:
+        A tensor of the given shape.
+    """
     return run_op("broadcast_to", as_tensor(x), shape=integers(shape, "A length"))
 
 
 def broadcast_shapes(*shapes: Integers) -> Shape:
-    """The shape that tensors of these shapes broadcast to."""
+    """Compute the shape that results from broadcasting several shapes together.
+
+    Args:
+        *shapes: The shapes to broadcast.
+
+    Returns:
+        The common shape.
+
+    Raises:
+        InvalidArgumentError: The shapes are not compatible.
+    """
     try:
         return broadcast(*[integers(shape, "A length") for shape in shapes])
     except ValueError as error:
@@ -56,41 +111,110 @@ def broadcast_shapes(*shapes: Integers) -> Shape:
 
 
 def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
-    """The tensors, each repeated to fill their common shape."""
+    """Broadcast several tensors to their common shape.
+
+    Args:
+        *arrays: The tensors to broadcast.
+
+    Returns:
+        One tensor for each argument, all of the same shape.
+
+    Raises:
+        InvalidArgumentError: The shapes are not compatible.
+    """
     tensors = list(map(as_tensor, arrays))
     shape = broadcast_shapes(*[tensor.shape for tensor in tensors])
     return tuple(broadcast_to(tensor, shape) for tensor in tensors)
 
 
 def expand_dims(x: Tensor, /, axis: Integers = 0) -> Tensor:
-    """The tensor with an axis of length 1 at each given position of the result."""
+    """Insert axes of length 1.
+
+    Args:
+        x: The input tensor.
+        axis: The position or positions of the new axes in the result.
+
+    Returns:
+        A tensor with the elements of `x` and the additional axes.
+    """
     x, axes = as_tensor(x), integers(axis, "An axis")
     return run_op("expand_dims", x, axis=tuple([axis_in(position, x.ndim + len(axes)) for position in axes]))
 
 
 def squeeze(x: Tensor, /, axis: Integers) -> Tensor:
-    """The tensor without the given axes, which must have length 1."""
+    """Remove axes of length 1.
+
+    Args:
+        x: The input tensor.
+        axis: The axis or axes to remove.
+
+    Returns:
+        A tensor with the elements of `x`, without those axes.
+
+    Raises:
+        InvalidArgumentError: One of the axes does not have length 1.
+    """
     return run_op("squeeze", as_tensor(x), axis=integers(axis, "An axis"))
 
 
 def flip(x: Tensor, /, *, axis: Integers | None = None) -> Tensor:
-    """The tensor with the given axes, by default all, reversed."""
+    """Reverse the order of the elements along some axes.
+
+    Args:
+        x: The input tensor.
+        axis: The axis or axes to reverse. By default, all axes are reversed.
+
+    Returns:
+        A tensor with the shape of `x`.
+    """
     return run_op("flip", as_tensor(x), axis=None if axis is None else integers(axis, "An axis"))
 
 
 def roll(x: Tensor, /, shift: Integers, *, axis: Integers | None = None) -> Tensor:
-    """The elements moved round the given axes, or round the flattened tensor."""
+    """Shift elements along some axes. Elements that pass the end wrap around to the start.
+
+    Args:
+        x: The input tensor.
+        shift: The number of positions to shift by: one number for all of the axes, or one for each.
+        axis: The axis or axes to shift along. By default, the elements are shifted in row-major order, as if the tensor
+            were flat.
+
+    Returns:
+        A tensor with the shape of `x`.
+    """
     axes = None if axis is None else integers(axis, "An axis")
     return run_op("roll", as_tensor(x), shift=integers(shift, "A shift"), axis=axes)
 
 
 def tile(x: Tensor, repetitions: Integers, /) -> Tensor:
-    """The whole tensor, so many times along each axis."""
+    """Repeat a whole tensor along each axis.
+
+    Args:
+        x: The input tensor.
+        repetitions: The number of copies along each axis. If there are fewer numbers than axes, they apply to the last
+            axes. If there are more, `x` gets new leading axes.
+
+    Returns:
+        A tensor in which each length is multiplied by its number of copies.
+    """
     return run_op("tile", as_tensor(x), reps=integers(repetitions, "A count"))
 
 
 def repeat(x: Tensor, repeats: int | Tensor, /, *, axis: int | None = None) -> Tensor:
-    """Each element so many times, along an axis or in the flattened tensor. It waits for a tensor of counts."""
+    """Repeat each element of a tensor.
+
+    Args:
+        x: The input tensor.
+        repeats: One count for all elements, or a vector with one count for each position along the axis. The counts
+            determine the shape of the result, so this call waits for a tensor of counts.
+        axis: The axis to repeat along. By default, `x` is flattened first.
+
+    Returns:
+        A tensor whose length along the axis is the total of the counts.
+
+    Raises:
+        InvalidArgumentError: A count is negative or is not an integer.
+    """
     x = reshape(x, -1) if axis is None else as_tensor(x)
     resolved_axis, counts = axis_in(axis or 0, x.ndim), np.asarray(repeats)
     if counts.dtype.kind not in "iu" or counts.min(initial=0) < 0:
@@ -100,17 +224,44 @@ def repeat(x: Tensor, repeats: int | Tensor, /, *, axis: int | None = None) -> T
 
 
 def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
-    """The tensors joined along an axis or, for None, flattened and joined."""
+    """Join tensors along an existing axis.
+
+    Args:
+        arrays: One or more tensors, whose shapes may differ only along `axis`.
+        axis: The axis to join along. With None, the tensors are flattened first.
+
+    Returns:
+        The joined tensor, in the promoted dtype of the inputs.
+    """
     return run_op("concat", *_require_non_empty(arrays), axis=None if axis is None else integer(axis, "axis"))
 
 
 def stack(arrays: Sequence[TensorLike], /, *, axis: int = 0) -> Tensor:
-    """The tensors joined along a new axis."""
+    """Join tensors along a new axis.
+
+    Args:
+        arrays: One or more tensors of the same shape.
+        axis: The position of the new axis in the result.
+
+    Returns:
+        The joined tensor, in the promoted dtype of the inputs.
+    """
     return run_op("stack", *_require_non_empty(arrays), axis=integer(axis, "axis"))
 
 
 def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
-    """The slices along an axis."""
+    """Split a tensor into its slices along an axis. This is the inverse of `stack`.
+
+    Args:
+        x: The input tensor.
+        axis: The axis to split along.
+
+    Returns:
+        One tensor for each position along `axis`, without that axis.
+
+    Raises:
+        TypeError: Inside a traced function, the length of the axis depends on data.
+    """
     x = as_tensor(x)
     resolved_axis = axis_in(axis, x.ndim)
     if x.shape[resolved_axis] is UNKNOWN:
@@ -119,17 +270,37 @@ def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
 
 
 def take(x: Tensor, indices: TensorLike, /, *, axis: int | None = None) -> Tensor:
-    """The slices at the given indices along an axis, which a tensor of one dimension need not name."""
+    """Select slices along an axis by their indices.
+
+    Args:
+        x: The input tensor.
+        indices: The integer positions to select.
+        axis: The axis to select along. It may be omitted only if `x` is a vector.
+
+    Returns:
+        A tensor in which `axis` is replaced by the shape of `indices`.
+    """
     x = as_tensor(x)
     return run_op("take", x, indices, axis=only_axis(axis, x, "take"))
 
 
 def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
-    """For each place in `indices`, the element of x that it names along the axis, as from `argsort`."""
+    """Select elements along an axis, with separate indices for each position on the other axes.
+
+    Args:
+        x: The input tensor.
+        indices: Integer positions along `axis`, such as `argsort` returns. It has as many axes as `x`, and its other
+            axes broadcast with those of `x`.
+        axis: The axis to select along.
+
+    Returns:
+        A tensor with the length of `indices` along `axis`.
+    """
     return run_op("take_along_axis", x, indices, axis=integer(axis, "axis"))
 
 
 def part_along(x: Tensor, axis: int, key: int | slice) -> Tensor:
+    """Index one non-negative axis of `x` with an integer or a slice. Unlike `x[...]`, the result is never a view."""
     return Tensor(select(x, indexing.normalise((*[slice(None)] * axis, key), x.shape)))
 
 

@@ -1,4 +1,6 @@
-"""Products of matrices and vectors."""
+"""Products of matrices and vectors, which both `xp` and `xp.linalg` export."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
@@ -10,22 +12,59 @@ from eagerly_core.errors import InvalidArgumentError
 
 
 def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 @ x2`."""
+    """Compute the matrix product, as `x1 @ x2` does.
+
+    Args:
+        x1: A vector of shape `(K,)`, or matrices of shape `(..., M, K)`.
+        x2: A vector of shape `(K,)`, or matrices of shape `(..., K, N)`. The leading axes broadcast.
+
+    Returns:
+        The product, of shape `(..., M, N)`. The axis `M` or `N` is absent if its operand is a vector.
+    """
     return run_op("matmul", x1, x2)
 
 
 def matrix_transpose(x: Tensor, /) -> Tensor:
-    """The tensor with its last two axes swapped."""
+    """Transpose each matrix, as `x.mT` does.
+
+    Args:
+        x: A matrix or a stack of matrices, of shape `(..., M, N)`.
+
+    Returns:
+        A tensor of shape `(..., N, M)`.
+    """
     return as_tensor(x).mT
 
 
 def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
-    """The dot products of the vectors along an axis, with those of x1 conjugated."""
+    """Compute the dot products of vectors along an axis.
+
+    Args:
+        x1: The first vectors. Complex values are conjugated.
+        x2: The second vectors. The other axes broadcast with those of `x1`.
+        axis: The axis that holds the vectors.
+
+    Returns:
+        The dot products, without `axis`.
+    """
     return run_op("vecdot", *[x if axis == -1 else moveaxis(x, axis, -1) for x in (x1, x2)])
 
 
 def tensordot(x1: Tensor, x2: Tensor, /, *, axes: int | tuple[Sequence[int], Sequence[int]] = 2) -> Tensor:
-    """The sum of products over the given axes of each, or over so many last axes of x1 and first axes of x2."""
+    """Contract two tensors: multiply their elements, and sum over pairs of axes.
+
+    Args:
+        x1: The first tensor.
+        x2: The second tensor.
+        axes: A number `n`, which pairs the last `n` axes of `x1` with the first `n` axes of `x2`, or two sequences that
+            list the paired axes of each tensor.
+
+    Returns:
+        A tensor with the remaining axes of `x1`, followed by the remaining axes of `x2`.
+
+    Raises:
+        InvalidArgumentError: Two paired axes differ in length.
+    """
     x1, x2 = as_tensor(x1), as_tensor(x2)
     if not isinstance(axes, tuple | list):
         axes = list(range(-integer(axes, "axes"), 0)), list(range(axes))
@@ -40,5 +79,6 @@ def tensordot(x1: Tensor, x2: Tensor, /, *, axes: int | tuple[Sequence[int], Seq
 
 
 def _partition_axes(x: Tensor, axes: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Return the axes of `x` that are summed over, as non-negative numbers, and the remaining axes."""
     summed = [axis_in(axis, x.ndim) for axis in integers(axes, "An axis")]
     return summed, [axis for axis in range(x.ndim) if axis not in summed]
