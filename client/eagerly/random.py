@@ -18,7 +18,7 @@ from typing import Any
 
 from eagerly.tensors.tensor import Tensor
 from eagerly.xp import arguments
-from eagerly.xp.arguments import Integers, as_tensor, integer, number, placed, run_op
+from eagerly.xp.arguments import Integers, as_tensor, integer, number, optional_device_scope, run_op
 from eagerly.xp.creation import create
 from eagerly.xp.dtypes import float64, iinfo, int64, isdtype
 from eagerly.xp.manipulation import take
@@ -133,7 +133,7 @@ def permutation(x: int | Tensor, /, *, seed: Seed = None, device: str | None = N
     if not getattr(x, "ndim", isinstance(x, list | tuple)):
         return _draw("permutation", "integral", integer(x, "x"), int64, device, seed)
     rows = as_tensor(x)
-    with placed(device):
+    with optional_device_scope(device):
         return take(rows, permutation(len(rows), seed=seed), axis=0)
 
 
@@ -148,7 +148,7 @@ def _draw(
         raise InvalidTypeError(f"random.{name} gives numbers that are {kind}, and {dtype} is not.")
     if isinstance(seed, Tensor) and not isdtype(seed.dtype, "integral"):
         raise InvalidTypeError(f"A seed is made of integers, not of {seed.dtype}.")
-    with placed(device):
+    with optional_device_scope(device):
         seed_operand = (
             run_op("entropy") if seed is None else seed if isinstance(seed, Tensor) else integer(seed, "seed")
         )

@@ -28,6 +28,6 @@ MAX_UNSENT_EVENT_BYTES = 128 << 20
 PART_BYTES = 1 << 20
 
 
-def event_weight(size_bytes: int) -> int:
+def event_cost(size_bytes: int) -> int:
     """Return how many events an event of this size counts as, so that the limits on events also bound memory."""
     return 1 + size_bytes // 4096

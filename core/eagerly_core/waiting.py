@@ -52,7 +52,7 @@ class Deadline:
         """The seconds until the deadline, or 0 if it has passed."""
         return max(self.timeout - self.elapsed, 0.0)
 
-    def slices(self, describe: Callable[[], str], slack_s: float = 0.0) -> Iterator[float]:
+    def wait_intervals(self, describe: Callable[[], str], slack_s: float = 0.0) -> Iterator[float]:
         """Yield successive intervals to wait for, in seconds, which together last until the deadline.
 
         Between two intervals, this logs a warning that the caller is still waiting.

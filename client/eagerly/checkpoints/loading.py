@@ -21,7 +21,7 @@ from eagerly.runtime.scopes import set_temporarily
 from eagerly.runtime.state import TAPES
 from eagerly.tensors.structures import components
 from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import placed
+from eagerly.xp.arguments import optional_device_scope
 from eagerly_core import errors
 from eagerly_core.files import access, urls
 from eagerly_core.files.access import File
@@ -171,7 +171,7 @@ class CheckpointReader:
             # Sort by file and offset, so that each fetched block is used completely before the cache evicts it.
             for name, (spec, slices) in sorted(stored.items(), key=lambda item: item[1].slices[0][:2]):
                 read = operation("load", name=name, pieces=slices, shape=spec.shape, dtype=DTYPE_NAMES[spec.dtype])
-                with placed(device_by_name[name]):
+                with optional_device_scope(device_by_name[name]):
                     tensors[name] = Tensor(dispatch(COPY, dispatch(read)))  # COPY moves the value to a GPU, if any.
                 # Fetching a shape waits for the load without moving the data. A parallel tensor has several components.
                 for component in components(tensors[name]):

@@ -110,7 +110,7 @@ def _connected(
     connection = Connection(
         joining.parse_addresses(coordinator), joining.hello(run), credentials, joining.UNREACHABLE_TIMEOUT_S
     )
-    with contextlib.closing(joining.await_welcome(connection, CONNECT_TIMEOUT_S)):
+    with contextlib.closing(joining.wait_until_connected(connection, CONNECT_TIMEOUT_S)):
         yield connection
 
 

@@ -14,7 +14,7 @@ from eagerly.contexts.membership import MembershipWatcher
 from eagerly.contexts.stats import CacheStats, StatsByTask, TaskStats
 from eagerly.contexts.targets import Cluster, ClusterView
 from eagerly.contexts.workers import Workers
-from eagerly.functions.function import count_registered_parts
+from eagerly.functions.function import count_registered_partitions
 from eagerly.processes.local_cluster import LocalCluster
 from eagerly.runtime import caches, scopes, topology
 from eagerly.runtime.dispatch import count_plans, drain, sync_streams
@@ -252,12 +252,12 @@ class Context:
 
     def function_names(self) -> list[str]:
         """Return the names of this process's traced functions that have not been garbage-collected."""
-        return list(count_registered_parts())
+        return list(count_registered_partitions())
 
     def cache_stats(self) -> CacheStats:
         """Return the current sizes of the client's caches, without waiting for any task."""
         kernels = sum(stream.definition_count for stream in self._streams())
-        return CacheStats(kernels, count_plans(), count_registered_parts(), self._local.engine.open_transfers)
+        return CacheStats(kernels, count_plans(), count_registered_partitions(), self._local.engine.open_transfers)
 
     def clear_caches(self) -> None:
         """Drop all cached op definitions, placements and registered function partitions, in every context.

@@ -28,7 +28,7 @@ def await_workers(agent: Agent, wanted: Mapping[str, int], deadline: Deadline) -
     def missing() -> dict[str, str]:
         return _missing(members, wanted)
 
-    wait_intervals = deadline.slices(lambda: describe_missing(missing()))
+    wait_intervals = deadline.wait_intervals(lambda: describe_missing(missing()))
     while missing() and (interval_s := next(wait_intervals, 0)):
         with contextlib.suppress(DeadlineExceededError), agent.watch_members(timeout=interval_s) as changes:
             while missing() and deadline.remaining:

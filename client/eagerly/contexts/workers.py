@@ -285,7 +285,7 @@ class Workers:
 
     def _wait(self, condition: Callable[[], object], deadline: Deadline, awaited: Collection[RemoteStream]) -> None:
         """Wait until the condition holds or the deadline passes. The log of a long wait names the `awaited` streams."""
-        for interval_s in deadline.slices(lambda: describe_missing(_missing(awaited))):
+        for interval_s in deadline.wait_intervals(lambda: describe_missing(_missing(awaited))):
             if self.group.changed.wait_for(condition, interval_s):
                 return
 

@@ -22,7 +22,7 @@ from eagerly.runtime.scopes import Device, device, set_temporarily
 from eagerly.runtime.state import CURRENT
 from eagerly.tensors.tensor import Tensor, stored_handle, tensor_meta
 from eagerly.xp.arguments import integer
-from eagerly.xp.manipulation import part_along
+from eagerly.xp.manipulation import slice_along_axis
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.specs import category, is_half
 
@@ -168,7 +168,7 @@ def _ring_all_reduce(
     for component_device, component in zip(devices, components, strict=True):
         with component_device:
             flat = xp.reshape(component, -1)
-            pieces.append([part_along(flat, 0, slice(*span)) for span in spans])
+            pieces.append([slice_along_axis(flat, 0, slice(*span)) for span in spans])
     for step, (rank, component_device) in itertools.product(range(1, 2 * count - 1), enumerate(devices)):
         piece = (rank - step) % count
         with component_device:

@@ -96,7 +96,7 @@ class CustomDevice(DeviceHandler):
                 f"A custom device needs a full name, such as '/job:localhost/replica:0/task:0/device:CUSTOM:0', "
                 f"not {name!r}."
             )
-        is_physical = any(device.answers_to(self._name) for device in topology.local + topology.remote)
+        is_physical = any(device.matches(self._name) for device in topology.local + topology.remote)
         if is_physical or CUSTOM_DEVICES.setdefault(self._name, self) is not self:
             raise errors.AlreadyExistsError(f"There is a device {self.name} already. Choose another name, or close it.")
 

@@ -15,7 +15,7 @@ from eagerly.runtime.operations import COPY
 from eagerly.runtime.scopes import Device, device, set_temporarily
 from eagerly.runtime.state import CURRENT
 from eagerly.tensors.tensor import Tensor, storage_of, stored_handle
-from eagerly.tensors.variable import Variable, variable_over
+from eagerly.tensors.variable import Variable, variable_from_cell
 from eagerly_core import errors
 from eagerly_core.ops.specs import SCALAR_TYPES
 
@@ -82,7 +82,7 @@ class ParallelDevice(CustomDevice):
             raise errors.InvalidArgumentError(f"A component cannot itself be on {self.name}. Unpack it first.")
         if all(isinstance(component, Variable) for component in components):
             cells = tuple([storage_of(component) for component in components])
-            return variable_over(Tensor(CustomHandle(TensorMeta(common_spec(cells), None, True), self, cells)))
+            return variable_from_cell(Tensor(CustomHandle(TensorMeta(common_spec(cells), None, True), self, cells)))
         return self.wrap(map_components(self, lambda index: Tensor(dispatch(COPY, _as_array(components[index])))))
 
     def unpack(self, tensor: Tensor) -> list[Tensor]:
@@ -101,7 +101,7 @@ class ParallelDevice(CustomDevice):
         """
         # Reading a parallel variable is an op on every task, so each component is read separately instead.
         if isinstance(tensor, Variable):
-            return [_current_value(variable_over(cell)) for cell in self.unwrap(storage_of(tensor))]
+            return [_current_value(variable_from_cell(cell)) for cell in self.unwrap(storage_of(tensor))]
         return [_current_value(component) for component in self.unwrap(tensor)]
 
     def copy_in(self, tensor: Tensor) -> tuple[Tensor, ...]:

@@ -24,10 +24,8 @@ from eagerly_core.errors import InvalidTypeError
 from eagerly_core.execution.programs import pack_attributes, unpack_attributes
 from eagerly_core.interrupts import reraise_interrupt
 from eagerly_core.ops import dtypes, python, shapes
-from eagerly_core.ops.op import Op
+from eagerly_core.ops.op import Kernel, Op
 from eagerly_core.ops.specs import UNKNOWN, DType, Operand, Shape
-
-KernelFunction = Callable[..., Any]
 
 
 class CustomOp:
@@ -39,7 +37,7 @@ class CustomOp:
         dtype: The result's dtype or a rule for it, as `op` describes it.
     """
 
-    def __init__(self, kernel: KernelFunction, shape: Callable[..., Any] | None, dtype: Any) -> None:
+    def __init__(self, kernel: Kernel, shape: Callable[..., Any] | None, dtype: Any) -> None:
         functools.update_wrapper(self, kernel, updated=())
         self._defaults = kernel.__kwdefaults__ or {} if inspect.isfunction(kernel) else {}
         name = f"{kernel.__module__}:{kernel.__name__}#{_fingerprint(kernel)}"
@@ -101,10 +99,10 @@ def registered_name(custom_op: CustomOp) -> str:
 
 
 @overload
-def op(kernel: KernelFunction, /, *, shape: Callable[..., Any] | None = None, dtype: Any = None) -> CustomOp: ...
+def op(kernel: Kernel, /, *, shape: Callable[..., Any] | None = None, dtype: Any = None) -> CustomOp: ...
 @overload
-def op(*, shape: Callable[..., Any] | None = None, dtype: Any = None) -> Callable[[KernelFunction], CustomOp]: ...
-def op(kernel: KernelFunction | None = None, /, *, shape: Callable[..., Any] | None = None, dtype: Any = None) -> Any:
+def op(*, shape: Callable[..., Any] | None = None, dtype: Any = None) -> Callable[[Kernel], CustomOp]: ...
+def op(kernel: Kernel | None = None, /, *, shape: Callable[..., Any] | None = None, dtype: Any = None) -> Any:
     """Turn a function on NumPy arrays into an op that can be placed on a device and traced.
 
     Use it as `@op` or as `@op(shape=..., dtype=...)`. The function must be defined in a module that the workers import.
@@ -144,7 +142,7 @@ def _operation(custom: Op, packed_attributes: str) -> Operation:
     return Operation(custom, unpack_attributes(packed_attributes), packed_attributes)
 
 
-def _fingerprint(kernel: KernelFunction) -> str:
+def _fingerprint(kernel: Kernel) -> str:
     """Hash a kernel's source, closure values and defaults, so that different kernels of one name are told apart."""
     try:
         source = inspect.getsource(kernel)

@@ -87,7 +87,7 @@ class PlacedFunction:
         others = _live_functions.values()
         for stream, size_bytes in self._sizes_bytes.items():
             registered_bytes = sum([other._sizes_bytes.get(stream, 0) for other in others])
-            limits.check_part_size(graph.name, stream.label, size_bytes, registered_bytes)
+            limits.check_partition_size(graph.name, stream.label, size_bytes, registered_bytes)
         _live_functions.setdefault(id(self), self)
         self.partitions = [
             _RegisteredPartition(
@@ -130,7 +130,9 @@ class PlacedFunction:
         while not is_issued:  # The commit fails if another call was enqueued after `begin`.
             version, call_id = _call_order_lock.begin(), next_id()
             effects = [
-                partition.device.stream.enqueueing((*cancel_prefix, CALL, tag, call_id, len(ids), *ids), partition.cost)
+                partition.device.stream.enqueue_effect(
+                    (*cancel_prefix, CALL, tag, call_id, len(ids), *ids), partition.cost
+                )
                 for partition, ids in zip(self.partitions, [[ref.id for ref in refs] for refs in operands], strict=True)
             ]
             is_issued = _call_order_lock.commit(version, *effects)

@@ -271,7 +271,7 @@ def _record_control_flow(
     rule = functools.partial(_branch_gradient, node, values) if control is COND and not node.has_effects else None
     for tape in tapes:
         name = node.op if control is WHILE else "a cond with side effects or unseeded draws"
-        tape.record_construct(name, [*(handle_of(value) for value in values.values()), *inputs], outputs, rule)
+        tape.record_control_flow(name, [*(handle_of(value) for value in values.values()), *inputs], outputs, rule)
 
 
 def _branch_gradient(

@@ -253,7 +253,7 @@ def function(fn: Callable[P, R]) -> Function[P, R]:
     return Function(fn)
 
 
-def count_registered_parts() -> dict[str, int]:
+def count_registered_partitions() -> dict[str, int]:
     """Return the number of registered partitions of each live function, by the function's name."""
     counts = Counter[str]()
     for traced_function in _live_functions.values():

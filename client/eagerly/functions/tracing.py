@@ -27,7 +27,7 @@ from eagerly.runtime.state import CURRENT, TAPES, Scope
 from eagerly.streams.locations import caller_location
 from eagerly.tensors.structures import Mode, flatten
 from eagerly.tensors.tensor import Tensor, handle_of
-from eagerly.tensors.variable import variable_over
+from eagerly.tensors.variable import variable_from_cell
 from eagerly.xp.arguments import as_tensor
 from eagerly_core.cluster.names import DeviceName
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
@@ -103,7 +103,7 @@ def trace(
     symbols = [recorder.add_input(meta) for meta in metas]
     arguments = list(map(Tensor, symbols))
     passed = [
-        variable_over(argument) if meta.is_resource else argument
+        variable_from_cell(argument) if meta.is_resource else argument
         for argument, meta in zip(arguments, metas, strict=True)
     ]
     results: list[Any] = []

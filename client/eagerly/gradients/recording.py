@@ -85,7 +85,7 @@ class Recording:
         if parts:
             self._tuple_entries[result] = self._entries[-1]
 
-    def record_construct(self, name: str, operands: list[Any], results: list[Any], rule: Any) -> None:
+    def record_control_flow(self, name: str, operands: list[Any], results: list[Any], rule: Any) -> None:
         """Record a traced branch or loop as one entry. `rule` is its gradient rule, or None if it has none."""
         if not (self.is_consumed or self._watched.isdisjoint(operands)):
             self._watched.update(filter(_is_differentiable, results))

@@ -132,7 +132,9 @@ class Pool:
             return not busy() or any(map(has_failed, processes.values()))
 
         try:
-            in_time = any(supervisor.wait(is_decided, wait_s) for wait_s in deadline.slices(lambda: fold_tasks(busy())))
+            in_time = any(
+                supervisor.wait(is_decided, wait_s) for wait_s in deadline.wait_intervals(lambda: fold_tasks(busy()))
+            )
             if not supervisor.wait(lambda: not busy(), min(FAILURE_GRACE_S, deadline.remaining)):
                 capture_stacks(processes[task] for task in busy())
             results = collect_results(processes, None if in_time else deadline.timeout, check=True)

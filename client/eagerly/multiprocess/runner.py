@@ -296,7 +296,7 @@ class MultiProcessRunner:
             return self._chief_grace_s if any(process.task == CHIEF for process in ended) else None
 
         try:
-            wait_intervals = deadline.slices(lambda: fold_tasks(set(supervisor.running)))
+            wait_intervals = deadline.wait_intervals(lambda: fold_tasks(set(supervisor.running)))
             if not any(
                 supervisor.wait(lambda: is_done() or grace_s() is not None, wait_s) for wait_s in wait_intervals
             ):

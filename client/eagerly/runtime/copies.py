@@ -67,7 +67,7 @@ def upload(array: Array, meta: TensorMeta, device: PhysicalDevice) -> Handle:
     copy = Handle(meta_of(meta.spec, device), target)
     # The words of an instruction are its code, source location, result id, operand count and operands.
     receive = RECEIVE, 0, copy.id, 2, CLIENT, cost
-    run_atomically(target.delivering((0, copy.id), array), target.enqueueing(receive, cost))
+    run_atomically(target.delivery_effect((0, copy.id), array), target.enqueue_effect(receive, cost))
     target.note_work()
     if array.nbytes > INLINE_BYTES:
         io_loop.call_soon(target.flush)
@@ -83,7 +83,7 @@ def _transfer(handle: Handle, device: PhysicalDevice) -> Handle:
         return _transfer(_transfer(handle, current_topology().local[0]), device)
     copy = Handle(meta_of(handle.meta.spec, device), target)
     send, receive = (SEND, 0, copy.id, 2, target.number, handle.id), (RECEIVE, 0, copy.id, 2, source.number, cost)
-    run_atomically(source.enqueueing(send), target.enqueueing(receive, cost))
+    run_atomically(source.enqueue_effect(send), target.enqueue_effect(receive, cost))
     source.note_work()
     target.note_work()
     return copy

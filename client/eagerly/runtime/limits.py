@@ -65,7 +65,7 @@ def check_depth(depth: int) -> None:
         )
 
 
-def check_part_size(function_name: str, task: str, size_bytes: int, registered_bytes: int) -> None:
+def check_partition_size(function_name: str, task: str, size_bytes: int, registered_bytes: int) -> None:
     """Refuse a function's partition that is too large for a message, or for the space left on its task."""
     if size_bytes > MAX_DEFINITION_BYTES:
         raise ResourceExhaustedError(

@@ -54,7 +54,7 @@ class Tape(Protocol):
     def record(self, operation: Any, operands: Sequence[Any], result: Any) -> None:
         """Record an op that has just been issued or traced."""
 
-    def record_construct(self, name: str, operands: list[Any], results: list[Any], rule: Any) -> None:
+    def record_control_flow(self, name: str, operands: list[Any], results: list[Any], rule: Any) -> None:
         """Record a traced branch or loop as one entry. `rule` is its gradient rule, or None if it has none."""
 
 

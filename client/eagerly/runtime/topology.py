@@ -35,7 +35,7 @@ class PhysicalDevice:
         """The name that finds this device in any context. For a local device, that is its name in /job:localhost."""
         return self.name if self.topology else self.name._replace(job=LOCALHOST.job, task=LOCALHOST.number)
 
-    def answers_to(self, request: DeviceName) -> bool:
+    def matches(self, request: DeviceName) -> bool:
         """Return whether a possibly partial name matches this device's name or its `address`."""
         return request.matches(self.name) or request.matches(self.address)
 
@@ -78,12 +78,12 @@ class Topology:
             InvalidArgumentError: No device matches.
         """
         is_local = request.job is None and request.task is None
-        if not is_local and not any(device.answers_to(request) for device in self.local):
+        if not is_local and not any(device.matches(request) for device in self.local):
             self.refresh(request, for_use)
         devices = self.local if is_local else self.local + self.remote
-        matches = [device for device in devices if device.answers_to(request)]
+        matches = [device for device in devices if device.matches(request)]
         if not matches and self.is_soft:
-            matches = [device for device in devices if device.answers_to(request._replace(type=None, number=None))]
+            matches = [device for device in devices if device.matches(request._replace(type=None, number=None))]
         if not matches:
             raise InvalidArgumentError(
                 f"Unknown device {str(request)!r}. {self._unknown_device_hint(request, devices)}"
@@ -92,7 +92,7 @@ class Topology:
 
     def _unknown_device_hint(self, request: DeviceName, searched: list[PhysicalDevice]) -> str:
         """Return a sentence that tells the user which devices or tasks exist."""
-        if on_task := [device for device in searched if device.answers_to(request._replace(type=None, number=None))]:
+        if on_task := [device for device in searched if device.matches(request._replace(type=None, number=None))]:
             devices = dict.fromkeys(f"{device.name.type}:{device.name.number}" for device in on_task)
             return f"The devices there are {', '.join(devices)}."
         if not self.remote:

@@ -69,7 +69,7 @@ class LocalStream(Stream):
         self._driver.inbox.append(Arrival(source, key, value))
         self.flush()
 
-    def delivering(self, key: TransferKey, value: Delivery) -> Effect:
+    def delivery_effect(self, key: TransferKey, value: Delivery) -> Effect:
         """Return the effect that puts a value from a user's thread into the engine's inbox."""
         return partial(self._driver.inbox.append, Arrival(CLIENT, key, value))
 
@@ -95,7 +95,7 @@ class LocalStream(Stream):
         if peer == CLIENT:
             self.answer(key, value)
         elif (target := self._targets.get(peer)) is not None and target.failure is None:
-            target.delivering(key, value)()
+            target.delivery_effect(key, value)()
             target.flush()
 
     def _send_batch(self) -> None:

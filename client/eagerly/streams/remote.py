@@ -111,7 +111,7 @@ class RemoteStream(Stream):
         """The version of the worker's op table, or 0 until the worker has answered."""
         return self.welcome.op_table_version if self.welcome else 0
 
-    def delivering(self, key: TransferKey, value: Delivery) -> Effect:
+    def delivery_effect(self, key: TransferKey, value: Delivery) -> Effect:
         """Return the effect that queues a value's frames for the worker."""
         self._group.bytes_sent += getattr(value, "nbytes", 0)
         return self._link.session.queueing(frames_for(key, value))

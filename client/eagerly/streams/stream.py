@@ -115,7 +115,7 @@ class Stream(abc.ABC):
         self._flush_timer: asyncio.TimerHandle | None = None
 
     @abc.abstractmethod
-    def delivering(self, key: TransferKey, value: Delivery) -> Effect:
+    def delivery_effect(self, key: TransferKey, value: Delivery) -> Effect:
         """Return the effect that queues a value from this process for the task. It leaves at the next flush."""
 
     @abc.abstractmethod
@@ -173,7 +173,7 @@ class Stream(abc.ABC):
         self.flush_at -= partition.ByteSize() // programs.BYTES_PER_WORD
         return remote_ref
 
-    def enqueueing(self, instruction: Sequence[BufferEntry], extra_cost: int = 0) -> Effect:
+    def enqueue_effect(self, instruction: Sequence[BufferEntry], extra_cost: int = 0) -> Effect:
         """Return the effect that appends an instruction. Call `note_work` after applying it."""
         if extra_cost:
             self.flush_at -= extra_cost
@@ -201,7 +201,9 @@ class Stream(abc.ABC):
         self._flush_busy_streams()
         if self._credit() <= 0:
             self._forbid_deadlock()
-            for interval_s in Deadline(None).slices(lambda: f"{self.label} to catch up with the ops sent to it"):
+            for interval_s in Deadline(None).wait_intervals(
+                lambda: f"{self.label} to catch up with the ops sent to it"
+            ):
                 if self._progress.wait_for(lambda: self._credit() > 0 or self.failure, interval_s):
                     break
         if self.failure:
@@ -308,7 +310,7 @@ class Stream(abc.ABC):
             outage = self.outage and f" ({self.outage})"
             return f"{subject} on {self.label}{outage}" + (f", which may depend on {', '.join(busy)}" if busy else "")
 
-        yield from Deadline(timeout).slices(describe)
+        yield from Deadline(timeout).wait_intervals(describe)
         raise errors.DeadlineExceededError(f"Timed out after {timeout:g} s waiting for {describe()}.")
 
 

@@ -16,7 +16,7 @@ from eagerly.runtime.dispatch import TensorBase
 from eagerly.runtime.handles import HostArray
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from eagerly_core.interrupts import reraise_interrupt
-from eagerly_core.ops.indexing import ARRAY, GAP, MASK, WHOLE, Pattern, as_slice
+from eagerly_core.ops.indexing import ARRAY, EMPTY_ELLIPSIS, MASK, WHOLE_AXIS, Pattern, as_slice
 from eagerly_core.ops.specs import UNKNOWN, Shape
 
 
@@ -24,9 +24,9 @@ class AdvancedEntry(NamedTuple):
     """An entry that makes an index advanced.
 
     Attributes:
-        tag: `ARRAY` for an array of integers, `MASK` for a boolean mask, or `GAP` for an ellipsis that covers no axes.
-            Such an ellipsis is kept because separating two arrays changes the order of the result's axes.
-        operand: The array or tensor, or None for `GAP`.
+        tag: `ARRAY` for an array of integers, `MASK` for a boolean mask, or `EMPTY_ELLIPSIS` for an ellipsis that
+            covers no axes. That is kept because separating two arrays changes the order of the result's axes.
+        operand: The array or tensor, or None for `EMPTY_ELLIPSIS`.
     """
 
     tag: str
@@ -60,7 +60,7 @@ def normalise(key: Any, shape: Shape) -> Index:
     index, axis = list[Any](), 0
     for entry in entries:
         if entry is None or entry is ...:
-            index.append(entry and AdvancedEntry(GAP))
+            index.append(entry and AdvancedEntry(EMPTY_ELLIPSIS))
         elif type(entry) is AdvancedEntry:
             index += _check_advanced_entry(entry, axis, shape)
         else:
@@ -89,7 +89,7 @@ def compose(outer: Index, inner: Index) -> Index:
             continue
         while (inner_entry := remaining.pop()) is None:
             composed.append(None)
-        if entry == range(WHOLE):
+        if entry == range(WHOLE_AXIS):
             composed.append(inner_entry)
         elif entry is not None:
             composed.append(
@@ -117,7 +117,7 @@ def split(index: Index) -> tuple[Pattern, list[Any]]:
             pattern.append(None)
         elif type(entry) is AdvancedEntry:
             pattern.append(entry.tag)
-            operands += [] if entry.tag == GAP else [entry.operand]
+            operands += [] if entry.tag == EMPTY_ELLIPSIS else [entry.operand]
         else:
             pattern.append(())
             operands.append(entry)
@@ -179,7 +179,7 @@ def _resolve_basic_entry(entry: int | slice, axis: int, length: int) -> int | ra
     if length is UNKNOWN:
         if isinstance(entry, slice) and entry != slice(None):
             raise InvalidArgumentError(f"Axis {axis} has a length that depends on data, so a trace cannot slice it.")
-        return range(WHOLE) if isinstance(entry, slice) else entry
+        return range(WHOLE_AXIS) if isinstance(entry, slice) else entry
     try:
         return range(length)[entry]
     except IndexError as error:

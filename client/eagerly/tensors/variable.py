@@ -252,7 +252,7 @@ class _VariableSlice(View):
             self._cached_handle = select(self._root, self._index)
 
 
-def variable_over(cell: Tensor, name: str | None = None) -> Variable:
+def variable_from_cell(cell: Tensor, name: str | None = None) -> Variable:
     """Return a `Variable` object for an existing cell, without issuing an op."""
     variable = Variable.__new__(Variable)
     variable._cell, variable._name = cell, name
@@ -281,7 +281,7 @@ def _list_named_variables() -> dict[str, Header]:
 def _open_variable(name: str, header: Header) -> Variable:
     """Issue the op that opens a named variable with the header's dtype and shape, without waiting for it."""
     open_op = operation("open", returns_resource=True, name=name, shape=tuple(header.shape), dtype=header.dtype)
-    return variable_over(Tensor(dispatch(open_op)), name)
+    return variable_from_cell(Tensor(dispatch(open_op)), name)
 
 
 def _refuse_tracing(verb: str) -> None:

@@ -33,7 +33,7 @@ def _create_handler(parameters: Any) -> Any:
     from eagerly.torch.store import Store
     from eagerly_coordination.monitoring.torchrun import record_launcher
 
-    class Backend(c10d_rendezvous_backend.C10dRendezvousBackend):  # type: ignore[misc]
+    class StoreBackend(c10d_rendezvous_backend.C10dRendezvousBackend):  # type: ignore[misc]
         name = "eagerly"
 
     files = {name: parameters.get(f"tls_{name}") for name in ("ca", "cert", "key")}
@@ -50,4 +50,4 @@ def _create_handler(parameters: Any) -> Any:
     except eagerly.errors.EagerlyError as error:
         raise RendezvousConnectionError(str(error)) from error
     store = Store(agent, f"{directory}/store")
-    return dynamic_rendezvous.create_handler(store, Backend(store, parameters.run_id), parameters)
+    return dynamic_rendezvous.create_handler(store, StoreBackend(store, parameters.run_id), parameters)

@@ -56,7 +56,7 @@ def integers(values: Any, what: str) -> tuple[int, ...]:
     return tuple([integer(value, what) for value in (values if is_sequence else [values])])
 
 
-def placed(device: str | None) -> contextlib.AbstractContextManager[Any]:
+def optional_device_scope(device: str | None) -> contextlib.AbstractContextManager[Any]:
     """Return a context manager that enters the device's scope, or does nothing if `device` is None."""
     return contextlib.nullcontext() if device is None else scopes.device(device)
 

@@ -17,7 +17,7 @@ from eagerly.runtime.state import CURRENT, ROOT
 from eagerly.tensors import dlpack
 from eagerly.tensors.tensor import Tensor
 from eagerly.tensors.variable import Variable
-from eagerly.xp.arguments import Integers, as_tensor, integer, integers, is_on, number, placed, run_op
+from eagerly.xp.arguments import Integers, as_tensor, integer, integers, is_on, number, optional_device_scope, run_op
 from eagerly.xp.dtypes import astype, float64
 from eagerly.xp.manipulation import broadcast_to, reshape
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
@@ -54,7 +54,7 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = Non
         return obj.read() if isinstance(obj, Variable) and copy is None else obj
     if copy is False:
         raise InvalidArgumentError("This tensor cannot be made without a copy. Leave out copy=False.")
-    with placed(device):
+    with optional_device_scope(device):
         if not (isinstance(obj, Tensor) or holds_tensors(obj)):
             return Tensor(dispatch(COPY, HostArray(obj, None if dtype is None else dtype_name(dtype))))
         result = Tensor(dispatch(COPY, obj))
@@ -169,7 +169,7 @@ def full_like(x: Tensor, /, fill_value: Any, *, dtype: DType | None = None, devi
     x = as_tensor(x)
     result_dtype = x.dtype if dtype is None else dtype
     if x.size is None or (device is None and CURRENT.get().request == ROOT.request):
-        with placed(device):
+        with optional_device_scope(device):
             return run_op("full_like", x, fill_value, dtype=dtype_name(result_dtype))
     return full(x.shape, fill_value, dtype=result_dtype, device=device)  # This avoids copying x to the device.
 
@@ -359,7 +359,7 @@ def create(
     name: str, shape: tuple[int, ...], dtype: Any, device: str | None, *operands: Any, **attributes: Any
 ) -> Tensor:
     """Issue the named op on `device`, for an op that takes its result's shape and dtype as attributes."""
-    with placed(device):
+    with optional_device_scope(device):
         return run_op(name, *operands, shape=shape, dtype=dtype_name(dtype), **attributes)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import as_tensor, is_on, placed, run_op
+from eagerly.xp.arguments import as_tensor, is_on, optional_device_scope, run_op
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops.dtypes import promote
 from eagerly_core.ops.specs import DTYPES, SCALAR_TYPES, DType, Spec, category, dtype_name, is_bfloat16
@@ -78,7 +78,7 @@ def astype(x: Tensor, dtype: DType, /, *, copy: builtins.bool = True, device: st
         raise InvalidTypeError(f"Casting {x.dtype} to {name} would drop the imaginary part. Take xp.real first.")
     if not copy and x.dtype == DTYPES[name] and is_on(x, device):
         return x
-    with placed(device):
+    with optional_device_scope(device):
         return run_op("identity", x) if x.dtype == DTYPES[name] else run_op("astype", x, dtype=name)
 
 

@@ -266,7 +266,7 @@ def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     resolved_axis = axis_in(axis, x.ndim)
     if x.shape[resolved_axis] is UNKNOWN:
         raise InvalidTypeError("This axis has a length that depends on data, so a trace cannot unstack it.")
-    return tuple(part_along(x, resolved_axis, position) for position in range(x.shape[resolved_axis]))
+    return tuple(slice_along_axis(x, resolved_axis, position) for position in range(x.shape[resolved_axis]))
 
 
 def take(x: Tensor, indices: TensorLike, /, *, axis: int | None = None) -> Tensor:
@@ -299,7 +299,7 @@ def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
     return run_op("take_along_axis", x, indices, axis=integer(axis, "axis"))
 
 
-def part_along(x: Tensor, axis: int, key: int | slice) -> Tensor:
+def slice_along_axis(x: Tensor, axis: int, key: int | slice) -> Tensor:
     """Index one non-negative axis of `x` with an integer or a slice. Unlike `x[...]`, the result is never a view."""
     return Tensor(select(x, indexing.normalise((*[slice(None)] * axis, key), x.shape)))
 

@@ -8,7 +8,7 @@ from eagerly.tensors.tensor import Tensor
 from eagerly.xp.arguments import Integers, as_tensor, axis_in, integer, integers, only_axis, run_op
 from eagerly.xp.dtypes import astype
 from eagerly.xp.elementwise import not_equal
-from eagerly.xp.manipulation import concat, part_along
+from eagerly.xp.manipulation import concat, slice_along_axis
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.specs import DTYPES, DType, dtype_name, is_half
 
@@ -258,7 +258,10 @@ def diff(
     resolved_axis = axis_in(axis, (x := as_tensor(x)).ndim)
     x = concat([part for part in (prepend, x, append) if part is not None], axis=resolved_axis)
     for _ in range(n):
-        later, earlier = part_along(x, resolved_axis, slice(1, None)), part_along(x, resolved_axis, slice(-1))
+        later, earlier = (
+            slice_along_axis(x, resolved_axis, slice(1, None)),
+            slice_along_axis(x, resolved_axis, slice(-1)),
+        )
         x = later != earlier if x.dtype.kind == "b" else later - earlier
     return x
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Self
 
 from eagerly_coordination.agent import requests
-from eagerly_coordination.agent.joining import DEFAULT_WAIT_S, AgentBase, await_welcome
+from eagerly_coordination.agent.joining import DEFAULT_WAIT_S, AgentBase, wait_until_connected
 from eagerly_coordination.agent.results import Event, Member, read_event, read_member
 from eagerly_coordination.agent.watches import Watch
 from eagerly_core.errors import EagerlyError
@@ -306,4 +306,4 @@ class Agent(AgentBase):
 
     def _on_start(self) -> None:
         """Block until the coordinator has accepted this agent."""
-        await_welcome(self._connection)
+        wait_until_connected(self._connection)

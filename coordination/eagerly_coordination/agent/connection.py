@@ -132,7 +132,7 @@ class Connection:
             yield _FIRST_WAIT_S  # Most replies arrive in this time, which avoids the cost of the code below.
         remaining_s = max(unreachable_timeout_s - (time.monotonic() - start), 0.001)
         limit, grace_s = (deadline, _DEADLINE_GRACE_S) if deadline else (Deadline(remaining_s), 0.0)
-        for interval_s in limit.slices(lambda: description + self._describe_outage(), grace_s):
+        for interval_s in limit.wait_intervals(lambda: description + self._describe_outage(), grace_s):
             end = time.monotonic() + interval_s
             while (now := time.monotonic()) < end:
                 unreachable_s = 0.0 if status.is_connected else now - max(status.outage_start, start)
@@ -229,7 +229,7 @@ def _closed_error() -> errors.EagerlyError:
     return errors.CancelledError("This agent is closed. Create a new one.")
 
 
-def own_member(addresses: Sequence[Address], hello: Hello) -> Connection | None:
+def find_member_connection(addresses: Sequence[Address], hello: Hello) -> Connection | None:
     """Return this process's open connection that is registered as the hello's task in the hello's run, if any.
 
     A worker shares that connection, because a second registration of the task would evict the user's Agent. Connections

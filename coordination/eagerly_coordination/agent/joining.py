@@ -39,7 +39,7 @@ def hello(run: str | None, task: str | None = None, **fields: Any) -> Hello:
     return Hello(run=run, task="" if task is None else canonical_task(task), **fields)
 
 
-def await_welcome(connection: Connection, unreachable_timeout_s: float | None = None) -> Connection:
+def wait_until_connected(connection: Connection, unreachable_timeout_s: float | None = None) -> Connection:
     """Block until the coordinator accepts the connection, and return it. On failure, close it and raise."""
     try:
         connection.ask(requests.welcome(), unreachable_timeout_s)

@@ -88,7 +88,7 @@ class EventBuffer:
         elif self._received_cost - self._read_cost < limits.MAX_UNREAD_EVENTS or not outcome.events:
             for event in outcome.events:
                 # The snapshot costs nothing, because the limit applies only to a reader that falls behind.
-                self._received_cost += limits.event_weight(event.ByteSize()) if self.has_snapshot else 0
+                self._received_cost += limits.event_cost(event.ByteSize()) if self.has_snapshot else 0
                 self._events.append((event, self._received_cost))
         else:
             self._error = errors.OutOfRangeError(

@@ -104,7 +104,7 @@ class Journal:
 
 def _cost(event: Event) -> int:
     """Return how much the event counts against `limits.KEPT_EVENTS`."""
-    return limits.event_weight(event.ByteSize())
+    return limits.event_cost(event.ByteSize())
 
 
 def _topics(event: Event) -> Iterator[str]:

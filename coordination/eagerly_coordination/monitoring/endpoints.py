@@ -16,7 +16,7 @@ from eagerly_coordination.monitoring import page, report, torchrun
 from eagerly_coordination.serving.service import CoordinatorService
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.network.security import Credentials
-from eagerly_core.network.web import Website, family, histogram
+from eagerly_core.network.web import HttpServer, histogram, metric_family
 from eagerly_core.transport import io_loop
 from eagerly_protos.coordination_pb2 import RunStatus, RunSummary
 
@@ -47,7 +47,7 @@ class _Measurements:
         self.commits.observe(seconds)
 
 
-def serve(service: CoordinatorService, address: Address, credentials: Credentials) -> Website:
+def serve(service: CoordinatorService, address: Address, credentials: Credentials) -> HttpServer:
     """Start measuring the service, and serve its health, metrics and status page. Call it on the coordinator's loop."""
     measurements = service.observer = _Measurements()
 
@@ -80,14 +80,14 @@ def serve(service: CoordinatorService, address: Address, credentials: Credential
     def health() -> str:
         return _on_loop(lambda: "leading" if service.is_leading else "standing by")
 
-    return Website(
+    return HttpServer(
         address, credentials, health, lambda: _on_loop(lambda: list(_metrics(service, measurements))), render_page
     )
 
 
 def _metrics(service: CoordinatorService, measurements: _Measurements) -> Iterable[Metric]:
     def gauge(name: str, help_text: str, value: float | Mapping[str, float], label: str = "") -> Metric:
-        return family(GaugeMetricFamily, f"eagerly_coordinator_{name}", help_text, value, label)
+        return metric_family(GaugeMetricFamily, f"eagerly_coordinator_{name}", help_text, value, label)
 
     totals = status.totals(service.runs().values())
     yield gauge("leading", "Whether this coordinator serves agents.", service.is_leading)
@@ -100,7 +100,7 @@ def _metrics(service: CoordinatorService, measurements: _Measurements) -> Iterab
     yield gauge(
         "longest_wait_seconds", "The age of the oldest waiting request.", max(service.now - totals.oldest_wait, 0.0)
     )
-    yield family(
+    yield metric_family(
         CounterMetricFamily, "eagerly_coordinator_requests", "Requests from agents.", measurements.requests, "command"
     )
     yield from measurements.waits.collect()

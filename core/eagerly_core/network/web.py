@@ -36,7 +36,7 @@ _HEADERS = {
 }
 
 
-class Website:
+class HttpServer:
     """An HTTP server, which starts at once and runs until `close`.
 
     Each request has a thread of its own, so the three callbacks must be safe to call from any thread.
@@ -101,7 +101,9 @@ class Website:
         return HTTPStatus.NOT_FOUND, _TEXT, b"Try /healthz or /metrics.\n"
 
 
-def family(metric_class: Any, name: str, help_text: str, value: float | Mapping[str, float], label: str = "") -> Metric:
+def metric_family(
+    metric_class: Any, name: str, help_text: str, value: float | Mapping[str, float], label: str = ""
+) -> Metric:
     """Return a counter or gauge family. If `value` is a mapping, its keys are the values of the one label."""
     metric = metric_class(name, help_text, labels=[label] if label else [])
     for label_value, sample in value.items() if isinstance(value, Mapping) else [("", value)]:
@@ -128,7 +130,7 @@ class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     block_on_close = False
 
-    def __init__(self, address: Address, website: Website, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, address: Address, website: HttpServer, tls: ssl.SSLContext | None) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         self.website, self._tls, self._connection_slots = website, tls, threading.Semaphore(MAX_CONNECTIONS)
         super().__init__((address.host, address.port), _Handler)

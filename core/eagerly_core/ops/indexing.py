@@ -9,24 +9,24 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-ARRAY, MASK, GAP = "array", "mask", "..."
+ARRAY, MASK, EMPTY_ELLIPSIS = "array", "mask", "..."
 """The pattern entries for an integer array, a boolean array, and an ellipsis that covers no axes.
 
 Such an ellipsis is kept because it separates two index arrays, which changes the order of the result's axes.
 """
 
-WHOLE = sys.maxsize
+WHOLE_AXIS = sys.maxsize
 """The length of a slice that takes all of an axis of unknown length."""
 
 Pattern = tuple[tuple[int, int] | tuple[()] | str | None, ...]
-"""One item for each index entry: `(length, step)` for a slice, `()` for an integer, None, ARRAY, MASK or GAP."""
+"""One item for each index entry: `(length, step)` for a slice, `()` for an integer, None, or a constant above."""
 
 
 def join(pattern: Pattern, operands: Iterable[Any]) -> tuple[Any, ...]:
     """Rebuild a NumPy index from a pattern and its operands."""
     remaining, entries = iter(operands), list[Any]()
     for entry in pattern:
-        if entry is None or entry == GAP:
+        if entry is None or entry == EMPTY_ELLIPSIS:
             entries.append(entry and ...)
         else:
             entries.append(as_slice(next(remaining), *entry) if entry and isinstance(entry, tuple) else next(remaining))

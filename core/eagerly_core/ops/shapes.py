@@ -14,7 +14,7 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from eagerly_core.ops.indexing import ARRAY, GAP, MASK, WHOLE, Pattern
+from eagerly_core.ops.indexing import ARRAY, EMPTY_ELLIPSIS, MASK, WHOLE_AXIS, Pattern
 from eagerly_core.ops.specs import UNKNOWN, Shape
 
 Axes = int | tuple[int, ...] | None
@@ -177,13 +177,13 @@ def selection(_: Shape, *operands: Shape, pattern: Pattern) -> Shape:
     """
     remaining, lengths, array_shapes, positions = iter(operands), list[int](), list[Shape](), []
     for position, entry in enumerate(pattern):
-        operand = () if entry is None or entry == GAP else next(remaining)
+        operand = () if entry is None or entry == EMPTY_ELLIPSIS else next(remaining)
         if entry in ((), ARRAY, MASK):
             array_shapes.append((UNKNOWN,) if entry == MASK else operand)
             positions.append((position, len(lengths)))
-        elif entry != GAP:
+        elif entry != EMPTY_ELLIPSIS:
             length = int(entry[0]) if entry else 1
-            lengths.append(UNKNOWN if length == WHOLE else length)
+            lengths.append(UNKNOWN if length == WHOLE_AXIS else length)
     insert_at = positions[0][1] if positions and positions[-1][0] - positions[0][0] < len(positions) else 0
     return (*lengths[:insert_at], *broadcast(*array_shapes), *lengths[insert_at:])
 

@@ -6,7 +6,7 @@ from prometheus_client import Histogram
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from eagerly_core.files import access
-from eagerly_core.network.web import family, histogram
+from eagerly_core.network.web import histogram, metric_family
 from eagerly_core.transport import io_loop
 from eagerly_server.serving.service import WorkerServicer
 
@@ -20,7 +20,7 @@ def collect(service: WorkerServicer, batch_seconds: Histogram) -> Iterator[Metri
     """Yield the current value of each of the worker's metrics."""
 
     def gauge(name: str, help_text: str, value: float | Mapping[str, float], label: str = "") -> Metric:
-        return family(GaugeMetricFamily, f"eagerly_worker_{name}", help_text, value, label)
+        return metric_family(GaugeMetricFamily, f"eagerly_worker_{name}", help_text, value, label)
 
     counters, description = io_loop.run(service.counters), service.description()
     transferred = {direction: counters[direction] for direction in ("sent", "received")}
@@ -30,8 +30,8 @@ def collect(service: WorkerServicer, batch_seconds: Histogram) -> Iterator[Metri
         "variables": description.variable_bytes,
         "file_blocks": access.cached_bytes(),
     }
-    yield family(CounterMetricFamily, "eagerly_worker_ops", "Kernels that have run.", counters["ops"])
-    yield family(
+    yield metric_family(CounterMetricFamily, "eagerly_worker_ops", "Kernels that have run.", counters["ops"])
+    yield metric_family(
         CounterMetricFamily,
         "eagerly_worker_transferred_bytes",
         "Bytes of tensors sent and received.",

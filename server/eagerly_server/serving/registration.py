@@ -5,7 +5,7 @@ import logging
 import threading
 
 from eagerly_coordination.agent import joining, requests
-from eagerly_coordination.agent.connection import Connection, own_member
+from eagerly_coordination.agent.connection import Connection, find_member_connection
 from eagerly_core import errors
 from eagerly_core.network.security import Credentials
 
@@ -52,11 +52,11 @@ class Registration:
         agent's connection. A second registration would evict the agent.
         """
         hello = joining.hello(self._run, self._task, address=self._address)
-        if existing := own_member(self._coordinators, hello):
+        if existing := find_member_connection(self._coordinators, hello):
             existing.ask(requests.advertise(self._address))
             self._connection = existing
         else:
-            self._connection = joining.await_welcome(
+            self._connection = joining.wait_until_connected(
                 Connection(self._coordinators, hello, self._credentials, unreachable_timeout_s)
             )
 
@@ -78,7 +78,7 @@ class Registration:
 
     def _is_replaced(self) -> bool:
         """Return whether another live process has registered as this worker's task."""
-        if own_member(self._coordinators, joining.hello(self._run, self._task)):
+        if find_member_connection(self._coordinators, joining.hello(self._run, self._task)):
             return False
         observer = Connection(self._coordinators, joining.hello(self._run), self._credentials, RETRY_S)
         with contextlib.closing(observer):

@@ -30,7 +30,7 @@ from eagerly_server.serving.worker import Worker
 if TYPE_CHECKING:
     from prometheus_client import Histogram
 
-    from eagerly_core.network.web import Website
+    from eagerly_core.network.web import HttpServer
 
 MAX_STREAMS = 8192
 DRAIN_S = 10.0
@@ -110,7 +110,7 @@ class Server:
         self._credentials = Credentials.resolve(token, tls, direct)
         self._credentials.check_exposure(self._address, insecure)
         self._http = self._credentials.checked_http(http, insecure)
-        self._website: Website | None = None
+        self._website: HttpServer | None = None
         if allow_python and not self._credentials.authenticates_clients:
             raise InvalidArgumentError(
                 "allow_python lets clients run any code, so it needs a token or client certificates."
@@ -232,10 +232,10 @@ class Server:
             await listener.stop(_STOP_GRACE_S)
 
     def _serve_http(self, address: Address, batch_seconds: Histogram) -> None:
-        from eagerly_core.network.web import Website
+        from eagerly_core.network.web import HttpServer
         from eagerly_server.serving import metrics
 
-        self._website = Website(
+        self._website = HttpServer(
             address, self._credentials, lambda: "serving", lambda: metrics.collect(self._service, batch_seconds)
         )
         self._http = self._website.address

@@ -19,7 +19,7 @@ from eagerly.gradients.registry import GradientRule, per_input
 from eagerly.gradients.rules.reductions import widen_half
 from eagerly.tensors import indices
 from eagerly.xp.arguments import run_op
-from eagerly.xp.manipulation import part_along
+from eagerly.xp.manipulation import slice_along_axis
 from eagerly_core.ops.indexing import ARRAY, MASK, Pattern
 
 
@@ -96,7 +96,7 @@ def _concat(g: Any, _: Any, *parts: Any, axis: int | None) -> Any:
     """Return, for each input, a function that cuts that input's slice out of `g`."""
 
     def piece(part: Any, start: int, stop: int) -> Any:
-        return xp.reshape(part_along(g, (axis or 0) % g.ndim, slice(start, stop)), part.shape)
+        return xp.reshape(slice_along_axis(g, (axis or 0) % g.ndim, slice(start, stop)), part.shape)
 
     shapes = [getattr(part, "shape", ()) for part in parts]
     ends = itertools.accumulate((math.prod(shape) if axis is None else shape[axis] for shape in shapes), initial=0)
@@ -104,7 +104,7 @@ def _concat(g: Any, _: Any, *parts: Any, axis: int | None) -> Any:
 
 
 def _stack(g: Any, _: Any, *parts: Any, axis: int) -> Any:
-    return [functools.partial(part_along, g, axis % g.ndim, index) for index in range(len(parts))]
+    return [functools.partial(slice_along_axis, g, axis % g.ndim, index) for index in range(len(parts))]
 
 
 RULES: dict[str, GradientRule | None] = {

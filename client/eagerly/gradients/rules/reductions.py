@@ -10,7 +10,7 @@ from typing import Any
 from eagerly import xp
 from eagerly.gradients.registry import GradientRule
 from eagerly.gradients.rules.elementwise import divide_or_zero
-from eagerly.xp.manipulation import part_along
+from eagerly.xp.manipulation import slice_along_axis
 from eagerly_core.ops.specs import is_half
 
 Axes = tuple[int, ...] | None
@@ -51,7 +51,7 @@ def _standard_deviation(g: Any, y: Any, x: Any, **options: Any) -> Any:
 
 def _products_before(x: Any, axis: int) -> Any:
     """Return, for each element, the product of the elements that precede it along an axis."""
-    return part_along(xp.cumulative_prod(x, axis=axis, include_initial=True), axis, slice(-1))
+    return slice_along_axis(xp.cumulative_prod(x, axis=axis, include_initial=True), axis, slice(-1))
 
 
 def products_of_others(x: Any, axis: int) -> Any:
@@ -71,7 +71,7 @@ def _product(g: Any, _: Any, x: Any, *, axis: Axes, keepdims: bool, dtype: Any) 
 
 def _cumulative_sum(g: Any, _: Any, x: Any, *, axis: int, dtype: Any, include_initial: bool) -> Any:
     later = xp.flip(xp.cumulative_sum(xp.flip(g, axis=axis), axis=axis), axis=axis)
-    return part_along(later, axis, slice(1, None)) if include_initial else later
+    return slice_along_axis(later, axis, slice(1, None)) if include_initial else later
 
 
 def _cumulative_prod(g: Any, _: Any, x: Any, *, axis: int, dtype: Any, include_initial: bool) -> Any:
@@ -82,7 +82,7 @@ def _cumulative_prod(g: Any, _: Any, x: Any, *, axis: int, dtype: Any, include_i
     """
 
     def part(values: Any, start: int | None, stop: int | None = None) -> Any:
-        return part_along(values, axis, slice(start, stop))
+        return slice_along_axis(values, axis, slice(start, stop))
 
     total, factor, stride = part(g, int(include_initial)), part(x, 1), 1
     while stride < x.shape[axis]:
