@@ -89,8 +89,9 @@ class Relay:
         self.connections += not direct_port
         self.direct_connections += bool(direct_port)
         self._sockets += [client, server]
+        for end in (client, server):  # This comes first, because a pump closes its source when the peer hangs up.
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for source, sink in ((client, server), (server, client)):
-            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             threading.Thread(target=self._pump, args=(source, sink, source is server, direct_port), daemon=True).start()
 
     def _pump(self, source, sink, carries_replies, direct_port):
