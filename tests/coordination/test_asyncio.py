@@ -100,3 +100,14 @@ def test_agents_work_inside_users_event_loops_with_nothing_on_stderr(processes):
             asyncio.run(main())
     """
     assert processes.output_of(source) == ""
+
+
+def test_a_failed_unlock_does_not_hide_the_exception_of_the_block(coordinator):
+    async def main():
+        agent = await eg.AsyncAgent(coordinator.address, task=task(0))
+        with pytest.raises(ZeroDivisionError):
+            async with agent.lock("lock"):
+                await agent.close()
+                raise ZeroDivisionError
+
+    asyncio.run(main())

@@ -17,6 +17,7 @@ from eagerly_coordination.agent.joining import DEFAULT_WAIT_S, AgentBase
 from eagerly_coordination.agent.results import Event, Member, read_event, read_member
 from eagerly_coordination.agent.session import Outcome, PendingCall
 from eagerly_coordination.agent.watches import WatchBase
+from eagerly_core.errors import EagerlyError
 
 T = TypeVar("T")
 
@@ -210,8 +211,11 @@ class AsyncAgent(AgentBase):
         fence = await self._ask(lock_request)
         try:
             yield fence
-        finally:
-            await self._ask(requests.unlock(lock_request))
+        except BaseException:
+            with contextlib.suppress(EagerlyError):  # A failure to unlock must not hide the block's own exception.
+                await self._ask(requests.unlock(lock_request))
+            raise
+        await self._ask(requests.unlock(lock_request))
 
     async def barrier(
         self, name: str, *, tasks: Iterable[str] | None = None, timeout: float | None = DEFAULT_WAIT_S
