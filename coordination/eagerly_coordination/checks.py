@@ -1,4 +1,4 @@
-"""Validation of keys, values and names. Agents validate before they send, and the coordinator validates again."""
+"""Validation of keys, values and names. Clients validate before they send, and the server validates again."""
 
 from collections.abc import Mapping
 
@@ -56,7 +56,7 @@ def checked_value(value: bytes | str) -> bytes:
 
 
 def check_jobs(jobs: Mapping[str, int]) -> None:
-    """Raise an error if a job's name or size is invalid, or if the jobs have too many tasks for one run."""
+    """Raise an error if a job's name or size is invalid, or if the jobs have more tasks in total than the limit."""
     check_job_sizes(jobs)
     if sum(jobs.values()) > limits.MAX_TASKS_PER_RUN:
         raise ResourceExhaustedError(f"The jobs {jobs} are over the limit of {limits.MAX_TASKS_PER_RUN:,} tasks.")

@@ -31,6 +31,9 @@ _STOP_GRACE_S = 0.5
 class Coordinator:
     """A server that holds the keys, locks, members and barriers of any number of runs.
 
+    A run is one namespace of those objects. The server's clients are called agents, and a member is an agent that has
+    registered as a task.
+
     The server runs on a background thread of this process. Call `start`, or use the coordinator as a context manager. A
     member whose connection closes has 2 s to reconnect, or half of `heartbeat_timeout` if that is less.
 
@@ -91,17 +94,18 @@ class Coordinator:
         self._address = Address.parse(address, "The coordinator's address")
         self._credentials = Credentials.resolve(token, tls, direct)
         self._credentials.check_exposure(self._address, insecure)
-        self._heartbeat_timeout_s = _checked_seconds("heartbeat_timeout", heartbeat_timeout, 0.1, 86400)
+        self._heartbeat_timeout_s = _checked_seconds("heartbeat_timeout", heartbeat_timeout, least=0.1, most=86400)
         self._http = self._credentials.checked_http(http, insecure)
         self._state = state
-        self._run_ttl_s = None if run_ttl is None else _checked_seconds("run_ttl", run_ttl, 0)
+        self._run_ttl_s = None if run_ttl is None else _checked_seconds("run_ttl", run_ttl, least=0)
+        # The `compat` package serves the JAX and TensorFlow clients that the `stock_` options describe.
         self._compat_address = _checked_compat_address(stock_listen, stock_jobs, insecure)
         self._compat_settings = (
             checked_name(environment.run(stock_run), "run's name"),
             dict(stock_jobs or {}),
             bool(stock_strict),
         )
-        self._compat_grace_s = None if stock_grace is None else _checked_seconds("stock_grace", stock_grace, 0)
+        self._compat_grace_s = None if stock_grace is None else _checked_seconds("stock_grace", stock_grace, least=0)
         self._running: AsyncExitStack | None = None
 
     @property
@@ -156,7 +160,11 @@ class Coordinator:
         # usual grace period in which to reconnect.
         grace_s = min(CLOSED_STREAM_GRACE_S, self._heartbeat_timeout_s / 2)
         service = CoordinatorService(open_storage(self._state), grace_s, self._run_ttl_s)
-        listener = Listener(self._credentials, self._heartbeat_timeout_s - grace_s, self._heartbeat_timeout_s)
+        listener = Listener(
+            self._credentials,
+            ping_silence_s=self._heartbeat_timeout_s - grace_s,
+            socket_silence_s=self._heartbeat_timeout_s,
+        )
         servers: list[Listener | grpc.aio.Server] = [listener]
         async with AsyncExitStack() as started:
             started.push_async_callback(_stop, service, servers)
@@ -192,7 +200,8 @@ async def _stop(service: CoordinatorService, servers: list[Listener | grpc.aio.S
 def _checked_compat_address(text: str | None, jobs: Mapping[str, int] | None, insecure: bool) -> Address | str | None:
     """Validate `stock_listen` and `stock_jobs`. Return an `Address`, a `unix:` address as a string, or None."""
     check_jobs(jobs or {})
-    if (text is None) == any((jobs or {}).values()):
+    has_address, has_tasks = text is not None, any((jobs or {}).values())
+    if has_address != has_tasks:
         raise InvalidArgumentError(
             "JAX and TensorFlow clients need both an address and the size of their job, as in "
             "--stock-listen 127.0.0.1:7412 --stock-job worker=4 (stock_listen= and stock_jobs=)."

@@ -1,4 +1,7 @@
-"""The coordinator's limits, which docs/coordination.md lists. A request that exceeds a limit is refused at once."""
+"""The coordinator's limits, which docs/coordination.md lists. A request that exceeds a limit is refused at once.
+
+A *run* is one namespace of keys, locks, members and barriers, and an *agent* is a client of the coordinator.
+"""
 
 MAX_NAME_BYTES = 4096
 MAX_VALUE_BYTES = 32 << 20
@@ -10,15 +13,15 @@ MAX_TASKS_PER_RUN = 100_000
 MAX_RUNS = 100_000
 MAX_AGENTS = 100_000
 MAX_WAITS_PER_AGENT = 10_000
-MAX_REMEMBERED_REPLIES_PER_AGENT = 100_000
+MAX_REMEMBERED_REPLIES_PER_AGENT = 100_000  # Replies that are stored until the agent acknowledges them.
 MAX_DEFERRED_RECORDS = 100_000  # Records that are held in memory while storage is full.
 
 # When a run exceeds one of these limits, the coordinator forgets the oldest item.
 KEPT_FINISHED_BARRIERS = 10_000
-KEPT_MISSED_ROUNDS = 200_000
+KEPT_MISSED_ROUNDS = 200_000  # Pairs of a barrier and a task that has yet to learn that the barrier failed.
 KEPT_DEPARTED_MEMBERS = 10_000
 KEPT_DEATHS = 20
-KEPT_EVENTS = 10_000
+KEPT_EVENTS = 10_000  # Past changes from which a watch can resume, counted by `event_cost`.
 
 # Limits on the events that wait for a slow watcher: unread in its agent, and unsent in the coordinator.
 MAX_UNREAD_EVENTS = 50_000

@@ -1,6 +1,7 @@
 """The coordinator's logic, as a state machine with no sockets, threads or clock of its own.
 
-Two ideas keep it small:
+An *agent* is a client of the coordinator, and a *stream* is one connection of an agent. Two ideas keep the machine
+small:
 
 - A waiting request belongs to the stream that carried it. When the stream breaks, the request is withdrawn, and the
   agent sends it again on its next stream. Waits are never stored, so a reconnect and a restart are handled alike.

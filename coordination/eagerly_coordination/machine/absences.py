@@ -1,7 +1,7 @@
-"""Builds the lists of absent tasks that errors carry, cheaply enough for runs of 100,000 tasks.
+"""Builds the lists of absent tasks that errors carry, cheaply enough for clusters of 100,000 tasks.
 
 The lists are *folded*: tasks with the same job and reason become ranges, as in `/job:worker/task:0-99`. Task names
-inside the machine are already canonical, so they are split here without being parsed again.
+inside the coordinator always have the form `/job:NAME/task:N`, so they are split here without being validated again.
 """
 
 import functools
@@ -16,7 +16,7 @@ NEVER_REGISTERED = "never registered"
 
 
 def fold(reasons: Mapping[str, str]) -> list[Absence]:
-    """Group tasks by job and reason, and fold their indices into ranges."""
+    """Given the reason for each task, group the tasks by job and reason, and fold their indices into ranges."""
     groups = defaultdict[tuple[str, str], list[int]](list)
     for task, reason in reasons.items():
         job, _, index = task.partition("/task:")

@@ -1,12 +1,13 @@
 """Changes that full storage refused, and that are kept in memory until it has free space.
 
 If every refused change were undone, full storage would also stop what a user needs in order to understand it: a new
-agent could not connect to read, and a barrier could not time out. So a commit that holds only *deferrable* changes
-(`effects.py` defines them) is acknowledged anyway, and goes to storage with the next commit that succeeds.
+agent (a client of the coordinator) could not connect to read, and a barrier could not time out. So a commit that holds
+only such *deferrable* changes, which `effects.py` lists, is acknowledged anyway, and goes to storage with the next
+commit that succeeds.
 
 A crash, or the loss of an etcd lease, loses the backlog. Then an agent that connected meanwhile gets AbortedError, and
-the tasks of a barrier that timed out meanwhile can be one round apart. Keys, locks, members, revisions and barriers
-that passed are never deferred.
+the tasks of a barrier that timed out meanwhile can disagree by one on how often the barrier has been used. Keys, locks,
+members, revisions and barriers that passed are never deferred.
 """
 
 from collections.abc import Iterable, Iterator
@@ -28,7 +29,11 @@ class Backlog:
         """Return one commit that makes the deferred changes and then the later ones."""
         if not self:
             return later
-        kept = {key: record for key, record in self._changes.records.items() if key[0] not in later.dropped_runs}
+        kept = {
+            (run, kind, name): record
+            for (run, kind, name), record in self._changes.records.items()
+            if run not in later.dropped_runs
+        }
         return Changes(self._changes.dropped_runs | later.dropped_runs, kept | later.records)
 
     def try_add(self, changes: Changes) -> bool:
@@ -44,9 +49,9 @@ class Backlog:
 
     def applied_to(self, stored: Iterable[Record]) -> Iterator[Record]:
         """Return the records as they will be once the backlog is stored."""
-        for record in stored:
-            if record[0] not in self._changes.dropped_runs and record[:3] not in self._changes.records:
-                yield record
+        for run, kind, name, data in stored:
+            if run not in self._changes.dropped_runs and (run, kind, name) not in self._changes.records:
+                yield run, kind, name, data
         for key, message in self._changes.records.items():
             if message is not None:
                 yield (*key, message.SerializeToString())

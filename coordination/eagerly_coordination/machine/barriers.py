@@ -1,12 +1,14 @@
-"""A run's barriers.
+"""The barriers of a run, which is one namespace of keys, locks, members and barriers.
 
 A barrier's name can be used repeatedly, and each use is a *round*. Every participant's nth call belongs to the nth
 round. When a round fails, a participant that had not arrived has therefore *missed* that round, and its next call
 returns the failure at once. Otherwise that participant would stay one round behind the others.
 
 The first arrival's timeout is the deadline of the whole round. A later arrival with a shorter timeout fails alone. Open
-rounds are not stored: after a restart, the agents send their arrivals again. Only the outcome of each barrier's latest
-round and the counts of missed rounds are stored.
+rounds are not stored: after the coordinator restarts, its clients, the *agents*, send their arrivals again. Only the
+outcome of each barrier's latest round and the counts of missed rounds are stored.
+
+A reply that is sent with `remember=True` is stored, so that a resent request gets it again and joins no later round.
 """
 
 from collections import OrderedDict
@@ -39,7 +41,7 @@ class Round:
         timer: Fails the round when the first arrival's timeout passes.
         is_reopened: Whether a resent arrival opened the round. The original first arrival is then unknown, so the round
             has no timer, and fails when the last resent arrival times out.
-        arrivals: The waiting calls, by task.
+        arrivals: The waiting calls, keyed by task.
         timed_out: The tasks whose own calls timed out. They already have an error, so they do not miss the round.
     """
 
@@ -68,7 +70,7 @@ class Barriers:
         self._registry = registry
         self.open: dict[str, Round] = {}
         self._finished: OrderedDict[str, state_pb2.Barrier] = OrderedDict()
-        self._missed: dict[str, dict[str, int]] = {}  # The number of missed rounds, by barrier and then by task.
+        self._missed: dict[str, dict[str, int]] = {}  # The number of missed rounds, keyed by barrier and then by task.
         self._missed_size = 0  # The number of pairs of a barrier and a task in `_missed`.
 
     def restore(self, finished: Mapping[str, bytes], missed: Mapping[str, bytes]) -> None:
@@ -94,6 +96,7 @@ class Barriers:
         current = self.open.get(name)
         if current is None:
             current = self._new_round(name, named)
+        # A call that lists no tasks always matches a default round. Any other call must mean the round's participants.
         elif (named or not current.is_default) and (
             named or self._registry.default_participants()
         ) != current.participants:
@@ -118,7 +121,7 @@ class Barriers:
         if current is None and name in self._finished:
             outcome = "passed" if self._finished[name].passed else "failed"
             raise errors.FailedPreconditionError(f"Cannot cancel the barrier {name!r}: it has already {outcome}.")
-        current = current or self._new_round(name, set())
+        current = current or self._new_round(name, named=set())
         unregistered = current.absent - self._registry.records.keys()
         self._fail(current, errors.CancelledError, f"was cancelled by {call.agent.label}", also_missed_by=unregistered)
         call.answer(pb.Reply(), remember=True)
@@ -135,9 +138,9 @@ class Barriers:
             self._fail(current, errors.InternalError, "cannot complete")
 
     def forget_missed_rounds(self, task: str) -> None:
-        """Clear the task's missed rounds, so that its next incarnation starts in the same round as the others."""
+        """Clear the task's missed rounds, so that after a restart it is in the same round as the others."""
         for name in [name for name, tasks in self._missed.items() if task in tasks]:
-            self._set_missed(name, task, 0)
+            self._set_missed(name, task, count=0)
 
     def _new_round(self, name: str, named: set[str]) -> Round:
         """Validate the listed participants and return a round for them. An empty set means the default ones."""
@@ -153,16 +156,17 @@ class Barriers:
 
     def _join(self, call: Call, current: Round) -> None:
         task, is_first = call.agent.task, current.name not in self.open
+        # The first arrival needs no timer of its own, because its timeout becomes the round's timer below.
         call.hold(
             f"waiting at the barrier {current.name!r}",
-            lambda: self._withdraw(call, current),
-            None if is_first and not call.is_resent else lambda: self._time_out_call(call, current),
+            on_withdraw=lambda: self._withdraw(call, current),
+            on_timeout=None if is_first and not call.is_resent else lambda: self._time_out_call(call, current),
         )
         self.open[current.name] = current
         current.arrivals.setdefault(task, []).append(call)
         current.timed_out.discard(task)
         if len(current.arrivals) == len(current.participants):
-            self._finish(current, None)
+            self._finish(current, error=None)
         elif is_first and self._has_departed_participant(current):
             self._fail(current, errors.InternalError, "cannot complete")
         elif is_first and call.is_resent:
@@ -187,7 +191,7 @@ class Barriers:
             self._close(current)
 
     def _time_out_call(self, call: Call, current: Round) -> None:
-        """Fail a call whose own timeout has passed. The round continues, except as `Round.is_reopened` says."""
+        """Fail a call whose own timeout has passed. The last resent call of a reopened round fails the round too."""
         others = (other for calls in current.arrivals.values() for other in calls if other is not call)
         if current.is_reopened and call.is_resent and not any(other.is_resent for other in others):
             self._fail(current, errors.DeadlineExceededError, "timed out")
@@ -231,6 +235,7 @@ class Barriers:
                 call.answer(pb.Reply(error=failure), remember=True)
         order = next(reversed(self._finished.values())).order + 1 if self._finished else 1
         earlier = self._finished.pop(current.name, None)
+        # A task that missed an earlier round must still get that round's error, although this round has passed.
         if failure is None and earlier and current.name in self._missed:
             failure = earlier.last_failure
         record = state_pb2.Barrier(order=order, passed=error is None, last_failure=failure)
@@ -245,9 +250,9 @@ class Barriers:
 
     def _forget_oldest(self) -> None:
         name, _ = self._finished.popitem(last=False)
-        self._effects.store(self._run, RecordKind.BARRIER, name, None)
+        self._effects.store(self._run, RecordKind.BARRIER, name, record=None)
         for task in list(self._missed.get(name, ())):
-            self._set_missed(name, task, 0)
+            self._set_missed(name, task, count=0)
 
     def _set_missed(self, name: str, task: str, count: int) -> None:
         """Set and store the number of failed rounds that have not yet been reported to the task."""

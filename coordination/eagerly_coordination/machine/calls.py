@@ -1,4 +1,9 @@
-"""The machine's view of an agent, of one request that awaits its reply, and of queues of waiting requests."""
+"""The state machine's view of an agent, of one request that awaits its reply, and of queues of waiting requests.
+
+An *agent* is a client of the coordinator. It belongs to one *run*, a namespace of keys, locks, members and barriers,
+and is a *member* if it has registered as a task. A *stream* is one connection of an agent, and its *attempt number*
+counts that agent's connections. Replies and writes are not performed here, but are queued in an `EffectCollector`.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -23,8 +28,8 @@ class RemoteAgent:
         last_attempt: The highest attempt number that has been accepted.
         last_number: The highest request number that has been handled on the current stream.
         expiry: The timer that evicts the agent if it does not reconnect.
-        waits: The calls that are held, by request number.
-        remembered: The stored replies that the agent has not acknowledged, by request number.
+        waits: The calls that are held, keyed by request number.
+        remembered: The stored replies that the agent has not acknowledged, keyed by request number.
     """
 
     def __init__(self, agent_id: str, run: str, task: str, effects: EffectCollector, clock: Clock) -> None:
@@ -41,7 +46,8 @@ class RemoteAgent:
         self.expiry: Timer | None = None
         self.waits: dict[int, Call] = {}
         self.remembered: dict[int, Reply] = {}
-        # The final requests that the agent sent to an earlier machine, whose commit failed.
+        # The agent's `report_error` and `leave` requests whose commit failed. A closing agent never sends them again,
+        # so they are carried over to the machine that is rebuilt after the failure.
         self.unstored_report: Request | None = None
         self.unstored_leave: Request | None = None
 
@@ -169,7 +175,7 @@ class Call:
 
 
 class WaitQueues:
-    """Queues of held calls, by name and in order of arrival. A queue is deleted when it becomes empty."""
+    """Queues of held calls, keyed by name, each in order of arrival. A queue is deleted when it becomes empty."""
 
     def __init__(self) -> None:
         self.queues: dict[str, dict[Call, None]] = {}  # Each inner dict is an ordered set.

@@ -1,4 +1,4 @@
-"""The machine's time and timers. Time moves only when the machine's driver advances it."""
+"""The time and timers of the coordinator's state machine. Time moves only when `Clock.advance` is called."""
 
 import itertools
 from collections.abc import Callable
@@ -30,5 +30,9 @@ class Clock:
     def advance(self, now: float) -> None:
         """Move the time forward to `now`, and run the actions that are due. Time never moves backward."""
         self.now = max(self.now, now)
-        while self._timers and self._timers.peekitem(0)[0][0] <= self.now:
-            self._timers.popitem(0)[1]()
+        while self._timers:
+            (deadline, _), action = self._timers.peekitem(0)
+            if deadline > self.now:
+                break
+            self._timers.popitem(0)
+            action()

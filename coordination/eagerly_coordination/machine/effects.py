@@ -1,4 +1,8 @@
-"""The machine's output: replies to send, and records to store before those replies are sent."""
+"""The state machine's output, its *effects*: replies to send, and records to store before those replies are sent.
+
+A *run* is one namespace of keys, locks, members and barriers. An *agent* is a client of the coordinator, and a *stream*
+is one connection of an agent.
+"""
 
 import copy
 from dataclasses import dataclass, field
@@ -41,8 +45,8 @@ FinalRequest = tuple[str, Request]
 _DEFERRABLE_KINDS = frozenset({RecordKind.AGENT, RecordKind.BARRIER, RecordKind.MISSED, RecordKind.JOURNAL})
 """Records that may wait in the backlog while storage is full, as may error replies and the removal of an empty run.
 
-A new revision always comes with a key, a lock or a member, and a barrier that passes comes with successful replies.
-So neither is ever deferred.
+A commit is deferred only if all of its writes may wait. A new revision (JOURNAL) is always committed with a key, a lock
+or a member, and a barrier that passes (BARRIER) with successful replies. So neither of those is ever deferred.
 """
 
 
@@ -52,7 +56,7 @@ class Changes:
 
     Attributes:
         dropped_runs: The runs whose records are all deleted.
-        records: The messages to store, by run, `RecordKind` and name. None deletes the record.
+        records: The messages to store, keyed by run, `RecordKind` and name. None deletes the record.
     """
 
     dropped_runs: set[str] = field(default_factory=set)
@@ -82,7 +86,7 @@ class Effects(NamedTuple):
         commands: The command of each request that was handled, for metrics.
         waits: The command and the duration in seconds of each wait that ended, for metrics.
         is_deferrable: Whether the replies may be sent even if storage has no space for the changes.
-        final_requests: The requests to pass to the next machine if the commit fails.
+        final_requests: The requests to pass to the machine that is rebuilt from storage if the commit fails.
     """
 
     changes: Changes | None
@@ -96,7 +100,7 @@ class Effects(NamedTuple):
 
 
 class EffectCollector:
-    """Accumulates the effects of the machine's inputs until the machine's driver takes them.
+    """Accumulates the effects of the machine's inputs until the server calls `take`.
 
     A write is *deferrable* if `_DEFERRABLE_KINDS` allows it to wait while storage is full, and *essential* otherwise.
     """
@@ -112,9 +116,10 @@ class EffectCollector:
 
     def attribute_writes(self, stream: StreamId, number: int, counts_before: tuple[int, int]) -> None:
         """Attribute to a request the writes, if any, that were made since `write_counts` gave `counts_before`."""
-        if self._essential_writes != counts_before[1]:
+        writes_before, essential_writes_before = counts_before
+        if self._essential_writes != essential_writes_before:
             self._essential_writers.append((stream, number))
-        elif self._writes != counts_before[0]:
+        elif self._writes != writes_before:
             self._deferrable_writers.append((stream, number))
 
     def store(self, run: str, kind: RecordKind, name: str, record: Message | None) -> None:
@@ -125,7 +130,7 @@ class EffectCollector:
             self._essential_writes += 1
 
     def discard(self, run: str, kind: RecordKind, name: str) -> None:
-        """Delete a record that is harmless if it stays. The deletion joins the next commit, and causes none."""
+        """Delete a record that is harmless if it stays. The deletion causes no commit, but joins the next one."""
         self._changes.records[run, kind, name] = None
 
     def drop_run(self, run: str, is_empty: bool) -> None:
@@ -139,15 +144,15 @@ class EffectCollector:
     def take(self) -> Effects:
         """Return this batch of effects, and start the next."""
         effects = Effects(
-            self._changes if self._writes else None,
+            changes=self._changes if self._writes else None,
             # A deferrable request that shares a failed commit with others is not refused. Its agent sends it again.
-            self._essential_writers if self._essential_writes else self._deferrable_writers,
-            self.outgoing,
-            self.log_entries,
-            self.commands,
-            self.waits,
-            not self._essential_writes,
-            self.final_requests,
+            writers=self._essential_writers if self._essential_writes else self._deferrable_writers,
+            outgoing=self.outgoing,
+            log_entries=self.log_entries,
+            commands=self.commands,
+            waits=self.waits,
+            is_deferrable=not self._essential_writes,
+            final_requests=self.final_requests,
         )
         if self._writes:
             self._changes = Changes()

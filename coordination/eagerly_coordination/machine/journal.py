@@ -1,8 +1,9 @@
 """A run's revision counter, its recent events, and the watches that receive them.
 
-Every change to a key or a member, and every grant of a lock, gets the next revision. A watch subscribes to a *topic*,
-which is a directory of keys or `MEMBERS`. Recent events are kept, so that a watch can resume from its last revision
-after a reconnect.
+A *run* is one namespace of keys, locks, members and barriers, and a *member* is a client that has registered as a
+task. Every change to a key or a member, and every grant of a lock, gets the next revision. A watch subscribes to a
+*topic*, which is a directory of keys or `MEMBERS`. Recent events are kept, so that a watch can resume from its last
+revision after a reconnect.
 """
 
 from collections import deque
@@ -27,6 +28,7 @@ class Journal:
         self._effects = effects
         self._state = state_pb2.Journal()
         self._events: deque[Event] = deque()
+        # Both costs are numbers of events, in which a large event counts as several (`limits.event_cost`).
         self._kept_cost = 0
         self._cost_since_progress = 0
         self._watches = WaitQueues()
@@ -46,7 +48,7 @@ class Journal:
         """Give an event the next revision, send it to the watches of its topics, and return the revision."""
         state = self._state
         state.revision = event.revision = state.revision + 1
-        self._effects.store(self._run, RecordKind.JOURNAL, "", state)
+        self._effects.store(self._run, RecordKind.JOURNAL, name="", record=state)
         # Events are kept only so that watches can resume, so a run that has never been watched keeps none.
         if state.watched:
             self._keep(event)
@@ -70,10 +72,10 @@ class Journal:
                 f"This watch missed events: it stopped at revision {after}, and the coordinator keeps only those "
                 f"after {self.revision - len(self._events)}. Start a new watch, which begins with a snapshot."
             )
-        self._watches.hold(topic, call, "", None)
+        self._watches.hold(topic, call, activity="", on_timeout=None)
         if not self._state.watched:
             self._state.watched = True
-            self._effects.store(self._run, RecordKind.JOURNAL, "", self._state)
+            self._effects.store(self._run, RecordKind.JOURNAL, name="", record=self._state)
         call.send_events(events, self.revision)
 
     def _keep(self, event: Event) -> None:
@@ -84,7 +86,7 @@ class Journal:
         while self._kept_cost > limits.KEPT_EVENTS:
             oldest = self._events.popleft()
             self._kept_cost -= _cost(oldest)
-            self._effects.store(self._run, RecordKind.EVENT, str(oldest.revision), None)
+            self._effects.store(self._run, RecordKind.EVENT, str(oldest.revision), record=None)
 
     def _report_progress(self, cost: int) -> None:
         """Send every watch the current revision from time to time.
@@ -95,7 +97,7 @@ class Journal:
         if self._cost_since_progress >= limits.KEPT_EVENTS // 4:
             self._cost_since_progress = 0
             for queue in self._watches.queues.values():
-                self._push(queue, [])
+                self._push(queue, events=[])
 
     def _push(self, watches: Iterable[Call], events: list[Event]) -> None:
         for call in watches:

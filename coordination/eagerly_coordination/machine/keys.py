@@ -1,4 +1,9 @@
-"""A run's key-value store, and the `get` requests that wait for a key to appear."""
+"""A run's key-value store, and the `get` requests that wait for a key to appear.
+
+A *run* is one namespace of keys, locks, members and barriers. An *ephemeral* key is deleted when its owner departs. The
+owner is the *agent*, or client, that inserted it. A reply that is sent with `remember=True` is stored, so that a resent
+request gets it again and has no second effect.
+"""
 
 import re
 from collections import defaultdict
@@ -32,7 +37,7 @@ class Keys:
         self._journal = journal
         self._entries: SortedDict[str, _StoredKey] = SortedDict()
         self.size_bytes = 0
-        self._ephemeral = defaultdict[str, set[str]](set)  # The ephemeral keys, by the id of their owner.
+        self._ephemeral = defaultdict[str, set[str]](set)  # The ephemeral keys, keyed by the id of their owner.
         self.waiting = WaitQueues()
 
     def __len__(self) -> int:
@@ -51,7 +56,7 @@ class Keys:
             raise errors.AlreadyExistsError(
                 f"The key {key!r} exists already. To replace it, pass overwrite=True (--overwrite)."
             )
-        self._write(key, command.value, call.agent.id if command.ephemeral else "")
+        self._write(key, command.value, owner=call.agent.id if command.ephemeral else "")
         call.answer(pb.Reply(), remember=True)
 
     def get(self, call: Call, command: pb.Key) -> None:
@@ -84,7 +89,7 @@ class Keys:
     def increment(self, call: Call, command: pb.Increment) -> None:
         """Add to a key that holds a decimal integer, and reply with the sum. A missing key counts as 0."""
         key = normal_key(command.key)
-        entry = self._entries.get(key) or _StoredKey(b"0", 0, "")
+        entry = self._entries.get(key) or _StoredKey(value=b"0", revision=0, owner="")
         if not re.fullmatch(rb"\s*[-+]?[0-9]{1,30}\s*", entry.value):
             raise errors.FailedPreconditionError(
                 f"Cannot increment the key {key!r}: it holds {entry.value[:40]!r}, which is not a decimal integer."
@@ -101,7 +106,7 @@ class Keys:
         entry = self._entries.get(key)
         matches = (entry.value if entry else None) == (command.expected if command.HasField("expected") else None)
         if matches:
-            self._write(key, command.value, entry.owner if entry else "")
+            self._write(key, command.value, owner=entry.owner if entry else "")
         call.answer(pb.Reply(integer=int(matches)), remember=matches)
 
     def snapshot(self, directory: str) -> Iterator[pb.Event]:
@@ -119,7 +124,7 @@ class Keys:
     def _keys_below(self, directory: str) -> Iterator[str]:
         if not directory:
             return iter(self._entries)
-        # "0" is the character after "/".
+        # "0" is the character after "/", so this range holds exactly the keys that start with `directory + "/"`.
         return self._entries.irange(directory + "/", directory + "0", inclusive=(True, False))
 
     def _write(self, key: str, value: bytes, owner: str) -> None:
@@ -141,8 +146,8 @@ class Keys:
 
     def _erase(self, key: str) -> None:
         self._remove_accounting(key, self._entries.pop(key))
-        self._effects.store(self._run, RecordKind.KEY, key, None)
-        self._journal.record(pb.Event(key=key))
+        self._effects.store(self._run, RecordKind.KEY, key, record=None)
+        self._journal.record(pb.Event(key=key))  # An event with no value reports a deletion.
 
     def _add(self, key: str, entry: _StoredKey) -> None:
         self._entries[key] = entry

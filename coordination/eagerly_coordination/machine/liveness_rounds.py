@@ -1,7 +1,12 @@
 """The two requests that wait on a run's membership: `wait_for_all` and `alive_tasks`.
 
+A *run* is one namespace of keys, locks, members and barriers. A *member* is a client, or *agent*, that has registered
+as a task. The *expected* tasks are those of the jobs that agents have declared. An *evaluator* is a task of
+TensorFlow's `evaluator` job, for which the other tasks do not wait by default.
+
 `wait_for_all` completes when every expected task has registered. An `alive_tasks` round completes when every live task
-has called it, and all of those tasks then get the same list.
+has called it, and all of those tasks then get the same list. Successful replies are stored (`remember=True`), so a
+request that is resent after a reconnect gets the same answer and does not wait again.
 """
 
 from eagerly_coordination.machine import absences
@@ -17,9 +22,13 @@ class LivenessRounds:
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self.waiting_for_all: dict[Call, None] = {}
+        self.waiting_for_all: dict[Call, None] = {}  # An ordered set.
         self.alive_tasks_rounds: dict[frozenset[str], dict[str, list[Call]]] = {}
-        """The calls of each open round, by the tasks that it covers (empty for all), and then by the calling task."""
+        """The waiting calls of each open round.
+
+        The outer key, named `among` below, is the set of tasks that the callers ask about, or the empty set if they ask
+        about all tasks. The inner key is the calling task.
+        """
 
     def wait_for_all(self, call: Call, _: pb.Nothing) -> None:
         """Hold the call until every expected task has registered, or until one of them dies or fails."""
@@ -37,11 +46,14 @@ class LivenessRounds:
         self.reevaluate()
 
     def alive_tasks(self, call: Call, command: pb.Tasks) -> None:
-        """Hold the call until every live task that it covers has made the same call."""
+        """Hold the call until every live task that it asks about has made the same call."""
         call.agent.require_member("take part in alive_tasks")
         among, task = frozenset(command.names), call.agent.task
         if among and task not in among:
-            raise errors.InvalidArgumentError(f"{task} asks which of some tasks are alive, and must be one of them.")
+            raise errors.InvalidArgumentError(
+                f"{task} called alive_tasks with a list of tasks that leaves out {task}. Add the caller to the list."
+            )
+        # A round over all tasks does not wait for evaluators, so an evaluator cannot be one of its callers.
         if not among and not self._registry.takes_part_by_default(task):
             raise errors.InvalidArgumentError(
                 f"{task} cannot call alive_tasks, which leaves out evaluators. Use members() to see who is alive."
@@ -60,8 +72,10 @@ class LivenessRounds:
         if self.waiting_for_all:
             self._reevaluate_wait_for_all()
         for among, arrivals in list(self.alive_tasks_rounds.items()):
+            # Every caller is a live task of its round, so equal counts mean that all of those tasks have called.
             if len(arrivals) == len(alive := self._alive(among)):
-                answer = absences.in_order(absences.fold(dict.fromkeys(alive, "")))
+                # The reply lists the live tasks in the compact format of absent ones: ranges, here with empty reasons.
+                answer = absences.in_order(absences.fold(reasons=dict.fromkeys(alive, "")))
                 for call in [call for calls in arrivals.values() for call in calls]:
                     call.answer(pb.Reply(tasks=answer), remember=True)
 
@@ -74,12 +88,13 @@ class LivenessRounds:
         return self._alive(among) - self.alive_tasks_rounds[among].keys()
 
     def _alive(self, among: frozenset[str]) -> set[str]:
-        """Return the live tasks in `among`, or the live default participants if `among` is empty."""
+        """Return the live tasks in `among`, or if it is empty, all live tasks that take part by default."""
         registry = self._registry
         if among:
             return registry.alive & among
+        # Evaluators take part by default only if the run has declared no other job.
         left_out = {task for task in registry.alive_evaluators if not registry.takes_part_by_default(task)}
-        return registry.alive - left_out if left_out else registry.alive
+        return registry.alive - left_out if left_out else registry.alive  # Avoid copying a large set on every call.
 
     def _reevaluate_wait_for_all(self) -> None:
         registry = self._registry
@@ -101,4 +116,4 @@ class LivenessRounds:
             del self.alive_tasks_rounds[among]
 
     def _error(self, error_class: type[errors.EagerlyError], summary: str, absent: set[str]) -> Error:
-        return absences.error(error_class, summary, self._registry.explain(absent, len(self._registry.alive)))
+        return absences.error(error_class, summary, self._registry.explain(absent, copies=len(self._registry.alive)))

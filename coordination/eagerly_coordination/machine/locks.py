@@ -1,4 +1,9 @@
-"""A run's locks. Each is granted in order of arrival, with a fencing number that is higher than all earlier ones."""
+"""A run's locks. Each is granted in order of arrival, with a fencing number that is higher than all earlier ones.
+
+A *run* is one namespace of keys, locks, members and barriers, and an *agent* is a client of the coordinator. A resource
+that a lock protects can use the fencing number to reject a former holder. A grant's reply is stored (`remember=True`),
+so that a resent request gets it again and does not queue behind itself.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -20,7 +25,7 @@ class Locks:
         self._effects = effects
         self._journal = journal
         self._agents = agents
-        # The name of each held lock, by its holder's id and then by the number of the request that acquired it.
+        # The name of each held lock, keyed by its holder's id and then by the number of the request that acquired it.
         self._names_by_agent = defaultdict[str, dict[int, str]](dict)
         self.held: dict[str, state_pb2.Lock] = {}
         self.waiting = WaitQueues()
@@ -54,7 +59,7 @@ class Locks:
         if name is None:
             return
         del self.held[name]
-        self._effects.store(self._run, RecordKind.LOCK, name, None)
+        self._effects.store(self._run, RecordKind.LOCK, name, record=None)
         if name in self.waiting.queues:
             self._grant(name, next(iter(self.waiting.queues[name])))
 
@@ -65,7 +70,7 @@ class Locks:
         self._names_by_agent.pop(agent_id, None)
 
     def _grant(self, name: str, call: Call) -> None:
-        """Give the lock to the call. The fencing number is a new revision, which an empty event allocates."""
+        """Give the lock to the call. The fencing number is the run's next revision, which an empty event takes."""
         lock = state_pb2.Lock(agent=call.agent.id, request=call.number, fence=self._journal.record(pb.Event()))
         self._index_lock(name, lock)
         self._effects.store(self._run, RecordKind.LOCK, name, lock)

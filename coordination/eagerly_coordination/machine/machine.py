@@ -1,5 +1,9 @@
 """The state machine's entry points, and the lifecycle of agents and runs.
 
+A *run* is one namespace of keys, locks, members and barriers. An *agent* is a client of the coordinator, and a *member*
+is an agent that has registered as a task. A *stream* is one connection of an agent, and begins with a `Hello`. The
+machine's *effects* are the records to store and the replies to send.
+
 The machine's driver (`serving/service.py`) calls `advance` with the time, then any of `connect`, `receive` and
 `disconnect`, then `take_effects`. It must commit the changes before it sends the replies. If a commit fails, it must
 build a new machine from the records that are stored. `backlog.py` describes the one exception, for storage that is
@@ -29,6 +33,8 @@ from eagerly_protos import coordination_pb2 as pb
 
 RECOVERY_GRACE_S = 60.0
 """How long agents have to reconnect after the coordinator itself has restarted, reloaded its state or stalled."""
+
+_HELLO_NUMBER = 0  # Requests are numbered from 1, and a reply with the number 0 answers the hello.
 
 
 class Machine:
@@ -82,30 +88,32 @@ class Machine:
             agent = self._agents.get(hello.agent) or self._admit(hello)
             if hello.attempt <= agent.last_attempt:
                 raise _superseded()
-            # A delayed hello can admit an evicted agent again, without its remembered replies. The agent's next hello
-            # reveals this, because it names a different first stream.
+            # `welcomed` is the attempt number of the stream on which the agent was admitted, or 0 before that. A
+            # delayed first hello can admit an evicted agent again, without the replies that were stored for it. The
+            # agent's next hello reveals this, because its `welcomed` differs from the one recorded here.
             if hello.welcomed not in (0, agent.welcomed):
                 raise _evicted(hello.task, "it was evicted while it was away")
         except errors.EagerlyError as error:
-            self._effects.outgoing.append(Outgoing(stream, pb.Reply(error=encode_error(error)), False))
-            self._effects.attribute_writes(stream, 0, writes)
+            self._effects.outgoing.append(Outgoing(stream, pb.Reply(error=encode_error(error)), pushed=False))
+            self._effects.attribute_writes(stream, _HELLO_NUMBER, writes)
             return
         self._close_stream(agent, _superseded())
         if not hello.welcomed:
             agent.welcome(hello.attempt)
         agent.stream, agent.last_attempt, agent.last_number = stream, hello.attempt, 0
         agent.issued_before = hello.issued if hello.welcomed else 0
+        # Discard the stored replies that the agent has received, which are those that it does not list as unanswered.
         agent.forget([number for number in agent.remembered.keys() - hello.unanswered if number <= hello.issued])
         record = self.runs[agent.run].registry.records.get(agent.task)
         agent.send(pb.Reply(integer=record.member.incarnation if record else 0))
-        self._effects.attribute_writes(stream, 0, writes)
+        self._effects.attribute_writes(stream, _HELLO_NUMBER, writes)
 
     def receive(self, stream: StreamId, message: pb.Requests) -> None:
         """Handle a message's acknowledgements and requests. Superseded streams and repeated requests are ignored."""
         agent = self._agents.get(stream.agent)
         if agent is None or agent.stream != stream:
             return
-        agent.forget(message.received[:])
+        agent.forget(message.received[:])  # Slicing a protobuf field gives a list, which is faster to iterate.
         for request in message.requests[:]:
             if agent.stream == stream and request.number > agent.last_number:
                 agent.last_number, writes = request.number, self._effects.write_counts
@@ -179,7 +187,7 @@ class Machine:
             self._start_grace_period(agent, RECOVERY_GRACE_S)
 
     def _handle(self, agent: RemoteAgent, request: pb.Request) -> None:
-        """Repeat a request's remembered reply, or run its handler. An error from the handler becomes the reply."""
+        """Resend a request's stored reply, or run its handler. An error from the handler becomes the reply."""
         if request.number in agent.remembered:
             agent.send(agent.remembered[request.number])
             return
@@ -190,7 +198,7 @@ class Machine:
         if command == "report_error":
             self._effects.final_requests.append((agent.id, request))
         try:
-            if call.timeout is not None and not call.timeout >= 0:
+            if call.timeout is not None and not call.timeout >= 0:  # This form also refuses NaN.
                 raise errors.InvalidArgumentError(f"timeout is {call.timeout}. Give a number of seconds.")
             if len(agent.remembered) >= limits.MAX_REMEMBERED_REPLIES_PER_AGENT:
                 raise errors.ResourceExhaustedError("This agent has too many replies that it has not acknowledged.")
@@ -202,7 +210,7 @@ class Machine:
             call.fail(error)
 
     def _admit(self, hello: pb.Hello) -> RemoteAgent:
-        """Validate the hello of an unknown agent and add the agent to its run, evicting any predecessor."""
+        """Validate the hello of an unknown agent and add it to its run, evicting any earlier agent of its task."""
         if hello.welcomed:
             raise self._unknown_agent(hello)
         checked_name(hello.agent, "agent's id")
@@ -295,12 +303,12 @@ class Machine:
     def _complete_departure(self, agent: RemoteAgent) -> None:
         run, report, leave = self.runs[agent.run], agent.unstored_report, agent.unstored_leave
         assert leave is not None
-        # An agent that closes after an exception sends these two requests together. It has failed, and not just left.
+        # An agent that closes after an exception sends `report_error` directly before `leave`, and counts as failed.
         if report is not None and report.number == leave.number - 1 and agent.task in run.registry.alive:
             self._effects.final_requests.append((agent.id, report))
             run.fail_member(agent, report.report_error)
         self._effects.final_requests.append((agent.id, leave))
-        self._remove_agent(agent, None)
+        self._remove_agent(agent, death=None)
 
     def _forget(self, call: Call, prefix: str) -> None:
         """Remove the run's other agents whose ids start with the prefix, and erase their member records."""
@@ -309,7 +317,7 @@ class Machine:
         for agent in [
             agent for agent in run.agents.values() if agent.id.startswith(prefix) and agent is not call.agent
         ]:
-            self._remove_agent(agent, None)
+            self._remove_agent(agent, death=None)
         run.registry.forget_departed(prefix)
         call.answer(pb.Reply(), remember=True)
 

@@ -1,4 +1,9 @@
-"""A run's membership: which tasks are expected, which have registered, and why a task is absent."""
+"""A run's membership: which tasks are expected, which have registered, and why a task is absent.
+
+A *run* is one namespace of keys, locks, members and barriers. An *agent* is a client of the coordinator, and a *member*
+is an agent that has registered as a task. Each registration of a task is a new *incarnation*. An *evaluator* is a task
+of TensorFlow's `evaluator` job, and a *default* barrier is one whose callers list no tasks.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Set
 
@@ -58,12 +63,13 @@ class Registry:
 
     def store_settings(self) -> None:
         """Store `settings`. This must be called after every change to them."""
-        self._effects.store(self._run, RecordKind.RUN, "", self.settings)
+        self._effects.store(self._run, RecordKind.RUN, name="", record=self.settings)
 
     def declare(self, hello: Hello) -> bool:
         """Record what a new agent says about the run, or refuse the agent and change nothing.
 
-        Jobs that an agent inferred from its environment exclude no task, and give way to jobs that are explicit.
+        An agent either lists the jobs explicitly or infers them from its environment. Inferred jobs do not stop other
+        tasks from joining, and are replaced if a later agent lists jobs explicitly.
 
         Returns:
             Whether the run's jobs have changed.
@@ -165,6 +171,7 @@ class Registry:
             tasks: The absent tasks.
             copies: The number of replies that will carry the result. With more copies, the reasons are cut shorter.
         """
+        # The tasks share one error's limit, which shrinks with every 16 copies. Each reason keeps 200 characters.
         max_characters = limits.MAX_ERROR_CHARACTERS // max(len(tasks), 1) // (1 + copies // 16) + 200
         reasons = {task: self._reason(task)[:max_characters] for task in self.records.keys() & tasks}
         unregistered = absences.fold_unregistered(frozenset(tasks).difference(reasons))
@@ -188,7 +195,7 @@ class Registry:
 
     def _forget(self, task: str) -> None:
         del self.departed[task], self.records[task]
-        self._effects.store(self._run, RecordKind.MEMBER, task, None)
+        self._effects.store(self._run, RecordKind.MEMBER, task, record=None)
 
     def _reason(self, task: str) -> str:
         """Describe what a registered task is doing, or how it departed."""

@@ -1,4 +1,9 @@
-"""One run: its components, the routing of requests to them, and the effects of an agent joining or departing."""
+"""One run: its components, the routing of requests to them, and what happens when an agent joins or departs.
+
+An *agent* is a client of the coordinator, and a *member* is an agent that has registered as a task. A *strict* run
+(`recoverable=False`) fails as a whole when one member dies or fails. A reply that is sent with `remember=True` is
+stored, so that a resent request gets it again and has no second effect.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,7 +33,7 @@ class Run:
     """A namespace of keys, locks, members and barriers, with the agents that use it.
 
     Attributes:
-        agents: The run's agents by id, including those that are disconnected but not yet evicted.
+        agents: The run's agents, keyed by id, including those that are disconnected but not yet evicted.
         idle_since: When the last agent departed, or None while the run has agents.
         expiry: The timer that removes an idle run.
     """
@@ -71,18 +76,20 @@ class Run:
 
     @property
     def is_empty(self) -> bool:
-        """Whether the run has no revision and no settings. An empty run is not listed, and is dropped when idle."""
+        """Whether the run has never had a key, lock, member or setting. It is then unlisted, and dropped when idle."""
         return not (self.journal.revision or self.registry.settings.ByteSize())
 
     def restore(self, records: Mapping[str, Mapping[str, bytes]]) -> None:
-        """Load the run's records, given by `RecordKind` and then by name. Every `RecordKind` must have an entry."""
+        """Load the run's records, keyed by `RecordKind` and then by name. Every `RecordKind` must have an entry."""
         for agent_id, data in records[RecordKind.AGENT].items():
             record = state_pb2.Agent.FromString(data)
             agent = self.agents[agent_id] = RemoteAgent(agent_id, self.name, record.task, self._effects, self._clock)
             agent.welcomed = agent.last_attempt = record.welcomed
         for name, data in records[RecordKind.REPLY].items():
             reply = pb.Reply.FromString(data)
-            self.agents[name.rpartition("/")[0]].remembered[reply.number] = reply
+            agent_id, _, _ = name.rpartition("/")  # A reply's record is named AGENT_ID/REQUEST_NUMBER.
+            self.agents[agent_id].remembered[reply.number] = reply
+        # A run has at most one JOURNAL record and one RUN record, and their names are empty.
         self.journal.restore(records[RecordKind.JOURNAL].get(""), records[RecordKind.EVENT].values())
         self.keys.restore(records[RecordKind.KEY])
         self.locks.restore(records[RecordKind.LOCK])
@@ -142,7 +149,7 @@ class Run:
         Args:
             agent: The agent to remove.
             death: The cause, or None if the agent left normally.
-            replaced: Whether a new incarnation of the same task is joining.
+            replaced: Whether a new agent is joining as the same task.
         """
         agent.withdraw_waits()
         agent.forget(list(agent.remembered))
@@ -151,7 +158,7 @@ class Run:
         if agent.task in self.registry.alive:
             self._depart(agent.task, pb.Member.DEAD if death else pb.Member.LEFT, death, replaced)
         del self.agents[agent.id]
-        self._effects.store(self.name, RecordKind.AGENT, agent.id, None)
+        self._effects.store(self.name, RecordKind.AGENT, agent.id, record=None)
 
     def fail_member(self, agent: RemoteAgent, report: Error) -> None:
         """Record the error that a live member has reported."""
@@ -169,11 +176,11 @@ class Run:
         """Record a member's departure, and fail the barriers, or the strict run, that depended on the member."""
         self.registry.depart(task, state, encode_error(cause) if cause else None)
         self.barriers.forget_missed_rounds(task)
-        if replaced:  # The task's next incarnation is joining, so calls that wait for the task go on waiting.
+        if replaced:  # A new agent is joining as this task, so calls that wait for the task go on waiting.
             return
         self.barriers.on_departed(task)
         if cause and self.registry.settings.strict and not self.registry.settings.HasField("error"):
-            missing = decode_missing(self.registry.explain({task}, len(self.agents)))
+            missing = decode_missing(self.registry.explain({task}, copies=len(self.agents)))
             self._fail_run(type(cause)(f"The run {self.name!r} has failed. {task}: {missing[task]}", missing=missing))
         self.liveness_rounds.reevaluate()
 
@@ -230,7 +237,7 @@ class Run:
 
 def _fail_waits(agent: RemoteAgent, error: errors.EagerlyError) -> None:
     """Fail the agent's waiting calls. Its watches continue, because they are how a member learns what happened."""
-    for call in [call for call in agent.waits.values() if call.activity]:
+    for call in [call for call in agent.waits.values() if call.activity]:  # Only a watch has no activity.
         call.fail(error)
 
 

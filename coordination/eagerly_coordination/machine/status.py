@@ -1,4 +1,8 @@
-"""Read-only views of the machine, for `eagerly status`, the status page and the metrics."""
+"""Read-only views of the state machine, for `eagerly status`, the status page and the metrics.
+
+A *run* is one namespace of keys, locks, members and barriers. An *agent* is a client of the coordinator, and a *member*
+is an agent that has registered as a task.
+"""
 
 import math
 from collections import Counter
@@ -36,7 +40,7 @@ def describe(run: Run, now: float) -> RunStatus:
             name=name,
             waiters=_labels(calls),
             waited=now - min(call.started for call in calls),
-            missing=registry.explain(absent, MAX_ROWS),
+            missing=registry.explain(absent, copies=MAX_ROWS),
         )
 
     barriers = [
@@ -98,11 +102,11 @@ def totals(runs: Collection[Run]) -> Totals:
     calls = [call for run in runs for agent in run.agents.values() for call in agent.waits.values() if call.activity]
     commands = Counter(call.command for call in calls)
     return Totals(
-        sum(not run.is_empty for run in runs),
-        sum(len(run.agents) for run in runs),
-        sum(len(run.keys) for run in runs),
-        sum(run.keys.size_bytes for run in runs),
-        {name.lower(): states[state] for name, state in Member.State.items() if state},
-        {command: commands[command] for command in WAITING_COMMANDS},
-        min((call.started for call in calls), default=math.inf),
+        runs=sum(not run.is_empty for run in runs),
+        agents=sum(len(run.agents) for run in runs),
+        keys=sum(len(run.keys) for run in runs),
+        key_bytes=sum(run.keys.size_bytes for run in runs),
+        members={name.lower(): states[state] for name, state in Member.State.items() if state != Member.UNSPECIFIED},
+        waits={command: commands[command] for command in WAITING_COMMANDS},
+        oldest_wait=min((call.started for call in calls), default=math.inf),
     )

@@ -1,4 +1,8 @@
-"""The interface to the storage of a coordinator's records, and the choice between memory, SQLite and etcd."""
+"""The interface to the storage of a coordinator's records, and the choice between memory, SQLite and etcd.
+
+A *record* is one serialized piece of the coordinator's state. It is identified by its kind, its name and its *run*,
+which is one namespace of keys, locks, members and barriers.
+"""
 
 import os
 from collections.abc import Iterable
@@ -22,7 +26,11 @@ class Storage(Protocol):
 
     @property
     def generation(self) -> int:
-        """A number that rises whenever the store may hold changes other than the commits that succeeded here."""
+        """A number that rises whenever the store may hold changes other than the commits that succeeded here.
+
+        That happens when another coordinator may have led, or when the outcome of a commit is unknown. The caller then
+        discards the changes that it has not stored yet, because they could overwrite newer ones.
+        """
 
     def is_current(self) -> bool:
         """Return whether it is certain that no other coordinator has written since the last `load`."""
@@ -36,7 +44,7 @@ class Storage(Protocol):
     async def commit(self, changes: Changes) -> None:
         """Make all of the changes durable, or raise an EagerlyError and make none of them.
 
-        UnavailableError is the exception: it means that the outcome is unknown, and all of the changes may have been
+        UnavailableError alone is different: it means that the outcome is unknown, and all of the changes may have been
         made. The caller must then call `load`, which settles the outcome. A commit with no changes still writes, so it
         tests whether there is free space.
 

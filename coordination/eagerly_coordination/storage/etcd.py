@@ -1,5 +1,8 @@
 """Stores records in etcd, for several coordinators of which one leads.
 
+A *record* is one serialized piece of the coordinator's state. It is identified by its kind, its name and its *run*,
+which is one namespace of keys, locks, members and barriers.
+
 An etcd transaction has a small size limit, so each commit is an *entry* in a log, split into chunks. The key `head`
 holds the numbers of the first and last entries, and an entry is committed once `head` includes it. When the log grows
 larger than the state, the whole state is written as one entry, the *base*, and all earlier entries are deleted.
@@ -11,8 +14,8 @@ consistent:
 - Every write puts `head`, and is conditional on the version of `head` and on the leader's key. So a write is applied at
   most once, and a late copy of it can never overwrite a later write.
 - After etcd has answered a write with an error, the version of `head` is read back to learn what happened.
-- If the outcome is still unknown, this coordinator ends its term as leader (`etcd_lease.py`). That fences the write,
-  and the next term reads the log again.
+- If the outcome is still unknown, this coordinator ends its term as leader (`etcd_lease.py`). The leader's key
+  changes before the next term reads the log again, so the write cannot be applied after that read.
 """
 
 import asyncio
@@ -50,10 +53,10 @@ class EtcdStorage:
         self._etcd = EtcdClient(url)
         self._term = Term(self._etcd)
         self._head_key = self._etcd.prefix + b"head"
-        self._runs = defaultdict[str, dict[tuple[str, str], bytes]](dict)
+        self._runs = defaultdict[str, dict[tuple[str, str], bytes]](dict)  # Keyed by run, and then by kind and name.
         # `_base` and `_last` are the entry numbers in `head`. `_log_bytes` counts the entries after the base.
         self._base = self._last = self._base_bytes = self._log_bytes = self._head_version = 0
-        self.generation = 0
+        self.generation = 0  # Rises with each term, because another coordinator may have written between terms.
 
     def is_current(self) -> bool:
         """Return whether this coordinator's lease is certain not to have expired."""
@@ -66,9 +69,11 @@ class EtcdStorage:
         def has_time() -> bool:
             return time.monotonic() < deadline
 
+        # The prefix ends in "/", and "0" is the next character, so this span covers every key under the prefix.
         first_key = pb.Span(key=prefix, end=prefix[:-1] + b"0", limit=1)
         if not (await self._etcd.call("KV/Range", first_key, pb.Pairs, has_time)).pairs:
             puts = [_put(key, _FORMAT + b"%d" % FORMAT_VERSION), _put(self._head_key, b"0 0")]
+            # In etcd, a creation revision of 0 means that the key does not exist.
             start = pb.Transaction(conditions=[_Equals(target=_Equals.CREATED, key=key, created=0)], then=puts)
             await self._etcd.call("KV/Txn", start, pb.Outcome, has_time)
         format_value = (await self._etcd.get(key, has_time)).value
@@ -110,7 +115,7 @@ class EtcdStorage:
                 await self._append(await asyncio.to_thread(self._serialize_state), is_base=True)
             await self._append(entry.SerializeToString(), is_base=False)
         except errors.UnavailableError:
-            self._term.invalidate()  # This write may still arrive, and only a new term fences it.
+            self._term.invalidate()  # This write may still arrive, and only a new term makes etcd reject it.
             raise
         self._apply(entry)
 
@@ -155,6 +160,7 @@ class EtcdStorage:
             self._base, self._last = map(int, head.value.split())
             async for pair in self._etcd.scan(self._key(self._base), self._key(self._last + 1), self._term.is_valid):
                 entries[pair.key.rpartition(b"/")[0]].append(pair.value)
+            # Entries are numbered from 1, and `_base` is 0 until the first base is written.
             if len(entries) != self._last - max(self._base - 1, 0):
                 raise ValueError
             sizes_bytes = [sum(map(len, chunks)) + ENTRY_OVERHEAD_BYTES for chunks in entries.values()]

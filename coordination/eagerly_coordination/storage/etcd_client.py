@@ -1,4 +1,4 @@
-"""An etcd client that moves on to the cluster's next member when a call fails.
+"""An etcd client that moves on to the etcd cluster's next member (server) when a call fails.
 
 Every failure of a connection opens a new gRPC channel, which resolves the member's name again. A long-lived channel
 would keep a restarted pod's old address for 30 s, and would back off for up to 2 minutes after a failed look-up.
@@ -27,7 +27,10 @@ M = TypeVar("M", bound=Message)
 ATTEMPT_S = 2.0
 RETRY_S = 0.1
 GIVE_UP_S = 30.0
-"""A call fails after this long, so that a leader which can only renew its lease makes way for a standby."""
+"""A call fails after this long, even if `may_retry` allows more attempts.
+
+Otherwise a leading coordinator that can renew its lease, but cannot read or write, would never make way for a standby.
+"""
 WARN_EVERY_S = 5.0
 MAX_PAGE_KEYS = 32  # Each value is up to 1 MiB, and a page must fit in one gRPC message.
 PAGE_TARGET_S = 0.25
@@ -69,7 +72,7 @@ class EtcdClient:
             )
         self.label, self.prefix = f"etcd://{location}", f"/{prefix.strip('/')}/".encode()
         tls = TLS(files.get("ca"), files.get("cert"), files.get("key")) if files else None
-        self._tls = Credentials(None, tls).for_channel()
+        self._tls = Credentials(token=None, tls=tls).for_channel()
         members = [Address.parse(host, "An address of etcd") for host in hosts.split(",")]
         self._member_count, self._members = len(members), itertools.cycle(members)
         self._connection = self._connect_to_next_member()
@@ -152,7 +155,7 @@ class EtcdClient:
                 yield pair
             if not page.more:
                 return
-            request.key = page.pairs[-1].key + b"\0"
+            request.key = page.pairs[-1].key + b"\0"  # The smallest key after the last one that was read.
             request.limit = min(2 * request.limit, MAX_PAGE_KEYS) if is_quick else max(request.limit // 2, 1)
 
     async def close(self) -> None:

@@ -39,7 +39,7 @@ class Term:
         """The condition that every write must carry: the leader's key still names this term."""
 
     def is_valid(self) -> bool:
-        """Return whether the lease is certain not to have expired. Only after `campaign` does that mean leading."""
+        """Return whether the lease is certain not to have expired. The term leads only once `campaign` returns."""
         return time.monotonic() < self._valid_until
 
     async def campaign(self) -> None:
@@ -49,9 +49,12 @@ class Term:
             UnavailableError: etcd cannot be reached, or the lease expired during the wait.
         """
         asked_at = time.monotonic()
-        granted = await self._etcd.call("Lease/LeaseGrant", pb.AskLease(number=LEASE_S), pb.Lease, lambda: False)
+        granted = await self._etcd.call(
+            "Lease/LeaseGrant", pb.AskLease(number=LEASE_S), pb.Lease, may_retry=lambda: False
+        )
         self._lease, self._valid_until = granted.id, asked_at + granted.seconds - MARGIN_S
         self._renewer = asyncio.create_task(self._renew())
+        # Put the leader's key if it does not exist (its creation revision is 0), and otherwise read it.
         claim = pb.Transaction(
             conditions=[_Equals(target=_Equals.CREATED, key=self._key, created=0)],
             then=[_Step(put=pb.Put(key=self._key, value=self._name, lease=self._lease))],
@@ -59,6 +62,7 @@ class Term:
         )
         while self.is_valid():
             outcome = await self._etcd.call("KV/Txn", claim, pb.Outcome, self.is_valid)
+            # The key already names this term if an earlier attempt succeeded and its answer was lost.
             if outcome.held or outcome.results[0].found.pairs[0].value == self._name:
                 return
             await asyncio.sleep(CAMPAIGN_EVERY_S)
@@ -75,14 +79,20 @@ class Term:
             self._renewer.cancel()
             self._renewer = None
             with contextlib.suppress(errors.EagerlyError):
-                await self._etcd.call("Lease/LeaseRevoke", pb.AskLease(number=self._lease), pb.Lease, lambda: False)
+                await self._etcd.call(
+                    "Lease/LeaseRevoke", pb.AskLease(number=self._lease), pb.Lease, may_retry=lambda: False
+                )
 
     async def _renew(self) -> None:
         while self.is_valid():
             asked_at = time.monotonic()
             with contextlib.suppress(errors.EagerlyError):
                 lease = await self._etcd.call(
-                    "Lease/LeaseKeepAlive", pb.AskLease(number=self._lease), pb.Lease, self.is_valid, 2 * RENEW_EVERY_S
+                    "Lease/LeaseKeepAlive",
+                    pb.AskLease(number=self._lease),
+                    pb.Lease,
+                    self.is_valid,
+                    attempt_s=2 * RENEW_EVERY_S,
                 )
                 if self.is_valid():  # etcd renews an expired lease without an error, but for 0 s.
                     self._valid_until = asked_at + lease.seconds - MARGIN_S

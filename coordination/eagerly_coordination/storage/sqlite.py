@@ -1,8 +1,12 @@
 """Stores records in one SQLite file, which one coordinator holds locked. A commit returns after its fsync.
 
+A *record* is one serialized piece of the coordinator's state. It is identified by its kind, its name and its *run*,
+which is one namespace of keys, locks, members and barriers.
+
 SQLite appends commits to a write-ahead log, and can empty that log only by copying it into the database. A log that has
-filled the disk can therefore never be emptied. So when space is low, the log is emptied before every commit, and keys
-are refused unless there is space for a copy in the log, a copy in the database, and a reserve.
+filled the disk can therefore never be emptied. So when space is low, the log is emptied before every commit. A commit
+that writes users' keys (`RecordKind.KEY`) is then refused unless there is space for a copy of its data in the log, a
+copy in the database, and a reserve.
 """
 
 import asyncio
@@ -24,7 +28,7 @@ APPLICATION_ID = int.from_bytes(b"eagr")
 FORMAT_VERSION = 1
 LOW_SPACE_BYTES = 32 << 20
 RESERVE_BYTES = 256 << 10
-"""Space that keys may not use, which is kept for deletions, members, locks and barriers."""
+"""Space that users' keys may not use, which is kept for deletions, members, locks and barriers."""
 
 _SCHEMA = f"""
     BEGIN;
@@ -39,7 +43,7 @@ _WRITE = "INSERT INTO records VALUES (?, ?, ?, ?) ON CONFLICT (run, kind, name) 
 _DELETE = "DELETE FROM records WHERE run = ? AND kind = ? AND name = ?"
 # This is long enough for a coordinator that was just killed to release its lock on the file.
 _LOCK_WAIT_S = 1.0
-# After these errors, the log holds no commit. A disk quota gives the second code.
+# After these errors, the failed transaction is certain not to be committed. An exceeded disk quota gives IOERR_WRITE.
 _OUT_OF_SPACE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
 
 
@@ -52,7 +56,7 @@ class SqliteStorage:
         self._path = os.path.abspath(os.path.expanduser(path))
         self._database: sqlite3.Connection | None = None
         self._thread = ThreadPoolExecutor(1, "eagerly-storage")
-        self.generation = 0
+        self.generation = 0  # Rises when a commit's outcome is unknown, so that the caller trusts only a new `load`.
 
     def is_current(self) -> bool:
         """Return True, because the file's lock keeps other coordinators out."""
@@ -70,8 +74,11 @@ class SqliteStorage:
     async def commit(self, changes: Changes) -> None:
         """Write the changes in one transaction, as `Storage.commit` specifies."""
         records = changes.records
-        written = [(*key, record.SerializeToString()) for key, record in records.items() if record is not None]
-        deleted = [key for key, record in records.items() if record is None]
+        # A record's id is its run, kind and name. A record of None is a deletion.
+        written = [
+            (*record_id, record.SerializeToString()) for record_id, record in records.items() if record is not None
+        ]
+        deleted = [record_id for record_id, record in records.items() if record is None]
 
         size_bytes = sum(len(run) + len(name) + len(data) for run, _, name, data in written)
         has_keys = any(kind == RecordKind.KEY for _, kind, _, _ in written)
@@ -82,7 +89,9 @@ class SqliteStorage:
                 database.executemany(_DELETE, deleted)
                 database.executemany(_WRITE, written)
                 if not (records or changes.dropped_runs):
-                    database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")  # This always writes a page.
+                    # An empty commit is a test for free space, so it must write something. Setting the version writes
+                    # a page even though the value is unchanged.
+                    database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
         await self._run(lambda: self._write_within_space(write, size_bytes, has_keys))
 
@@ -103,12 +112,14 @@ class SqliteStorage:
         """Call `write` under the module's rules for low space. If the disk is full, empty the log and retry once."""
         if self._free_bytes() < 2 * size_bytes + LOW_SPACE_BYTES:
             database = self._connection()
-            # Zeroing a deleted value would write as many bytes to the log as the value has.
+            # Some builds of SQLite overwrite deleted values with zeros, which go through the log, so deleting a value
+            # would need as much free space as the value has. FAST zeroes only pages that are being written anyway.
             database.execute("PRAGMA secure_delete = FAST")
             self._empty_log()
             (reusable_bytes,) = database.execute(
                 "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
             ).fetchone()
+            # The log's copy needs new space. The database's copy and the reserve can also use the file's free pages.
             if has_keys and self._free_bytes() < size_bytes + max(size_bytes + RESERVE_BYTES - reusable_bytes, 0):
                 raise self._no_space_error("too little space is left")
         for is_last_attempt in (False, True):
@@ -118,10 +129,10 @@ class SqliteStorage:
             except sqlite3.Error as error:
                 code = getattr(error, "sqlite_errorcode", 0)
                 if code not in _OUT_OF_SPACE:
-                    if code & 0xFF == sqlite3.SQLITE_IOERR:
+                    if code & 0xFF == sqlite3.SQLITE_IOERR:  # The low byte of an extended code is its primary code.
                         raise self._outcome_unknown(error) from None
                     raise
-                self._empty_log()  # The log keeps the space that the failed transaction took.
+                self._empty_log()  # Otherwise the log would keep the space that the failed transaction took.
                 if is_last_attempt:
                     raise
 
@@ -148,7 +159,7 @@ class SqliteStorage:
         return errors.UnavailableError(f"The coordinator cannot tell whether it wrote to {self._path}: {error}")
 
     def _connection(self) -> sqlite3.Connection:
-        """Return the connection. The first call opens, locks and validates the file, and creates any new schema."""
+        """Return the connection. The first call opens, locks and validates the file, and initializes an empty one."""
         if self._database is None:
             with contextlib.suppress(OSError):  # Keys may hold secrets, so a new file is private.
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
@@ -157,6 +168,7 @@ class SqliteStorage:
                 cleanup.callback(database.close)
                 database.execute("PRAGMA locking_mode = EXCLUSIVE")
                 is_new = self._check_format(database)
+                # The empty transaction takes the file's lock, which the EXCLUSIVE mode then holds until `close`.
                 database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; BEGIN EXCLUSIVE; COMMIT;")
                 database.execute("PRAGMA journal_size_limit = 16777216")
                 if is_new:
