@@ -1,4 +1,4 @@
-"""The coordinator's client for asyncio.
+"""The asyncio client of the coordinator, which is the server that holds keys, locks, members and barriers.
 
 The connection runs on eagerly's own I/O thread, which hands each reply to the event loop that awaits it. An agent is
 therefore not tied to one event loop.
@@ -282,7 +282,7 @@ class AsyncAgent(AgentBase):
     async def alive_tasks(self, timeout: float | None = DEFAULT_WAIT_S) -> builtins.list[str]:
         """Agree with the other members on which tasks are alive.
 
-        The call returns once every live member has made it.
+        The call returns once every live member has called `alive_tasks`.
 
         Args:
             timeout: Seconds to wait, or None for no limit.
@@ -311,7 +311,7 @@ class AsyncAgent(AgentBase):
 
         Calls that are in progress, and all later calls, raise `CancelledError`. Closing again has no effect.
         """
-        await self._close(None)
+        await self._close(failure=None)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()

@@ -1,4 +1,4 @@
-"""The coordinator's blocking client."""
+"""The blocking client of the coordinator, which is the server that holds keys, locks, members and barriers."""
 
 from __future__ import annotations
 
@@ -266,7 +266,7 @@ class Agent(AgentBase):
     def alive_tasks(self, timeout: float | None = DEFAULT_WAIT_S) -> builtins.list[str]:
         """Agree with the other members on which tasks are alive.
 
-        The call returns once every live member has made it.
+        The call returns once every live member has called `alive_tasks`.
 
         Args:
             timeout: Seconds to wait, or None for no limit.

@@ -1,5 +1,8 @@
 """An agent's connection to the coordinator: sending a request, waiting for its reply, and closing.
 
+An agent is a client of the coordinator. It joins a *run*, which is one namespace of keys and barriers, and it is a
+*member* of that run if it registers as a task.
+
 A `Connection` pairs an `AgentSession`, which holds the unanswered requests, with a `Reconnector`, which keeps the
 session attached to a coordinator. Both run on the process's I/O thread. A user's thread submits a request and sleeps
 until the I/O thread delivers the reply, so a broken connection shows only as a delay.
@@ -40,7 +43,8 @@ LEAVE_TIMEOUT_S = 3.0
 """How long `close` waits for the coordinator to confirm that the agent has left."""
 
 _ONE_COORDINATOR = RetryPolicy(attempt_s=options.COORDINATOR_SILENCE_S, attempt_growth=0, max_backoff_s=0.5)
-# A frozen coordinator still accepts connections, so an agent with standbys soon tries the next address.
+# A frozen coordinator still accepts connections but never answers. So when there are standby coordinators, each attempt
+# is short, and the agent soon tries the next address.
 _SEVERAL_COORDINATORS = RetryPolicy(attempt_s=1.0, attempt_growth=0.1, max_backoff_s=0.5)
 # The coordinator's timeout error names the missing tasks, so the agent waits this long past a deadline to receive it.
 _DEADLINE_GRACE_S = 2.0
@@ -144,7 +148,7 @@ class Connection:
 
     def close(self, failure: BaseException | None = None) -> None:
         """Leave the run, and wait until that is done. A member first reports the failure, if one is given."""
-        self.start_closing(failure, lambda: None)
+        self.start_closing(failure, on_closed=lambda: None)
         self.join(2 * LEAVE_TIMEOUT_S)
 
     def start_closing(self, failure: BaseException | None, on_closed: Callable[[], object]) -> None:
@@ -167,11 +171,11 @@ class Connection:
 
     async def _close(self, report: Request | None) -> None:
         """Send the error report and the leave request, wait briefly for confirmation, and disconnect."""
-        if self.hello.welcomed and not self.has_ended:
+        if self.hello.welcomed and not self.has_ended:  # An agent that was never accepted has no run to leave.
             self._is_leaving, confirmed = True, asyncio.Event()
             if report is not None and self.hello.task:
-                self.session.submit(PendingCall(report, None, lambda _: None))
-            self.session.submit(PendingCall(requests.leave(), None, lambda _: confirmed.set()))
+                self.session.submit(PendingCall(report, deadline=None, deliver=lambda _: None))
+            self.session.submit(PendingCall(requests.leave(), deadline=None, deliver=lambda _: confirmed.set()))
             # The time for which the coordinator has already been unreachable counts against the wait.
             outage_s = 0.0 if self._status.is_connected else time.monotonic() - self._status.outage_start
             with contextlib.suppress(TimeoutError):
@@ -185,7 +189,7 @@ class Connection:
         address = self._reconnector.address
         if self._is_leaving:  # The coordinator ends the session after a leave request, which is not an eviction.
             error = _closed_error()
-        elif error is None:
+        elif error is None:  # The reconnector gave up on connecting, and no coordinator gave a reason.
             error = errors.UnavailableError(
                 f"Cannot connect to the coordinator. {self._status.describe_tls_failures()}"
             )
@@ -233,13 +237,15 @@ def find_member_connection(addresses: Sequence[Address], hello: Hello) -> Connec
     """Return this process's open connection that is registered as the hello's task in the hello's run, if any.
 
     A worker shares that connection, because a second registration of the task would evict the user's Agent. Connections
-    that registered with an address are other workers, and are skipped. The newest incarnation wins.
+    that registered with an address are other workers, and are skipped. Among several matches, the latest registration
+    wins, and a connection that is still registering counts as the latest.
     """
-    wanted = addresses, hello.run, hello.task, ""
+    wanted = addresses, hello.run, hello.task
     matches = [
         connection
         for connection in list(_open_connections)
-        if (connection.addresses, connection.hello.run, connection.hello.task, connection.hello.address) == wanted
+        if (connection.addresses, connection.hello.run, connection.hello.task) == wanted
+        and not connection.hello.address
     ]
     return max(matches, key=lambda connection: connection.session.incarnation or math.inf, default=None)
 
@@ -247,9 +253,10 @@ def find_member_connection(addresses: Sequence[Address], hello: Hello) -> Connec
 @atexit.register
 def _close_all() -> None:
     """Close all open agents at exit. They report a failure if an uncaught exception ended the program."""
+    # `sys.last_value` is the last uncaught exception. At an interactive prompt (`sys.ps1`), it did not end the program.
     failure = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     connections = list(_open_connections)
     for connection in connections:
-        connection.start_closing(failure, lambda: None)
+        connection.start_closing(failure, on_closed=lambda: None)
     for connection in connections:
         connection.join(2 * LEAVE_TIMEOUT_S)

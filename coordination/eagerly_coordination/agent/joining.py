@@ -1,4 +1,8 @@
-"""How an agent joins a run: the constructor that `Agent` and `AsyncAgent` share, and its defaults."""
+"""How an agent joins a run: the constructor that `Agent` and `AsyncAgent` share, and its defaults.
+
+An agent is a client of the coordinator, and a run is one of the coordinator's namespaces of keys and barriers. An agent
+that registers as a task is a *member* of its run.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ DEFAULT_WAIT_S = 600.0
 
 
 class _InferredJobs(dict[str, int]):
-    """Job sizes that `from_env` read from the environment. Unlike the user's own, they exclude no task from the run."""
+    """Job sizes that `from_env` read from the environment. Unlike a user's `jobs`, they let other tasks join too."""
 
 
 def parse_addresses(address: str | Sequence[str] | None) -> list[Address]:
@@ -134,4 +138,4 @@ class AgentBase:
         return f"<{type(self).__name__} {self.task or 'observer'} in the run {self.run!r}>"
 
     def _on_start(self) -> None:
-        """Run at the end of the constructor. A subclass overrides this to wait for the connection."""
+        """Do nothing. The constructor calls this last, and `Agent` overrides it to wait for the connection."""

@@ -3,6 +3,9 @@
 Each function validates its arguments and returns an `AgentRequest`, which holds the message and says how to read the
 reply. Nothing here does I/O, so blocking, asyncio and in-process agents all share these functions. The methods of
 `Agent` document what each request means to a user.
+
+An agent is a client of the coordinator. It belongs to a *run*, which is one namespace of keys and barriers, and it is a
+*member* of that run if it has registered as a task.
 """
 
 import operator
@@ -109,7 +112,7 @@ def increment(key: str, by: int) -> AgentRequest[int]:
     """Build a request that adds to a counter and returns the sum."""
     try:
         command = pb.Increment(key=normal_key(key), by=operator.index(by))
-    except errors.EagerlyError:
+    except errors.EagerlyError:  # The error for a bad key must not be reported as a bad `by` below.
         raise
     except (TypeError, ValueError):
         raise errors.InvalidTypeError(f"by is {by!r}. Give a whole number that fits in 64 bits.") from None
@@ -187,6 +190,7 @@ def alive_tasks(timeout: float | None, among: Iterable[str] = ()) -> AgentReques
     """
     description = "all live tasks to call alive_tasks"
     request = pb.Request(alive_tasks=pb.Tasks(names=among))
+    # The reply lists the live tasks in the compact encoding that errors use for missing tasks.
     return AgentRequest(request, description, lambda reply: list(decode_missing(reply.tasks)), Deadline(timeout))
 
 
@@ -194,8 +198,10 @@ def report_error(error: BaseException | str) -> AgentRequest[None]:
     """Build a request that marks the member as failed. An error that is not eagerly's is sent as `UnknownError`."""
     error_class = type(error) if isinstance(error, errors.EagerlyError) else errors.UnknownError
     text = "".join(traceback.format_exception_only(error)) if isinstance(error, BaseException) else str(error)
+    # Protobuf refuses a string with lone surrogates, so they are escaped.
     message = text.strip()[: limits.MAX_ERROR_CHARACTERS].encode(errors="backslashreplace").decode()
-    request = pb.Request(report_error=Error(code=error_class.code.value[0], message=message))
+    code_number, _ = error_class.code.value  # A gRPC status code's value is its number and its name.
+    request = pb.Request(report_error=Error(code=code_number, message=message))
     return AgentRequest(request, "the report of an error", _no_result)
 
 

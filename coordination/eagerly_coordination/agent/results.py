@@ -1,4 +1,4 @@
-"""The records that agents return, and their conversion from protocol messages."""
+"""The records that agents (the coordinator's clients) return, and their conversion from protocol messages."""
 
 from dataclasses import dataclass
 from typing import Literal, cast
@@ -10,7 +10,7 @@ MemberState = Literal["alive", "left", "dead", "failed"]
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    """A task that has registered in a run.
+    """A task that has registered in a run, which is one namespace of the coordinator.
 
     Attributes:
         task: The task's name, such as "/job:worker/task:0".

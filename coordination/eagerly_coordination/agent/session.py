@@ -4,9 +4,10 @@ Requests are numbered. Each one is sent, in order, on every connection until it 
 its reply to a write until the agent acknowledges it, so a write that is sent twice takes effect once. A watch stays
 unanswered for as long as it is open, and records the last revision that it saw, so it resumes without a gap.
 
-Each connection begins with the agent's hello. The coordinator answers with a reply whose number is 0: either a welcome,
-which carries the member's incarnation, or an error. An `end` request cancels the wait, watch or lock that an earlier
-request began.
+Each connection begins with a *hello*, the message in which the agent (the client) identifies itself. The coordinator
+answers with a reply whose number is 0: either a welcome or an error. If the agent registers as a task, the welcome
+carries its *incarnation*, which counts that task's registrations. An `end` request cancels the wait, watch or lock that
+an earlier request began.
 
 Users' threads only add and remove entries of the table of unanswered requests. The I/O thread owns everything else.
 """
@@ -59,7 +60,7 @@ class AgentSession:
         on_end: Called on the I/O thread when the reconnector stops, with the error if the coordinator gave one.
 
     Attributes:
-        incarnation: The member's incarnation, or 0.
+        incarnation: The incarnation from the welcome. It is 0 before the welcome, and for an agent that has no task.
         final_error: What every call raises once the session has ended.
         unanswered: The calls that await a reply, by number.
     """
@@ -70,6 +71,7 @@ class AgentSession:
         self.final_error: errors.EagerlyError | None = None
         self.unanswered: dict[int, PendingCall] = {}
         self._on_end = on_end
+        # `begin` returns this lock's version. `commit` runs its steps and adds 1, unless the version has changed.
         self._numbering = OptimisticLock()
         self._comm: Comm | None = None
 
@@ -159,6 +161,7 @@ class AgentSession:
                 error = decode_error(reply.error)
                 raise ConnectionFailedError(str(error)) if isinstance(error, errors.UnavailableError) else error
             else:
+                # This is a welcome. Later hellos name the attempt on which the agent was first accepted.
                 self.hello.welcomed = self.hello.welcomed or self.hello.attempt
                 self.incarnation = reply.integer
 
@@ -176,7 +179,7 @@ class AgentSession:
             return
         has_failed = reply.HasField("error")
         if call.request.HasField("watch") and not has_failed:
-            call.request.watch.after = reply.integer
+            call.request.watch.after = reply.integer  # The revision from which a resent watch resumes.
         else:
             self.unanswered.pop(reply.number, None)
         if reply.remembered and unacknowledged is not None:
@@ -188,7 +191,7 @@ class AgentSession:
     def _submit_end(self, number: int) -> None:
         """Ask the coordinator to end the wait, watch or lock of request `number`, without waiting for the answer."""
         with contextlib.suppress(errors.EagerlyError):
-            self.submit(PendingCall(Request(end=number), None, lambda _: None))
+            self.submit(PendingCall(Request(end=number), deadline=None, deliver=lambda _: None))
 
 
 class _RequestSender(CommHandler):
@@ -198,7 +201,8 @@ class _RequestSender(CommHandler):
         self._session = session
         self._last_queued = session.last_number
         self._unsent = deque(number for number in list(session.unanswered) if number <= self._last_queued)
-        # Acknowledgements that are lost with the connection do no harm, because the next hello implies them.
+        # Acknowledgements that are lost with the connection do no harm, because the next hello lists the requests
+        # that are still unanswered, and so acknowledges all others.
         self._unacknowledged = deque[int]()
 
     def next_frame(self) -> bytes:

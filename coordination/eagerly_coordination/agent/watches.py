@@ -1,8 +1,9 @@
-"""The agent's side of a watch: a buffer of unread events, and the blocking iterator that reads it.
+"""The client's side of a watch: a buffer of unread events, and the blocking iterator that reads it.
 
-The coordinator first sends a snapshot of the watched keys or members, and then each change. The I/O thread appends
-these events to an `EventBuffer`, and never waits for the reader. If the reader falls too far behind, the watch is
-cancelled, and the reader gets an error after the events that were buffered.
+A watch follows a directory of keys, or the *members*, which are the tasks that have registered with the coordinator.
+The coordinator first sends a snapshot of them, and then each change. The I/O thread appends these events to an
+`EventBuffer`, and never waits for the reader. If the reader falls too far behind, the watch is cancelled, and the
+reader gets an error after the events that were buffered.
 """
 
 import functools
@@ -24,8 +25,9 @@ T = TypeVar("T")
 class EventBuffer:
     """Starts a watch and holds its unread events. The I/O thread appends and readers pop, so there is no lock.
 
-    An event's cost grows with its size. Only the I/O thread writes `_received_cost`, and only readers write
-    `_read_cost`. Their difference is the cost of the unread events, which `limits.MAX_UNREAD_EVENTS` bounds.
+    *Cost* is measured in events: a small event costs 1, and a large one counts as several, so that a limit on cost also
+    bounds memory. `_received_cost` and `_read_cost` are running totals. Only the I/O thread writes the first, and only
+    readers write the second. Their difference is the cost of the unread events, which `MAX_UNREAD_EVENTS` bounds.
 
     Attributes:
         has_snapshot: Whether the first reply, or an error, has arrived.
@@ -38,13 +40,15 @@ class EventBuffer:
         self._connection = connection
         self._timeout = Deadline(timeout).timeout
         self._description = "a change of members" if request.watch.HasField("members") else "a change of keys"
+        # Each event is paired with the value that `_received_cost` had once the event was counted. Popping the event
+        # makes that value the new `_read_cost`.
         self._events: deque[tuple[pb.Event, int]] = deque()
-        self._received_cost = self._read_cost = 0  # Running totals. Each event is stored with its total.
+        self._received_cost = self._read_cost = 0
         self._error: errors.EagerlyError | None = None
         self.has_snapshot = False
         self.is_closed = False
         self.on_update: Callable[[], object] = lambda: None
-        self.call = PendingCall(request, None, self._deliver)
+        self.call = PendingCall(request, deadline=None, deliver=self._deliver)
         connection.session.submit(self.call)
 
     @property
@@ -69,7 +73,7 @@ class EventBuffer:
         It is normal for a watch to be idle, so this wait logs no "Still waiting" warnings.
         """
         deadline = Deadline(self._timeout)
-        for interval_s in self._connection.wait_intervals(self._description, Deadline(None, quiet=True)):
+        for interval_s in self._connection.wait_intervals(self._description, Deadline(timeout=None, quiet=True)):
             if not deadline.remaining:
                 break
             yield min(interval_s, deadline.remaining)
@@ -121,8 +125,10 @@ class WatchBase(Generic[T]):
     ) -> None:
         self._read = read
         self._buffer = EventBuffer(connection, request, timeout)
-        # A finalizer can run in the middle of a socket write, so it only schedules the withdrawal on the I/O
-        # thread. It is a C callable in a slot, because a `__del__` written in Python would swallow a Ctrl-C.
+        # Python discards an exception that is raised in a finalizer, so a Ctrl-C that arrived during a `__del__` method
+        # would be lost. A callable that is written in C runs no signal handlers. Naming `__del__` in `__slots__` lets
+        # each instance store such a callable as its own finalizer. Garbage collection can start in the middle of a
+        # socket write, so the finalizer sends nothing itself, and asks the I/O thread to withdraw the request.
         self.__del__ = io_loop.scheduling(functools.partial(connection.session.withdraw, self._buffer.call))
 
     def close(self) -> None:
@@ -146,7 +152,7 @@ class Watch(WatchBase[T]):
         super().__init__(connection, request, read, timeout)
         self._updated = Notifier()
         self._buffer.on_update = self._updated.notify_all
-        self._wait(connection.wait_intervals("a watch's snapshot", None), lambda: self._buffer.has_snapshot)
+        self._wait(connection.wait_intervals("a watch's snapshot", deadline=None), lambda: self._buffer.has_snapshot)
 
     def __iter__(self) -> Self:
         return self

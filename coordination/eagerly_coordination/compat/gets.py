@@ -15,12 +15,16 @@ from eagerly_coordination.agent import requests
 from eagerly_coordination.serving.in_process import InProcessAgent
 from eagerly_core import errors
 
-MAX_OPEN_GETS = limits.MAX_WAITS_PER_AGENT - 1000  # The agent's other waits are left for barriers.
+MAX_OPEN_GETS = limits.MAX_WAITS_PER_AGENT - 1000  # The rest of the limit is reserved for barriers.
 MAX_OPEN_GETS_PER_KEY = 256
 
 
 class OpenGets:
-    """The open gets of one process, which wait through `agent`. Only the coordinator's event loop may use it."""
+    """The open gets of one process. Only the coordinator's event loop may use it.
+
+    Args:
+        agent: The client of the coordinator's state machine that makes the requests for the process.
+    """
 
     def __init__(self, agent: InProcessAgent) -> None:
         self._agent = agent
@@ -38,11 +42,11 @@ class OpenGets:
             self._drop_middle(self._by_key[key])
         elif len(self._keys) >= MAX_OPEN_GETS:
             self._drop_middle(self._keys)
-        scope = asyncio.timeout(None)
+        scope = asyncio.timeout(delay=None)
         self._keys[scope] = self._by_key.setdefault(key, {})[scope] = key
         try:
             async with scope:
-                return await self._agent.ask(requests.get(key, None))
+                return await self._agent.ask(requests.get(key, timeout=None))
         except TimeoutError:
             if not scope.expired():
                 raise
@@ -57,7 +61,7 @@ class OpenGets:
     def _drop_middle(self, gets: dict[asyncio.Timeout, str]) -> None:
         scope = next(itertools.islice(gets, len(gets) // 2, None))
         self._forget(scope)
-        scope.reschedule(0)
+        scope.reschedule(0)  # A deadline in the past makes that get time out at once.
 
     def _forget(self, scope: asyncio.Timeout) -> None:
         key = self._keys.pop(scope, None)

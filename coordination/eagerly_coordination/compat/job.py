@@ -1,9 +1,13 @@
 """Tracks the processes of a JAX or TensorFlow job, and gives each launch of the job a clean set of keys.
 
-Each process that registers is represented in the state machine by an `InProcessAgent`. A *launch* is one execution of
-the job, from its first registration until all of its processes have ended. The frameworks' own services start empty
-with each launch, and the frameworks rely on that. So all of a launch's keys are ephemeral keys of one *launch agent*,
-and a new launch removes that agent and all others of the previous launch.
+The job lives in one *run*, which is a namespace of keys and barriers in the coordinator's state machine. Each process
+that registers is represented there by an *agent* (a client of the machine), which is a *member* of the run: the machine
+tracks whether it is alive. In a *strict* run, the death of one member fails all the others.
+
+A *launch* is one execution of the job, from its first registration until all of its processes have ended. The
+frameworks' own services start empty with each launch, and the frameworks rely on that. So one *launch agent* inserts
+all of a launch's keys as ephemeral keys, which are deleted with their agent. A new launch removes that agent and all
+others of the previous launch.
 
 In this package, an *incarnation* is the random number with which a framework's process or service identifies itself. It
 is not the state machine's count of a task's restarts.
@@ -64,7 +68,8 @@ class FrameworkClient:
         was_reset: Whether the process has called ResetTask, after which it may register again in the same launch.
         was_replaced: Whether another process has registered as the same task.
         was_stuck: Whether the watchdog has ended the process.
-        open_polls: The number of open calls whose end reveals the process's death, so that heartbeats are not needed.
+        open_polls: The number of open PollForError or RegisterTask calls. gRPC cancels such a call if the process dies,
+            so missing heartbeats are ignored while one is open.
         last_heartbeat: The monotonic time of the latest heartbeat, or None before the first.
     """
 
@@ -84,19 +89,17 @@ class FrameworkClient:
         )
 
     def record_heartbeat(self, timeout_s: float, time_left_s: float | None) -> None:
-        """Record a heartbeat, and allow two of the client's intervals, or at least `timeout_s`, for the next.
+        """Record a heartbeat. The next is due within two heartbeat intervals, or within `timeout_s` if that is longer.
 
-        Clients choose their own interval. Both frameworks also use it as the deadline of the call, so `time_left_s`
-        estimates the interval at the first heartbeat.
+        Clients choose their own interval. Both frameworks also use it as the heartbeat call's timeout, so at the first
+        heartbeat, `time_left_s` (the time to that call's deadline) estimates the interval.
         """
         now = time.monotonic()
         interval_s = time_left_s if self.last_heartbeat is None else now - self.last_heartbeat
         allowed_s = max(timeout_s, FIRST_HEARTBEATS_S if interval_s is None else 2 * interval_s)
         self._heartbeat_timer.cancel()
-        self.last_heartbeat, self._heartbeat_timer = (
-            now,
-            asyncio.get_running_loop().call_later(allowed_s, self._expire, allowed_s),
-        )
+        self.last_heartbeat = now
+        self._heartbeat_timer = asyncio.get_running_loop().call_later(allowed_s, self._expire, allowed_s)
 
     def die(self, reason: str) -> None:
         """Declare the process dead, unless it has shut down normally."""
@@ -134,9 +137,8 @@ class FrameworkJob:
         self._service = service
         self._clients: dict[str, FrameworkClient] = {}
         self._by_incarnation: dict[int, FrameworkClient] = {}
-        self._previous_launch: dict[
-            int, FrameworkClient
-        ] = {}  # The previous launch's clients, by incarnation. They may not know yet that their launch has ended.
+        # The previous launch's clients, by incarnation. They may not know yet that their launch has ended.
+        self._previous_launch: dict[int, FrameworkClient] = {}
         self._gets_by_peer: dict[str, OpenGets] = {}
         self._members: dict[str, pb.Member] = {}
         self._launch_agent: InProcessAgent | None = None
@@ -147,8 +149,9 @@ class FrameworkJob:
     async def launch_agent(self, *, to_register: bool = False) -> InProcessAgent:
         """Return the agent that declares the run and owns the launch's keys. Start a new launch if the last is over.
 
-        A TensorFlow process that the watchdog ended keeps running, and can still write keys. So after such a launch,
-        the first call with `to_register`, which a registration passes, starts a new launch once more.
+        A TensorFlow process that the watchdog ended keeps running, and its writes would land in the next launch.
+        So after a launch with such a process, the first registration starts yet another launch, which discards those
+        keys. A registration passes `to_register`.
         """
         async with self._launch_lock:
             follows_stuck_tasks = to_register and any(client.was_stuck for client in self._previous_launch.values())
@@ -214,7 +217,7 @@ class FrameworkJob:
         return client
 
     async def gets_of(self, peer: str) -> OpenGets:
-        """Return the open gets of the connection from `peer`, for calls that do not name their task."""
+        """Return the open gets of the connection from the address `peer`, for calls that do not name their task."""
         await self.launch_agent()
         if peer not in self._gets_by_peer:
             self._gets_by_peer[peer] = OpenGets(InProcessAgent(self._service, self._hello()))
@@ -260,11 +263,12 @@ class FrameworkJob:
         for task in tasks:
             member, client = self._members.get(task, pb.Member()), self._clients.get(task)
             state = _STATES.get(member.state, stock_pb2.DISCONNECTED)
-            error = (member.error_code, member.error) if state == stock_pb2.ERROR else (0, "")
-            statuses.append(TaskStatus(task, state, *error, client.incarnation if client else 0))
+            code, message = (member.error_code, member.error) if state == stock_pb2.ERROR else (0, "")
+            statuses.append(TaskStatus(task, state, code, message, client.incarnation if client else 0))
         return statuses
 
     def _hello(self, task: str = "", version: str = "") -> pb.Hello:
+        """Build an agent's first message. Without a `task`, the agent is not a member. `version` is for display."""
         settings = self.settings
         return pb.Hello(run=settings.run, jobs=settings.jobs, strict=settings.is_strict, task=task, version=version)
 
@@ -274,7 +278,7 @@ class FrameworkJob:
             self._members.update({event.member.task: event.member for event in reply.events})
             for member in (event.member for event in reply.events):
                 client = self._clients.get(member.task)
-                # The end of a stuck task follows from an earlier death, which the others have had to react to already.
+                # The watchdog ends a task only because of an earlier death, of which the others were already warned.
                 if _STATES.get(member.state) == stock_pb2.ERROR and not (client and client.was_stuck):
                     self.warn_survivors(member.task, member.error)
             self.version += 1

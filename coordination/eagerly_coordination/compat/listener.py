@@ -1,4 +1,7 @@
-"""The gRPC server for JAX and TensorFlow. They send no credentials, so it gives access only to their one run."""
+"""The gRPC server for JAX and TensorFlow.
+
+The frameworks send no credentials, so this server gives access to only one *run* (a namespace of keys and barriers).
+"""
 
 import contextlib
 import inspect
@@ -28,25 +31,23 @@ _SERVICE_ERROR = (("grpc-status-details-bin", _PAYLOADS.SerializeToString()),)
 async def listen(
     service: CoordinatorService, address: Address | str, settings: JobSettings
 ) -> tuple[grpc.aio.Server, str]:
-    """Start serving both frameworks, and return the server and its bound address. A str is a `unix:` address."""
-    job, server = (
-        FrameworkJob(service, settings),
-        grpc.aio.server(options=options.for_server(settings.heartbeat_timeout_s)),
-    )
-    # A standby coordinator declares the run later, when a client first calls it.
+    """Serve both frameworks at a TCP `Address` or a `unix:` string, and return the server and its bound address."""
+    job = FrameworkJob(service, settings)
+    server = grpc.aio.server(options=options.for_server(settings.heartbeat_timeout_s))
+    # Create the run now. A standby coordinator refuses, and creates it when a client calls after it has become leader.
     with contextlib.suppress(UnavailableError):
         await job.launch_agent()
     for servicer in (XlaService(job), TensorFlowService(job)):
         methods = {
             name: _handler(method)
             for name, method in inspect.getmembers(servicer, inspect.ismethod)
-            if name[0].isupper()
+            if name[0].isupper()  # The capitalized methods are the RPCs.
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(servicer.SERVICE, methods)])
     if isinstance(address, str):
         server.add_insecure_port(address)
     else:
-        address = serving.bind(server, address, Credentials(None, None))
+        address = serving.bind(server, address, Credentials(token=None, tls=None))
     await server.start()
     return server, str(address)
 

@@ -1,4 +1,8 @@
-"""The operations that the JAX and TensorFlow protocols have in common. Most return the response message."""
+"""The operations that the JAX and TensorFlow protocols have in common. Most return the response message.
+
+An *agent* is a client of the coordinator's state machine. A *launch* is one execution of the framework's job. Its keys
+are ephemeral keys of the job's *launch agent*, so they are deleted when the launch ends and that agent is removed.
+"""
 
 import contextlib
 from collections.abc import Iterable
@@ -26,7 +30,7 @@ class CallInfo(NamedTuple):
 
     @property
     def timeout_s(self) -> float | None:
-        """The seconds to wait, which end before the call's deadline so that the client learns who is missing."""
+        """How long to wait, if the call has a deadline. The wait ends early, so that its error reaches the client."""
         return self.time_left_s and max(self.time_left_s - _DEADLINE_MARGIN_S, self.time_left_s / 2)
 
 
@@ -72,7 +76,7 @@ async def delete(agent: InProcessAgent, key: str) -> pb.Empty:
 
 async def barrier(job: FrameworkJob, client: FrameworkClient, name: str, tasks: list[str], timeout_s: float) -> None:
     """Wait at a barrier of `tasks`, or of all declared tasks if the list is empty."""
-    if not tasks and job.has_evaluator:  # A default barrier leaves evaluators out, but the frameworks include them.
+    if not tasks and job.has_evaluator:  # eagerly's default omits evaluator tasks. The frameworks include them.
         tasks = job.tasks
     with client.watchdog.synchronizing(tasks):
         await client.agent.ask(requests.barrier(name, tasks or None, max(timeout_s, 0.001)))
@@ -95,6 +99,7 @@ async def heartbeat(job: FrameworkJob, client: FrameworkClient, call: CallInfo) 
 
 async def report(client: FrameworkClient, code: int, message: str) -> pb.Empty:
     """Mark the client's task as failed, with this status code and message."""
+    # `report_error` takes no status code, so build an empty report and then fill in the code and the message.
     agent_request = requests.report_error("")
     agent_request.request.MergeFrom(Request(report_error=Error(code=code, message=message)))
     await client.agent.ask(agent_request)
@@ -105,7 +110,8 @@ async def alive_among(job: FrameworkJob, client: FrameworkClient, tasks: Iterabl
     """Wait until each of these tasks that is alive has made the same call, and return the clients of those tasks."""
     among = set(tasks)
     with client.watchdog.synchronizing(among):
-        alive = await client.agent.ask(requests.alive_tasks(None, () if among == set(job.tasks) else among))
+        subset = () if among == set(job.tasks) else among  # An empty list means all tasks.
+        alive = await client.agent.ask(requests.alive_tasks(timeout=None, among=subset))
     return list(map(job.find, alive))
 
 

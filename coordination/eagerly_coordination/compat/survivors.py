@@ -7,7 +7,7 @@ is not stuck:
 
 - A barrier that fails has reported the death to the program, which may then take as long as it likes.
 - A barrier or liveness round (GetAliveTasks) that completes clears the deaths among its participants: the program has
-  either been told of them or has met their successors. If other deaths remain, the grace period starts again.
+  either been told of them or has met their replacements. If other deaths remain, the grace period starts again.
 - The grace period does not run while the task waits in a barrier or a liveness round.
 
 Key operations do not count as progress. Background threads use keys while the main thread is stuck, and TensorFlow's
@@ -45,6 +45,7 @@ class SurvivorWatchdog:
 
     def note_death(self, task: str, reason: str) -> None:
         """Start the grace period for this peer's death, unless one is already running."""
+        # A death that is detected soon after a failed barrier counts as already reported by that barrier's error.
         if time.monotonic() - self._barrier_failed_at > self._detection_s:
             self._deaths[task] = reason
             self._update_timer()

@@ -1,4 +1,8 @@
-"""The `tensorflow.CoordinationService` gRPC service. Its key requests do not identify the calling task."""
+"""The `tensorflow.CoordinationService` gRPC service. Its key requests do not identify the calling task.
+
+A *launch* is one execution of the TensorFlow program, and starts with no keys. The *run* is the coordinator's namespace
+in which the tasks register. In a *strict* run, the death of one task fails all the others.
+"""
 
 from eagerly_coordination.compat import shared
 from eagerly_coordination.compat.job import FrameworkClient, FrameworkJob, TaskStatus
@@ -40,15 +44,19 @@ class TensorFlowService:
         devices, is_returning = job.devices, len(job.devices) == len(job.tasks) and client.task in job.devices
         devices[client.task] = request.devices
         if not is_returning:
-            await shared.barrier(job, client, "WaitForAllTasks", [], call.timeout_s or REGISTRATION_TIMEOUT_S)
+            await shared.barrier(
+                job, client, "WaitForAllTasks", tasks=[], timeout_s=call.timeout_s or REGISTRATION_TIMEOUT_S
+            )
+        # Concatenated protobuf messages parse as one merged message, which here lists every task's devices.
         return common.Greeting(service=job.incarnation, devices=b"".join(devices[task] for task in job.tasks))
 
     async def ShutdownTask(self, request: pb.Plain) -> common.Empty:
         """Remove the task from the run as a normal departure."""
         client = self._client(request.task)
         self._job.leave(client)
-        # TensorFlow shuts down even after an uncaught exception. Its own service runs inside the leader and exits with
-        # it, which aborts the collectives of the other tasks.
+        # TensorFlow makes this call even after an uncaught exception, so the others may be left in a collective. Its
+        # own service runs inside the leader task (the chief, or else worker 0) and exits with it, which aborts those
+        # collectives. To match that, the leader's departure starts the grace period after which stuck tasks are ended.
         if client.task == self._leader:
             self._job.warn_survivors(client.task, "left")
         return shared.EMPTY
@@ -73,7 +81,7 @@ class TensorFlowService:
         return pb.States(states=map(_state, await self._job.states(list(map(_name, request.tasks)))))
 
     async def WatchJobState(self, request: pb.Watch) -> pb.States:
-        """Wait for a membership version after the request's, and return the states of one job's tasks."""
+        """Wait until the membership is newer than `request.version`, and return the states of one job's tasks."""
         tasks = [task for task in self._job.tasks if TaskName.parse(task).job == request.job]
         return pb.States(states=map(_state, await self._job.states(tasks, request.version)), version=self._job.version)
 

@@ -1,6 +1,10 @@
 """The `xla.coordination.CoordinationService` gRPC service, which JAX calls.
 
 This protocol identifies a task by a number, which is the task's position among all tasks of the declared jobs.
+
+A *launch* is one execution of the JAX program, and starts with no keys. The *run* is the coordinator's namespace in
+which the tasks register. In a *strict* run, the death of one task fails all the others. An *agent* is a client of the
+coordinator's state machine. Each process has one, and the *launch agent* belongs to no task.
 """
 
 from collections.abc import Iterable
@@ -32,13 +36,14 @@ class XlaService:
         """Register the process, and wait until all tasks have registered."""
         deadline = Deadline(call.timeout_s)
         client = await self._job.register(self._names([request.task])[0], request.incarnation, "JAX", call.timeout_s)
-        client.open_polls += 1
+        client.open_polls += 1  # While this call is open, the process counts as alive without heartbeats.
         try:
             await client.agent.ask(requests.wait_for_all(max(deadline.remaining, 0.001)))
         except BaseException as error:
             client.die("it gave up waiting for the others to register")
             if client.was_replaced and isinstance(error, errors.EagerlyError):
-                # XLA does not retry this code. A retry would replace the successor, which would retry in its turn.
+                # XLA does not retry after ALREADY_EXISTS. If it retried, the two processes would replace each other
+                # for ever.
                 raise errors.AlreadyExistsError(
                     f"Another process has registered as process {request.task}. Give each process its own process_id."
                 ) from None
@@ -65,7 +70,7 @@ class XlaService:
         return shared.EMPTY
 
     async def WatchTasks(self, request: pb.Watch) -> pb.States:
-        """Wait for a membership version after the request's, and return the states of all tasks."""
+        """Wait until the membership is newer than `request.version`, and return the states of all tasks."""
         statuses = await self._job.states(self._job.tasks, request.version)
         states = [pb.States.State(**{**status._asdict(), "task": self._numbers[status.task]}) for status in statuses]
         return pb.States(states=states, version=self._job.version)

@@ -2,6 +2,9 @@
 
 Each request has a thread of its own. It reads the state machine through `_on_loop`, because the I/O thread owns the
 machine. It then queries workers and renders the page on its own thread, so that it does not delay agents.
+
+An *agent* is a client of the coordinator, a *run* is one namespace of keys and barriers, and a *member* is an agent
+that has registered as a task of its run.
 """
 
 from collections import Counter
@@ -28,7 +31,7 @@ _STANDING_BY = "This coordinator is standing by. The leading coordinator shows t
 
 
 class _Measurements:
-    """The service's observer, which accumulates its counter and histograms. Only the coordinator's loop uses it."""
+    """The service's observer, which accumulates its counter and histograms. Only the I/O thread uses it."""
 
     def __init__(self) -> None:
         self.requests = Counter[str]()
@@ -48,7 +51,7 @@ class _Measurements:
 
 
 def serve(service: CoordinatorService, address: Address, credentials: Credentials) -> HttpServer:
-    """Start measuring the service, and serve its health, metrics and status page. Call it on the coordinator's loop."""
+    """Start measuring the service, and serve its health, metrics and status page. Call it on the I/O thread."""
     measurements = service.observer = _Measurements()
 
     def read_status(run_name: str | None) -> tuple[list[RunSummary], RunStatus | None]:
@@ -68,7 +71,7 @@ def serve(service: CoordinatorService, address: Address, credentials: Credential
         summaries, run = _on_loop(lambda: read_status(query.get("run")))
         if run is None:
             notice = "There is no such run." if "run" in query else "There are no runs yet."
-            return page.render(summaries, None, notice if service.is_leading else _STANDING_BY)
+            return page.render(summaries, run=None, notice=notice if service.is_leading else _STANDING_BY)
         document = report.document(run, _on_loop(lambda: list_keys(run.run, torchrun.DIRECTORY)))
         workers = [member for member in document["members"] if member["address"] and member["state"] == "alive"]
         document["workers"] = report.workers(workers[:MAX_WORKERS_ASKED], credentials)

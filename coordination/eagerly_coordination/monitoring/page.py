@@ -1,4 +1,8 @@
-"""Renders the status page as plain HTML that loads no resource and runs no script. All text in it is escaped."""
+"""Renders the status page as plain HTML that loads no resource and runs no script. All text in it is escaped.
+
+The page lists the coordinator's *runs*, which are its namespaces of keys and barriers, and shows one of them in detail.
+A run's *members* are the tasks that have registered in it.
+"""
 
 import html
 from collections import Counter
@@ -43,10 +47,9 @@ def render(
     parts = [f"<p>{_text(notice)}</p>"] if notice else []
     if run is not None:
         parts += [*(f"<p>{_text(line)}</p>" for line in report.headlines(run)), _grid(run)]
+        sections = [*report.sections(run), _events(events)]
         # Open barriers come first, because most readers want to know which tasks a run is waiting for.
-        for title, headings, rows in sorted(
-            [*report.sections(run), _events(events)], key=lambda section: section[0] != "Open barriers"
-        ):
+        for title, headings, rows in sorted(sections, key=lambda section: section.title != "Open barriers"):
             parts.append(_table(title, headings, [map(_text, row) for row in rows]))
     parts.append(
         _table("Runs", ["name", "alive", "members", "keys", "unused for"], list(map(_run_row, runs[:MAX_RUNS])))
@@ -74,7 +77,8 @@ def _grid(run: report.Document) -> str:
 
 
 def _events(events: Sequence[tuple[float, str]]) -> report.Section:
-    return "Recent events", ["ago", "event"], [(duration(age), text) for age, text in reversed(events[-MAX_EVENTS:])]
+    rows = [(duration(age), text) for age, text in reversed(events[-MAX_EVENTS:])]
+    return report.Section("Recent events", ["ago", "event"], rows)
 
 
 def _run_row(run: RunSummary) -> list[str]:

@@ -1,8 +1,12 @@
-"""Converts a run's status into a JSON document and into tables, for `eagerly status` and the status page."""
+"""Converts a run's status into a JSON document and into tables, for `eagerly status` and the status page.
+
+A *run* is one namespace of keys and barriers in the coordinator, and its *members* are the tasks that have registered
+in it. A member that has an address is a *worker*, which holds tensors in one *context* for each connected client.
+"""
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.filesize import decimal
 
@@ -21,12 +25,24 @@ MAX_MEMBER_ROWS = 100
 MAX_CONCURRENT_QUERIES = 64
 
 Document = dict[str, Any]
-Section = tuple[str, list[str], list[Any]]
-"""One table: its title, its column headings and its rows."""
+
+
+class Section(NamedTuple):
+    """One table of the report."""
+
+    title: str
+    headings: list[str]
+    rows: list[Any]
 
 
 def document(run: RunStatus, torchrun_keys: Mapping[str, bytes]) -> Document:
-    """Describe a run as JSON values. `torchrun_keys` are its keys below `torchrun.DIRECTORY`."""
+    """Describe a run as JSON values. Each "age" and "waited" is in seconds.
+
+    Args:
+        run: The status that the coordinator reported.
+        torchrun_keys: The run's keys below `torchrun.DIRECTORY`, with their values. torchrun's launchers record
+            themselves there, because they are not members.
+    """
 
     def describe_member(member: Member) -> Document:
         details = {name: getattr(member, name) or None for name in ("incarnation", "address", "version", "error")}
@@ -57,10 +73,10 @@ def document(run: RunStatus, torchrun_keys: Mapping[str, bytes]) -> Document:
 
 
 def workers(members: list[Document], credentials: Credentials) -> list[Document]:
-    """Ask each live member that has an address for its contexts and memory use, concurrently.
+    """Query all live workers among `members` concurrently, for their contexts and their memory use.
 
     Returns:
-        One document for each such worker. A worker that cannot be queried has the reason in its "error" field.
+        One document for each live worker. A worker that cannot be queried has the reason in its "error" field.
     """
 
     def query_worker(member: Document) -> Document:
@@ -68,6 +84,7 @@ def workers(members: list[Document], credentials: Credentials) -> list[Document]
             description = describe(Address.parse(member["address"]), credentials)
         except EagerlyError as error:
             return {"task": member["task"], "error": str(error), "contexts": []}
+        # "op" is the operation that the context is running, and "op_age" is the seconds for which it has run.
         fields = ("client", "run", "connected", "tensors", "bytes", "op", "op_age")
         return {
             "task": member["task"],
@@ -78,14 +95,15 @@ def workers(members: list[Document], credentials: Credentials) -> list[Document]
             "memory_limit": description.memory_limit or None,
         }
 
-    workers = [member for member in members if member["state"] == "alive" and member["address"]]
+    live_workers = [member for member in members if member["state"] == "alive" and member["address"]]
     with ThreadPoolExecutor(MAX_CONCURRENT_QUERIES) as pool:
-        return list(pool.map(query_worker, workers))
+        return list(pool.map(query_worker, live_workers))
 
 
 def headlines(run: Document) -> Iterator[str]:
     """Yield the summary lines that precede the tables of a run's document."""
     alive = sum(member["state"] == "alive" for member in run["members"])
+    # A run that only torchrun's launchers use has no members, and "0 of 0 members alive" would mislead.
     members = f"{alive:,} of {len(run['members']):,} members alive, " if run["members"] or not run["torchrun"] else ""
     yield f"Run {run['run']!r} on eagerly {run['version']}: {members}{run['keys']:,} keys"
     yield from map(torchrun.headline, run["torchrun"])
@@ -96,7 +114,11 @@ def headlines(run: Document) -> Iterator[str]:
 
 
 def sections(run: Document) -> list[Section]:
-    """Return the non-empty tables of a run's document, whose "workers" field must hold the result of `workers`."""
+    """Return the non-empty tables of a run's document.
+
+    `document` does not query workers, so the caller must first set `run["workers"]` to the result of `workers()`.
+    """
+    # A "for" column holds a duration: how long the row's state, op or wait has lasted.
     tables: dict[str, tuple[list[str], list[Any]]] = {
         "Members": (
             ["task", "state", "for", "incarnation", "address", "version"],
@@ -140,7 +162,7 @@ def sections(run: Document) -> list[Section]:
             [(lock["name"], lock["holder"], lock["fence"], _waiters_text(lock)) for lock in run["locks"]],
         ),
     }
-    return [(title, headings, rows) for title, (headings, rows) in tables.items() if rows]
+    return [Section(title, headings, rows) for title, (headings, rows) in tables.items() if rows]
 
 
 def _member_rows(members: list[Document]) -> list[tuple[Any, ...]]:
@@ -177,7 +199,8 @@ def _context_row(task: str, context: Document) -> tuple[Any, ...]:
 
 
 def _waiters_text(wait: Document) -> str:
-    """List a wait's waiters: first the tasks, folded into ranges, and then the agents that have no task."""
+    """List who waits for a barrier, key or lock: first the tasks, as ranges, and then the clients that have no task."""
+    # Only a task's name, such as "/job:worker/task:0", starts with a slash.
     tasks = [name for name in wait["waiters"] if name.startswith("/")]
     others = [name for name in wait["waiters"] if not name.startswith("/")]
     return ", ".join(filter(None, [fold_tasks(tasks), *others]))

@@ -1,13 +1,15 @@
 """The keys in which torchrun's launchers record themselves, so that a status can name the nodes that are missing.
 
-Launchers are not members of their run. Several torchrun jobs can share a run with the program's own agents, and a
-member would count in that run's barriers and be refused by its declared jobs. Each job has these keys instead:
+A *launcher* is the torchrun process of one node. It connects to a *run*, which is one namespace of the coordinator, but
+does not register as a task there. Several torchrun jobs can share a run with the program's own tasks, so the program's
+barriers would wait for a registered launcher, and a run that declares its jobs would refuse it. Each torchrun job has
+these keys instead:
 
     torchrun-nodes/ID/expected      the least number of nodes that the job needs
     torchrun-nodes/ID/launcher/N    the host and process id of the latest launcher of node N
-    torchrun-nodes/ID/alive/N       an ephemeral key of that launcher
+    torchrun-nodes/ID/alive/N       an ephemeral key, which is deleted when that launcher exits or dies
 
-torchrun assigns ranks only when a round completes, so nodes are numbered in order of arrival.
+torchrun assigns ranks only when its rendezvous completes, so nodes are numbered in order of arrival.
 """
 
 import itertools
@@ -27,14 +29,14 @@ _NODE_KEY = re.compile(rf"{DIRECTORY}/([^/]+)/launcher/(\d{{1,9}})")
 
 
 def record_launcher(agent: "Agent", job_id: str, expected_nodes: int, host: str, pid: int) -> None:
-    """Record a launcher for as long as its agent lives. The caller must hold the job's lock.
+    """Record a launcher, which counts as alive until `agent` ends. The caller must hold the job's coordinator lock.
 
     The launcher reuses the number of a node that is gone, preferably one on the same host, or else gets the next
     number.
     """
     directory = f"{DIRECTORY}/{quote(job_id, safe='')}"
     running = read_jobs(agent.list(directory))
-    if not running:
+    if not running:  # No launcher is alive, so any keys are left over from an earlier job with this id.
         agent.delete(directory)
     nodes = running[0]["nodes"] if running else []
     gone = [node for node in nodes if node["state"] == "gone"]

@@ -1,1 +1,1 @@
-"""The server around the state machine: it feeds in agents' requests, commits the changes and sends the replies."""
+"""The server around the state machine: it feeds in clients' requests, commits the changes and sends the replies."""

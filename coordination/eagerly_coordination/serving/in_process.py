@@ -1,4 +1,8 @@
-"""An agent that calls the service directly, for the JAX and TensorFlow protocols that `compat/` translates."""
+"""An agent that calls the service directly, for the JAX and TensorFlow protocols that `compat/` translates.
+
+An agent is a client of the coordinator, and a *stream* is one connection of an agent. Each request has a number, which
+its replies repeat. A reply with the number 0 concerns the stream itself: it accepts the agent, or ends the stream.
+"""
 
 import asyncio
 import contextlib
@@ -40,7 +44,8 @@ class InProcessAgent:
         self._numbers = itertools.count(1)
         self._listeners: dict[int, Callable[[Reply], object]] = {}
         self._parts: dict[int, Reply] = {}  # The parts so far of each long reply, merged.
-        self._received: list[int] = []  # The remembered replies to acknowledge with the next request.
+        # The coordinator keeps its reply to a write until it is acknowledged. The next request acknowledges these.
+        self._received: list[int] = []
         self._stream = service.connect(hello, self)
 
     async def ask(self, agent_request: AgentRequest[T]) -> T:
@@ -55,7 +60,7 @@ class InProcessAgent:
             reply: Reply = await reply_future
         except asyncio.CancelledError:
             with contextlib.suppress(errors.EagerlyError):
-                self.submit(Request(end=number), None)
+                self.submit(Request(end=number), listener=None)
             raise
         finally:
             self._listeners.pop(number, None)
@@ -75,10 +80,10 @@ class InProcessAgent:
     def leave(self) -> None:
         """Leave the run normally. This does nothing if the agent has already ended."""
         with contextlib.suppress(errors.EagerlyError):
-            self.submit(requests.leave(), None)
+            self.submit(requests.leave(), listener=None)
 
     def die(self, reason: errors.EagerlyError) -> None:
-        """End the agent, and have the machine declare it dead at once, without a grace period."""
+        """End the agent, and have the state machine declare it dead at once, without waiting for it to reconnect."""
         self._service.disconnect(self._stream, reason)
         self._end(reason)
 
@@ -98,7 +103,7 @@ class InProcessAgent:
             listener(reply)
 
     def _end(self, reason: errors.EagerlyError) -> None:
-        """Fail all open requests. The service may be the caller, so the disconnect is scheduled for later."""
+        """Fail all open requests. The disconnect is deferred, because the service may be in a call to `put`."""
         if self.end_reason is None:
             self.end_reason = reason
             for listener in list(self._listeners.values()):

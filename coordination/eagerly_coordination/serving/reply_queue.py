@@ -1,4 +1,4 @@
-"""The queue of replies that are waiting to be written to one agent's stream."""
+"""The queue of replies that are waiting to be written to one *stream*, which is one connection of a client."""
 
 from collections import deque
 from collections.abc import Callable
@@ -22,31 +22,35 @@ class ReplyQueue:
     def __init__(self, on_update: Callable[[], object]) -> None:
         self.has_ended = False
         self._on_update = on_update
-        self._waiting: deque[tuple[bytes, bool]] = deque()
+        self._waiting: deque[tuple[bytes, bool]] = deque()  # Each serialized reply, and whether it was `pushed`.
         self._pushed_bytes = 0
 
     @property
     def needs_backpressure(self) -> bool:
-        """Whether the agent sends requests faster than it reads replies, so that reading from it must pause."""
+        """Whether the client sends requests faster than it reads replies, so that reading from it must pause."""
         return len(self._waiting) > limits.MAX_WAITS_PER_AGENT
 
     def put(self, reply: Reply, pushed: bool = False) -> None:
-        """Queue a reply. If too many bytes of `pushed` watch events are unsent, end the stream instead."""
+        """Queue a reply, or end the stream if too many bytes of `pushed` replies are unsent.
+
+        A `pushed` reply is a watch's event. It needs no new request, so backpressure does not limit such replies.
+        """
         if self.has_ended:
             return
         data = Replies(replies=[reply]).SerializeToString()
         self._waiting.append((data, pushed))
+        # An error with the number 0 answers no request. It applies to the whole stream, and is the last reply.
         self.has_ended = reply.number == 0 and reply.HasField("error")
         if pushed:
             self._pushed_bytes += len(data)
             if self._pushed_bytes > limits.MAX_UNSENT_EVENT_BYTES:
-                # The agent will reconnect and resend its requests. Its watches then resume, or report a gap.
+                # The client will reconnect and resend its requests. Its watches then resume, or report a gap.
                 self._waiting.clear()
                 self.end_with_error(UnavailableError("this agent fell too far behind its watches"))
         self._on_update()
 
     def end_with_error(self, error: EagerlyError) -> None:
-        """Queue the stream's last reply, which tells the agent why the stream ends."""
+        """Queue the stream's last reply, which tells the client why the stream ends."""
         self.put(Reply(error=encode_error(error)))
 
     def close(self) -> None:
@@ -61,5 +65,5 @@ class ReplyQueue:
             data, pushed = self._waiting.popleft()
             parts.append(data)
             size += len(data)
-            self._pushed_bytes -= len(data) * pushed
+            self._pushed_bytes -= len(data) if pushed else 0
         return b"".join(parts)

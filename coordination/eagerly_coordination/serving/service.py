@@ -1,9 +1,12 @@
 """Drives the state machine from agents' streams and the clock. No reply is sent before its changes are stored.
 
+An *agent* is a client of the coordinator, a *stream* is one connection of an agent, and a *run* is one namespace of
+keys and barriers. The machine does no I/O. It returns *effects*: the changes to store, and the replies to send.
+
 One commit runs at a time, and takes all changes that accumulated during the previous one. When a commit fails, the
 machine is ahead of the storage. The service then refuses the requests that made the changes, builds a new machine from
 the stored records, and closes every stream, so that agents reconnect and resend their requests. `machine/backlog.py`
-describes the few changes that are acknowledged even though storage is full.
+describes the *backlog*: the few *deferrable* changes that are acknowledged, and kept in memory, while storage is full.
 """
 
 import asyncio
@@ -29,7 +32,7 @@ from eagerly_protos.coordination_pb2 import Hello, Reply, Requests
 TICK_S = 0.05
 RELOAD_EVERY_S = 1.0
 PROBE_EVERY_S = 1.0
-"""How often full storage is probed for free space, while deferred changes or departures are waiting to be stored."""
+"""How often a commit is retried on full storage, while the backlog or agents' leave requests wait to be stored."""
 MAX_LOG_ENTRY_CHARACTERS = 1000
 KEPT_LOG_ENTRIES = 1000
 
@@ -69,9 +72,11 @@ class CoordinatorService:
         self._committer: asyncio.Task[None] | None = None
         self._ticker: asyncio.TimerHandle | None = None
         self._is_loaded = self._stopping = False
-        self._backlog, self._generation = Backlog(), storage.generation
+        self._backlog = Backlog()
+        # The storage's generation rises when it may hold changes other than this service's successful commits.
+        self._generation = storage.generation
         self._next_probe = self._last_advance = self.now
-        self._machine = self._build_machine(())
+        self._machine = self._build_machine(records=())
 
     @property
     def now(self) -> float:
@@ -88,7 +93,10 @@ class CoordinatorService:
         return self._machine.runs if self.is_leading else {}
 
     async def start(self) -> None:
-        """Load the state and start the clock. With shared storage, loading waits for leadership in the background."""
+        """Load the state and start the clock.
+
+        With shared storage (etcd), the state is loaded later, when this coordinator becomes the leader.
+        """
         await self._storage.check()
         if not self._storage.is_shared:
             await self._load()
@@ -225,13 +233,12 @@ class CoordinatorService:
             _log.error("%s", error)
         # UnavailableError means that the commit may have been applied, so its requests are not refused. Their agents
         # learn the outcome when they resend them.
-        for stream, number in () if isinstance(error, errors.UnavailableError) else lost.writers:
+        refused = [] if isinstance(error, errors.UnavailableError) else lost.writers
+        for stream, number in refused:
             if sink := self._sinks.get(stream):
                 sink.put(Reply(number=number, error=encode_error(error)))
-        self._is_loaded, reload_error = (
-            False,
-            errors.UnavailableError(f"the coordinator went back to its stored state: {error}"),
-        )
+        self._is_loaded = False
+        reload_error = errors.UnavailableError(f"the coordinator went back to its stored state: {error}")
         self._close_streams(reload_error)
         if self._storage.is_shared:
             _log.info("Standing by")
@@ -247,9 +254,13 @@ class CoordinatorService:
                 return
 
     async def _load(self, final_requests: Iterable[FinalRequest] = ()) -> None:
-        """Replace the machine with one that is built from the stored records and the backlog."""
+        """Replace the machine with one that is built from the stored records and the backlog.
+
+        `final_requests` are the error reports and leave requests of a failed commit. A closing agent does not send them
+        again, so the new machine inherits them.
+        """
         records = await self._storage.load()
-        # Storage may hold newer changes, which the backlog would overwrite.
+        # After a change of generation, storage may hold newer changes. The backlog would overwrite them, so drop it.
         if self._storage.generation != self._generation:
             self._backlog, self._generation = Backlog(), self._storage.generation
         # A large state takes seconds to build, and this event loop must go on renewing the etcd lease meanwhile.

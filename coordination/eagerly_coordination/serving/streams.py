@@ -1,4 +1,7 @@
-"""Serves one agent's connection: it passes requests to the service, and writes the service's replies back."""
+"""Serves one *stream*, which is one connection of an agent (a client of the coordinator).
+
+The handler passes the agent's requests to the service, and writes the service's replies back.
+"""
 
 import contextlib
 
@@ -13,7 +16,7 @@ from eagerly_protos.coordination_pb2 import Requests
 
 
 async def serve_agent(service: CoordinatorService, comm: Comm) -> None:
-    """Serve the `Attach` method until the agent disconnects or the service ends the stream."""
+    """Serve a call of the `Attach` RPC until the agent disconnects or the service ends the stream."""
     with contextlib.closing(_AgentHandler(service, comm)) as handler, contextlib.suppress(errors.EagerlyError):
         await comm.run(handler)
 
