@@ -15,8 +15,8 @@ with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster) as context:
 
 Where to start:
 
-- `LocalCluster`, `Coordinator` and `Server` start a cluster, and `connect` opens a `Context` on it.
-- `Agent` and `AsyncAgent` use the coordinator's keys, barriers and registry of members.
+- `LocalCluster`, `Coordinator` and `Server` start a cluster, and `connect` returns a `Context`, a connection to it.
+- `Agent` and `AsyncAgent` are clients of the coordinator, which holds keys, barriers and a list of the live tasks.
 - `xp`, `nn` and `random` compute with tensors, and `device` chooses where their ops run.
 - `Variable`, `function` and `GradientTape` hold state, trace functions and compute gradients.
 - `save` and `load` write and read checkpoints.

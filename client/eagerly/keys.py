@@ -9,9 +9,10 @@ with eg.LocalCluster({"worker": 1}) as cluster, eg.connect(cluster), eg.device("
     assert eg.keys.get("image/shape", 2, xp.int64).numpy().tolist() == [28, 28]
 ```
 
-Unlike the methods of `Agent`, these functions are ops: they run on the task that the device scope selects, they return
-without waiting, and they work inside traced functions. Each task runs them in order with its other side effects, such
-as assignments to variables. An op's error is raised when its result is read, or by `Context.sync` if it has no result.
+Unlike the methods of `Agent`, the coordinator's ordinary client, these functions are ops: they run on the task that the
+device scope selects, they return without waiting, and they work inside traced functions. Each task runs them in order
+with its other side effects, such as assignments to variables. An op's error is raised when its result is read, or by
+`Context.sync` if it has no result.
 
 A tensor is stored as the bytes of its elements in row-major order, without its dtype or shape.
 """
@@ -33,6 +34,8 @@ from eagerly_core.waiting import Deadline
 
 __all__ = ["delete", "get", "increment", "insert"]
 
+_NO_RESULT = ((), "int64")  # Every key op needs a shape and a dtype, even if nothing reads its result.
+
 
 def insert(key: str, value: Any, *, overwrite: bool = False) -> None:
     """Queue an op that stores a value under a key.
@@ -43,7 +46,7 @@ def insert(key: str, value: Any, *, overwrite: bool = False) -> None:
         overwrite: Replace the value if the key exists. Otherwise the op fails with `AlreadyExistsError`.
     """
     data = np.frombuffer(checked_value(value), np.uint8) if isinstance(value, str | bytes) else value
-    _run_key_op("insert", key, (), "int64", as_tensor(data), overwrite=bool(overwrite))
+    _run_key_op("insert", key, *_NO_RESULT, as_tensor(data), overwrite=bool(overwrite))
 
 
 def get(
@@ -58,13 +61,13 @@ def get(
             bytes as a tensor of this shape and dtype.
         wait: Whether the task waits for the key to be inserted. If false, the op fails with `NotFoundError` when the
             key is absent.
-        timeout: Seconds that the task waits for the key before the op fails with `DeadlineExceededError`. The context's
-            operation timeout also limits the wait, and is the only limit if this is None.
+        timeout: Seconds that the task waits for the key before the op fails with `DeadlineExceededError`. The operation
+            timeout of the `Context` also limits the wait, and is the only limit if this is None.
 
     Returns:
         A tensor of the value's bytes. Reading it raises the op's error, if any.
     """
-    seconds = None if timeout is None else Deadline(timeout).timeout
+    seconds = None if timeout is None else Deadline(timeout).timeout  # `Deadline` rejects an invalid timeout.
     return Tensor(
         _run_key_op("get", key, integers(shape, "A length"), dtype_name(dtype), wait=bool(wait), timeout=seconds)
     )
@@ -89,9 +92,9 @@ def delete(key: str) -> None:
     Args:
         key: The key to delete. Deleting `"a"` also deletes `"a/b"`.
     """
-    _run_key_op("delete", key, (), "int64")
+    _run_key_op("delete", key, *_NO_RESULT)
 
 
 def _run_key_op(name: str, key: str, shape: tuple[int, ...], dtype: str, *operands: Any, **attributes: Any) -> Any:
-    """Issue the op `key_<name>`. `shape` and `dtype` describe its result, and are placeholders if it has none."""
+    """Issue the op `key_<name>`. `shape` and `dtype` describe its result."""
     return dispatch(operation(f"key_{name}", key=normal_key(key), shape=shape, dtype=dtype, **attributes), *operands)

@@ -136,6 +136,7 @@ def cross_entropy(
     if reduction not in ("mean", "sum", "none"):
         raise InvalidArgumentError(f"reduction is {reduction!r}. Use 'mean', 'sum' or 'none'.")
     log_probabilities, labels = log_softmax(logits), as_tensor(labels)
+    # The labels are either class numbers, which lack the axis of classes, or probabilities.
     are_classes = xp.isdtype(labels.dtype, "integral") and labels.ndim != log_probabilities.ndim
     expected_shape = log_probabilities.shape[:-1] if are_classes else log_probabilities.shape
     length_pairs = zip(labels.shape, expected_shape, strict=True)
@@ -150,7 +151,7 @@ def cross_entropy(
         classes = run_op("check_labels", labels, classes=log_probabilities.shape[-1])
         losses = -xp.squeeze(xp.take_along_axis(log_probabilities, xp.expand_dims(classes, -1)), -1)
     else:
-        # A masked class with label 0 would give 0 * -inf, which is NaN. Only those terms are replaced, so the
-        # gradient with respect to every other label is kept.
+        # A masked class with label 0 would give 0 * -inf, which is NaN, so its log-probability is replaced with 0.
+        # Doing that for every label of 0 would lose the gradient with respect to those labels.
         losses = -xp.sum(xp.where((labels == 0) & xp.isinf(log_probabilities), 0, log_probabilities) * labels, axis=-1)
     return losses if reduction == "none" else xp.mean(losses) if reduction == "mean" else xp.sum(losses)

@@ -42,7 +42,7 @@ def task(request: pytest.FixtureRequest) -> Any:
 
 @pytest.fixture
 def eagerly_cluster(request: pytest.FixtureRequest) -> Iterator["eagerly.LocalCluster"]:
-    """Provide a `LocalCluster` of two workers, with a context that is connected to it.
+    """Provide a `LocalCluster` of two workers, on which `eagerly.connect` has already been called.
 
     To get other jobs, parametrize the fixture indirectly with a dict of job sizes.
     """
@@ -79,9 +79,10 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
     task_arguments = [name for name, value in arguments.items() if isinstance(value, _TaskPlaceholder)]
+    # The job sizes are keywords or a dict. Any other positional argument leaves no jobs, which is reported as an error.
     options = dict(*marker.args, **marker.kwargs) if all(isinstance(argument, dict) for argument in marker.args) else {}
     run_marked_test(pyfuncitem.obj, arguments, task_arguments, options, pyfuncitem.config.stash.setdefault(_POOLS, {}))
-    return True
+    return True  # This tells pytest that the test has been called.
 
 
 @pytest.hookimpl(wrapper=True)

@@ -19,11 +19,10 @@ from typing import Any
 from eagerly.tensors.tensor import Tensor
 from eagerly.xp import arguments
 from eagerly.xp.arguments import Integers, as_tensor, integer, number, optional_device_scope, run_op
-from eagerly.xp.creation import create
 from eagerly.xp.dtypes import float64, iinfo, int64, isdtype
 from eagerly.xp.manipulation import take
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
-from eagerly_core.ops.specs import DType
+from eagerly_core.ops.specs import DType, dtype_name
 
 __all__ = ["integers", "normal", "permutation", "uniform"]
 
@@ -130,7 +129,8 @@ def permutation(x: int | Tensor, /, *, seed: Seed = None, device: str | None = N
     Returns:
         A new tensor that holds the numbers or the rows in a random order.
     """
-    if not getattr(x, "ndim", isinstance(x, list | tuple)):
+    has_rows = getattr(x, "ndim", isinstance(x, list | tuple))
+    if not has_rows:
         return _draw("permutation", "integral", integer(x, "x"), int64, device, seed)
     rows = as_tensor(x)
     with optional_device_scope(device):
@@ -149,7 +149,9 @@ def _draw(
     if isinstance(seed, Tensor) and not isdtype(seed.dtype, "integral"):
         raise InvalidTypeError(f"A seed is made of integers, not of {seed.dtype}.")
     with optional_device_scope(device):
+        # The op "entropy" draws a new seed on the task, so a traced function gets a different one at each call.
         seed_operand = (
             run_op("entropy") if seed is None else seed if isinstance(seed, Tensor) else integer(seed, "seed")
         )
-        return create(f"random_{name}", arguments.integers(shape, "A length"), dtype, None, seed_operand, *parameters)
+        lengths = arguments.integers(shape, "A length")
+        return run_op(f"random_{name}", seed_operand, *parameters, shape=lengths, dtype=dtype_name(dtype))

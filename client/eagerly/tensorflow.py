@@ -38,15 +38,17 @@ def use_coordinator(address: str) -> None:
             "TensorFlow has already started, so its coordinator can no longer be changed. Call use_coordinator before "
             "creating the strategy or any tensor."
         )
+    # The method is taken from the class, so that a second call replaces the wrapper below instead of wrapping it.
     enable_collective_ops = functools.partial(type(context).enable_collective_ops, context)
 
     # TensorFlow finds its coordinator only by a task's name in the cluster, and the strategy refuses a cluster with a
-    # job that it does not know. So the job is added to the ServerDef that the strategy hands to the context.
+    # job that it does not know. So a job for the coordinator is added after that check, to the ServerDef that the
+    # strategy hands to TensorFlow's eager context.
     def enable_with_coordinator(server_def: Any) -> None:
         redirected = type(server_def)()
         redirected.CopyFrom(server_def)
         coordination = redirected.default_session_config.experimental.coordination_config
-        if coordination.service_type:
+        if coordination.service_type:  # It is empty in a task that TensorFlow does not coordinate.
             redirected.cluster.job.add(name=_JOB).tasks[0] = target
             coordination.service_leader = f"/job:{_JOB}/replica:0/task:0"
         enable_collective_ops(redirected)

@@ -21,7 +21,7 @@ def check(
     """Validate a ServerDef or TF_CONFIG file and print its tasks, without opening a socket."""
     server_def = ServerDef.from_file(file)
     task = own_task(server_def)
-    if environment.coordinator(coordinator) is None:
+    if environment.coordinator(coordinator) is None:  # Only a coordinator can tell tasks the ports that others chose.
         require_known_ports(server_def.cluster, task)
     print(printable(f"{file} is valid, and describes {task or 'a client'}."))
     for listed_task, address in addresses(server_def.cluster).items():

@@ -1,4 +1,7 @@
-"""The `eagerly kv` commands, which read and write a coordinator's keys."""
+"""The `eagerly kv` commands, which read and write a coordinator's keys.
+
+Each command acts on the keys of one run, which is the namespace in the coordinator that --run selects.
+"""
 
 import os
 import sys
@@ -29,6 +32,7 @@ def put(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the key if it exists.")] = False,
 ) -> None:
     """Insert a key."""
+    # One byte more than the limit is read, so that a value that is too large is refused instead of truncated.
     data = sys.stdin.buffer.read(MAX_VALUE_BYTES + 1) if value == "-" else os.fsencode(value)
     connection.ask(requests.insert(key, data, overwrite, ephemeral=False))
 
@@ -74,7 +78,7 @@ def rm(connection: Connection, key: str) -> None:
 @options.with_connection
 def watch(connection: Connection, directory: Directory = "") -> None:
     """Print the keys below a directory, and then every change."""
-    for event in Watch(connection, requests.watch_keys(directory), read_event, None):
+    for event in Watch(connection, requests.watch_keys(directory), read_event, timeout=None):
         change = (
             f"rm\t{printable(event.key)}"
             if event.value is None

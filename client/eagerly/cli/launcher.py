@@ -1,5 +1,7 @@
 """The `eagerly run` command, which starts one process for each task of a job on this machine.
 
+The tasks share a new run, which is a namespace in the coordinator. A task that registers there is a member of the run.
+
 The launcher waits until all tasks have ended, one has failed with no restarts left, or a stop signal has arrived. After
 a failure, the other tasks get `FAILURE_GRACE_S` to end by themselves, then SIGTERM, and `SIGTERM_GRACE_S` later
 SIGKILL. A stop signal is forwarded to the tasks, and SIGKILL follows after `SIGTERM_GRACE_S` or at a second signal.
@@ -77,9 +79,8 @@ class _Launcher:
         """Start all tasks, wait until they have ended, and return the launcher's exit status."""
         supervisor = self._supervisor
         for signal_number in _FORWARDED_SIGNALS:
-            if (
-                signal.getsignal(signal_number) is not signal.SIG_IGN
-            ):  # An ignored signal stays ignored, as under nohup.
+            # An ignored signal stays ignored, as under nohup.
+            if signal.getsignal(signal_number) is not signal.SIG_IGN:
                 signal.signal(signal_number, self._forward_signal)
         threading.Thread(target=self._record_departures, daemon=True).start()
         try:
@@ -94,7 +95,8 @@ class _Launcher:
             supervisor.wait(lambda: not supervisor.running or len(self._stop_signals) > 1, grace_s)
             failed = self._failed_children()
         finally:
-            supervisor.stop(0 if self._stop_signals else SIGTERM_GRACE_S)
+            supervisor.stop(grace_s=0 if self._stop_signals else SIGTERM_GRACE_S)
+        # Tasks that the launcher itself has just stopped count as failed only if none had failed before.
         if not (failed := failed or self._failed_children()):
             return 0
         # A failing task reports its error to the coordinator before it exits, so its peers can fail and exit
@@ -102,7 +104,7 @@ class _Launcher:
         first = min(failed, key=lambda task: min(self._departed_at.get(task, float("inf")), failed[task].ended_at))
         code = failed[first].exit_code or 0
         _print_notice(f"{first} {describe_exit(code)}")
-        return code if code > 0 else 128 - code
+        return code if code > 0 else 128 - code  # As in a shell, death by signal N gives 128 + N.
 
     def _failed_children(self) -> dict[str, Child]:
         """Return the process of each task that ended with a nonzero status and was not restarted."""

@@ -1,4 +1,7 @@
-"""The flags that several commands share, and decorators that connect a command to the coordinator."""
+"""The flags that several commands share, and decorators that connect a command to the coordinator.
+
+The --run flag selects a run, which is a namespace of keys and members in the coordinator.
+"""
 
 import contextlib
 import inspect
@@ -16,7 +19,7 @@ from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.network.security import TLS, Credentials
 
 # The first connection has a short timeout, so that a wrong address is reported quickly. Later requests have the
-# agent's usual timeout, so that a watch survives a restart of the coordinator.
+# longer default timeout of an `Agent`, so that a watch survives a restart of the coordinator.
 CONNECT_TIMEOUT_S = 5.0
 
 CoordinatorFlag = Annotated[
@@ -105,7 +108,7 @@ def _connected(
     tls_key: TlsKey = None,
 ) -> Iterator[Connection]:
     """Open a connection to the coordinator. This function's parameters define the shared connection flags."""
-    # A command sends too few requests to gain from the direct link, so it uses gRPC only.
+    # The direct link, a faster TCP connection, takes time to negotiate. A command sends too few requests to gain.
     credentials = Credentials.resolve(**security(token_file, tls_ca, tls_cert, tls_key), direct=False)
     connection = Connection(
         joining.parse_addresses(coordinator), joining.hello(run), credentials, joining.UNREACHABLE_TIMEOUT_S
@@ -115,11 +118,12 @@ def _connected(
 
 
 def _add_flags(command: Callable[..., None], **fixed: Any) -> Callable[..., None]:
-    """Wrap a command so that it connects first. `fixed` sets parameters of `_connected` instead of offering flags.
+    """Wrap a command so that it connects first.
 
-    Typer derives flags from a function's signature, so the wrapper gets the parameters of both functions.
+    Typer derives flags from a function's signature, so the wrapper gets the parameters of both `command` and
+    `_connected`. A parameter of `_connected` that is named in `fixed` gets that value, and has no flag.
     """
-    _, *command_flags = inspect.signature(command).parameters.values()
+    _connection, *command_flags = inspect.signature(command).parameters.values()
     connection_flags = [flag for name, flag in inspect.signature(_connected).parameters.items() if name not in fixed]
 
     def connect_and_run(**flag_values: Any) -> None:

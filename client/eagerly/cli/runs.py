@@ -1,4 +1,8 @@
-"""The `eagerly runs` commands, which list and remove a coordinator's runs."""
+"""The `eagerly runs` commands, which list and remove a coordinator's runs.
+
+A run is a namespace with its own keys, barriers and members. An agent is a client of the coordinator, and a member is
+an agent that has registered as a task.
+"""
 
 import json
 from typing import Annotated
@@ -18,6 +22,7 @@ app = typer.Typer(no_args_is_help=True, help="List and remove runs.")
 def ls(connection: Connection, as_json: options.Json = False) -> None:
     """List the runs that have any state on the coordinator."""
     runs = connection.ask(requests.list_runs())
+    # The seconds for which each run has had no agent, or None if it has one now.
     idle = [run.idle if run.HasField("idle") else None for run in runs]
     if as_json:
         fields = [{"name": run.name, "keys": run.keys, "members": run.members, "alive": run.alive} for run in runs]
@@ -33,7 +38,7 @@ def ls(connection: Connection, as_json: options.Json = False) -> None:
         )
         for run, seconds in zip(runs, idle, strict=True)
     ]
-    output.show(output.table(None, ["run", "keys", "members", "alive", "idle"], rows))
+    output.show(output.table(title=None, headings=["run", "keys", "members", "alive", "idle"], rows=rows))
 
 
 @app.command()

@@ -1,4 +1,8 @@
-"""The `eagerly coordinator`, `eagerly worker` and `eagerly cluster` commands, which run servers in the foreground."""
+"""The `eagerly coordinator`, `eagerly worker` and `eagerly cluster` commands, which run servers in the foreground.
+
+A run is a namespace in the coordinator. An agent is a client of the coordinator, and a member is an agent that has
+registered as a task of a run.
+"""
 
 import os
 import shlex

@@ -1,4 +1,7 @@
-"""The `eagerly status` command. Its tables are drawn from the same document that --json prints."""
+"""The `eagerly status` command. Its tables are drawn from the same document that --json prints.
+
+It describes one run, which is a namespace in the coordinator, and the run's members, which are its registered tasks.
+"""
 
 import json
 import sys

@@ -1,4 +1,7 @@
-"""Chooses the task, the address and the run of `eagerly worker` from its flags and its environment."""
+"""Chooses the task, the address and the run of `eagerly worker` from its flags and its environment.
+
+The run is the namespace in the coordinator in which the worker registers its address.
+"""
 
 from pathlib import Path
 
@@ -26,28 +29,28 @@ def choose_task(
 
     Raises:
         InvalidArgumentError: Nothing names the task, or the flags contradict the cluster.
-        FailedPreconditionError: Another process could take the same task from this environment.
+        FailedPreconditionError: Several processes could inherit this environment, and would all be the same task.
     """
     if path is not None:
         return _listed_server_def(ServerDef.from_file(path), job, index, listen), run
     if job is not None:
         if index is None:
             _refuse_default_index(job)
-        return _standalone_server_def(None, TaskName(job, index or 0), listen), run
+        return _standalone_server_def(TaskName(job, index or 0), listen), run
     if environment.tf_config():
-        return _listed_server_def(ServerDef.from_env(), None, index, listen), run
+        return _listed_server_def(ServerDef.from_env(), job=None, index=index, listen=listen), run
     if index is not None and not environment.task() and (slurm.is_present() or schedulers.numbered_process()):
+        # A scheduler or a launcher started this process, and --task replaces the number that it gave.
         if listen is None:
             return ServerDef(ClusterSpec.from_env(), schedulers.JOB, index), identity.run_name(run)
-        return _standalone_server_def(None, TaskName(schedulers.JOB, index), listen), identity.run_name(run)
+        return _standalone_server_def(TaskName(schedulers.JOB, index), listen), identity.run_name(run)
     task_identity = identity.from_environment(run)
     if task_identity is None:
         raise InvalidArgumentError("Say which task this is: give --server-def FILE, or --job NAME, or set TF_CONFIG.")
     if listen is None and not environment.task():
         return ServerDef.from_env(), task_identity.run
-    return _standalone_server_def(
-        None, TaskName(task_identity.task.job, task_identity.task.number if index is None else index), listen
-    ), task_identity.run
+    task = TaskName(task_identity.task.job, task_identity.task.number if index is None else index)
+    return _standalone_server_def(task, listen), task_identity.run
 
 
 def _listed_server_def(cluster_def: ServerDef, job: str | None, index: int | None, listen: str | None) -> ServerDef:
@@ -62,14 +65,14 @@ def _listed_server_def(cluster_def: ServerDef, job: str | None, index: int | Non
     if task.job == EVALUATOR and task not in task_addresses:
         if listen is None and not all(address.is_loopback for address in task_addresses.values()):
             raise InvalidArgumentError(f"The cluster gives {task} no address. Give it one with --listen HOST:PORT.")
-        return _standalone_server_def(task_def, task, listen)
+        return _standalone_server_def(task, listen, template=task_def)
     if listen is not None:
         raise InvalidArgumentError("The cluster gives this task its address. Leave out --listen, or give --job too.")
     return task_def
 
 
-def _standalone_server_def(template: ServerDef | None, task: TaskName, listen: str | None) -> ServerDef:
-    """Return the ServerDef of a task that others find through the coordinator."""
+def _standalone_server_def(task: TaskName, listen: str | None, template: ServerDef | None = None) -> ServerDef:
+    """Return the ServerDef of a task that others find through the coordinator, with the template's session config."""
     return server_defs.for_task(template, task, str(Address.parse(listen or "127.0.0.1:0", "--listen")))
 
 

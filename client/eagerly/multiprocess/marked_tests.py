@@ -43,7 +43,8 @@ def run_marked_test(
     def call_test(task: Any) -> Any:
         return test(**values, **dict.fromkeys(task_arguments, task))
 
-    call_test.__module__ = test.__module__  # This makes `dumps` pickle the test's module by value.
+    # `dumps` pickles the function's module by value, which keeps the asserts that pytest has rewritten in the test.
+    call_test.__module__ = test.__module__
     if not is_pooled:
         with MultiProcessRunner(call_test, options, env=env, chief_grace=None) as runner:
             runner.join(timeout)

@@ -17,7 +17,9 @@ from typing import Any, ClassVar
 
 import cloudpickle
 
-import eagerly.errors  # noqa: F401  Errors are pickled under this module's name only if it is imported.
+# eagerly's error classes name `eagerly.errors` as their module. Unless that module is imported, cloudpickle copies each
+# class instead of referring to it.
+import eagerly.errors  # noqa: F401
 
 END_OF_OUTPUT = "\0eagerly: end of output\n"
 """The child prints this line after each function, so that the parent knows when it has read all earlier output."""
@@ -116,6 +118,7 @@ def dumps(value: object, function: Callable[..., Any] | None = None) -> bytes:
     names = {getattr(function, "__module__", ""), *(name for name in sys.modules if name.endswith("conftest"))}
     with _pickle_lock:
         names -= cloudpickle.list_registry_pickle_by_value()
+        # pytest adds the global "@pytest_ar" to each module whose asserts it rewrites.
         rewritten = [module for name in names if hasattr(module := sys.modules.get(name), "@pytest_ar")]
         for module in rewritten:
             cloudpickle.register_pickle_by_value(module)

@@ -21,8 +21,9 @@ from eagerly_core.waiting import Deadline
 class Pool:
     """Keeps one process for each task, and runs functions in them, to avoid paying for start-up in every test.
 
-    The processes start at the first call to `run`. Each call gets a new run on the coordinator, with no keys, but any
-    other state that a function leaves in its process remains. Calls from several threads run one at a time.
+    The processes start at the first call to `run`. Each call gets a new, empty namespace of keys and barriers on the
+    coordinator, but any state that a function leaves in its process remains. Calls from several threads run one at a
+    time.
 
     ```python
     import eagerly as eg
@@ -117,7 +118,7 @@ class Pool:
         return TaskProcess(task, self._env, len(self._tasks), on_exit, self._supervisor.changed)
 
     def _call(self, function: TaskFunction, deadline: Deadline) -> dict[str, Any]:
-        """Run a function in every process, in a new run, and return the values. The caller must hold `_lock`."""
+        """Run a function in every process, with a new namespace of keys, and return the values. Requires `_lock`."""
         assert self._resources is not None
         supervisor, processes = self._supervisor, dict(self._supervisor.children)
         self._resources.start_new_run()
@@ -135,9 +136,10 @@ class Pool:
             in_time = any(
                 supervisor.wait(is_decided, wait_s) for wait_s in deadline.wait_intervals(lambda: fold_tasks(busy()))
             )
+            # After a failure, the other tasks get a short time to end. Those that do not are killed below.
             if not supervisor.wait(lambda: not busy(), min(FAILURE_GRACE_S, deadline.remaining)):
                 capture_stacks(processes[task] for task in busy())
-            results = collect_results(processes, None if in_time else deadline.timeout, check=True)
+            results = collect_results(processes, timed_out_s=None if in_time else deadline.timeout, check=True)
             return {task: result.value for task, result in results.items()}
         finally:
             if dead := set(self._tasks) - supervisor.running:

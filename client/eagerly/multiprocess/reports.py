@@ -23,7 +23,7 @@ def describe_outcome(process: TaskProcess) -> str:
     outcome = process.outcome
     if isinstance(outcome, Raised):
         return f"raised {outcome.summary.partition(os.linesep)[0]}"
-    if process.stacks is not None:
+    if process.stacks is not None:  # Stacks are captured only from a process that the parent is about to stop.
         return "was still running, and was stopped"
     if process.was_killed_on_request and process.exit_code:
         return f"{describe_exit(process.exit_code)}, as the test asked"
@@ -45,7 +45,7 @@ def failure_report(failed: Sequence[TaskProcess], processes: Sequence[TaskProces
         parts.append(first.outcome.traceback.rstrip())
     parts.append(_last_output(first))
     tasks_by_outcome: dict[str, list[str]] = {}
-    for process in dict.fromkeys([*failed[1:], *processes]):
+    for process in dict.fromkeys([*failed, *processes]):  # Each process appears once, with the failed ones first.
         if process is not first:
             tasks_by_outcome.setdefault(describe_outcome(process)[:MAX_SUMMARY_CHARACTERS], []).append(process.task)
     if tasks_by_outcome:
@@ -76,7 +76,7 @@ def _last_output(process: TaskProcess) -> str:
 def _user_stacks(dump: str) -> str:
     """Reduce a faulthandler dump to the main thread and the other threads that are running the user's code.
 
-    The dump has one paragraph for each thread, with the main thread last.
+    The dump has one paragraph for each thread, with the main thread last. A paragraph's first line is a heading.
     """
     threads = [block.splitlines()[1:] for block in reversed(dump.strip().split("\n\n"))]
     shown = [

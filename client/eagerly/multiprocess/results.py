@@ -28,8 +28,8 @@ class Result:
         value: The function's return value, or None if it did not return.
         error: The task's exception, or an `UnavailableError` if its process crashed. It is None if the task succeeded,
             or if the test or the runner stopped it.
-        exit_code: The process's exit status, or minus the number of the signal that killed it. It is None for a pool's
-            process that is still running.
+        exit_code: The process's exit status, or -N if signal N killed it. It is None for a pool's process that is
+            still running.
         output: The last 4 MiB that the process wrote to stdout and stderr.
     """
 
@@ -47,7 +47,7 @@ def has_failed(process: TaskProcess) -> bool:
     outcome = process.outcome
     if isinstance(outcome, Raised) and not outcome.is_exit:
         return True
-    if process.was_killed_on_request or process.stacks is not None:
+    if process.was_killed_on_request or process.stacks is not None:  # The runner captures stacks before a stop.
         return False
     return isinstance(outcome, Raised) or (process.exit_code is not None and bool(process.exit_code or not outcome))
 
@@ -70,7 +70,7 @@ def collect_results(processes: Mapping[str, TaskProcess], timed_out_s: float | N
         report = reports.failure_report(failed, list(processes.values()))
         error = results[failed[0].task].error
         assert error is not None
-        if getattr(error, "is_placeholder", False):
+        if getattr(error, "is_placeholder", False):  # `_result` made this error, so the report replaces its message.
             error = type(error)(report)
         else:
             vars(error)["__notes__"] = [*getattr(error, "__notes__", []), f"\n{report}"]
@@ -121,6 +121,7 @@ def _failure_order(process: TaskProcess, results: Mapping[str, Result]) -> tuple
     group, the earliest comes first.
     """
     error, outcome = results[process.task].error, process.outcome
+    # A wait that fails because a participant died raises InternalError, which names that task in `missing`.
     missing = error.missing if isinstance(error, errors.InternalError) else {}
     is_consequence = any(task in results and results[task].error is not None for task in missing)
     is_skip = isinstance(error, unittest.SkipTest) or type(error).__name__ in ("Skipped", "XFailed")

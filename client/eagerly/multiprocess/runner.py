@@ -60,8 +60,8 @@ class MultiProcessRunner:
         max_restarts: How many times each task is restarted after it fails or is killed.
         max_run_time: Seconds after which all tasks are stopped, even if `join` has not been called. None means no
             limit.
-        chief_grace: If there is a job named "chief", the seconds after its end at which `join` stops the other tasks.
-            They do not count as failed. None means that `join` waits for all tasks.
+        chief_grace: If there is a job named "chief", `join` stops the other tasks this many seconds after the chief
+            ends. They do not count as failed. None means that `join` waits for all tasks.
 
     Raises:
         InvalidArgumentError: `jobs` has no task or more than one chief, or `late` names an unknown task.
@@ -92,14 +92,14 @@ class MultiProcessRunner:
         self._supervisor = Supervisor(self._spawn, max_restarts)
         self._resources: LaunchResources | None = None
         self._run_time_timer: threading.Timer | None = None
-        self._stop_lock = threading.Lock()  # Guards `_timed_out_s`, and keeps `join` from reading partial stacks.
+        self._stop_lock = threading.Lock()  # Guards `_timed_out_s`, and makes `join` wait while stacks are captured.
         self._timed_out_s: float | None = None
         self._parent_results: dict[str, Result] = {}
         self._start_was_called = self._is_in_with_block = self._is_closed = False
 
     @property
     def agent(self) -> Agent:
-        """An agent for the parent process, which shares the tasks' keys but is not a member of their run."""
+        """The parent process's client of the coordinator. It shares the tasks' keys, but is not itself a task."""
         return self._checked_resources().agent
 
     def start(self) -> Self:
@@ -163,7 +163,8 @@ class MultiProcessRunner:
         os.environ.update(self._environment(task))
         try:
             with Agent.from_env() as agent:
-                self._parent_results[task] = Result(run_as_task(self._functions[task].call, agent), None, 0, "")
+                value = run_as_task(self._functions[task].call, agent)
+                self._parent_results[task] = Result(value, error=None, exit_code=0, output="")
         finally:
             os.environ.clear()
             os.environ.update(saved_environment)
@@ -242,7 +243,7 @@ class MultiProcessRunner:
             task: The task's name, such as "/job:worker/task:0".
 
         Returns:
-            The exit status, minus the number of the signal that killed the process, or None if it is still running.
+            The exit status, or -N if signal N killed the process, or None if it is still running.
 
         Raises:
             InvalidArgumentError: The task has not been started.
@@ -266,7 +267,7 @@ class MultiProcessRunner:
     def join(self, timeout: float | None = DEFAULT_TIMEOUT_S, check: bool = True) -> dict[str, Result]:
         """Wait until every started task has ended, and return the results.
 
-        An error from the tasks has the partial results as `.results` and the report's text as `.report`.
+        The error of a failure or a timeout has the partial results as `.results` and the report's text as `.report`.
 
         Args:
             timeout: Seconds to wait, or None for no limit. A timeout raises an error even if `check` is false.
@@ -302,7 +303,7 @@ class MultiProcessRunner:
             ):
                 self._stop_running_tasks(deadline.timeout)
             elif not supervisor.wait(is_done, min(grace_s() or 0, deadline.remaining)):
-                self._stop_running_tasks(None)
+                self._stop_running_tasks(timed_out_s=None)
         finally:
             self._close()
         with self._stop_lock:
@@ -361,7 +362,7 @@ class MultiProcessRunner:
     def _spawn(self, task: str, on_exit: Callable[[Child], None]) -> TaskProcess:
         environment = self._environment(task)
         process = TaskProcess(task, environment, len(self._tasks), on_exit, self._supervisor.changed)
-        process.submit(self._functions[task], {}, is_last=True)
+        process.submit(self._functions[task], environment={}, is_last=True)
         return process
 
     def _environment(self, task: str) -> dict[str, str]:

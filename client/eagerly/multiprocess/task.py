@@ -23,7 +23,7 @@ class Task:
         job: The name of the task's job, such as "worker".
         index: The task's index in its job.
         incarnation: 1 in the task's first process, and higher after each restart.
-        agent: An agent that is registered as this task, for keys and barriers that are shared with the other tasks.
+        agent: A client of the coordinator, registered as this task. All the tasks share its keys and barriers.
         cluster: A free loopback address for each task. TF_CONFIG holds the same cluster.
     """
 
@@ -47,9 +47,9 @@ class Task:
 
 
 def run_as_task(function: Callable[[Task], Any], agent: Agent) -> Any:
-    """Call a function with the `Task` of the agent, and return its result. A coroutine is run to completion."""
+    """Call a function with the `Task` that the agent is registered as, and return its result. Await a coroutine."""
     name = TaskName.parse(str(agent.task))
-    value = function(Task(str(name), *name, agent.incarnation or 0, agent, ClusterSpec.from_env()))
+    value = function(Task(str(name), name.job, name.number, agent.incarnation or 0, agent, ClusterSpec.from_env()))
     if inspect.iscoroutine(value):
         import asyncio
 

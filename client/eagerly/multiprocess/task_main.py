@@ -42,11 +42,15 @@ class TaskExecutor:
         self._channel = channel
         self._channel_lock = threading.Lock()
         self._pid = os.getpid()
-        self._output = os.dup(1)  # The function may redirect or close stdout.
+        self._output = os.dup(1)  # This copy of stdout still works if the function redirects or closes the original.
         LazyAssertionModule.explain = self._explain
 
     def serve(self) -> None:
-        """Execute requests until the last one. Each function gets a new agent, which reports its failure to the run."""
+        """Execute requests until the last one.
+
+        Each function gets a new agent, which is a client of the coordinator. If an exception leaves the agent's `with`
+        block, the agent reports it, and that fails the waits of other tasks that need this one.
+        """
         while True:
             request: RunRequest = self._channel.recv()
             os.environ.update(request.environment)

@@ -118,14 +118,15 @@ class TaskProcess(Child):
         """Copy a line of the process's output to stdout with the task's name, and detect the end-of-output marker."""
         if line.endswith(END_OF_OUTPUT):
             self._has_all_output.set()
-            line = line.removesuffix(END_OF_OUTPUT) and line.replace(END_OF_OUTPUT, "\n")
+            # Text precedes the marker if the function's last output did not end with a newline.
+            line = "" if line == END_OF_OUTPUT else line.replace(END_OF_OUTPUT, "\n")
         if line:
             sys.stdout.write(f"[{self.task}] {line}")
 
     def _finish(self, _: Child) -> None:
-        """Let the channel thread store any last outcome, and then report the exit. Runs on the reaper thread."""
+        """Let the channel thread store any last outcome, and then report the exit. Runs on `Child`'s reaper thread."""
         self._has_all_output.set()
-        self._requests.put(None)
+        self._requests.put(None)  # This ends the channel thread's loop.
         self._channel_thread.join(_DRAIN_TIMEOUT_S)
         self._on_exit(self)
 
@@ -145,7 +146,7 @@ def capture_stacks(processes: Iterable[TaskProcess]) -> None:
     dumps_so_far = dict.fromkeys(processes, "")
     for process in dumps_so_far:
         process.stacks = ""
-        process.signal(signal.SIGURG)
+        process.signal(signal.SIGURG)  # `task_main` makes faulthandler dump the stacks on this signal.
         process.resume()
     deadline, previous = time.monotonic() + STACK_DUMP_TIMEOUT_S, None
     while time.monotonic() < deadline and not (dumps_so_far == previous and all(dumps_so_far.values())):

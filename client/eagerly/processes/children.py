@@ -88,7 +88,7 @@ class Child:
 
     @property
     def exit_code(self) -> int | None:
-        """The exit status, or minus the number of a fatal signal. It is None until the child's output has been read."""
+        """The exit status, or -N if signal N killed the child. It is None until the child's output has been read."""
         return self._process.returncode if self._exited.is_set() else None
 
     @property
@@ -113,6 +113,7 @@ class Child:
     def pause(self) -> None:
         """Send SIGSTOP, and wait until the child has stopped."""
         self.signal(signal.SIGSTOP)
+        # WNOWAIT leaves any exit status for the reaper thread to collect.
         with contextlib.suppress(ChildProcessError):
             os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
@@ -177,7 +178,7 @@ def describe_exit(code: int | None) -> str:
 
 
 def _close_watchdog_pipes() -> None:
-    """Close the pipes in a forked copy of this process, which would otherwise keep the children alive."""
+    """Close the pipes in a forked copy of this process. A watchdog acts only when every copy of its pipe is closed."""
     while _watchdog_pipes:
         os.close(_watchdog_pipes.pop())
 

@@ -33,7 +33,8 @@ def run_until_signalled(server: Callable[[], AbstractContextManager[T]], on_star
         raise _Stop
 
     with suppress(ValueError):  # macOS rejects a soft limit that equals its reported hard limit.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     for number in _STOP_SIGNALS:
         signal.signal(number, stop)
     try:

@@ -1,6 +1,9 @@
 """What the tasks of a local launch share: a coordinator, a new run, free ports, and environment variables.
 
 `eagerly run`, `MultiProcessRunner` and `Pool` all use this, so their tasks see the same environment.
+
+A run is a namespace in the coordinator. An agent is a client of the coordinator, and a member is an agent that has
+registered as a task of a run.
 """
 
 import json
@@ -23,7 +26,7 @@ from eagerly_core.errors import InvalidArgumentError
 
 CHIEF = "/job:chief/task:0"
 MAX_SOCKET_PARENT_BYTES = 80
-"""A Unix socket's path has at most 103 bytes on macOS and 107 on Linux, and the names below its parent add 21."""
+"""A Unix socket's path has at most 103 bytes on macOS and 107 on Linux, and "/eagerly-XXXXXXXX/jax" takes 21."""
 
 
 def tasks_by_rank(jobs: Mapping[str, int]) -> list[str]:
@@ -51,7 +54,7 @@ class LaunchResources:
         cluster: A free loopback port for each task.
         token: The token that tasks use.
         address: The address of the coordinator that tasks use.
-        agent: The launcher's own agent, which declares the jobs and is not a member.
+        agent: The launcher's own agent, which tells the coordinator the job sizes and is not a member.
     """
 
     def __init__(self, jobs: Mapping[str, int], coordinator: str | None = None, token: str | None = None) -> None:
@@ -64,7 +67,8 @@ class LaunchResources:
         # JAX cannot send a token, so it connects to a Unix socket in a directory that only this user can open.
         # The path is quoted because gRPC parses the address as a URL.
         self._jax_address = f"unix:{urllib.parse.quote(os.fsencode(self._socket_directory.name))}/jax"
-        # JAX's tasks join a separate run, because each process may also register its task through an Agent.
+        # The "stock" options serve JAX's own protocol. JAX's tasks join a separate run, because each process may also
+        # register through an Agent, and would then be two members of one run.
         jax_options: dict[str, Any] = {
             "stock_listen": self._jax_address,
             "stock_jobs": {"jax": len(self.tasks)},
@@ -101,7 +105,7 @@ class LaunchResources:
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(self._master_port.port),
             "JAX_COORDINATOR_ADDRESS": self._jax_address,
-            # JAX's process 0 always starts JAX's own coordination service. It is unused, so any port will do.
+            # JAX's process 0 always starts JAX's own coordination service. Nothing calls it, so any port will do.
             "JAX_COORDINATOR_BIND_ADDRESS": "127.0.0.1:0",
         }
 

@@ -1,7 +1,8 @@
 """A cluster on one machine: a coordinator in this process, and a child process for each worker.
 
 Each worker registers its address with the coordinator. A background thread watches those registrations, which is how
-the cluster learns that a worker is ready and on which port it listens.
+the cluster learns that a worker is ready and on which port it listens. A registered worker is called a member, and its
+incarnation is a number that increases each time it registers.
 """
 
 from __future__ import annotations
@@ -60,7 +61,7 @@ class LocalCluster:
     """
 
     def __init__(self, jobs: Mapping[str, int] | ServerDef, **server_options: Any) -> None:
-        self._template = jobs if isinstance(jobs, ServerDef) else None
+        self._template = jobs if isinstance(jobs, ServerDef) else None  # Each worker copies its session config.
         self._bind_addresses = _bind_addresses_of(jobs)
         self._token: str = server_options.pop("token", None) or secrets.token_urlsafe(24)
         self._run = environment.run(server_options.pop("run", None))
@@ -106,7 +107,7 @@ class LocalCluster:
 
     @property
     def run(self) -> str:
-        """The name of the run in which the workers are registered."""
+        """The name of the run, the coordinator's namespace, in which the workers are registered."""
         return self._run
 
     def pid(self, task: str) -> int:

@@ -21,7 +21,8 @@ MAX_PROCESSES = 1024
 class Supervisor(Generic[C]):
     """Tracks the current process of each task, and restarts a task that fails. Any thread may call its methods.
 
-    Each child's reaper thread calls `_on_exit`, which also does the restart. All processes are killed at exit.
+    When a process exits, the `Child`'s thread that waited for it calls `_on_exit`, which also does the restart. All
+    processes are killed when this interpreter exits.
 
     Args:
         spawn: Creates the process for a task. It must pass its second argument to the `Child` as `on_exit`.

@@ -15,4 +15,4 @@ if __name__ == "__main__":
     options = json.loads(sys.argv[2])
     tls = TLS(**files) if (files := options.pop("tls", None)) else None
     server = Server(ServerDef.from_bytes(sys.argv[1].encode()), tls=tls, **options)
-    run_until_signalled(lambda: server, lambda _: None)
+    run_until_signalled(lambda: server, on_start=lambda _: None)

@@ -1,6 +1,9 @@
 """The `eagerly` rendezvous back end for torchrun, which is torch's c10d back end on top of eagerly's `Store`.
 
 torchrun loads this module through an entry point whichever back end it uses, so the heavy imports are deferred.
+
+A launcher is one torchrun process. Its agent is an eagerly `Agent`, a client of the coordinator, and not torchrun's
+elastic agent. torchrun's `run_id` names a directory of keys, whereas the option `run` selects eagerly's namespace.
 """
 
 import os
@@ -21,8 +24,9 @@ def find_handler() -> Callable[[Any], Any]:
 def _create_handler(parameters: Any) -> Any:
     """Connect to the coordinator, and build a rendezvous handler from torch's `RendezvousParameters`.
 
-    Each launcher holds an ephemeral key for as long as it runs. If there is no such key, any state under the rendezvous
-    id was left by a job that has ended, and it is deleted so that the id can be reused.
+    Each launcher inserts an ephemeral key, which the coordinator deletes when that launcher ends. If there is no such
+    key, any state under the rendezvous id was left by a job that has ended, and it is deleted so that the id can be
+    reused.
     """
     from torch.distributed.elastic.rendezvous import (
         RendezvousConnectionError,

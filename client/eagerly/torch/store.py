@@ -1,4 +1,4 @@
-"""An implementation of `torch.distributed.Store` on top of an agent's keys.
+"""An implementation of `torch.distributed.Store` on top of an `Agent`, which is a client of eagerly's coordinator.
 
 Each torch key is escaped and stored directly below the store's prefix. A queue is a directory with a counter, `pushed`,
 and one key for each item, which is named by its zero-padded position so that the keys sort in order.
@@ -21,10 +21,13 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_QUEUES = "%queues"  # The directory of all queues. It cannot clash with a key, because "%q" is not an escape.
+_QUEUES = "%queues"  # The directory of all queues. No escaped key can equal it, because "%q" is not a URL escape.
 
 _live_stores: list["Store"] = []
-"""Keeps each store alive until its agent closes, because torch references only the store's C++ base object."""
+"""Keeps each store alive until its agent closes.
+
+torch references only the store's C++ base object, so the Python object that has the methods could be collected in use.
+"""
 
 
 def _with_torch_errors(method: Callable[P, T]) -> Callable[P, T]:
@@ -84,7 +87,7 @@ class Store(distributed.Store):  # type: ignore[misc]
         Returns:
             The key's value.
         """
-        return self._agent.get(self._path(key), self._seconds(None))
+        return self._agent.get(self._path(key), self._seconds())
 
     @_with_torch_errors
     def add(self, key: str, amount: int) -> int:
@@ -153,7 +156,8 @@ class Store(distributed.Store):  # type: ignore[misc]
         """
         seconds, start = self._seconds(timeout), time.monotonic()
         for key in keys:
-            self._agent.get(self._path(key), seconds and max(start + seconds - time.monotonic(), 0.001))
+            remaining_s = None if seconds is None else max(start + seconds - time.monotonic(), 0.001)
+            self._agent.get(self._path(key), remaining_s)
 
     @_with_torch_errors
     def delete_key(self, key: str) -> bool:
@@ -201,7 +205,7 @@ class Store(distributed.Store):  # type: ignore[misc]
         Raises:
             ValueError: The lengths of `keys` and `values` differ. Nothing is written.
         """
-        for key, value in list(zip(keys, values, strict=True)):
+        for key, value in list(zip(keys, values, strict=True)):  # `list` checks the lengths before the first write.
             self.set(key, value)
 
     def has_extended_api(self) -> bool:
@@ -246,7 +250,7 @@ class Store(distributed.Store):  # type: ignore[misc]
                 if self._agent.delete(item):
                     return value
             raise distributed.QueueEmptyError(f"The queue {key!r} is empty.")
-        with self._agent.watch(items, timeout=self._seconds(None)) as events:
+        with self._agent.watch(items, timeout=self._seconds()) as events:
             return next(event.value for event in events if event.value is not None and self._agent.delete(event.key))
 
     @_with_torch_errors
@@ -267,8 +271,8 @@ class Store(distributed.Store):  # type: ignore[misc]
     def _queue(self, key: str) -> str:
         return f"{self._prefix}/{_QUEUES}/{_escaped(key)}"
 
-    def _seconds(self, timeout: timedelta | None) -> float | None:
-        """Convert a timeout, or by default the store's timeout, to seconds. torch's zero means no limit, so is None."""
+    def _seconds(self, timeout: timedelta | None = None) -> float | None:
+        """Convert a timeout, by default the store's, to seconds. Return None for zero, torch's "no limit"."""
         return (self.timeout if timeout is None else timeout).total_seconds() or None
 
 

@@ -87,7 +87,8 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     scope = CURRENT.get()
     if not copy and scope.trace is None:
         shared = Tensor(dlpack.adopt(array))
-        if is_on(shared, device or str(scope.request) or None):
+        requested_device = device or str(scope.request) or None  # Outside a device scope, the request is empty.
+        if is_on(shared, requested_device):
             return shared
     if copy is False:
         raise dlpack.CannotShareError("Only a local tensor, outside a trace, can share memory. Leave out copy=False.")
@@ -168,7 +169,9 @@ def full_like(x: Tensor, /, fill_value: Any, *, dtype: DType | None = None, devi
     """
     x = as_tensor(x)
     result_dtype = x.dtype if dtype is None else dtype
-    if x.size is None or (device is None and CURRENT.get().request == ROOT.request):
+    has_no_device = device is None and CURRENT.get().request == ROOT.request  # No device scope is in effect either.
+    # With `x` as an operand, the op runs where `x` is, and can use a shape that is unknown during tracing.
+    if x.size is None or has_no_device:
         with optional_device_scope(device):
             return run_op("full_like", x, fill_value, dtype=dtype_name(result_dtype))
     return full(x.shape, fill_value, dtype=result_dtype, device=device)  # This avoids copying x to the device.
@@ -319,7 +322,7 @@ def meshgrid(*arrays: Tensor, indexing: str = "xy") -> tuple[Tensor, ...]:
         raise InvalidArgumentError(f"indexing is {indexing!r}. Use 'xy' or 'ij'.")
     vectors, axes = list(map(as_tensor, arrays)), list(range(len(arrays)))
     if indexing == "xy":
-        axes[:2] = axes[1::-1]
+        axes[:2] = reversed(axes[:2])
     shape = [vectors[axis].size for axis in axes]
     return tuple(
         broadcast_to(reshape(vector, [vector.size if position == axis else 1 for position in range(len(axes))]), shape)

@@ -239,11 +239,11 @@ def fftshift(x: Tensor, /, *, axes: Integers | None = None) -> Tensor:
     Returns:
         A tensor with the shape of `x`.
     """
-    return _shift(as_tensor(x), axes, 1)
+    return _shift(as_tensor(x), axes, direction=1)
 
 
 def ifftshift(x: Tensor, /, *, axes: Integers | None = None) -> Tensor:
-    """Undo `fftshift`, which moves the zero frequency back to the start.
+    """Undo `fftshift`: move the zero frequency back to the start.
 
     Args:
         x: The centred spectrum.
@@ -252,11 +252,11 @@ def ifftshift(x: Tensor, /, *, axes: Integers | None = None) -> Tensor:
     Returns:
         A tensor with the shape of `x`.
     """
-    return _shift(as_tensor(x), axes, -1)
+    return _shift(as_tensor(x), axes, direction=-1)
 
 
 def _transform(name: str, x: Tensor, s: Integers | None, axes: Integers | None, norm: Norm) -> Tensor:
-    """Fill in the default lengths and axes, and issue the named n-dimensional transform."""
+    """Issue the named n-dimensional transform, after filling in the defaults of its lengths `s` and its axes."""
     x, requested = as_tensor(x), None if s is None else integers(s, "A length")
     resolved_axes = _resolve_axes(x, list(range(-len(requested), 0)) if axes is None and requested else axes)
     if requested is not None and len(requested) != len(resolved_axes):

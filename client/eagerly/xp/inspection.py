@@ -24,7 +24,7 @@ class Info:
         return device_at(topology_of(scope).candidates(scope.request)[0])
 
     def devices(self) -> tuple[Device, ...]:
-        """Return the local devices and those of the current context's workers, except workers that were lost."""
+        """Return the local devices and those of the connected cluster, except workers whose connection has failed."""
         topology = current_topology()
         return tuple(device_at(device) for device in topology.local + topology.remote if not device.stream.failure)
 

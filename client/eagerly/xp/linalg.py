@@ -250,6 +250,7 @@ def matrix_rank(x: Tensor, /, *, rtol: float | Tensor | None = None) -> Tensor:
         The ranks, as integers of shape `x.shape[:-2]`.
     """
     values, tolerance = svdvals(x := as_tensor(x)), _default_tolerance(x) if rtol is None else rtol
+    # The singular values are in descending order, so the first is the largest.
     return reductions.sum(
         values > values[..., :1] * (tolerance[..., None] if isinstance(tolerance, Tensor) else tolerance), axis=-1
     )
@@ -379,6 +380,7 @@ def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: float | Literal["f
         magnitudes = vector_norm(x, axis=-2 if ord in (1, -1) else -1, ord=1)
     else:
         raise InvalidArgumentError(f"ord is {ord!r}. Use 'fro', 'nuc', 1, 2, inf, or the negative of one of those.")
+    # `max` and `min` reject an empty axis, so `sum` also serves to give an empty matrix the norm 0.
     reduce = (
         reductions.sum if ord == "nuc" or not magnitudes.shape[-1] else reductions.max if ord > 0 else reductions.min
     )
@@ -388,4 +390,5 @@ def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: float | Literal["f
 
 def _default_tolerance(x: Tensor) -> float:
     """Return the default `rtol`: the larger matrix dimension times the machine epsilon of the dtype."""
-    return max(x.shape[-2:], default=1) * finfo(x if category(x.dtype) in "fc" else float64).eps
+    is_float_or_complex = category(x.dtype) in "fc"
+    return max(x.shape[-2:], default=1) * finfo(x if is_float_or_complex else float64).eps

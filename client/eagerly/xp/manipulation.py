@@ -206,7 +206,7 @@ def repeat(x: Tensor, repeats: int | Tensor, /, *, axis: int | None = None) -> T
     Args:
         x: The input tensor.
         repeats: One count for all elements, or a vector with one count for each position along the axis. The counts
-            determine the shape of the result, so this call waits for a tensor of counts.
+            determine the shape of the result, so if they are a tensor, this call waits for its value.
         axis: The axis to repeat along. By default, `x` is flattened first.
 
     Returns:

@@ -69,12 +69,12 @@ def tensordot(x1: Tensor, x2: Tensor, /, *, axes: int | tuple[Sequence[int], Seq
     if not isinstance(axes, tuple | list):
         axes = list(range(-integer(axes, "axes"), 0)), list(range(axes))
     (summed1, kept1), (summed2, kept2) = _partition_axes(x1, axes[0]), _partition_axes(x2, axes[1])
-    lengths, lengths2 = [x1.shape[axis] for axis in summed1], [x2.shape[axis] for axis in summed2]
-    if lengths != lengths2:
-        raise InvalidArgumentError(f"tensordot cannot pair axes of the lengths {lengths} with {lengths2}.")
+    lengths1, lengths2 = [x1.shape[axis] for axis in summed1], [x2.shape[axis] for axis in summed2]
+    if lengths1 != lengths2:
+        raise InvalidArgumentError(f"tensordot cannot pair axes of the lengths {lengths1} with {lengths2}.")
     rows, columns = [x1.shape[axis] for axis in kept1], [x2.shape[axis] for axis in kept2]
-    left = reshape(permute_dims(x1, kept1 + summed1), (math.prod(rows), math.prod(lengths)))
-    right = reshape(permute_dims(x2, summed2 + kept2), (math.prod(lengths), math.prod(columns)))
+    left = reshape(permute_dims(x1, kept1 + summed1), (math.prod(rows), math.prod(lengths1)))
+    right = reshape(permute_dims(x2, summed2 + kept2), (math.prod(lengths2), math.prod(columns)))
     return reshape(left @ right, rows + columns)
 
 

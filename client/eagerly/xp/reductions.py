@@ -278,7 +278,8 @@ def _accumulate(name: str, x: Tensor, dtype: DType | None, **attributes: Any) ->
     """Issue a sum or product op, whose `dtype` attribute is the dtype that it accumulates in."""
     accumulator = None if dtype is None else dtype_name(dtype)
     if accumulator and is_half(DTYPES[accumulator]):
-        # Cast the input instead, so that the task accumulates a half-precision dtype in float32 and rounds once.
+        # Accumulating in half precision would round at every step. With no `dtype` attribute, the task accumulates
+        # a half-precision input in float32 and rounds once, so the input is cast instead.
         x, accumulator = astype(x, DTYPES[accumulator], copy=False), None
     return run_op(name, as_tensor(x), dtype=accumulator, **attributes)
 

@@ -1,6 +1,7 @@
 """Sorting, searching and set functions.
 
-Where the length of a result depends on the data, the function waits for the task to report that length.
+Where the length of a result depends on the data, the function waits until the task that runs the op has reported
+that length.
 """
 
 from __future__ import annotations
