@@ -1,4 +1,8 @@
-"""The environment variables that supply defaults for omitted arguments. An empty variable counts as unset."""
+"""The environment variables that supply defaults for omitted arguments. An empty variable counts as unset.
+
+They tell a process where to find the coordinator, which is eagerly's server for keys, locks and barriers. They also
+name its run, which is its program's namespace in that server, and its task, such as `/job:worker/task:1`.
+"""
 
 import os
 import re
@@ -34,12 +38,15 @@ def task() -> str | None:
 
 
 def token(explicit: str | None = None) -> str | None:
-    """Return the token: the explicit one if there is one, and otherwise EAGERLY_TOKEN."""
+    """Return the secret that clients present to servers: the explicit token, or else EAGERLY_TOKEN."""
     return explicit or os.environ.get(TOKEN) or None
 
 
 def direct(explicit: bool | None = None) -> bool:
-    """Return whether to use the direct link. Without an explicit choice, it is used unless EAGERLY_DIRECT is 0."""
+    """Return whether to use the direct link, which is a plain TCP connection that replaces a gRPC stream.
+
+    Without an explicit choice, the link is used unless EAGERLY_DIRECT is 0.
+    """
     return os.environ.get(DIRECT) != "0" if explicit is None else bool(explicit)
 
 

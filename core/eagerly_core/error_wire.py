@@ -1,4 +1,8 @@
-"""Converts exceptions to and from the protobuf `Error` message."""
+"""Converts exceptions to and from the protobuf `Error` message.
+
+An error from a failed wait, such as a barrier's, has a mapping called `missing`. It gives the name of each task that
+did not arrive, and the reason.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -13,7 +17,8 @@ MAX_MESSAGE_CHARACTERS = 1_000_000
 def encode_error(error: EagerlyError) -> Error:
     """Return an error as a message. Its text may quote a user's input, so it is cut short and made valid UTF-8."""
     text = str(error)[:MAX_MESSAGE_CHARACTERS].encode(errors="backslashreplace").decode()
-    return Error(code=error.code.value[0], message=text, missing=encode_missing(error.missing))
+    code_number, _code_name = error.code.value
+    return Error(code=code_number, message=text, missing=encode_missing(error.missing))
 
 
 def decode_error(message: Error) -> EagerlyError:

@@ -132,6 +132,7 @@ class UnauthenticatedError(EagerlyError, PermissionError):
     code = StatusCode.UNAUTHENTICATED
 
 
+# The classes by numeric code. The value of a `StatusCode` is a pair of its number and its name.
 _CLASSES = {error_class.code.value[0]: error_class for error_class in EagerlyError.__subclasses__()}
 
 for _class in (EagerlyError, *_CLASSES.values()):
@@ -144,7 +145,7 @@ def class_for(code: int) -> type[EagerlyError]:
 
 
 def class_like(error: BaseException, default: type[EagerlyError]) -> type[EagerlyError]:
-    """Return the eagerly exception class that corresponds to a kernel's exception, or `default` if none does."""
+    """Return the eagerly class that corresponds to an exception from an op's code, or `default` if none does."""
     if isinstance(error, EagerlyError):
         return type(error)
     if isinstance(error, MemoryError):

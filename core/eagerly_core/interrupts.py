@@ -5,15 +5,16 @@ any exception, such as KeyboardInterrupt or a TimeoutError of the user's. It can
 example to save a checkpoint on SIGTERM. The library never replaces or delays a handler, because other code may have
 hooked the same signal below Python. Instead, code that can run on a user's thread follows these rules:
 
-1. Work with many steps belongs to a library thread. A user's thread never steps an engine, reads a socket or changes
-   the state of a connection. It posts such work to the I/O loop or to an engine's driver.
+1. Work with many steps belongs to a library thread. A user's thread never reads a socket, changes the state of a
+   connection, or advances an engine (the state machine that runs ops). It posts such work to a library thread.
 2. A user's thread changes shared state in one step. CPython runs no handler, and switches to no other thread, inside
    a call of a C function that neither waits nor calls Python. One `list.extend` is such a step, and `run_atomically`
    joins several into one. When the change depends on what the thread has read, `OptimisticLock` validates the reads.
-3. A library thread never waits without a limit for a lock that a user's thread can hold, because a handler may be
-   running above that thread's frame. Threads wake each other through the classes in `waiting`, which hold no lock.
+3. A library thread never waits without a limit for a lock that a user's thread can hold, because a handler may have
+   interrupted the holder and be waiting for that library thread. Threads wake each other through the classes in
+   `waiting.py`, which need no shared lock.
 4. A socket write is the one exception to rule 2, because handing it to another thread would add a quarter to a round
-   trip. A write that does not finish forfeits its connection, and the session resumes on a new one. See `SocketComm`.
+   trip. If a write does not finish, its connection is closed and traffic resumes on a new one. See `SocketComm`.
 5. An `except` clause for a built-in exception either re-raises or first calls `reraise_interrupt`. A handler's
    TimeoutError is an OSError, for example, and must not be mistaken for a missing file.
 6. Finalizers and weak reference callbacks are C functions, because Python discards an exception that is raised in one.
@@ -43,12 +44,15 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 Effect = Callable[[], None]
-"""A C function that does not wait, or a `functools.partial` of one, such as `partial(items.append, item)`."""
+"""A change to shared state that has been prepared but not yet made. Calling the effect makes the change.
+
+It must be a C function that does not wait, or a `functools.partial` of one, such as `partial(items.append, item)`.
+"""
 
 
 def run_atomically(*effects: Callable[[], object]) -> None:
     """Call each `Effect` in order, with no signal handler and no other thread running between them."""
-    deque(map(operator.call, effects), maxlen=0)
+    deque(map(operator.call, effects), maxlen=0)  # The deque consumes the iterator in C, and stores nothing.
 
 
 class OptimisticLock:
@@ -61,7 +65,7 @@ class OptimisticLock:
     __slots__ = ("_version",)
 
     def __init__(self) -> None:
-        self._version = [0]
+        self._version = [0]  # This is a list so that C functions can compare and update it in place.
 
     def begin(self) -> int:
         """Return the version to pass to `commit`. Call this before reading the guarded state."""
@@ -91,7 +95,7 @@ def update_effect(variable: ContextVar[Any], *steps: Callable[[Any], Any]) -> Ca
 
     The value is read at each call, so one effect can serve any number of threads and nested blocks.
     """
-    values: Any = starmap(variable.get, repeat(()))
+    values: Any = starmap(variable.get, repeat(()))  # This endless iterator calls `variable.get()` for each item.
     for step in steps:
         values = map(step, values)
     return map(variable.set, values).__next__
@@ -100,8 +104,9 @@ def update_effect(variable: ContextVar[Any], *steps: Callable[[Any], Any]) -> Ca
 class _EffectThenCall(starmap):  # type: ignore[type-arg]
     """An iterator of functions. Calling it advances it, and passes the arguments to the function that it yields.
 
-    Python evaluates the `__call__` property in C at the start of each call. That is how an effect can run before any
-    Python frame exists, although it cannot accept the arguments of `__exit__` itself.
+    Python evaluates the `__call__` property in C at the start of each call. So an effect that runs when the iterator
+    advances comes before any Python frame exists. The effect takes no arguments, so the yielded function is the one
+    that receives the arguments of `__exit__`.
     """
 
     __slots__ = ()
@@ -113,7 +118,7 @@ def exit_method(effect: Callable[[], object], then: Callable[..., None] = lambda
 
     A class whose effect is the same for all instances can use the result as its `__exit__`.
     """
-    # Each pair holds `then` and the result of running the effect once more.
+    # Each pair holds `then` and the result of running the effect once more. `getitem(pair, 0)` then yields `then`.
     pairs = zip(repeat(then), starmap(effect, repeat(())))
     return _EffectThenCall(operator.getitem, zip(pairs, repeat(0)))
 

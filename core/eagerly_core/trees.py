@@ -1,8 +1,8 @@
 """Take the leaves out of nested containers, and put other leaves back in their places.
 
 This is the project's one tree walker. Its callers differ only in which values they treat as containers, and they say
-so with a `Splitter`. A function's arguments use the splitter in `eagerly.tensors.structures`, which knows tensors and
-dataclasses. The results of `eagerly.call` use `split_builtin`.
+so with a `Splitter`. The arguments of a traced function use the splitter in `eagerly.tensors.structures`, which also
+handles tensors and dataclasses. The results of `eagerly.call` use `split_builtin`.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +12,11 @@ LEAF = "leaf"
 """Marks the place of a leaf in a structure."""
 
 Layout = tuple[Callable[[Any, Any, list[Any]], Any], Any, Any]
-"""`(build, container, keys)`, where `build(container, keys, children)` makes the container again."""
+"""Describes one container without its children, as `(build, container, keys)`.
+
+`build(container, keys, children)` makes the container again. `container` identifies its type, as the class or a
+constructor does, and `keys` names its children, as a dict's keys do. Either is None if `build` does not need it.
+"""
 
 Splitter = Callable[[Any, int], tuple[Layout | None, Any]]
 """Takes a value and its depth. Returns `(layout, children)` for a container, and `(None, leaf)` for anything else."""
@@ -40,16 +44,18 @@ def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
 
 
 def split_builtin(value: Any, _depth: int) -> tuple[Layout | None, Any]:
-    """Treat tuples, lists, dicts and named tuples as containers, and all else, subclasses included, as leaves.
+    """Treat tuples, lists, dicts and named tuples as containers. Anything else is a leaf, even a subclass of dict.
 
-    The wire protocol depends on this rule: a worker replaces the arrays that it finds in these containers, and a
-    client of any version looks for the replacements in the same ones.
+    The wire protocol depends on this rule. In the result of `eagerly.call`, a worker replaces each array in these
+    containers with a placeholder, and a client of any version searches the same containers for the placeholders.
     """
-    container = type(value)
-    if container is dict:
-        return (_build_dict, None, tuple(value)), value.values()
-    if container in (tuple, list) or hasattr(container, "_make"):
-        return (_build_sequence, getattr(container, "_make", container), None), value
+    value_type = type(value)
+    if value_type is dict:
+        keys = tuple(value)
+        return (_build_dict, dict, keys), value.values()
+    if value_type in (tuple, list) or hasattr(value_type, "_make"):  # `_make` builds a named tuple from an iterable.
+        constructor, no_keys = getattr(value_type, "_make", value_type), None
+        return (_build_sequence, constructor, no_keys), value
     return None, value
 
 
@@ -59,9 +65,9 @@ def map_leaves(value: Any, change: Callable[[Any], Any], split: Splitter = split
     return rebuild(flatten(value, leaves, split), map(change, leaves))
 
 
-def _build_dict(_container: None, keys: Iterable[Any], children: list[Any]) -> dict[Any, Any]:
+def _build_dict(_container: type, keys: Iterable[Any], children: list[Any]) -> dict[Any, Any]:
     return dict(zip(keys, children, strict=True))
 
 
-def _build_sequence(make: Callable[[list[Any]], Any], _keys: None, children: list[Any]) -> Any:
-    return make(children)
+def _build_sequence(container: Callable[[list[Any]], Any], _keys: None, children: list[Any]) -> Any:
+    return container(children)

@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 REPORT_EVERY_S = 30.0
 SIGNAL_CHECK_S = 0.5
-"""The kernel may deliver Ctrl-C to another thread, and then a waiting main thread notices it only when it wakes."""
+"""The longest that the main thread sleeps at a time.
+
+The operating system may deliver Ctrl-C to another thread, and then the main thread notices it only when it wakes.
+"""
 MAX_TIMEOUT_S = 1e9
 """A longer timeout, over 31 years, means no limit. Locks, timers and floats overflow on much larger values."""
 
@@ -69,7 +72,7 @@ class Deadline:
 
 
 class Latch(Generic[T]):
-    """Passes one value from one thread to one other thread, at a tenth of the cost of a `Future`.
+    """Passes one value from one thread to one other thread, in a tenth of the time that a `Future` takes.
 
     The lock is held from the start, and `set` releases it. `was_read` says whether `wait` has returned the value.
     """

@@ -1,5 +1,8 @@
 """Parses cluster configurations: a ServerDef as protobuf text, JSON or binary, and TensorFlow's TF_CONFIG.
 
+A ServerDef is TensorFlow's configuration message for one server. It lists a cluster, says which task the server is,
+and has options in `default_session_config`, which is called the session config here.
+
 This module checks only the syntax. `ClusterSpec` and `ServerDef` validate the jobs, addresses and task.
 """
 
@@ -39,7 +42,7 @@ class ParsedConfig:
         jobs: The addresses of each job's tasks.
         job_name: The job of this process's task, or an empty string for a client.
         task_index: The index of this process's task.
-        task_fields: The names that the source format gives to the last two fields, for error messages.
+        task_fields: The names that the source format gives to `job_name` and `task_index`, for error messages.
         message: A ServerDef message that holds the remaining options.
     """
 
@@ -147,7 +150,8 @@ def _read_text(text: str) -> ParsedConfig:
     message = text_format.Parse(strict_part, cluster_pb2.ServerDef())
     jobs: list[Any] = [*message.cluster.job, *message.cluster_device_filters.jobs]
     entries = sum(len(job.tasks) for job in jobs)
-    if _TEXT_TOKEN.findall(strict_part).count("value") > entries:  # The parser silently drops duplicate keys.
+    # Each task is written as `key: INDEX value: ...`, and the parser silently keeps one of two with the same index.
+    if _TEXT_TOKEN.findall(strict_part).count("value") > entries:
         raise InvalidArgumentError("Two tasks of one job have the same key. Give each its own.")
     return _from_message(text_format.Parse(text, cluster_pb2.ServerDef(), allow_unknown_field=True))
 
@@ -211,9 +215,11 @@ def _read_tf_config(document: dict[str, Any]) -> ParsedConfig:
     task = document.get("task") or {}
     if not isinstance(task, dict) or (task and not task.get("type")):
         raise InvalidArgumentError(f'task is {task!r}. Write it like {{"type": "worker", "index": 0}}.')
+    # The index defaults to 0, so a misspelt "index" would go unnoticed. The other fields here are valid in TF_CONFIG.
     if "index" not in task and (misspelt := [key for key in task if key not in ("type", "trial", "cloud")]):
         raise InvalidArgumentError(f"task has {misspelt[0]!r} but no index. Did you mean 'index'?")
-    return ParsedConfig(document["cluster"], task.get("type", ""), task.get("index", 0), ("task.type", "task.index"))
+    job_name, task_index = task.get("type", ""), task.get("index", 0)
+    return ParsedConfig(document["cluster"], job_name, task_index, task_fields=("task.type", "task.index"))
 
 
 def _dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""Determines this process's task, its run and the run's jobs from environment variables."""
+"""Determines this process's task, its run and the run's jobs from environment variables.
+
+A task is one process of a job, such as `/job:worker/task:1`. A run is the namespace that the tasks of one program share
+in the coordinator, which is eagerly's server for keys, locks and barriers.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +15,7 @@ from eagerly_core.cluster.server_def import ServerDef, own_task
 
 @dataclass(frozen=True)
 class Identity:
-    """A process's membership of a run.
+    """The task as which a process registers with the coordinator, and the run that it joins.
 
     Attributes:
         task: The process's own task.
@@ -40,9 +44,9 @@ def from_environment(run: str | None = None) -> Identity | None:
     if named := environment.task():
         task = TaskName.parse(named)
         schedulers.refuse_inherited_task(task, environment.TASK, formats.tf_config_job_sizes)
-        return Identity(task, None, environment.run(run))
+        return Identity(task, jobs=None, run=environment.run(run))
     if environment.tf_config() and (configured := own_task(ServerDef.from_env())):
-        # Only some tasks of a cluster may list the evaluator, so no task declares it.
+        # The evaluator job may be in some tasks' TF_CONFIG and not in others'. Leaving it out makes them all agree.
         jobs = {job: size for job, size in formats.tf_config_job_sizes().items() if job != EVALUATOR}
         return Identity(configured, jobs or None, environment.run(run))
     if scheduled := schedulers.scheduled_task():
@@ -52,7 +56,7 @@ def from_environment(run: str | None = None) -> Identity | None:
 
 
 def run_name(explicit: str | None) -> str:
-    """Return the run of a process that chooses its own task, and so needs none from the environment."""
+    """Return only the run's name, for a process that does not take its task from the environment."""
     if environment.task() or environment.tf_config():
         return environment.run(explicit)
     scheduled = schedulers.numbered_process()

@@ -23,7 +23,7 @@ class LauncherRank:
         local_size: The number of them on this node.
         nodes: The number of nodes, or None if the launcher does not say.
         name: A string that all ranks share and that differs between concurrent launches, if the launcher offers one.
-        restarts: How often the launcher has restarted the ranks, where all ranks agree on that count.
+        restarts: How often the launcher has restarted the ranks. It is 0 unless all ranks are sure to agree on it.
     """
 
     launcher: str
@@ -44,7 +44,8 @@ def launches() -> list[LauncherRank]:
     Raises:
         InvalidArgumentError: A launcher's variables are incomplete or contradict each other.
     """
-    if slurm.started_this_process():  # Any launcher's variables were exported by whoever submitted the job.
+    # If Slurm started this process directly, any launcher's variables only leaked from the shell that submitted it.
+    if slurm.started_this_process():
         return []
     return [launch for launch in (_open_mpi() or _mpich(), _torchrun()) if launch]
 
@@ -59,7 +60,8 @@ def _torchrun() -> LauncherRank | None:
     host, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
     if local_size >= size:
         name = f"torchrun-{run_id}-{socket.gethostname()}-{port}"
-        return LauncherRank(TORCHRUN, rank, size, size, 1, name, environment.number("TORCHELASTIC_RESTART_COUNT", 0))
+        restarts = environment.number("TORCHELASTIC_RESTART_COUNT", 0)
+        return LauncherRank(TORCHRUN, rank, size, local_size=size, nodes=1, name=name, restarts=restarts)
     # Each node counts only the restarts that its own ranks caused, so that count cannot be part of a shared name.
     nodes = environment.number("GROUP_WORLD_SIZE", 0) or None
     return LauncherRank(TORCHRUN, rank, size, local_size, nodes, f"torchrun-{run_id}-{host}-{port}-of-{size}")
@@ -72,7 +74,7 @@ def _open_mpi() -> LauncherRank | None:
     local_size = environment.number("OMPI_COMM_WORLD_LOCAL_SIZE", size)
     namespace = os.environ.get("PMIX_NAMESPACE")
     name = f"mpirun-{namespace}" if namespace else None
-    return LauncherRank(MPIRUN, rank, size, local_size, 1 if local_size == size else None, name)
+    return LauncherRank(MPIRUN, rank, size, local_size, nodes=1 if local_size == size else None, name=name)
 
 
 def _mpich() -> LauncherRank | None:
@@ -83,7 +85,7 @@ def _mpich() -> LauncherRank | None:
     local_size = environment.number("MPI_LOCALNRANKS", 0)
     if not local_size and slurm.is_present() and (rank, size) == (slurm.task_index(), slurm.task_count()):
         return None  # `srun --mpi=pmi2` sets PMI_RANK and PMI_SIZE itself.
-    return LauncherRank(MPIRUN, rank, size, local_size or 1, 1 if local_size == size else None, None)
+    return LauncherRank(MPIRUN, rank, size, local_size or 1, nodes=1 if local_size == size else None, name=None)
 
 
 def _rank_and_size(rank_name: str, size_name: str) -> tuple[int, int]:

@@ -92,7 +92,7 @@ class TaskName(NamedTuple):
 
 
 def canonical_task(text: str) -> str:
-    """Return the canonical spelling of a task's name, which is the form that is used as a key everywhere."""
+    """Return a task's name in the form '/job:worker/task:1'. Names are stored and compared only in this form."""
     return str(TaskName.parse(text))
 
 

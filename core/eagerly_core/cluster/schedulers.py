@@ -3,10 +3,10 @@
 These nest, and a process inherits the variables of every level. When srun starts one torchrun on each node, all ranks
 on a node have the same SLURM_PROCID. So the levels are read from the outside in, and the innermost level that started
 several processes numbers the tasks. The outer levels still contribute the run's name, and the tasks' addresses where
-they have exactly one task for each rank.
+they have exactly one task for each rank. A run is the namespace that a program's tasks share in eagerly's coordinator.
 
-The result is the right task or an error. A guess would be worse than an error, because two processes that register as
-one task evict each other, and a task that believes it is alone passes every barrier.
+The result is the right task or an error. A guess would be worse than an error, because two processes that register with
+the coordinator as one task evict each other, and a task that believes it is alone passes every barrier.
 """
 
 import os
@@ -136,9 +136,11 @@ def refuse_inherited_task(task: TaskName, variable: str, job_sizes: Callable[[],
 
 def _is_numbered_by_job(launch: LauncherRank, task: TaskName, job_sizes: Mapping[str, int]) -> bool:
     """Return whether this rank is `task` when the ranks are given to one job after another, in some order of jobs."""
+    # A spare rank may be TensorFlow's evaluator, which TF_CONFIG need not list.
     sizes = {EVALUATOR: 1, **job_sizes} if launch.size > sum(job_sizes.values()) else job_sizes
     if launch.size != sum(sizes.values()):
         return False
+    # The first rank of the task's job is the total size of the jobs before it, which can be any subset of the others.
     first_ranks = {0}
     for job, size in sizes.items():
         if job != task.job:
@@ -158,14 +160,18 @@ def _slurm_task() -> ScheduledTask | None:
 def _pod() -> ScheduledTask | None:
     """Read a StatefulSet's ordinal from the host name. A pod knows only its own address."""
     host = os.environ.get("HOSTNAME", "")
-    ordinal = re.fullmatch(r".+-([0-9]{1,4})", host)  # A Deployment's suffix has five characters.
+    ordinal = re.fullmatch(r".+-([0-9]{1,4})", host)  # A Deployment's pods end in five random characters instead.
     # A pod on the host's network has its node's name, and some clouds name a node after its IP address.
     is_node = re.fullmatch(r"ip(-[0-9]{1,3}){4}", host)
     if not ordinal or is_node or "KUBERNETES_SERVICE_HOST" not in os.environ:
         return None
     index = int(ordinal[1])
     return ScheduledTask(
-        "Kubernetes", index, None, environment.DEFAULT_RUN, lambda: {index: f"{host}:{environment.first_port()}"}
+        "Kubernetes",
+        index,
+        size=None,
+        run=environment.DEFAULT_RUN,
+        addresses=lambda: {index: f"{host}:{environment.first_port()}"},
     )
 
 
@@ -204,8 +210,8 @@ def _run_of(launch: LauncherRank, outer: ScheduledTask | None) -> str:
 
 def _refuse_unknown_launcher(scheduled: ScheduledTask) -> None:
     """Refuse a task that contradicts the variables that other launchers, such as DeepSpeed's, set."""
-    # Job scripts often export RANK and WORLD_SIZE for their own purposes, so it takes LOCAL_RANK to indicate a
-    # launcher. A pod's ordinal is only inferred from its name, and yields to RANK alone.
+    # Job scripts often export RANK and WORLD_SIZE for their own purposes, so under Slurm they indicate a launcher only
+    # together with LOCAL_RANK. A pod's ordinal is only a guess from its name, so there those two variables are enough.
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK") if slurm.is_present() else ("RANK", "WORLD_SIZE")
     if slurm.started_this_process() or not all(map(os.environ.get, names)):
         return

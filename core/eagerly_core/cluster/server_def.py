@@ -1,4 +1,8 @@
-"""`ServerDef`, which describes a cluster and says which of its tasks this process is."""
+"""`ServerDef`, which describes a cluster and says which of its tasks this process is.
+
+A task is one process of a job, such as `/job:worker/task:1`. The class wraps TensorFlow's `ServerDef` message, whose
+`default_session_config` field holds options such as the number of devices.
+"""
 
 from __future__ import annotations
 
@@ -152,7 +156,10 @@ class ServerDef:
         return self._cluster, own_task(self), message.port, config(self), message.cluster_device_filters
 
     def _initialise(self, parsed: formats.ParsedConfig) -> Self:
-        """Validate a parsed configuration, and store it with its addresses in canonical form."""
+        """Validate a parsed configuration, and store it with its addresses in canonical form.
+
+        The `from_*` methods call this on the result of `__new__`, because `__init__` cannot take a file's options.
+        """
         self._cluster = ClusterSpec(parsed.jobs)
         message = self._message = parsed.message
         message.job_name, message.task_index = _checked_task(self._cluster, parsed)
@@ -171,7 +178,7 @@ def own_task(server_def: ServerDef) -> TaskName | None:
 
 
 def for_task(template: ServerDef | None, task: TaskName, address: str) -> ServerDef:
-    """Return the ServerDef of a cluster that has only this task, with the template's session config."""
+    """Return the ServerDef of a cluster that has only this task, with the template's `default_session_config`."""
     single = ServerDef({task.job: {task.number: address}}, task.job, task.number)
     if template is not None:
         config(single).CopyFrom(config(template))

@@ -1,5 +1,8 @@
 """Reads Slurm's environment variables: which task this process is, and on which node every task runs.
 
+A Slurm job is an allocation of nodes, and a step is one call of srun within it. The job's script is the batch script or
+salloc's shell, which runs once and makes those calls.
+
 Slurm tells each task its own number, the step's nodes and how many tasks each node has. It lists the task numbers
 only for the task's own node, so those of the other nodes are computed from SLURM_DISTRIBUTION. The computed layout
 is then checked against everything that Slurm says about this node.
@@ -57,7 +60,10 @@ def task_count() -> int | None:
 
 
 def run_name() -> str | None:
-    """Return a name that differs for each job, step and restart of a job, or None outside a job."""
+    """Return a name for the run, which is the namespace that the tasks share in eagerly's coordinator.
+
+    The name differs for each Slurm job, step and restart of a job. Outside a job, the result is None.
+    """
     job, step, restarts = _variable("JOB_ID"), _variable("STEP_ID"), _variable("RESTART_COUNT")
     return f"slurm-{job}.{step or 'batch'}.{restarts or 0}" if job else None
 
@@ -143,7 +149,10 @@ def _variable(name: str) -> str:
 
 
 def _step_or_job(step_name: str, job_name: str) -> str:
-    """Return a variable of the step, or else the job's. The step of a job's script describes only the script."""
+    """Return SLURM_STEP_<step_name>, or else SLURM_<job_name>.
+
+    A job's script always gets the second, because its step variables describe the script and not the job's tasks.
+    """
     return ("" if is_job_script() else _variable(f"STEP_{step_name}")) or _variable(job_name)
 
 

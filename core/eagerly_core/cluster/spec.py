@@ -1,4 +1,7 @@
-"""`ClusterSpec`, which lists a cluster's jobs and the addresses of their tasks."""
+"""`ClusterSpec`, which lists a cluster's jobs and the addresses of their tasks.
+
+A job is a named group of processes with the same role, such as `worker`, and a task is one of those processes.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -76,7 +79,7 @@ class ClusterSpec:
             path: Any file that `ServerDef.from_file` accepts, including a JSON file that only maps jobs to addresses.
 
         Returns:
-            The cluster in the file. Any task that the file names is ignored.
+            The cluster in the file. If the file also says which task this process is, that part is ignored.
 
         Raises:
             NotFoundError: The file does not exist.
@@ -89,7 +92,8 @@ class ClusterSpec:
     def from_env(cls) -> Self:
         """Read the cluster from TF_CONFIG, or else from Slurm, torchrun, mpirun or a StatefulSet's host name.
 
-        Without TF_CONFIG the cluster has the one job `worker`, and each host's ports start at EAGERLY_PORT, or 2222.
+        Without TF_CONFIG, the cluster has a single job, named `worker`. The tasks on each host then take consecutive
+        ports, starting at EAGERLY_PORT, or at 2222 if that variable is unset.
 
         Returns:
             The cluster that the environment describes.
@@ -143,7 +147,11 @@ def cluster_of(task_addresses: Mapping[TaskName, str]) -> ClusterSpec:
 
 
 def require_known_ports(cluster: ClusterSpec, own_task: TaskName | None) -> None:
-    """Refuse port 0 for any task but `own_task`. Call this if there is no coordinator to report the real port."""
+    """Raise InvalidArgumentError if any task other than `own_task` has port 0.
+
+    Port 0 lets a task pick a free port when it starts. Other tasks can learn that port only from the coordinator, the
+    eagerly server with which tasks register their addresses. Call this function when there is no coordinator.
+    """
     for task, address in addresses(cluster).items():
         if address.port == 0 and task != own_task:
             raise InvalidArgumentError(
@@ -178,7 +186,7 @@ def _refuse_shared_addresses(tasks: Mapping[TaskName, Address]) -> None:
     for task, address in tasks.items():
         host = "127.0.0.1" if address.host.lower() == "localhost" else address.host.lower()
         owner = owners.setdefault((host, address.port), task)
-        if owner != task and address.port:
+        if owner != task and address.port:  # Tasks may share port 0, since each then picks its own free port.
             raise InvalidArgumentError(
                 f"{_field(*owner)} and {_field(*task)} are both '{address}'. Give each task its own port."
             )

@@ -22,7 +22,7 @@ CACHE_BYTES = 256 << 20
 CACHE_MAX_AGE_S = 30.0
 CONCURRENT_FETCHES = 4
 MAX_BYTES_WITHOUT_RANGES = 64 << 20
-"""The largest file that is read from a server that ignores ranges. Such a server sends all of it for every block."""
+"""The largest file to read from a web server that ignores the Range header, and so resends the file for each block."""
 
 # The fields of fsspec's file information that change with a file's content, in order of preference.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "sha", "mtime", "LastModified", "Last-Modified", "created")
@@ -59,7 +59,7 @@ def find(url: str) -> File | None:
     if info is None or info["type"] == "directory":
         return None
     if info["size"] is None:
-        if info.get("mimetype") == "text/html":  # A web server generates the listing of a folder.
+        if info.get("mimetype") == "text/html":  # An HTML page with no size is taken to be a folder's listing.
             return None
         raise errors.FailedPreconditionError(
             f"Cannot read {url}: the server does not report its size. Download the file, and use the copy."
@@ -104,7 +104,7 @@ def read_into(file: File, offset: int, buffer: memoryview) -> None:
         span[:] = data
 
     _cache.validate(file.url, file.version)
-    with ThreadPoolExecutor(CONCURRENT_FETCHES, "eagerly-fetch") as pool:
+    with ThreadPoolExecutor(CONCURRENT_FETCHES, thread_name_prefix="eagerly-fetch") as pool:
         list(pool.map(fill, range(offset - offset % BLOCK_BYTES, offset + len(buffer), BLOCK_BYTES)))
 
 
@@ -148,6 +148,7 @@ def replace(url: str, data: bytes, *, draft_url: str) -> None:
                 remove(draft_url)
             raise
         if is_local(url):
+            # Syncing the folder makes the rename durable. Its parent is synced too, since the folder may be new.
             _fsync(os.path.dirname(path), os.path.dirname(os.path.dirname(path)))
 
 
@@ -203,7 +204,7 @@ def _info(url: str, system: Any, path: str) -> dict[str, Any] | None:
 def _revalidate_parents(path: str) -> None:
     """Make an NFS client notice files that another machine has created on the way to `path`.
 
-    The client remembers a failed lookup until it sees that the parent folder has changed, which by default can take a
+    The NFS client caches a failed lookup until it sees that the parent folder has changed, which by default can take a
     minute. Opening a folder makes the client fetch the folder's attributes at once.
     """
     for folder in reversed(PurePath(path).parents):

@@ -56,7 +56,7 @@ class BlockCache:
         self._clock = clock
         self._lock = threading.RLock()
         self._blocks = OrderedDict[tuple[str, int], _Block]()  # By URL and offset, least recently used first.
-        self._signatures: dict[str, str] = {}
+        self._signatures: dict[str, str] = {}  # By URL, least recently validated first. See `validate`.
         self._sweep_timer: threading.Timer | None = None
 
     @property

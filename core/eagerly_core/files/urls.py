@@ -56,7 +56,7 @@ def join(folder: str, name: str) -> str:
 
 
 class Roots:
-    """The folders and URL prefixes under which a task may read and write files. A worker's come from --data-root.
+    """The folders and URL prefixes under which a task may read and write files. A worker gets them from --data-root.
 
     Args:
         locations: One root or several. A scheme alone, such as `s3://`, allows every URL with that scheme, and

@@ -1,8 +1,11 @@
 """Dtype rules, which compute the dtype of an op's result without running the op on real data.
 
-Each row of the op table names one rule. A rule takes the op's kernel, its operands and its attributes. An operand is a
-tensor's `Spec` or the type of a Python scalar. The rule returns anything that `dtype_name` accepts, or a list of such
-values for an op with several results. It raises TypeError if the op does not accept the operands.
+Each row of the op table names one rule. A rule takes the op's kernel (the function that computes it), its operands and
+its attributes. An operand is a tensor's `Spec`, which is its dtype and shape, or the type of a Python scalar. The rule
+returns anything that `specs.dtype_name` accepts, or a list of such values for an op with several results. It raises
+TypeError if the op does not accept the operands.
+
+NumPy's rules take values and not Python types, so `operand()` is used to turn a scalar's type into a zero of that type.
 
 Promotion follows NumPy. NumPy has no promotion rules for bfloat16, so `with_bfloat16` treats it like float16.
 """
@@ -54,6 +57,7 @@ def fits(source: DType, target: DType) -> bool:
     A value may move only upwards in the order bool, unsigned, signed, floating-point, complex. Its width does not
     matter.
     """
+    # The letters are NumPy's `dtype.kind` codes, in that order.
     return "buifc".index(category(source)) <= "buifc".index(category(target))
 
 
@@ -167,4 +171,4 @@ index = fixed("int64")
 """The rule of ops whose results are indices."""
 
 NON_PROMOTING_RULES = frozenset({from_attribute, filled, same_as_first, indexed, stored, assigned})
-"""The rules of ops that do not promote their operands."""
+"""The rules whose result is a given dtype, not the operands' common one. `Op.widens` is false for their ops."""

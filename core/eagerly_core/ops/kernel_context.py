@@ -1,4 +1,8 @@
-"""What a task offers to kernels that need more than their operands."""
+"""What a task offers to kernels that need more than their operands.
+
+A kernel is the function that computes an op, and a task is the process that runs it. Some kernels use keys, which are
+stored by eagerly's coordinator server. Keys and named variables belong to a run, which is one program's namespace.
+"""
 
 from typing import Any, Protocol
 
@@ -8,7 +12,7 @@ from eagerly_core.ops.variables import NamedVariables
 
 
 class KeyStore(Protocol):
-    """The methods of `Agent` that key ops use. Each waits for the coordinator."""
+    """The methods of `Agent`, the coordinator's client, that key ops use. Each waits for the coordinator's reply."""
 
     def insert(self, key: str, value: bytes, *, overwrite: bool) -> None:
         """Store a value under a key."""
@@ -20,14 +24,14 @@ class KeyStore(Protocol):
         """Return the key's value, or None if it does not exist."""
 
     def delete(self, key: str) -> int:
-        """Delete the key and those below it, and return how many there were."""
+        """Delete the key and all keys that start with `key + "/"`, and return how many there were."""
 
     def increment(self, key: str, by: int) -> int:
         """Add to a counter, and return its new value."""
 
 
 class Arrays(Protocol):
-    """The methods of a backend that kernels use to inspect its arrays."""
+    """The methods with which kernels inspect the arrays of a backend, which is NumPy or torch."""
 
     def describe(self, value: Any) -> Operand:
         """Return the dtype and shape of an array, or the type of a Python scalar."""
@@ -37,7 +41,7 @@ class Arrays(Protocol):
 
 
 class KernelContext(Protocol):
-    """The task that runs an op, together with the settings of the client context that issued it."""
+    """The task that runs an op, together with the settings of the client's connection on which the op arrived."""
 
     @property
     def backend(self) -> Arrays:
@@ -64,4 +68,4 @@ class KernelContext(Protocol):
         """The task's named variables."""
 
     def keys(self) -> KeyStore:
-        """Return the run's key-value store. This may wait for a connection, so only blocking ops call it."""
+        """Return the run's key-value store. This may wait to connect, so only ops on their own thread call it."""

@@ -1,8 +1,8 @@
 """The kernels of ops that are not simply a NumPy function.
 
-A kernel takes the op's operands by position and its attributes by keyword. It must not modify an operand. The
-exceptions are the in-place kernels (`set_item`, `add_at`, `fill`, `add_to` and `subtract_from`), which are called only
-on an array that nothing else refers to.
+A kernel is the function that computes an op. It takes the op's operands by position, and by keyword its attributes,
+which are constants such as an axis. It must not modify an operand. The exceptions are the in-place kernels (`set_item`,
+`add_at`, `fill`, `add_to` and `subtract_from`), which are called only on an array that nothing else refers to.
 """
 
 import json
@@ -31,7 +31,8 @@ def full_like(x: Array, value: Array | Scalar, *, dtype: str) -> Array:
 
 def arange(start: float, stop: float, step: float, *, shape: Shape, dtype: str) -> Array:
     """Return evenly spaced values from `start` up to `stop`. The range must have the shape that the client inferred."""
-    if (range_length(start, stop, step),) != shape:  # The memory limit was checked only for `shape`.
+    # The worker checked its memory limit against `shape`, so a longer range could exceed that limit.
+    if (range_length(start, stop, step),) != shape:
         raise ValueError(f"the range does not have the shape {shape}")
     if all(type(number) is int for number in (start, step)) and np.dtype(dtype).kind in "iu":
         # np.arange computes the length in floating point. Arithmetic modulo 2**64 is exact for every integer dtype.
@@ -47,6 +48,7 @@ def range_length(start: float, stop: float, step: float) -> int:
 
 def linspace(start: complex, stop: complex, *, shape: Shape, dtype: str, endpoint: bool) -> Any:
     """Return `shape[0]` evenly spaced values from `start` to `stop`."""
+    # Adding 0.0 converts an integer to a float, and leaves a complex number complex.
     return np.linspace(start + 0.0, stop + 0.0, shape[0], endpoint=endpoint, dtype=dtype)
 
 
@@ -152,7 +154,7 @@ def fetch_shape(value: Any, name_of: Callable[[Any], str] = DTYPE_NAMES.__getite
 
 
 def getitem(x: Array, *operands: Any, pattern: Pattern) -> Any:
-    """Return `x[index]`, for the index that the pattern and the operands encode."""
+    """Return `x[index]`, for the index that `pattern` and `operands` encode as `indexing.py` describes."""
     selected = x[join(pattern, operands)]
     # A view would keep all of x alive, and stop it from being written in place.
     return selected.copy() if selected.size * MAX_VIEW_RATIO < x.size and selected.base is not None else selected
@@ -161,6 +163,7 @@ def getitem(x: Array, *operands: Any, pattern: Pattern) -> Any:
 def set_item(x: Array, value: Array | Scalar, *operands: Any, pattern: Pattern) -> Array:
     """Perform `x[index] = value` in place, and return `x`."""
     index = join(pattern, operands)
+    # The final ellipsis makes an all-integer index select a 0-d view, into which an array value can be broadcast.
     x[index if ARRAY in pattern or MASK in pattern else (*index, ...)] = value
     return x
 

@@ -1,5 +1,7 @@
 """The kernels of key ops, by which a task reads and writes tensors in the coordinator's key-value store.
 
+The coordinator is eagerly's server for state that tasks share. Each kernel reaches it through `context.keys()`.
+
 A tensor is stored as the bytes of its elements, in row-major order, without its dtype or shape.
 """
 
@@ -18,7 +20,7 @@ def insert(context: KernelContext, value: Array, *, key: str, overwrite: bool, *
 
 
 def delete(context: KernelContext, *, key: str, **_: Any) -> None:
-    """Delete a key and the keys below it."""
+    """Delete a key and all keys that start with `key + "/"`."""
     context.keys().delete(key)
 
 

@@ -1,4 +1,8 @@
-"""The `Op` class, which is one row of the op table, and the inference of an op's result dtype and shape."""
+"""The `Op` class, which is one row of the op table, and the inference of an op's result dtype and shape.
+
+An op is one array operation, and its kernel is the function that computes it. Its operands are tensors or Python
+scalars, and its attributes are constants such as an axis. Inference sees only each tensor's `Spec`: a dtype and shape.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -106,7 +110,8 @@ class Op:
             if not isinstance(shape, list):
                 return checked_spec(dtype, shape)
             result_dtypes = dtype if isinstance(dtype, list) else [dtype] * len(shape)
-            return Spec(DTYPES["bool"], (), tuple(map(checked_spec, result_dtypes, shape)))
+            parts = tuple(map(checked_spec, result_dtypes, shape))
+            return Spec(DTYPES["bool"], shape=(), parts=parts)  # With `parts`, the dtype and shape are placeholders.
         except (TypeError, ValueError) as error:
             reraise_interrupt(error)
             raise self._inference_error(operands, error) from (error if self.is_custom else None)
@@ -115,7 +120,7 @@ class Op:
         """Convert an exception from a shape or dtype rule to an error that names the op and its operands."""
         inputs = ", ".join(str(operand) if isinstance(operand, Spec) else operand.__name__ for operand in operands[:8])
         reason = str(error).rstrip(".")
-        if "NoneType" in reason and "?" in inputs:  # The rule did arithmetic on an unknown length.
+        if "NoneType" in reason and "?" in inputs:  # The rule computed with an unknown length (None, shown as "?").
             reason = "it needs a length that depends on data, which a trace cannot know. Use xp.where, not a mask"
         error_class = InvalidTypeError if isinstance(error, TypeError) else InvalidArgumentError
         return error_class(f"Cannot run {self.name}({inputs}): {reason}.")

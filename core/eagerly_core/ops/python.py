@@ -1,7 +1,8 @@
 """Runs users' Python code on a task: custom ops (`eagerly.op`) and calls of pickled functions (`eagerly.call`).
 
-Values on a task are immutable, so user code receives read-only NumPy views, and the arrays that it returns are copied.
-Any exception that it raises becomes an `EagerlyError` whose message contains the traceback.
+A task is a process that runs ops for clients. Its values are immutable, so user code receives read-only NumPy views,
+and the arrays that user code returns are copied. Any exception that it raises becomes an `EagerlyError` whose message
+contains the traceback. The messages here are fragments, to which the names of the op and the task are added later.
 """
 
 import importlib
@@ -17,14 +18,17 @@ import numpy as np
 from eagerly_core import errors
 from eagerly_core.ops import dtypes, shapes
 from eagerly_core.ops.kernel_context import KernelContext
-from eagerly_core.ops.op import ANY_NUMBER, Op
+from eagerly_core.ops.op import ANY_NUMBER, Kernel, Op
 from eagerly_core.ops.specs import SCALAR_TYPES, UNKNOWN, Array, Spec, TupleValue, describe, is_supported
 from eagerly_core.trees import map_leaves
 
 MAX_TRACEBACK_CHARACTERS = 100_000
 
 CUSTOM_OPS: dict[str, Op] = {}
-"""The custom ops that this process has defined, by names of the form `module:function#fingerprint`."""
+"""The custom ops that this process has defined, keyed by names of the form `module:function#fingerprint`.
+
+The fingerprint distinguishes different versions of one function.
+"""
 
 IN_USER_CODE = ContextVar("eagerly.in_user_code", default=False)
 """True while user code runs. A nested `eagerly.call` is refused, since it would wait for the outer one for ever."""
@@ -45,7 +49,7 @@ def define(name: str, fn: Callable[..., Any], shape_rule: Callable[..., Any], dt
     def kernel(*operands: Any, **attributes: Any) -> Any:
         expected = op.infer(list(map(describe, operands)), attributes)
         result = _run_user_code(lambda: fn(*map(_read_only, operands), **attributes))
-        if not expected.parts:
+        if not expected.parts:  # The op has a single result.
             return _checked_result(result, expected)
         if not isinstance(result, tuple | list) or len(result) != len(expected.parts):
             raise errors.InvalidArgumentError(
@@ -53,7 +57,7 @@ def define(name: str, fn: Callable[..., Any], shape_rule: Callable[..., Any], dt
             )
         return TupleValue(_checked_result(*pair) for pair in zip(result, expected.parts, strict=True))
 
-    op = CUSTOM_OPS[name] = Op(name, kernel, ANY_NUMBER, "", shape_rule, dtype_rule, is_custom=True)
+    op = CUSTOM_OPS[name] = _custom_op(name, kernel, shape_rule, dtype_rule)
     return op
 
 
@@ -61,7 +65,7 @@ def find(name: str, may_import: bool) -> Op:
     """Return the custom op of this name. With `may_import`, first import its module if the op is not registered.
 
     For an unknown op, this returns a stub whose kernel raises NotFoundError. The client's program is valid and only
-    this worker lacks the code, so the one op should fail and not the whole context.
+    this worker lacks the code, so only this op should fail, and not the client's whole connection.
     """
     module, advice = name.partition(":")[0], f"Start the worker with --import {name.partition(':')[0]}"
     if module == "__main__":
@@ -78,7 +82,13 @@ def find(name: str, may_import: bool) -> Op:
     def refuse(*_: Any, **__: Any) -> NoReturn:
         raise errors.NotFoundError(f"it does not have this op. {advice}")
 
-    return CUSTOM_OPS.get(name) or Op(name, refuse, ANY_NUMBER, "", shapes.scalar, dtypes.index, is_custom=True)
+    return CUSTOM_OPS.get(name) or _custom_op(name, refuse, shapes.scalar, dtypes.index)
+
+
+def _custom_op(name: str, kernel: Kernel, shape_rule: Callable[..., Any], dtype_rule: dtypes.DTypeRule) -> Op:
+    return Op(
+        name, kernel, ANY_NUMBER, attribute_names="", shape_rule=shape_rule, dtype_rule=dtype_rule, is_custom=True
+    )
 
 
 def call(context: KernelContext, payload: Any, *operands: Any) -> TupleValue:
@@ -100,7 +110,7 @@ def call(context: KernelContext, payload: Any, *operands: Any) -> TupleValue:
 
     def extract_array(leaf: Any) -> Any:
         if not (type(leaf) in (np.ndarray, *SCALAR_TYPES) or isinstance(leaf, np.generic)):
-            return leaf  # A subclass, such as a masked array, would lose its meaning.
+            return leaf  # This includes subclasses: a masked array would lose its mask if it became a tensor.
         if not is_supported(np.asarray(leaf).dtype):
             return leaf
         arrays.append(np.asarray(leaf).copy())  # The function may keep the array and change it later.
@@ -125,8 +135,9 @@ def _run_user_code(action: Callable[[], Any]) -> Any:
     token = IN_USER_CODE.set(True)
     try:
         return action()
-    except BaseException as error:  # This includes SystemExit, which must not stop the engine.
+    except BaseException as error:  # This includes SystemExit, which must not end the thread that runs ops.
         frames = error.__traceback__
+        # Skip this module's own frames, so that the traceback starts in the user's code.
         while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames))[-MAX_TRACEBACK_CHARACTERS:]

@@ -35,6 +35,9 @@ def permutation(seed: Any, *, shape: Shape, dtype: str) -> Array:
 
 
 def _generator(seed: Any) -> "np.random.Generator":
-    """Return a generator for a seed of one or more integers. Their count is mixed in, so [1] and [1, 0] differ."""
+    """Return a generator for a seed of one or more integers.
+
+    NumPy pads a short seed with zeros. The number of integers is therefore prepended, so that [1] and [1, 0] differ.
+    """
     numbers = np.array([np.size(seed), *(number % 2**64 for number in np.ravel(seed).tolist())], np.uint64)
     return np.random.default_rng(numbers.view(np.uint32))

@@ -36,7 +36,10 @@ def unknown(*_: Shape, **__: Any) -> Shape:
 
 
 def unknowns(*_: Shape) -> list[Shape]:
-    """Return a list of results that begins with a vector of unknown length. The rest are learned after the op runs."""
+    """Return the shapes of an op whose number of results is known only after it runs, such as `call`.
+
+    The list describes only the first result, which is a vector of unknown length.
+    """
     return [(UNKNOWN,)]
 
 
@@ -142,16 +145,17 @@ def concatenation(*shapes: Shape, axis: int | None) -> Shape:
     if axis is None:
         return (_total(UNKNOWN if UNKNOWN in shape else math.prod(shape) for shape in shapes),)
     dimension = normalize_axis_index(axis, len(shapes[0]))
+    # The joined axis may differ in length, so it is set to 0 in each shape before the shapes are compared.
     common = _common_shape(
         [shape[:dimension] + (0,) * (dimension < len(shape)) + shape[dimension + 1 :] for shape in shapes],
-        f"but along axis {axis}",
+        where=f"but along axis {axis}",
     )
     return _with_length(common, dimension, _total(shape[dimension] for shape in shapes))
 
 
 def stacking(*shapes: Shape, axis: int) -> Shape:
     """Return the shape of equally shaped arrays that are joined along a new axis."""
-    shape = _common_shape(shapes, "in every axis")
+    shape = _common_shape(shapes, where="in every axis")
     dimension = normalize_axis_index(axis, len(shape) + 1)
     return (*shape[:dimension], len(shapes), *shape[dimension:])
 
@@ -175,22 +179,30 @@ def selection(_: Shape, *operands: Shape, pattern: Pattern) -> Shape:
     This follows NumPy's advanced indexing. The index arrays broadcast together. If they are adjacent in the index, the
     resulting axes take their position, and otherwise those axes come first.
     """
-    remaining, lengths, array_shapes, positions = iter(operands), list[int](), list[Shape](), []
+    remaining = iter(operands)
+    lengths: list[int] = []  # The result's axes that come from slices and from None, which adds an axis.
+    array_shapes: list[Shape] = []  # The shapes of the index arrays. An integer counts as a 0-d array.
+    positions: list[int] = []  # The position of each index array in the pattern.
+    axes_before_arrays = 0
     for position, entry in enumerate(pattern):
         operand = () if entry is None or entry == EMPTY_ELLIPSIS else next(remaining)
-        if entry in ((), ARRAY, MASK):
+        if entry in ((), ARRAY, MASK):  # The entry () stands for an integer.
             array_shapes.append((UNKNOWN,) if entry == MASK else operand)
-            positions.append((position, len(lengths)))
+            if not positions:
+                axes_before_arrays = len(lengths)
+            positions.append(position)
         elif entry != EMPTY_ELLIPSIS:
-            length = int(entry[0]) if entry else 1
+            length = int(entry[0]) if entry else 1  # A slice's entry is (length, step).
             lengths.append(UNKNOWN if length == WHOLE_AXIS else length)
-    insert_at = positions[0][1] if positions and positions[-1][0] - positions[0][0] < len(positions) else 0
+    are_adjacent = bool(positions) and positions[-1] - positions[0] < len(positions)
+    insert_at = axes_before_arrays if are_adjacent else 0
     return (*lengths[:insert_at], *broadcast(*array_shapes), *lengths[insert_at:])
 
 
 def update(x: Shape, value: Shape, *index: Shape, pattern: Pattern | None = None, **_: Any) -> Shape:
     """Return the shape of `x`, after checking that `value` broadcasts to `x[index]`, or to `x` if there is no index."""
     target = x if pattern is None else selection(x, *index, pattern=pattern)
+    # In an indexed assignment, NumPy ignores any extra leading axes of length 1 in the value.
     while len(value) > len(target) and value[0] == 1 and pattern is not None:
         value = value[1:]
     broadcast_to(value, shape=target)
@@ -220,6 +232,7 @@ def matmul(left: Shape, right: Shape) -> Shape:
     """Return the shape of a matrix product, in which either operand may be a vector or a stack of matrices."""
     if not left or not right:
         raise ValueError("both operands need at least one dimension; to scale, use *")
+    # Slices are used so that a vector, which has only the inner axis, adds no rows or columns to the result.
     inner = right[-2:][0]
     _common_length({left[-1], inner}, f"the inner dimensions {left[-1]} and {inner} do not match")
     return broadcast(left[:-2], right[:-2]) + left[-2:-1] + right[-2:][1:]
@@ -227,7 +240,7 @@ def matmul(left: Shape, right: Shape) -> Shape:
 
 def vecdot(left: Shape, right: Shape) -> Shape:
     """Return the shape of a dot product over the last axis."""
-    matmul(left[-1:], right[-1:])
+    matmul(left[-1:], right[-1:])  # This raises unless the last axes match.
     return broadcast(left[:-1], right[:-1])
 
 

@@ -1,4 +1,8 @@
-"""The kernels with which a task writes and reads its own shard of a checkpoint."""
+"""The kernels with which a task writes and reads its own shard of a checkpoint.
+
+A shard is the file that holds one task's tensors. Each task accesses the files itself, and only under the folders that
+`context.data_roots` allows.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,7 +24,8 @@ class TensorSlice(NamedTuple):
         start: The index of the block's first element in the whole tensor.
         shape: The shape of the block.
         crc32c: The checksum of the block's bytes, if the checkpoint records one.
-        version: For a block with no checksum, the version that the file had when the offset was read from it.
+        version: For a block with no checksum, the file's `access.File.version` when `offset` was read from its header.
+            It detects a file that was replaced since then. An empty string skips that check.
     """
 
     url: str
@@ -28,7 +33,7 @@ class TensorSlice(NamedTuple):
     start: Shape
     shape: Shape
     crc32c: int | None
-    version: str = ""  # With no checksum, that of the file that the offset was read from.
+    version: str = ""
 
 
 def checksum(data: bytes | Array) -> int:
@@ -63,7 +68,7 @@ def read(context: KernelContext, *, name: str, pieces: tuple[Any, ...], shape: S
         if piece.version not in ("", file.version):
             raise errors.AbortedError(f"{piece.url} has changed since it was opened. Open it again")
         spans: Any = [slice(start, start + length) for start, length in zip(piece.start, piece.shape, strict=True)]
-        destination = tensor[tuple(spans) or ...]
+        destination = tensor[tuple(spans) or ...]  # For a 0-d tensor, `...` gives a view and `()` would give a copy.
         block = destination if destination.flags.c_contiguous else np.empty_like(destination, order="C")
         access.read_into(file, piece.offset, _bytes_of(block).data)
         if piece.crc32c is not None and piece.crc32c != checksum(block):

@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 Scalar = bool | int | float | complex
 
 UNKNOWN: Any = None
-"""Marks a length that depends on data. Outside a trace, the client fetches the real length immediately."""
+"""Marks a length that depends on data. It lasts only while a function is traced; otherwise the length is fetched."""
 
 SCALAR_TYPES = frozenset({bool, int, float, complex})
 MAX_DIMENSIONS = 32
@@ -133,7 +133,7 @@ def dtype_name(dtype: Any) -> str:
 
 def checked_spec(dtype: Any, shape: Shape) -> Spec:
     """Return a spec, or raise InvalidArgumentError if no tensor can have this dtype and shape."""
-    spec, lengths = Spec(DTYPES[dtype_name(dtype)], shape), list(filter(None, shape))
+    spec, lengths = Spec(DTYPES[dtype_name(dtype)], shape), list(filter(None, shape))  # This omits 0 and UNKNOWN.
     if len(shape) > MAX_DIMENSIONS:
         raise InvalidArgumentError(f"A tensor has at most {MAX_DIMENSIONS} dimensions, not {len(shape)}.")
     if min(lengths, default=0) < 0 or math.prod(lengths) * spec.dtype.itemsize >= 2**63:

@@ -1,10 +1,12 @@
 """The op table, which lists every built-in op with its kernel, its shape rule and its dtype rule.
 
-Clients use the rules to infer an op's result, and tasks use the kernel to compute it. A kernel takes NumPy arrays and
-Python scalars by position, and the op's attributes by keyword. It defines the op's meaning for every backend.
+Clients use the rules to infer the shape and dtype of an op's result, and workers call the kernel to compute it. A
+kernel takes NumPy arrays and Python scalars by position, and by keyword the op's attributes, which are constants such
+as an axis. It defines the op's meaning for every backend, including torch.
 
 The rows give the fields of `Op` in order: the name and kernel, the number of operands, the attribute names, the shape
-rule and the dtype rule. The names of ops and attributes are part of the wire protocol.
+rule and the dtype rule. Attribute names are separated by spaces, so `""` means that an op has none. A row without a
+dtype rule uses `dtypes.probed`. The names of ops and attributes are part of the wire protocol.
 """
 
 from collections.abc import Callable
@@ -77,7 +79,7 @@ def _random_op(name: str, counts: range) -> Op:
 
 
 def _key_op(name: str, counts: range, attribute_names: str, *, has_result: bool = True) -> Op:
-    """Return the blocking op `key_<name>`, whose kernel is in `keys.py`."""
+    """Return the op `key_<name>`, which waits for the coordinator's key-value store. Its kernel is in `keys.py`."""
     kernel, names = getattr(keys, name), f"key shape dtype {attribute_names}"
     return Op(f"key_{name}", kernel, counts, names, shapes.given, from_attribute, EffectKind.BLOCKING, has_result)
 
@@ -241,12 +243,12 @@ CUBIC_OPS = frozenset(op.name for op in _LINEAR_ALGEBRA) - {"matmul", "vecdot", 
 
 
 def checked_op(name: str, attributes: Attributes) -> Op:
-    """Look up an op that a client named, and raise InvalidArgumentError if it or an attribute is unknown."""
+    """Look up an op that a client named, and raise InvalidArgumentError if the op or an attribute is unknown."""
     op = OPS.get(name)
     if op is None:
         raise InvalidArgumentError(f"eagerly {VERSION} has no op {name[:100]!r}. If it is newer, upgrade")
     if not attributes.keys() <= set(op.attribute_names.split()):
         raise InvalidArgumentError(f"{op.name} takes no attributes but: {op.attribute_names or 'none'}")
     if attributes.get("dtype") is not None:
-        dtype_name(str(attributes["dtype"])[:100])
+        dtype_name(str(attributes["dtype"])[:100])  # This raises if the dtype is not supported.
     return op

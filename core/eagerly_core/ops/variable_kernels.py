@@ -1,4 +1,8 @@
-"""The kernels that create and open variables. The other kernels of variables are methods of `VariableCell`."""
+"""The kernels that create and open variables. The other kernels of variables are methods of `VariableCell`.
+
+A kernel is the function that computes an op. A named variable belongs to a run, which is the namespace that the clients
+of one program share.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""The storage of variables, and a task's table of named variables, which outlive their clients."""
+"""The storage of variables, and a task's table of named variables, which outlive their clients.
+
+A task is a process that runs ops, with one thread for each client. A variable's name is unique within a run, which is
+the namespace that the clients of one program share.
+"""
 
 import threading
 from collections.abc import Callable
@@ -16,7 +20,7 @@ MAX_NAME_CHARACTERS = 1024
 class VariableCell:
     """A variable. An assignment writes in place only if nothing else holds the array, so earlier reads stay valid.
 
-    The engines of several clients can share a named variable, so a lock guards the array.
+    The threads of several clients can share a named variable, so a lock guards the array.
     """
 
     __slots__ = ("_array", "_lock", "_on_destroy", "nbytes", "shape", "spec")
@@ -31,7 +35,7 @@ class VariableCell:
 
     def run_if_free(self, action: Callable[[], Any], otherwise: Any) -> Any:
         """Return `action()`, called with the lock held, or return `otherwise` at once if another thread holds it."""
-        if not self._lock.acquire(False):
+        if not self._lock.acquire(blocking=False):
             return otherwise
         try:
             return action()
@@ -50,12 +54,15 @@ class VariableCell:
         return self._array
 
     def check(self) -> Array:
-        """Return a scalar for the client to wait for, or raise NotFoundError if the variable has been destroyed."""
+        """Raise NotFoundError if the variable has been destroyed, and otherwise return a zero.
+
+        The zero gives the op a result, which the client reads to learn whether the op succeeded.
+        """
         self.read()
         return np.zeros((), self.spec.dtype)
 
     def destroy(self) -> Array:
-        """Free the array and the variable's name, and return a scalar for the client to wait for."""
+        """Free the array and the variable's name, and return a zero as `check` does."""
         with self._lock:
             result, self._array, self.nbytes = self.check(), None, 0
         if self._on_destroy is not None:
@@ -63,7 +70,11 @@ class VariableCell:
         return result
 
     def update(self, compute: Callable[[list[Any]], Any], operands: list[Any]) -> None:
-        """Replace the array by `compute([array, *operands])`. That list holds the variable's only reference to it."""
+        """Replace the array by `compute([array, *operands])`.
+
+        `compute` writes in place only if the array's reference count shows that nothing but that list holds it. So the
+        variable gives up its own reference during the call, and takes the array back if `compute` raises.
+        """
         with self._lock:
             arguments, self._array = [self.read(), *operands], None
             try:
@@ -73,7 +84,7 @@ class VariableCell:
 
 
 class NamedVariables:
-    """A task's named variables. Engines on several threads share it, and each change is one atomic dict operation."""
+    """A task's named variables. Several threads share the table, and each change is one atomic dict operation."""
 
     def __init__(self) -> None:
         self.cells: dict[tuple[str, str], VariableCell] = {}
