@@ -1,4 +1,8 @@
-"""Waiting for the ops with which tasks read and write checkpoint files, and cancelling them after an error."""
+"""Waiting for the ops with which tasks read and write checkpoint files, and cancelling them after an error.
+
+A failure is the record of an op's error. `failures.read` marks one as reported, so that `Context.sync` does not raise
+it later.
+"""
 
 import contextlib
 import sys
@@ -25,8 +29,8 @@ def cancel_on_error(verb: str, token: CancellationToken) -> Iterator[list[Tensor
 
     Args:
         verb: "save" or "load", for the error message.
-        token: The token that cancels the ops. The caller must enter it around this block, because an interrupt could
-            leave it entered if this generator did so.
+        token: The token that cancels the ops. The caller must enter it around this block. If this generator entered
+            it, an interrupt could skip the generator's exit, and the token would apply to all later ops.
 
     Raises:
         FailedPreconditionError: A function is being traced.
@@ -40,7 +44,7 @@ def cancel_on_error(verb: str, token: CancellationToken) -> Iterator[list[Tensor
         token.cancel()
         failures.read(failure_of(token))
         for result in results if isinstance(error, Exception) else ():
-            if isinstance(outcome := try_fetch(handle_of(result), None), Failure):
+            if isinstance(outcome := try_fetch(handle_of(result), timeout=None), Failure):
                 failures.read(outcome)
         raise
 

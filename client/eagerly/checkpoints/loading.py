@@ -79,9 +79,8 @@ class CheckpointReader:
     def __init__(self, url: PathOrUrl) -> None:
         self._index = _find_index(urls.normalise(url))
         other_formats.refuse_lfs_pointer(self._index)
-        self._catalogue = next(read for suffix, read in _FORMATS.items() if self._index.url.endswith(suffix))(
-            self._index
-        )
+        read_catalogue = next(read for suffix, read in _FORMATS.items() if self._index.url.endswith(suffix))
+        self._catalogue = read_catalogue(self._index)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -132,9 +131,9 @@ class CheckpointReader:
             AbortedError: The checkpoint has been replaced since this reader opened it.
         """
         try:
-            return self._read([name], None)[name]
+            return self._read([name], devices=None)[name]
         except errors.NotFoundError:
-            if access.find(self._index.url) == self._index:
+            if access.find(self._index.url) == self._index:  # Equal files have the same size and version.
                 raise
             raise errors.AbortedError(f"{self._index.url} has changed since it was opened. Open it again.") from None
 
@@ -167,9 +166,11 @@ class CheckpointReader:
         for name in devices.keys() - self._catalogue.tensors.keys() if isinstance(devices, Mapping) else ():
             self._lookup(name)  # This raises for the unknown name, and suggests a similar one.
         device_by_name = {name: _device_for(name, devices) for name in names}
+        # Emptying `TAPES` hides the load ops from gradient tapes.
         with CancellationToken() as token, set_temporarily(TAPES, ()), cancel_on_error("load", token) as results:
-            # Sort by file and offset, so that each fetched block is used completely before the cache evicts it.
-            for name, (spec, slices) in sorted(stored.items(), key=lambda item: item[1].slices[0][:2]):
+            # A task reads remote files through a cache of blocks. Reading in file order uses each block completely
+            # before the cache evicts it.
+            for name, (spec, slices) in sorted(stored.items(), key=lambda item: _file_position(item[1])):
                 read = operation("load", name=name, pieces=slices, shape=spec.shape, dtype=DTYPE_NAMES[spec.dtype])
                 with optional_device_scope(device_by_name[name]):
                     tensors[name] = Tensor(dispatch(COPY, dispatch(read)))  # COPY moves the value to a GPU, if any.
@@ -209,6 +210,11 @@ def load(url: PathOrUrl, *, names: Iterable[str] | None = None, devices: Devices
             # Try again only if the index has changed, which means that a save replaced the checkpoint meanwhile.
             if attempts == MAX_ATTEMPTS or access.find(index.url) == index:
                 raise
+
+
+def _file_position(stored: StoredTensor) -> tuple[str, int]:
+    """Return the file and the offset at which a tensor's first slice begins."""
+    return stored.slices[0].url, stored.slices[0].offset
 
 
 def _find_index(url: str) -> File:

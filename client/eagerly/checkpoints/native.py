@@ -25,7 +25,7 @@ _FIRST_LINE = b'{"crc32c": "%08x",\n'
 
 
 class Shard(NamedTuple):
-    """The file that one task writes: its name, its safetensors header, and its tensors' specs in the file's order."""
+    """The file that one task writes: its name, its safetensors header, and each tensor's dtype and shape, in order."""
 
     name: str
     header: bytes
@@ -56,6 +56,7 @@ def index_for(shards: list[Shard], checksums: list[list[int]], metadata: Mapping
                 "crc32c": crc,
             }
             offset += spec.size_bytes
+    # `_FIRST_LINE` supplies the opening brace, so the checksum becomes the first field of the JSON object.
     rest = json.dumps(document, indent=1).encode().removeprefix(b"{\n") + b"\n"
     return _FIRST_LINE % checksum(rest) + rest
 
@@ -65,6 +66,7 @@ def read_document(index: File) -> Any:
     with parsing(index, "a checkpoint's index", may_be_another_format=False):
         data = read_index(index).replace(b"\r\n", b"\n")  # Git on Windows converts the line endings of text files.
         rest = data.partition(b"\n")[2]
+        # A newer format may use another checksum, so the version is read first, to mention it if the checksum fails.
         version_match = re.match(rb'\s*"version": ([0-9]+)', rest)
         version_problem = (
             f"It has format version {int(version_match[1])}, and eagerly {VERSION} reads up to {FORMAT_VERSION}"

@@ -33,7 +33,7 @@ class _Format(NamedTuple):
     advice: str
     url: str = ""  # Searched for in the URL.
     start: bytes = b""  # Matched at the first byte.
-    contains: bytes = b""  # Searched for in the first and last bytes, where a zip archive names its members.
+    contains: bytes = b""  # Searched for in the first and last bytes, where a zip archive lists its files.
 
 
 # The first match wins.
@@ -79,7 +79,8 @@ _FORMATS = [
     _Format(
         "a text file",
         "Give the file or the folder that holds the weights",
-        url=r"(?<!\.json)(?<!/checkpoint)$",  # Those two are meant to be text, so a failure to parse them is damage.
+        # A JSON index and TensorFlow's `checkpoint` file are meant to be text, so a failure to parse them is damage.
+        url=r"(?<!\.json)(?<!/checkpoint)$",
         start=rb"(?=.*\n)[^\0-\x08\x0e-\x1f]+\Z",
     ),
 ]

@@ -38,7 +38,7 @@ def header_for(specs: Mapping[str, Spec]) -> bytes:
             "data_offsets": (start, end),
         }
     text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % _LENGTH_BYTES)
+    text += b" " * (-len(text) % _LENGTH_BYTES)  # Pad the header, so that the tensors' data is aligned.
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
@@ -53,11 +53,11 @@ def read_file(file: File) -> Catalogue:
         previous_stop = 0
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
             start, stop = map(operator.index, entry["data_offsets"])
-            catalogue.tensors[name] = str(entry["dtype"])
+            catalogue.tensors[name] = str(entry["dtype"])  # An unsupported dtype is recorded by its name alone.
             if entry["dtype"] in _DTYPE_BY_CODE:
                 spec = checked_spec(_DTYPE_BY_CODE[entry["dtype"]], tuple(map(operator.index, entry["shape"])))
                 whole = TensorSlice(
-                    file.url, data_start + start, (0,) * len(spec.shape), spec.shape, None, file.version
+                    file.url, data_start + start, (0,) * len(spec.shape), spec.shape, crc32c=None, version=file.version
                 )
                 catalogue.tensors[name] = StoredTensor(spec, (whole,))
             if start != previous_stop or (entry["dtype"] in _DTYPE_BY_CODE and stop - start != spec.size_bytes):

@@ -71,9 +71,11 @@ def save(url: PathOrUrl, tensors: Mapping[str, Any], *, metadata: Mapping[str, A
     _published_shards(folder)  # This raises for a newer format before anything is written.
     shards: list[native.Shard] = []
     try:
+        # Emptying `TAPES` hides the save ops from gradient tapes.
         with CancellationToken() as token, set_temporarily(TAPES, ()), cancel_on_error("save", token) as results:
             handles_by_task = _group_by_task(tensors)
-            # An NFS client remembers that the lookups above found no folder, and would not see one that a worker made.
+            # Create the folder here, and not on a worker. NFS caches the failed look-ups above, so this process would
+            # not see a folder that another machine made.
             access.make_folder(folder)
             for number, handles in enumerate(handles_by_task):
                 specs = {name: handle.meta.spec for name, handle in handles.items()}
@@ -143,7 +145,7 @@ def _group_by_task(tensors: Mapping[str, Any]) -> list[dict[str, Handle]]:
     Within a dict, larger element types come first, which keeps every tensor aligned in its shard.
     """
     groups = defaultdict[Stream, dict[str, Handle]](dict)
-    with set_temporarily(CURRENT, CURRENT.get().root):
+    with set_temporarily(CURRENT, CURRENT.get().root):  # Leave all device scopes, so that arrays stay local.
         handles = {
             name: unshared(handle_of(value)) if isinstance(value, Tensor) else dispatch(COPY, HostArray(value))
             for name, value in tensors.items()
@@ -190,6 +192,7 @@ def _abandoned_files(folder: str) -> Collection[str]:
     with contextlib.suppress(errors.EagerlyError):
         names = access.list_names(folder)
         matches = filter(None, (native.SHARD_NAME.fullmatch(name) or _DRAFT_NAME.fullmatch(name) for name in names))
+        # In both patterns, the group is the time at which the file's save began.
         return [match[0] for match in matches if int(match[1]) < time.time() - ABANDONED_AFTER_S]
     return ()
 

@@ -1,10 +1,10 @@
 """Reads TensorFlow's checkpoint format, the tensor bundle, without importing TensorFlow.
 
 A bundle is a PREFIX.index file and data files named PREFIX.data-00000-of-00002 and so on. The index is a LevelDB table,
-which is a sorted list of keys and values, and its values are protobuf messages. The empty key has the `Header`. Each
-tensor's name has an `Entry`, which gives the tensor's dtype, shape and position in a data file. The entry of a
-partitioned tensor lists slices instead, and each slice has an entry of its own, under a key that starts with a zero
-byte.
+which is a sorted list of keys and values, and its values are protobuf messages. The empty key maps to the `Header`.
+Each tensor's name maps to an `Entry`, which gives the tensor's dtype, shape and position in a data file. The entry of a
+tensor that was saved in pieces lists slices instead, and each slice has an entry of its own, under a key that starts
+with a zero byte.
 """
 
 import io
@@ -107,10 +107,13 @@ def _read_table(index: File) -> Iterator[tuple[bytes, bytes]]:
     data = read_index(index)
     if len(data) < _FOOTER_BYTES or not data.endswith(TABLE_MAGIC):
         raise ValueError("it does not end as a table does")
-    remaining_bytes = MAX_INDEX_BYTES
+    remaining_bytes = MAX_INDEX_BYTES  # How much more the blocks may expand to, in total.
 
     def read_block(handle: io.BytesIO) -> bytes:
-        """Check and decompress the block at a handle's offset and size. A compression type and a checksum follow it."""
+        """Check and decompress the block whose offset and size are the next two numbers in `handle`.
+
+        In the file, a block is followed by its compression type (one byte) and its checksum (four bytes).
+        """
         nonlocal remaining_bytes
         start = _read_varint(handle)
         end = start + _read_varint(handle)
@@ -129,7 +132,7 @@ def _read_table(index: File) -> Iterator[tuple[bytes, bytes]]:
         return _decompress(block) if compression == _SNAPPY else block
 
     footer = io.BytesIO(data[-_FOOTER_BYTES : -len(TABLE_MAGIC)])
-    read_block(footer)  # The metaindex block holds nothing that is needed here.
+    read_block(footer)  # The footer first locates the metaindex block, which is not needed here.
     index_block = read_block(footer)
     if any(footer.read()):
         raise ValueError("its footer is not padded with zeros")
@@ -149,7 +152,8 @@ def _decompress(block: bytes) -> bytes:
 
 def _read_records(block: bytes) -> Iterator[tuple[bytes, bytes]]:
     """Yield the keys and values of a block. A stored key omits the prefix that it shares with the one before."""
-    restart_count = int.from_bytes(block[-4:], "little")  # The block ends with its restart points and their count.
+    # The block ends with 4-byte offsets for seeking, called restart points, and their count. A full scan skips them.
+    restart_count = int.from_bytes(block[-4:], "little")
     length = len(block) - 4 * (restart_count + 1)
     records, key = io.BytesIO(block), b""
     while records.tell() < length:

@@ -1,7 +1,9 @@
 """TensorFlow's `checkpoint` file, which records the prefix of the latest checkpoint in its folder.
 
+A prefix is the path of a checkpoint's files without their endings, such as ".index".
+
 The recorded prefix is often an absolute path. After the folder has been copied, that path still leads to the original
-folder, whose weights may have changed since. So files in the folder that the user named always come first.
+folder, whose weights may have changed since. So files in the folder that the user named are always preferred.
 """
 
 import re

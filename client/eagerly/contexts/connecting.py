@@ -1,4 +1,8 @@
-"""`connect`, which resolves a cluster or a coordinator's address to workers and opens a context on them."""
+"""`connect`, which resolves a cluster or a coordinator's address to workers and opens a context on them.
+
+The coordinator is eagerly's server for keys and membership, and an agent is a client of it. It keeps a registry of the
+workers in each run, which is the namespace of one launch of a program.
+"""
 
 from __future__ import annotations
 
@@ -60,8 +64,8 @@ def connect(
         sync: Whether every op waits for its result and raises its own error. This is slower, but helps debugging.
         placement: With "silent", an op's inputs are copied to its task. With "explicit", an op refuses inputs from
             another task.
-        wait_for: How many workers each job needs, such as `{"worker": 2}`. By default, a fixed list needs all of its
-            workers, and a coordinator needs none.
+        wait_for: How many workers each job needs, such as `{"worker": 2}`. By default, the call waits for all workers
+            of a fixed list, and for none if the target is a coordinator.
         timeout: Seconds to wait for the coordinator and the workers, or None for no limit.
         keep_alive: Seconds within which a broken connection can be resumed. After that, the worker's tensors are lost.
             0 means no limit.
@@ -106,15 +110,15 @@ def connect(
     if target is None or isinstance(target, str):
         with make_agent(timeout) as agent:
             members = await_workers(agent, wait_for or {}, deadline)
+        # `wait_for=None` would require every registered worker to answer, whereas {} requires none.
         target, wait_for = cluster_of(live_workers(members)), wait_for or {}
     view = ClusterView(target)
     operation_timeout_s = Deadline(operation_timeout or view.config.operation_timeout_in_ms / 1000 or None).timeout
     settings = Settings(
         run=run, keep_alive=keep_alive, operation_timeout=operation_timeout_s, trusted_ca=credentials.trusted_ca()
     )
-    context = Context(
-        view, credentials, settings, functools.partial(make_agent, CONNECT_TIMEOUT_S), sync, placement == "explicit"
-    )
+    make_own_agent = functools.partial(make_agent, CONNECT_TIMEOUT_S)
+    context = Context(view, credentials, settings, make_own_agent, is_sync=sync, is_explicit=placement == "explicit")
     make_registry_agent = None if is_fixed_cluster else functools.partial(make_agent, _REGISTRY_TIMEOUT_S)
     open_context(context, wait_for, deadline, make_registry_agent, members.values())
     return context

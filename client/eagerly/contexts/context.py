@@ -1,4 +1,9 @@
-"""`Context`, the public object for a client's connection to a cluster. `workers.py` manages the streams behind it."""
+"""`Context`, the public object for a client's connection to a cluster. `workers.py` manages the streams behind it.
+
+A stream is the ordered queue of instructions to one task. The coordinator is eagerly's server for keys and membership,
+and an agent is a client of it. Its registry lists the members of a run, which is the namespace of one launch of a
+program.
+"""
 
 from __future__ import annotations
 
@@ -75,10 +80,15 @@ class Context:
         self._lock = threading.Lock()  # Guards `_agent` and `_is_closed`.
         self._is_closed = False
         self._local = local_stream()
+        # The local task serves every context. This tells it which run, timeout and agent this context's ops use.
         self._binding = ContextBinding(settings.run, settings.operation_timeout, lambda: self.agent)
         config = view.config
         self._topology = Topology(
-            view.local, [], is_sync, is_explicit, config.allow_soft_placement, config.log_device_placement
+            view.local,
+            is_sync=is_sync,
+            is_explicit=is_explicit,
+            is_soft=config.allow_soft_placement,
+            logs_placement=config.log_device_placement,
         )
         self._workers = Workers(
             self._topology, StreamGroup(credentials, settings, view.may_communicate, caches.clear_all)
@@ -128,7 +138,7 @@ class Context:
     def update(self, cluster: LocalCluster | Cluster, timeout: float | None = UPDATE_TIMEOUT_S) -> None:
         """Change the context's workers to those of another cluster, by adding, removing and replacing tasks.
 
-        Work that was issued to the outgoing tasks is finished first, and then their tensors are lost. If the update
+        Tasks that are removed or replaced finish their work first, and then their tensors are lost. If the update
         raises, it changes nothing. After an update, the context no longer follows the coordinator's registry.
 
         Args:
@@ -137,13 +147,13 @@ class Context:
 
         Raises:
             UnavailableError: A new worker did not answer in time.
-            DeadlineExceededError: An outgoing worker did not finish its work in time.
+            DeadlineExceededError: A worker that is being removed or replaced did not finish its work in time.
             FailedPreconditionError: The context is closed.
         """
         self._check_open()
         view = ClusterView(cluster.spec if isinstance(cluster, LocalCluster) else cluster, self._view)
         with self._watcher.paused() if self._watcher else contextlib.nullcontext():
-            self._workers.set(view.workers, None, Deadline(timeout))
+            self._workers.set(view.workers, required=None, deadline=Deadline(timeout))
             self._stop_watching()
         self._view, self._topology.local = view, view.local
         caches.clear_all()
@@ -188,7 +198,7 @@ class Context:
         variables: dict[str, Variable] = {}
         with scopes.set_temporarily(CURRENT, CURRENT.get().with_contexts((self._topology.key,))):
             for device in self.devices():
-                if DeviceName.parse(device).number == 0:
+                if DeviceName.parse(device).number == 0:  # Variables are listed per task, so skip its further devices.
                     for name, variable in variables_on(device).items():
                         variables[f"{name} on {device}" if name in variables else name] = variable
         return variables
@@ -224,7 +234,7 @@ class Context:
         group, streams = self._workers.group, list(self._workers.streams.values())
         replies = drain([*streams, self._local], programs.SIZES)
         local_task, local = str(self._view.own_task or LOCALHOST), replies[self._local]
-        # The local engine serves every context, so this context's local traffic is taken from its own streams.
+        # The local task serves every context, so this context's local traffic is taken from its own streams.
         ops = local.ops - self._local_ops_before
         by_task = {local_task: TaskStats(local.tensors, local.bytes, ops, group.bytes_sent, group.bytes_received)}
         for stream in streams:
@@ -270,7 +280,7 @@ class Context:
         """Wait for every op issued so far, disconnect, and raise the first error that has not been raised yet.
 
         The context is closed even if this method raises, and closing it again is harmless. Unlike `sync`, this method
-        does not raise for a lost task on which nothing depended.
+        does not raise for a lost task unless another op failed because of the loss.
 
         Raises:
             EagerlyError: An op failed. The subclass depends on the cause.
@@ -352,7 +362,7 @@ def open_context(
         wait_for: How many workers of each job must answer, or None for all of them.
         deadline: When to stop waiting for the workers.
         make_registry_agent: Makes the agent through which the context follows the registry. None for a fixed cluster.
-        members: The registry's members when the context's cluster was read from it.
+        members: The members that the registry listed at the time when the context's workers were read from it.
     """
     try:
         context._open(wait_for, deadline)

@@ -1,4 +1,8 @@
-"""Finds workers in a coordinator's registry, which lists the members of a run and their addresses."""
+"""Finds workers in a coordinator's registry, which lists the members of a run and their addresses.
+
+A run is the namespace of one launch of a program, and a member is a process that has registered in it as a task. An
+agent is a client of the coordinator.
+"""
 
 import contextlib
 import itertools
@@ -28,6 +32,7 @@ def await_workers(agent: Agent, wanted: Mapping[str, int], deadline: Deadline) -
     def missing() -> dict[str, str]:
         return _missing(members, wanted)
 
+    # The wait is split into intervals, between which a long wait is logged. They run out at the deadline.
     wait_intervals = deadline.wait_intervals(lambda: describe_missing(missing()))
     while missing() and (interval_s := next(wait_intervals, 0)):
         with contextlib.suppress(DeadlineExceededError), agent.watch_members(timeout=interval_s) as changes:

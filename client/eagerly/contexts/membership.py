@@ -1,4 +1,9 @@
-"""Keeps a context's workers in step with a coordinator's registry."""
+"""Keeps a context's workers in step with a coordinator's registry.
+
+A context is a client's connection to a cluster. The coordinator is eagerly's server for keys and membership, and an
+agent is a client of it. Its registry lists the members, which are the processes that have registered as tasks. A task's
+incarnation number increases each time the task registers.
+"""
 
 import contextlib
 import threading
@@ -55,7 +60,9 @@ class MembershipWatcher:
                     for member in self._agent.watch_members():
                         self._apply(member)
             self._first_attempt.set()
-            self._agent, self._seen = None, {}  # A coordinator that has lost its state restarts its incarnations.
+            # A coordinator that has lost its state counts incarnations from 1 again, so its updates would look older
+            # than the states in `_seen`.
+            self._agent, self._seen = None, {}
             if self._stopped.wait(RETRY_DELAY_S):
                 return
 
@@ -74,7 +81,7 @@ class MembershipWatcher:
             last = self._seen.get(member.task)
             if (
                 self._stopped.is_set()
-                or not member.address
+                or not member.address  # Only workers have an address.
                 or member == last
                 or (last and _recency(member) < _recency(last))
             ):

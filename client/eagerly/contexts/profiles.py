@@ -1,4 +1,8 @@
-"""Profiling: collects each task's timeline, aligns the tasks' clocks, and writes a Trace Event file for Perfetto."""
+"""Profiling: collects each task's timeline, aligns the tasks' clocks, and writes a Trace Event file for Perfetto.
+
+A timeline is the list of timed spans that a task records. Each task is reached through its stream, the ordered queue of
+instructions from this client.
+"""
 
 import contextlib
 import functools
@@ -28,16 +32,17 @@ _TRACK_NAMES = {Span.OP: "ops", Span.BLOCKING_OP: "keys, files and calls", Span.
 class Profile(contextlib.ContextDecorator, InterruptSafeBlock):
     """Records the tasks' timelines during one `with` block, and then writes them to a file.
 
-    Ending the timelines takes Python code, so it cannot be an atomic effect. The exit effect resumes a generator
-    instead. Unlike a function, a generator can already be inside a `try` statement at the first point at which a signal
-    handler can run. An interrupt during the exit can therefore cost the file, but it leaves no task recording.
+    `InterruptSafeBlock` leaves a block by calling its *exit effect*, a C callable that Ctrl-C cannot skip. Ending the
+    timelines takes Python code, so the exit effect here resumes a generator that holds that code. Unlike a function, a
+    generator can already be inside a `try` statement at the first point at which a signal handler can run. An interrupt
+    during the exit may therefore leave the file unwritten, but it leaves no task recording.
     """
 
     def __init__(self, streams: Sequence[Stream], path: str | os.PathLike[str]) -> None:
         self._streams = streams
         self._path = path
         self._origins_s: dict[Stream, float] = {}  # Each task's clock at the start of the block.
-        self._timelines: dict[Stream, Waiter] = {}
+        self._timelines: dict[Stream, Waiter] = {}  # The pending request for each task's timeline.
         self._recording = self._record()
 
     def __enter__(self) -> None:
@@ -110,8 +115,10 @@ def _clock_offset_s(stream: Stream) -> float:
     estimates = []
     for _ in range(CLOCK_PROBES):
         asked, answer, answered = time.monotonic(), drain([stream], programs.START_TIMELINE), time.monotonic()
-        estimates.append((answered - asked, answer.get(stream, Stats()).now - (asked + answered) / 2))
-    return min(estimates)[1]
+        round_trip_s, offset_s = answered - asked, answer.get(stream, Stats()).now - (asked + answered) / 2
+        estimates.append((round_trip_s, offset_s))
+    _, offset_s = min(estimates)
+    return offset_s
 
 
 def _events(pid: int, stream: Stream, stats: Stats | None, origin_s: float, streams: Sequence[Stream]) -> Iterator[Any]:
@@ -155,9 +162,10 @@ def _events(pid: int, stream: Stream, stats: Stats | None, origin_s: float, stre
             phase, target = ("s", span.peer) if span.lane == Span.SEND else ("f", stream.number)
             yield {
                 "ph": phase,
-                "bp": "e",
+                "bp": "e",  # Attach the arrow to the span that encloses this time.
                 "cat": "transfer",
                 "name": "transfer",
+                # Both ends of the arrow must compute the same id. 48 bits fit exactly in a JavaScript number.
                 "id": hash((span.call, span.transfer, target)) % 2**48,
                 **position,
             }

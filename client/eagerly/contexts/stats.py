@@ -31,9 +31,9 @@ class CacheStats:
     """The sizes of the client's caches.
 
     Attributes:
-        kernels: The number of op definitions on the context's tasks.
+        kernels: The number of op definitions (an op with its attributes) that the context's tasks hold.
         placements: The number of cached decisions on where an op runs.
-        functions: The number of registered partitions of each traced function, by the function's name.
+        functions: For each traced function's name, how many partitions (its parts for single tasks) are registered.
         open_transfers: The number of unfinished transfers on the local task.
     """
 

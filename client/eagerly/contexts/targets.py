@@ -19,8 +19,8 @@ class ClusterView:
 
     Args:
         cluster: The cluster. Only a `ServerDef` can give the client a task, a configuration or device filters.
-        previous: The view that `Context.update` is replacing. Its configuration and filters are kept. So is its own
-            task, unless `cluster` is a `ServerDef`.
+        previous: The view that `Context.update` is replacing. The new view keeps its `config` and `filters`, and
+            also its `own_task` unless `cluster` is a `ServerDef`.
 
     Attributes:
         own_task: The client's task in the cluster, or None if the client is only /job:localhost.
@@ -30,7 +30,7 @@ class ClusterView:
     """
 
     def __init__(self, cluster: Cluster, previous: "ClusterView | None" = None) -> None:
-        server_def = cluster if isinstance(cluster, ServerDef) else ServerDef(cluster, "")
+        server_def = cluster if isinstance(cluster, ServerDef) else ServerDef(cluster, job_name="")
         is_inherited = previous is not None and not isinstance(cluster, ServerDef)
         self.own_task: TaskName | None = (
             previous.own_task if previous and is_inherited else server_defs.own_task(server_def)

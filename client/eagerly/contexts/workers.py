@@ -1,7 +1,10 @@
 """A context's set of workers, with one stream to each.
 
-The set changes when the user calls `connect` or `Context.update` (`Workers.set`), when the coordinator's registry
-changes (`note_registered` and `note_departed`), and when an op names a worker that is not connected (`refresh`). A
+A context is a client's connection to a cluster, and its topology lists its devices. A stream is the ordered queue of
+instructions to one worker. Its `welcome` is the worker's reply to the first connection, or None until that arrives.
+
+The set changes when the user calls `connect` or `Context.update` (`Workers.set`), when a worker joins or leaves the
+coordinator (`note_registered` and `note_departed`), and when an op names a worker that is not connected (`refresh`). A
 change first connects the new streams, then installs them in the topology, and last closes the streams they replace.
 
 A stream repairs a broken connection by itself, until its keep-alive runs out. After that the stream is *lost*, and is
@@ -30,7 +33,7 @@ OPTIONAL_WORKER_TIMEOUT_S = 5.0
 """How long to wait for an answer from a worker that the caller does not require."""
 
 TRANSFER_DRAIN_TIMEOUT_S = 5.0
-"""How long to wait for tasks to receive an outgoing worker's tensors. They may be blocked on something else."""
+"""How long to wait for tasks to receive a removed worker's tensors. The receivers may be blocked on something else."""
 
 WorkerAddresses = Mapping[TaskName, Address]
 
@@ -65,7 +68,7 @@ class Workers:
         Args:
             addresses: The address of every worker in the new set.
             required: How many of the new workers must answer in each job, or None for all of them.
-            deadline: When to stop waiting for new workers, and for the work on outgoing ones.
+            deadline: When to stop waiting for new workers, and for the work on those that are removed or replaced.
         """
         with self._change_lock:
             new = {task: address for task, address in addresses.items() if not self._has_live_stream(task, address)}
@@ -174,7 +177,9 @@ class Workers:
     def _reconnect(self, addresses: WorkerAddresses) -> None:
         """Open and install new streams to these workers. A worker that does not answer is not an error."""
         try:
-            new_streams = self._connect(addresses, {}, Deadline(OPTIONAL_WORKER_TIMEOUT_S), is_strict=False)
+            new_streams = self._connect(
+                addresses, required={}, deadline=Deadline(OPTIONAL_WORKER_TIMEOUT_S), is_strict=False
+            )
         except errors.CancelledError:
             return
         for task, stream in list(new_streams.items()):
@@ -268,10 +273,11 @@ class Workers:
                 and previous.welcome
                 and stream.welcome
                 and previous.welcome.instance != stream.welcome.instance
-            ):
+            ):  # Another process answers now, so the old stream's error can say that the worker restarted.
                 previous.restate_failure(previous.restart_error())
         self.streams = dict(sorted({**self.streams, **new_streams}.items()))
         devices = [device for device in self._topology.remote if device.stream in self.streams.values()]
+        # A worker that never answered is listed with one CPU, so that an op that names it can try to reconnect.
         for task, stream in new_streams.items():
             devices += devices_of(task, stream.welcome.devices if stream.welcome else ["CPU:0"], stream, self._topology)
         self._topology.remote = sorted(devices, key=lambda device: device.name)
@@ -279,7 +285,7 @@ class Workers:
         return replaced
 
     def _retire(self, stream: RemoteStream, error: errors.EagerlyError) -> None:
-        """Close a stream that has left the set, and keep it in `retired` for as long as it has unread failures."""
+        """Close a stream that has left the set, and keep it in `retired` for as long as it has unraised failures."""
         close_streams([stream], lambda _: error)
         self.retired = [retired for retired in (*self.retired, stream) if retired.has_unread_failures]
 

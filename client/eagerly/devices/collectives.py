@@ -1,11 +1,14 @@
 """Collective operations over the components of a tensor on a `ParallelDevice`.
 
+A tensor on that device has one component on each of the underlying devices.
+
 Collectives consist of ordinary ops and copies. Their data therefore travels directly between workers, they can be
 traced and differentiated, and a failure in one component reaches every result with its original cause.
 
 `all_reduce` chooses among three algorithms. A large tensor with three or more components uses a ring, which minimises
-the bytes on each link. Otherwise, a few components each fetch all the others, which takes one network hop, and many
-components are reduced on the first device and copied back. In all three, every device ends with the same bits.
+the bytes on each link. Otherwise, if there are few components, each device fetches all the others, which takes one
+network hop. If there are many, the first device reduces them and copies the result back. In all three, every device
+ends with the same bits.
 """
 
 from __future__ import annotations
@@ -27,7 +30,7 @@ from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.specs import category, is_half
 
 RING_MIN_BYTES = 256 << 10
-"""The size of a component from which `all_reduce` uses the ring algorithm."""
+"""The smallest component for which `all_reduce` uses the ring algorithm."""
 ALL_TO_ALL_MAX_COMPONENTS = 3
 """The largest number of components for which every device fetches all the other components."""
 
@@ -57,7 +60,8 @@ def all_reduce(t: Tensor, op: Literal["sum", "mean", "prod", "min", "max"] = "su
     if op not in _COMBINERS:
         raise InvalidArgumentError(f"op is {op!r}. Use one of {', '.join(map(repr, _COMBINERS))}.")
     parallel, components = _unpack(t, "all_reduce")
-    if op == "mean" and (is_half(t.dtype) or category(t.dtype) in "biu"):  # Their sum could overflow.
+    # The sum of 16-bit floats, booleans or integers could overflow, so their mean is taken in a wider dtype.
+    if op == "mean" and (is_half(t.dtype) or category(t.dtype) in "biu"):
         with device(parallel):
             mean = all_reduce(xp.astype(t, xp.float32 if is_half(t.dtype) else xp.float64), op)
             return xp.astype(mean, t.dtype) if is_half(t.dtype) else mean
@@ -69,7 +73,7 @@ def all_reduce(t: Tensor, op: Literal["sum", "mean", "prod", "min", "max"] = "su
     def finish(total: Tensor) -> Tensor:
         return total / len(components) if op == "mean" else total
 
-    def reduce(_: int) -> Tensor:
+    def reduce(_component_index: int) -> Tensor:
         return finish(functools.reduce(_COMBINERS[op], map(_temporary_copy, components)))
 
     # Two devices that exchange whole components send no more than a ring would, and have no pieces to concatenate.
@@ -141,8 +145,8 @@ def _unpack(t: Tensor, collective: str) -> tuple[ParallelDevice, list[Tensor]]:
 def _temporary_copy(component: Tensor) -> Tensor:
     """Copy a component to the current device without caching the copy.
 
-    A copy on another task is cached, as a mirror, for as long as its source lives. Copying from a duplicate that is
-    dropped at once leaves no mirror, so the op that consumes the copy can reuse its memory.
+    A copy on another task is cached for as long as its source lives. Here the source is a duplicate that is dropped at
+    once, so nothing else refers to the copy, and the op that consumes it can overwrite it with the result.
     """
     return xp.asarray(copy.copy(component), copy=True)
 

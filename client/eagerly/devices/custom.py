@@ -91,7 +91,7 @@ class CustomDevice(DeviceHandler):
 
     def __init__(self, name: str) -> None:
         self._name, topology = DeviceName.parse(name), current_topology()
-        if None in self._name:
+        if None in self._name:  # A `DeviceName` is a tuple, in which a missing field is None.
             raise errors.InvalidArgumentError(
                 f"A custom device needs a full name, such as '/job:localhost/replica:0/task:0/device:CUSTOM:0', "
                 f"not {name!r}."
@@ -154,7 +154,7 @@ class CustomDevice(DeviceHandler):
         Raises:
             InvalidTypeError: The value holds no tensor or array, or holds several dtypes.
         """
-        return Tensor(CustomHandle(TensorMeta(common_spec(value), None, False), self, value))
+        return Tensor(CustomHandle(TensorMeta(common_spec(value), device=None, is_resource=False), self, value))
 
     def unwrap(self, tensor: Tensor) -> Any:
         """Return the value that a tensor on this device wraps, without calling `copy_out`.
@@ -211,7 +211,8 @@ class CustomDevice(DeviceHandler):
             type(operand) if type(operand) in SCALAR_TYPES else operand.meta.spec for operand in operands
         ]
         spec = _infer_spec(operation, *operand_specs)
-        return CustomHandle(TensorMeta(spec or common_spec(value), None, operation.returns_resource), self, value)
+        meta = TensorMeta(spec or common_spec(value), device=None, is_resource=operation.returns_resource)
+        return CustomHandle(meta, self, value)
 
     def _value_of(self, operand: Any) -> Any:
         """Return the value for an operand, which is copied in if it is not on this device."""
@@ -230,7 +231,7 @@ def common_spec(value: Any) -> Spec:
 
 
 def _merge_specs(specs: Sequence[Spec]) -> Spec:
-    """Merge specs of one dtype. A length on which they differ is unknown, and different ranks give `RAGGED`."""
+    """Merge shapes of one dtype. A length on which they differ is unknown, and different ranks give `RAGGED`."""
     if len({(spec.dtype, len(spec.parts)) for spec in specs}) != 1:
         raise errors.InvalidTypeError(
             f"A tensor has one dtype, and its value holds {', '.join(map(str, specs)) or 'no tensor'}."
@@ -260,7 +261,7 @@ def _target_of(operation: Operation, operands: Sequence[Any], scope: Scope) -> A
     owners = list(dict.fromkeys(operand.owner for operand in operands if type(operand) is CustomHandle))
     if operation.is_colocated:
         return getattr(operands[0], "owner", None)
-    if scope.custom or scope.colocate_with or scope.request != DeviceName():
+    if scope.custom or scope.colocate_with or scope.request != DeviceName():  # A device scope is in effect.
         return scope.custom
     if len(owners) > 1:
         raise errors.InvalidArgumentError(

@@ -81,8 +81,10 @@ class ParallelDevice(CustomDevice):
         ):
             raise errors.InvalidArgumentError(f"A component cannot itself be on {self.name}. Unpack it first.")
         if all(isinstance(component, Variable) for component in components):
+            # A cell is the tensor that refers to a variable itself, and not to one of its values.
             cells = tuple([storage_of(component) for component in components])
-            return variable_from_cell(Tensor(CustomHandle(TensorMeta(common_spec(cells), None, True), self, cells)))
+            meta = TensorMeta(common_spec(cells), device=None, is_resource=True)
+            return variable_from_cell(Tensor(CustomHandle(meta, self, cells)))
         return self.wrap(map_components(self, lambda index: Tensor(dispatch(COPY, _as_array(components[index])))))
 
     def unpack(self, tensor: Tensor) -> list[Tensor]:
@@ -99,7 +101,7 @@ class ParallelDevice(CustomDevice):
         Raises:
             InvalidArgumentError: The tensor is not on this device.
         """
-        # Reading a parallel variable is an op on every task, so each component is read separately instead.
+        # Reading the whole variable would raise if any of its tasks were lost, so each component is read separately.
         if isinstance(tensor, Variable):
             return [_current_value(variable_from_cell(cell)) for cell in self.unwrap(storage_of(tensor))]
         return [_current_value(component) for component in self.unwrap(tensor)]
@@ -182,6 +184,7 @@ def _current_value(component: Tensor) -> Tensor:
         except errors.EagerlyError:
             if not _is_lost(handle):
                 raise
+    # No op produces this handle. Its task is lost, so any use of it raises that task's error.
     return Tensor(Handle(meta_of(handle.meta.spec, handle.meta.device), handle.stream))
 
 

@@ -1,8 +1,8 @@
 """Bounded caches for decisions that depend on the set of devices, such as where an op runs.
 
-All of these caches are cleared together whenever a context opens or closes, or its workers change. They have no lock,
-so a thread may finish computing a value after the clearing that made the value wrong. Each clearing therefore starts a
-new *epoch*, and a value that was computed in an earlier epoch is not stored.
+All of these caches are cleared together whenever a context (a connection to a cluster) opens or closes, or its workers
+change. They have no lock, so a thread may finish computing a value after the clearing that made the value wrong. Each
+clearing therefore starts a new *epoch*, and a value that was computed in an earlier epoch is not stored.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 _caches: "WeakValues[int, Cache[Any, Any]]" = WeakValues()
-_epoch = [0]  # A list, so that a C call can change the number inside `run_atomically`.
+_epoch = [0]  # A list, because `run_atomically` takes only C callables, such as this list's `__setitem__`.
 _next_epoch = count(1).__next__
 
 
@@ -39,7 +39,7 @@ class Cache(dict[K, V]):
             for old_key in list(self)[: self._capacity // 2]:
                 self.pop(old_key, None)
         self[key] = value
-        if start_epoch != _epoch[0]:
+        if start_epoch != _epoch[0]:  # Checking after the store also catches a clearing that comes just before it.
             self.pop(key, None)
         return value
 
@@ -57,7 +57,8 @@ def clear_all(*changes: Callable[[], object]) -> None:
             interrupt cannot leave such a decision behind.
     """
     caches = _caches.values()
-    # These copies postpone the finalizers of the cached values until the step is over.
+    # Freeing a value may run a Python finalizer, during which an interrupt could split the atomic step. These copies
+    # keep the values alive until the step is over.
     contents = [cache.copy() for cache in caches]
     run_atomically(*changes, partial(_epoch.__setitem__, 0, _next_epoch()), *[cache.clear for cache in caches])
     del contents

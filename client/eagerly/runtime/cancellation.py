@@ -1,4 +1,8 @@
-"""Cancellation tokens, which cancel function calls and blocking ops on whichever tasks they were sent to."""
+"""Cancellation tokens, which cancel function calls and blocking ops on whichever tasks they were sent to.
+
+A stream is the ordered queue of instructions from this client to one task. A token remembers the streams that carried
+its work, so that `cancel` can notify those tasks.
+"""
 
 import operator
 from collections.abc import Iterable
@@ -64,7 +68,7 @@ def failure_of(token: CancellationToken) -> Failure:
 
 
 def cancel_scope_prefix(streams: Iterable[Stream]) -> tuple[int, ...]:
-    """Return the instruction that makes the thread's current tokens apply to the next instruction.
+    """Return the instruction that makes the thread's current tokens apply to the next one, or () if there are none.
 
     Args:
         streams: The streams that will get the instruction. Each token remembers them, in order to notify them.
@@ -78,4 +82,5 @@ def cancel_scope_prefix(streams: Iterable[Stream]) -> tuple[int, ...]:
             token._streams.setdefault(stream.number, stream)
         if token._is_cancelled:
             raise failures.as_error(token._cancel_message.failure)
+    # The words are the instruction's code, its source location and result id (both unused), and the counted operands.
     return (CANCEL_SCOPE, 0, 0, len(tokens), *[token._cancel_message.token for token in tokens]) if tokens else ()

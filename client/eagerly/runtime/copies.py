@@ -2,6 +2,9 @@
 
 A value's copy on another task is called a *mirror*. The source holds its mirrors for as long as it lives, so a value
 crosses to each task only once.
+
+A handle is the client's reference to a value on a task, and a stream is the ordered queue of instructions to one task.
+The peer number `CLIENT` denotes this process, which is also a task.
 """
 
 import numpy as np
@@ -35,6 +38,7 @@ def ensure_on_device(value: Handle | HostArray, device: PhysicalDevice) -> Handl
 def find_mirror(value: Handle | HostArray, target: Stream) -> Handle | None:
     """Return the value's existing copy on the target task, or None if it has no copy that is still valid."""
     mirror = value.mirrors.get(target) if value.mirrors else None
+    # When a connection between workers breaks, the copies issued before then may never have arrived.
     return mirror if mirror is not None and mirror.id >= target.mirrors_valid_from else None
 
 
@@ -55,7 +59,7 @@ def try_fetch(handle: Handle, timeout: float | None) -> Array | Failure:
 
 
 def fetch_without_copy(handle: Handle, timeout: float | None) -> Array | Failure:
-    """Like `try_fetch`, but a local value is returned as the engine's own array, which must not be modified."""
+    """Like `try_fetch`, but a local value is returned as the local task's own array, which must not be modified."""
     stream = handle.stream
     outcome = stream.wait(stream.request(SEND, CLIENT, handle.id), "a tensor", timeout)
     return outcome if isinstance(outcome, Failure) else np.asarray(outcome)
@@ -67,7 +71,9 @@ def upload(array: Array, meta: TensorMeta, device: PhysicalDevice) -> Handle:
     copy = Handle(meta_of(meta.spec, device), target)
     # The words of an instruction are its code, source location, result id, operand count and operands.
     receive = RECEIVE, 0, copy.id, 2, CLIENT, cost
-    run_atomically(target.delivery_effect((0, copy.id), array), target.enqueue_effect(receive, cost))
+    transfer_key = 0, copy.id  # The 0 means that the transfer belongs to no function call.
+    # An effect is a deferred change. Applying both atomically keeps an interrupt from queueing only one of them.
+    run_atomically(target.delivery_effect(transfer_key, array), target.enqueue_effect(receive, cost))
     target.note_work()
     if array.nbytes > INLINE_BYTES:
         io_loop.call_soon(target.flush)
@@ -82,7 +88,9 @@ def _transfer(handle: Handle, device: PhysicalDevice) -> Handle:
         # Device filters separate the tasks, or they belong to different contexts, so relay through the client.
         return _transfer(_transfer(handle, current_topology().local[0]), device)
     copy = Handle(meta_of(handle.meta.spec, device), target)
-    send, receive = (SEND, 0, copy.id, 2, target.number, handle.id), (RECEIVE, 0, copy.id, 2, source.number, cost)
+    # The words are laid out as in `upload`. The copy's id identifies the transfer on both tasks.
+    send = SEND, 0, copy.id, 2, target.number, handle.id
+    receive = RECEIVE, 0, copy.id, 2, source.number, cost
     run_atomically(source.enqueue_effect(send), target.enqueue_effect(receive, cost))
     source.note_work()
     target.note_work()

@@ -1,8 +1,10 @@
 """Checks that keep the client from sending what a task could not decode or accept.
 
-A task ends a context that sends it a malformed or oversized program, and the context's tensors there are then lost. So
+A task disconnects a client that sends it a malformed or oversized program, and the client's tensors there are lost. So
 the client checks each op and function first, and raises at the user's line before anything has been queued. The local
 task has the same limits, so that a program which runs locally also runs on workers.
+
+A partition is the part of a traced function that runs on one task.
 """
 
 from collections.abc import Collection
@@ -18,17 +20,17 @@ MAX_DEFINITION_BYTES = MAX_MESSAGE_BYTES // 2
 """The largest op definition or function partition. It travels in one message, together with other instructions."""
 
 MAX_DEPTH = 96
-"""How deeply branches and loops may nest. protobuf decodes 100 nested messages, and a frame needs the other four."""
+"""How deeply branches and loops may nest. protobuf decodes 100 nested messages, and 4 enclose the function."""
 
 MAX_OP_NAME_CHARACTERS = 1000
-"""The longest name of a custom op, with its module and fingerprint. A task reads no more of it than this."""
+"""The longest name of a custom op, with its module and fingerprint. A task reads only this many characters of it."""
 
 MAX_ATTRIBUTE_DEPTH = 100
 """How deeply an op's attributes may nest. A task decodes them recursively."""
 
 
 def check_operation(op_name: str, attributes: Attributes, packed: str) -> None:
-    """Refuse an op whose name or attributes a task could not decode, or a variable's name that it could not list.
+    """Refuse an op whose name or attributes a task could not decode, or that gives a variable an invalid name.
 
     Args:
         op_name: The name of the op.
@@ -58,7 +60,7 @@ def check_operand_count(op_name: str, count: int) -> None:
 
 
 def check_depth(depth: int) -> None:
-    """Refuse a body that is inside too many branches and loops. Tracing stops earlier, but a pass can add more."""
+    """Refuse too deeply nested branches and loops. Tracing checks this first, but a graph pass can add levels."""
     if depth > MAX_DEPTH:
         raise ResourceExhaustedError(
             f"This function's branches and loops are nested too deeply: the limit is {MAX_DEPTH}. Flatten them."

@@ -30,7 +30,7 @@ class Operation:
         op: The row of the op table.
         attributes: The attributes as Python values.
         packed_attributes: The attributes as JSON, in which form they are sent to a task.
-        is_colocated: Whether the op runs on the device of its first operand, whatever the scope asks for.
+        is_colocated: Whether the op runs on the device of its first operand, whatever the device scope asks for.
         returns_resource: Whether the result belongs to a variable. See `TensorMeta.is_resource`.
     """
 
@@ -59,14 +59,18 @@ class Operation:
             operands: The operands, of which only the dtypes and shapes matter.
             result: The dtype and shape of the result.
             device: The device that runs the op.
-            topology: The topology of the context that issues the op.
+            topology: The devices and settings of the context, or connection to a cluster, that issues the op.
         """
         op, device_name = self.op, "" if device.name.type == "CPU" else f"{device.name.type}:{device.name.number}"
         name, attributes = op.name, self.packed_attributes
-        if name in SUBSTITUTES and device.stream.op_table_version < SUBSTITUTES[name][0]:
-            name, attributes = SUBSTITUTES[name][1], pack_attributes(SUBSTITUTES[name][2])
+        if name in SUBSTITUTES:
+            added_in_version, substitute, substitute_attributes = SUBSTITUTES[name]
+            if device.stream.op_table_version < added_in_version:
+                name, attributes = substitute, pack_attributes(substitute_attributes)
+        # `reuses` allows the task to write the result into the memory of an operand.
         reuses = bool(op.is_elementwise or op.in_place) and (op.stateful or result.size_bytes >= REUSE_FROM_BYTES)
-        context = topology.key if op.stateful and device.topology is None else 0  # The local task serves all contexts.
+        # A local device has no topology and serves all contexts, so a stateful op must say whose state it uses.
+        context = topology.key if op.stateful and device.topology is None else 0
         return OpDefinition(name, attributes, device_name, reuses, op.widens(_operand_specs(operands)), context)
 
 

@@ -25,13 +25,13 @@ def choose_device(
         operation: The op to place.
         metas: The dtype, shape and device of each operand that is not a Python scalar.
         request: The device name that the enclosing scopes ask for, which may be partial or empty.
-        topology: The available devices.
+        topology: The available devices, and the settings for choosing among them.
     """
     by_priority = sorted(metas, key=lambda meta: (not meta.is_resource, -meta.spec.size_bytes, _is_local(meta)))
     input_devices = [
         meta.device for meta in (metas[:1] if operation.is_colocated else by_priority) if meta.device is not None
     ]
-    if input_devices and (operation.is_colocated or request == DeviceName()):
+    if input_devices and (operation.is_colocated or request == DeviceName()):  # An empty name requests nothing.
         device = input_devices[0]
     else:
         allowed = topology.candidates(request, for_use=True)
@@ -44,4 +44,5 @@ def choose_device(
 
 
 def _is_local(meta: TensorMeta) -> bool:
+    """Return whether an operand is in this process: on no device yet, or on a local device, which has no topology."""
     return meta.device is None or meta.device.topology is None

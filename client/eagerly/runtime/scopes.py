@@ -1,4 +1,8 @@
-"""Device scopes: the `with` blocks that change `state.CURRENT`. Each thread and each asyncio task has its own."""
+"""Device scopes: the `with` blocks that change `state.CURRENT`. Each thread and each asyncio task has its own.
+
+A scope says where ops go. While a function is being traced, the scope also holds the trace, which records ops instead
+of running them. A symbol, which has a dtype and a shape but no value, then takes the place of each tensor's handle.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ T = TypeVar("T")
 
 MAX_SCOPES = 10_000
 
-# A scope that is entered again must be the same object, because plans are cached by scope.
+# A scope that is entered again must be the same object, because dispatch keys its cached decisions by scope.
 _scope_cache: caches.Cache[tuple[Scope, str, PhysicalDevice | DeviceHandler | None], Scope] = caches.Cache(MAX_SCOPES)
 
 
@@ -53,7 +57,7 @@ class Device(str):
             scope = Scope(DeviceName.parse(self).within(outer.request), outer.topology, outer.trace, outer)
         if outer.trace is not None:  # The name is completed, and checked, when the function is called.
             return scope
-        topology_of(scope).candidates(scope.request)
+        topology_of(scope).candidates(scope.request)  # This raises if no device matches.
         return _scope_cache.keep((outer, self, self._target), scope, epoch)
 
 
@@ -104,7 +108,8 @@ def colocate_with(handle: Any) -> contextlib.AbstractContextManager[Any]:
     """Return a context manager that places ops on the device of a handle or, in a trace, of a symbol."""
     outer = CURRENT.get()
     if outer.trace is not None:
-        return set_temporarily(CURRENT, Scope(DeviceName(), None, outer.trace, outer, colocate_with=handle))
+        scope = Scope(DeviceName(), topology=None, trace=outer.trace, outer=outer, colocate_with=handle)
+        return set_temporarily(CURRENT, scope)
     return device_at(handle.meta.device) if handle.meta.device else set_temporarily(CURRENT, outer.physical)
 
 
@@ -124,5 +129,8 @@ class _TemporaryValue(InterruptSafeBlock, Generic[T]):
 
 
 def set_temporarily(variable: ContextVar[T], value: T) -> contextlib.AbstractContextManager[None]:
-    """Return a context manager that gives a context variable a value for one `with` block. Enter it at once."""
+    """Return a context manager that gives a context variable a value for one `with` block.
+
+    Enter it at once, because it reads the value to restore when it is created.
+    """
     return _TemporaryValue(variable, value)

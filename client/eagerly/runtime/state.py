@@ -1,5 +1,8 @@
 """The client's ambient state: everything besides its arguments that decides what an op does.
 
+A context is a connection to a cluster, and its topology is the set of devices that it offers. A trace records the ops
+of a function instead of running them, and gives each result a symbol, which has a dtype and a shape but no value.
+
 | state | belongs to | changed by |
 |---|---|---|
 | `CURRENT` | each thread and asyncio task | `connect`, and `with` blocks of contexts, devices and traces |
@@ -49,7 +52,7 @@ class Tape(Protocol):
         """Return whether gradients can flow through this value."""
 
     def record_read(self, handle: Any, data: Any, is_ufunc_result: bool) -> None:
-        """Note that Python code obtained `data` from a tensor, which takes the data out of the tape's view."""
+        """Note that Python code obtained `data` from a tensor, so the tape cannot see what is done with it."""
 
     def record(self, operation: Any, operands: Sequence[Any], result: Any) -> None:
         """Record an op that has just been issued or traced."""
@@ -134,7 +137,7 @@ class Scope:
         return Scope(self.request, self.topology, self.trace, outer, self.custom, self.colocate_with, contexts)
 
 
-ROOT = Scope(DeviceName(), None, None, None)
+ROOT = Scope(DeviceName(), topology=None, trace=None, outer=None)
 """The scope of a thread that has entered nothing."""
 
 CURRENT = ContextVar("eagerly.scope", default=ROOT)
@@ -154,4 +157,4 @@ PASSES: dict[Callable[[Any], Any], None] = {}
 """The registered graph passes, as an ordered set."""
 
 PROFILING: dict[str, object] = {}
-"""While a profile is being recorded, its owner is stored under "owner". A task has only one timeline."""
+"""While a profile is being recorded, the `Profile` is stored under "owner". A task records one at a time."""

@@ -1,4 +1,8 @@
-"""The devices that a context offers, the look-up of devices by name, and the choice of the current context."""
+"""The devices that a context offers, the look-up of devices by name, and the choice of the current context.
+
+A context is a client's connection to a cluster, and its `Topology` holds its devices. A stream is the ordered queue of
+instructions to one task. A task is *lost* when its stream has failed for good.
+"""
 
 import functools
 import itertools
@@ -116,7 +120,7 @@ def devices_of(
 @functools.cache
 def local_devices(task: TaskName, devices: tuple[str, ...]) -> list[PhysicalDevice]:
     """Return the devices of this process, named as devices of `task`. Equal arguments give the same objects."""
-    return devices_of(task, devices, local_stream(), None)
+    return devices_of(task, devices, local_stream(), topology=None)
 
 
 @functools.cache
@@ -126,12 +130,12 @@ def _local_only_topology() -> Topology:
 
 
 def topology_of(scope: Scope) -> Topology:
-    """Return the topology that places the ops of a scope: that of its device, or else that of its current context."""
+    """Return the topology of the device that a scope is bound to, or else that of the scope's current context."""
     return scope.topology or _current_among(scope.contexts)
 
 
 def current_topology() -> Topology:
-    """Return the topology of this thread's current context, or the local device alone if no context is open."""
+    """Return the topology of this thread's current context, or one with only the local CPU if none is open."""
     return _current_among(CURRENT.get().contexts)
 
 
@@ -150,7 +154,7 @@ def is_connected() -> bool:
 
 
 def push(topology: Topology) -> None:
-    """Record that a context is open. It becomes current here, and in the threads that have entered no other."""
+    """Record that a context is open. It becomes current in this thread, and in those that have entered no other."""
     caches.clear_all(functools.partial(OPEN_TOPOLOGIES.__setitem__, topology.key, topology))
     make_current(topology)
 

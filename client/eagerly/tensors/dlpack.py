@@ -60,14 +60,15 @@ def adopt(array: Array) -> Handle:
     """Register an array as a value on the local task without copying it, and return a handle marked as shared."""
     device = current_topology().local[0]
     meta = meta_of(checked_spec(array.dtype, array.shape), device, is_shared=True)
-    handle = upload(array.view(), meta, device)  # A view, because the engine never reuses a view's memory for a result.
-    handle.meta = meta
+    # A task may overwrite an operand with a result, but never a view. So a view protects the other library's data.
+    handle = upload(array.view(), meta, device)
+    handle.meta = meta  # `upload` does not carry `is_shared` over.
     return handle
 
 
 def memory_of(handle: Handle) -> Array:
     """Wait for a local value, and return the task's own array without copying it. Raise the error of a failed op."""
-    outcome = fetch_without_copy(handle, None)
+    outcome = fetch_without_copy(handle, timeout=None)
     if isinstance(outcome, Failure):
         raise failures.read(outcome)
     return outcome

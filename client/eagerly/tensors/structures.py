@@ -58,7 +58,8 @@ class Constant:
 class Mode(Enum):
     """How `flatten` treats variables and tensors on custom devices."""
 
-    OPEN = auto()  # On a custom device, a tensor is a container of its payload and a variable is a constant.
+    # A tensor on a custom device is a container of the value that it wraps, and a variable there is a constant.
+    OPEN = auto()
     READ = auto()  # Like OPEN, but every variable is first replaced by a read of its value.
     WHOLE = auto()  # Every tensor and variable is a leaf, on any device.
 
@@ -83,7 +84,7 @@ def map_tensors(value: Any, transform: Callable[[Any], Any]) -> Any:
 def components(value: Any) -> list[Tensor]:
     """Return the ordinary tensors in `value`, including those inside tensors on custom devices.
 
-    A variable is represented by its cell (see `storage_of`), so it is not read.
+    A variable is not read. It is represented by its cell, the tensor that refers to the variable itself.
     """
     leaves: list[Any] = []
     flatten(value, leaves, Mode.WHOLE)
@@ -98,14 +99,15 @@ def _split(mode: Mode, value: Any, depth: int) -> tuple[trees.Layout | None, Any
     """Classify one value for `trees.flatten`.
 
     Return `(None, value)` for a leaf. For a container, return its layout and its children. A layout is a rebuild
-    function and that function's first two arguments. A constant is a container without children.
+    function and that function's first two arguments, of which the second is None if the children need no keys. A
+    constant is a container without children.
     """
     if isinstance(value, Tensor):
         if mode is Mode.READ and tensor_meta(value).is_resource:
             value = value.read()  # type: ignore[attr-defined]
         if mode is Mode.WHOLE or tensor_meta(value).device or type(handle := stored_handle(value)) is not CustomHandle:
             return None, value
-        if handle.meta.is_resource:
+        if handle.meta.is_resource:  # It is a variable.
             return (_rebuild_constant, Constant(value), None), ()
         return (_rebuild_custom_tensor, handle.owner, handle.meta.spec), [handle.payload]
     if isinstance(value, np.ndarray | np.number | np.bool):
@@ -130,7 +132,7 @@ def _rebuild_constant(constant: Constant, _keys: None, _items: list[Any]) -> Any
 
 
 def _rebuild_custom_tensor(owner: Any, spec: Spec, items: list[Any]) -> Tensor:
-    return Tensor(CustomHandle(TensorMeta(spec, None, False), owner, items[0]))
+    return Tensor(CustomHandle(TensorMeta(spec, device=None, is_resource=False), owner, items[0]))
 
 
 def _attribute_names(value: Any) -> tuple[str, ...]:

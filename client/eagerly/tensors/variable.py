@@ -3,6 +3,8 @@
 The array lives on a task. The client holds a *cell*, which is a tensor whose handle refers to the variable itself and
 not to one of its values. Every read and assignment is an op that takes the cell as its first operand and runs on the
 cell's device.
+
+A variable with a name is shared by all clients of a run, which is the namespace of one launch of a program.
 """
 
 from __future__ import annotations
@@ -33,7 +35,8 @@ _READ = operation("read", colocated=True)
 # The result of this read is marked as a resource, so an op that uses it runs on the variable's device by default.
 _READ_AS_OPERAND = operation("read", colocated=True, returns_resource=True)
 _ASSIGN, _ADD, _SUBTRACT = (operation(name, colocated=True) for name in ("assign", "assign_add", "assign_sub"))
-_CHECK, _DESTROY = operation("check", colocated=True), operation("destroy", colocated=True)
+_CHECK = operation("check", colocated=True)  # Fails if the variable could not be created or opened.
+_DESTROY = operation("destroy", colocated=True)
 
 
 class Variable(Tensor):
@@ -200,6 +203,7 @@ class Variable(Tensor):
             result.numpy()
 
     def _share_memory(self) -> Array | None:
+        """Return None, because an assignment may overwrite or replace the memory that would be shared."""
         return None
 
     def _view(self, index: Index) -> Tensor:
@@ -214,7 +218,7 @@ class Variable(Tensor):
 
 
 class _VariableSlice(View):
-    """A basic slice of a variable.
+    """A basic slice of a variable, in NumPy's sense: its index holds no arrays. `_root` is the variable.
 
     Unlike a view of a tensor, it keeps the value that was read when it was created. A write to the slice goes to the
     variable, and then the slice is read again.
@@ -236,6 +240,7 @@ class _VariableSlice(View):
             return super()._write_at(index, value)
         shape = self._root.shape
         broadcast = operation("broadcast_to", shape=shape)
+        # Each grid holds every element's coordinate on one axis. Indexing it as the data is indexed gives the targets.
         grids = [Tensor(dispatch(broadcast, coordinates)) for coordinates in np.indices(shape, sparse=True)]
         positions = [Tensor(select(Tensor(select(grid, self._index)), index)) for grid in grids]
         return self._write_to_root(indices.normalise(tuple(positions), shape), value)
@@ -270,7 +275,8 @@ def _list_named_variables() -> dict[str, Header]:
     scope = CURRENT.get()
     topology = topology_of(scope)
     device = choose_device(_READ, [], scope.request, topology)
-    context = [topology.key] if device.topology is None else []  # Only the local task serves several contexts.
+    # The local task, whose devices have no topology, serves every open `Context`. So it must be told which one asks.
+    context = [topology.key] if device.topology is None else []
     request = device.stream.request(programs.SYNC, programs.VARIABLES, *context)
     reply = device.stream.wait(request, "the list of variables")
     if isinstance(reply, Failure):
