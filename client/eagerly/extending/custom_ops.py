@@ -38,11 +38,12 @@ class CustomOp:
     """
 
     def __init__(self, kernel: Kernel, shape: Callable[..., Any] | None, dtype: Any) -> None:
-        functools.update_wrapper(self, kernel, updated=())
+        functools.update_wrapper(self, kernel, updated=())  # Copy the name and the docstring, but not `__dict__`.
         self._defaults = kernel.__kwdefaults__ or {} if inspect.isfunction(kernel) else {}
         name = f"{kernel.__module__}:{kernel.__name__}#{_fingerprint(kernel)}"
         if name in python.CUSTOM_OPS:
-            # The op is being redefined, as in a notebook. Its globals or rules may differ, so cached plans are stale.
+            # The op is being redefined, as in a notebook. Its globals or rules may differ, so the shapes and dtypes
+            # that dispatch has cached for it may be wrong.
             caches.clear_all()
         self._op = python.define(
             name, kernel, self._shape_rule(shape) if shape else shapes.broadcast, _dtype_rule(dtype)
@@ -72,6 +73,7 @@ class CustomOp:
                 "position."
             ) from None
         result = dispatch(_operation(self._op, packed), *operands)
+        # An op with several results returns one tuple value, whose spec has a part for each result.
         return tuple(map(Tensor, unpack_tuple(result))) if result.meta.spec.parts else Tensor(result)
 
     def _shape_rule(self, rule: Callable[..., Any]) -> Callable[..., Shape | list[Shape]]:
@@ -90,6 +92,7 @@ class CustomOp:
         return checked
 
     def __reduce__(self) -> str:
+        """Pickle the op by its name, as a function is pickled."""
         return str(getattr(self, "__qualname__"))  # noqa: B009
 
 
@@ -138,7 +141,7 @@ def op(kernel: Kernel | None = None, /, *, shape: Callable[..., Any] | None = No
 
 @functools.lru_cache(MAX_OPERATIONS)
 def _operation(custom: Op, packed_attributes: str) -> Operation:
-    """Return one shared `Operation` for an op and its attributes, so that dispatch can reuse its cached plans."""
+    """Return one shared `Operation` for an op and its attributes, since dispatch caches by its identity."""
     return Operation(custom, unpack_attributes(packed_attributes), packed_attributes)
 
 
@@ -149,10 +152,12 @@ def _fingerprint(kernel: Kernel) -> str:
     except (OSError, TypeError) as error:
         reraise_interrupt(error)
         source = ""
+    # Reading a closure variable that has no value yet would raise, so such empty cells are skipped.
     closed_over = [
         cell.cell_contents for cell in getattr(kernel, "__closure__", None) or () if ": empty>" not in repr(cell)
     ]
     values = [*closed_over, *(getattr(kernel, "__defaults__", None) or ()), getattr(kernel, "__kwdefaults__", None)]
+    # Memory addresses are removed, because the client and the workers must compute the same fingerprint.
     described = [
         value.tobytes() if isinstance(value, np.ndarray) else re.sub(r" at 0x\w+", "", repr(value)) for value in values
     ]
@@ -162,7 +167,7 @@ def _fingerprint(kernel: Kernel) -> str:
 def _dtype_rule(dtype: Any) -> dtypes.DTypeRule:
     """Convert the `dtype` argument of `op` to a dtype rule in the form that the op table uses."""
 
-    def rule(_: Any, operands: Sequence[Operand], __: Any) -> DType | list[DType]:
+    def rule(_kernel: Any, operands: Sequence[Operand], _attributes: Any) -> DType | list[DType]:
         is_function = callable(dtype) and not isinstance(dtype, type)
         result = dtype(*[dtypes.promote([operand]) for operand in operands]) if is_function else dtype
         return list(result) if isinstance(result, tuple | list) else result

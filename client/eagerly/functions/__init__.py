@@ -1,11 +1,12 @@
 """Traced functions: `eg.function`, its control flow and its graph passes.
 
-The first call of a function takes these steps. Later calls with the same signature and scope take only the last one.
+The first call of a function takes these steps. Later calls take only the last one, if they have the same device scope
+and the same *signature*: the arguments' structure, dtypes, shapes and Python values.
 
 1. `tracing.py` runs the Python on symbolic tensors, and records its ops as a graph (`graph.py`).
 2. `passes.py` simplifies the graph and applies users' passes.
 3. `placing.py` assigns a device to each op.
-4. `splitting.py` divides the graph into one partition for each task.
+4. `splitting.py` divides the graph into *partitions*, each of which holds the ops of one task.
 5. `encoding.py` turns each partition into a message, which `calls.py` registers with the task.
 6. `calls.py` enqueues one call instruction on each of those tasks.
 

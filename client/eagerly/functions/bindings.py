@@ -10,8 +10,8 @@ chain may be assigned to any local variable, as in `for layer in self.layers`, s
 variables are tried on all such objects. The search runs no property or `__getattr__`.
 
 Three rules prevent false alarms. A tensor counts only if the trace captured it. A Python value in a dict counts only if
-the code names its key, and one in a list only if the graph holds it. A Python value that tracing itself changed, such
-as a counter, does not count.
+the code names its key. A value in a list counts only if it appears in the graph, as a float operand or a captured
+array. A Python value that tracing itself changed, such as a counter, does not count.
 
 A path is stored as getters and not as the objects along it, so a method's trace does not keep its instance alive.
 """
@@ -76,7 +76,9 @@ class Bindings:
 
     def __init__(self, name: str, expected: dict[_Path, Any]) -> None:
         self._name = name
-        self._steps: list[tuple[int, Getter]] = []  # The position of the parent's value, and the getter.
+        # `check` builds a list of values, in which position 0 holds None as the parent of every root. Each step
+        # appends one value, by applying its getter to the value at the given position.
+        self._steps: list[tuple[int, Getter]] = []
         positions: dict[_Path | None, int] = {None: 0}
 
         def position_of(path: _Path | None) -> int:
@@ -102,9 +104,11 @@ class Bindings:
             if (value := values[position]) is not traced and value is not _MISSING and not _is_equal(value, traced)
         ]
         if changed:
-            self._expected = [entry for entry in self._expected if entry[2] not in changed]
+            self._expected = [
+                (position, traced, label) for position, traced, label in self._expected if label not in changed
+            ]
             labels = list(dict.fromkeys(changed))
-            summary = ", ".join(labels[:3]) + (f" and {len(labels) - 3} more" if labels[3:] else "")
+            summary = ", ".join(labels[:3]) + (f" and {len(labels) - 3} more" if len(labels) > 3 else "")
             warnings.warn(
                 f"{summary} changed after {self._name} was traced, and the trace still uses the old value. Pass the "
                 "value as an argument, or keep it in an eg.Variable and change it with assign().",
@@ -119,7 +123,7 @@ class BindingSearch:
     Args:
         fn: The function that will be traced.
         instance: For a method, a weak reference to its instance.
-        arguments: The arguments that it will be traced with, by the name to use in a warning.
+        arguments: The arguments that it will be traced with, keyed by the name to use in a warning.
     """
 
     def __init__(self, fn: Callable[..., Any], instance: Callable[[], Any] | None, arguments: dict[str, Any]) -> None:
@@ -136,7 +140,8 @@ class BindingSearch:
             self._search_value(self._root(fn, "self"))
         else:
             self._search_function(
-                self._root(fn, ""), self._child(None, "instance", lambda _: instance(), "self", instance())
+                self._root(fn, label=""),
+                self._child(parent=None, key="instance", getter=lambda _: instance(), label="self", value=instance()),
             )
         for label, value in arguments.items():
             self._search_value(self._root(value, label))
@@ -147,6 +152,7 @@ class BindingSearch:
     def finish(self, graph: Graph, tensors: Sequence[TensorBase]) -> Bindings:
         """Return the bindings that matter to a graph, given the tensors that it captured or that its Python read."""
         used = set(map(id, tensors))
+        # The samples of the captured NumPy arrays that no path has been matched with yet.
         unmatched = Counter(
             _sample(handle_of(tensor).array) for tensor in tensors if type(handle_of(tensor)) is HostArray
         )
@@ -163,17 +169,17 @@ class BindingSearch:
             elif not _is_current(path):
                 continue
             elif path in self._samples:
-                # A list may be a whole data set, so each captured array accounts for only one of its items.
+                # An array in a list is watched only if it equals a captured array, and each captured array is matched
+                # once. Otherwise a list that holds a whole data set would be sampled on every call.
                 sample = self._samples[path]
-                if ((is_named and not _passes_through_list(path)) or unmatched[sample] > 0) and _sample(
-                    value
-                ) == sample:
+                is_used = (is_named and not _passes_through_list(path)) or unmatched[sample] > 0
+                if is_used and _sample(value) == sample:
                     unmatched[sample] -= 1
-                    expected[_Path(path, _sample, path.label, None)] = sample
+                    expected[_Path(path, _sample, path.label, value=None)] = sample
             elif _is_plain(value) and (is_named or (is_in_list and type(value) is float and value in literals)):
                 expected[path] = value
             elif type(value) is FunctionType and is_named:
-                expected[_Path(path, _code_of, path.label, None)] = value.__code__
+                expected[_Path(path, _code_of, path.label, value=None)] = value.__code__
         return Bindings(graph.name, expected)
 
     def _schedule(self, step: Callable[..., None], *arguments: Any) -> None:
@@ -184,7 +190,7 @@ class BindingSearch:
 
     def _root(self, value: Any, label: str) -> _Path:
         """Return a path that has no parent and always gives `value`."""
-        return self._child(None, id(value), lambda _: value, label, value)
+        return self._child(parent=None, key=id(value), getter=lambda _: value, label=label, value=value)
 
     def _child(self, parent: _Path | None, key: Any, getter: Getter, label: str, value: Any) -> _Path:
         """Return the path that extends `parent` by one getter. The same parent and key always give the same path."""
@@ -242,7 +248,7 @@ class BindingSearch:
             if is_global:
                 return self._item(self._attribute(function, "__globals__"), name, name)
             cell = self._item(
-                self._attribute(function, "__closure__"), function.value.__code__.co_freevars.index(name), ""
+                self._attribute(function, "__closure__"), function.value.__code__.co_freevars.index(name), label=""
             )
             return self._child(cell, name, operator.attrgetter("cell_contents"), name, cell.value.cell_contents)
         except (KeyError, ValueError) as error:
@@ -250,7 +256,7 @@ class BindingSearch:
             return None
 
     def _follow_chain(self, path: _Path, chain: Chain) -> None:
-        """Resolve a chain of attribute names as far as stored attributes lead."""
+        """Resolve a chain of attribute names through stored attributes. At a method or property, search its code."""
         for name in chain:
             owner = path.value
             if isinstance(owner, np.ndarray | Tensor) or _is_plain(owner):
@@ -340,7 +346,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_equal(value: Any, traced: Any) -> bool:
-    """Compare plain values and code objects. Two tensors are never equal, since each can change by itself."""
+    """Compare plain values and code objects. Distinct tensors never count as equal, since either may change."""
     if type(traced) is CodeType or (_is_plain(traced) and _is_plain(value)):
         is_comparable = (type(value) is tuple) == (type(traced) is tuple)
         return is_comparable and bool(value == traced or (value != value and traced != traced))

@@ -1,4 +1,8 @@
-"""Registers a traced function's partitions with their tasks, and issues calls to them."""
+"""Registers a traced function's partitions with their tasks, and issues calls to them.
+
+A *partition* is the part of a function that runs on one task. A *stream* is the ordered queue of instructions from this
+client to one task. A *handle* is the client's reference to a value on a task.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,7 +28,7 @@ from eagerly_core.interrupts import OptimisticLock, WeakValues
 _live_functions: "WeakValues[int, PlacedFunction]" = WeakValues()
 """Every live placed function, so that the total size of the partitions on a task can be limited."""
 _call_order_lock = OptimisticLock()
-"""Makes taking a call id and enqueueing the call one atomic step, because engines need calls in order of id."""
+"""Makes taking a call id and enqueueing the call one atomic step, because a task needs calls in order of id."""
 
 
 class _RegisteredPartition(NamedTuple):
@@ -33,7 +37,7 @@ class _RegisteredPartition(NamedTuple):
     Attributes:
         device: A device of the task that runs the partition.
         remote_ref: The partition's id on the task. Dropping this reference releases the partition.
-        cost: The flow-control credit that one call consumes on the task's stream.
+        cost: What one call counts against the stream's limit on unfinished work, measured in instruction words.
         inputs: The position of each of the partition's inputs among the graph's inputs.
         outputs: The dtype, shape and device of each of the partition's outputs.
     """
@@ -108,9 +112,10 @@ class PlacedFunction:
         """Enqueue one call instruction on each task, and return the handles of the graph's outputs.
 
         Arguments and captured tensors are first copied to the tasks that use them. This method waits for the call to
-        finish only if the context is synchronous or an output's shape depends on data.
+        finish only if the context (the cluster connection) is synchronous, or if an output's shape depends on data.
         """
         values = arguments + [handle_of(capture) for capture in self.trace.captures]
+        # Copy any tensor whose memory another library shares, since that library could change it during the call.
         values = [unshared(handle) if handle.meta.is_shared else handle for handle in values]
         operands = []
         for partition in self.partitions:
@@ -129,6 +134,7 @@ class PlacedFunction:
         cancel_prefix, is_issued = cancel_scope_prefix(self._streams), False
         while not is_issued:  # The commit fails if another call was enqueued after `begin`.
             version, call_id = _call_order_lock.begin(), next_id()
+            # An effect is a deferred append to a stream. `commit` applies all of them, or none.
             effects = [
                 partition.device.stream.enqueue_effect(
                     (*cancel_prefix, CALL, tag, call_id, len(ids), *ids), partition.cost

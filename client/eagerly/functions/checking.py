@@ -1,4 +1,7 @@
-"""Validates graphs that may be malformed: those from a user's pass, from stored bytes, or with control flow."""
+"""Validates graphs that may be malformed: those from a user's pass, from stored bytes, or with control flow.
+
+A `Symbol` stands for one value in a graph, and a `Spec` is a value's dtype and shape.
+"""
 
 from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
 from eagerly.streams.locations import describe_location
@@ -21,6 +24,7 @@ def check_graph(graph: Graph, outer_symbols: frozenset[Symbol] = frozenset()) ->
     for node in graph.nodes:
         if not isinstance(node, Node):
             raise InvalidArgumentError(f"one of its nodes is {node!r}")
+        # The 0 stands in for an absent `colocate_with`, and is filtered out with the other Python scalars.
         used = [operand for operand in (*node.inputs, node.colocate_with or 0) if type(operand) not in SCALAR_TYPES]
         if not all(isinstance(operand, Symbol) and operand in defined for operand in used):
             location = describe_location(node.location)
@@ -54,6 +58,8 @@ def _specs(operands: tuple[Symbol | complex, ...]) -> list[Spec | None]:
 def _result_specs(node: Node) -> list[Spec | None]:
     """Infer the dtypes and shapes of a node's outputs, and raise if its inputs or bodies do not suit its op."""
     operation, input_specs = node.operation, _specs(node.inputs)
+    # A branch takes one condition, and has two bodies that take nothing and return the node's outputs. A loop takes a
+    # condition and the state, and has one body that takes the state and returns a condition and the state.
     signatures = [(_specs(body.inputs), _specs(body.outputs)) for body in node.bodies]
     if (
         operation is COND

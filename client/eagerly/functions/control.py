@@ -2,7 +2,7 @@
 
 Outside a trace, they are Python's `if` and `while`. In a trace, each becomes one node whose *bodies* are nested graphs,
 and the tasks evaluate the condition without asking the client. A body may use values of the enclosing graphs, which are
-called its *free* values.
+called its *free* values. During tracing, a tensor holds a `Symbol`, which stands for one value in the graph.
 
 `replay` is the inverse of tracing: it issues a graph's ops again. It is here because it and the control flow functions
 call each other. The gradient of a traced `cond` is a second `cond`, which replays the chosen branch under a new tape
@@ -75,7 +75,8 @@ def cond(condition: Tensor | bool, if_true: Callable[..., T], if_false: Callable
         return (if_true if _is_true(condition) else if_false)(*operands)
     predicate = _condition_symbol(condition)
     (true_body, structure), (false_body, false_structure) = (
-        _trace_body(scope.trace, (), functools.partial(branch, *operands)) for branch in (if_true, if_false)
+        _trace_body(scope.trace, initial_state=(), fn=functools.partial(branch, *operands))
+        for branch in (if_true, if_false)
     )
     _require_same_specs("The branches of cond give", structure, true_body.outputs, false_structure, false_body.outputs)
     outputs = [scope.trace.new_symbol(output.meta.spec) for output in true_body.outputs]
@@ -120,7 +121,7 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: T
     if not isinstance(recorder, Recorder):
         state = map_tensors(_scalars_to_tensors(state), _alias)
         while _is_true(test(state)):
-            cancel_scope_prefix([])  # This raises if an enclosing cancellation token has been cancelled.
+            cancel_scope_prefix(streams=[])  # This raises if an enclosing cancellation token has been cancelled.
             state = _scalars_to_tensors(advance(state))
         return state
     structure, initial_state = _flatten_to_symbols(state)
@@ -132,9 +133,8 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: T
         return list(map(Tensor, [_condition_symbol(test(rebuild(structure, map(Tensor, symbols)))), *symbols]))
 
     outputs = [recorder.new_symbol(symbol.meta.spec) for symbol in initial_state]
-    _record_control_flow(
-        recorder, WHILE, [first_condition, *initial_state], outputs, _trace_body(recorder, initial_state, iteration)[0]
-    )
+    body_graph, _ = _trace_body(recorder, initial_state, iteration)
+    _record_control_flow(recorder, WHILE, [first_condition, *initial_state], outputs, body_graph)
     return cast(T, rebuild(structure, map(Tensor, outputs)))
 
 
@@ -164,6 +164,7 @@ def _replay_node(node: Node, inputs: list[Any], values: dict[Symbol, Any]) -> Se
     if node.operation is COND:
         return cond(inputs[0], *[functools.partial(run, body) for body in node.bodies])
     if node.operation is WHILE:
+        # The condition is carried as the first state value, and is dropped from the result.
         return while_loop(
             lambda should_continue, *_: should_continue, lambda _, *state: run(node.bodies[0], *state), inputs
         )[1:]
@@ -227,7 +228,7 @@ def _trace_body(recorder: Recorder, initial_state: Sequence[Symbol], fn: Callabl
     body's ops, because they record the whole branch or loop as one entry.
     """
     if recorder.depth >= MAX_DEPTH:
-        raise RecursionError  # `trace` reports this as it does the exhaustion of Python's own stack.
+        raise RecursionError  # `trace` catches this and explains it, as it does for Python's own recursion limit.
     outer = recorder.nodes, recorder.body, recorder.depth
     recorder.nodes, recorder.body, recorder.depth = [], object(), recorder.depth + 1
     try:
@@ -270,6 +271,7 @@ def _record_control_flow(
     node = recorder.add(control, inputs, outputs, CURRENT.get(), *bodies)
     rule = functools.partial(_branch_gradient, node, values) if control is COND and not node.has_effects else None
     for tape in tapes:
+        # The name appears in the error that is raised if a gradient is requested and `rule` is None.
         name = node.op if control is WHILE else "a cond with side effects or unseeded draws"
         tape.record_control_flow(name, [*(handle_of(value) for value in values.values()), *inputs], outputs, rule)
 

@@ -1,5 +1,7 @@
 """Encodes one task's partition of a function as the `Partition` message that the task runs.
 
+A *partition* is the list of steps that one task runs, and a `Symbol` stands for one value in it. A *stream* is the
+client's queue of instructions to one task, and its number identifies that task in a send or a receive.
 `eagerly_core/execution/programs.py` defines the instruction format.
 """
 
@@ -21,12 +23,13 @@ class Encoder:
 
     Args:
         partition: The steps that one task runs.
-        topology: The devices and options of the calling context.
+        topology: The devices and options of the caller's connection to the cluster.
         depth: The number of branches and loops that enclose the partition.
 
     Attributes:
         message: The encoded partition, with the bodies of its branches and loops nested in it.
-        cost: The flow-control credit that one call consumes: its instruction words plus the cost of its receives.
+        cost: What one call counts against the stream's limit on unfinished work, measured in instruction words. Each
+            receive adds an extra amount for the value that it transfers.
     """
 
     def __init__(self, partition: TaskPartition, topology: Topology, depth: int = 0) -> None:
@@ -62,7 +65,8 @@ class Encoder:
         code = self._definitions.setdefault(
             node.operation.definition(node.inputs, spec, step.device, self._topology), next_id()
         )
-        self._append_instruction(code, node.location, sum(_ids(node.outputs)), operands, [*node.needs, *node.outputs])
+        result_id = node.outputs[0].id if node.outputs else 0
+        self._append_instruction(code, node.location, result_id, operands, [*node.needs, *node.outputs])
 
     def _encode_send(self, step: Send) -> None:
         target = step.target.device.stream
@@ -71,13 +75,24 @@ class Encoder:
                 f"This function needs a value from {self._stream.label} on {target.label}, but device filters "
                 "hide them from each other, or they are in different contexts. Call it on a task that sees both."
             )
-        self._append_instruction(programs.SEND, 0, step.transfer.id, [target.number, step.value.id], [step.value])
+        # `value` is this task's symbol for the value, and `transfer` is the symbol under which the target receives it.
+        self._append_instruction(
+            programs.SEND,
+            location=0,
+            result=step.transfer.id,
+            operands=[target.number, step.value.id],
+            symbols=[step.value],
+        )
 
     def _encode_receive(self, step: Receive) -> None:
         cost = programs.transfer_cost(step.transfer.meta.spec)
         self.cost += cost
         self._append_instruction(
-            programs.RECEIVE, 0, step.transfer.id, [step.source.device.stream.number, cost], [step.transfer]
+            programs.RECEIVE,
+            location=0,
+            result=step.transfer.id,
+            operands=[step.source.device.stream.number, cost],
+            symbols=[step.transfer],
         )
 
     def _encode_control_flow(self, step: ControlFlow) -> None:
@@ -103,7 +118,7 @@ class Encoder:
         """Release each value that is not an output after its last use, and pack the program into the message."""
         for symbol, index in self._last_uses.items():
             if symbol not in outputs:
-                self._instructions[index].append(-symbol.id)
+                self._instructions[index].append(-symbol.id)  # A negative word after an instruction releases that id.
         for definition, code in self._definitions.items():
             self.message.program.definitions.add(id=code, **definition._asdict())
         programs.pack(self.message.program, [word for words in self._instructions for word in words], self._literals)

@@ -1,11 +1,15 @@
-"""The result of `Function.explain`: a description of what each task would run, as text or as a Graphviz graph."""
+"""The result of `Function.explain`: a description of what each task would run, as text or as a Graphviz graph.
+
+It is built from *partitions*, each of which lists the steps of the function that run on one task. A step computes an
+op, sends or receives a value, or runs a branch or a loop. A `Symbol` stands for one value in the function's graph.
+"""
 
 import shutil
 import subprocess
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from eagerly.functions.graph import Graph, Symbol
+from eagerly.functions.graph import COND, Graph, Symbol
 from eagerly.functions.placing import Placer
 from eagerly.functions.splitting import Compute, ControlFlow, Receive, Send, Step, TaskPartition
 from eagerly.runtime.topology import PhysicalDevice
@@ -39,8 +43,9 @@ class Explanation:
 
     Attributes:
         tasks: The names of the tasks that take part in the call.
-        transfers: The `Transfer`s that every call makes. One inside a branch or a loop is listed once. Arguments and
-            captured tensors are not listed, because each is copied to a task only the first time that it is used.
+        transfers: The `Transfer`s between the function's ops. A transfer inside a branch or a loop is listed once,
+            however many times it runs. Arguments and captured tensors are not listed, because each is copied to a task
+            only the first time that it is used there.
     """
 
     def __init__(self, graph: Graph, placer: Placer, partitions: list[TaskPartition]) -> None:
@@ -72,7 +77,9 @@ class Explanation:
             f"digraph {_quoted(self._name)} {{",
             "node [shape=box, style=rounded, fontname=sans]; edge [fontname=sans]",
         ]
-        producers, edges = dict[tuple[TaskPartition, Symbol], str](), list[tuple[TaskPartition, Symbol, str]]()
+        producers: dict[tuple[TaskPartition, Symbol], str] = {}  # The DOT box that defines each value in a partition.
+        edges: list[tuple[TaskPartition, Symbol, str]] = []  # Each use of a value in a partition, and the box using it.
+        # The partition that sent each received value, keyed by the receiving partition and the value.
         senders = {
             (partition, step.transfer): step.source
             for partition in self._partitions
@@ -86,7 +93,9 @@ class Explanation:
                 lines.append(f"{box} [shape=plain, label={_quoted(f'{self._names[symbol]}: {symbol.meta.spec}')}]")
             for index, step in enumerate(partition.steps):
                 if isinstance(step, Compute | ControlFlow):
-                    inputs, outputs = (step.node.needs, step.node.outputs) if isinstance(step, Compute) else step[3:]
+                    # `needs` is a node's inputs without the Python scalars, which have no box to draw an edge from.
+                    inputs = step.node.needs if isinstance(step, Compute) else step.inputs
+                    outputs = step.node.outputs if isinstance(step, Compute) else step.outputs
                     producers.update({(partition, output): f"n{number}_{index}" for output in outputs})
                     edges += [(partition, operand, f"n{number}_{index}") for operand in inputs]
                     label = " ".join([step.node.op, *(str(output.meta.spec) for output in outputs)])
@@ -106,10 +115,14 @@ class Explanation:
         return subprocess.check_output([program, "-Tsvg"], input=self.dot, encoding="utf-8", timeout=RENDER_TIMEOUT_S)
 
     def _input_lines(self, partition: TaskPartition) -> Iterator[str]:
-        """Yield a line for each of a partition's inputs, which names its source if it must be copied."""
+        """Yield a line for each of a partition's inputs, which names its source if that is outside the task.
+
+        The task keeps its copy of an input. So the line says "when new": only a tensor that the task lacks is copied.
+        """
         for symbol in partition.inputs:
             source, spec = self._placer.metas[symbol].device, symbol.meta.spec
             origin = f", from {_task_name(source) if source else 'the client'} when new ({spec.size_bytes:,} bytes)"
+            # Each task has one stream of instructions, so two devices with the same stream are on the same task.
             is_local = source and source.stream is partition.device.stream
             yield f"{self._names[symbol]}: {spec}{'' if is_local else origin}"
 
@@ -120,15 +133,16 @@ class Explanation:
                 yield f"{results}{step.node.op}({', '.join(map(self._label, step.node.inputs))})"
             elif isinstance(step, Send):
                 size_bytes = step.value.meta.spec.size_bytes
+                # `value` is the sender's symbol and `transfer` is the receiver's. Both lines print the receiver's, so
+                # that the reader can match a send with its receive.
                 yield f"send {self._label(step.transfer)} to {_task_name(step.target.device)} ({size_bytes:,} bytes)"
             elif isinstance(step, Receive):
                 yield f"receive {self._label(step.transfer)} from {_task_name(step.source.device)}"
             else:
                 results = ", ".join(map(self._label, step.outputs))
                 yield f"{results and results + ' = '}{step.node.op}({', '.join(map(self._label, step.inputs))})"
-                for title, body in zip(
-                    ["if true", "if false"] if step.bodies[1:] else ["each iteration"], step.bodies, strict=True
-                ):
+                titles = ["if true", "if false"] if step.node.operation is COND else ["each iteration"]
+                for title, body in zip(titles, step.bodies, strict=True):
                     yield f"  {title}, with ({', '.join(map(self._label, body.inputs))}):"
                     yield from map("    {}".format, self._step_lines(body))
         if partition.outputs:

@@ -1,8 +1,9 @@
 """The `function` decorator, and the `Function` objects that it creates.
 
 A `Function` has two caches. Traces are keyed by *signature*: the structure of the arguments, their plain Python values,
-and their tensors' dtypes and shapes. Placed functions are also keyed by the scope and by the tensors' devices. So
-moving an argument to another device repeats the placement, but does not run the Python again.
+and their tensors' dtypes and shapes. A *placed function* is a trace whose ops have been assigned to devices. It is
+also keyed by the device scope and by the tensors' devices. So moving an argument to another device repeats the
+placement, but does not run the Python again.
 
 Two kinds of call bypass the placed function. Inside another trace, the Python function is simply called, which inlines
 it. Under a gradient tape, the graph's ops are issued one by one, because the tape needs every intermediate result.
@@ -59,7 +60,7 @@ class Function(Generic[P, R]):
     """
 
     def __init__(self, fn: Callable[P, R]) -> None:
-        functools.update_wrapper(self, fn, updated=())
+        functools.update_wrapper(self, fn, updated=())  # Copy the name and the docstring, but not `fn.__dict__`.
         self._fn: Callable[..., R] = fn
         self._instance: weakref.ref[object] | None = None  # For a method, the instance that it is bound to.
         # The lock guards `_traces` and `_trace_count`. It is held while tracing and placing, so that threads which make
@@ -94,6 +95,7 @@ class Function(Generic[P, R]):
             _check_mutated_arguments(leaves, placed.trace)
         outputs = _replay(placed.trace, handles, scope) if TAPES.get() else map(Tensor, placed.call(handles))
         result: R = rebuild(placed.trace.result, outputs)
+        # The outputs that `rebuild` left over are the new values of the arguments that were changed in place.
         for index in placed.trace.changed_arguments:
             overwrite(leaves[index], next(outputs))
         return result
@@ -158,7 +160,8 @@ class Function(Generic[P, R]):
         """Bind the function as a method. Each instance has its own traces, which are dropped with the instance."""
         if instance is None:
             return self
-        # This takes no lock, because it also runs inside other functions' traces, whose locks are then held.
+        # This takes no lock. It also runs while another function is being traced and holds its own lock, so two threads
+        # could take the two locks in opposite orders and deadlock.
         method = self._methods.get(id(instance))
         if method is None:
             method = Function(self._fn)
@@ -182,7 +185,7 @@ class Function(Generic[P, R]):
         """Return the placed function for a cache key, after tracing and registering it if no other thread has."""
         metas = _metas_of(handles)
         with self._lock:
-            epoch = caches.epoch()
+            epoch = caches.epoch()  # `keep` does not cache the result if the caches are cleared after this point.
             placed = self._placed.get(key)
             if placed is None or placed.trace.is_stale:
                 placed = PlacedFunction(self._trace(structure, metas, scope), metas, scope)
@@ -199,11 +202,11 @@ class Function(Generic[P, R]):
     def _trace(self, structure: Hashable, metas: Sequence[TensorMeta], scope: Scope) -> Trace:
         """Return the cached trace for a signature, or trace the function. The caller must hold `_lock`."""
         signature: Any = structure, scope.custom, *[(meta.spec, meta.is_resource) for meta in metas]
-        traced = self._traces.pop(signature, None)
+        traced = self._traces.pop(signature, None)  # Inserting it again below marks it as the most recently used.
         if traced is None or traced.is_stale or traced.is_orphaned:
             traced = trace(self._fn, self._instance, structure, metas, scope)
             self._count_trace()
-        if not traced.saw_devices:
+        if not traced.saw_devices:  # A trace that asked for a tensor's device is valid for this placement only.
             self._traces[signature] = traced
         if len(self._traces) > MAX_TRACES:
             del self._traces[next(iter(self._traces))]
@@ -254,7 +257,7 @@ def function(fn: Callable[P, R]) -> Function[P, R]:
 
 
 def count_registered_partitions() -> dict[str, int]:
-    """Return the number of registered partitions of each live function, by the function's name."""
+    """Return how many partitions (per-task parts) each live function has registered, keyed by its name."""
     counts = Counter[str]()
     for traced_function in _live_functions.values():
         name = getattr(traced_function, "__name__", "function")
@@ -273,14 +276,14 @@ def _flatten_arguments(args: Any, kwargs: Any, scope: Scope) -> tuple[Hashable, 
 
 
 def _metas_of(handles: list[Handle]) -> list[TensorMeta]:
-    """Return each handle's dtype, shape and device, and raise if one is a symbol that leaked out of a trace."""
+    """Return each handle's dtype, shape and device, and raise if one is a placeholder that leaked out of a trace."""
     refuse_symbols(handles)
     return [handle.meta for handle in handles]
 
 
 def _replay(traced: Trace, handles: list[Handle], scope: Scope) -> Iterator[Tensor]:
     """Issue a trace's ops one by one, so that the open tapes can record the result of every op."""
-    cancel_scope_prefix([])  # This raises if an enclosing cancellation token has been cancelled.
+    cancel_scope_prefix(streams=[])  # This raises if an enclosing cancellation token has been cancelled.
     with set_temporarily(CURRENT, scope.physical):
         inputs = [*map(Tensor, handles), *traced.captures]
         return iter(replay(traced.graph, dict(zip(traced.graph.inputs, inputs, strict=True))))

@@ -28,7 +28,12 @@ from eagerly_core.ops.specs import DType, Scalar, Shape
 T = TypeVar("T")
 
 COND, WHILE = (
-    Operation(Op(name, kernels.first, ONE_OR_MORE, "", shapes.first), {}, "{}") for name in ("cond", "while_loop")
+    Operation(
+        Op(name, kernels.first, ONE_OR_MORE, attribute_names="", shape_rule=shapes.first),
+        attributes={},
+        packed_attributes="{}",
+    )
+    for name in ("cond", "while_loop")
 )
 """The operations of branch and loop nodes. Their kernel and shape rule are placeholders that never run.
 
@@ -62,7 +67,7 @@ class Symbol:
     Attributes:
         meta: The value's dtype and shape, and whether it is a variable. It names no device.
         trace: The `Recorder` that created the symbol, or None if the symbol was created outside tracing.
-        body: A token for the function, branch or loop body that was being traced when the symbol was created.
+        body: An object whose identity marks the function, branch or loop body in which the symbol was created.
         id: The number by which encoded instructions refer to the value.
     """
 
@@ -101,8 +106,10 @@ class Node:
         operation: The op together with its attributes.
         inputs: The operands, as symbols and Python scalars.
         outputs: The symbols that the node defines.
-        request: The device name that was in effect inside the function. The scope of each call completes it.
-        topology: The devices of the context that `request` refers to, or None for the caller's context.
+        request: The device name that was in effect inside the function. It may be partial, and the device scope of
+            each call fills in the rest.
+        topology: The devices of the context (a connection to a cluster) that `request` refers to, or None for the
+            caller's context.
         colocate_with: A symbol on whose device the node runs regardless of the scope, or None.
         location: The encoded source location of the line that issued the op.
         bodies: The true and false branches of a `cond`, or the body of a `while_loop`. A body may use any value that is
@@ -135,7 +142,10 @@ class Node:
 
     @_CachedProperty
     def needs(self) -> list[Symbol]:
-        """The distinct symbols that the node uses: its inputs, and then the free values of its bodies."""
+        """The distinct symbols that the node uses, in order.
+
+        Unlike `inputs`, this leaves out Python scalars, and includes the outer values that the node's bodies use.
+        """
         operands = [operand for operand in self.inputs if isinstance(operand, Symbol)]
         return list(dict.fromkeys(operands + [symbol for body in self.bodies for symbol in body.free]))
 
@@ -257,5 +267,6 @@ class Graph:
             The new node. The dtype and shape of its output are inferred from the inputs.
         """
         operation = checked_operation(op, attributes)
-        result = Symbol(TensorMeta(operation.infer(inputs), None, False))
-        return Node(operation, inputs, (result,), DeviceName(), None, None, caller_location(0))
+        result = Symbol(TensorMeta(operation.infer(inputs), device=None, is_resource=False))
+        location = caller_location(skip=0)
+        return Node(operation, inputs, (result,), DeviceName(), topology=None, colocate_with=None, location=location)

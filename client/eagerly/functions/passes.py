@@ -1,6 +1,7 @@
 """Graph rewrites, which run on the client once for each trace, before the graph is placed.
 
 The built-in passes merge common subexpressions and remove unused ops. Users' passes follow in order of registration.
+A `Symbol` stands for one value in a graph.
 """
 
 from __future__ import annotations
@@ -67,6 +68,7 @@ class Pass(InterruptSafeBlock):
         return self
 
     def _exit_effect(self) -> Callable[[], object]:
+        """Return what `__exit__` calls. It is `remove` as a C callable, which Ctrl-C cannot interrupt halfway."""
         return functools.partial(PASSES.pop, self, None)
 
 
@@ -98,13 +100,13 @@ def register_pass(rewrite: Callable[[Graph], Graph | None]) -> Pass:
     if not callable(rewrite):
         raise InvalidTypeError(f"register_pass takes a function of a graph, not {rewrite!r}.")
     registration = Pass(rewrite)
-    PASSES[registration] = None
+    PASSES[registration] = None  # The dict serves as an ordered set.
     return registration
 
 
 def run_passes(graph: Graph) -> Graph:
     """Simplify a newly traced graph, and then apply the registered passes to it."""
-    graph = prune(_merge_common_subexpressions(graph, {}), is_placed=False)
+    graph = prune(_merge_common_subexpressions(graph, merged={}), is_placed=False)
     for graph_pass in list(PASSES):
         graph = graph_pass(graph)
     return _with_distinct_outputs(graph)
@@ -113,13 +115,18 @@ def run_passes(graph: Graph) -> Graph:
 def _with_distinct_outputs(graph: Graph) -> Graph:
     """Insert an alias op for each output that is also an input or an earlier output.
 
-    A tape identifies tensors by their handles, so every result of a call needs a handle of its own.
+    A gradient tape identifies a tensor by its handle, the reference to its data. Two results that shared a handle would
+    share one gradient, so every result of a call needs a handle of its own.
     """
     seen, nodes, outputs = set(graph.inputs), list(graph.nodes), []
     for output in graph.outputs:
-        outputs.append(Symbol(TensorMeta(output.meta.spec, None, False)) if output in seen else output)
+        outputs.append(
+            Symbol(TensorMeta(output.meta.spec, device=None, is_resource=False)) if output in seen else output
+        )
         if output in seen:
-            nodes.append(Node(ALIAS, (output,), (outputs[-1],), DeviceName(), None, None, 0))
+            nodes.append(
+                Node(ALIAS, (output,), (outputs[-1],), DeviceName(), topology=None, colocate_with=None, location=0)
+            )
         seen.add(output)
     return graph.replace(nodes=nodes, outputs=outputs)
 
@@ -163,8 +170,10 @@ def _merge_common_subexpressions(graph: Graph, merged: dict[Any, Symbol]) -> Gra
             colocate_with=merged.get(node.colocate_with, node.colocate_with),
             bodies=tuple([_merge_common_subexpressions(body, merged) for body in node.bodies]),
         )
+        # `Constant` keeps apart scalars that Python considers equal, such as 1 and 1.0.
         values = [operand if isinstance(operand, Symbol) else Constant(operand) for operand in node.inputs]
         key = node.operation, node.request, node.topology, node.colocate_with, *values
+        # `setdefault` returns this node's own output exactly if it is the first node with this key.
         if node.bodies or node.operation.op.stateful or first_results.setdefault(key, *node.outputs) in node.outputs:
             nodes.append(node)
         else:

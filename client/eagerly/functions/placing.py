@@ -1,4 +1,8 @@
-"""Assigns to each op of a graph the device that it would have run on eagerly, in the scope of the call."""
+"""Assigns to each op of a graph the device that it would have run on eagerly, in the scope of the call.
+
+A `Symbol` stands for one value in the graph, and its *meta* is that value's dtype, shape and device. A *topology* holds
+the devices of one context, which is a client's connection to a cluster.
+"""
 
 from collections.abc import Sequence
 
@@ -22,8 +26,8 @@ class Placer:
     Attributes:
         topology: The devices of the calling context.
         metas: The dtype, shape and device of each input and of each result placed so far. A constant has no device.
-        devices: The device of each op. Branches and loops have no entry, since they may span tasks. The keys remain
-            valid after pruning, which copies only branch and loop nodes.
+        devices: The device of each op. Branches and loops have no entry, since they may span tasks. This dict is
+            keyed by node identity. It still applies after `prune`, which replaces only branch and loop nodes.
     """
 
     def __init__(self, scope: Scope) -> None:
@@ -36,7 +40,7 @@ class Placer:
         """Place every node of a graph. `outputs` are the function's results, which need an unambiguous task."""
         function_outputs = set(outputs)
         for node in graph.nodes:
-            self.place_node(node, not function_outputs.isdisjoint(node.outputs))
+            self.place_node(node, is_output=not function_outputs.isdisjoint(node.outputs))
 
     def place_node(self, node: Node, is_output: bool = False) -> None:
         """Place one node, whose inputs must already be placed. `is_output` marks a result of the function."""
@@ -62,7 +66,7 @@ class Placer:
         try:
             device = choose_device(node.operation, [self.metas[symbol] for symbol in node.needs], request, topology)
             if is_output and node.request.job is not None and not node.operation.is_colocated:
-                tasks = {candidate.stream for candidate in topology.candidates(request)}
+                tasks = {candidate.stream for candidate in topology.candidates(request)}  # Each task has one stream.
                 if len(tasks) > 1:
                     raise InvalidArgumentError(
                         f"A function's output is placed on {str(request)!r}, which matches more than one device. "
@@ -83,6 +87,7 @@ class Placer:
             devices = [device for output in pair if (device := self.metas[output].device)] or [
                 self._choose_device(node)
             ]
+            # Only the client's own devices have no topology, so this picks the first remote device if there is one.
             output_devices.append(max(devices, key=lambda device: device.topology is not None))
         self._assign_devices(node.outputs, output_devices)
 
@@ -92,10 +97,9 @@ class Placer:
         The body is placed twice. The first placement starts from the devices of the initial state, and finds where one
         iteration leaves each value. The state is assigned to those devices, and the second placement starts from them.
         """
-        (body,), initial_devices = (
-            node.bodies,
-            [self.metas[operand].device for operand in node.inputs[1:] if isinstance(operand, Symbol)],
-        )
+        (body,) = node.bodies
+        # The node's first input and the body's first output are conditions. The rest are the state.
+        initial_devices = [self.metas[operand].device for operand in node.inputs[1:] if isinstance(operand, Symbol)]
         self._assign_devices(body.inputs, [device or self._choose_device(node) for device in initial_devices])
         self.place_graph(body)
         state_devices = [self.metas[output].device or self._choose_device(node) for output in body.outputs[1:]]

@@ -3,9 +3,12 @@
 A document holds the graph, the structures of the arguments and of the result, and the values of the captured tensors.
 Loading one runs no code, and validates every op. The loaded function replays the graph, so it can be traced, placed and
 differentiated like any Python function.
+
+A `Symbol` stands for one value in the graph. The document refers to symbols by number, in order of definition.
 """
 
 import base64
+import itertools
 import json
 from collections.abc import Callable
 from typing import Any
@@ -50,15 +53,16 @@ def dump(trace: Trace, structure: Any, description: str | None) -> bytes:
         handle_of(capture).array if type(handle_of(capture)) is HostArray else Tensor(handle_of(capture)).numpy()
         for capture in trace.captures
     ]
+    placeholders = itertools.repeat(...)  # `_dump_value` stores each `...` as the position of a tensor.
     document = {
         "format": FORMAT,
         "version": VERSION,
         "name": trace.graph.name,
         "description": description,
-        "arguments": _dump_value(rebuild(structure, iter(lambda: ..., None))),
-        "result": _dump_value(rebuild(trace.result, iter(lambda: ..., None))),
+        "arguments": _dump_value(rebuild(structure, placeholders)),
+        "result": _dump_value(rebuild(trace.result, placeholders)),
         "constants": [base64.b64encode(value.tobytes()).decode() for value in values],
-        "graph": _dump_graph(trace.graph, {}),
+        "graph": _dump_graph(trace.graph, numbers={}),
     }
     return json.dumps(document).encode()
 
@@ -82,7 +86,7 @@ def load(data: bytes) -> Callable[..., Any]:
 
 def _rebuild_function(document: Any) -> Callable[..., Any]:
     """Validate a parsed document, and return a function that checks its arguments and replays the graph."""
-    graph = _load_graph(document["graph"], [])
+    graph = _load_graph(document["graph"], symbols=[])
     check_graph(graph)
     parameters, results = list[Any](), list[Any]()
     structure = flatten(_load_value(document["arguments"]), parameters)
@@ -144,7 +148,12 @@ def _load_graph(stored: Any, symbols: list[Symbol]) -> Graph:
     """Convert JSON data to a graph. `symbols` collects the symbols in the order in which they were numbered."""
 
     def define(metas: Any) -> tuple[Symbol, ...]:
-        defined = tuple([Symbol(TensorMeta(_load_spec(spec), None, bool(is_resource))) for spec, is_resource in metas])
+        defined = tuple(
+            [
+                Symbol(TensorMeta(_load_spec(spec), device=None, is_resource=bool(is_resource)))
+                for spec, is_resource in metas
+            ]
+        )
         symbols.extend(defined)
         return defined
 
@@ -159,7 +168,16 @@ def _load_graph(stored: Any, symbols: list[Symbol]) -> Graph:
         operation = _CONTROL_FLOW_OPS.get(node["op"]) or checked_operation(
             node["op"], node["attributes"], node["pinned"], returns_resource
         )
-        return Node(operation, inputs, outputs, DeviceName.parse(node["device"]), None, colocate_with, 0, bodies)
+        return Node(
+            operation,
+            inputs,
+            outputs,
+            DeviceName.parse(node["device"]),
+            topology=None,
+            colocate_with=colocate_with,
+            location=0,
+            bodies=bodies,
+        )
 
     inputs, nodes = define(stored["inputs"]), tuple(map(load_node, stored["nodes"]))
     return Graph(inputs, nodes, tuple([symbols[number] for number in stored["outputs"]]))

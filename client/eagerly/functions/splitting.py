@@ -1,5 +1,8 @@
 """Splits a placed graph into one partition for each task, with a send and a receive wherever a value changes tasks.
 
+A *partition* is the list of steps that one task runs, and a `Symbol` stands for one value in the graph. A task is
+identified by its *stream*, the queue of instructions that the client sends to it.
+
 Nodes are visited in traced order, and each is appended to its task's partition. A send is inserted directly after the
 step that produces its value, and the matching receive directly before the first step that uses it. Every receive
 therefore waits only for a node that was traced earlier, so the partitions cannot deadlock.
@@ -26,10 +29,17 @@ class Compute(NamedTuple):
 
 
 class Send(NamedTuple):
-    """A step that sends a value to another task."""
+    """A step that sends a value to another task.
+
+    Attributes:
+        value: The sender's symbol for the value.
+        transfer: The symbol under which the target receives the value. It is the same as `value`, except where several
+            tasks send one symbol to the same target, as they do to acknowledge a loop's iteration.
+        target: The partition that receives the value.
+    """
 
     value: Symbol
-    transfer: Symbol  # The symbol under which the target receives the value.
+    transfer: Symbol
     target: "TaskPartition"
 
 
@@ -122,7 +132,7 @@ class _Splitter:
     """Splits one graph or body. Each nested body gets a splitter of its own.
 
     Attributes:
-        partitions: The partition of each task that is used so far, by the task's stream.
+        partitions: The partition of each task that is used so far, keyed by the task's stream.
         producers: The partition that defines each value of this graph.
     """
 
@@ -178,27 +188,28 @@ class _Splitter:
         for branch, body in zip(branches, node.bodies, strict=True):
             branch.add_nodes(body)
             branch._add_outputs(body.outputs, node.outputs)
-        for device in {
-            stream: partition.device for branch in branches for stream, partition in branch.partitions.items()
-        }.values():
+        devices = {stream: partition.device for branch in branches for stream, partition in branch.partitions.items()}
+        condition = node.needs[0]
+        for device in devices.values():
             first, second = bodies = [branch.partition_on(device) for branch in branches]
             first.inputs = second.inputs = list(dict.fromkeys(first.inputs + second.inputs))
-            inputs, outputs = [node.needs[0], *first.inputs], self._symbols_on(device, node.outputs)
+            inputs, outputs = [condition, *first.inputs], self._symbols_on(device, node.outputs)
             self._add(ControlFlow(node, number, bodies, inputs, outputs), device, inputs, outputs)
 
     def _add_loop(self, node: Node) -> None:
         """Add a loop to every task that its body uses.
 
-        On each task, the body takes the condition, that task's state values and then its free values. It returns the
-        next condition and the new state values.
+        On each task, the body takes the condition, that task's state values and then the values that it uses from
+        enclosing graphs. It returns the next condition and the new state values.
         """
         (body,), number, inner = node.bodies, next_id(), _Splitter(self._placer)
         for symbol in body.inputs:
             inner.producers[symbol] = inner.partition_on(self._placer.device_of(symbol))
             inner.producers[symbol].add_input(symbol)
         inner.add_nodes(body)
-        inner._add_outputs(body.outputs[1:], body.inputs)
-        current_condition = inner._broadcast_condition(node, body.outputs[0])
+        next_condition, *next_state = body.outputs
+        inner._add_outputs(next_state, body.inputs)
+        current_condition = inner._broadcast_condition(node, next_condition)
         initial_values = dict(
             zip(
                 [current_condition, *body.inputs],
@@ -207,7 +218,9 @@ class _Splitter:
             )
         )
         for partition in inner.partitions.values():
-            partition.inputs.sort(key=lambda symbol: symbol is not current_condition)
+            partition.inputs.sort(
+                key=lambda symbol: symbol is not current_condition
+            )  # Move the condition to the front.
             inputs, outputs = (
                 [initial_values.get(symbol, symbol) for symbol in partition.inputs],
                 self._symbols_on(partition.device, node.outputs),
@@ -237,9 +250,9 @@ class _Splitter:
                 (condition, *acknowledgements),
                 (next_condition,),
                 loop.request,
-                None,
-                None,
-                loop.location,
+                topology=None,
+                colocate_with=None,
+                location=loop.location,
             )
             self._add(Compute(join, leader.device), leader.device, join.needs, join.outputs)
         for partition in self.partitions.values():

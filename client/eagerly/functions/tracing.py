@@ -1,8 +1,9 @@
 """Runs a Python function once on symbolic tensors, and records its ops as a graph.
 
 While a `Recorder` is in the current scope, `dispatch` hands each op to it and sends nothing to a task. The recorder
-infers the result's dtype and shape, appends a node, and returns a `Symbol` in place of a handle. A real tensor that the
-function uses without receiving it as an argument is *captured*: it becomes an extra input of the graph.
+infers the result's dtype and shape, appends a node, and returns a `Symbol`, a placeholder for the result. An eager op
+would return a *handle*, which refers to real data on a task. A real tensor that the function uses without receiving it
+as an argument is *captured*: it becomes an extra input of the graph.
 
 A trace is normally independent of devices, so one trace serves many placements. `Trace` records the two exceptions to
 its reuse: the function asked for a tensor's device, or it read a captured tensor's value.
@@ -70,7 +71,7 @@ class Trace:
 
     @property
     def is_orphaned(self) -> bool:
-        """Whether the trace refers to a lost task or a closed context.
+        """Whether the trace refers to a lost task, or to a context (a cluster connection) that has been closed.
 
         The program may have recreated the lost tensors under the same Python names, and a new trace would find them.
         """
@@ -107,7 +108,7 @@ def trace(
         for argument, meta in zip(arguments, metas, strict=True)
     ]
     results: list[Any] = []
-    inner = Scope(DeviceName(), None, recorder, scope.root)
+    inner = Scope(DeviceName(), topology=None, trace=recorder, outer=scope.root)
     with set_temporarily(CURRENT, inner), set_temporarily(TAPES, ()):
         with device_at(scope.custom) if scope.custom else contextlib.nullcontext():
             args, kwargs = rebuild(structure, iter(passed))
@@ -167,7 +168,7 @@ class Recorder:
     Attributes:
         inputs: The symbols of the tensor arguments, and then of the captures.
         nodes: The nodes of the graph that is being traced. `control.py` swaps this list while it traces a body.
-        body: A token that identifies the function, branch or loop body that is being traced.
+        body: An object whose identity marks the function, branch or loop body that is being traced.
         depth: The number of branches and loops that enclose that body.
         captures: The real tensors that the function has used, in the order of their inputs.
         saw_devices: Whether the function has asked for a tensor's device.
@@ -189,9 +190,9 @@ class Recorder:
 
     def new_symbol(self, spec: Spec, is_resource: bool = False) -> Symbol:
         """Create a symbol in the current body. `is_resource` says that it stands for a variable."""
-        # Dispatch caches plans by the identity of each `TensorMeta`. A new one matches no plan, so a symbol that leaks
-        # out of its trace is refused.
-        return Symbol(TensorMeta(spec, None, is_resource), self, self.body)
+        # Dispatch caches its decisions by the identity of each operand's `TensorMeta`, and checks operands only on a
+        # cache miss. A new `TensorMeta` always misses, so a symbol that leaks out of its trace is checked and refused.
+        return Symbol(TensorMeta(spec, device=None, is_resource=is_resource), trace=self, body=self.body)
 
     def add_input(self, meta: TensorMeta) -> Symbol:
         """Add an input to the graph, for an argument or a capture with this dtype, shape and device."""
@@ -202,7 +203,10 @@ class Recorder:
     def add_loop_variable(self, initial: Symbol) -> Symbol:
         """Create the symbol for a loop's state value. `locate` reports it on the device of its initial value."""
         symbol = self.new_symbol(initial.meta.spec)
-        self._unplaced.append(Node(COPY, (initial,), (symbol,), DeviceName(), None, initial, 0))
+        # This node is only for `locate` to place, and is not added to the graph.
+        self._unplaced.append(
+            Node(COPY, (initial,), (symbol,), DeviceName(), topology=None, colocate_with=initial, location=0)
+        )
         return symbol
 
     def record(self, operation: Operation, operands: Sequence[Any], scope: Scope) -> Symbol:
@@ -226,7 +230,7 @@ class Recorder:
             scope.request,
             scope.topology,
             scope.colocate_with,
-            caller_location(0),
+            caller_location(skip=0),
             bodies,
         )
         self.nodes.append(node)
@@ -242,7 +246,8 @@ class Recorder:
         if getattr(handle, "trace", None) is self:
             return handle
         if type(handle) is CustomHandle:
-            # The tensors inside the handle are captured separately, so the trace is stale once the handle changes.
+            # A custom device's handle wraps ordinary tensors, and the trace captures those and not the wrapper. It
+            # would miss a later change of the wrapper, so this counts as a read, which makes such a change retrace.
             if isinstance(value, TensorBase):
                 self.note_read(value)
             return handle

@@ -1,11 +1,14 @@
 """The backward pass of reverse-mode differentiation.
 
+*Targets* are the values that are differentiated, and *sources* are the values for which gradients are wanted.
+
 A forward sweep over a tape's entries finds the values that depend on the sources. The backward sweep then visits the
 entries in reverse. For each entry that lies between a source and a target, it calls the op's gradient rule and adds the
 results to the gradients of the op's operands.
 
 Each backward op runs on the device of its forward op, and each gradient is accumulated on the device of its value.
-Values are identified by their handles, or by their symbols in a trace.
+A value is identified by its *handle*, the reference to its data on a task. In a traced function, a placeholder called
+a *symbol* takes the place of the handle.
 """
 
 import contextlib
@@ -83,6 +86,7 @@ class Backward:
         totals, dependents = self._totals, self._dependents
         while self._entries:
             entry = self._entries.pop()
+            # A source's total is kept for the result. Any other total is not needed after this entry, so it is freed.
             gradients = [
                 totals.get(result) if result in self._source_set else totals.pop(result, None)
                 for result in entry.results
@@ -166,6 +170,7 @@ def unbroadcast(gradient: Tensor, value: Tensor, name: str) -> Tensor:
         return gradient
     if (extra := gradient.ndim - value.ndim) > 0:
         gradient = xp.sum(gradient, axis=tuple(range(extra)))
+    # Broadcasting aligns shapes at their ends. Each item is a negative axis, with its length in both shapes.
     pairs = list(zip(range(-1, -gradient.ndim - 1, -1), gradient.shape[::-1], value.shape[::-1], strict=False))
     if any(actual != expected and {actual, expected}.isdisjoint([1, UNKNOWN]) for _, actual, expected in pairs):
         raise errors.InternalError(
@@ -177,6 +182,7 @@ def unbroadcast(gradient: Tensor, value: Tensor, name: str) -> Tensor:
         gradient = xp.astype(gradient if value.dtype.kind == "c" else xp.real(gradient), value.dtype)
     if gradient.shape == value.shape:
         return gradient
+    # `broadcast_to` needs a known shape. If a length depends on data, adding zeros broadcasts when the op runs.
     return gradient + xp.zeros_like(value) if value.size is None else xp.broadcast_to(gradient, value.shape)
 
 

@@ -50,6 +50,7 @@ def check_gradients(
     ]
 
     def total(arguments: list[Tensor]) -> Tensor:
+        # `xp.positive` gives `fn` new tensors, so a change that it makes in place leaves `points` intact.
         return xp.sum(xp.stack([xp.sum(xp.real(output)) for output in components(fn(*map(xp.positive, arguments)))]))
 
     with GradientTape() as tape:
@@ -72,7 +73,7 @@ class WrongGradientError(InvalidArgumentError, AssertionError):
 
 
 def _to_double_precision(x: Tensor) -> Tensor:
-    if category(x.dtype) not in "fc":
+    if category(x.dtype) not in "fc":  # Floating-point or complex.
         raise InvalidTypeError(f"An input of {x.dtype} has no gradient. Convert it, or let the function capture it.")
     return xp.astype(x, xp.result_type(x, xp.float64))
 

@@ -1,5 +1,8 @@
 """Detects values that leave a tape and come back as constants, which makes a gradient silently incomplete.
 
+An *escape* is a read of a recorded tensor by the *host*, meaning NumPy or Python code, or its assignment to a variable.
+The *target* is the value that is differentiated, and the *sources* are the values for which gradients are wanted.
+
 Reading a recorded tensor is usually harmless: programs log losses and compute metrics all the time. The gradient is
 wrong only if what was read flows back into the target. The tape cannot follow data through NumPy or Python, so it
 looks for evidence when an op takes floating-point data from the host. It attributes that data to a recent read if:
@@ -7,7 +10,7 @@ looks for evidence when an op takes floating-point data from the host. It attrib
 - The data is the value that was read, or the result of the NumPy ufunc that read it.
 - The data is that ufunc's result after scaling and shifting, as in `2 * np.tanh(x) + 1`. An equal shape alone is no
   evidence, because labels have the shape of a metric such as `np.abs(predictions - labels)`.
-- The op follows the read in the same line of source, and the data is no literal, as in `x * math.exp(y)`.
+- The op follows the read in the same line of source, and the data is not a literal, as in `x * math.exp(y)`.
 
 Assigning a recorded tensor to a variable loses the gradient too, and needs no such evidence.
 
@@ -40,7 +43,7 @@ class Escape:
     """A recorded value that was read by the host or assigned to a variable.
 
     Attributes:
-        value_id: The id of the value's handle.
+        value_id: The id of the value's handle, which is the reference to its data. Later values have larger ids.
         variable_id: The id of the variable that the value was assigned to, or None for a read.
         code: The user's code object in which the value escaped.
         line: The line number in that code's file.
@@ -93,7 +96,7 @@ class EscapeTracker:
 
     def __init__(self) -> None:
         self._reads: deque[_Read] = deque(maxlen=MAX_READS)
-        self._marks: dict[int, frozenset[Escape]] = {}  # The escapes that each value depends on, by the value's id.
+        self._marks: dict[int, frozenset[Escape]] = {}  # The escapes that each value depends on, keyed by its id.
 
     @property
     def is_active(self) -> bool:
@@ -118,7 +121,8 @@ class EscapeTracker:
                 frame = find_user_frame()[0]
                 escapes.update(read.escape for read in self._reads if read.explains(operand, frame))
         if escapes:
-            # The earliest and the latest escapes are enough to report, and the limit keeps long loops linear.
+            # Keep only the earliest and the latest escapes, which are enough for a warning. Without a limit, a loop
+            # that adds an escape in each iteration would take quadratic time.
             ordered = sorted(escapes, key=lambda escape: escape.value_id)
             self._marks[result_id] = frozenset(ordered[:MAX_READS] + ordered[-MAX_READS:])
 
@@ -156,6 +160,7 @@ class EscapeTracker:
 
 def _is_linear_function(derived: Array, original: Array) -> bool:
     """Return whether `derived` equals `a * original + b` for some numbers a and b, up to float32's rounding."""
+    # An odd stride avoids sampling only one column of a matrix whose width is a power of two.
     stride = derived.size // SAMPLED_ELEMENTS | 1
     samples = np.array([derived.flat[::stride], original.flat[::stride]], np.complex128)
     samples = samples[:, np.isfinite(samples).all(axis=0)]

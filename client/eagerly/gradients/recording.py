@@ -17,8 +17,9 @@ from eagerly_core.ops.specs import category
 class Recording:
     """The state of one `GradientTape`. This object, and not the tape, is in `TAPES` while the tape is open.
 
-    It identifies values by their handles, or by their symbols in a trace. For a custom device, it records the ordinary
-    ops that the device issues.
+    It identifies a value by its *handle*, the reference to its data on a task. In a traced function, a placeholder
+    called a *symbol* takes the place of the handle. For a custom device, it records the ordinary ops that the device
+    issues.
 
     Args:
         is_persistent: Whether the entries are kept after a backward pass.
@@ -35,7 +36,8 @@ class Recording:
         # An op with several results returns one tuple value, and a "pick" op then extracts each result. This maps the
         # tuple's handle to the op's entry, whose results are filled in as they are extracted.
         self._tuple_entries: dict[Any, TapeEntry] = {}
-        # The handle that each tensor had when it was watched, by the tensor's id. A change in place replaces a handle.
+        # Each watched tensor with the handle that it had then, keyed by the tensor's id. A change in place gives a
+        # tensor a new handle, but its gradient is taken with respect to the value that was watched.
         self._watched_handles: dict[int, tuple[Tensor, Any]] = {}
         self._escapes = EscapeTracker()
 
@@ -55,7 +57,11 @@ class Recording:
             self._escapes.note_read(handle.id, data, is_ufunc_result)
 
     def _track_escapes(self, op: Op, operands: Sequence[Any], result: Any) -> None:
-        """Report an op that stores a recorded value in a variable, or that may use a value which has escaped."""
+        """Report an op that stores a recorded value in a variable, or that may use a value which has escaped.
+
+        A value *escapes* when it is read into NumPy or Python, or stored in a variable, where no gradient follows it.
+        """
+        # An update's operands are the variable and the new value. The op "variable" creates one from its operand.
         if op.effect_kind is EffectKind.VARIABLE_UPDATE and operands[1] in self._watched:
             self._escapes.note_assignment(operands[1].id, operands[0].id)
         elif op.name == "variable" and operands[0] in self._watched:
@@ -74,14 +80,16 @@ class Recording:
             return
         if self.is_consumed or not operation.op.has_result or not _is_differentiable(result):
             return
-        if name == "read":
+        if name == "read":  # Reading a variable watches it automatically.
             watched.add(operands[0])
         elif operation.returns_resource or watched.isdisjoint(operands):
             return
         watched.add(result)
         parts = result.meta.spec.parts
         results = [None] * len(parts) if parts else [result]
-        self._entries.append(TapeEntry(name, operands, results, operation.attributes, result, bool(parts)))
+        self._entries.append(
+            TapeEntry(name, operands, results, operation.attributes, device=result, has_multiple_results=bool(parts))
+        )
         if parts:
             self._tuple_entries[result] = self._entries[-1]
 
@@ -89,10 +97,17 @@ class Recording:
         """Record a traced branch or loop as one entry. `rule` is its gradient rule, or None if it has none."""
         if not (self.is_consumed or self._watched.isdisjoint(operands)):
             self._watched.update(filter(_is_differentiable, results))
-            self._entries.append(TapeEntry(name, operands, results, {}, None, True, rule or REGISTERED_RULE))
+            # `name` has no registered rule, so without `rule` the backward pass raises if it reaches this entry.
+            rule = rule or REGISTERED_RULE
+            self._entries.append(
+                TapeEntry(name, operands, results, attributes={}, device=None, has_multiple_results=True, rule=rule)
+            )
 
     def backpropagate(self, targets: list[Tensor], seeds: Sequence[Any], sources: list[Tensor]) -> list[Tensor | None]:
-        """Return the gradient for each source, or None if no target depends on it. Each target has one seed."""
+        """Return the gradient for each source, or None if no target depends on it.
+
+        `seeds` holds the initial gradient of each target, in which None stands for ones.
+        """
         self.is_consumed = not self._is_persistent
         source_handles = [
             self._watched_handles[id(source)][1] if id(source) in self._watched_handles else _resolve_handle(source)
@@ -111,6 +126,7 @@ class Recording:
 
 
 def _is_differentiable(handle: Any) -> bool:
+    """Return whether a value, or any item of a tuple value, is floating-point or complex."""
     return any(category(spec.dtype) in "fc" for spec in handle.meta.spec.parts or [handle.meta.spec])
 
 

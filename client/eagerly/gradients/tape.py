@@ -59,7 +59,8 @@ class GradientTape(InterruptSafeBlock):
         return self
 
     def _exit_effect(self) -> Callable[[], object]:
-        # Tapes may be left in any order, so this removes the tape wherever it is among the open ones.
+        """Return what `__exit__` calls. It is built from C callables, so Ctrl-C cannot interrupt it halfway."""
+        # The blocks of several tapes may end in any order, so this filters the tape out of `TAPES` wherever it is.
         is_other = functools.partial(operator.is_not, self._recording)
         return update_effect(TAPES, functools.partial(filter, is_other), tuple)
 
@@ -145,6 +146,7 @@ def _seeds(output_gradients: Any, targets: list[Tensor]) -> list[Tensor]:
     seeds = components(map_tensors(output_gradients, as_tensor)) or [as_tensor(output_gradients)]
     if len(seeds) not in (1, len(targets)):
         raise errors.InvalidArgumentError(f"There are {len(seeds)} output gradients for {len(targets)} targets.")
+    # Repeating the list gives a single seed to every target. If each target has its own, `zip` ignores the repeats.
     pairs = zip(seeds * len(targets), targets, strict=False)
     return [_conjugate(unbroadcast(xp.asarray(seed), target, "output_gradients")) for seed, target in pairs]
 
@@ -179,4 +181,4 @@ def _wrap_like(gradients: Iterator[Tensor], like: Tensor) -> Tensor:
     if type(handle) is not CustomHandle:
         return next(gradients)
     payload = map_tensors(handle.payload, functools.partial(_wrap_like, gradients))
-    return Tensor(CustomHandle(TensorMeta(handle.meta.spec, None, False), handle.owner, payload))
+    return Tensor(CustomHandle(TensorMeta(handle.meta.spec, device=None, is_resource=False), handle.owner, payload))

@@ -77,8 +77,10 @@ def _cholesky(g: Any, y: Any, _: Any, *, upper: bool) -> Any:
 
 
 def _eigh(g: Any, y: Any, _: Any) -> Any:
-    values, vectors = y
-    return _symmetric(vectors @ (_diagonal_matrix(g[0]) + _inverse_gaps(values) * (vectors.mT @ g[1])) @ vectors.mT)
+    (values, vectors), (grad_values, grad_vectors) = y, g
+    return _symmetric(
+        vectors @ (_diagonal_matrix(grad_values) + _inverse_gaps(values) * (vectors.mT @ grad_vectors)) @ vectors.mT
+    )
 
 
 def _eigenvalues(g: Any, _: Any, x: Any) -> Any:
@@ -93,6 +95,7 @@ def _singular_values(g: Any, _: Any, x: Any) -> Any:
 
 def _svd(g: Any, y: Any, x: Any, *, full_matrices: bool) -> Any:
     """Return the gradient of an SVD. The extra vectors of `full_matrices` are arbitrary, so they pass no gradient."""
+    # `y` is (u, s, vh), and `g` holds their gradients in the same order.
     s, rank = y[1], y[1].shape[-1]
     (u, grad_u), (v, grad_v) = ([matrix[..., :rank] for matrix in pair] for pair in [(y[0], g[0]), (y[2].mT, g[2].mT)])
     gaps, left, right = _inverse_gaps(s * s), u.mT @ grad_u, v.mT @ grad_v
@@ -103,13 +106,13 @@ def _svd(g: Any, y: Any, x: Any, *, full_matrices: bool) -> Any:
 
 
 def _qr(g: Any, y: Any, x: Any, *, mode: str) -> Any:
-    q, r = y
+    (q, r), (grad_q, grad_r) = y, g
     if r.shape[-2] != r.shape[-1]:
         raise InvalidArgumentError(
             "The op qr has a gradient only where R is square: for a tall matrix, in reduced mode."
         )
-    inner = r @ g[1].mT - g[0].mT @ q
-    return linalg.solve(r, (g[0] + q @ (xp.tril(inner) + xp.tril(inner, k=-1).mT)).mT).mT
+    inner = r @ grad_r.mT - grad_q.mT @ q
+    return linalg.solve(r, (grad_q + q @ (xp.tril(inner) + xp.tril(inner, k=-1).mT)).mT).mT
 
 
 def _pseudo_inverse(g: Any, y: Any, x: Any, _: Any) -> Any:
@@ -149,7 +152,7 @@ _FOR_REAL_MATRICES: dict[str, GradientRule] = {
     "eigvalsh": _eigenvalues,
     "pinv": _pseudo_inverse,
     "qr": _qr,
-    "slogdet": lambda g, y, x: _per_matrix(g[1]) * linalg.inv(x).mT,
+    "slogdet": lambda g, y, x: _per_matrix(g[1]) * linalg.inv(x).mT,  # `y` is (sign, logabsdet).
     "svd": _svd,
     "svdvals": _singular_values,
 }

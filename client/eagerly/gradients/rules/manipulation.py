@@ -44,7 +44,7 @@ def _scatter(g: Any, _: Any, x: Any, *index: Any, pattern: Pattern) -> Any:
 def _scatter_at_key(g: Any, x: Any, key: Any) -> Any:
     """Apply `_scatter` for an index that is given as Python would write it in `x[key]`."""
     pattern, index = indices.split(indices.normalise(tuple(key), x.shape))
-    return _scatter(g, None, x, *index, pattern=pattern)
+    return _scatter(g, None, x, *index, pattern=pattern)  # `_scatter` ignores the op's result, so None will do.
 
 
 def _setitem_wrt_value(g: Any, _: Any, x: Any, value: Any, *index: Any, pattern: Pattern) -> Any:
@@ -83,6 +83,7 @@ def _sort(g: Any, y: Any, x: Any, *, axis: int, descending: bool) -> Any:
 
 def _tile(g: Any, y: Any, x: Any, *, reps: tuple[int, ...]) -> Any:
     """Sum `g` over the tiles, by reshaping each axis into a pair of axes: the tile, and the position in the tile."""
+    # Both `reps` and the shape of `x` are padded on the left with ones, to the rank of `y`.
     pairs = zip(((1,) * y.ndim + reps)[len(reps) :], ((1,) * y.ndim + x.shape)[x.ndim :], strict=True)
     return xp.sum(xp.reshape(g, [length for pair in pairs for length in pair]), axis=tuple(range(0, 2 * y.ndim, 2)))
 
