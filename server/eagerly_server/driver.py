@@ -1,4 +1,8 @@
-"""Decides which thread steps an engine: the I/O thread for small work, and the driver's own thread for the rest."""
+"""Decides which thread steps an engine: the I/O thread for small work, and the driver's own thread for the rest.
+
+An *engine* is the state machine that runs one client's instructions, and a *step* is a short piece of its work. A step
+is *inline* if it runs on the I/O thread, which serves all of the process's connections and so must never be held up.
+"""
 
 import threading
 import time
@@ -37,7 +41,7 @@ class Driver:
     Attributes:
         engine: For reading figures from any thread: `ops`, `open_transfers`, `counters`, `cached` and `describe`.
         inbox: The events that the engine has not taken yet. Any thread may append to it.
-        wake_effect: Wakes the driver's thread like `wake`, but is a C callable that `run_atomically` accepts.
+        wake_effect: Wakes the driver's thread like `wake`, but runs no Python code, so Ctrl-C cannot interrupt it.
         thread: The driver's thread.
     """
 
@@ -77,26 +81,27 @@ class Driver:
 
     def wake(self) -> None:
         """Have the driver's thread step the engine. This takes no lock, so it is safe on a user's thread."""
-        if self._has_exited:
+        if self._has_exited:  # Nothing will take these events, and they may hold tensors.
             self.inbox.clear()
         elif self._wakeups.empty():
             self._wakeups.put(None)
 
     def run_inline(self) -> None:
-        """Do one step of cheap work on the calling thread, which saves a thread switch, and hand over what remains.
+        """Do one step of cheap work on the calling thread, which saves a thread switch.
 
-        Never call this on a user's thread, where a signal handler could interrupt the step.
+        The driver's thread is woken for any work that remains. Never call this on a user's thread, where a signal
+        handler could interrupt the step.
         """
-        if self._lock.acquire(False):
+        if self._lock.acquire(blocking=False):
             try:
-                if self._step(True) in _AWAITING_EVENT and not self._idle_callbacks:
+                if self._step(inline=True) in _AWAITING_EVENT and not self._idle_callbacks:
                     return
             finally:
                 self._lock.release()
         self.wake()
 
     def call_when_idle(self, callback: Callable[[], object]) -> None:
-        """Call the callback once nothing is queued or parked, or the engine has ended.
+        """Call the callback once no op is queued or waiting for an operand, or the engine has ended.
 
         It runs on the driver's thread, or on the calling thread if the driver's has exited.
         """
@@ -130,10 +135,11 @@ class Driver:
                 self._wakeups.get()
             while not self._wakeups.empty():  # One step answers every wakeup so far.
                 self._wakeups.get()
-            # A callback that is added during the step may follow events that the step does not see.
+            # An idle result applies only to the callbacks that were added before the step. A later one may be waiting
+            # for events that the step did not see.
             callback_count = len(self._idle_callbacks)
             with self._lock:
-                status = self._step(False)
+                status = self._step(inline=False)
             if status is Status.IDLE:
                 self._notify_idle(callback_count)
         self._has_exited = True

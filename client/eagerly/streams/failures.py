@@ -2,6 +2,7 @@
 
 Ops run asynchronously, so a failure arrives after the call that issued the op has returned. The failure is *unread*
 until it has been raised to the user, for example by reading the op's result. `sync` raises only unread failures.
+A failure is recorded with its *stream*, the client's queue of instructions for the task that reported it.
 """
 
 from collections import OrderedDict
@@ -26,7 +27,7 @@ def report(failure: Failure, stream: object) -> None:
     """Record a failure from a stream's task, unless it has been read."""
     if len(_unread) < MAX_RECORDED_FAILURES:
         _unread.setdefault(failure.id, (failure, stream))
-        if failure.id in _read:
+        if failure.id in _read:  # Checking after the insertion also catches a concurrent `read`.
             _unread.pop(failure.id, None)
 
 
@@ -52,7 +53,7 @@ def has_unread(stream: object) -> bool:
 def read_all(streams: Collection[object], tag: int = 0) -> EagerlyError | None:
     """Return one error for all unread failures from these streams: the first, with a note that lists the others.
 
-    Given a thread's tag, this leaves the failures of other threads' ops unread.
+    A nonzero `tag` comes from `locations.thread_tag`. Failures of ops that carry another thread's tag then stay unread.
     """
     unread = [failure for failure in _unread_from(streams) if not tag or tag_of(failure.location) in (0, tag)]
     if not unread:

@@ -1,4 +1,8 @@
-"""The local task: the engine that workers use, running in the client's process. It outlives every context."""
+"""The local task: the engine that workers use, running in the client's process. It outlives every context.
+
+A *context* is one connection to a cluster, which `connect` returns. A *stream* is the ordered queue of instructions for
+one task. An `Effect` is a prepared change that the caller applies later, atomically with others.
+"""
 
 import math
 import threading
@@ -30,9 +34,9 @@ class ContextBinding:
     """Implements `KernelContext` for the local ops of one context.
 
     Attributes:
-        run: The name of the context's run, to which its named variables belong.
+        run: The context's run, which is the namespace of its keys and named variables.
         operation_timeout_s: The longest time that an op may wait for a key.
-        keys: Returns the agent through which key ops reach the context's coordinator.
+        keys: Returns the client of the context's coordinator, through which ops read and write keys.
     """
 
     run: str
@@ -50,7 +54,7 @@ class LocalStream(Stream):
 
     Attributes:
         engine: The engine. Other modules only read its counters.
-        bindings: The binding of each open context, by the context number in the definitions of its ops.
+        bindings: The binding of each open context, keyed by the number that its ops carry in `Definition.context`.
     """
 
     backend = _BACKEND
@@ -59,7 +63,7 @@ class LocalStream(Stream):
     def __init__(self) -> None:
         super().__init__(_LABEL, CLIENT)
         self.bindings: dict[int, ContextBinding] = {}
-        self._targets = WeakValues[int, Stream]()  # The workers that the engine may send to, by number.
+        self._targets = WeakValues[int, Stream]()  # The workers that the engine may send to, keyed by number.
         self._driver = Driver(_LABEL, self, on_error=self._report_engine_error)
         self.engine = self._driver.engine
         self._start()
@@ -88,7 +92,8 @@ class LocalStream(Stream):
 
     def kernel_context(self, number: int, /) -> ContextBinding:
         """Return the binding of the context with this number, or one with no coordinator if no such context is open."""
-        return self.bindings.get(number) or ContextBinding(environment.run(), math.inf, _refuse_keys)
+        binding = self.bindings.get(number)
+        return binding or ContextBinding(environment.run(), operation_timeout_s=math.inf, keys=_refuse_keys)
 
     def send(self, peer: int, key: TransferKey, value: Delivery) -> None:
         """Pass a value from the engine to the thread that is waiting for it, or to a worker."""
@@ -102,7 +107,7 @@ class LocalStream(Stream):
         self.buffer.take_batches(self._queue_batch_effect)
         if not self._driver.inbox:
             return
-        if io_loop.is_current():
+        if io_loop.is_current():  # A user's thread must not step the engine, because Ctrl-C could interrupt the step.
             self._driver.run_inline()
         else:
             self._driver.wake()
@@ -128,7 +133,7 @@ def _refuse_keys() -> KeyStore:
     raise FailedPreconditionError("no context is open. Connect to a coordinator's address first")
 
 
-_instance: list[LocalStream] = []
+_instance: list[LocalStream] = []  # Holds the one stream, once it has started.
 _start_lock = threading.RLock()  # Guards the creation of the stream. Only users' threads take this lock.
 
 

@@ -1,8 +1,8 @@
 """The stream to one worker: its connection, the frames that arrive on it, and what happens when it is lost.
 
-Each stream opens a context on its worker, which holds the client's tensors there. The stream's `OutgoingLink`
-reconnects after a broken connection, and calls the `link_*` methods on the I/O thread. When the link gives up, the
-stream is lost for good, together with those tensors.
+A *stream* is the client's ordered queue of instructions for one task. It opens a *context* on its worker, which holds
+the client's tensors there. The stream's `OutgoingLink` reconnects after a broken connection, and calls the `link_*`
+methods on the I/O thread. When the link gives up, the stream is *lost* for good, together with those tensors.
 """
 
 import asyncio
@@ -31,17 +31,17 @@ CLOSE_TIMEOUT_S = 1.0
 
 @dataclass
 class StreamGroup:
-    """What the streams of one context share.
+    """What the streams that one call of `connect` opened have in common.
 
     Attributes:
         credentials: The token and TLS settings.
-        settings: The run, the timeouts and the other settings that are sent to each worker.
+        settings: The run's name, the timeouts and the other settings that are sent to each worker.
         may_communicate: Says whether device filters let two tasks exchange tensors directly.
         on_outage: Called on the I/O thread when a stream's connection fails, or the stream is lost.
         changed: Notified when any stream connects, fails to connect or is lost.
-        open: The streams that are not lost, by number.
-        bytes_sent: The total size of the tensors that the client has sent to these workers.
-        bytes_received: The total size of the tensors that the client has received from them.
+        open: The streams that are not lost, keyed by their numbers.
+        bytes_sent: The bytes of the tensors that the client has sent to these workers.
+        bytes_received: The bytes of the tensors that the client has received from them.
     """
 
     credentials: Credentials
@@ -112,7 +112,7 @@ class RemoteStream(Stream):
         return self.welcome.op_table_version if self.welcome else 0
 
     def delivery_effect(self, key: TransferKey, value: Delivery) -> Effect:
-        """Return the effect that queues a value's frames for the worker."""
+        """Return a callable that queues a value's frames for the worker. Nothing is queued until it is called."""
         self._group.bytes_sent += getattr(value, "nbytes", 0)
         return self._link.session.queueing(frames_for(key, value))
 
@@ -170,7 +170,7 @@ class RemoteStream(Stream):
         self.welcome = welcome
 
     def link_changed(self) -> None:
-        """Tell the group that the link has connected or failed."""
+        """Tell the `StreamGroup` that the link has connected or failed."""
         if not self.is_connected:
             self._group.on_outage()
         self._group.changed.notify_all()
@@ -203,6 +203,7 @@ class RemoteStream(Stream):
             self.report_failure(failure)
         self._inbox.take(frame.chunks, payload_size)
         # The worker's link to a peer broke, so any value that it has sent to that peer so far may never arrive.
+        # Ids only increase, so a new id is above all of those transfers, and above the cached copies that they made.
         for broken in frame.broken_links[:]:
             if peer := self._group.open.get(broken.peer):
                 peer.mirrors_valid_from = next_id()

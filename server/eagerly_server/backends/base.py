@@ -1,4 +1,7 @@
-"""The NumPy backend, which is also the base class of other backends."""
+"""The NumPy backend, which is also the base class of other backends.
+
+A *backend* is the array library with which a task computes, and a *kernel* is the function that computes one op.
+"""
 
 import functools
 import sys
@@ -18,7 +21,7 @@ class Backend:
     """Holds a task's arrays and binds ops to kernels."""
 
     may_block = False
-    """Whether even a small op or copy can wait, as on a GPU's queue. If so, the engine runs nothing inline."""
+    """Whether even a small op or copy can wait, as on a GPU's queue. If so, no op runs on the I/O thread."""
 
     def count_gpus(self) -> int:
         """Return the number of GPUs that the backend can use."""
@@ -81,8 +84,8 @@ class Backend:
         return overwrite
 
     def inference(self, op: Op, attributes: Attributes) -> Inference:
-        """Return a caching function that infers the spec of the op's result from a list of operand values."""
-        infer = functools.lru_cache(64)(lambda *operands: op.infer(operands, attributes))
+        """Return a caching function that infers the result's dtype and shape from a list of operand values."""
+        infer = functools.lru_cache(maxsize=64)(lambda *operands: op.infer(operands, attributes))
         return lambda values: infer(*map(self.describe, values))
 
 
@@ -97,7 +100,7 @@ def _is_exclusively_owned(operands: list[Any], position: int) -> bool:
     ):
         return False
     references_in_list = list(map(id, operands)).count(id(operands[position]))
-    return sys.getrefcount(operands[position]) == references_in_list + 1
+    return sys.getrefcount(operands[position]) == references_in_list + 1  # The argument is one more reference.
 
 
 def _widened(op: Op, kernel: Kernel, infer: Inference) -> Kernel:

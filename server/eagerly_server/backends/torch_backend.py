@@ -1,7 +1,7 @@
 """The torch backend, which adds GPU support. Its dtypes and errors are the same as the NumPy backend's.
 
 Each op first tries torch's kernel. If torch has none, or raises an error, as it does for arithmetic on uint32 or a
-slice with a negative step, the op's NumPy kernel runs on the host. So the user sees only NumPy's errors, apart from
+slice with a negative step, the op's NumPy kernel runs on the CPU. So the user sees only NumPy's errors, apart from
 running out of GPU memory.
 """
 
@@ -48,7 +48,7 @@ class TorchBackend(Backend):
     def adopt(self, array: Array) -> Any:
         """Convert a NumPy array to a CPU tensor, copying it only if it is read-only or not contiguous."""
         usable = np.require(array, requirements=["C", "W"])
-        if is_bfloat16(usable.dtype):
+        if is_bfloat16(usable.dtype):  # torch cannot convert this dtype, so its bits cross as int16.
             return torch.from_numpy(usable.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(usable)
 
@@ -80,7 +80,8 @@ class TorchBackend(Backend):
 
     def kernel(self, op: Op, attributes: Attributes, device: str, widens: bool) -> Kernel:
         """Return a function that computes the op on the device with torch, and falls back to NumPy."""
-        if op.name in ("pick", "measure"):  # These ops compute nothing, so they work on torch tensors as they are.
+        # "pick" takes an item of a tuple and "measure" reads a shape, so their own kernels work on torch tensors too.
+        if op.name in ("pick", "measure"):
             shape_options: Attributes = {"name_of": lambda dtype: str(dtype).removeprefix("torch.")}
             return functools.partial(op.kernel, **(shape_options if op.kernel is kernels.fetch_shape else attributes))
         target, infer = self._device(device), self.inference(op, attributes)
@@ -139,17 +140,17 @@ class TorchBackend(Backend):
         moved = [operand if type(operand) in SCALAR_TYPES else self._to_device(operand, target) for operand in operands]
         if op.dtype_rule in dtypes.NON_PROMOTING_RULES:
             return moved
-        conditions = moved[:1] if op.name == "where" else []
+        conditions = moved[:1] if op.name == "where" else []  # The condition of `where` stays boolean.
         values = moved[len(conditions) :]
         common = dtypes.promote(list(map(self.describe, values)))
         if category(common) not in "fc" and category(result.dtype) in "fc":
-            common = result.dtype
+            common = result.dtype  # The operands are not floats but the result is, as when integers are divided.
         elif category(common) == "f" and all(
             category(dtypes.promote([self.describe(operand)])) in "iu" for operand in values
         ):
             raise TypeError("torch has no exact way to mix uint64 with signed integers")
         elif common.kind == "b" and result.dtype.kind != "b" and not result.parts:
-            common = result.dtype
+            common = result.dtype  # The operands are boolean but the result is a number, as in a sum.
         return conditions + [
             self._to_device(np.asarray(operand, common), target)
             if type(operand) in SCALAR_TYPES

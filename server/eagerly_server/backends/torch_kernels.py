@@ -43,7 +43,11 @@ def _checked_indices(indices: Any, length: int) -> Any:
 
 
 def _torch_index(x: Any, operands: tuple[Any, ...], pattern: Any) -> tuple[Any, ...]:
-    """Rebuild an index for torch. Raise IndexError if it is out of range, or torch would read it unlike NumPy."""
+    """Rebuild an index for torch. Raise IndexError if it is out of range, or torch would read it unlike NumPy.
+
+    `pattern` gives the kind of each entry of the index: `ARRAY` for an integer array, "mask" for a boolean array, `()`
+    for an integer, and so on. The `operands` give the entries' values.
+    """
     entries, axis = list(join(pattern, operands)), 0
     has_arrays = any(isinstance(item, torch.Tensor) for item in entries)
     for position, entry in enumerate(entries):
@@ -52,12 +56,12 @@ def _torch_index(x: Any, operands: tuple[Any, ...], pattern: Any) -> tuple[Any, 
         if pattern[position] == ARRAY or (has_arrays and type(entry) is int):
             entries[position] = _checked_indices(torch.as_tensor(entry, device=x.device), x.shape[axis])
         axis += 0 if entry is None else entry.ndim if getattr(entry, "dtype", None) is torch.bool else 1
-    lengths = [
+    index_shapes = [
         item.shape
         for item, entry_type in zip(entries, pattern, strict=True)
         if entry_type in (ARRAY, ()) and has_arrays
     ]
-    if any(lengths) or "mask" in pattern:  # torch takes a 0-d tensor as an integer, which NumPy does not.
+    if any(index_shapes) or "mask" in pattern:  # torch takes a 0-d tensor as an integer, which NumPy does not.
         entries = [item.reshape(1) if isinstance(item, torch.Tensor) and not item.ndim else item for item in entries]
     return tuple(entries)
 

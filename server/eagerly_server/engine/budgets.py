@@ -1,4 +1,4 @@
-"""A worker's limit on the bytes in tensors, shared by all of its contexts. With no limit, none of this runs."""
+"""A worker's limit on the bytes in tensors, shared by all of its clients. With no limit, none of this runs."""
 
 import functools
 import re
@@ -14,20 +14,23 @@ from eagerly_core.ops.specs import Array, DType, Shape, Spec
 from eagerly_server.backends.base import Backend
 
 ARRIVING_BYTES = 256 << 20
-"""Arriving transfers may exceed the limit by this much, because they can overtake the releases that make room."""
+"""Tensors that are arriving from other tasks may exceed the limit by this much.
+
+They can arrive before the engine has reached the earlier instructions that free memory for them.
+"""
 
 
 class Account:
     """Counts the bytes of arrays for as long as they live.
 
-    The engines of all contexts and the I/O thread share an account. Its lock guards the counts, and is never held
+    The engines of all clients and the I/O thread share an account. Its lock guards the counts, and is never held
     across a kernel or a wait.
     """
 
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self._used_bytes = 0
-        self._arrays: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._arrays: dict[int, tuple[weakref.ref[Any], int]] = {}  # Each array and its bytes, keyed by its `id()`.
         self._lock = threading.RLock()  # A garbage collection can call `forget` while this thread holds it.
 
     def reserve(self, size_bytes: int) -> None:
@@ -66,6 +69,7 @@ class Budget:
 
     def allocate(self, shape: Shape, dtype: DType) -> Array:
         """Return an empty array for an arriving transfer. The engine calls `accept` when it receives the array."""
+        # Reserving in an empty account raises if this tensor alone exceeds the limit.
         Account(self.limit_bytes).reserve(Spec(dtype, shape).size_bytes)
         array = np.empty(shape, dtype)  # It takes no memory until it is filled.
         self._arriving.charge([array])
@@ -78,18 +82,19 @@ class Budget:
 
     def guard(self, op: Op, kernel: Kernel, attributes: Attributes) -> Kernel:
         """Return a kernel that refuses a result that would exceed the limit, before allocating any of it."""
-        infer, is_free = self._backend.inference(op, attributes), op.is_view or op.effect_kind is EffectKind.VARIABLE
+        infer = self._backend.inference(op, attributes)
+        allocates_nothing = op.is_view or op.effect_kind is EffectKind.VARIABLE
 
         def guarded(*operands: Any) -> Any:
-            reserved_bytes, result = 0 if is_free else infer(operands).size_bytes, None
+            reserved_bytes, result = 0 if allocates_nothing else infer(operands).size_bytes, None
             if op.name == "nonzero":  # Of the results whose size depends on data, only this can dwarf its input.
                 reserved_bytes *= int(np.count_nonzero(self._backend.to_host(operands[0])))
             self._stored.reserve(reserved_bytes)
             try:
                 result = kernel(*operands)
-                if (
-                    op.name == "broadcast_to"
-                ):  # A later op could otherwise expand this small view without being charged.
+                # A broadcast view has little memory of its own. An op that counts as a view, such as a reshape, could
+                # later expand it with no reservation, so it is expanded and charged now.
+                if op.name == "broadcast_to":
                     result = self._backend.copy(result)
             finally:
                 self._stored.charge(self._backend.owners(result), reserved_bytes)

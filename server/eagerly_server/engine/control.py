@@ -1,8 +1,12 @@
 """Function calls, branches and loops.
 
-Each task that takes part runs its own partition, and receives the condition like any other value. A partition that
-cannot run, because its condition failed or its call was cancelled, still answers every transfer in it with the failure,
-so that no other task waits for it. Nothing here executes instructions: entering a part pushes a frame for the engine.
+A *partition*, `part` in the code, is the piece of a function, or of a branch or loop body, that runs on one task. Each
+task runs its own partition, and receives the condition like any other value. A partition that cannot run, because its
+condition failed or its call was cancelled, still sends the failure in place of every value that it would have sent, so
+that no other task waits for it.
+
+Nothing here executes a partition's instructions. Entering a partition pushes a frame on the engine's stack, and the
+engine executes that frame. `eagerly_core.execution.programs` gives the operands of CALL, BRANCH and LOOP.
 """
 
 from collections import deque
@@ -40,7 +44,7 @@ def call(runner: Runner, scope: ValueScope, location: int, number: int, operands
         raise InvalidArgumentError("A call names no part, or is itself inside a part")
     inner = ValueScope(part.definitions, part.bodies, scope.order)
     inner.call, inner.location, inner.tokens = number, location, scope.take_tokens()
-    first_output = 1 + len(part.inputs)
+    first_output = 1 + len(part.inputs)  # The operands are the partition, its inputs, and the ids for its outputs.
 
     def bind_outputs(outputs: list[Any]) -> None:
         runner.rendezvous.release(number)
@@ -53,12 +57,12 @@ def call(runner: Runner, scope: ValueScope, location: int, number: int, operands
 
 def branch(runner: Runner, scope: ValueScope, _location: int, number: int, operands: list[int]) -> None:
     """Execute a BRANCH instruction."""
-    _Branch(runner, scope, number, operands[:2], operands[3:]).start(scope.look_up(operands[2]))
+    _Branch(runner, scope, number, bodies=operands[:2], operands=operands[3:]).start(scope.look_up(operands[2]))
 
 
 def loop(runner: Runner, scope: ValueScope, _location: int, number: int, operands: list[int]) -> None:
     """Execute a LOOP instruction."""
-    _Loop(runner, scope, number, operands[:1], operands[1:]).start()
+    _Loop(runner, scope, number, bodies=operands[:1], operands=operands[1:]).start()
 
 
 def skip(runner: Runner, part: LoadedPartition, scope: ValueScope, failure: Failure, position: int = 0) -> list[Any]:
@@ -70,7 +74,7 @@ def skip(runner: Runner, part: LoadedPartition, scope: ValueScope, failure: Fail
             runner.rendezvous.decline(scope.key(result))
         elif code in (BRANCH, LOOP):
             for body in map(part.bodies.__getitem__, operands[: 2 if code == BRANCH else 1]):
-                skip(runner, body, scope.for_body(body, scope.order, result, 0), failure)
+                skip(runner, body, scope.for_body(body, scope.order, construct=result, iteration=0), failure)
     return [failure] * len(part.outputs)
 
 
@@ -89,6 +93,8 @@ class _Construct:
 
     The enclosing frame continues as soon as the construct finishes or has to wait. In the second case the instructions
     that follow see promises of its outputs, and their side effects wait for all of the construct's own.
+
+    `bodies` names the body partitions. `operands` holds the ids of the inputs, followed by those of the outputs.
     """
 
     def __init__(self, runner: Runner, scope: ValueScope, number: int, bodies: list[int], operands: list[int]) -> None:
@@ -102,18 +108,19 @@ class _Construct:
         self._order, self._is_published = EffectOrder(), False
         runner.rendezvous.hold(scope.call)
         if any(body.has_effects for body in self._bodies):
+            # The bodies' side effects follow the earlier ones, and later ones wait for the promise `_effects`.
             self._order.last, scope.order.last = scope.order.last, self._effects
 
     def _when_ready(self, action: Callable[[list[Any]], None], operands: list[Any]) -> None:
-        if type(self._runner.scheduler.run(action, operands, 0, self._scope.tokens)) is Promise:
+        if type(self._runner.scheduler.run(action, operands, cost=0, tokens=self._scope.tokens)) is Promise:
             self._publish()
 
     def _publish(self) -> None:
         """Bind the outputs in the enclosing scope, once, before its frame continues."""
         if not self._is_published:
             self._is_published = True
-            # This job does nothing, but while it is parked a sync waits and the engine is not idle.
-            self._runner.scheduler.run(list.clear, [self._effects, *self._outputs], HEADER_WORDS)
+            # This job does nothing. While it waits for the construct, a SYNC waits too and the engine is not idle.
+            self._runner.scheduler.run(list.clear, [self._effects, *self._outputs], cost=HEADER_WORDS)
             for number, promise in zip(self._output_ids, self._outputs, strict=True):
                 self._scope.bind(number, settled(promise))
 
@@ -123,7 +130,7 @@ class _Construct:
     def _is_true(self, condition: Any) -> bool:
         return bool(self._runner.host.backend.to_host(condition))
 
-    def _scope_of(self, body: LoadedPartition, iteration: int) -> ValueScope:
+    def _scope_of(self, body: LoadedPartition, iteration: int = 0) -> ValueScope:
         return self._scope.for_body(body, self._order, self._number, iteration)
 
     def _finish(self, outputs: list[Any]) -> None:
@@ -142,11 +149,12 @@ class _Branch(_Construct):
 
     def _choose(self, ready: list[Any]) -> None:
         if failure := self._failure(ready[0]):
-            outputs, _ = (skip(self._runner, body, self._scope_of(body, 0), failure) for body in self._bodies)
+            # Both bodies are skipped. They have the same number of outputs, so either list of failures will do.
+            outputs, _ = (skip(self._runner, body, self._scope_of(body), failure) for body in self._bodies)
             self._finish(outputs)
         else:
-            body = self._bodies[not self._is_true(ready[0])]
-            _enter(self._runner, body, self._scope_of(body, 0), self._inputs, self._finish)
+            body = self._bodies[0 if self._is_true(ready[0]) else 1]
+            _enter(self._runner, body, self._scope_of(body), self._inputs, self._finish)
 
 
 class _Loop(_Construct):
@@ -161,7 +169,7 @@ class _Loop(_Construct):
         self._await_state(state)
 
     def _await_state(self, state: list[Any]) -> None:
-        state.append(self._order.last)
+        state.append(self._order.last)  # This makes the job wait for the side effects too. `_resume` removes it.
         self._when_ready(self._resume, state)
 
     def _resume(self, state: list[Any]) -> None:

@@ -1,5 +1,8 @@
 """The engine's state machine: it takes events, does a bounded amount of work, and says what it is waiting for.
 
+The client sends instructions in *batches*. A *call* runs this task's piece of a traced function, and a *body* is a
+branch or one iteration of a loop inside a call.
+
 Instructions are *issued* in the client's order. One whose operands all exist runs at once. Any other is *parked* as a
 job, and its result is a promise, so it delays only the ops that depend on it. Batches, calls and bodies are frames on
 an explicit stack, and jobs whose operands have arrived wait in a queue. No progress is kept on Python's own stack, so a
@@ -12,12 +15,12 @@ A step repeats the first of these that is possible, until none is or its time is
 3. Issue more instructions of the top frame.
 4. If there is no frame, begin the next batch. Either way, continue one paused loop, so neither starves the other.
 
-Under *memory pressure*, when parked jobs hold too much, step 3 skips batches and calls. This cannot deadlock: a parked
-job depends only on earlier instructions, here or on other tasks, and events, jobs and bodies all continue. Waiting for
-the pressure to end inside the step would deadlock, because the waiting thread may be the one that reads arrivals.
+Under *memory pressure*, when parked jobs hold too many bytes, item 3 applies only to bodies. This cannot deadlock: a
+parked job depends only on earlier instructions, here or on other tasks, and events, jobs and bodies all continue.
+Waiting inside the step for the pressure to end would deadlock, because the same thread may have to read arrivals.
 
 An *inline* step runs on a thread that has other duties. It does the same work in the same order, but returns as soon as
-the next piece is costly or could block. `costs.py` has the rule for ops.
+the next piece is slow or could block. `costs.py` has the rule for ops.
 """
 
 import contextvars
@@ -83,8 +86,11 @@ class Engine:
         self._interpreter = Interpreter(task, host, budget, start_blocking_op, clock)
         self._observe_batch_seconds = observe_batch_seconds
         self._batches = deque[RunBatch]()
-        self.started_bytes = self._issued = self._reported = 0
-        self._current = 0, 0.0  # The running batch's `issued`, and the time at which it began.
+        self.started_bytes = 0
+        # Flow control counts work as a *cost*, roughly in instruction words. These are the total cost of the batches
+        # that have been issued, and the total that was last reported to the client as finished.
+        self._issued = self._reported = 0
+        self._current = 0, 0.0  # The total cost up to the end of the running batch, and when that batch began.
         # Kernels must not see the context variables, such as NumPy's error state, of the thread that runs them.
         self._in_own_context = contextvars.Context().run
         self._in_own_context(np.seterr, all="ignore")
@@ -114,7 +120,8 @@ class Engine:
         values = interpreter.scope.stored_values()
         description = Description.Context(tensors=len(values), bytes=memory.add(values))
         if activity := interpreter.running or next(reversed(interpreter.blocking_ops.copy().values()), None):
-            description.op, description.op_age = activity[0].label, interpreter.clock() - activity[1]
+            definition, began = activity[:2]
+            description.op, description.op_age = definition.label, interpreter.clock() - began
         elif waiting_since := interpreter.rendezvous.waiting_since():
             description.op, description.op_age = "receive", interpreter.clock() - waiting_since
         return description
@@ -159,7 +166,7 @@ class Engine:
             elif scheduler.ready:
                 if not scheduler.run_next():
                     return Status.TOO_COSTLY
-            elif frames and (not scheduler.holds_too_much or frames[-1].scope.frame_id):
+            elif frames and (not scheduler.holds_too_much or frames[-1].scope.frame_id):  # Only a body has a frame id.
                 self._run(frames[-1])
             elif paused_loops or (self._batches and not frames):
                 if self._batches and not frames and not self._begin_batch():
@@ -216,7 +223,7 @@ class Engine:
 
         self._current = batch.issued, began
         interpreter.frames.append(
-            ExecutionFrame(interpreter.scope, programs.unpack_words(program), None, self._end_batch)
+            ExecutionFrame(interpreter.scope, programs.unpack_words(program), part=None, on_exit=self._end_batch)
         )
         return True
 

@@ -1,4 +1,7 @@
-"""The inputs of an engine. Creating an event has no effect, so any thread may create one."""
+"""The inputs of an engine, the state machine that runs one client's instructions.
+
+An event is plain data, so any thread may create one.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +29,7 @@ class Arrival:
 
 @dataclass(slots=True)
 class BlockingOpFinished:
-    """Returns the outcome of the blocking op with this number: its result, or the exception that it raised."""
+    """Reports on an op that ran on its own thread. `outcome` is its result or exception, and `ended` is a time."""
 
     number: int
     outcome: Any
@@ -34,8 +37,8 @@ class BlockingOpFinished:
 
 
 class Stop:
-    """Ends the engine after the kernel that is running. Queued and parked work is dropped."""
+    """Ends the engine after the kernel that is running. Ops that are queued or waiting for operands are dropped."""
 
 
 EngineEvent = RunBatch | Arrival | BlockingOpFinished | Abandon | Cancel | Stop
-"""`Abandon` and `Cancel` are the protocol's own messages."""
+"""`Abandon` says that some transfers will never arrive, and `Cancel` that a cancellation token was cancelled."""

@@ -1,4 +1,7 @@
-"""What an engine needs from the worker or the client process that it runs in."""
+"""What an engine needs from the worker or the client process that it runs in.
+
+An *engine* is the state machine that runs one client's instructions on one task.
+"""
 
 from typing import Protocol
 
@@ -20,7 +23,10 @@ class EngineHost(Protocol):
         """Whether the engine may import the module of a custom op."""
 
     def kernel_context(self, number: int, /) -> KernelContext:
-        """Return the context that `Definition.context` names. The engine asks once, when it defines the op."""
+        """Return the variables, keys and settings that stateful kernels use.
+
+        `number` is the op's `Definition.context`. The engine asks once, when it defines the op.
+        """
 
     def send(self, peer: int, key: TransferKey, value: Delivery) -> None:
         """Start delivering a value to the task with the number `peer`, or to the client."""
@@ -29,4 +35,4 @@ class EngineHost(Protocol):
         """Tell the client that an op failed, whether or not its result is ever read."""
 
     def report_finished(self, cost: int) -> None:
-        """Tell the client how much of the work that it issued is done, which gives it credit to issue more."""
+        """Tell the client how much work is done, so that it may issue more. `cost` is a running total, in words."""

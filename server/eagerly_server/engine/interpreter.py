@@ -2,6 +2,11 @@
 
 A kernel that raises produces a `Failure`, which takes the place of its result and spreads to the ops that use it. A
 program that makes no sense raises an exception instead, which ends the engine.
+
+An interpreter serves one *context*, which is one client's connection to the task. Instructions refer by id to values,
+to *definitions*, which are ops with their attributes, and to *partitions*, which are this task's pieces of functions.
+An op whose operands do not exist yet is *parked* as a job. An *inline* step runs on the I/O thread, so an action that
+would be slow there returns `DEFERRED`, and is called again on another thread.
 """
 
 import itertools
@@ -125,7 +130,8 @@ class Interpreter:
     def fail(self, label: str, error: Exception, location: int, communicates: bool = False) -> pb.Failure:
         """Turn an op's exception into a failure, and report it to the client.
 
-        Only an op that `communicates` may fail as unavailable. From any other, that would imply that this task is.
+        Only an op that `communicates`, with the coordinator or with storage, may fail with UnavailableError. From any
+        other op, that error would suggest that this task is unreachable, so it becomes InternalError.
         """
         error_class = errors.class_like(error, errors.InternalError)
         if error_class is errors.UnavailableError and not communicates:
@@ -153,7 +159,8 @@ class Interpreter:
             if definition is None or len(operands) not in definition.op.operand_counts:
                 raise errors.InvalidArgumentError(f"The code {code} names no op of {len(operands)} operands")
             values = list(map(scope.look_up, operands))
-            # Operands that the program releases next are released first, so that the kernel can overwrite them.
+            # A negative word after the instruction releases an id. An operand that is released there is dropped from
+            # the scope now, because the kernel can overwrite it only if nothing else refers to it.
             while definition.overwrite and end < len(frame.words) and (released := -frame.words[end]) > 0:
                 if released in operands and scope.values.pop(released, None) is None:
                     scope.others.pop(released, None)
@@ -174,22 +181,23 @@ class Interpreter:
         previous = scope.order.last
         if definition.op.effect_kind is EffectKind.BLOCKING:
             answer = Promise()
-            run(
-                partial(self._begin_blocking_op, definition, location, tokens, answer), [previous, *operands], 0, tokens
-            )
-            outcome = run(list.pop, [answer], cost, tokens)  # Cancelling this job ends the wait for the kernel.
+            begin = partial(self._begin_blocking_op, definition, location, tokens, answer)
+            run(begin, [previous, *operands], cost=0, tokens=tokens)
+            # This job only passes the answer on. Cancelling it ends the wait while the kernel is still running.
+            outcome = run(list.pop, [answer], cost, tokens)
         else:
             outcome = run(
                 partial(self._apply_effect, definition, location, tokens), [previous, *operands], cost, tokens
             )
-        # The chain gets a promise of its own. The op's promise would keep the result alive until the next side effect,
-        # and is fulfilled early by a cancellation, which must not let later side effects overtake earlier ones.
-        scope.order.last = run(list.clear, [previous, outcome], 0) if tokens or type(outcome) is Promise else None
+        # The next side effect waits for a job that does nothing, and not for the op's own promise. That promise would
+        # keep the result alive, and a cancellation fulfils it early, which would let later side effects overtake
+        # earlier ones.
+        scope.order.last = run(list.clear, [previous, outcome], cost=0) if tokens or type(outcome) is Promise else None
         return outcome
 
     def _apply_effect(self, definition: BoundOp, location: int, tokens: Tokens, ready: list[Any]) -> Any:
         """Run an op with side effects. An inline step defers it if another context is using its variable."""
-        operands = ready[1:]
+        operands = ready[1:]  # The first item only made the job wait for the previous side effect.
         if failure := self.cancellation(tokens):
             return failure
         if not (self.is_inline and operands and type(operands[0]) is VariableCell):
@@ -206,6 +214,7 @@ class Interpreter:
             return operands[types.index(pb.Failure)]
         self.running = definition, began
         try:
+            # A variable op takes a variable as its first operand. No other operand of any op may be a variable.
             if VariableCell in types[1:] or (types[:1] == [VariableCell]) != (
                 effect_kind in (EffectKind.VARIABLE, EffectKind.VARIABLE_UPDATE)
             ):
@@ -222,8 +231,11 @@ class Interpreter:
     def _begin_blocking_op(
         self, definition: BoundOp, location: int, tokens: Tokens, answer: Promise, ready: list[Any]
     ) -> Any:
-        """Ask the driver to run a kernel that may wait, and arrange for its outcome to fulfil `answer`."""
-        if self.is_inline:  # Starting a thread waits for that thread.
+        """Ask the driver to run a kernel that may wait, and arrange for its outcome to fulfil `answer`.
+
+        `ready` holds the outcome of the previous side effect, which is ignored, and then the op's operands.
+        """
+        if self.is_inline:  # `Thread.start` blocks until the new thread is running.
             return DEFERRED
         self.ops += 1
         operands, number, began, clock = ready[1:], self._next_number(), self.clock(), self.clock
@@ -243,7 +255,7 @@ class Interpreter:
 
         def finish(outcome: Any, ended: float) -> None:
             if isinstance(outcome, Exception):
-                communicates = definition.op.name != "call"
+                communicates = definition.op.name != "call"  # Other blocking ops use keys or files, not user code.
                 outcome = self.cancellation(tokens) or self.fail(definition.label, outcome, location, communicates)
             if self.timeline:
                 self.timeline.add(pb.Span.BLOCKING_OP, definition.label, began, ended, location=location)
@@ -302,11 +314,11 @@ class Interpreter:
         return adopted
 
     def _sync(self, _scope: ValueScope, _location: int, result: int, operands: list[int]) -> None:
-        self.scheduler.after_all(partial(self.scheduler.run, partial(self._send_stats, result), operands, 0))
+        self.scheduler.after_all(partial(self.scheduler.run, partial(self._send_stats, result), operands, cost=0))
 
     def _send_stats(self, number: int, operands: list[int]) -> Any:
         """Answer a SYNC. Its operands are what to report and, optionally, the context whose variables are meant."""
-        wanted, context_number, *_ = *operands, 0, 0
+        wanted, context_number, *_ = *operands, 0, 0  # A missing operand is 0.
         if self.is_inline and wanted != programs.NOTHING_MORE:
             return DEFERRED
         stats = pb.Stats(ops=self.ops, bytes_sent=self.bytes_sent, bytes_received=self.bytes_received)
@@ -323,4 +335,4 @@ class Interpreter:
         elif wanted == programs.END_TIMELINE and self.timeline:
             self.timeline.write_into(stats)
             self.timeline = None
-        return self.host.send(CLIENT, (0, number), stats)
+        return self.host.send(CLIENT, (0, number), stats)  # The call id is 0, as a SYNC is outside any function.

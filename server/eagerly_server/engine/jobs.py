@@ -1,4 +1,7 @@
-"""Promises of values, and the jobs that are parked until those values exist."""
+"""Promises of values, and the jobs that are parked until those values exist.
+
+A *job* is a `ParkedOp`: an action, such as running a kernel, with its operands. A *parked* job has not run yet.
+"""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
@@ -13,13 +16,13 @@ PENDING: Any = object()
 """The value of a promise that has not been fulfilled."""
 
 DEFERRED: Any = object()
-"""An action returns this, having changed nothing, if it is too costly for an inline step. It is called again later."""
+"""An action returns this, having changed nothing, if it is too slow for the I/O thread. It is called again later."""
 
 Tokens = tuple[int, ...]
 """The cancellation tokens under which work was issued. Cancelling any of them cancels the work."""
 
 Action = Callable[[list[Any]], Any]
-"""Computes a job's result. It gets the only list of its operands, so it can tell whether anything else holds one."""
+"""Computes a job's result. No copy of its operand list exists, so reference counts show which it may overwrite."""
 
 
 class Promise:
@@ -40,7 +43,7 @@ class ParkedOp:
         action: What to run.
         operands: The values, and promises of values, to run it on.
         missing: The number of operands that are still pending. The job is in the ready queue once this is 0 or less.
-        weight: The part of the client's credit that the job uses until it has run.
+        cost: How much the job counts in the client's flow control until it has run, in instruction words.
         tokens: The tokens that cancel it.
         result: The promise of what the action returns.
         followers: Callbacks that wait for this job and for all that were parked before it.
@@ -57,7 +60,7 @@ class ParkedOp:
     def drop_references(self) -> None:
         """Release the operands and the action. A promise that is never fulfilled may keep the job itself alive."""
         self.operands.clear()
-        self.action = list.clear
+        self.action = list.clear  # This is a placeholder that refers to nothing.
 
 
 class Scheduler:
@@ -69,8 +72,8 @@ class Scheduler:
     Attributes:
         parked: The jobs that have not run, oldest first. It includes the ready ones.
         ready: The jobs whose operands all exist.
-        parked_weight: The total weight of the parked jobs.
-        holds_too_much: Whether the parked jobs hold so much memory that no more should be issued.
+        parked_cost: The total cost of the parked jobs.
+        holds_too_much: Whether the parked jobs hold so much memory that no more instructions should be issued.
     """
 
     def __init__(self) -> None:
@@ -78,7 +81,7 @@ class Scheduler:
         self.ready = deque[ParkedOp]()
         self.parked_cost = 0
         self.holds_too_much = False
-        self._held: dict[int, int] = {}  # How many parked jobs hold each large array, by its id.
+        self._held: dict[int, int] = {}  # How many parked jobs hold each large array, keyed by its `id()`.
         self._held_bytes = 0
 
     def run(self, action: Action, operands: list[Any], cost: int, tokens: Tokens = ()) -> Any:
@@ -91,7 +94,7 @@ class Scheduler:
             return result
         if len(self.parked) >= limits.MAX_PARKED:
             raise ResourceExhaustedError(f"The context has over {limits.MAX_PARKED:,} ops that are waiting")
-        job = ParkedOp(action, operands, len(awaited), cost, tokens, Promise(), [])
+        job = ParkedOp(action, operands, len(awaited), cost, tokens, result=Promise(), followers=[])
         for promise in awaited:
             promise.jobs.append(job)
         if not awaited:
@@ -102,7 +105,7 @@ class Scheduler:
         return job.result
 
     def run_next(self) -> bool:
-        """Run the first ready job. Return False, and leave the job first in the queue, if its action deferred."""
+        """Run the first ready job. Return False, and leave the job first in the queue, if it returned `DEFERRED`."""
         job = self.ready[0]
         self._count_held(job.operands, -1)
         job.operands[:] = map(settled, job.operands)
@@ -133,7 +136,7 @@ class Scheduler:
 
     def forward(self, promise: Promise, source: Any) -> None:
         """Fulfil the promise with `source`, or with its eventual value if `source` is itself a promise."""
-        self.run(lambda ready: self.fulfil(promise, ready.pop()), [source], 0)
+        self.run(lambda ready: self.fulfil(promise, ready.pop()), [source], cost=0)
 
     def cancel(self, token: int, failure: Any) -> bool:
         """Make the token's jobs ready, with the failure for every operand. Return whether there were any."""
@@ -160,7 +163,7 @@ class Scheduler:
                 before = self._held.pop(id(operand), 0)
                 if before + change:
                     self._held[id(operand)] = before + change
-                if 0 in (before, before + change):
+                if 0 in (before, before + change):  # This is the array's first hold, or its last.
                     self._held_bytes += change * operand.nbytes
         self.holds_too_much = self._held_bytes > limits.MAX_HELD_BYTES and len(self._held) > limits.MIN_HELD_ARRAYS
 

@@ -1,5 +1,8 @@
 """The rendezvous, where a transfer meets the instruction that receives it, whichever comes first.
 
+A *transfer* is a tensor, or a failure in its place, that another task sends. Its key is a pair: the id of the function
+call that it belongs to, or 0 outside any call, and its own id.
+
 Tasks may leave a cancelled loop at different iterations, and then some of its transfers are never received. A value
 that arrives for a call is therefore kept only while this task may still issue a receive in that call.
 """
@@ -13,6 +16,7 @@ from eagerly_server.engine import limits
 from eagerly_server.engine.jobs import Promise, Scheduler, Tokens
 
 _DECLINED = object()
+"""Stands in the table of unclaimed values for a transfer that must be dropped when it arrives."""
 
 
 class _Awaited(NamedTuple):
@@ -25,15 +29,15 @@ class _Awaited(NamedTuple):
 
 
 class Rendezvous:
-    """Matches arrivals with receives. Its length is the number of either that are still unmatched."""
+    """Matches arrivals with receives. Its length is the number of unmatched arrivals and receives."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._unclaimed: dict[int, dict[int, Any]] = {}  # By call, then by transfer.
+        self._unclaimed: dict[int, dict[int, Any]] = {}  # Early arrivals, keyed by call id and then by transfer id.
         self._unclaimed_count = 0
         self._awaited: dict[TransferKey, _Awaited] = {}
-        self._abandoned: dict[int, Abandon] = {}
-        self._holds = dict[int, int]()  # By call: the number of its frames and constructs that are still open.
+        self._abandoned: dict[int, Abandon] = {}  # The widest notice so far, keyed by the sending task.
+        self._holds = dict[int, int]()  # For each call, how many of its frames, branches and loops are unfinished.
         self._latest_call = 0
 
     def __len__(self) -> int:
@@ -106,8 +110,10 @@ class Rendezvous:
         return found
 
     def _is_over(self, call: int) -> bool:
+        """Return whether the call has finished here. Calls start in id order, so a higher id is still to come."""
         return 0 < call <= self._latest_call and call not in self._holds
 
     def _failure(self, source: int, key: TransferKey) -> Failure | None:
+        """Return the failure of an abandoned transfer. Inside a call, the call's id decides whether it is abandoned."""
         notice = self._abandoned.get(source)
         return notice.failure if notice is not None and (key[0] or key[1]) < notice.below else None

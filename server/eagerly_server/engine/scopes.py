@@ -1,4 +1,8 @@
-"""Function partitions, the scopes that give meaning to the ids in a program, and the frames that are being executed."""
+"""Function partitions, the scopes that give meaning to the ids in a program, and the frames that are being executed.
+
+A *partition*, `part` in the code, is the piece of a traced function that runs on one task. A *body* is the same for a
+branch or a loop in that function. A *context* is one client's connection to the task, and has the outermost scope.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +16,7 @@ from eagerly_protos import worker_pb2 as pb
 from eagerly_server.engine.definitions import BoundOps
 from eagerly_server.engine.jobs import Promise, Tokens, settled
 
-_MIXER = 0x9E3779B97F4A7C15
+_MIXER = 0x9E3779B97F4A7C15  # A large odd multiplier, which hashes a body's position and iteration into a frame id.
 _NOT_ARRAYS = frozenset({Promise, pb.Failure, VariableCell})
 
 
@@ -28,15 +32,15 @@ class ValueScope:
 
     Attributes:
         definitions: The ops that instructions in this scope can name.
-        parts: The functions, or inside a function the bodies, that they can name.
-        order: The chain that their side effects join.
+        parts: The partitions that those instructions can name: functions in the outermost scope, and otherwise bodies.
+        order: The chain that keeps their side effects in order.
         call: The id of the enclosing call, or 0.
         location: The source location of that call, whose bits are added to the locations of its ops.
         frame_id: Distinguishes the transfers of one execution of a body from all others. It is 0 outside a body.
         tokens: The tokens that cancel the enclosing call.
         next_tokens: The tokens that cancel only the next op or call.
-        values: Arrays and scalars by id, which can be passed to any kernel without a check.
-        others: Promises, failures and variables by id.
+        values: Arrays and scalars, keyed by id, which can be passed to any kernel without a check.
+        others: Promises, failures and variables, keyed by id.
     """
 
     __slots__ = (
@@ -63,7 +67,7 @@ class ValueScope:
         self.others: dict[int, Promise | pb.Failure | VariableCell] = {}
 
     def key(self, transfer: int) -> TransferKey:
-        """Return the rendezvous key of a transfer in this scope. Every task computes the same key."""
+        """Return the key that matches a send in this scope with its receive. Every task computes the same key."""
         return self.call, transfer ^ self.frame_id
 
     def for_body(self, body: "LoadedPartition", order: EffectOrder, construct: int, iteration: int) -> "ValueScope":
@@ -85,7 +89,7 @@ class ValueScope:
         if number not in self.others:
             raise InvalidArgumentError(f"An instruction uses the id {number}, which names no value")
         value = settled(self.others.pop(number))
-        self.bind(number, value)
+        self.bind(number, value)  # A fulfilled promise is replaced by its value, which may move to `values`.
         return value
 
     def bind(self, number: int, value: Any) -> None:
@@ -93,7 +97,7 @@ class ValueScope:
         (self.others if type(value) in _NOT_ARRAYS else self.values)[number] = value
 
     def stored_values(self) -> list[Any]:
-        """Return everything that an id names, except literals. Any thread may call this."""
+        """Return everything that an id names, except literals, whose ids are negative. Any thread may call this."""
         stored = [value for number, value in self.values.copy().items() if number > 0]
         return [*stored, *map(settled, self.others.copy().values())]
 
@@ -117,7 +121,7 @@ class LoadedPartition:
     def instructions(self, position: int) -> Iterator[tuple[int, int, list[int]]]:
         """Yield the code, result and operands of each instruction from this position on, skipping releases."""
         while position < len(self.words):
-            if self.words[position] < 0:
+            if self.words[position] < 0:  # A negative word is a release, which frees an id.
                 position += 1
                 continue
             start = position + programs.HEADER_WORDS

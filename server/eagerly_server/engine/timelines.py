@@ -1,4 +1,7 @@
-"""The spans that an engine records while its client is profiling."""
+"""The spans that an engine records while its client is profiling.
+
+A *span* is the interval that one op, send or receive took. Its *lane* says which kind of work it was.
+"""
 
 from typing import Any
 

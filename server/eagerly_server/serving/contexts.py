@@ -1,4 +1,8 @@
-"""What a worker holds for one client: an engine, the link to the client, and the links to and from other workers."""
+"""A *context*, which is what a worker holds for one client.
+
+It has an *engine*, the state machine that runs the client's instructions, a link to the client, and links to and from
+other workers, its *peers*. A *link* outlasts any one connection, or `Comm`, and resumes where the last one broke.
+"""
 
 import asyncio
 import functools
@@ -80,6 +84,7 @@ class WorkerContext:
         """Serve a connection on which another worker delivers tensors, resuming its link if it has one."""
         link_id, link = self._incoming_links.get(opening.source, (None, None))
         if link is None or link_id != opening.link:
+            # A caller sets `instance` only to resume a link, and this worker no longer has that link.
             if opening.instance or len(self._incoming_links) >= limits.MAX_PEERS:
                 raise errors.AbortedError("it has given up on this link")
             if link is not None:
@@ -117,7 +122,7 @@ class WorkerContext:
         return description
 
     def kernel_context(self, _number: int, /) -> "_WorkerKernelContext":
-        """Return the context for stateful kernels. A worker has one for each client, so the number is unused."""
+        """Return the `KernelContext` for stateful kernels. This engine has only one, so the number is unused."""
         return self._kernel_context
 
     def send(self, peer: int, key: TransferKey, value: Delivery) -> None:
@@ -132,13 +137,14 @@ class WorkerContext:
         self._send_to_client(Frame(failures=[failure]))
 
     def report_finished(self, cost: int) -> None:
-        """Tell the client the total cost of the finished instructions, which lets it send more."""
+        """Tell the client the total flow-control cost of the finished instructions, which lets it send more."""
         self._send_to_client(Frame(finished=cost))
 
     async def _serve_connection(self, link: Link, comm: Comm, opening: Open) -> None:
         """Serve one connection, and raise the reason if the context has ended."""
         worker = self._worker
-        link.session.check_resumable(opening.received)  # A stale call must not end the context.
+        # This check is outside the `try`, so that an outdated attempt to resume fails without ending the context.
+        link.session.check_resumable(opening.received)
         welcome = Welcome(
             task=worker.task, devices=worker.devices, instance=worker.instance, op_table_version=OP_TABLE_VERSION
         )
@@ -174,7 +180,7 @@ class WorkerContext:
             driver.submit(batch, batch.ByteSize())
         for notice in frame.abandons[:]:
             driver.inbox.append(notice)
-            if notice.below == EVERY_ID:
+            if notice.below == EVERY_ID:  # Nothing more will come from that peer, because the client has lost it.
                 self._forget_peer(notice.source)
         driver.inbox.extend(frame.cancels[:])
         driver.run_inline()
@@ -207,9 +213,10 @@ class _WorkerKernelContext:
         self._is_closed = False
 
     def keys(self) -> Agent:
-        """Return an agent for key ops, and connect it first if necessary.
+        """Return the agent, a client of the coordinator, through which ops use keys. Connect it first if necessary.
 
-        The agent always uses the worker's own coordinator, so that a client cannot have the token sent elsewhere.
+        The agent always uses the worker's own coordinator. If a client could choose the address, it could make the
+        worker send its secret token there.
         """
         coordinator, credentials = self._worker.coordinator, self._worker.credentials
         if coordinator is None:
@@ -218,7 +225,7 @@ class _WorkerKernelContext:
             self._agent = Agent(
                 coordinator, run=self.run, token=credentials.token, tls=credentials.tls, direct=credentials.direct
             )
-            if self._is_closed:
+            if self._is_closed:  # `close` ran on another thread, and did not see this agent.
                 self._agent.close()
         return self._agent
 

@@ -1,4 +1,7 @@
-"""A worker's Prometheus metrics. All but the histogram are computed at each scrape, so they add no cost to ops."""
+"""A worker's Prometheus metrics. All but the histogram are computed at each scrape, so they add no cost to ops.
+
+A *context* is what the worker holds for one client.
+"""
 
 from collections.abc import Iterator, Mapping
 

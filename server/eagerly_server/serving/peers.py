@@ -1,4 +1,8 @@
-"""One context's links to other workers. A link connects at the first send, and is replaced when it is lost."""
+"""One context's links to other workers. A link connects at the first send, and is replaced when it is lost.
+
+A *context* is what this worker holds for one client, and a *peer* is another worker to which it sends tensors. A link
+is *lost* when it has given up reconnecting.
+"""
 
 import dataclasses
 import functools
@@ -20,12 +24,12 @@ from eagerly_server.engine import limits
 class Peers:
     """The workers that a client has introduced. Any thread may call `send`. The I/O thread owns the rest.
 
-    A send can go into a link just as that link is lost. That is safe, because on hearing of the loss the client
-    abandons every transfer that it had issued by then.
+    A send can go into a link just as that link is lost. That is safe, because when the client hears of the loss, it
+    tells the peer to fail the receive of every transfer from this worker that had been issued by then.
 
     Args:
         task: This worker's task, for error messages.
-        settings: The client's settings, which give the keep-alive and perhaps a CA.
+        settings: The client's settings, which say how long a link may try to reconnect, and may give a CA to trust.
         credentials: This worker's credentials.
         on_broken: Tells the client that a link was lost.
     """
@@ -44,7 +48,8 @@ class Peers:
         if len(self._links) >= limits.MAX_PEERS:
             raise errors.ResourceExhaustedError(f"The context is at its limit of {limits.MAX_PEERS:,} peers")
         if peer.number not in self._links:
-            self._add_link(Peer.FromString(peer.SerializeToString()))  # The original would keep its whole frame alive.
+            # The message is copied, because a protobuf submessage keeps the whole frame that it came in alive.
+            self._add_link(Peer.FromString(peer.SerializeToString()))
 
     def send(self, number: int, frames: Sendable) -> None:
         """Send frames to a peer. Frames for a forgotten peer are dropped, since nobody is left to wait for them."""

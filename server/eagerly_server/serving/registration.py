@@ -1,4 +1,8 @@
-"""Registers a worker's address with the coordinator, and registers it again whenever that registration is lost."""
+"""Registers a worker's address with the coordinator, and registers it again whenever that registration is lost.
+
+The *coordinator* is eagerly's server for keys and membership, where clients look up workers. A *run* is one namespace
+in it, and a *member* is a process that has registered as a task of a run.
+"""
 
 import contextlib
 import logging
@@ -39,17 +43,17 @@ class Registration:
     def close(self) -> None:
         """Leave the run. If the membership belongs to an `Agent` in this process, only withdraw the address."""
         self._closed.set()
-        if self._connection.hello.address:
+        if self._connection.hello.address:  # Only a connection that this class opened gave an address in its greeting.
             self._connection.close()
         else:
             with contextlib.suppress(errors.EagerlyError):
-                self._connection.ask(requests.advertise(""), RETRY_S)
+                self._connection.ask(requests.advertise(address=""), RETRY_S)
 
     def _register(self, unreachable_timeout_s: float) -> None:
         """Register the worker, and store the connection that holds its membership.
 
-        If an `Agent` in this process is already registered as the task, the worker advertises its address through that
-        agent's connection. A second registration would evict the agent.
+        If an `Agent`, the user's own client of the coordinator, is already registered as the task in this process, the
+        worker advertises its address through that agent's connection. A second registration would evict the agent.
         """
         hello = joining.hello(self._run, self._task, address=self._address)
         if existing := find_member_connection(self._coordinators, hello):

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
     from eagerly_core.network.web import HttpServer
 
-MAX_STREAMS = 8192
+MAX_STREAMS = 8192  # The limit on concurrent gRPC calls.
 DRAIN_S = 10.0
 _STOP_GRACE_S = 1.0
 
@@ -45,9 +45,10 @@ class Server:
 
     Args:
         server_def: The cluster, and which of its tasks this worker is.
-        coordinator: The 'host:port' of a coordinator to register with, so that clients can find the worker and key ops
-            can run on it. The default is EAGERLY_COORDINATOR, if that is set.
-        run: The run to register in. The default is EAGERLY_RUN, or else "default".
+        coordinator: The 'host:port' of a coordinator to register with, so that clients can find the worker and the ops
+            of `eagerly.keys` can run on it. The default is EAGERLY_COORDINATOR, if that is set.
+        run: The run, which is a namespace in the coordinator, to register in. The default is EAGERLY_RUN, or else
+            "default".
         advertise: The 'host' or 'host:port' to register, if others reach the worker at a different address.
         http: The 'host:port' at which to serve /healthz and /metrics. By default there is no HTTP port.
         backend: The library that holds arrays and runs kernels, "numpy" or "torch". GPUs need "torch".
@@ -149,7 +150,7 @@ class Server:
         """
         if self._listener:
             raise FailedPreconditionError(f"{self._task} is already running, at {self.address}.")
-        forks.claim_grpc()
+        forks.claim_grpc()  # This raises in a child that was forked after its parent used gRPC.
         config = server_defs.config(self._server_def)
         if config.intra_op_parallelism_threads > 0:
             import threadpoolctl
@@ -158,16 +159,16 @@ class Server:
         batch_seconds = None if self._http is None else _batch_histogram()
         self._service = WorkerServicer(
             Worker(
-                self._task,
-                server_defs.device_names(config, self._backend.count_gpus()),
-                self._credentials,
-                self._coordinator,
-                config.operation_timeout_in_ms / 1000,
-                None if self._limit_bytes is None else Budget(self._limit_bytes, self._backend),
-                self._backend,
-                self._allows_python,
-                self._data_roots,
-                None if batch_seconds is None else batch_seconds.observe,
+                task=self._task,
+                devices=server_defs.device_names(config, self._backend.count_gpus()),
+                credentials=self._credentials,
+                coordinator=self._coordinator,
+                operation_timeout_s=config.operation_timeout_in_ms / 1000,
+                budget=None if self._limit_bytes is None else Budget(self._limit_bytes, self._backend),
+                backend=self._backend,
+                allows_python=self._allows_python,
+                data_roots=self._data_roots,
+                observe_batch_seconds=None if batch_seconds is None else batch_seconds.observe,
             )
         )
         self._stopped.clear()
@@ -187,7 +188,7 @@ class Server:
         """Stop the worker. This does nothing if it is not running.
 
         The worker leaves the coordinator's registry, and gives the work that it has received up to 10 seconds to
-        finish. It then ends every client's context, which frees its tensors.
+        finish. It then disconnects every client, and frees that client's tensors.
         """
         registration, self._registration = self._registration, None
         if registration:

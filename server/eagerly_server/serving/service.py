@@ -1,4 +1,7 @@
-"""The worker's gRPC methods, and its table of contexts."""
+"""The worker's gRPC methods, and its table of contexts.
+
+A *context* is what the worker holds for one client: its tensors, and the engine that runs its instructions.
+"""
 
 import asyncio
 import contextlib
@@ -34,10 +37,13 @@ class WorkerServicer:
         self._contexts: dict[int, WorkerContext] = {}
         self._end_reasons: dict[int, errors.EagerlyError] = {}
         self._is_stopping = False
-        self._past_counters = Counter[str]()
+        self._past_counters = Counter[str]()  # The totals of the contexts that have ended.
 
     async def serve(self, comm: Comm, *, is_client: bool) -> None:
-        """Serve one call of `Execute`, from a client, or of `Deliver`, from a worker. A refusal is its last frame."""
+        """Serve one call of `Execute`, from a client, or of `Deliver`, from a worker.
+
+        If the call fails, its last frame carries the error as a `refusal`.
+        """
         try:
             opening = decode(await comm.read()).open
             check_protocol(opening.protocol)
@@ -86,6 +92,7 @@ class WorkerServicer:
         `client` is the caller's address, or None if the caller is another worker, which cannot create a context.
         """
         number = opening.context
+        # `instance` is 0 in a first call. A call that resumes gives the id of the worker process that it last reached.
         if opening.instance not in (0, self._worker.instance):
             raise errors.AbortedError("it restarted")  # Clients of the first release recognise this exact text.
         if number in self._end_reasons:

@@ -1,4 +1,7 @@
-"""The settings and state that all of a worker's contexts share."""
+"""The settings and state that all of a worker's contexts share.
+
+A *context* is what the worker holds for one client.
+"""
 
 import secrets
 from collections.abc import Callable
@@ -19,8 +22,8 @@ class Worker:
         task: The name of the worker's task.
         devices: Its devices, such as "CPU:0".
         credentials: Its token and TLS settings.
-        coordinator: The address of the coordinator that key ops use, if there is one.
-        operation_timeout_s: The longest that an op waits for a key, or 0 for no limit.
+        coordinator: The address of the coordinator whose keys ops read and write, if there is one.
+        operation_timeout_s: The most seconds that an op waits for a key, or 0 for no limit.
         budget: Enforces the memory limit, if there is one.
         backend: Holds the arrays and supplies the kernels.
         allows_python: Whether clients may run pickled functions.
@@ -34,11 +37,11 @@ class Worker:
     devices: list[str]
     credentials: Credentials
     coordinator: str | None
-    operation_timeout_s: float  # 0 for none.
+    operation_timeout_s: float
     budget: Budget | None
     backend: Backend
     allows_python: bool
     data_roots: Roots
-    observe_batch_seconds: Callable[[float], None] | None = None  # None unless the worker serves metrics.
+    observe_batch_seconds: Callable[[float], None] | None = None
     variables: NamedVariables = field(default_factory=NamedVariables)
     instance: int = field(default_factory=lambda: secrets.randbits(64) | 1)
