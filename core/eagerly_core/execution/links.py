@@ -1,4 +1,9 @@
-"""Links between a client and a worker, or between two workers: a resumable session and the comm that carries it."""
+"""Links between a client and a worker, or between two workers.
+
+A link is a session, which counts and keeps the frames that are exchanged, together with a comm, which is the one
+connection that carries them now. When a comm breaks, the session resumes on a new one. The link is lost if that takes
+longer than the keep-alive, a time limit that the client chooses.
+"""
 
 import asyncio
 import math
@@ -19,7 +24,10 @@ from eagerly_core.transport.states import ConnectionState, RetryPolicy
 from eagerly_protos.worker_pb2 import Frame, Open, Welcome
 
 REFUSED_GRACE_S = 2.0
-"""Where nothing listens, the process is gone or a proxy is restarting, so the whole keep-alive is not waited out."""
+"""A link is lost after its connections have been refused for this long, even if its keep-alive is longer.
+
+A refusal usually means that the worker's process is gone. The grace period covers a proxy that is restarting.
+"""
 
 _DELIVERY_POLL_S = 0.002
 
@@ -114,7 +122,7 @@ class OutgoingLink(Link):
         owner: Receives the link's events.
         address: The worker's address.
         method: The gRPC method, `EXECUTE` or `DELIVER`.
-        opening: Identifies the context, and holds the keep-alive.
+        opening: The first message of each connection. It names the client's context, and holds the keep-alive.
         credentials: The token and TLS settings.
         state: WAITING if the worker may not have started yet, and otherwise CONNECTING.
         inbox: As for `Link`.
@@ -137,7 +145,9 @@ class OutgoingLink(Link):
         self._owner, self._opening, self._peer_received = owner, opening, 0
         keep_alive_s = opening.settings.keep_alive or math.inf
         connector = Connector(method, credentials, min(keep_alive_s / 2, options.WORKER_SILENCE_S))
-        policy = RetryPolicy(2.0, 0.4, max_backoff_s=0.25, outage_s=keep_alive_s, refused_s=REFUSED_GRACE_S)
+        policy = RetryPolicy(
+            attempt_s=2.0, attempt_growth=0.4, max_backoff_s=0.25, outage_s=keep_alive_s, refused_s=REFUSED_GRACE_S
+        )
         self.reconnector = Reconnector(self, connector, [address], policy, state)
         self.status = self.reconnector.status
 
@@ -153,6 +163,7 @@ class OutgoingLink(Link):
 
     def accept(self, answer: bytes) -> None:
         """Handle the worker's answer to the greeting. Raise an error if the worker refused or has restarted."""
+        # A worker picks a random instance number each time it starts. The number 0 means that none was given.
         if self._opening.instance and decode(answer).refusing_instance not in (0, self._opening.instance):
             raise WorkerRestartedError("it restarted")
         welcome = parse(answer).welcome

@@ -1,5 +1,9 @@
 """The encoding of programs, which are sequences of instructions packed as 64-bit words.
 
+A client sends programs to a task, which runs them. Instructions refer by id to values, to definitions (an op with its
+attributes) and to partitions (the part of a traced function that runs on this task). A peer is another process, which
+an instruction names by a number that the client chose. A literal is a Python scalar that travels beside the words.
+
 An instruction is the four words `code, location, result, count`, followed by `count` operands.
 
 - `code` is the id of an op's definition, or one of the control codes below.
@@ -31,6 +35,7 @@ CALL = 3
 SYNC = 4
 """Waits for all earlier instructions, then sends `Stats` to the client. Its operand is one of the requests below."""
 NOTHING_MORE, SIZES, VARIABLES, START_TIMELINE, END_TIMELINE = range(5)
+"""What a `SYNC` also does: nothing, report memory use, list named variables, or start or end a profile."""
 BRANCH = 5
 """Runs one of two bodies, inside a function. Operands: both bodies, a condition, inputs, then ids for the outputs.
 
@@ -43,21 +48,22 @@ The inputs are a condition, the state and whatever else the body reads. Its outp
 The result word only identifies the instruction.
 """
 CANCEL_SCOPE = 7
-"""Makes the next instruction, a call or a blocking op, cancellable. Operands: the tokens that can cancel it."""
+"""Makes the next instruction, a call or a blocking op, cancellable. Operands: the ids of cancellation tokens."""
 
 FIRST_ID = 16
 """The lowest id of a value, definition or partition. Lower numbers are reserved for control codes."""
 EVERY_ID = 2**63 - 1
-"""A bound above all ids, for a notice that applies to every transfer."""
+"""A bound above all ids. An `Abandon` message with this bound gives up every transfer from its source."""
 HEADER_WORDS = 4
 CLIENT = 0
 """The peer number of the client's process."""
 
-# Flow control measures the cost of unfinished work in instruction words. A tensor in transit costs one for each 2 KiB.
+# Flow control measures the cost of unfinished work in instruction words. Each 2 KiB in transit counts as one word.
 BYTES_PER_WORD = 2 << 10
 WINDOW = 1 << 17
 """The cost that a client may have unfinished on one task: about 18,000 ops, or 256 MiB of transfers."""
 
+# JSON has no complex numbers, so one is written as the list [real, imag].
 _encode_literals = json.JSONEncoder(default=lambda number: [number.real, number.imag]).encode
 
 

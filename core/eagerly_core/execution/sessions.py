@@ -3,9 +3,10 @@
 Both ends count frames. The sender keeps each frame in a log until the receiver has acknowledged it, and a new
 connection starts after the last frame that arrived. So each frame is handled exactly once, and in order.
 
-Any thread may queue frames. A queued frame gets its number when a writer moves it to the log, which is one atomic
-commit. The position in the log belongs to the connection, so a write that is interrupted damages only that connection.
-The I/O thread owns the receiving side, and removes acknowledged frames from the log.
+Any thread may queue small frames, or pieces, which are the frames that carry one large tensor. A queued frame gets its
+number when a writing thread moves it to the log, which is one atomic commit. Each connection keeps its own position in
+the log, so a write that a signal handler interrupts damages only that connection. The I/O thread owns the receiving
+side, and removes acknowledged frames from the log.
 """
 
 from collections.abc import Callable
@@ -22,7 +23,10 @@ from eagerly_protos.worker_pb2 import Frame
 
 ACKNOWLEDGE_EVERY_BYTES = 1 << 20
 MAX_KEPT_BYTES = 1 << 30
-"""This is far above what a network holds in flight, so only a peer that never acknowledges can reach it."""
+"""Beyond this size, the log drops sent frames even though they are unacknowledged, and cannot resume before them.
+
+This is far above what a network holds in flight, so only a peer that never acknowledges can reach it.
+"""
 
 _FRAME_OVERHEAD_BYTES = 1 << 12  # Counting this for each frame makes small frames get acknowledged too.
 _MAX_MERGED_FRAMES = 1024
@@ -43,12 +47,13 @@ class ResumableSession:
         self.received = 0
         self.inbox = inbox
         self._on_frame = on_frame
-        self._unacknowledged_bytes = 0
+        self._unacknowledged_bytes = 0  # The bytes received since this end last sent an acknowledgement.
         self._small: list[bytes] = []
-        self._pieces: list[BulkChunk] = []  # These wait while there are small frames, which so overtake long transfers.
+        self._pieces: list[BulkChunk] = []  # Small frames are sent first, so a long transfer does not delay them.
         self._log: dict[int, bytes | BulkChunk] = {}
         self._log_lock = OptimisticLock()  # Each commit logs one frame, so the version is the next frame's number.
-        self._logged_bytes = self._dropped_bytes = self._dropped = 0
+        self._logged_bytes = self._dropped_bytes = 0  # These totals only grow. Their difference is the log's size.
+        self._dropped = 0  # The count of frames removed from the log, and so the number of the oldest one in it.
 
     @property
     def has_unacknowledged_pieces(self) -> bool:
@@ -56,7 +61,7 @@ class ResumableSession:
         return bool(self._pieces) or BulkChunk in map(type, list(self._log.values()))
 
     def queueing(self, item: Sendable) -> Effect:
-        """Return the effect that queues a frame or a long transfer, for use in an atomic update."""
+        """Return a C callable that does as `queue(item)`, for use as one step of an atomic update."""
         return partial(self._small.append, item) if isinstance(item, bytes) else partial(self._pieces.extend, item)
 
     def queue(self, item: Sendable) -> None:
@@ -76,7 +81,7 @@ class ResumableSession:
             raise InvalidArgumentError(f"The stream cannot be resumed after frame {peer_received}")
 
     def resume(self, peer_received: int, flush: Callable[[], None]) -> CommHandler:
-        """Return the handler for a new connection, whose other end has received so many frames."""
+        """Return the handler for a new connection, whose other end has received `peer_received` frames."""
         self.check_resumable(peer_received)
         return _Connection(self, peer_received, flush)
 
@@ -87,7 +92,10 @@ class ResumableSession:
         return self._log.get(number)
 
     def receive(self, data: bytes, payload_size: int, sent: int) -> bool:
-        """Handle a frame from a connection that has sent `sent` frames. Returns whether it must be flushed."""
+        """Handle a frame that has arrived, and return whether that queued an acknowledgement, which needs a flush.
+
+        `sent` is the number of the next frame that the connection will send. The log keeps that one and later ones.
+        """
         frame = parse(data)
         acknowledged = frame.acknowledged
         while self._dropped < sent and (
@@ -119,12 +127,14 @@ class ResumableSession:
                 size, count = size + len(part), count + 1
                 if size >= MERGE_BYTES:
                     break
+            # Serialised frames that are joined end to end are again one valid frame.
             frame, dequeue = b"".join(small[:count]), partial(self._small.__delitem__, slice(count))
         elif pieces := self._pieces[:1]:
             frame, size, dequeue = pieces[0], len(pieces[0].payload), partial(self._pieces.__delitem__, slice(1))
         else:
             return
         count_bytes = partial(setattr, self, "_logged_bytes", self._logged_bytes + size)
+        # If another thread has logged this number first, the commit changes nothing.
         self._log_lock.commit(number, dequeue, count_bytes, partial(self._log.__setitem__, number, frame))
 
 

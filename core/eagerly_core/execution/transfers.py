@@ -1,4 +1,9 @@
-"""Tensors cut into chunks for a link, and put together again. A transfer delivers a value or a failure."""
+"""Cuts tensors into chunks for a link, which is a resumable connection between two processes, and reassembles them.
+
+A transfer delivers one tensor, the failure that replaces it, or a task's statistics. A small tensor is one chunk inside
+a frame. A larger one is a long transfer, with a frame for each chunk. On the direct link, which is a plain socket, the
+chunk's bytes follow the frame as a separate payload. On gRPC, they are inside the frame.
+"""
 
 import functools
 import math
@@ -19,7 +24,7 @@ INLINE_BYTES = 256 << 10
 WANTS_ACKNOWLEDGEMENT = Frame(wants_acknowledgement=True).SerializeToString()
 
 TransferKey = tuple[int, int]
-"""The function call that a transfer belongs to, or 0, and its id."""
+"""The id of the function call that a transfer belongs to (0 outside a function), and the transfer's own id."""
 Delivery = Array | Failure | Stats
 
 
@@ -61,11 +66,11 @@ def _field_prefix(field_number: int, size: int) -> bytes:
 
 
 Sendable = bytes | list[BulkChunk]
-"""One frame, or the pieces of a long transfer."""
+"""One frame, or the chunks of a long transfer."""
 
 
 def frames_for(key: TransferKey, value: Delivery) -> Sendable:
-    """Encode a delivery. The pieces of a large array are views of it, so it must not change while they exist."""
+    """Encode a delivery. The chunks of a large array are views of it, so it must not change while they exist."""
     call, number = key
     if isinstance(value, Failure):
         return _frame(call=call, id=number, failure=value)
@@ -73,20 +78,21 @@ def frames_for(key: TransferKey, value: Delivery) -> Sendable:
         return _frame(call=call, id=number, stats=value)
     if value.nbytes <= INLINE_BYTES:
         chunk_fields = Chunk(call=call, id=number).SerializeToString() + _tensor_field(value.dtype, value.shape)
-        return _frame_with_data(b"", chunk_fields, value.tobytes())
+        return _frame_with_data(frame_fields=b"", chunk_fields=chunk_fields, data=value.tobytes())
     header = header_for(value.dtype, value.shape)
     data = _bytes_of(np.ascontiguousarray(value))
     starts = range(0, len(data), CHUNK_BYTES)
     heads = [_frame(call=call, id=number, tensor=header), *[_frame(call=call, id=number)] * (len(starts) - 1)]
-    heads[-1] += WANTS_ACKNOWLEDGEMENT  # Until it is acknowledged, the sender's log keeps the array alive.
+    # The sender keeps each chunk, and so the whole array, until it is acknowledged. So the last one asks for that.
+    heads[-1] += WANTS_ACKNOWLEDGEMENT
     return [BulkChunk(head, data[start : start + CHUNK_BYTES]) for head, start in zip(heads, starts, strict=True)]
 
 
 class Inbox:
     """Assembles the chunks of one link, which carries one long transfer at a time.
 
-    Its methods raise InvalidArgumentError for chunks that make no sense. A chunk whose payload broke off with its
-    connection arrives again, so a transfer advances only when a chunk is complete.
+    Its methods raise InvalidArgumentError for malformed chunks. If a connection breaks in the middle of a payload,
+    the whole chunk is sent again, so a transfer advances only when a chunk is complete.
 
     Args:
         on_delivery: Receives each complete tensor, failure or set of statistics.
@@ -100,8 +106,8 @@ class Inbox:
     ) -> None:
         self._on_delivery = on_delivery
         self._allocate = allocate
-        self._key: TransferKey | None = None
-        self._array: Array | None = None  # This is None while the rest of a refused tensor is discarded.
+        self._key: TransferKey | None = None  # The long transfer that is in progress, if any.
+        self._array: Array | None = None  # This stays None if allocation failed, and the chunks are then discarded.
         self._missing_bytes = 0
 
     def payload_buffer(self, chunks: Sequence[Chunk], size_bytes: int) -> memoryview:
@@ -134,11 +140,11 @@ class Inbox:
             header = chunk.tensor
             shape, dtype = tuple(header.shape[:]), DTYPES[header.dtype]
             if math.prod(shape) * dtype.itemsize == len(data):
-                if key == self._key:  # It began as a payload, on a direct link that broke.
+                if key == self._key:  # A direct link broke during this payload, and gRPC has now carried it whole.
                     self.clear()
                 self._on_delivery(key, np.ndarray(shape, dtype, bytearray(data)))
                 return
-        elif start is not None:
+        elif start is not None:  # The chunk holds a failure or statistics.
             self._on_delivery(key, getattr(chunk, start))
             return
         self._memory_for(chunk, len(data))[:] = data

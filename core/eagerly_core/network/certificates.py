@@ -1,7 +1,8 @@
 """Checks a process's own certificate without a network connection.
 
 The ssl module has no public way to parse a certificate. It does verify one during a handshake, so this module runs a
-handshake in memory, in which the certificate is its own trust anchor. Only faults of the certificate itself remain.
+handshake in memory, in which the certificate is its own trust anchor. That handshake cannot fail for lack of a CA, so
+any failure is a fault of the certificate itself, such as its dates.
 """
 
 import contextlib
@@ -66,7 +67,7 @@ def verify_own(cert: str | os.PathLike[str], key: str | os.PathLike[str], role: 
         first_certificate = Path(cert).read_text("ascii", "ignore").partition(_PEM_END)[0] + _PEM_END
         verifier.load_verify_locations(cadata=first_certificate)
         for context in (server, client):
-            context.load_cert_chain(cert, key, password="")
+            context.load_cert_chain(cert, key, password="")  # Without a password, OpenSSL could prompt for one.
         _handshake_in_memory(client, server)
     except ssl.SSLCertVerificationError as error:
         return error.verify_code

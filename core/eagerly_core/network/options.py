@@ -5,16 +5,16 @@ Options = list[tuple[str, int]]
 MAX_MESSAGE_BYTES = 64 << 20
 
 # How long a worker, a client or a coordinator may leave a ping unanswered before its peer closes the connection.
-# gRPC's core answers pings without the GIL, so only a stopped or unreachable process is silent. The limit for agents
-# is the coordinator's `heartbeat_timeout`.
+# gRPC's core answers pings without the GIL, so only a stopped or unreachable process is silent. The limit for agents,
+# which are the coordinator's clients, is not here: it is the coordinator's `heartbeat_timeout`.
 WORKER_SILENCE_S = 10.0
 CLIENT_SILENCE_S = 60.0
 COORDINATOR_SILENCE_S = 60.0
 LEADER_SILENCE_S = 3.0
-"""The shorter limit for a coordinator, when the agent has standby coordinators to fail over to."""
+"""Replaces `COORDINATOR_SILENCE_S` when an agent has standby coordinators to fail over to."""
 
 CONNECT_TIMEOUT_S = 5.0
-"""The old address of a restarted pod drops packets, and gRPC's default would wait 20 s for an answer from it."""
+"""This is shorter than gRPC's default of 20 s, because a restarted pod's old address drops packets silently."""
 
 
 def ping_interval_s(silence_s: float) -> float:
@@ -44,7 +44,7 @@ def for_channel(silence_s: float) -> Options:
         ("grpc.min_reconnect_backoff_ms", int(CONNECT_TIMEOUT_S * 1000)),  # This sets the connect timeout.
         ("grpc.enable_http_proxy", 0),  # A web proxy in http_proxy must not receive a cluster's traffic.
         ("grpc.use_local_subchannel_pool", 1),  # A new channel must not inherit another's back-off.
-        ("grpc.enable_retries", 0),  # gRPC's retries would buffer sent messages. Sessions do their own resending.
+        ("grpc.enable_retries", 0),  # gRPC's retries would buffer sent messages. eagerly does its own resending.
         ("grpc.service_config_disable_resolution", 1),  # Saves a DNS query that some resolvers never answer.
     ]
 

@@ -116,11 +116,12 @@ class Credentials:
         else:
             context.load_default_certs()
         if self.tls.cert is not None:
+            # Without a password, OpenSSL would prompt on the terminal if the key is encrypted.
             context.load_cert_chain(self.tls.cert, self.tls.key, password="")
         return context
 
     def _roots(self, tls: TLS) -> bytes:
-        """Return the certificates that may sign a server's. gRPC and the ssl module must get the same ones."""
+        """Return the root certificates for verifying servers. gRPC and the ssl module must get the same ones."""
         if roots := self.trusted_ca():
             return roots
         system_file = ssl.get_default_verify_paths().cafile
@@ -139,7 +140,7 @@ class Credentials:
         key, cert, ca = _read_key(self.tls.key), _read_certificates(self.tls.cert), _read_certificates(self.tls.ca)
         if key is None or cert is None:
             raise InvalidArgumentError("A server's TLS needs cert and key (--tls-cert and --tls-key).")
-        # Only the dates are fatal. gRPC accepts other key usages in a certificate that a client trusts directly.
+        # A wrong key usage is not an error here, since gRPC accepts it in a certificate that a client trusts directly.
         verify_code = verify_own(self.tls.cert or "", self.tls.key or "", "server")
         if verify_code in (VerifyCode.EXPIRED, VerifyCode.NOT_YET_VALID):
             fault = describe_fault(verify_code, "server")

@@ -1,7 +1,7 @@
 """Detects that a direct link's TCP connection is dead, for example because a firewall dropped it.
 
-gRPC's pings test only gRPC's own connection. For the direct link, TCP keep-alive probes cover an idle socket, and the
-kernel's retransmission counter covers a socket that has unacknowledged data.
+A direct link is a plain socket beside a gRPC connection, and gRPC's pings do not test it. So TCP keep-alive probes
+cover an idle socket, and the kernel's retransmission counter covers a socket that has unacknowledged data.
 """
 
 import math
@@ -13,7 +13,7 @@ from eagerly_core.network.options import ping_interval_s
 
 # Two fields of Linux's `tcp_info`: the consecutive retransmissions, and the milliseconds since the last ACK.
 _LINUX_INFO = struct.Struct("2xB53xI")
-_MAX_PROBES = 127
+_MAX_PROBES = 127  # Linux refuses a higher TCP_KEEPCNT.
 _KEEP_IDLE = getattr(socket, "TCP_KEEPIDLE", None) or vars(socket)["TCP_KEEPALIVE"]  # Linux's name, or macOS's.
 
 

@@ -46,7 +46,7 @@ def _find_cause(address: Address, credentials: Credentials) -> str | None:
         return None
     if not server_uses_tls:
         return "the server does not use TLS. Check the port, give the server a certificate, or connect without TLS"
-    context.set_alpn_protocols(["h2"])
+    context.set_alpn_protocols(["h2"])  # Offer HTTP/2, as gRPC's own client does.
     try:
         _handshake(address, context)
     except ssl.SSLCertVerificationError as error:
@@ -59,7 +59,7 @@ def _answers_with_tls(address: Address) -> bool:
     client_hello = ssl.MemoryBIO()
     with contextlib.suppress(ssl.SSLWantReadError):
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(
-            ssl.MemoryBIO(), client_hello, False, address.host
+            incoming=ssl.MemoryBIO(), outgoing=client_hello, server_hostname=address.host
         ).do_handshake()
     with socket.create_connection(address, PROBE_TIMEOUT_S) as connection:
         connection.sendall(client_hello.read())
@@ -78,12 +78,14 @@ def _rejects_client(address: Address, context: ssl.SSLContext) -> bool:
     """Tell whether a server whose certificate we accept rejects ours, or the lack of one.
 
     In TLS 1.3 the client's handshake ends before the server checks the client, and gRPC then closes the connection
-    without an alert, just as a proxy with no backend does. In TLS 1.2 the rejection fails the handshake itself.
+    without an alert, just as a proxy with no backend does. In TLS 1.2 the rejection fails the handshake itself, so
+    this probe uses that version.
     """
     context.maximum_version = ssl.TLSVersion.TLSv1_2
     try:
         _handshake(address, context)
     except ssl.SSLError as error:
+        # A server that refuses TLS 1.2 altogether has said nothing about our certificate.
         return error.reason != "TLSV1_ALERT_PROTOCOL_VERSION"
     except ConnectionResetError:
         return True

@@ -68,7 +68,9 @@ class HttpServer:
                 f"Cannot serve HTTP on {address}: {error.strerror}. Choose another address."
             ) from None
         self.address = Address(address.host, self._server.server_address[1])
-        threading.Thread(target=self._server.serve_forever, args=[0.05], name="eagerly-http", daemon=True).start()
+        threading.Thread(
+            target=self._server.serve_forever, kwargs={"poll_interval": 0.05}, name="eagerly-http", daemon=True
+        ).start()
 
     def close(self) -> None:
         """Stop serving and release the port."""
@@ -104,7 +106,7 @@ class HttpServer:
 def metric_family(
     metric_class: Any, name: str, help_text: str, value: float | Mapping[str, float], label: str = ""
 ) -> Metric:
-    """Return a counter or gauge family. If `value` is a mapping, its keys are the values of the one label."""
+    """Return a counter or gauge family. If `value` is a mapping, each key is a value of `label` and gets a sample."""
     metric = metric_class(name, help_text, labels=[label] if label else [])
     for label_value, sample in value.items() if isinstance(value, Mapping) else [("", value)]:
         metric.add_metric([label_value] if label else [], sample)
@@ -120,7 +122,7 @@ def _as_bearer(authorization: str) -> str:
     """Convert a browser's Basic authorization header to a Bearer header, taking the password as the token."""
     if authorization.startswith("Basic "):
         with contextlib.suppress(ValueError):
-            return "Bearer " + base64.b64decode(authorization[6:]).decode().partition(":")[2]
+            return "Bearer " + base64.b64decode(authorization.removeprefix("Basic ")).decode().partition(":")[2]
     return authorization
 
 

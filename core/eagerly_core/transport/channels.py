@@ -1,4 +1,4 @@
-"""gRPC channels, which the comms of a process share, and the diagnosis of a channel that cannot connect."""
+"""gRPC channels, which the calls of a process share, and the diagnosis of a channel that cannot connect."""
 
 import asyncio
 import contextlib
@@ -20,12 +20,12 @@ _open_to_new_users: dict[tuple[str, Address, Credentials, float], "SharedChannel
 
 @functools.cache
 def start_grpc() -> None:
-    """Start gRPC's polling thread for good. Otherwise it would stop and restart with the last channel or server."""
+    """Start gRPC's polling thread for good. Otherwise it would stop whenever the last channel or server closed."""
     grpc.aio.init_grpc_aio()
 
 
 class SharedChannel:
-    """A channel to one server, and so one TCP connection, however many agents and contexts use it."""
+    """A channel to one server, and so one TCP connection, however many calls use it."""
 
     def __init__(self, address: Address, credentials: Credentials, silence_s: float) -> None:
         start_grpc()
@@ -58,6 +58,7 @@ class SharedChannel:
 
         gRPC reports every such failure with one status code, so this probes the server with a socket of its own.
         """
+        # All users of the channel share one probe, and each gets its own copy of the error to raise.
         self._diagnosis = self._diagnosis or io_loop.spawn(self._probe())
         failure = await asyncio.shield(self._diagnosis)
         return failure and ConnectionFailedError(str(failure), failure.reason)

@@ -1,4 +1,4 @@
-"""TLS for the direct link, without I/O."""
+"""TLS for the direct link, which is a plain socket that replaces a gRPC stream. This module does no I/O."""
 
 import contextlib
 import ssl
@@ -16,7 +16,9 @@ class Cipher:
 
     def __init__(self, context: ssl.SSLContext, server_name: str | None) -> None:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name)
+        self._tls = context.wrap_bio(
+            self._incoming, self._outgoing, server_side=server_name is None, server_hostname=server_name
+        )
 
     @property
     def is_established(self) -> bool:
@@ -24,7 +26,10 @@ class Cipher:
         return self._tls.version() is not None
 
     def decrypt(self, ciphertext: bytes | bytearray) -> bytes:
-        """Advance the handshake with received bytes, and return any plaintext. Then send `encrypt(b"")`."""
+        """Take received bytes, and return any plaintext that they complete.
+
+        They may also advance the handshake. So the caller must then send `encrypt(b"")`, which is any reply to them.
+        """
         self._incoming.write(ciphertext)
         records = []
         with contextlib.suppress(ssl.SSLWantReadError):
@@ -33,7 +38,7 @@ class Cipher:
         return b"".join(records)
 
     def encrypt(self, plaintext: bytes | memoryview) -> bytes:
-        """Return the bytes to send for the plaintext, after any that the handshake has produced."""
+        """Return the bytes to send: any handshake messages that are waiting, and then the encrypted plaintext."""
         if plaintext:
             self._tls.write(plaintext)
         return self._outgoing.read()

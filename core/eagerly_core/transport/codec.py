@@ -1,4 +1,4 @@
-"""The direct link's framing, without I/O.
+"""The framing of the direct link, which is a plain socket that replaces a gRPC stream. This module does no I/O.
 
 On the socket, a message is two little-endian 32-bit lengths, a frame and a payload. The frame is a serialised protobuf
 message. The payload is usually empty. Otherwise it is a chunk of a tensor, which the sender writes straight from the

@@ -1,4 +1,7 @@
-"""The interface of a two-way stream of frames, which both kinds of link implement."""
+"""The interface of a comm, which is one connection that carries frames (serialised messages) in both directions.
+
+A comm is either a gRPC streaming call or a direct link, which is a plain socket that replaces such a call.
+"""
 
 import abc
 import contextlib
@@ -7,7 +10,7 @@ from typing import NoReturn, Protocol
 from eagerly_core.errors import InvalidArgumentError
 
 MERGE_BYTES = 1 << 20
-"""Serialised messages that are joined end to end are again one message, so senders merge them up to this size."""
+"""Protobuf messages that are joined end to end parse as one message, so senders merge frames up to this size."""
 
 
 class BulkFrame(Protocol):
@@ -50,7 +53,7 @@ class Comm(abc.ABC):
     """A two-way stream of frames. Only `flush` may be called from outside the I/O thread.
 
     Its owner exchanges the first and last frames with `read` and `write`, and all others through `run`, whose
-    callbacks cost less than waking a task. Those three raise `ConnectionFailedError` when the connection ends.
+    callbacks cost less than waking a coroutine. The end of the connection raises `ConnectionFailedError`.
 
     Attributes:
         peer: Names the other end, for people to read.
@@ -83,7 +86,7 @@ class Comm(abc.ABC):
 
     @abc.abstractmethod
     def stop(self) -> None:
-        """Make `run` return, or do nothing if it is called later. The handler receives no further frame."""
+        """Make the current `run`, or any later one, return at once. The handler receives no further frame."""
 
     def close(self) -> None:
         """End the connection and release its resources."""

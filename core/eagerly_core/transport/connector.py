@@ -1,9 +1,11 @@
-"""Opens comms to a server: on the direct link where that is possible, and otherwise on gRPC.
+"""Opens comms, which are two-way streams of frames, to a server.
 
-The direct link begins with the gRPC call `Negotiate`, whose answer is a port, a ticket and a nonce. The caller connects
-to that port, shows the ticket, and checks that the server answers with the nonce. The gRPC call then stays open and
-idle, and the socket is shut down when the call ends. So on either link, gRPC checks the token, and its pings, which
-are answered without the GIL, tell whether the peer is alive.
+A comm is a direct link (a plain socket, which is faster) where that is possible, and otherwise a gRPC streaming call.
+
+The direct link begins with the gRPC call `Negotiate`, whose answer is a port and two random secrets: a ticket and a
+nonce. The caller connects to that port, shows the ticket, and checks that the server answers with the nonce. The gRPC
+call then stays open and idle, and the socket is shut down when the call ends. So for either kind of comm, gRPC checks
+the cluster's token, and gRPC's pings, which are answered without the GIL, tell whether the peer is alive.
 """
 
 import asyncio
@@ -32,8 +34,8 @@ DIRECT_CONNECT_S = 0.5
 RETRY_DIRECT_AFTER_S = 600.0
 MAX_UNREACHABLE_PORTS = 10_000
 
-_unreachable_until: dict[Address, float] = {}
-_negotiating: set[object] = set()
+_unreachable_until: dict[Address, float] = {}  # The monotonic time until which each failed direct port is not tried.
+_negotiating: set[object] = set()  # The `Negotiate` calls in progress, each of which is about to need a descriptor.
 _log = logging.getLogger("eagerly")
 
 
@@ -79,7 +81,8 @@ class Connector:
                     return await method(request, timeout=timeout_s, metadata=self.credentials.metadata)
                 except GRPC_ERRORS as error:
                     failure = translate(error)
-                raise (isinstance(failure, ConnectionFailedError) and await channel.diagnose()) or failure
+                diagnosis = await channel.diagnose() if isinstance(failure, ConnectionFailedError) else None
+                raise diagnosis or failure
         except ConnectionFailedError as error:
             raise UnavailableError(str(error)) from None
 
@@ -105,7 +108,7 @@ class Connector:
                 if isinstance(failure := translate(error), UnimplementedError):
                     return None
                 raise failure from None
-            # A caller that dialled another port than the server's own has come through a proxy.
+            # If the port that was dialled is not the server's own, the call came through a proxy, so keep to gRPC.
             if not isinstance(offer, Offer) or offer.grpc_port != address.port:
                 return None
             comm = await self._try_offer(channel, Address(address.host, offer.port), offer)
@@ -120,7 +123,7 @@ class Connector:
         try:
             return await self._redeem(port, offer, await channel.ssl_context())
         except (OSError, EagerlyError) as error:
-            # A firewall in front of the direct port is normal. A certificate that only gRPC accepts is not.
+            # A firewall in front of the direct port is normal. A certificate that only gRPC accepts merits a warning.
             level = logging.WARNING if isinstance(error.__cause__, ssl.SSLCertVerificationError) else logging.DEBUG
             _log.log(level, "Keeping to gRPC, since the direct link to %s failed: %s", port, error)
         if len(_unreachable_until) >= MAX_UNREACHABLE_PORTS:

@@ -1,4 +1,9 @@
-"""The server's side of the direct link. `connector` describes the negotiation."""
+"""The server's side of the direct link, which is a plain socket that replaces a gRPC streaming call.
+
+A caller first makes the gRPC call `Negotiate`, and gets this port's number and two random secrets. It connects and
+shows the first secret, the ticket. The server answers with the second, the nonce, which proves that it made the offer.
+The socket is then served as a comm, a two-way stream of frames. `connector` has the caller's side.
+"""
 
 import asyncio
 import contextlib
@@ -22,7 +27,10 @@ MAX_HANDSHAKES = 4096
 """The number of connections that may be open without having shown a ticket. Further ones are closed at once."""
 
 LINGER_S = 1.0
-"""The negotiating call stays open this long after its socket, so that the caller reads the socket's last frame."""
+"""The `Negotiate` call stays open this long after its socket has closed.
+
+The caller shuts its socket down when the call ends, so without this delay it could miss the last frame.
+"""
 
 _ACCEPT_RETRY_S = 0.1
 
@@ -34,7 +42,7 @@ class DirectPort:
     """Issues tickets to callers that have passed gRPC's checks, and admits one connection for each ticket.
 
     Args:
-        listener: A listening socket, which this port closes.
+        listener: A listening socket, which `close` closes.
         grpc_port: The server's gRPC port.
         servers: The streaming methods that can use the direct link, by full name.
         tls: The server's TLS settings, or None.
@@ -94,14 +102,14 @@ class DirectPort:
                 connection, _ = self._listener.accept()
             except BlockingIOError:
                 return
-            except OSError:  # The process may be out of descriptors, and then the listener stays readable.
+            except OSError:  # Out of descriptors, the listener stays readable, so pause or the loop would spin.
                 self._loop.remove_reader(self._listener)
                 self._loop.call_later(_ACCEPT_RETRY_S, self._resume_accepting)
                 return
             if len(self._handshakes) >= MAX_HANDSHAKES:
                 connection.close()
                 continue
-            cipher = None if self._tls is None else Cipher(self._tls, None)
+            cipher = None if self._tls is None else Cipher(self._tls, server_name=None)
             self._handshakes.add(comm := SocketComm(connection, self._silence_s, cipher, is_server=True))
             io_loop.spawn(self._admit(comm))
 

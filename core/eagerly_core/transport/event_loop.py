@@ -1,7 +1,7 @@
 """The I/O thread's event loop: asyncio's own, with three shortcuts that reduce latency.
 
-- An iteration of asyncio's loop costs about as much as handling a small frame. So while a direct link's socket is the
-  only thing that is ready, the selector calls its reader and selects again, without returning to the loop.
+- An iteration of asyncio's loop costs about as much as handling a small frame. So a socket can have a "direct
+  reader". While only that socket is ready, the selector calls the reader and selects again, without returning.
 - Every system call gives up the GIL, and a busy thread may then keep it for 5 ms. So a short chain of callbacks, such
   as an event that wakes a task, runs without a check of the sockets between its steps.
 - A core that has gone to sleep wakes late and with cold caches, which doubles a round trip. So between requests that
@@ -20,9 +20,12 @@ POLL_S = 0.001
 """The loop polls for this long after a request that came less than this long after the previous one."""
 
 MAX_BACKOFF_S = 0.25
-"""Polling backs off while other work needs the core, because a thread that sleeps gets the core back sooner."""
+"""The longest time for which polling is suspended when other threads compete for the core.
 
-_CHAIN_S = 0.0005
+On a busy core, the scheduler runs a thread that wakes from sleep sooner than one that has been polling.
+"""
+
+_CHAIN_S = 0.0005  # The longest time for which a chain of callbacks runs without a check of the sockets.
 
 
 class BusyPoller:
@@ -38,11 +41,11 @@ class BusyPoller:
         self._last_request, self._poll_until = now, now + POLL_S if is_burst else 0.0
 
     def should_poll(self, now: float) -> bool:
-        """Return whether to poll once more. If so, any other thread that needs this core has run first."""
+        """Return whether to poll once more. Before returning True, let any other thread that needs this core run."""
         if now >= self._poll_until:
             return False
         os.sched_yield()
-        if (resumed := monotonic()) - now > POLL_S:
+        if (resumed := monotonic()) - now > POLL_S:  # The yield took long, so another thread is using this core.
             is_repeated = now < self._backoff_until + 10 * POLL_S
             self._backoff_s = min(4 * self._backoff_s, MAX_BACKOFF_S) if is_repeated else POLL_S
             self._backoff_until = resumed + self._backoff_s
@@ -70,7 +73,8 @@ class _Selector(selectors.DefaultSelector):
         now, self.has_new_callbacks = monotonic(), False
         end = math.inf if timeout is None else now + timeout
         while now < end and not self.has_new_callbacks:
-            if ready := super().select(0 if self.poller.should_poll(now) else timeout and end - now):
+            remaining_s = None if timeout is None else end - now
+            if ready := super().select(0 if self.poller.should_poll(now) else remaining_s):
                 key, events = ready[0]
                 if len(ready) > 1 or events != selectors.EVENT_READ or key.fd not in self.direct_readers:
                     return ready

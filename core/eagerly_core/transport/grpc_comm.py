@@ -1,4 +1,4 @@
-"""A comm that carries frames as the messages of a gRPC streaming call."""
+"""A comm, or two-way stream of frames, in which each frame is one message of a gRPC streaming call."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ class GrpcComm(Comm):
     Args:
         stream: A client's `grpc.aio.StreamStreamCall` or a server's `grpc.aio.ServicerContext`.
         peer: Names the other end.
-        is_server: Whether to poll between requests.
+        is_server: Whether this is the server's end, where the event loop busy-polls between requests.
     """
 
     def __init__(self, stream: Any, peer: str, *, is_server: bool) -> None:
@@ -72,7 +72,7 @@ class GrpcComm(Comm):
                     await self._stream.write(frame if isinstance(frame, bytes) else frame.joined())
                 else:
                     await self._may_write.wait()
-        except GRPC_ERRORS:
+        except GRPC_ERRORS:  # A write failed. The reader finds the reason, so let it run even if it was paused.
             self._may_read.set()
             await reader
         finally:
@@ -105,7 +105,7 @@ class GrpcComm(Comm):
                 frame = await self.read()
                 if self._is_stopped:
                     return
-                handler.frame_received(frame, 0)
+                handler.frame_received(frame, payload_size=0)
                 if self._is_server and len(frame) < MERGE_BYTES:
                     io_loop.event_loop().poller.note_request()
         except Exception as error:

@@ -28,7 +28,11 @@ MAX_BLOCKING_THREADS = 4
 
 
 class _IoThread:
-    """The loop and its thread. asyncio's `call_soon_threadsafe` is not interrupt-safe, so this has its own queue."""
+    """The loop and its thread.
+
+    Other threads pass callbacks through a queue and a pipe. asyncio's `call_soon_threadsafe` is not used, because
+    Ctrl-C could interrupt it after it has queued a callback and before it has woken the loop.
+    """
 
     def __init__(self) -> None:
         self.loop = EventLoop()
@@ -53,7 +57,9 @@ class _IoThread:
 
 
 _current: _IoThread | None = None
-_inherited: list[_IoThread | None] = []  # Finalizing a parent's loop would unregister the parent's descriptors.
+# A forked child keeps its parent's loop alive here. The two processes share the loop's selector in the kernel, so
+# finalizing the loop in the child would unregister the parent's descriptors.
+_inherited: list[_IoThread | None] = []
 _starting = threading.RLock()
 
 
@@ -61,7 +67,7 @@ def _thread() -> _IoThread:
     global _current
     if _current is None:
         with _starting:
-            # An empty context keeps the caller's context variables, such as open tapes, out of every callback.
+            # Callbacks would otherwise inherit the first caller's context variables, such as its gradient tapes.
             _current = _current or contextvars.Context().run(_IoThread)
     return _current
 
@@ -102,7 +108,11 @@ def call_soon(callback: Callable[[], object]) -> None:
 
 
 def scheduling(callback: Callable[[], object]) -> Callable[[], object]:
-    """Return a C callable that does as `call_soon(callback)`, once. It can serve as a finalizer."""
+    """Return a callable that does as `call_soon(callback)` the first time that it is called, and nothing later.
+
+    It consists only of C functions. Signal handlers run only between Python bytecodes, so Ctrl-C cannot land inside it.
+    That makes it safe as a finalizer, in which Python would discard the KeyboardInterrupt.
+    """
     thread = _thread()
     steps: list[Callable[[], object]] = [functools.partial(thread.callbacks.append, callback), thread.wake]
     return functools.partial(list, map(operator.call, steps))

@@ -1,4 +1,7 @@
-"""Accepts comms for a worker or a coordinator, on gRPC and on the direct link."""
+"""Accepts comms, which are two-way streams of frames, for a worker or a coordinator.
+
+A comm is a gRPC streaming call, or a direct link: a plain socket, on a second port, that replaces such a call.
+"""
 
 import functools
 import ssl
@@ -28,7 +31,7 @@ class Listener:
     Args:
         credentials: The token and TLS settings, and whether to offer the direct link.
         ping_silence_s: A caller that answers no gRPC ping for this long is disconnected.
-        socket_silence_s: A direct link whose other machine acknowledges nothing for this long is closed.
+        socket_silence_s: A direct link is closed when the caller's machine has acknowledged nothing for this long.
         max_calls: The limit on concurrent gRPC calls, or None.
     """
 
@@ -56,8 +59,8 @@ class Listener:
         Args:
             address: Where to listen. Port 0 means any free port.
             service: The service's full name.
-            streams: The server of each streaming method, by the method's short name.
-            unary: The handler of each unary method, by the method's short name.
+            streams: The function that serves each streaming method's comms, keyed by the method's short name.
+            unary: The handler of each unary method, keyed by the method's short name.
         """
         server = self._server
         on_grpc = {name: functools.partial(_serve_on_grpc, serve) for name, serve in streams.items()}
@@ -94,7 +97,7 @@ class _TokenCheck(grpc.aio.ServerInterceptor):
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
-        is_health_check = details.method.startswith(f"/{HEALTH_SERVICE}/")  # Probes carry no token.
+        is_health_check = details.method.startswith(f"/{HEALTH_SERVICE}/")  # Health probes carry no token.
         if is_health_check or self._credentials.admits(details.invocation_metadata):
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(_refuse)

@@ -1,4 +1,7 @@
-"""The one reconnect loop, which keeps a session attached to its server."""
+"""The one reconnect loop, which keeps a session attached to its server.
+
+A session is the state of an exchange that outlasts any one connection. A comm is one such connection.
+"""
 
 import asyncio
 import contextlib
@@ -21,13 +24,13 @@ from eagerly_core.transport.states import (
     RetryPolicy,
 )
 
-_jitter = random.Random()  # The module's own generator belongs to the user, who may have seeded it.
+_jitter = random.Random()  # Drawing from `random`'s global generator would disturb a user's seeded sequence.
 
 
 class Session(Protocol):
     """The calling end of an exchange that outlasts any one connection. Its methods run on the I/O thread.
 
-    `accept` and `run` raise `ConnectionFailedError` to have the connection opened again, and any other error to end.
+    If `accept` or `run` raises `ConnectionFailedError`, a new connection is opened. Any other error ends the session.
     """
 
     def greeting(self) -> bytes:
@@ -40,10 +43,10 @@ class Session(Protocol):
         """Exchange frames on the comm. Returning ends the session without an error."""
 
     def status_changed(self) -> None:
-        """React to a welcome or a failure, which the reconnector's `status` now shows."""
+        """React to an accepted or failed connection, which the reconnector's `status` now shows."""
 
     def ended(self, error: errors.EagerlyError | None) -> None:
-        """React to the end of the session. The error is None if the status says why the reconnector gave up."""
+        """React to the end of the session. The error is None if `run` returned or the retry policy gave up."""
 
 
 class Reconnector:
@@ -80,7 +83,7 @@ class Reconnector:
             self._task.cancel()
 
     async def wait_closed(self, timeout_s: float) -> None:
-        """Wait for at most so long until the session has ended and its connection is closed."""
+        """Wait for at most `timeout_s` seconds until the session has ended and its connection is closed."""
         if self._task is not None:
             await asyncio.wait([self._task], timeout=timeout_s)
 

@@ -1,12 +1,12 @@
-"""A comm over a plain non-blocking socket: the direct link.
+"""The direct link: a comm, or two-way stream of frames, over a plain non-blocking socket.
 
 The I/O thread does all the reading. Waking it to write would cost more than a small op does, so any thread that has a
 frame writes that frame itself, under the write lock, as far as the socket accepts it without blocking.
 
-A signal handler can raise in the middle of such a write, or run for a long time above it, and then nobody knows how
+A signal handler can interrupt such a write, and then raise or run for a long time. In either case, nobody knows how
 many bytes were sent. So the lock is released only by a write that finishes. An unfinished write forfeits the
 connection: the interrupted thread shuts the socket down, or else the I/O thread does when it finds the lock stuck.
-Sessions resume on a new connection after the last frame that arrived, so nothing is lost or repeated.
+The comm's owner then resumes on a new connection after the last frame that arrived, so nothing is lost or repeated.
 """
 
 import asyncio
@@ -23,7 +23,10 @@ from eagerly_core.transport.comm import Comm, CommHandler, refuse_payload
 from eagerly_core.transport.states import ConnectionFailedError
 
 TICKET_BYTES = 32
-"""The size of a ticket and of a nonce, and so the longest frame that is accepted before `trust` is called."""
+"""The size of the ticket and the nonce, the secrets with which the caller and the server prove who they are.
+
+They are the first frames, so no longer frame is accepted before `trust` is called.
+"""
 
 HANDSHAKE_S = 5.0
 """The time limit for the TLS handshake and the exchange of the ticket and the nonce."""
@@ -45,11 +48,12 @@ class SocketComm(Comm):
         connection: A connected socket, which this comm closes.
         silence_s: The connection is given up when the other machine has acknowledged nothing for this long.
         cipher: The TLS state, or None for plaintext.
-        is_server: Whether to poll between requests. In a client, polling would take the GIL from the user's thread.
+        is_server: Whether this is the server's end, where the event loop busy-polls between requests. In a client,
+            polling would take the GIL from the user's thread.
     """
 
     def __init__(self, connection: socket.socket, silence_s: float, cipher: Cipher | None, *, is_server: bool) -> None:
-        super().__init__("")
+        super().__init__(peer="")  # `trust` names the peer.
         self._loop = io_loop.event_loop()
         self._socket, self._silence_s, self._cipher, self._is_server = connection, silence_s, cipher, is_server
         self._decoder = codec.FrameDecoder(TICKET_BYTES)
@@ -68,7 +72,7 @@ class SocketComm(Comm):
         """Configure the socket, and complete any TLS handshake."""
         self._socket.setblocking(False)
         tcp.tune(self._socket, self._silence_s)
-        self._decrypt()
+        self._decrypt()  # With no input yet, this makes a TLS client send its first handshake message.
         while self._cipher is not None and not self._cipher.is_established:
             await self._wait_for_input()
 
@@ -80,7 +84,8 @@ class SocketComm(Comm):
         """Wait for the next frame from the socket, and return it."""
         while (message := self._decoder.next_frame(refuse_payload)) is None:
             await self._wait_for_input()
-        return message[0]
+        frame, _ = message
+        return frame
 
     async def write(self, frame: bytes) -> None:
         """Send one frame on the socket."""
@@ -115,8 +120,8 @@ class SocketComm(Comm):
             return
         try:
             # The holder may only be waiting for the GIL, which this thread gives up by waiting.
-            if self._write_lock.acquire(True, _LOCK_WAIT_S):
-                is_finished = self._write_frames(1)
+            if self._write_lock.acquire(timeout=_LOCK_WAIT_S):
+                is_finished = self._write_frames(budget_bytes=1)  # This allows one system call.
                 self._write_lock.release()
                 if is_finished:
                     return
@@ -144,6 +149,7 @@ class SocketComm(Comm):
         """Break the connection. Frames that have already arrived are still delivered. Any thread may call this."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+        # Only a read notices the shutdown, so resume reading if the handler has paused it.
         io_loop.call_soon(lambda: self.set_reading(self._handler is not None or self._is_reading))
 
     async def _wait_for_input(self) -> None:
@@ -195,7 +201,7 @@ class SocketComm(Comm):
         try:
             self._decoder.feed(self._cipher.decrypt(self._ciphertext))
             self._ciphertext.clear()
-            self._enqueue(b"")
+            self._enqueue(b"")  # This queues any handshake messages that the cipher has produced.
         except OSError as error:
             raise ConnectionFailedError(f"TLS failed: {error}") from error
         finally:
@@ -204,12 +210,13 @@ class SocketComm(Comm):
             self._flush_on_loop()
 
     def _deliver_frames(self) -> None:
-        if self._handler is None:  # A coroutine is waiting in `start` or `read`, and it resumes reading if it must.
+        if self._handler is None:  # Wake the coroutine in `start` or `read`. It resumes reading if it needs more.
             self.set_reading(False)
             self._changed.set()
         while (handler := self._handler) and (message := self._decoder.next_frame(handler.payload_buffer)):
-            handler.frame_received(*message)
-            if self._is_server and not message[1]:
+            frame, payload_size = message
+            handler.frame_received(frame, payload_size)
+            if self._is_server and not payload_size:
                 self._loop.poller.note_request()
 
     def _flush_on_loop(self) -> None:
@@ -221,10 +228,10 @@ class SocketComm(Comm):
             self._write_lock.release()
         self._await_writable(not is_finished)
 
-    def _write_frames(self, budget: int) -> bool:
-        """Write until about `budget` bytes are sent, and return whether nothing is left. Hold the write lock."""
+    def _write_frames(self, budget_bytes: int) -> bool:
+        """Send about `budget_bytes`, and return whether nothing is left. The caller must hold the write lock."""
         try:
-            return self._send_frames(budget)
+            return self._send_frames(budget_bytes)
         except BlockingIOError:
             return False
         except OSError as error:
@@ -232,7 +239,7 @@ class SocketComm(Comm):
             self.shut_down()
             return True
 
-    def _send_frames(self, budget: int) -> bool:
+    def _send_frames(self, budget_bytes: int) -> bool:
         unsent = self._unsent
         while True:
             if not unsent:
@@ -245,10 +252,10 @@ class SocketComm(Comm):
                 else:
                     self._enqueue(codec.encode(frame.head, len(frame.payload)))
                     self._enqueue(frame.payload)
-            if budget <= 0:
+            if budget_bytes <= 0:
                 return False
             count = self._socket.sendmsg(unsent)
-            budget -= count
+            budget_bytes -= count
             while unsent and count >= len(unsent[0]):
                 count -= len(unsent.pop(0))
             if unsent:
@@ -273,7 +280,7 @@ class SocketComm(Comm):
         """Take the write lock, or else arrange to retry, and give up the connection if the lock stays held."""
         if self._is_closed:
             return False
-        if self._write_lock.acquire(True, _LOCK_WAIT_S):
+        if self._write_lock.acquire(timeout=_LOCK_WAIT_S):
             self._failed_lock_waits = 0
             return True
         self._failed_lock_waits += 1
@@ -308,7 +315,7 @@ class SocketComm(Comm):
         self._await_writable(False)
         self._is_closed = True
         self._health_check.cancel()
-        self._decoder = codec.FrameDecoder(0)  # The old decoder may hold part of a tensor.
+        self._decoder = codec.FrameDecoder(max_frame_bytes=0)  # This frees any partly received tensor.
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         if self._write_lock.acquire(timeout=_LOCK_WAIT_S):

@@ -14,21 +14,26 @@ BACKLOG = 4096
 
 
 def has_spare_descriptors(negotiating: int) -> bool:
-    """Return whether a direct link may be opened, beside so many that are being negotiated and have no socket yet.
+    """Return whether the process has a file descriptor to spare for a direct link, the socket that replaces gRPC.
 
-    The upper half of the process's descriptors is left to gRPC and to the user.
+    The upper half of the process's descriptors is left to gRPC and to the user. The kernel hands out the lowest free
+    descriptor, so opening a file shows how many are taken.
+
+    Args:
+        negotiating: The number of direct links that are being negotiated and will each need a descriptor too.
     """
     try:
         lowest_free = os.open(os.devnull, os.O_RDONLY)
     except OSError:
         return False
     os.close(lowest_free)
-    return lowest_free + negotiating < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+    soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return lowest_free + negotiating < soft_limit // 2
 
 
 async def listen(address: Address) -> socket.socket:
     """Return a non-blocking socket that listens on any free port of the address's host."""
-    family, *_, socket_address = (await _resolve(Address(address.host, 0)))[0]
+    family, *_, socket_address = (await _resolve(Address(address.host, port=0)))[0]
     is_dual = address.is_wildcard and family == socket.AF_INET6
     listener = socket.create_server(socket_address[:2], family=family, backlog=BACKLOG, dualstack_ipv6=is_dual)
     listener.setblocking(False)
@@ -58,7 +63,8 @@ async def _connect_to(family: int, socket_address: Any, timeout_s: float) -> soc
             await loop.sock_connect(connection, socket_address)
     except TimeoutError:
         try:
-            connection.getpeername()  # On a busy loop, the timer can win against a connection that has succeeded.
+            # On a busy loop, the timer can fire although the socket has connected. This raises only if it has not.
+            connection.getpeername()
         except OSError:
             connection.close()
             raise TimeoutError("timed out") from None
@@ -79,4 +85,4 @@ async def _resolve(address: Address) -> list[Any]:
         ipaddress.ip_address(address.host)
     except ValueError:
         return await io_loop.run_blocking(look_up)
-    return look_up()
+    return look_up()  # An IP address needs no DNS query, so this does not block.

@@ -1,4 +1,8 @@
-"""The states of a client's connection, the reasons for which it fails, and when to retry. This module does no I/O."""
+"""The states of a client's connection, the reasons for which it fails, and when to retry. This module does no I/O.
+
+A session is an exchange with a server that outlasts any one connection. An outage is a period in which the session has
+no connection, including the period before its first one.
+"""
 
 import enum
 import math
@@ -60,7 +64,7 @@ TRANSITIONS = {
     (ConnectionState.RECONNECTING, ConnectionEvent.WELCOMED): ConnectionState.CONNECTED,
     (ConnectionState.RECONNECTING, ConnectionEvent.EXPIRED): ConnectionState.CLOSED,
 }
-"""Any other pair changes nothing. TLS failures do not end a reconnect, because the server may be getting new files."""
+"""Other pairs change nothing. TLS failures do not end a reconnect, as the server may be renewing a certificate."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ class RetryPolicy:
     """How a session retries.
 
     Attributes:
-        attempt_s: The time that the server has to accept the session at the start of an outage.
+        attempt_s: The time limit for one connection attempt, at the start of an outage.
         attempt_growth: The fraction of the outage's length that is added to `attempt_s`.
         max_backoff_s: The longest pause between two attempts.
         outage_s: The length of outage after which the session expires.
@@ -144,7 +148,7 @@ class ConnectionStatus:
             self._repeats, self._repeating_since = 0, now
         self._repeats += 1
         self._outage_s = now - self.outage_start
-        self.failure = ConnectionFailedError(str(failure), failure.reason)  # A traceback would keep frames alive.
+        self.failure = ConnectionFailedError(str(failure), failure.reason)  # The copy keeps no traceback alive.
         self.backoff_s = min(2 * self.backoff_s + _FIRST_BACKOFF_S, self._policy.max_backoff_s)
         self._tls_failures.pop(address, None)
         self._apply(ConnectionEvent.FAILED)
