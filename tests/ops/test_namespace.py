@@ -166,7 +166,7 @@ def test_advanced_indexing_reads_and_writes(data, shape, as_tensors):
         positions = st.integers(-length, length - 1)
         picks = arrays.arrays(np.int32, st.sampled_from([(), (1,), (2,), (2, 1)]), elements=positions)
         key += data.draw(st.lists(st.sampled_from([None, True]), max_size=1))
-        key.append(data.draw(positions | st.wait_intervals(length) | picks | arrays.arrays(bool, length)))
+        key.append(data.draw(positions | st.slices(length) | picks | arrays.arrays(bool, length)))
     key.insert(data.draw(st.integers(0, len(key))), ...)
     tensor_key = tuple(xp.asarray(index) if as_tensors and isinstance(index, np.ndarray) else index for index in key)
     tensor = xp.asarray(x)
