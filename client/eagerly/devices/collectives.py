@@ -82,7 +82,7 @@ def all_reduce(t: Tensor, op: Literal["sum", "mean", "prod", "min", "max"] = "su
         and components[0].size is not None
         and tensor_meta(components[0]).spec.size_bytes >= RING_MIN_BYTES
     ):
-        with set_temporarily(CURRENT, CURRENT.get().physical):
+        with set_temporarily(CURRENT, CURRENT.get().without_custom_device):
             return parallel.wrap(_ring_all_reduce(parallel.devices, components, _COMBINERS[op], finish))
     if len(components) <= ALL_TO_ALL_MAX_COMPONENTS:
         return parallel.wrap(map_components(parallel, reduce))

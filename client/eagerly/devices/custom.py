@@ -184,7 +184,7 @@ class CustomDevice(DeviceHandler):
 
     def _export(self, wrapped: CustomHandle) -> Tensor:
         """Call `copy_out` for a handle on this device, outside the scope of any custom device."""
-        with set_temporarily(CURRENT, CURRENT.get().physical):
+        with set_temporarily(CURRENT, CURRENT.get().without_custom_device):
             return self.copy_out(wrapped.payload)
 
     def _route(self, operation: Operation, operands: Sequence[Any], scope: Scope) -> Any:
@@ -193,7 +193,7 @@ class CustomDevice(DeviceHandler):
         The op may belong on this device, on another custom device or on a physical device.
         """
         target = _target_of(operation, operands, scope)
-        with set_temporarily(CURRENT, scope.physical):
+        with set_temporarily(CURRENT, scope.without_custom_device):
             if target is None:
                 return dispatch(
                     operation, *[export(operand) if type(operand) is CustomHandle else operand for operand in operands]
@@ -261,8 +261,8 @@ def _target_of(operation: Operation, operands: Sequence[Any], scope: Scope) -> A
     owners = list(dict.fromkeys(operand.owner for operand in operands if type(operand) is CustomHandle))
     if operation.is_colocated:
         return getattr(operands[0], "owner", None)
-    if scope.custom or scope.colocate_with or scope.request != DeviceName():  # A device scope is in effect.
-        return scope.custom
+    if scope.custom_device or scope.colocate_with or scope.request != DeviceName():  # A device scope is in effect.
+        return scope.custom_device
     if len(owners) > 1:
         raise errors.InvalidArgumentError(
             f"{operation.op.name} has inputs on both {owners[0].name} and {owners[1].name}. Place it on one of them."

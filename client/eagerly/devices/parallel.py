@@ -166,7 +166,7 @@ class ParallelDevice(CustomDevice):
 def map_components(parallel: ParallelDevice, action: Callable[[int], Any]) -> tuple[Any, ...]:
     """Call `action` with each component's index, in the scope of that component's device, and return the results."""
     results = []
-    with set_temporarily(CURRENT, CURRENT.get().physical):
+    with set_temporarily(CURRENT, CURRENT.get().without_custom_device):
         for index, component_device in enumerate(parallel.devices):
             with component_device:
                 results.append(action(index))

@@ -13,7 +13,7 @@ from eagerly.functions.placing import Placer
 from eagerly.functions.splitting import TaskPartition, split
 from eagerly.functions.tracing import Trace
 from eagerly.runtime import limits
-from eagerly.runtime.cancellation import cancel_scope_prefix
+from eagerly.runtime.cancellation import token_instruction
 from eagerly.runtime.copies import ensure_on_device
 from eagerly.runtime.dispatch import fetch_shape, sync_streams, unshared
 from eagerly.runtime.handles import Handle, TensorMeta
@@ -131,7 +131,7 @@ class PlacedFunction:
             values += outputs
         # A synchronous call is tagged with its thread, so that it raises only this thread's failures.
         tag = thread_tag() if self._is_sync else 0
-        cancel_prefix, is_issued = cancel_scope_prefix(self._streams), False
+        cancel_prefix, is_issued = token_instruction(self._streams), False
         while not is_issued:  # The commit fails if another call was enqueued after `begin`.
             version, call_id = _call_order_lock.begin(), next_id()
             # An effect is a deferred append to a stream. `commit` applies all of them, or none.

@@ -19,7 +19,7 @@ from typing import Any, TypeVar, cast
 from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
 from eagerly.functions.tracing import Recorder
 from eagerly.gradients.recording import Recording
-from eagerly.runtime.cancellation import cancel_scope_prefix
+from eagerly.runtime.cancellation import token_instruction
 from eagerly.runtime.dispatch import dispatch, resolve
 from eagerly.runtime.handles import HostArray
 from eagerly.runtime.limits import MAX_DEPTH
@@ -121,7 +121,7 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: T
     if not isinstance(recorder, Recorder):
         state = map_tensors(_scalars_to_tensors(state), _alias)
         while _is_true(test(state)):
-            cancel_scope_prefix(streams=[])  # This raises if an enclosing cancellation token has been cancelled.
+            token_instruction(streams=[])  # This raises if an enclosing cancellation token has been cancelled.
             state = _scalars_to_tensors(advance(state))
         return state
     structure, initial_state = _flatten_to_symbols(state)
@@ -200,7 +200,7 @@ def _flatten_to_symbols(value: Any) -> tuple[Any, list[Symbol]]:
     A number becomes a constant with no device, so it does not influence where the branch or loop is placed.
     """
     leaves, scope = list[Any](), CURRENT.get()
-    as_operand: Callable[[Any], Any] = as_tensor if scope.custom else lambda leaf: Tensor(HostArray(leaf))
+    as_operand: Callable[[Any], Any] = as_tensor if scope.custom_device else lambda leaf: Tensor(HostArray(leaf))
     structure = flatten(
         map_leaves(value, lambda leaf: as_operand(leaf) if type(leaf) in SCALAR_TYPES else leaf), leaves, Mode.READ
     )

@@ -26,7 +26,7 @@ from eagerly.functions.control import replay
 from eagerly.functions.explaining import Explanation
 from eagerly.functions.tracing import Trace, trace
 from eagerly.runtime import caches
-from eagerly.runtime.cancellation import cancel_scope_prefix
+from eagerly.runtime.cancellation import token_instruction
 from eagerly.runtime.dispatch import refuse_symbols
 from eagerly.runtime.handles import Handle, TensorMeta
 from eagerly.runtime.scopes import set_temporarily
@@ -201,7 +201,7 @@ class Function(Generic[P, R]):
 
     def _trace(self, structure: Hashable, metas: Sequence[TensorMeta], scope: Scope) -> Trace:
         """Return the cached trace for a signature, or trace the function. The caller must hold `_lock`."""
-        signature: Any = structure, scope.custom, *[(meta.spec, meta.is_resource) for meta in metas]
+        signature: Any = structure, scope.custom_device, *[(meta.spec, meta.is_resource) for meta in metas]
         traced = self._traces.pop(signature, None)  # Inserting it again below marks it as the most recently used.
         if traced is None or traced.is_stale or traced.is_orphaned:
             traced = trace(self._fn, self._instance, structure, metas, scope)
@@ -267,9 +267,9 @@ def count_registered_partitions() -> dict[str, int]:
 
 def _flatten_arguments(args: Any, kwargs: Any, scope: Scope) -> tuple[Hashable, list[Any], list[Handle]]:
     """Return the structure of a call's arguments, the tensors and arrays among them, and a handle for each."""
-    if scope.custom:
-        with set_temporarily(CURRENT, scope.physical):
-            return _flatten_arguments(args, kwargs, scope.physical)
+    if scope.custom_device:
+        with set_temporarily(CURRENT, scope.without_custom_device):
+            return _flatten_arguments(args, kwargs, scope.without_custom_device)
     leaves: list[Any] = []
     structure = flatten((args, kwargs), leaves)
     return structure, leaves, [stored_handle(as_tensor(leaf)) for leaf in leaves]
@@ -283,8 +283,8 @@ def _metas_of(handles: list[Handle]) -> list[TensorMeta]:
 
 def _replay(traced: Trace, handles: list[Handle], scope: Scope) -> Iterator[Tensor]:
     """Issue a trace's ops one by one, so that the open tapes can record the result of every op."""
-    cancel_scope_prefix(streams=[])  # This raises if an enclosing cancellation token has been cancelled.
-    with set_temporarily(CURRENT, scope.physical):
+    token_instruction(streams=[])  # This raises if an enclosing cancellation token has been cancelled.
+    with set_temporarily(CURRENT, scope.without_custom_device):
         inputs = [*map(Tensor, handles), *traced.captures]
         return iter(replay(traced.graph, dict(zip(traced.graph.inputs, inputs, strict=True))))
 

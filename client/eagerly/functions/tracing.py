@@ -110,7 +110,7 @@ def trace(
     results: list[Any] = []
     inner = Scope(DeviceName(), topology=None, trace=recorder, outer=scope.root)
     with set_temporarily(CURRENT, inner), set_temporarily(TAPES, ()):
-        with device_at(scope.custom) if scope.custom else contextlib.nullcontext():
+        with device_at(scope.custom_device) if scope.custom_device else contextlib.nullcontext():
             args, kwargs = rebuild(structure, iter(passed))
             search = BindingSearch(fn, instance, {f"args[{index}]": value for index, value in enumerate(args)} | kwargs)
             try:

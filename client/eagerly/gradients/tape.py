@@ -23,7 +23,7 @@ from eagerly.tensors.structures import components, map_tensors
 from eagerly.tensors.tensor import Tensor, stored_handle
 from eagerly.xp.arguments import as_tensor, run_op
 from eagerly_core import errors
-from eagerly_core.interrupts import InterruptSafeBlock, set_or_restore, update_effect
+from eagerly_core.interrupts import InterruptSafeBlock, set_unless_interrupted, update_effect
 from eagerly_core.ops.specs import SCALAR_TYPES
 
 
@@ -55,7 +55,7 @@ class GradientTape(InterruptSafeBlock):
         if self._recording in TAPES.get():
             raise errors.FailedPreconditionError("This tape is recording already. To nest tapes, create another one.")
         self._trace = CURRENT.get().trace
-        set_or_restore(TAPES, (*TAPES.get(), self._recording))
+        set_unless_interrupted(TAPES, (*TAPES.get(), self._recording))
         return self
 
     def _exit_effect(self) -> Callable[[], object]:
@@ -108,7 +108,7 @@ class GradientTape(InterruptSafeBlock):
                 "A tape's block and its gradient() call must be both inside a traced function, or both outside."
             )
         targets, source_components = _checked_components(target, "target"), _checked_components(sources, "sources")
-        with set_temporarily(CURRENT, CURRENT.get().physical):
+        with set_temporarily(CURRENT, CURRENT.get().without_custom_device):
             seeds = [None] * len(targets) if output_gradients is None else _seeds(output_gradients, targets)
             gradients = iter(map(_conjugate, self._recording.backpropagate(targets, seeds, source_components)))
             return map_tensors(sources, lambda source: _assemble(source, gradients.__next__))

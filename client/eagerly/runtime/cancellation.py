@@ -14,7 +14,7 @@ from eagerly.streams.stream import Stream, next_id
 from eagerly_core.errors import CancelledError
 from eagerly_core.execution.programs import CANCEL_SCOPE
 from eagerly_core.execution.transfers import new_failure
-from eagerly_core.interrupts import WeakValues, exit_method, set_or_restore, update_effect
+from eagerly_core.interrupts import WeakValues, exit_method, set_unless_interrupted, update_effect
 from eagerly_protos.worker_pb2 import Cancel, Failure
 
 
@@ -55,7 +55,7 @@ class CancellationToken:
             self._streams.discard(stream.number)
 
     def __enter__(self) -> Self:
-        set_or_restore(TOKENS, (*TOKENS.get(), self))
+        set_unless_interrupted(TOKENS, (*TOKENS.get(), self))
         return self
 
     # Leaving the block drops the last token from `TOKENS`, in a way that an interrupt cannot prevent.
@@ -67,7 +67,7 @@ def failure_of(token: CancellationToken) -> Failure:
     return token._cancel_message.failure
 
 
-def cancel_scope_prefix(streams: Iterable[Stream]) -> tuple[int, ...]:
+def token_instruction(streams: Iterable[Stream]) -> tuple[int, ...]:
     """Return the instruction that makes the thread's current tokens apply to the next one, or () if there are none.
 
     Args:

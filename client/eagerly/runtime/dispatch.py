@@ -18,7 +18,7 @@ from types import MethodType
 from typing import Any, TypeVar
 
 from eagerly.runtime import caches
-from eagerly.runtime.cancellation import cancel_scope_prefix
+from eagerly.runtime.cancellation import token_instruction
 from eagerly.runtime.copies import ensure_on_device, fetch, find_mirror
 from eagerly.runtime.handles import CustomHandle, Handle, HostArray, TensorMeta, meta_of
 from eagerly.runtime.operations import COPY, DEEP_COPY, FETCH_SHAPE, Operation, operation
@@ -129,7 +129,7 @@ def dispatch(operation: Operation, *inputs: Any) -> Any:
     if not (scope.intercepts or tapes):
         return _issue(operation, inputs, scope)
     operands = [resolve(value, scope) for value in inputs]
-    if custom_device := scope.custom or _find_custom_device(operands):
+    if custom_device := scope.custom_device or _find_custom_device(operands):
         return route(custom_device, operation, operands, scope)
     result = scope.trace.record(operation, operands, scope) if scope.trace else _issue(operation, operands, scope)
     for tape in tapes:
@@ -210,7 +210,7 @@ def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
     for operand in operands:
         instruction.append(operand.id if type(operand) is Handle else (checked_literal(operand),))
     if operation.op.effect_kind is EffectKind.BLOCKING:
-        instruction[:0] = cancel_scope_prefix([stream])
+        instruction[:0] = token_instruction([stream])
     stream.entries += instruction
     stream.note_work()
     if plan.is_direct:

@@ -17,7 +17,7 @@ from eagerly.runtime import caches
 from eagerly.runtime.state import CURRENT, CUSTOM_DEVICES, DeviceHandler, Scope
 from eagerly.runtime.topology import PhysicalDevice, topology_of
 from eagerly_core.cluster.names import DeviceName
-from eagerly_core.interrupts import InterruptSafeBlock, exit_method, set_or_restore, update_effect
+from eagerly_core.interrupts import InterruptSafeBlock, exit_method, set_unless_interrupted, update_effect
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class Device(str):
 
     def __enter__(self) -> Self:
         outer = CURRENT.get()
-        set_or_restore(CURRENT, _scope_cache.get((outer, self, self._target)) or self._new_scope(outer))
+        set_unless_interrupted(CURRENT, _scope_cache.get((outer, self, self._target)) or self._new_scope(outer))
         return self
 
     # Leaving the block makes the outer scope current, in a way that an interrupt cannot prevent.
@@ -52,7 +52,7 @@ class Device(str):
         if isinstance(target, PhysicalDevice):
             scope = Scope(target.address, target.topology, outer.trace, outer)
         elif target is not None:
-            scope = Scope(outer.request, outer.topology, outer.trace, outer, custom=target)
+            scope = Scope(outer.request, outer.topology, outer.trace, outer, custom_device=target)
         else:
             scope = Scope(DeviceName.parse(self).within(outer.request), outer.topology, outer.trace, outer)
         if outer.trace is not None:  # The name is completed, and checked, when the function is called.
@@ -110,7 +110,9 @@ def colocate_with(handle: Any) -> contextlib.AbstractContextManager[Any]:
     if outer.trace is not None:
         scope = Scope(DeviceName(), topology=None, trace=outer.trace, outer=outer, colocate_with=handle)
         return set_temporarily(CURRENT, scope)
-    return device_at(handle.meta.device) if handle.meta.device else set_temporarily(CURRENT, outer.physical)
+    return (
+        device_at(handle.meta.device) if handle.meta.device else set_temporarily(CURRENT, outer.without_custom_device)
+    )
 
 
 class _TemporaryValue(InterruptSafeBlock, Generic[T]):
@@ -122,7 +124,7 @@ class _TemporaryValue(InterruptSafeBlock, Generic[T]):
         self._variable, self._value, self._previous = variable, value, variable.get()
 
     def __enter__(self) -> None:
-        set_or_restore(self._variable, self._value)
+        set_unless_interrupted(self._variable, self._value)
 
     def _exit_effect(self) -> Callable[[], object]:
         return functools.partial(self._variable.set, self._previous)

@@ -97,14 +97,24 @@ class Scope:
         topology: The devices of the context that the request refers to, or None for the current context.
         trace: The trace that records the ops, if any.
         outer: The scope that applies again when this one is left. A root scope is its own outer scope.
-        custom: The custom device that takes the ops, if any.
+        custom_device: The custom device that takes the ops, if any.
         colocate_with: In a trace, a symbol on whose device the ops run, wherever that will be.
         contexts: The keys in `OPEN_TOPOLOGIES` of the contexts that the thread has entered, oldest first.
         root: The outermost scope, which has the same contexts but no device and no trace.
         intercepts: Whether a trace or a custom device takes the ops.
     """
 
-    __slots__ = ("colocate_with", "contexts", "custom", "intercepts", "outer", "request", "root", "topology", "trace")
+    __slots__ = (
+        "colocate_with",
+        "contexts",
+        "custom_device",
+        "intercepts",
+        "outer",
+        "request",
+        "root",
+        "topology",
+        "trace",
+    )
 
     def __init__(
         self,
@@ -112,7 +122,7 @@ class Scope:
         topology: Any,
         trace: TraceRecorder | None,
         outer: "Scope | None",
-        custom: DeviceHandler | None = None,
+        custom_device: DeviceHandler | None = None,
         colocate_with: Any = None,
         contexts: tuple[int, ...] = (),
     ) -> None:
@@ -120,21 +130,21 @@ class Scope:
         self.topology = topology
         self.trace = trace
         self.outer: Scope = outer or self
-        self.custom = custom
+        self.custom_device = custom_device
         self.colocate_with = colocate_with
         self.contexts: tuple[int, ...] = outer.contexts if outer else contexts
         self.root: Scope = outer.root if outer else self
-        self.intercepts = trace is not None or custom is not None
+        self.intercepts = trace is not None or custom_device is not None
 
     @property
-    def physical(self) -> "Scope":
+    def without_custom_device(self) -> "Scope":
         """The nearest enclosing scope that has no custom device."""
-        return self.outer.physical if self.custom else self
+        return self.outer.without_custom_device if self.custom_device else self
 
     def with_contexts(self, contexts: tuple[int, ...]) -> "Scope":
         """Return a copy with other contexts. The outer scopes are copied too, so the change outlasts device blocks."""
         outer = None if self.outer is self else self.outer.with_contexts(contexts)
-        return Scope(self.request, self.topology, self.trace, outer, self.custom, self.colocate_with, contexts)
+        return Scope(self.request, self.topology, self.trace, outer, self.custom_device, self.colocate_with, contexts)
 
 
 ROOT = Scope(DeviceName(), topology=None, trace=None, outer=None)

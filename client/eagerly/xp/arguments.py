@@ -86,7 +86,7 @@ def is_on(x: Tensor, device: str | None) -> bool:
         return True
     with scopes.device(device):
         scope = CURRENT.get()
-    return scopes.target_of(x.device) is (scope.custom or topology_of(scope).candidates(scope.request)[0])
+    return scopes.target_of(x.device) is (scope.custom_device or topology_of(scope).candidates(scope.request)[0])
 
 
 class BadAxisError(InvalidArgumentError, IndexError):

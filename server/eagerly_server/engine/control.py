@@ -1,6 +1,6 @@
 """Function calls, branches and loops.
 
-A *partition*, `part` in the code, is the piece of a function, or of a branch or loop body, that runs on one task. Each
+A *partition*, `partition` in the code, is the piece of a function, or of a branch or loop body, that runs on one task. Each
 task runs its own partition, and receives the condition like any other value. A partition that cannot run, because its
 condition failed or its call was cancelled, still sends the failure in place of every value that it would have sent, so
 that no other task waits for it.
@@ -39,12 +39,12 @@ class Runner(Protocol):
 
 def call(runner: Runner, scope: ValueScope, location: int, number: int, operands: list[int]) -> None:
     """Execute a CALL instruction. Its outputs are bound when the frame of the called partition exits."""
-    part = scope.parts.get(operands[0])
-    if part is None or scope.call:
-        raise InvalidArgumentError("A call names no part, or is itself inside a part")
-    inner = ValueScope(part.definitions, part.bodies, scope.order)
+    partition = scope.partitions.get(operands[0])
+    if partition is None or scope.call:
+        raise InvalidArgumentError("A call names no partition, or is itself inside a partition")
+    inner = ValueScope(partition.definitions, partition.bodies, scope.order)
     inner.call, inner.location, inner.tokens = number, location, scope.take_tokens()
-    first_output = 1 + len(part.inputs)  # The operands are the partition, its inputs, and the ids for its outputs.
+    first_output = 1 + len(partition.inputs)  # The operands are the partition, its inputs, and the ids for its outputs.
 
     def bind_outputs(outputs: list[Any]) -> None:
         runner.rendezvous.release(number)
@@ -52,7 +52,7 @@ def call(runner: Runner, scope: ValueScope, location: int, number: int, operands
             scope.bind(output_id, value)
 
     runner.rendezvous.hold(number)
-    _enter(runner, part, inner, list(map(scope.look_up, operands[1:first_output])), bind_outputs)
+    _enter(runner, partition, inner, list(map(scope.look_up, operands[1:first_output])), bind_outputs)
 
 
 def branch(runner: Runner, scope: ValueScope, _location: int, number: int, operands: list[int]) -> None:
@@ -65,27 +65,33 @@ def loop(runner: Runner, scope: ValueScope, _location: int, number: int, operand
     _Loop(runner, scope, number, bodies=operands[:1], operands=operands[1:]).start()
 
 
-def skip(runner: Runner, part: LoadedPartition, scope: ValueScope, failure: Failure, position: int = 0) -> list[Any]:
+def skip(
+    runner: Runner, partition: LoadedPartition, scope: ValueScope, failure: Failure, position: int = 0
+) -> list[Any]:
     """Fail the partition's transfers from this position on, without running it. Return a failure for each output."""
-    for code, result, operands in part.instructions(position):
+    for code, result, operands in partition.instructions(position):
         if code == SEND:
             runner.host.send(operands[0], scope.key(result), failure)
         elif code == RECEIVE:
             runner.rendezvous.decline(scope.key(result))
         elif code in (BRANCH, LOOP):
-            for body in map(part.bodies.__getitem__, operands[: 2 if code == BRANCH else 1]):
+            for body in map(partition.bodies.__getitem__, operands[: 2 if code == BRANCH else 1]):
                 skip(runner, body, scope.for_body(body, scope.order, construct=result, iteration=0), failure)
-    return [failure] * len(part.outputs)
+    return [failure] * len(partition.outputs)
 
 
 def _enter(
-    runner: Runner, part: LoadedPartition, scope: ValueScope, inputs: list[Any], on_exit: Callable[[list[Any]], None]
+    runner: Runner,
+    partition: LoadedPartition,
+    scope: ValueScope,
+    inputs: list[Any],
+    on_exit: Callable[[list[Any]], None],
 ) -> None:
     """Push a frame for the partition. This empties `inputs`, so that a kernel can overwrite an unshared input."""
-    scope.values.update(part.literals)
-    for number in reversed(part.inputs):
+    scope.values.update(partition.literals)
+    for number in reversed(partition.inputs):
         scope.bind(number, settled(inputs.pop()))
-    runner.frames.append(ExecutionFrame(scope, part.words, part, on_exit))
+    runner.frames.append(ExecutionFrame(scope, partition.words, partition, on_exit))
 
 
 class _Construct:
@@ -99,9 +105,9 @@ class _Construct:
 
     def __init__(self, runner: Runner, scope: ValueScope, number: int, bodies: list[int], operands: list[int]) -> None:
         if not scope.call:
-            raise InvalidArgumentError("A branch or a loop is outside a part")
+            raise InvalidArgumentError("A branch or a loop is outside a partition")
         self._runner, self._scope, self._number = runner, scope, number
-        self._bodies = [scope.parts[body] for body in bodies]
+        self._bodies = [scope.partitions[body] for body in bodies]
         input_count = len(self._bodies[0].inputs)
         self._inputs, self._output_ids = list(map(scope.look_up, operands[:input_count])), operands[input_count:]
         self._outputs, self._effects = [Promise() for _ in self._output_ids], Promise()

@@ -112,7 +112,7 @@ class Engine:
     def cached(self) -> Counter[str]:
         """Return the numbers of kernels and functions that the client has defined and not released."""
         scope = self._interpreter.scope
-        return Counter(kernels=len(scope.definitions.all), functions=len(scope.parts))
+        return Counter(kernels=len(scope.definitions.all), functions=len(scope.partitions))
 
     def describe(self, memory: MemoryCounter) -> Description.Context:
         """Return what the engine holds, and the op that it is running or waiting for."""
@@ -197,14 +197,14 @@ class Engine:
 
     def _run(self, frame: ExecutionFrame) -> None:
         """Issue a slice of the top frame, and pop the frame if it has ended or its call has been cancelled."""
-        interpreter, scope, part = self._interpreter, frame.scope, frame.part
-        if part and scope.tokens and (failure := interpreter.cancellation(scope.tokens)):
-            outputs = control.skip(interpreter, part, scope, failure, frame.position)
+        interpreter, scope, partition = self._interpreter, frame.scope, frame.partition
+        if partition and scope.tokens and (failure := interpreter.cancellation(scope.tokens)):
+            outputs = control.skip(interpreter, partition, scope, failure, frame.position)
         else:
             run_slice(interpreter, frame, self.inbox)
             if frame.position < len(frame.words) or interpreter.frames[-1] is not frame:
                 return
-            outputs = [*map(scope.look_up, part.outputs)] if part else []
+            outputs = [*map(scope.look_up, partition.outputs)] if partition else []
         interpreter.frames.pop()
         frame.on_exit(outputs)
 
@@ -223,7 +223,7 @@ class Engine:
 
         self._current = batch.issued, began
         interpreter.frames.append(
-            ExecutionFrame(interpreter.scope, programs.unpack_words(program), part=None, on_exit=self._end_batch)
+            ExecutionFrame(interpreter.scope, programs.unpack_words(program), partition=None, on_exit=self._end_batch)
         )
         return True
 

@@ -72,7 +72,7 @@ class Interpreter:
         self.running: tuple[BoundOp, float] | None = None
         self.blocking_ops: dict[int, tuple[BoundOp, float, Callable[[Any, float], None]]] = {}
         self.timeline: Timeline | None = None
-        self.ops = self.bytes_sent = self.bytes_received = self._part_bytes = 0
+        self.ops = self.bytes_sent = self.bytes_received = self._partition_bytes = 0
         self._next_number = itertools.count().__next__
         self._cancelled: dict[int, pb.Failure] = {}
         self._built_in: dict[int, Callable[[ValueScope, int, int, list[int]], None]] = {
@@ -89,15 +89,15 @@ class Interpreter:
         """Add the batch's definitions and function partitions to the context's scope."""
         self.scope.definitions.add(batch.program.definitions)
         for message in batch.partitions:
-            part = self.scope.parts[message.id] = LoadedPartition(message, self._new_definitions)
-            self._part_bytes += part.size_bytes
+            partition = self.scope.partitions[message.id] = LoadedPartition(message, self._new_definitions)
+            self._partition_bytes += partition.size_bytes
 
     def check_limits(self) -> None:
         """Raise ResourceExhaustedError if the context holds too many tensors, definitions or functions."""
         if (
             len(self.scope.values) + len(self.scope.others) > limits.MAX_VALUES
             or len(self.scope.definitions.all) > limits.MAX_DEFINITIONS
-            or self._part_bytes > limits.MAX_PART_BYTES
+            or self._partition_bytes > limits.MAX_PART_BYTES
         ):
             raise errors.ResourceExhaustedError(
                 f"The context is past its limit of {limits.MAX_VALUES:,} tensors, {limits.MAX_DEFINITIONS:,} defined "
@@ -145,8 +145,8 @@ class Interpreter:
         """Release an id that does not name an array: a promise, failure, variable, definition or partition."""
         if scope.others.pop(number, None) is None and scope is self.scope:
             scope.definitions.remove(number)
-            if part := scope.parts.pop(number, None):
-                self._part_bytes -= part.size_bytes
+            if partition := scope.partitions.pop(number, None):
+                self._partition_bytes -= partition.size_bytes
 
     def execute(self, frame: ExecutionFrame, start: int, end: int) -> bool:
         """Execute the instruction `frame.words[start:end]`. Return whether the frame must pause for other work."""

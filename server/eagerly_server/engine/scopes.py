@@ -1,6 +1,6 @@
 """Function partitions, the scopes that give meaning to the ids in a program, and the frames that are being executed.
 
-A *partition*, `part` in the code, is the piece of a traced function that runs on one task. A *body* is the same for a
+A *partition*, `partition` in the code, is the piece of a traced function that runs on one task. A *body* is the same for a
 branch or a loop in that function. A *context* is one client's connection to the task, and has the outermost scope.
 """
 
@@ -32,7 +32,7 @@ class ValueScope:
 
     Attributes:
         definitions: The ops that instructions in this scope can name.
-        parts: The partitions that those instructions can name: functions in the outermost scope, and otherwise bodies.
+        partitions: The partitions that those instructions can name: functions in the outermost scope, and otherwise bodies.
         order: The chain that keeps their side effects in order.
         call: The id of the enclosing call, or 0.
         location: The source location of that call, whose bits are added to the locations of its ops.
@@ -51,14 +51,14 @@ class ValueScope:
         "next_tokens",
         "order",
         "others",
-        "parts",
+        "partitions",
         "tokens",
         "values",
     )
 
-    def __init__(self, definitions: BoundOps, parts: "dict[int, LoadedPartition]", order: EffectOrder) -> None:
+    def __init__(self, definitions: BoundOps, partitions: "dict[int, LoadedPartition]", order: EffectOrder) -> None:
         self.definitions = definitions
-        self.parts = parts
+        self.partitions = partitions
         self.order = order
         self.call = self.location = self.frame_id = 0
         self.tokens: Tokens = ()
@@ -137,13 +137,13 @@ class ExecutionFrame:
     Attributes:
         scope: Gives meaning to the ids in the instructions.
         words: The instructions.
-        part: The part that the instructions belong to, or None for a batch.
-        on_exit: Called with the part's outputs, which may be promises, after the last instruction has been issued.
+        partition: The partition that the instructions belong to, or None for a batch.
+        on_exit: Called with the partition's outputs, which may be promises, after the last instruction has been issued.
         position: The index in `words` of the next instruction.
     """
 
     scope: ValueScope
     words: list[int]
-    part: LoadedPartition | None
+    partition: LoadedPartition | None
     on_exit: Callable[[list[Any]], None]
     position: int = 0
