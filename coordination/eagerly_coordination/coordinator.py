@@ -57,8 +57,8 @@ class Coordinator:
         stock_run: The run that those tasks join. By default, it is `EAGERLY_RUN`, or else the default run.
         stock_strict: Whether the failure of one of those tasks fails all of them at once.
         stock_grace: The seconds that a JAX or TensorFlow task has to reach a barrier after a peer dies. A task that
-            reaches none is ended, because it may be stuck in a collective. The default is three heartbeat timeouts, and
-            `math.inf` never ends a task.
+            does not may be stuck in a collective, so it is sent an error that makes its framework end the process. The
+            default is three heartbeat timeouts, and `math.inf` never ends a task.
 
     Raises:
         InvalidArgumentError: An option is invalid, or an address is beyond loopback and unprotected.
@@ -163,6 +163,7 @@ class Coordinator:
         listener = Listener(
             self._credentials,
             ping_silence_s=self._heartbeat_timeout_s - grace_s,
+            # A direct link's socket can be dropped while its gRPC call still answers pings. TCP's own probes find that.
             socket_silence_s=self._heartbeat_timeout_s,
         )
         servers: list[Listener | grpc.aio.Server] = [listener]

@@ -25,8 +25,9 @@ hooked the same signal below Python. Instead, code that can run on a user's thre
 CPython runs a handler at three kinds of point: when a Python function starts or a generator resumes, when a call of a C
 function returns, and when a loop jumps back. It runs none when one Python function returns to another. This gives an
 ordinary context manager two gaps. An exception after `__enter__` has made its change means that `__exit__` is never
-called; `set_unless_interrupted` closes that gap by undoing the change. An exception at the start of `__exit__` comes before any
-`try` statement in it, so no Python function can close that gap; `exit_method` undoes the change from C instead.
+called; `set_unless_interrupted` closes that gap by undoing the change. An exception at the start of `__exit__` comes
+before any `try` statement in it, so no Python function can close that gap; `exit_method` undoes the change from C
+instead.
 """
 
 import operator

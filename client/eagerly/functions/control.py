@@ -19,7 +19,7 @@ from typing import Any, TypeVar, cast
 from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
 from eagerly.functions.tracing import Recorder
 from eagerly.gradients.recording import Recording
-from eagerly.runtime.cancellation import token_instruction
+from eagerly.runtime.cancellation import raise_if_cancelled
 from eagerly.runtime.dispatch import dispatch, resolve
 from eagerly.runtime.handles import HostArray
 from eagerly.runtime.limits import MAX_DEPTH
@@ -121,7 +121,7 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: T
     if not isinstance(recorder, Recorder):
         state = map_tensors(_scalars_to_tensors(state), _alias)
         while _is_true(test(state)):
-            token_instruction(streams=[])  # This raises if an enclosing cancellation token has been cancelled.
+            raise_if_cancelled()
             state = _scalars_to_tensors(advance(state))
         return state
     structure, initial_state = _flatten_to_symbols(state)
@@ -177,6 +177,7 @@ def _scope_of(node: Node, value_of: Callable[[Any], Any]) -> Any:
     """Return a context manager that restores the device scope in which a node was traced."""
     if node.colocate_with:
         return colocate_with(resolve(value_of(node.colocate_with), CURRENT.get()))
+    # `request` is the requested device name. It has a topology only if it named one device of a particular context.
     return device_at(node.topology.candidates(node.request)[0]) if node.topology else Device(node.request)
 
 
@@ -197,7 +198,8 @@ def _scalars_to_tensors(value: T) -> T:
 def _flatten_to_symbols(value: Any) -> tuple[Any, list[Symbol]]:
     """Return the structure of a nested value, and the symbol of each tensor or number in it.
 
-    A number becomes a constant with no device, so it does not influence where the branch or loop is placed.
+    A number becomes a constant with no device, so it does not influence where the branch or loop is placed. A custom
+    device must wrap every value itself, so in its scope a number becomes a tensor on that device.
     """
     leaves, scope = list[Any](), CURRENT.get()
     as_operand: Callable[[Any], Any] = as_tensor if scope.custom_device else lambda leaf: Tensor(HostArray(leaf))
@@ -230,6 +232,7 @@ def _trace_body(recorder: Recorder, initial_state: Sequence[Symbol], fn: Callabl
     if recorder.depth >= MAX_DEPTH:
         raise RecursionError  # `trace` catches this and explains it, as it does for Python's own recursion limit.
     outer = recorder.nodes, recorder.body, recorder.depth
+    # The new object identifies this body, so that a symbol from another body can be recognised.
     recorder.nodes, recorder.body, recorder.depth = [], object(), recorder.depth + 1
     try:
         inputs = tuple(map(recorder.add_loop_variable, initial_state))

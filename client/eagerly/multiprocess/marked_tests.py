@@ -33,7 +33,7 @@ def run_marked_test(
     values = {name: value for name, value in arguments.items() if name not in task_arguments}
     for name, value in values.items():
         try:
-            dumps(value, test)
+            dumps(value, test)  # This only checks the value. The test's module is pickled by value, as it is later.
         except Exception as error:
             raise InvalidTypeError(
                 f"The argument {name!r} cannot be sent to the test's processes: {error}. Fixtures run in the parent, "
@@ -43,9 +43,11 @@ def run_marked_test(
     def call_test(task: Any) -> Any:
         return test(**values, **dict.fromkeys(task_arguments, task))
 
-    # `dumps` pickles the function's module by value, which keeps the asserts that pytest has rewritten in the test.
+    # The runner pickles the module of `call_test` by value. Making that the test's module sends the children the
+    # asserts that pytest has rewritten, which they would lose by importing the module themselves.
     call_test.__module__ = test.__module__
     if not is_pooled:
+        # With `chief_grace=None`, the other tasks are not stopped when the chief task ends.
         with MultiProcessRunner(call_test, options, env=env, chief_grace=None) as runner:
             runner.join(timeout)
         return

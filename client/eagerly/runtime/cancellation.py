@@ -67,6 +67,11 @@ def failure_of(token: CancellationToken) -> Failure:
     return token._cancel_message.failure
 
 
+def raise_if_cancelled() -> None:
+    """Raise CancelledError if one of the thread's current tokens has been cancelled."""
+    token_instruction(streams=[])
+
+
 def token_instruction(streams: Iterable[Stream]) -> tuple[int, ...]:
     """Return the instruction that makes the thread's current tokens apply to the next one, or () if there are none.
 

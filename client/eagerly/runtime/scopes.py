@@ -99,13 +99,16 @@ def device_at(target: PhysicalDevice | DeviceHandler) -> Device:
     return bound
 
 
-def target_of(scope: Device) -> PhysicalDevice | DeviceHandler | None:
-    """Return the device that `device_at` bound the scope to, or None if the scope is only a name."""
-    return scope._target
+def target_of(name: Device) -> PhysicalDevice | DeviceHandler | None:
+    """Return the device that `device_at` bound this name to, or None if it is only a name."""
+    return name._target
 
 
 def colocate_with(handle: Any) -> contextlib.AbstractContextManager[Any]:
-    """Return a context manager that places ops on the device of a handle or, in a trace, of a symbol."""
+    """Return a context manager that places ops on the device of a handle or, in a trace, of a symbol.
+
+    Data that is still on the client has no device. Ops then go to the enclosing scope, but not to a custom device.
+    """
     outer = CURRENT.get()
     if outer.trace is not None:
         scope = Scope(DeviceName(), topology=None, trace=outer.trace, outer=outer, colocate_with=handle)

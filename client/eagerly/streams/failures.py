@@ -24,7 +24,7 @@ _read = OrderedDict[int, None]()  # An ordered set. Another task may report a fa
 
 
 def report(failure: Failure, stream: object) -> None:
-    """Record a failure from a stream's task, unless it has been read."""
+    """Record a failure from a stream's task, unless it has been read or `MAX_RECORDED_FAILURES` are unread."""
     if len(_unread) < MAX_RECORDED_FAILURES:
         _unread.setdefault(failure.id, (failure, stream))
         if failure.id in _read:  # Checking after the insertion also catches a concurrent `read`.
@@ -53,7 +53,10 @@ def has_unread(stream: object) -> bool:
 def read_all(streams: Collection[object], tag: int = 0) -> EagerlyError | None:
     """Return one error for all unread failures from these streams: the first, with a note that lists the others.
 
-    A nonzero `tag` comes from `locations.thread_tag`. Failures of ops that carry another thread's tag then stay unread.
+    Args:
+        streams: The streams whose failures to read.
+        tag: Identifies the calling thread (see `locations.thread_tag`), so that the failures of ops which other threads
+            are waiting for stay unread. With 0, every failure is read.
     """
     unread = [failure for failure in _unread_from(streams) if not tag or tag_of(failure.location) in (0, tag)]
     if not unread:

@@ -105,7 +105,8 @@ class GrpcComm(Comm):
                 frame = await self.read()
                 if self._is_stopped:
                     return
-                handler.frame_received(frame, payload_size=0)
+                handler.frame_received(frame, payload_size=0)  # Only a socket sends bytes outside the frame.
+                # Polling pays off after a small request, whose sender is likely to send another at once.
                 if self._is_server and len(frame) < MERGE_BYTES:
                     io_loop.event_loop().poller.note_request()
         except Exception as error:

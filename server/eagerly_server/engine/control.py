@@ -1,9 +1,9 @@
 """Function calls, branches and loops.
 
-A *partition*, `partition` in the code, is the piece of a function, or of a branch or loop body, that runs on one task. Each
-task runs its own partition, and receives the condition like any other value. A partition that cannot run, because its
-condition failed or its call was cancelled, still sends the failure in place of every value that it would have sent, so
-that no other task waits for it.
+A *partition* is the piece of a function, or of a branch or loop body, that runs on one task.
+Each task runs its own partition, and receives the condition like any other value. A partition that cannot run, because
+its condition failed or its call was cancelled, still sends the failure in place of every value that it would have sent,
+so that no other task waits for it.
 
 Nothing here executes a partition's instructions. Entering a partition pushes a frame on the engine's stack, and the
 engine executes that frame. `eagerly_core.execution.programs` gives the operands of CALL, BRANCH and LOOP.

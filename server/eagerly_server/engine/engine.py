@@ -13,7 +13,8 @@ A step repeats the first of these that is possible, until none is or its time is
 1. Take an event. Events run no kernels, so a cancellation or a stop takes effect after the current kernel.
 2. Run a ready job.
 3. Issue more instructions of the top frame.
-4. If there is no frame, begin the next batch. Either way, continue one paused loop, so neither starves the other.
+4. If there is no frame, begin the next batch. In the same turn, continue one `while_loop` that has paused to let
+   other work run, so that batches and loops cannot starve each other.
 
 Under *memory pressure*, when parked jobs hold too many bytes, item 3 applies only to bodies. This cannot deadlock: a
 parked job depends only on earlier instructions, here or on other tasks, and events, jobs and bodies all continue.
@@ -87,8 +88,8 @@ class Engine:
         self._observe_batch_seconds = observe_batch_seconds
         self._batches = deque[RunBatch]()
         self.started_bytes = 0
-        # Flow control counts work as a *cost*, roughly in instruction words. These are the total cost of the batches
-        # that have been issued, and the total that was last reported to the client as finished.
+        # Flow control counts work as a *cost*: about the number of 64-bit words in its instructions. These are the
+        # total cost of the batches that have been issued, and the total last reported to the client as finished.
         self._issued = self._reported = 0
         self._current = 0, 0.0  # The total cost up to the end of the running batch, and when that batch began.
         # Kernels must not see the context variables, such as NumPy's error state, of the thread that runs them.
@@ -198,6 +199,7 @@ class Engine:
     def _run(self, frame: ExecutionFrame) -> None:
         """Issue a slice of the top frame, and pop the frame if it has ended or its call has been cancelled."""
         interpreter, scope, partition = self._interpreter, frame.scope, frame.partition
+        # `scope.tokens` are the cancellation tokens under which the call was issued.
         if partition and scope.tokens and (failure := interpreter.cancellation(scope.tokens)):
             outputs = control.skip(interpreter, partition, scope, failure, frame.position)
         else:

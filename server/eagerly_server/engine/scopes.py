@@ -1,7 +1,8 @@
 """Function partitions, the scopes that give meaning to the ids in a program, and the frames that are being executed.
 
-A *partition*, `partition` in the code, is the piece of a traced function that runs on one task. A *body* is the same for a
-branch or a loop in that function. A *context* is one client's connection to the task, and has the outermost scope.
+A *partition* is the piece of a traced function that runs on one task. A *body* is the same
+for a branch or a loop in that function. A *context* is one client's connection to the task, and has the outermost
+scope.
 """
 
 from collections.abc import Callable, Iterator
@@ -32,7 +33,8 @@ class ValueScope:
 
     Attributes:
         definitions: The ops that instructions in this scope can name.
-        partitions: The partitions that those instructions can name: functions in the outermost scope, and otherwise bodies.
+        partitions: The partitions that those instructions can name: functions in the outermost scope, and otherwise
+            bodies.
         order: The chain that keeps their side effects in order.
         call: The id of the enclosing call, or 0.
         location: The source location of that call, whose bits are added to the locations of its ops.

@@ -24,8 +24,9 @@ from eagerly_server.engine import limits
 class Peers:
     """The workers that a client has introduced. Any thread may call `send`. The I/O thread owns the rest.
 
-    A send can go into a link just as that link is lost. That is safe, because when the client hears of the loss, it
-    tells the peer to fail the receive of every transfer from this worker that had been issued by then.
+    A tensor can go into a link just as that link is lost. Its receiver does not wait forever: this worker reports the
+    loss to the client, which tells the peer to give up on every tensor that the client has so far asked this worker to
+    send there.
 
     Args:
         task: This worker's task, for error messages.
@@ -60,7 +61,7 @@ class Peers:
                 io_loop.call_soon(peer.link.reconnector.start)
 
     def forget(self, number: int) -> None:
-        """Close the link to a peer that the client has lost."""
+        """Close the link to a peer that the client has given up on. Unlike a lost link, it is not replaced."""
         if (peer := self._links.pop(number, None)) is not None:
             peer.link.close()
 
@@ -76,6 +77,7 @@ class Peers:
             self.forget(number)
 
     def _add_link(self, peer: Peer) -> None:
+        # `source` is the number by which the peer knows this worker.
         opening = Open(context=peer.context, source=peer.source, link=secrets.randbits(64))
         opening.settings.keep_alive = self._keep_alive_s
         on_lost = functools.partial(self._replace_link, peer)
