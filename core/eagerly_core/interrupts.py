@@ -15,8 +15,8 @@ hooked the same signal below Python. Instead, code that can run on a user's thre
    `waiting.py`, which need no shared lock.
 4. A socket write is the one exception to rule 2, because handing it to another thread would add a quarter to a round
    trip. If a write does not finish, its connection is closed and traffic resumes on a new one. See `SocketComm`.
-5. An `except` clause for a built-in exception either re-raises or first calls `reraise_interrupt`. A handler's
-   TimeoutError is an OSError, for example, and must not be mistaken for a missing file.
+5. An `except` clause for a built-in exception either re-raises or first calls `reraise_if_from_signal_handler`. A
+   handler's TimeoutError is an OSError, for example, and must not be mistaken for a missing file.
 6. Finalizers and weak reference callbacks are C functions, because Python discards an exception that is raised in one.
    `WeakValues` replaces the containers of `weakref`, whose callbacks are written in Python.
 7. A `with` block that changes what later ops do is never a generator context manager. It uses `exit_method`, either
@@ -176,7 +176,7 @@ class WeakValues(Generic[K, V]):
         return [value for reference in self._references.copy().values() if (value := reference()) is not None]
 
 
-def reraise_interrupt(error: BaseException) -> None:
+def reraise_if_from_signal_handler(error: BaseException) -> None:
     """Raise `error` again if it came from a signal handler. Call this first in an `except` clause.
 
     Python calls a handler with the signal's number and the frame that it interrupted. So a handler is recognised in

@@ -12,7 +12,7 @@ from eagerly.checkpoints import other_formats
 from eagerly_core import errors
 from eagerly_core.files import access
 from eagerly_core.files.access import File
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.shards import TensorSlice
 from eagerly_core.ops.specs import Spec
 
@@ -81,7 +81,7 @@ def parsing(file: File, expected_format: str, *, may_be_another_format: bool = T
             f"{file.url} is damaged, or is not {expected_format}: its values are nested too deeply to parse."
         ) from None
     except (ValueError, TypeError, LookupError, AttributeError, DecodeError, ParseError) as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         if isinstance(error, errors.EagerlyError) and not isinstance(error, ValueError):
             raise
         if may_be_another_format:

@@ -32,7 +32,7 @@ from eagerly.tensors.tensor import Tensor, handle_of
 from eagerly_core import errors
 from eagerly_core.files import access, urls
 from eagerly_core.files.urls import PathOrUrl
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 
 ABANDONED_AFTER_S = 24 * 3600
 """The age after which an unpublished shard or draft is assumed to come from a crashed save, and is deleted."""
@@ -121,7 +121,7 @@ def _check_arguments(tensors: Mapping[str, Any], metadata: Mapping[str, Any] | N
     try:
         return dict(json.loads(json.dumps(metadata)))
     except (TypeError, ValueError) as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         raise errors.InvalidTypeError(f"The metadata must consist of JSON values: {error}.") from None
 
 

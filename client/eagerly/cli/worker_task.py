@@ -73,7 +73,7 @@ def _listed_server_def(cluster_def: ServerDef, job: str | None, index: int | Non
 
 def _standalone_server_def(task: TaskName, listen: str | None, template: ServerDef | None = None) -> ServerDef:
     """Return the ServerDef of a task that others find through the coordinator, with the template's session config."""
-    return server_defs.for_task(template, task, str(Address.parse(listen or "127.0.0.1:0", "--listen")))
+    return server_defs.single_task_def(template, task, str(Address.parse(listen or "127.0.0.1:0", "--listen")))
 
 
 def _refuse_default_index(job: str) -> None:

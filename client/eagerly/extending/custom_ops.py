@@ -22,7 +22,7 @@ from eagerly.tensors.tensor import Tensor
 from eagerly.xp.arguments import integer
 from eagerly_core.errors import InvalidTypeError
 from eagerly_core.execution.programs import pack_attributes, unpack_attributes
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops import dtypes, python, shapes
 from eagerly_core.ops.op import Kernel, Op
 from eagerly_core.ops.specs import UNKNOWN, DType, Operand, Shape
@@ -67,7 +67,7 @@ class CustomOp:
                 {name: value.item() if isinstance(value, np.generic) else value for name, value in attributes.items()}
             )
         except (TypeError, ValueError) as error:
-            reraise_interrupt(error)
+            reraise_if_from_signal_handler(error)
             raise InvalidTypeError(
                 f"An op's keywords are numbers, strings, None and sequences of those ({error}). Pass tensors by "
                 "position."
@@ -150,7 +150,7 @@ def _fingerprint(kernel: Kernel) -> str:
     try:
         source = inspect.getsource(kernel)
     except (OSError, TypeError) as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         source = ""
     # Reading a closure variable that has no value yet would raise, so such empty cells are skipped.
     closed_over = [

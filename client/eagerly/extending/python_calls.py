@@ -21,7 +21,7 @@ from eagerly.runtime.state import CURRENT
 from eagerly.tensors.tensor import Tensor
 from eagerly_core import trees
 from eagerly_core.errors import FailedPreconditionError, InvalidTypeError
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.python import IN_USER_CODE, Slot
 
 
@@ -60,7 +60,7 @@ def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
         pickler.dump((fn, args, kwargs))
     except (TypeError, AttributeError, pickle.PicklingError) as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         raise InvalidTypeError(f"call() cannot pickle this function or its arguments: {error}.") from error
     results = dispatch(operation("call"), np.frombuffer(payload.getbuffer(), np.uint8), *pickler.tensors)
     pickled_result, *tensors = map(Tensor, unpack_tuple(results))

@@ -36,7 +36,7 @@ from eagerly.runtime.dispatch import TensorBase
 from eagerly.runtime.handles import HostArray
 from eagerly.runtime.user_frames import find_user_frame, is_library
 from eagerly.tensors.tensor import Tensor, handle_of, storage_of
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.specs import SCALAR_TYPES, Array
 
 MAX_STEPS = 50_000
@@ -96,7 +96,7 @@ class Bindings:
             try:
                 values.append(getter(values[parent]))
             except (AttributeError, LookupError, TypeError, ValueError) as error:
-                reraise_interrupt(error)
+                reraise_if_from_signal_handler(error)
                 values.append(_MISSING)  # A deleted name has no new value, so it causes no warning.
         changed = [
             label
@@ -252,7 +252,7 @@ class BindingSearch:
             )
             return self._child(cell, name, operator.attrgetter("cell_contents"), name, cell.value.cell_contents)
         except (KeyError, ValueError) as error:
-            reraise_interrupt(error)
+            reraise_if_from_signal_handler(error)
             return None
 
     def _follow_chain(self, path: _Path, chain: Chain) -> None:
@@ -363,7 +363,7 @@ def _is_current(path: _Path) -> bool:
     try:
         return path.getter(path.parent and path.parent.value) is path.value
     except (AttributeError, LookupError, ValueError) as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         return False
 
 

@@ -66,7 +66,7 @@ class Encoder:
             node.operation.definition(node.inputs, spec, step.device, self._topology), next_id()
         )
         result_id = node.outputs[0].id if node.outputs else 0
-        self._append_instruction(code, node.location, result_id, operands, [*node.needs, *node.outputs])
+        self._append_instruction(code, node.location, result_id, operands, [*node.used_symbols, *node.outputs])
 
     def _encode_send(self, step: Send) -> None:
         target = step.target.device.stream

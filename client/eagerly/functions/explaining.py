@@ -94,7 +94,7 @@ class Explanation:
             for index, step in enumerate(partition.steps):
                 if isinstance(step, Compute | ControlFlow):
                     # `needs` is a node's inputs without the Python scalars, which have no box to draw an edge from.
-                    inputs = step.node.needs if isinstance(step, Compute) else step.inputs
+                    inputs = step.node.used_symbols if isinstance(step, Compute) else step.inputs
                     outputs = step.node.outputs if isinstance(step, Compute) else step.outputs
                     producers.update({(partition, output): f"n{number}_{index}" for output in outputs})
                     edges += [(partition, operand, f"n{number}_{index}") for operand in inputs]

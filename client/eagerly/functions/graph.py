@@ -44,8 +44,8 @@ A branch's only input is its condition. A loop's inputs, and its body's outputs,
 class _CachedProperty(Generic[T]):
     """A `functools.cached_property` without a lock. Two threads may both compute the value, with equal results.
 
-    In Python 3.11 the standard one holds a lock that all instances share. `Node.needs` and `Graph.free` call each
-    other, so two threads that trace at once would take the two locks in opposite orders and deadlock.
+    In Python 3.11 the standard one holds a lock that all instances share. `Node.used_symbols` and `Graph.free` call
+    each other, so two threads that trace at once would take the two locks in opposite orders and deadlock.
     """
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
@@ -141,7 +141,7 @@ class Node:
         return str(self.request)
 
     @_CachedProperty
-    def needs(self) -> list[Symbol]:
+    def used_symbols(self) -> list[Symbol]:
         """The distinct symbols that the node uses, in order.
 
         Unlike `inputs`, this leaves out Python scalars, and includes the outer values that the node's bodies use.
@@ -232,7 +232,7 @@ class Graph:
     def free(self) -> list[Symbol]:
         """The symbols that this graph uses but does not define. A body takes them from the enclosing graphs."""
         defined = {*self.inputs, *(symbol for node in self.nodes for symbol in node.outputs)}
-        used = [*(symbol for node in self.nodes for symbol in node.needs), *self.outputs]
+        used = [*(symbol for node in self.nodes for symbol in node.used_symbols), *self.outputs]
         return [symbol for symbol in dict.fromkeys(used) if symbol not in defined]
 
     def walk(self) -> Iterator[Node]:

@@ -146,7 +146,7 @@ def prune(graph: Graph, is_placed: bool) -> Graph:
             node = node.replace(bodies=[prune(body, is_placed) for body in node.bodies]) if node.bodies else node
             kept.append(node)
             needed.update(
-                node.needs,
+                node.used_symbols,
                 [
                     kept_node.colocate_with
                     for kept_node in (node, *inner_nodes)

@@ -64,7 +64,9 @@ class Placer:
             return device
         request, topology = node.request.within(self._scope.request), node.topology or self.topology
         try:
-            device = choose_device(node.operation, [self.metas[symbol] for symbol in node.needs], request, topology)
+            device = choose_device(
+                node.operation, [self.metas[symbol] for symbol in node.used_symbols], request, topology
+            )
             if is_output and node.request.job is not None and not node.operation.is_colocated:
                 tasks = {candidate.stream for candidate in topology.candidates(request)}  # Each task has one stream.
                 if len(tasks) > 1:

@@ -26,7 +26,7 @@ from eagerly.tensors.tensor import Tensor, handle_of, storage_of, tensor_meta
 from eagerly.xp.arguments import as_tensor
 from eagerly_core import errors
 from eagerly_core.cluster.names import DeviceName
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, Spec, checked_spec
 from eagerly_core.trees import rebuild
 
@@ -80,7 +80,7 @@ def load(data: bytes) -> Callable[..., Any]:
             )
         return _rebuild_function(document)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         raise errors.InvalidArgumentError(f"These bytes are not a serialised function: {error}.") from None
 
 

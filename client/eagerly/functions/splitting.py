@@ -162,7 +162,7 @@ class _Splitter:
             elif node.operation is WHILE:
                 self._add_loop(node)
             else:
-                self._add(Compute(node, device := self._placer.devices[node]), device, node.needs, node.outputs)
+                self._add(Compute(node, device := self._placer.devices[node]), device, node.used_symbols, node.outputs)
 
     def _add(self, step: Step, device: PhysicalDevice, inputs: Sequence[Symbol], outputs: Sequence[Symbol]) -> None:
         """Append a step to the partition of a device's task, after any receives that its inputs need."""
@@ -189,7 +189,7 @@ class _Splitter:
             branch.add_nodes(body)
             branch._add_outputs(body.outputs, node.outputs)
         devices = {stream: partition.device for branch in branches for stream, partition in branch.partitions.items()}
-        condition = node.needs[0]
+        condition = node.used_symbols[0]
         for device in devices.values():
             first, second = bodies = [branch.partition_on(device) for branch in branches]
             first.inputs = second.inputs = list(dict.fromkeys(first.inputs + second.inputs))
@@ -254,7 +254,7 @@ class _Splitter:
                 colocate_with=None,
                 location=loop.location,
             )
-            self._add(Compute(join, leader.device), leader.device, join.needs, join.outputs)
+            self._add(Compute(join, leader.device), leader.device, join.used_symbols, join.outputs)
         for partition in self.partitions.values():
             partition.outputs.insert(
                 0, self.make_available(next_condition if acknowledgements else condition, partition)

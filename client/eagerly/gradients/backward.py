@@ -23,7 +23,7 @@ from eagerly.runtime.scopes import colocate_with
 from eagerly.tensors.tensor import Tensor, tensor_meta
 from eagerly.xp.arguments import as_tensor
 from eagerly_core import errors
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.op import Attributes
 from eagerly_core.ops.specs import SCALAR_TYPES, UNKNOWN
 
@@ -105,7 +105,7 @@ def _explain_unknown_lengths(entry: TapeEntry) -> Iterator[None]:
     try:
         yield
     except TypeError as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         if all(type(operand) in SCALAR_TYPES or operand.meta.spec.is_known for operand in entry.operands):
             raise
         raise errors.InvalidTypeError(

@@ -237,7 +237,7 @@ class LocalCluster:
             raise errors.UnavailableError(f"{task} {describe_exit(child.exit_code)} as it started:\n{child.output}")
 
     def _spawn(self, task: str, on_exit: Callable[[Child], None]) -> Child:
-        server_def = server_defs.for_task(self._template, TaskName.parse(task), self._bind_addresses[task])
+        server_def = server_defs.single_task_def(self._template, TaskName.parse(task), self._bind_addresses[task])
         env = {
             **thread_limit_environment(len(self._bind_addresses)),
             **python_environment(),

@@ -10,7 +10,7 @@ from eagerly.runtime.state import CURRENT, DeviceHandler
 from eagerly.runtime.topology import PhysicalDevice
 from eagerly.streams.stream import RemoteRef, Stream, next_id
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.specs import DTYPE_NAMES, Spec, category, checked_spec
 
 MAX_METAS = 20_000
@@ -82,7 +82,7 @@ class HostArray:
         try:
             array = np.array(data, dtype, order="C")
         except (ValueError, TypeError, OverflowError) as error:
-            reraise_interrupt(error)
+            reraise_if_from_signal_handler(error)
             error_class = InvalidTypeError if isinstance(error, TypeError) else InvalidArgumentError
             raise error_class(f"Cannot make a tensor from this {type(data).__name__}: {error}") from error
         if category(array.dtype) not in "biufc":

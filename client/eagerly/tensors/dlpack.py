@@ -15,7 +15,7 @@ from eagerly.runtime.handles import Handle, meta_of
 from eagerly.runtime.topology import current_topology
 from eagerly.streams import failures
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.specs import DTYPES, Array, checked_spec, is_bfloat16
 from eagerly_protos.worker_pb2 import Failure
 
@@ -51,7 +51,7 @@ def from_producer(producer: Any, copy: bool | None) -> Array:
     try:
         array = np.from_dlpack(adapter, device="cpu", copy=False if copy is False else None)
     except (BufferError, RuntimeError, ValueError, TypeError) as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         raise CannotShareError(f"Cannot take this {type(producer).__name__} through DLPack: {error}") from error
     return array.view(DTYPES["bfloat16"]) if adapter.was_bfloat16 else array
 
@@ -85,7 +85,7 @@ class _ProducerAdapter:
         try:
             capsule = self._producer.__dlpack__(**options)
         except TypeError as error:  # A producer older than DLPack 1.0 rejects the keyword arguments.
-            reraise_interrupt(error)
+            reraise_if_from_signal_handler(error)
             capsule = self._producer.__dlpack__()
         fields = _dtype_fields(capsule)
         self.was_bfloat16 = list(fields) == [_BFLOAT_CODE, 16]

@@ -15,7 +15,7 @@ import numpy as np
 from eagerly.runtime.dispatch import TensorBase
 from eagerly.runtime.handles import HostArray
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.indexing import ARRAY, EMPTY_ELLIPSIS, MASK, WHOLE_AXIS, Pattern, as_slice
 from eagerly_core.ops.specs import UNKNOWN, Shape
 
@@ -183,13 +183,13 @@ def _resolve_basic_entry(entry: int | slice, axis: int, length: int) -> int | ra
     try:
         return range(length)[entry]
     except IndexError as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         raise OutOfRangeError(f"The index {entry} is out of range for axis {axis}, of length {length}.") from None
     except TypeError as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         raise InvalidTypeError(f"Cannot index with {entry}. A slice is made of integers.") from None
     except ValueError as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         raise InvalidArgumentError("A slice's step cannot be 0.") from None
 
 

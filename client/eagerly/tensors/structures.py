@@ -19,7 +19,7 @@ from eagerly.runtime.handles import CustomHandle, TensorMeta
 from eagerly.tensors.tensor import Tensor, handle_of, storage_of, stored_handle, tensor_meta
 from eagerly_core import trees
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.specs import Spec
 
 MAX_DEPTH = 100
@@ -45,7 +45,7 @@ class Constant:
         try:
             return hash(self._key)
         except TypeError as error:
-            reraise_interrupt(error)
+            reraise_if_from_signal_handler(error)
             raise InvalidTypeError(
                 f"A traced function cannot take a {type(self.value).__name__}, since it could not tell when that "
                 "changes. Pass tensors, hashable values, and tuples, lists, dicts or dataclasses of those."

@@ -19,7 +19,7 @@ from eagerly.runtime.state import CURRENT
 from eagerly.runtime.topology import topology_of
 from eagerly.tensors.tensor import Tensor
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.specs import SCALAR_TYPES, Array
 
 TensorLike = Tensor | Array | complex
@@ -46,7 +46,7 @@ def integer(value: Any, what: str) -> int:
     try:
         return operator.index(value)
     except TypeError as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         raise InvalidTypeError(f"{what} is {value!r}. Give an integer.") from None
 
 

@@ -14,7 +14,7 @@ from eagerly.tensors import indices as indexing
 from eagerly.tensors.tensor import ReshapedView, Tensor, select
 from eagerly.xp.arguments import Integers, TensorLike, as_tensor, axis_in, integer, integers, only_axis, run_op
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.shapes import broadcast
 from eagerly_core.ops.specs import UNKNOWN, Shape
 
@@ -106,7 +106,7 @@ def broadcast_shapes(*shapes: Integers) -> Shape:
     try:
         return broadcast(*[integers(shape, "A length") for shape in shapes])
     except ValueError as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         raise InvalidArgumentError(f"Cannot broadcast: {error}.") from None
 
 

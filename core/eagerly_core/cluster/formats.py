@@ -21,7 +21,7 @@ from google.protobuf.message import DecodeError
 from eagerly_core import environment
 from eagerly_core.cluster.names import MAX_TASK_INDEX
 from eagerly_core.errors import InvalidArgumentError, NotFoundError, suggest
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_protos import cluster_pb2
 
 MAX_FILE_BYTES = 16 << 20
@@ -60,7 +60,7 @@ def reading_file(path: str | os.PathLike[str]) -> Iterator[ParsedConfig]:
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         error_class = NotFoundError if isinstance(error, FileNotFoundError) else InvalidArgumentError
         raise error_class(f"Cannot read {path}: {error.strerror}.") from None
     with _prefix_errors(os.fspath(path)):

@@ -177,7 +177,7 @@ def own_task(server_def: ServerDef) -> TaskName | None:
     return TaskName(server_def.job_name, server_def.task_index) if server_def.job_name else None
 
 
-def for_task(template: ServerDef | None, task: TaskName, address: str) -> ServerDef:
+def single_task_def(template: ServerDef | None, task: TaskName, address: str) -> ServerDef:
     """Return the ServerDef of a cluster that has only this task, with the template's `default_session_config`."""
     single = ServerDef({task.job: {task.number: address}}, task.job, task.number)
     if template is not None:

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from eagerly_core import errors
 from eagerly_core.cluster.addresses import Address
-from eagerly_core.execution.sessions import ResumableSession, decode, parse
+from eagerly_core.execution.sessions import ResumableSession, decode, decode_or_raise_refusal
 from eagerly_core.execution.transfers import Inbox, Sendable
 from eagerly_core.network import options
 from eagerly_core.network.protocol import PROTOCOL
@@ -166,7 +166,7 @@ class OutgoingLink(Link):
         # A worker picks a random instance number each time it starts. The number 0 means that none was given.
         if self._opening.instance and decode(answer).refusing_instance not in (0, self._opening.instance):
             raise WorkerRestartedError("it restarted")
-        welcome = parse(answer).welcome
+        welcome = decode_or_raise_refusal(answer).welcome
         self._opening.instance, self._peer_received = welcome.instance, welcome.received
         self._owner.link_welcomed(welcome)
 

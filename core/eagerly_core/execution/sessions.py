@@ -96,7 +96,7 @@ class ResumableSession:
 
         `sent` is the number of the next frame that the connection will send. The log keeps that one and later ones.
         """
-        frame = parse(data)
+        frame = decode_or_raise_refusal(data)
         acknowledged = frame.acknowledged
         while self._dropped < sent and (
             self._dropped < acknowledged or self._logged_bytes - self._dropped_bytes > MAX_KEPT_BYTES
@@ -154,10 +154,10 @@ class _Connection(CommHandler):
             self._flush()
 
     def payload_buffer(self, frame: bytes, size: int) -> memoryview:
-        return self._session.inbox.payload_buffer(parse(frame).chunks, size)
+        return self._session.inbox.payload_buffer(decode_or_raise_refusal(frame).chunks, size)
 
 
-def parse(data: bytes) -> Frame:
+def decode_or_raise_refusal(data: bytes) -> Frame:
     """Decode a frame. If it is the other end's refusal to go on, raise the error that it carries."""
     frame = decode(data)
     if frame.HasField("refusal"):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from eagerly_core import errors
 from eagerly_core.files.blocks import BlockCache
 from eagerly_core.files.urls import is_http, is_local
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 
 BLOCK_BYTES = 8 << 20
 CACHE_BYTES = 256 << 20
@@ -181,7 +181,7 @@ def _file_system(url: str, verb: str) -> Iterator[tuple[Any, str]]:
     except errors.EagerlyError:
         raise
     except Exception as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         by_type = next(
             (error_class for causes, error_class in _ERRORS_BY_TYPE if isinstance(error, causes)),
             errors.UnavailableError,
@@ -211,7 +211,7 @@ def _revalidate_parents(path: str) -> None:
         try:
             os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
         except OSError as error:
-            reraise_interrupt(error)
+            reraise_if_from_signal_handler(error)
 
 
 def _make_folder(system: Any, path: str) -> None:

@@ -14,7 +14,7 @@ import grpc
 from eagerly_core import environment
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.network.certificates import VerifyCode, describe_fault, verify_own
 
 PemFile = str | os.PathLike[str] | None
@@ -183,7 +183,7 @@ def _check_pair(tls: TLS) -> None:
         if tls.cert is not None:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(tls.cert, tls.key, password="")
     except OSError as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         raise InvalidArgumentError(
             f"The TLS key {tls.key} does not go with the certificate {tls.cert}: {error}."
         ) from None
@@ -209,7 +209,7 @@ def _read(path: PemFile) -> bytes | None:
     try:
         pem = None if path is None else Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         raise InvalidArgumentError(f"Cannot read the TLS file {path}: {error.strerror}.") from None
     if pem is not None and b"-----BEGIN " not in pem:
         raise InvalidArgumentError(f"The TLS file {path} is not PEM. Give the file that has a '-----BEGIN' line.")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops import dtypes
 from eagerly_core.ops.specs import DTYPES, FLOAT16, Operand, Shape, Spec, checked_spec, is_bfloat16
 
@@ -113,7 +113,7 @@ class Op:
             parts = tuple(map(checked_spec, result_dtypes, shape))
             return Spec(DTYPES["bool"], shape=(), parts=parts)  # With `parts`, the dtype and shape are placeholders.
         except (TypeError, ValueError) as error:
-            reraise_interrupt(error)
+            reraise_if_from_signal_handler(error)
             raise self._inference_error(operands, error) from (error if self.is_custom else None)
 
     def _inference_error(self, operands: Sequence[Operand], error: Exception) -> InvalidArgumentError:

@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 
 Array = npt.NDArray[Any]
 DType = np.dtype[Any]
@@ -126,7 +126,7 @@ def dtype_name(dtype: Any) -> str:
         resolved = DTYPES[dtype] if type(dtype) is str and dtype == "bfloat16" else np.dtype(dtype)
         return DTYPE_NAMES[resolved if resolved.isnative else resolved.newbyteorder()]
     except (TypeError, KeyError) as error:
-        reraise_interrupt(error)
+        reraise_if_from_signal_handler(error)
         choices = ", ".join(ALL_DTYPE_NAMES)
         raise InvalidTypeError(f"A tensor cannot have the dtype {dtype!s}. Use one of {choices}.") from None
 

@@ -14,7 +14,7 @@ import contextlib
 import socket
 import threading
 
-from eagerly_core.interrupts import reraise_interrupt
+from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.network import tcp
 from eagerly_core.network.options import MAX_MESSAGE_BYTES
 from eagerly_core.transport import codec, io_loop
@@ -235,7 +235,7 @@ class SocketComm(Comm):
         except BlockingIOError:
             return False
         except OSError as error:
-            reraise_interrupt(error)
+            reraise_if_from_signal_handler(error)
             self.shut_down()
             return True
 
