@@ -79,7 +79,8 @@ _FORMATS = [
     _Format(
         "a text file",
         "Give the file or the folder that holds the weights",
-        # A JSON index and TensorFlow's `checkpoint` file are meant to be text, so a failure to parse them is damage.
+        # A JSON index and TensorFlow's `checkpoint` file are excluded, because they are meant to be text. If one cannot
+        # be parsed, it is corrupt.
         url=r"(?<!\.json)(?<!/checkpoint)$",
         start=rb"(?=.*\n)[^\0-\x08\x0e-\x1f]+\Z",
     ),
@@ -95,7 +96,7 @@ def refuse_if_recognised(file: File) -> None:
     length = min(file.size, _SAMPLE_BYTES)
     head, tail = access.read(file, 0, length), access.read(file, file.size - length, length)
     if head[4:10] == b'\0\0\0\0{"':
-        return  # This is a safetensors header, whose leading length can equal another format's magic number.
+        return  # This is safetensors, whose 8-byte length prefix can equal another format's magic number.
     for known in _FORMATS:
         if (
             re.search(known.url, file.url)

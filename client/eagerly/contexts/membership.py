@@ -69,8 +69,11 @@ class MembershipWatcher:
     def _poll_registry(self) -> None:
         """Read the whole registry now, because an op may name a new worker before the watch has reported it."""
         self._first_attempt.wait()
+        agent = self._agent
+        if agent is None:
+            return
         with contextlib.suppress(errors.EagerlyError):
-            for member in agent.members().values() if (agent := self._agent) else ():
+            for member in agent.members().values():
                 self._apply(member)
 
     def _apply(self, member: Member) -> None:

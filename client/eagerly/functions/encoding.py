@@ -109,7 +109,11 @@ class Encoder:
     def _append_instruction(
         self, code: int, location: int, result: int, operands: list[int], symbols: list[Symbol]
     ) -> None:
-        """Append an instruction, and record it as the latest use of each of `symbols`."""
+        """Append an instruction, and record it as the latest use of each of `symbols`.
+
+        `location` encodes the source line that issued it, or is 0. `result` is the id of its value or, for a transfer,
+        a branch or a loop, the id that names that on every task.
+        """
         self._last_uses.update(dict.fromkeys(symbols, len(self._instructions)))
         self._instructions.append([code, location, result, len(operands), *operands])
         self.cost += programs.HEADER_WORDS + len(operands)

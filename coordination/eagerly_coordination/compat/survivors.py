@@ -10,8 +10,8 @@ is not stuck:
   either been told of them or has met their replacements. If other deaths remain, the grace period starts again.
 - The grace period does not run while the task waits in a barrier or a liveness round.
 
-Key operations do not count as progress. Background threads use keys while the main thread is stuck, and TensorFlow's
-key calls do not name their task.
+Operations on the key-value store do not count as progress. Background threads use keys while the main thread is stuck,
+and TensorFlow's key calls do not name their task.
 """
 
 import asyncio
@@ -52,7 +52,10 @@ class SurvivorWatchdog:
 
     @contextlib.contextmanager
     def synchronizing(self, participants: Collection[str]) -> Iterator[None]:
-        """Pause the grace period around a wait in a barrier or liveness round. Empty `participants` means all tasks."""
+        """Cancel the grace period during a wait in a barrier or liveness round, and restart it in full afterwards.
+
+        Empty `participants` means all tasks.
+        """
         self._open_waits += 1
         self._update_timer()
         try:

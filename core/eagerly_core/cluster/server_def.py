@@ -93,7 +93,8 @@ class ServerDef:
         Raises:
             NotFoundError: Nothing in the environment describes a cluster.
             InvalidArgumentError: A variable is malformed, or the variables do not say where the other tasks run.
-            FailedPreconditionError: The environment is ambiguous, and another process could take the same task.
+            FailedPreconditionError: A launcher started several processes, and they all inherited this TF_CONFIG, so
+                each would take the same task.
         """
         if environment.tf_config() is None and (scheduled := schedulers.scheduled_task()):
             if (named := environment.task()) and TaskName.parse(named) != scheduled.task:

@@ -116,7 +116,7 @@ class LinkOwner(Protocol):
 
 
 class OutgoingLink(Link):
-    """The calling end of a link, which implements the transport's `Session`. Start its `reconnector` to connect.
+    """The calling end of a link. Start its `reconnector`, which calls this object back for each new connection.
 
     Args:
         owner: Receives the link's events.

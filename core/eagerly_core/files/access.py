@@ -173,7 +173,7 @@ def cached_bytes() -> int:
 
 @contextlib.contextmanager
 def _file_system(url: str, verb: str) -> Iterator[tuple[Any, str]]:
-    """Yield a URL's fsspec file system and path, and convert the block's errors to "Cannot VERB URL: reason"."""
+    """Yield a URL's fsspec file system and path, and convert errors in the `with` body to "Cannot VERB URL: reason"."""
     import fsspec
 
     try:
