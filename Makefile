@@ -15,21 +15,27 @@ SLOW_FAULTS := $(addprefix tests/slow/,test_coordinator_faults.py test_etcd.py t
 	test_torch.py::test_two_torchrun_launchers_meet_through_us_and_again_after_a_worker_is_killed)
 CROWD := tests/slow/test_concurrent_runs.py
 
-.PHONY: demo test test-grpc test-oldest test-newest test-etcd test-slow lint docs bench protos check-protos
+.PHONY: compile demo test test-grpc test-oldest test-newest test-etcd test-slow lint docs bench protos check-protos
 
-demo: .venv/installed
+# Installing compiles the per-op modules. After an edit to one of them, they run uncompiled until this has run.
+compile: .venv/installed
+	$(BIN)/python hatch_build.py
+
+demo: compile
 	$(BIN)/python examples/digits.py
 
-test: .venv/installed
+test: compile
 	$(BIN)/pytest -n 3 --dist loadgroup
 
-test-grpc: .venv/installed
+test-grpc: compile
 	$(BIN)/pytest -n 3 --dist loadgroup --no-direct $(ON_THE_WIRE)
 
+# This also tests the uncompiled modules.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest -n 3 --dist loadgroup --ignore tests/multiprocess --ignore tests/simulation
+	EAGERLY_COMPILED=0 .venv-oldest/bin/pytest -n 3 --dist loadgroup --ignore tests/multiprocess --ignore tests/simulation
 
 test-newest: .venv-newest/installed
+	.venv-newest/bin/python hatch_build.py
 	.venv-newest/bin/pytest -n 3 --dist loadgroup
 
 # test-slow uses the system's etcd. This target runs the same tests on conda-forge's build, which may be another version.
@@ -37,13 +43,13 @@ test-etcd: .venv/installed build/etcd
 	PATH="$(CURDIR)/build/etcd/bin:$$PATH" $(BIN)/pytest $(SLOW) -n 3 tests/slow/test_etcd.py tests/slow/test_etcd_faults.py
 
 # The crowd takes every core, and would starve a test beside it.
-test-slow: .venv-peers/installed
+test-slow: compile .venv-peers/installed
 	$(PEERS_BIN)/pytest $(SLOW) -n 2 tests/slow --ignore $(CROWD)
 	$(PEERS_BIN)/pytest $(SLOW) -n 3 --no-direct $(SLOW_FAULTS) -k "not direct_link"
 	$(PEERS_BIN)/pytest $(SLOW) $(CROWD)
 	$(PEERS_BIN)/pytest -n 2 tests/ops --backend torch
 
-bench: .venv-peers/installed
+bench: compile .venv-peers/installed
 	$(PEERS_BIN)/python -m benchmarks $(ONLY)
 
 lint: .venv/installed
@@ -65,13 +71,13 @@ check-protos:
 	$(MAKE) protos PROTOS_OUT=build/protos
 	diff -r -x '*.proto' -x '__*' -x py.typed build/protos/eagerly_protos protos/eagerly_protos
 
-.venv/installed: EXTRAS = test,lint
+.venv/installed: EXTRAS = test,lint,compile
 .venv-peers/installed: EXTRAS = test,peers,bench
 .venv-peers/installed: MORE = --no-compile
 .venv-protos/installed: EXTRAS = protos
 .venv-docs/installed: EXTRAS = docs
 .venv-docs/installed: MORE = --no-compile
-.venv-newest/installed: EXTRAS = test
+.venv-newest/installed: EXTRAS = test,compile
 .venv-newest/installed: override PYTHON = build/python/bin/python
 .venv-newest/installed: | build/python
 .venv-oldest/installed: EXTRAS = test

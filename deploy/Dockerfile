@@ -1,6 +1,6 @@
 # Build the image from the repository's root: docker build -f deploy/Dockerfile -t eagerly .
-FROM python:3.12-slim AS build
-COPY pyproject.toml README.md /source/
+FROM python:3.12 AS build
+COPY pyproject.toml hatch_build.py README.md /source/
 COPY protos /source/protos
 COPY core /source/core
 COPY coordination /source/coordination

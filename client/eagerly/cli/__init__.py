@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from eagerly.cli import check, keys, launcher, runs, servers, status
-from eagerly_core import VERSION
+from eagerly_core import VERSION, compiled
 from eagerly_core.errors import EagerlyError
 from eagerly_core.text import printable
 
@@ -23,7 +23,7 @@ app.command()(check.check)
 
 def _show_version(is_requested: bool) -> None:
     if is_requested:
-        print(f"eagerly {VERSION}")
+        print(f"eagerly {VERSION} ({compiled.describe()})")
         raise typer.Exit
 
 

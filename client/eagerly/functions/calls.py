@@ -19,8 +19,8 @@ from eagerly.runtime.dispatch import fetch_shape, sync_streams, unshared
 from eagerly.runtime.handles import Handle, TensorMeta
 from eagerly.runtime.state import Scope
 from eagerly.runtime.topology import PhysicalDevice
+from eagerly.streams.buffer import RemoteRef, next_id
 from eagerly.streams.locations import thread_tag
-from eagerly.streams.stream import RemoteRef, next_id
 from eagerly.tensors.tensor import handle_of
 from eagerly_core.execution.programs import CALL
 from eagerly_core.interrupts import OptimisticLock, WeakValues

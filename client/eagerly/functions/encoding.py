@@ -11,7 +11,8 @@ from eagerly.functions.graph import COND, Symbol
 from eagerly.functions.splitting import Compute, ControlFlow, Receive, Send, TaskPartition
 from eagerly.runtime import limits
 from eagerly.runtime.topology import Topology
-from eagerly.streams.stream import OpDefinition, next_id
+from eagerly.streams.buffer import next_id
+from eagerly.streams.stream import OpDefinition
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.execution import programs
 from eagerly_core.ops.specs import Scalar

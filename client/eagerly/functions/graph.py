@@ -17,8 +17,8 @@ from eagerly.runtime.handles import TensorMeta
 from eagerly.runtime.operations import Operation, checked_operation
 from eagerly.runtime.scopes import Device
 from eagerly.runtime.topology import Topology
+from eagerly.streams.buffer import next_id
 from eagerly.streams.locations import caller_location
-from eagerly.streams.stream import next_id
 from eagerly_core.cluster.names import DeviceName
 from eagerly_core.errors import OutOfRangeError
 from eagerly_core.ops import kernels, shapes
@@ -268,5 +268,5 @@ class Graph:
         """
         operation = checked_operation(op, attributes)
         result = Symbol(TensorMeta(operation.infer(inputs), device=None, is_resource=False))
-        location = caller_location(skip=0)
+        location = caller_location()
         return Node(operation, inputs, (result,), DeviceName(), topology=None, colocate_with=None, location=location)

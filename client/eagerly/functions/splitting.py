@@ -18,7 +18,8 @@ from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
 from eagerly.functions.placing import Placer
 from eagerly.runtime.operations import operation
 from eagerly.runtime.topology import PhysicalDevice
-from eagerly.streams.stream import Stream, next_id
+from eagerly.streams.buffer import next_id
+from eagerly.streams.stream import Stream
 
 
 class Compute(NamedTuple):

@@ -230,7 +230,7 @@ class Recorder:
             scope.request,
             scope.topology,
             scope.colocate_with,
-            caller_location(skip=0),
+            caller_location(),
             bodies,
         )
         self.nodes.append(node)

@@ -10,7 +10,8 @@ from typing import Self
 
 from eagerly.runtime.state import TOKENS
 from eagerly.streams import failures
-from eagerly.streams.stream import Stream, next_id
+from eagerly.streams.buffer import next_id
+from eagerly.streams.stream import Stream
 from eagerly_core.errors import CancelledError
 from eagerly_core.execution.programs import CANCEL_SCOPE
 from eagerly_core.execution.transfers import new_failure

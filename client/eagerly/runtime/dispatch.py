@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False
 """Dispatch: the function that every op passes through on its way to a task.
 
 `dispatch` has three layers. If the op is placed on a custom device or has an operand on one, that device handles it by
@@ -12,10 +13,8 @@ In a trace, a *symbol* takes the place of a handle. It has a dtype and a shape, 
 """
 
 import json
-from collections.abc import Callable, Collection, Sequence
-from sys import _getframe
-from types import MethodType
-from typing import Any, TypeVar
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from eagerly.runtime import caches
 from eagerly.runtime.cancellation import token_instruction
@@ -25,23 +24,17 @@ from eagerly.runtime.operations import COPY, DEEP_COPY, FETCH_SHAPE, Operation, 
 from eagerly.runtime.placement import choose_device
 from eagerly.runtime.state import CURRENT, TAPES, DeviceHandler, Scope, route
 from eagerly.runtime.topology import topology_of
-from eagerly.streams import failures
-from eagerly.streams.buffer import BufferEntry
-from eagerly.streams.locations import LOCATION_BASES, caller_location, thread_tag
-from eagerly.streams.stream import Stream, next_id
+from eagerly.streams import failures, locations
+from eagerly.streams.stream import Stream
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
-from eagerly_core.execution.programs import NOTHING_MORE, SYNC, checked_literal
+from eagerly_core.execution import programs
+from eagerly_core.execution.programs import NOTHING_MORE, SYNC
 from eagerly_core.ops.op import EffectKind
 from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, MAX_DIMENSIONS, SCALAR_TYPES, Spec, checked_spec
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Stats
 
-R = TypeVar("R", bound="TensorBase")
-
 MAX_PLANS = 10_000
-
-PLAIN_TYPES: set[type] = set()
-"""The tensor classes whose `_handle` is a stored slot, and not a computed property. `binary` relies on this."""
 
 _STACK = operation("stack", axis=0)
 
@@ -67,6 +60,7 @@ class Plan:
         stream: The stream of that device's task.
         meta: The dtype, shape and device of the result.
         has_result: Whether the op produces a value.
+        is_cancellable: Whether the op may wait, so that the open cancellation tokens apply to it.
         is_sync: Whether the context has `sync=True`, so that dispatch waits for the op.
         needs_copies: Whether an operand must first be copied to the op's task.
         needs_shape_fetch: Whether the result's shape depends on data, so that dispatch must wait for the shape.
@@ -75,9 +69,13 @@ class Plan:
     """
 
     __slots__ = (
+        "_operation",
+        "_scope",
+        "_signature",
         "definition",
         "device",
         "has_result",
+        "is_cancellable",
         "is_direct",
         "is_sync",
         "meta",
@@ -90,12 +88,15 @@ class Plan:
     def __init__(self, operation: Operation, scope: Scope, operands: Sequence[Any]) -> None:
         metas = [operand.meta for operand in operands if type(operand) not in SCALAR_TYPES]
         refuse_symbols(operands)
+        self._operation, self._scope = operation, scope
+        self._signature = [_signature_of(operand) for operand in operands]
         spec = operation.infer(operands)
         topology = topology_of(scope)
         self.device = choose_device(operation, metas, scope.request, topology)
         self.stream = self.device.stream
         self.meta = meta_of(spec, self.device, operation.returns_resource)
         self.has_result = operation.op.has_result
+        self.is_cancellable = operation.op.effect_kind is EffectKind.BLOCKING
         self.is_sync = (self.device.topology or topology).is_sync
         inputs_to_copy: list[TensorMeta] = [
             meta for meta in metas if meta.device is None or meta.device.stream is not self.stream
@@ -113,8 +114,23 @@ class Plan:
                     )
         self.definition = self.stream.define(operation.definition(operands, spec, self.device, topology))
 
+    def applies_to(self, operation: Operation, scope: Scope, operands: list[Any]) -> bool:
+        """Return whether the plan was made for this operation and scope, and for operands like these."""
+        if operation is not self._operation or scope is not self._scope or len(operands) != len(self._signature):
+            return False
+        for position in range(len(operands)):  # noqa: SIM110
+            if _signature_of(operands[position]) is not self._signature[position]:
+                return False
+        return True
 
-_plans: caches.Cache[tuple[Any, ...], Plan] = caches.Cache(MAX_PLANS)
+
+_plans: caches.Cache[int, Plan] = caches.Cache(MAX_PLANS)
+"""The plans, by a hash of what they apply to. Building a tuple as the key would add a fifth to the cost of an op."""
+
+_DIGEST_MASK = (1 << 54) - 1  # This keeps the hash within a C integer.
+
+# Compiled, these are C variables, which saves look-ups in every op.
+_find_plan, _current_scope, _open_tapes = _plans.get, CURRENT.get, TAPES.get
 
 
 def dispatch(operation: Operation, *inputs: Any) -> Any:
@@ -124,11 +140,15 @@ def dispatch(operation: Operation, *inputs: Any) -> Any:
         operation: The op with its attributes.
         *inputs: Tensors, handles, Python scalars or array-likes.
     """
-    scope = CURRENT.get()
-    tapes = TAPES.get()
-    if not (scope.intercepts or tapes):
+    return dispatch_tuple(operation, inputs)
+
+
+def dispatch_tuple(operation: Operation, inputs: tuple[Any, ...]) -> Any:
+    """Do the work of `dispatch`. Compiled modules can call this as a C function, which cannot take `*inputs`."""
+    scope, tapes = _current_scope(), _open_tapes()
+    if not (tapes or scope.intercepts):
         return _issue(operation, inputs, scope)
-    operands = [resolve(value, scope) for value in inputs]
+    operands = tuple([resolve(value, scope) for value in inputs])
     if custom_device := scope.custom_device or _find_custom_device(operands):
         return route(custom_device, operation, operands, scope)
     result = scope.trace.record(operation, operands, scope) if scope.trace else _issue(operation, operands, scope)
@@ -139,15 +159,15 @@ def dispatch(operation: Operation, *inputs: Any) -> Any:
 
 def resolve(value: Any, scope: Scope) -> Any:
     """Convert an op's input to an operand: a Python scalar, `HostArray`, `Handle`, `CustomHandle` or symbol."""
-    if type(value) in SCALAR_TYPES:
-        return value
-    handle = value._handle if isinstance(value, TensorBase) else _as_operand(value)
-    return scope.trace.symbol_for(value, handle) if scope.trace else handle
+    operand = _operand_of(value)
+    return operand if scope.trace is None or _is_scalar(operand) else scope.trace.symbol_for(value, operand)
 
 
-def _as_operand(value: Any) -> Any:
-    """Convert an input that is neither a tensor nor a scalar. A value that is already an operand is unchanged."""
-    if type(getattr(value, "meta", None)) is TensorMeta:
+def _operand_of(value: Any) -> Any:
+    """Convert an op's input to an operand, as `resolve` does outside a trace. An operand is returned unchanged."""
+    if isinstance(value, TensorBase):
+        return value._handle
+    if type(value) is Handle or _is_scalar(value) or type(getattr(value, "meta", None)) is TensorMeta:
         return value
     return dispatch(_STACK, *value) if holds_tensors(value) else HostArray(value)
 
@@ -165,31 +185,84 @@ def holds_tensors(value: Any, depth: int = 0) -> bool:
 
 def _find_custom_device(operands: Sequence[Any]) -> DeviceHandler | None:
     """Return the device of the first operand that is on a custom device, or None."""
-    return next((operand.owner for operand in operands if type(operand) is CustomHandle), None)
+    for operand in operands:
+        if type(operand) is CustomHandle:
+            return operand.owner
+    return None
 
 
-def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
+def _issue(operation: Operation, inputs: tuple[Any, ...], scope: Scope) -> Any:
     """Append an op to its task's stream, and return the result's handle, or None if the op has no result."""
-    signature: list[Any] = [operation, scope]
-    operands = []
-    for operand in inputs:
-        if isinstance(operand, TensorBase):
-            operand = operand._handle
-            signature.append(operand.meta)
-        elif type(operand) in SCALAR_TYPES:
-            signature.append(type(operand))
-        else:
-            operand = _as_operand(operand)
-            signature.append(operand.meta)
-        operands.append(operand)
-    key = tuple(signature)
-    plan = _plans.get(key)
-    if plan is None:
+    count = len(inputs)
+    operands: list[Any] = [None] * count
+    digest = hash(operation) ^ hash(scope) >> 1
+    for position in range(count):
+        operand = operands[position] = _operand_of(inputs[position])
+        digest = (digest & _DIGEST_MASK) * 127 + hash(_signature_of(operand))
+    plan = _find_plan(digest)
+    if plan is None or not plan.applies_to(operation, scope, operands):
         if custom_device := _find_custom_device(operands):
             return route(custom_device, operation, operands, scope)
         epoch = caches.epoch()
-        plan = _plans.keep(key, Plan(operation, scope, operands), epoch)
-    stream, tag = plan.stream, thread_tag() if plan.is_sync else 0
+        plan = _plans.keep(digest, Plan(operation, scope, operands), epoch)
+    if plan.is_direct:
+        return _append_instruction(plan, operands, 0)
+    return _issue_with_extra_steps(operation, plan, operands, scope)
+
+
+def _append_instruction(plan: Plan, operands: list[Any], tag: int) -> Any:
+    """Append the instruction for a plan, whose operands are all on its task, and return the result's handle or None."""
+    stream, count = plan.stream, len(operands)
+    if len(stream.entries) >= stream.flush_at:
+        stream.wait_for_credit()
+    result, result_id = None, 0
+    if plan.has_result:
+        result = Handle.__new__(Handle)
+        result.initialise(plan.meta, stream)
+        result_id = result.id
+    code, location = plan.definition.id, locations.caller_location() | tag
+    # Each branch appends the whole instruction in one step. The first two save building a list.
+    if count == 1 and not plan.is_cancellable:
+        first = _entry_for(operands[0])
+        stream.entries.extend((code, location, result_id, 1, first))
+    elif count == 2 and not plan.is_cancellable:
+        first, second = _entry_for(operands[0]), _entry_for(operands[1])
+        stream.entries.extend((code, location, result_id, 2, first, second))
+    else:
+        instruction = [code, location, result_id, count]
+        for operand in operands:
+            instruction.append(_entry_for(operand))
+        if plan.is_cancellable:
+            instruction[:0] = token_instruction([stream])
+        stream.entries.extend(instruction)
+    if not (stream.is_busy and stream.has_unsynced_work):
+        stream.note_work()
+    return result
+
+
+def _entry_for(operand: Any) -> Any:
+    """Return the buffer entry that stands for a handle or a Python scalar in an instruction."""
+    if type(operand) is not Handle:
+        return (programs.checked_literal(operand),)
+    handle = operand
+    return handle.id
+
+
+def _signature_of(operand: Any) -> Any:
+    """Return all that a plan depends on in an operand: the type of a Python scalar, or else its `TensorMeta`."""
+    if type(operand) is Handle:
+        handle = operand
+        return handle.meta
+    return type(operand) if _is_scalar(operand) else operand.meta
+
+
+def _is_scalar(value: Any) -> bool:
+    return type(value) is int or type(value) is float or type(value) is bool or type(value) is complex
+
+
+def _issue_with_extra_steps(operation: Operation, plan: Plan, operands: list[Any], scope: Scope) -> Any:
+    """Issue an op whose plan is not direct: copy its operands first, or wait for it afterwards."""
+    stream, tag = plan.stream, locations.thread_tag() if plan.is_sync else 0
     if plan.needs_copies:
         is_first_copy = operation is COPY and not plan.reads_shared and find_mirror(operands[0], stream) is None
         operands = [
@@ -199,27 +272,12 @@ def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
             if plan.is_sync:
                 sync_streams([stream], tag)
             return operands[0]
-    stream.wait_for_credit()
-    result = Handle(plan.meta, stream) if plan.has_result else None
-    instruction: list[BufferEntry] = [
-        plan.definition.id,
-        caller_location(2) | tag,
-        result.id if result else 0,
-        len(operands),
-    ]
-    for operand in operands:
-        instruction.append(operand.id if type(operand) is Handle else (checked_literal(operand),))
-    if operation.op.effect_kind is EffectKind.BLOCKING:
-        instruction[:0] = token_instruction([stream])
-    stream.entries += instruction
-    stream.note_work()
-    if plan.is_direct:
-        return result
+    result = _append_instruction(plan, operands, tag)
     if plan.reads_shared:
         # The other library may change the operand's memory as soon as this function returns. So the op must finish
         # first, and its result must not be a view of that memory.
         if result and operation is not DEEP_COPY and plan.meta.spec.is_known and not plan.meta.spec.parts:
-            result = _issue(DEEP_COPY, [result], scope)
+            result = _issue(DEEP_COPY, (result,), scope)
         drain([stream])
     if plan.is_sync:
         sync_streams([stream], tag)
@@ -230,7 +288,7 @@ def _issue(operation: Operation, inputs: Sequence[Any], scope: Scope) -> Any:
 
 def fetch_shape(handle: Handle) -> None:
     """Wait for a value whose shape depends on data, and store the actual shape in the handle's `meta`."""
-    dtypes_and_shapes = json.loads(fetch(_issue(FETCH_SHAPE, [handle], CURRENT.get().root), None).tobytes())
+    dtypes_and_shapes = json.loads(fetch(_issue(FETCH_SHAPE, (handle,), CURRENT.get().root), None).tobytes())
     specs = tuple([checked_spec(dtype, tuple(shape)) for dtype, shape in dtypes_and_shapes])
     handle.meta = meta_of(Spec(DTYPES["bool"], (), specs) if handle.meta.spec.parts else specs[0], handle.meta.device)
 
@@ -248,48 +306,6 @@ def unpack_tuple(tuple_value: Any) -> list[Any]:
 def unshared(handle: Any) -> Any:
     """Return the handle, or a deep copy if another library shares its memory. Use this before storing a value."""
     return dispatch(DEEP_COPY, handle) if handle.meta.is_shared else handle
-
-
-def binary(operation: Operation, fallback: Callable[[R, Any], R]) -> Callable[[R, Any], R]:
-    """Return a function that behaves like `fallback`, but takes half the time in the most common case.
-
-    The common case is two tensors of one of the `PLAIN_TYPES`, whose plan is cached and direct. The code for it repeats
-    `_issue` and `Handle.__init__` inline, so that it calls no Python function and takes no lock. Its one `extend` is
-    atomic. If an interrupt comes before `note_work`, the stream's periodic flush still sends the instruction.
-
-    Args:
-        operation: The binary op.
-        fallback: Dispatches the operation in the ordinary way. It handles every other case.
-    """
-    current_scope, open_tapes, find_plan, find_base, new = (
-        CURRENT.get,
-        TAPES.get,
-        _plans.get,
-        LOCATION_BASES.get,
-        object.__new__,
-    )
-
-    def apply(x: R, y: Any) -> R:
-        if type(x) is type(y) and type(x) in PLAIN_TYPES:
-            left, right = x._handle, y._handle
-            plan = find_plan((operation, current_scope(), left.meta, right.meta))
-            if plan is not None and plan.is_direct and not open_tapes():
-                stream, frame = plan.stream, _getframe(1)
-                base = find_base(id(frame.f_code))
-                if base and len(stream.entries) < stream.flush_at:
-                    result = new(type(x))
-                    handle = result._handle = new(Handle)
-                    result_id = handle.id = next_id()
-                    handle.__del__ = MethodType(stream.release, -result_id)
-                    handle.meta, handle.stream, handle.mirrors = plan.meta, stream, None
-                    stream.entries.extend((plan.definition.id, base + frame.f_lasti, result_id, 2, left.id, right.id))
-                    stream.has_unsynced_work = True
-                    if not stream.is_busy:
-                        stream.note_work()
-                    return result
-        return fallback(x, y)
-
-    return apply
 
 
 def count_plans() -> int:

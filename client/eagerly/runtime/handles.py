@@ -8,7 +8,8 @@ from eagerly.runtime import caches
 from eagerly.runtime.scopes import Device, device_at
 from eagerly.runtime.state import CURRENT, DeviceHandler
 from eagerly.runtime.topology import PhysicalDevice
-from eagerly.streams.stream import RemoteRef, Stream, next_id
+from eagerly.streams.buffer import RemoteRef, next_id
+from eagerly.streams.stream import Stream
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.specs import DTYPE_NAMES, Spec, category, checked_spec
@@ -61,7 +62,11 @@ class Handle(RemoteRef):
     __slots__ = ("meta", "mirrors", "stream")
 
     def __init__(self, meta: TensorMeta, stream: Stream) -> None:
-        RemoteRef.__init__(self, stream)
+        self.initialise(meta, stream)
+
+    def initialise(self, meta: TensorMeta, stream: Stream) -> None:
+        """Do the work of `__init__`. Compiled code can call this as a C function."""
+        self._allocate(stream)
         self.meta = meta
         self.stream = stream
         self.mirrors: dict[Stream, Handle] | None = None

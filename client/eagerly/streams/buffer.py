@@ -8,17 +8,27 @@ instructions. The others are scalar operands, op definitions, function partition
 A batch's *cost* is its size in words, plus any `ExtraCost`. `Stream` uses the cost for flow control.
 """
 
+import itertools
+import operator
 import struct
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from eagerly_core import compiled
 from eagerly_core.execution import programs
 from eagerly_core.interrupts import Effect, OptimisticLock
 from eagerly_core.ops.specs import Scalar
 from eagerly_protos import worker_pb2 as pb
 
+BATCH_WORDS = 4096
+"""A user's thread flushes the buffer itself at this length, because the I/O thread would wait 5 ms for the GIL."""
+
 _MAX_BATCH_DEFINITION_BYTES = 8 << 20
+_IS_COMPILED = compiled.current_folder() is not None
+
+next_id = itertools.count(programs.FIRST_ID).__next__
+"""Returns a new id for a value, definition, request, token or stream. Ids are never reused in a process."""
 
 
 class ExtraCost(NamedTuple):
@@ -36,14 +46,21 @@ BufferEntry = int | Literal | ExtraCost | pb.Definition | pb.Partition | pb.Peer
 class InstructionBuffer:
     """Collects the instructions for one task. Any thread may append to `entries` or take batches.
 
+    This is the base class of `Stream`. It has the fields that every op touches, so that they can be C fields.
+
     Attributes:
-        entries: The pending entries. The list is never replaced, because finalizers hold its `append` method.
+        entries: The pending entries. The list is never replaced, because each `RemoteRef` holds it.
         issued_cost: The total cost of all batches that have been taken.
+        flush_at: The length of `entries` from which an op must call `wait_for_credit`. It is only an estimate.
+        is_busy: Whether the I/O thread is flushing the buffer every `BUSY_FLUSH_S`.
+        has_unsynced_work: Whether ops were issued that nobody has waited for since.
     """
 
     def __init__(self) -> None:
         self.entries: list[BufferEntry] = []
         self.issued_cost = 0
+        self.flush_at = BATCH_WORDS
+        self.is_busy = self.has_unsynced_work = False
         self._lock = OptimisticLock()
 
     def take_batches(self, queue_effect: Callable[[pb.Frame], Effect]) -> None:
@@ -69,6 +86,32 @@ class InstructionBuffer:
                 return
 
 
+class RemoteRef:
+    """An id on a task, which is released when this object is finalized. A release is the negated id, as one word."""
+
+    __slots__ = ("__weakref__", "_entries", "_release", "id")
+
+    def __init__(self, buffer: InstructionBuffer) -> None:
+        self._allocate(buffer)
+
+    def _allocate(self, buffer: InstructionBuffer) -> None:
+        """Take a new id on the buffer's task."""
+        self.id = next_id()
+        self._entries = buffer.entries
+        if not _IS_COMPILED:
+            self._release = partial(buffer.entries.append, -self.id)
+
+    def __del__(self) -> None:
+        if self._entries is not None:
+            self._entries.append(-self.id)
+
+
+if not _IS_COMPILED:
+    # Python discards an exception that a signal handler raises inside a finalizer, so a finalizer must be a C function.
+    # Compiled, `__del__` is one already. Uncompiled, this property replaces it with the equivalent `_release`.
+    setattr(RemoteRef, "__del__", property(operator.attrgetter("_release")))  # noqa: B010
+
+
 def _fill_batch(batch: pb.Batch, entries: list[Any]) -> tuple[int, int]:
     """Write as many entries as fit into the batch, and return their number and their cost."""
     try:
@@ -78,14 +121,19 @@ def _fill_batch(batch: pb.Batch, entries: list[Any]) -> tuple[int, int]:
         pass
     words: list[int] = []
     literals: list[Scalar] = []
+    literal_words: dict[int, int] = {}  # By `id()`, because 1, 1.0 and True are equal. A constant is sent only once.
     extra_cost = size_bytes = 0
     for count, entry in enumerate(entries, 1):  # noqa: B007
         entry_type = type(entry)
         if entry_type is int:
             words.append(entry)
         elif entry_type is tuple:
-            literals += entry
-            words.append(-len(literals))
+            key = id(entry[0])
+            word = literal_words.get(key)
+            if word is None:
+                literals.append(entry[0])
+                word = literal_words[key] = -len(literals)
+            words.append(word)
         elif entry_type is ExtraCost:
             extra_cost += entry.cost
         elif entry_type is pb.Peer:

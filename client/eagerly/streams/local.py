@@ -104,7 +104,7 @@ class LocalStream(Stream):
             target.flush()
 
     def _send_batch(self) -> None:
-        self.buffer.take_batches(self._queue_batch_effect)
+        self.take_batches(self._queue_batch_effect)
         if not self._driver.inbox:
             return
         if io_loop.is_current():  # A user's thread must not step the engine, because Ctrl-C could interrupt the step.

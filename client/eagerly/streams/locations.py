@@ -9,32 +9,41 @@ import linecache
 import os
 import sys
 import threading
+from sys import _getframe
 from types import CodeType, FrameType
 
 MAX_CODE_OBJECTS = 100_000
 
-_LIBRARY_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARY_FOLDER = sys.modules["eagerly"].__path__[0] + os.sep
 _OFFSET_BITS = 24
 _TAG_SHIFT = 42
 
 _codes: dict[int, CodeType] = {}
 """The registered code objects, by number. Holding them ensures that their `id()`s are never reused."""
 
-LOCATION_BASES: dict[int, int] = {}
+_bases: dict[int, int] = {}
 """The location of offset 0 in each code object. The key is its `id()`, because hashing a code object is slow."""
 
+_latest: tuple[CodeType | None, int] = (None, 0)
+"""The user's code object that was found last, and its base. Most ops come from the same function as the one before."""
 
-def caller_location(skip: int) -> int:
-    """Return the location of the nearest frame outside this library, starting `skip` frames above the caller."""
-    frame: FrameType | None = sys._getframe(skip + 1)
+
+def caller_location() -> int:
+    """Return the location of the nearest frame outside this library. A compiled function has no frame."""
+    global _latest
+    frame: FrameType | None = _getframe()
     while frame is not None:
-        base = LOCATION_BASES.get(id(frame.f_code))
-        if base is None:
-            if len(_codes) >= MAX_CODE_OBJECTS:
+        code = frame.f_code
+        latest_code, base = _latest
+        if code is not latest_code:
+            base = _bases[id(code)] if id(code) in _bases else _register_code(code)
+            if base < 0:
                 break
-            base = _register_code(frame.f_code)
+            if base:
+                _latest = code, base
         if base:
-            return base + frame.f_lasti
+            offset = frame.f_lasti
+            return base + offset
         frame = frame.f_back
     return 0
 
@@ -60,10 +69,12 @@ def describe_location(location: int) -> str:
 
 
 def _register_code(code: CodeType) -> int:
-    """Give a code object a number, and return its entry in `LOCATION_BASES`."""
+    """Give a code object a number, and return its entry in `_bases`, or -1 if there are too many to register."""
+    if len(_codes) >= MAX_CODE_OBJECTS:
+        return -1
     number = len(_codes) + 1
     while _codes.setdefault(number, code) is not code:
         number += 1
     # The library's own code gets the base 0, which makes `caller_location` skip its frames.
-    base = LOCATION_BASES[id(code)] = 0 if code.co_filename.startswith(_LIBRARY_FOLDER) else number << _OFFSET_BITS
+    base = _bases[id(code)] = 0 if code.co_filename.startswith(_LIBRARY_FOLDER) else number << _OFFSET_BITS
     return base

@@ -10,8 +10,9 @@ import secrets
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
+from eagerly.streams.buffer import next_id
 from eagerly.streams.local import local_stream
-from eagerly.streams.stream import Stream, next_id
+from eagerly.streams.stream import Stream
 from eagerly_core import errors
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.execution import EXECUTE
@@ -191,7 +192,7 @@ class RemoteStream(Stream):
             self.lose(error_class(f"Lost {self.label}, and the tensors on it: {cause}."))
 
     def _send_batch(self) -> None:
-        self.buffer.take_batches(self._queue_batch_effect)
+        self.take_batches(self._queue_batch_effect)
         self._link.flush()
 
     def _queue_batch_effect(self, frame: pb.Frame) -> Effect:

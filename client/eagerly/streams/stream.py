@@ -9,15 +9,13 @@ A method that returns an `Effect` does not make its change yet. The caller passe
 
 import abc
 import asyncio
-import itertools
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
-from types import MethodType
 from typing import NamedTuple
 
 from eagerly.streams import failures
-from eagerly.streams.buffer import BufferEntry, ExtraCost, InstructionBuffer
+from eagerly.streams.buffer import BATCH_WORDS, BufferEntry, ExtraCost, InstructionBuffer, RemoteRef, next_id
 from eagerly_core import errors
 from eagerly_core.error_wire import encode_error
 from eagerly_core.execution import programs
@@ -29,9 +27,6 @@ from eagerly_core.transport import io_loop
 from eagerly_core.waiting import SIGNAL_CHECK_S, Deadline, Latch, Notifier
 from eagerly_protos import worker_pb2 as pb
 
-BATCH_WORDS = 2048
-"""A user's thread flushes the buffer itself at this length, because the I/O thread would wait 5 ms for the GIL."""
-
 BUSY_FLUSH_S = 0.005
 """After an op is issued, the I/O thread flushes the stream this often, `BUSY_FLUSHES` times."""
 BUSY_FLUSHES = 20
@@ -39,25 +34,8 @@ BUSY_FLUSHES = 20
 IDLE_FLUSH_S = 0.2
 """How often the I/O thread flushes an idle stream, to send the releases that finalizers append without waking it."""
 
-next_id = itertools.count(programs.FIRST_ID).__next__
-"""Returns a new id for a value, definition, request, token or stream. Ids are never reused in a process."""
-
 _live_streams: set["Stream"] = set()  # The streams that are not lost.
 _busy_streams: set["Stream"] = set()  # The streams to which an op was issued recently.
-
-
-class RemoteRef:
-    """An id on a task, which is released when this object is finalized.
-
-    The finalizer is a slot that holds a C callable: the buffer's `append`, bound to the release. So it runs no Python,
-    in which an interrupt would be swallowed.
-    """
-
-    __slots__ = ("__del__", "__weakref__", "id")
-
-    def __init__(self, stream: "Stream") -> None:
-        self.id = next_id()
-        self.__del__ = MethodType(stream.release, -self.id)
 
 
 class OpDefinition(NamedTuple):
@@ -78,7 +56,7 @@ class Waiter(Latch[Delivery]):
     covers_work: bool
 
 
-class Stream(abc.ABC):
+class Stream(InstructionBuffer, abc.ABC):
     """The client's end of one task's instructions. Any thread may call its methods, unless they say otherwise.
 
     The task reports the cost of the work that it has finished. The client may be ahead of it by a cost of
@@ -87,25 +65,16 @@ class Stream(abc.ABC):
     Attributes:
         label: Names the task in messages.
         number: Names the task in instructions.
-        buffer: The instructions that have not been flushed.
-        entries: The instruction buffer's list.
-        release: Appends a negated id to the buffer, which tells the task to free what has that id.
-        flush_at: The length of `entries` from which an op must call `wait_for_credit`. It is only an estimate.
-        is_busy: Whether the I/O thread is flushing the stream every `BUSY_FLUSH_S`.
-        has_unsynced_work: Whether ops were issued that nobody has waited for since.
         failure: None until the stream is lost. From then on, the failure of everything that needs the task.
         lost_work: Whether the stream was lost with ops that may not have run.
         mirrors_valid_from: Copies with lower ids may have been lost on their way to the task.
     """
 
     def __init__(self, label: str, number: int) -> None:
+        super().__init__()
         self.label = label
         self.number = number
-        self.buffer = InstructionBuffer()
-        self.entries = self.buffer.entries
-        self.release = self.entries.append
-        self.flush_at = BATCH_WORDS
-        self.is_busy = self.has_unsynced_work = self.lost_work = False
+        self.lost_work = False
         self.failure: pb.Failure | None = None
         self.mirrors_valid_from = 0
         self._definitions = WeakValues[OpDefinition, RemoteRef]()
@@ -216,7 +185,7 @@ class Stream(abc.ABC):
         waiter.covers_work = self.has_unsynced_work
         self._waiters[request_id] = waiter
         self.has_unsynced_work = False
-        self.entries += code, 0, request_id, len(operands), *operands
+        self.entries.extend((code, 0, request_id, len(operands), *operands))
         if self.failure:  # `lose` may have failed the waiters before this one was added.
             self.answer((0, request_id), self.failure)
         return waiter
@@ -292,7 +261,7 @@ class Stream(abc.ABC):
 
     def _credit(self) -> int:
         """Return how much more cost the client may issue before it must wait for the task."""
-        return programs.WINDOW - (self.buffer.issued_cost - self._finished_cost)
+        return programs.WINDOW - (self.issued_cost - self._finished_cost)
 
     def _update_flush_at(self) -> None:
         """Set the buffer length at which the next flush and credit check are due. -1 makes every op check."""

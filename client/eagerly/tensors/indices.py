@@ -4,7 +4,7 @@ The terms are NumPy's. A *basic* index contains only integers, slices, None and 
 contains an array of integers or a boolean mask.
 
 `normalise` checks a key against the tensor's shape and returns an `Index`. `compose` merges the indices of a view of a
-view. `split` converts an index to the attribute and operands of an indexing op.
+view.
 """
 
 import operator
@@ -18,6 +18,8 @@ from eagerly_core.errors import InvalidArgumentError, InvalidTypeError, OutOfRan
 from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.indexing import ARRAY, EMPTY_ELLIPSIS, MASK, WHOLE_AXIS, Pattern, as_slice
 from eagerly_core.ops.specs import UNKNOWN, Shape
+
+_MIN_SLICE_INTEGER, _MAX_SLICE_INTEGER = -WHOLE_AXIS, WHOLE_AXIS
 
 
 class AdvancedEntry(NamedTuple):
@@ -33,57 +35,121 @@ class AdvancedEntry(NamedTuple):
     operand: Any = None
 
 
-Index = tuple[Any, ...]
-"""A normalised index. Each entry is an integer, a `range` for a slice, None for a new axis, or an `AdvancedEntry`."""
+class Index:
+    """A checked index that covers every axis, in the form that an indexing op takes.
+
+    Positions are operands, so indices that differ only in position share one op definition.
+    `eagerly_core.ops.indexing` describes the encoding.
+
+    Attributes:
+        pattern: The op's `pattern` attribute.
+        operands: The op's operands that follow the tensor.
+        is_advanced: Whether the index contains an integer array or a mask.
+        is_empty: Whether the index contains a slice of length 0.
+        is_element: Whether the key had an integer for every axis, and nothing else.
+    """
+
+    __slots__ = ("_items", "is_advanced", "is_element", "is_empty", "operands", "pattern")
+
+    def __init__(self) -> None:
+        self._items: list[Any] = []  # These become `pattern` when the index is complete.
+        self.pattern: Pattern = ()
+        self.operands: list[Any] = []
+        self.is_advanced = self.is_empty = self.is_element = False
+
+    def _add_integer(self, position: int) -> None:
+        self._items.append(())
+        self.operands.append(position)
+
+    def _add_range(self, start: int, length: int, step: int) -> None:
+        self._items.append((length, step if length > 1 else 1))
+        self.operands.append(start if length else 0)
+        self.is_empty |= not length
+
+    def _add_slice(self, entry: slice, axis: int, axis_length: int) -> None:
+        """Add a slice of an axis. If the axis has an unknown length, the only slice allowed is `:`."""
+        if entry.start is None and entry.stop is None and entry.step is None:
+            self._add_range(0, WHOLE_AXIS if axis_length is UNKNOWN else axis_length, 1)
+            return
+        if axis_length is UNKNOWN:
+            raise InvalidArgumentError(f"Axis {axis} has a length that depends on data, so a trace cannot slice it.")
+        step = 1 if entry.step is None else _slice_integer(entry.step, entry)
+        if step == 0:
+            raise InvalidArgumentError("A slice's step cannot be 0.")
+        # The bounds are clipped as `slice.indices` would clip them, which itself costs as much as the rest of the op.
+        length = axis_length
+        low, high = (0, length) if step > 0 else (-1, length - 1)
+        start, stop = (low, high) if step > 0 else (high, low)
+        if entry.start is not None:
+            start = _slice_integer(entry.start, entry)
+            start = max(start + length, low) if start < 0 else min(start, high)
+        if entry.stop is not None:
+            stop = _slice_integer(entry.stop, entry)
+            stop = max(stop + length, low) if stop < 0 else min(stop, high)
+        span = stop - start if step > 0 else start - stop
+        self._add_range(start, (span - 1) // abs(step) + 1 if span > 0 else 0, step)
+
+    def _add_advanced(self, entry: AdvancedEntry) -> None:
+        self._items.append(entry.tag)
+        if entry.tag != EMPTY_ELLIPSIS:
+            self.operands.append(entry.operand)
 
 
 def normalise(key: Any, shape: Shape) -> Index:
-    """Check a key against a shape, and return it as an `Index` that covers every axis.
+    """Check a key against a shape, and return it as an `Index`.
 
     Raises:
         OutOfRangeError: An integer is out of bounds, a mask has the wrong shape, or the key has too many entries.
         InvalidArgumentError: An entry has an unsupported type, or is a slice that cannot be applied.
     """
-    entries = [_parse_entry(entry) for entry in (key if isinstance(key, tuple) else [key])]
-    ellipses = [position for position, entry in enumerate(entries) if entry is ...]
-    if len(ellipses) > 1:
+    index, entries = Index(), list(key) if isinstance(key, tuple) else [key]
+    axes = integers = ellipses = 0
+    for position in range(len(entries)):
+        entry = entries[position] = _parse_entry(entries[position])
+        axes += _count_axes(entry)
+        integers += type(entry) is int
+        ellipses += entry is ...
+        if type(entry) is AdvancedEntry:
+            index.is_advanced = True
+    if ellipses > 1:
         raise OutOfRangeError("An index can have only one ellipsis.")
-    unindexed_axes = len(shape) - sum(map(_count_axes, entries))
-    if unindexed_axes < 0:
-        raise OutOfRangeError(
-            f"The index has {len(shape) - unindexed_axes} dimensions, but the tensor's shape is {shape}."
-        )
-    if not ellipses:
-        entries += [slice(None)] * unindexed_axes
-    elif unindexed_axes or not is_advanced(tuple(entries)):
-        entries[ellipses[0] : ellipses[0] + 1] = [slice(None)] * unindexed_axes
-    index, axis = list[Any](), 0
+    if axes > len(shape):
+        raise OutOfRangeError(f"The index has {axes} dimensions, but the tensor's shape is {shape}.")
+    index.is_element = integers == len(entries) == len(shape)
+
+    axis = 0
     for entry in entries:
-        if entry is None or entry is ...:
-            index.append(entry and AdvancedEntry(EMPTY_ELLIPSIS))
-        elif type(entry) is AdvancedEntry:
-            index += _check_advanced_entry(entry, axis, shape)
+        if type(entry) is slice:
+            index._add_slice(entry, axis, shape[axis])
+        elif type(entry) is int:
+            index._add_integer(_checked_position(entry, axis, shape[axis]))
+        elif entry is None:
+            index._items.append(None)
+        elif entry is not ...:
+            for replacement in _check_advanced_entry(entry, axis, shape):
+                index._add_advanced(replacement)
+        elif axes == len(shape) and index.is_advanced:
+            index._add_advanced(AdvancedEntry(EMPTY_ELLIPSIS))
         else:
-            index.append(_resolve_basic_entry(entry, axis, shape[axis]))
+            axis = _add_whole_axes(index, shape, axis, axis + len(shape) - axes)
         axis += _count_axes(entry)
-    return tuple(index)
+    _add_whole_axes(index, shape, axis, len(shape))
+    index.pattern = tuple(index._items)
+    return index
 
 
-def is_advanced(index: Index) -> bool:
-    """Return whether the index contains an integer array or a mask."""
-    return AdvancedEntry in map(type, index)
-
-
-def is_empty(index: Index) -> bool:
-    """Return whether the index contains a slice of length 0."""
-    return any(type(entry) is range and not entry for entry in index)
+def _add_whole_axes(index: Index, shape: Shape, first: int, end: int) -> int:
+    """Add `:` for the axes from `first` up to `end`, and return `end`."""
+    for axis in range(first, end):
+        index._add_range(0, WHOLE_AXIS if shape[axis] is UNKNOWN else shape[axis], 1)
+    return end
 
 
 def compose(outer: Index, inner: Index) -> Index:
     """Return the single index that selects `x[outer][inner]`. Both indices must be basic and not empty."""
     composed: list[int | range | None] = []
-    remaining = list(reversed(inner))
-    for entry in outer:
+    remaining = _basic_entries(inner)[::-1]
+    for entry in _basic_entries(outer):
         if isinstance(entry, int):
             composed.append(entry)
             continue
@@ -99,34 +165,31 @@ def compose(outer: Index, inner: Index) -> Index:
             )
         elif isinstance(inner_entry, range):
             composed.append(None)
-    return (*composed, *remaining)
-
-
-def split(index: Index) -> tuple[Pattern, list[Any]]:
-    """Split an index into an indexing op's `pattern` attribute and its operands.
-
-    Positions are operands, so indices that differ only in position share one op definition.
-    `eagerly_core.ops.indexing.join` is the inverse.
-    """
-    pattern, operands = list[Any](), []
-    for entry in index:
-        if type(entry) is range:
-            pattern.append((len(entry), entry.step if len(entry) > 1 else 1))
-            operands.append(entry.start if entry else 0)
-        elif entry is None:
-            pattern.append(None)
-        elif type(entry) is AdvancedEntry:
-            pattern.append(entry.tag)
-            operands += [] if entry.tag == EMPTY_ELLIPSIS else [entry.operand]
+    index = Index()
+    for entry in (*composed, *remaining):
+        if entry is None:
+            index._items.append(None)
+        elif isinstance(entry, int):
+            index._add_integer(entry)
         else:
-            pattern.append(())
-            operands.append(entry)
-    return tuple(pattern), operands
+            index._add_range(entry.start, len(entry), entry.step)
+    index.pattern = tuple(index._items)
+    return index
+
+
+def _basic_entries(index: Index) -> list[int | range | None]:
+    """Return the entries of a basic index as integers, ranges for slices, and None for new axes."""
+    starts, entries = iter(index.operands), list[int | range | None]()
+    item: Any
+    for item in index.pattern:
+        start: Any = None if item is None else next(starts)
+        entries.append(range(start, start + item[0] * item[1], item[1]) if item else start)
+    return entries
 
 
 def _parse_entry(entry: Any) -> Any:
     """Convert one entry of a user's key to an int, a slice, None, an ellipsis or an `AdvancedEntry`."""
-    if entry is None or entry is ... or type(entry) in (int, slice):
+    if type(entry) is int or type(entry) is slice or entry is None or entry is ...:
         return entry
     if not isinstance(entry, TensorBase):
         if hasattr(entry, "__index__") and not isinstance(entry, bool | np.ndarray) and not np.ndim(entry):
@@ -142,9 +205,11 @@ def _parse_entry(entry: Any) -> Any:
 
 def _count_axes(entry: Any) -> int:
     """Return how many of the tensor's axes a parsed entry indexes. An ellipsis counts as 0."""
-    if type(entry) is AdvancedEntry and entry.tag == MASK:
-        return len(entry.operand.shape)
-    return 0 if entry is None or entry is ... else 1
+    if type(entry) is int or type(entry) is slice:
+        return 1
+    if entry is None or entry is ...:
+        return 0
+    return len(entry.operand.shape) if entry.tag == MASK else 1
 
 
 def _check_advanced_entry(entry: AdvancedEntry, axis: int, shape: Shape) -> list[AdvancedEntry]:
@@ -167,30 +232,27 @@ def _check_advanced_entry(entry: AdvancedEntry, axis: int, shape: Shape) -> list
         return [AdvancedEntry(ARRAY, HostArray(positions)) for positions in np.nonzero(array)]
     if entry.tag == ARRAY and array.size:
         for extreme in (array.min(), array.max()):
-            _resolve_basic_entry(int(extreme), axis, shape[axis])
+            _checked_position(int(extreme), axis, shape[axis])
     return [AdvancedEntry(entry.tag, HostArray(array))]
 
 
-def _resolve_basic_entry(entry: int | slice, axis: int, length: int) -> int | range:
-    """Check an integer or a slice against an axis, and return it as a non-negative integer or a range.
-
-    If the axis has an unknown length, an integer is returned unchecked, and the only slice allowed is `:`.
-    """
-    if length is UNKNOWN:
-        if isinstance(entry, slice) and entry != slice(None):
-            raise InvalidArgumentError(f"Axis {axis} has a length that depends on data, so a trace cannot slice it.")
-        return range(WHOLE_AXIS) if isinstance(entry, slice) else entry
+def _slice_integer(value: Any, entry: slice) -> int:
+    """Return a slice's start, stop or step, limited to what fits in a C integer. No axis is longer than that."""
     try:
-        return range(length)[entry]
-    except IndexError as error:
-        reraise_if_from_signal_handler(error)
-        raise OutOfRangeError(f"The index {entry} is out of range for axis {axis}, of length {length}.") from None
+        integer = value if type(value) is int else operator.index(value)
     except TypeError as error:
         reraise_if_from_signal_handler(error)
         raise InvalidTypeError(f"Cannot index with {entry}. A slice is made of integers.") from None
-    except ValueError as error:
-        reraise_if_from_signal_handler(error)
-        raise InvalidArgumentError("A slice's step cannot be 0.") from None
+    return max(_MIN_SLICE_INTEGER, min(integer, _MAX_SLICE_INTEGER))
+
+
+def _checked_position(position: int, axis: int, length: int) -> int:
+    """Check an integer against an axis, and return it counted from the front. An unknown length checks nothing."""
+    if length is UNKNOWN or 0 <= position < length:
+        return position
+    if not -length <= position < 0:
+        raise OutOfRangeError(f"The index {position} is out of range for axis {axis}, of length {length}.")
+    return position + length
 
 
 class _BadIndexError(InvalidTypeError, IndexError):

@@ -16,6 +16,7 @@ state through the functions at the end of this module, such as `handle_of`.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
 import operator
@@ -25,10 +26,11 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from eagerly.runtime import dispatch as dispatching
 from eagerly.runtime.copies import fetch, try_fetch
-from eagerly.runtime.dispatch import PLAIN_TYPES, TensorBase, binary, dispatch, refuse_symbols
+from eagerly.runtime.dispatch import TensorBase, dispatch, refuse_symbols
 from eagerly.runtime.handles import CustomHandle, Handle, TensorMeta
-from eagerly.runtime.operations import ALIAS, COPY, DEEP_COPY, Operation, operation
+from eagerly.runtime.operations import ALIAS, COPY, DEEP_COPY, MAX_OPERATIONS, Operation, operation
 from eagerly.runtime.scopes import Device, device_at, set_temporarily
 from eagerly.runtime.scopes import device as device_scope
 from eagerly.runtime.state import CURRENT, TAPES, DeviceHandler, export
@@ -57,16 +59,23 @@ _ANY = operation("any", axis=None, keepdims=False)
 _OPERATORS_BY_UFUNC = {OPS[name].kernel: operation(name) for name in _OPERATOR_NAMES.split()}
 
 
+def apply(op: Operation, inputs: tuple[Any, ...]) -> Tensor:
+    """Issue an op, and return its result as a tensor."""
+    tensor = TensorBase.__new__(Tensor)
+    tensor._handle = dispatching.dispatch_tuple(op, inputs)
+    return tensor
+
+
 def _unary_operator(name: str) -> Callable[[Tensor], Tensor]:
     """Return the special method that applies the named op to a tensor."""
     op = operation(name)
-    return lambda self: Tensor(dispatch(op, self))
+    return lambda self: apply(op, (self,))
 
 
 def _binary_operator(name: str) -> Operator:
     """Return the special method that applies the named op to a tensor and a right operand."""
     op = operation(name)
-    return binary(op, lambda self, other: Tensor(dispatch(op, self, other)))
+    return lambda self, other: apply(op, (self, other))
 
 
 def _operator_forms(name: str) -> tuple[Operator, Operator, Operator]:
@@ -74,19 +83,32 @@ def _operator_forms(name: str) -> tuple[Operator, Operator, Operator]:
     op, colocated = operation(name), operation(name, colocated=True)
     return (
         _binary_operator(name),
-        lambda self, other: Tensor(dispatch(op, other, self)),
+        lambda self, other: apply(op, (other, self)),
         lambda self, other: self._apply_in_place(colocated, other),
     )
 
 
 def _equality_operator(name: str) -> Callable[[Tensor, Any], Any]:
     """Return `__eq__` or `__ne__`. The method defers to Python for an operand that is not array-like, such as None."""
-    compare = _binary_operator(name)
-    return lambda self, other: compare(self, other) if _is_array_like(other) else NotImplemented
+    op = operation(name)
+    return lambda self, other: apply(op, (self, other)) if _is_array_like(other) else NotImplemented
+
+
+def _meta_of(tensor: Tensor) -> TensorMeta:
+    """Return `tensor._meta`, without the cost of that property for a plain tensor."""
+    meta: TensorMeta = tensor._handle.meta if type(tensor) is Tensor else tensor._meta
+    return meta
+
+
+def _shape_of(tensor: Tensor) -> Shape:
+    shape = _meta_of(tensor).spec.shape
+    if shape is RAGGED:
+        raise errors.InvalidArgumentError("This tensor has no shape, since its components differ in rank.")
+    return shape
 
 
 def _is_array_like(value: Any) -> bool:
-    return isinstance(value, TensorBase | int | float | complex | list | tuple) or hasattr(value, "__array__")
+    return isinstance(value, (TensorBase, int, float, complex, list, tuple)) or hasattr(value, "__array__")
 
 
 def _report_read(handle: Handle | None, data: Any, is_ufunc_result: bool = False) -> None:
@@ -124,7 +146,7 @@ class Tensor(TensorBase):
     @property
     def dtype(self) -> DType:
         """The data type of the elements, as a NumPy dtype."""
-        return self._meta.spec.dtype
+        return _meta_of(self).spec.dtype
 
     @property
     def shape(self) -> Shape:
@@ -136,15 +158,12 @@ class Tensor(TensorBase):
         Raises:
             InvalidArgumentError: The tensor is on a `ParallelDevice`, and its components differ in rank.
         """
-        shape = self._meta.spec.shape
-        if shape is RAGGED:
-            raise errors.InvalidArgumentError("This tensor has no shape, since its components differ in rank.")
-        return shape
+        return _shape_of(self)
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return len(self.shape)
+        return len(_shape_of(self))
 
     @property
     def size(self) -> int:
@@ -217,10 +236,8 @@ class Tensor(TensorBase):
 
     def __getitem__(self, key: Any) -> Tensor:
         """Index as NumPy does. A basic slice is a view, and one element or an advanced index is a copy."""
-        index = indices.normalise(key, self.shape)
-        has_ellipsis = key is ... or (isinstance(key, tuple) and any(entry is ... for entry in key))
-        is_element = not has_ellipsis and all(type(entry) is int for entry in index)
-        if is_element or indices.is_advanced(index) or indices.is_empty(index):
+        index = indices.normalise(key, _shape_of(self))
+        if index.is_element or index.is_advanced or index.is_empty:
             return Tensor(select(self, index))
         return self._view(index)
 
@@ -466,11 +483,8 @@ class Tensor(TensorBase):
 
     def _write_at(self, index: Index, value: Any) -> None:
         """Implement `self[index] = value` for a normalised index."""
-        pattern, operands = indices.split(index)
+        pattern, operands = index.pattern, index.operands
         self._write(Tensor(dispatch(operation("setitem", colocated=True, pattern=pattern), self, value, *operands)))
-
-
-PLAIN_TYPES.add(Tensor)  # The fast path of binary operators accepts this exact class, and none of its subclasses.
 
 
 class View(Tensor):
@@ -496,7 +510,9 @@ class View(Tensor):
         or if another library shares the root's memory and may have changed it.
         """
         root, tapes = self._root._handle, TAPES.get()
-        tape_missed_selection = any(tape.watches(root) and not tape.watches(self._cached_handle) for tape in tapes)
+        tape_missed_selection = tapes and any(
+            tape.watches(root) and not tape.watches(self._cached_handle) for tape in tapes
+        )
         if root.id != self._root_handle_id or tape_missed_selection or (root.meta.is_shared and not tapes):
             with set_temporarily(CURRENT, self._scope):
                 self._cached_handle, self._root_handle_id = self._select_from_root(), root.id
@@ -513,7 +529,11 @@ class View(Tensor):
 
     def _share_memory(self) -> Array | None:
         root_memory = self._root._share_memory()
-        return None if root_memory is None else root_memory[(*indexing.join(*indices.split(self._index)), ...)]
+        return (
+            None
+            if root_memory is None
+            else root_memory[(*indexing.join(self._index.pattern, self._index.operands), ...)]
+        )
 
     def _view(self, index: Index) -> Tensor:
         return type(self)(self._root, indices.compose(self._index, index))
@@ -527,11 +547,11 @@ class View(Tensor):
         An advanced index cannot be composed with the view's index, so it is applied to a copy of the view, and that
         whole copy is written back.
         """
-        if indices.is_advanced(index):
+        if index.is_advanced:
             changed = Tensor(self._handle)
             changed._write_at(index, value)
             self._write(changed)
-        elif not indices.is_empty(index):
+        elif not index.is_empty:
             self._write_to_root(indices.compose(self._index, index), value)
 
     def _write_to_root(self, index: Index, value: Any) -> None:
@@ -570,10 +590,12 @@ class ReshapedView(View):
 
 def select(tensor: Tensor, index: Index) -> Any:
     """Issue the op that reads `tensor[index]` for a normalised index, and return the result's handle."""
-    pattern, operands = indices.split(index)
-    return dispatch(
-        operation("gather" if indices.is_advanced(index) else "getitem", pattern=pattern), tensor, *operands
-    )
+    return dispatching.dispatch_tuple(_selection(index.pattern, index.is_advanced), (tensor, *index.operands))
+
+
+@functools.lru_cache(MAX_OPERATIONS)
+def _selection(pattern: indexing.Pattern, is_advanced: bool) -> Operation:
+    return operation("gather" if is_advanced else "getitem", pattern=pattern)
 
 
 def handle_of(tensor: TensorBase) -> Any:

@@ -213,7 +213,7 @@ class Variable(Tensor):
         self.assign(value)
 
     def _write_at(self, index: Index, value: Any) -> None:
-        pattern, operands = indices.split(index)
+        pattern, operands = index.pattern, index.operands
         dispatch(operation("assign_item", colocated=True, pattern=pattern), self._cell, value, *operands)
 
 
@@ -236,7 +236,7 @@ class _VariableSlice(View):
         `View` handles an advanced index by writing the whole slice back, which could undo another client's concurrent
         update. This method converts the index to coordinates in the variable, and writes only those elements.
         """
-        if not indices.is_advanced(index):
+        if not index.is_advanced:
             return super()._write_at(index, value)
         shape = self._root.shape
         broadcast = operation("broadcast_to", shape=shape)

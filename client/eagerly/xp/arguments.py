@@ -17,7 +17,7 @@ from eagerly.runtime.handles import HostArray
 from eagerly.runtime.operations import COPY, operation
 from eagerly.runtime.state import CURRENT
 from eagerly.runtime.topology import topology_of
-from eagerly.tensors.tensor import Tensor
+from eagerly.tensors.tensor import Tensor, apply
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.specs import SCALAR_TYPES, Array
@@ -28,7 +28,7 @@ Integers = SupportsIndex | Sequence[SupportsIndex]
 
 def run_op(name: str, /, *operands: Any, **attributes: Any) -> Tensor:
     """Issue the op with this name in the op table, and return its result."""
-    return Tensor(dispatch(operation(name, **attributes), *operands))
+    return apply(operation(name, **attributes), operands)
 
 
 def run_tuple_op(name: str, /, *operands: Any, **attributes: Any) -> list[Tensor]:
@@ -43,6 +43,8 @@ def as_tensor(x: Any) -> Tensor:
 
 def integer(value: Any, what: str) -> int:
     """Convert an integer-like value to `int`. `what` names the argument in the error message."""
+    if type(value) is int:
+        return value
     try:
         return operator.index(value)
     except TypeError as error:
@@ -52,7 +54,7 @@ def integer(value: Any, what: str) -> int:
 
 def integers(values: Any, what: str) -> tuple[int, ...]:
     """Convert one integer or a sequence of integers to a tuple. `what` names one of them in the error message."""
-    is_sequence = isinstance(values, tuple | list) or getattr(values, "ndim", 0) > 0
+    is_sequence = isinstance(values, (tuple, list)) or getattr(values, "ndim", 0) > 0
     return tuple([integer(value, what) for value in (values if is_sequence else [values])])
 
 

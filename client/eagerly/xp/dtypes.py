@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from eagerly.runtime import scopes
 from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import as_tensor, is_on, optional_device_scope, run_op
+from eagerly.xp.arguments import as_tensor, is_on, run_op
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops.dtypes import promote
 from eagerly_core.ops.specs import DTYPES, SCALAR_TYPES, DType, Spec, category, dtype_name, is_bfloat16
@@ -74,12 +75,15 @@ def astype(x: Tensor, dtype: DType, /, *, copy: builtins.bool = True, device: st
         TypeError: The cast would drop the imaginary part of a complex tensor.
     """
     x, name = as_tensor(x), dtype_name(dtype)
-    if x.dtype.kind == "c" and DTYPES[name].kind not in "cb":
-        raise InvalidTypeError(f"Casting {x.dtype} to {name} would drop the imaginary part. Take xp.real first.")
-    if not copy and x.dtype == DTYPES[name] and is_on(x, device):
+    source, target = x.dtype, DTYPES[name]
+    if source.kind == "c" and target.kind not in "cb":
+        raise InvalidTypeError(f"Casting {source} to {name} would drop the imaginary part. Take xp.real first.")
+    if not copy and source == target and is_on(x, device):
         return x
-    with optional_device_scope(device):
-        return run_op("identity", x) if x.dtype == DTYPES[name] else run_op("astype", x, dtype=name)
+    if device is not None:
+        with scopes.device(device):
+            return astype(x, dtype)
+    return run_op("identity", x) if source == target else run_op("astype", x, dtype=name)
 
 
 def can_cast(from_: DType | Tensor, to: DType, /) -> builtins.bool:

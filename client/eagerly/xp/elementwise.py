@@ -6,12 +6,10 @@ Most of these functions differ only in the op that they issue, so `_unary` and `
 from __future__ import annotations
 
 import builtins
-import inspect
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
-from eagerly.runtime.dispatch import binary, dispatch
 from eagerly.runtime.operations import operation
-from eagerly.tensors.tensor import Tensor
+from eagerly.tensors.tensor import Tensor, apply
 from eagerly.xp.arguments import TensorLike, as_tensor, run_op
 from eagerly.xp.dtypes import astype, iinfo
 from eagerly_core.ops.specs import SCALAR_TYPES
@@ -54,23 +52,22 @@ def _unary(name: str, summary: str) -> Unary:
     op = operation(name)
 
     def function(x: TensorLike, /) -> Tensor:
-        return Tensor(dispatch(op, as_tensor(x)))
+        return apply(op, (as_tensor(x),))
 
     _describe(function, name, _UNARY_DOCSTRING.format(summary=summary))
     return function
 
 
 def _binary(name: str, summary: str) -> Binary:
-    """Create the public function for the named op of two operands, with the same fast path as the operators."""
+    """Create the public function for the named op of two operands. `summary` is the first line of its docstring."""
     op = operation(name)
 
-    def general(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-        return Tensor(dispatch(op, as_tensor(x1) if {type(x1), type(x2)} <= SCALAR_TYPES else x1, x2))
+    def function(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+        are_scalars = type(x1) in SCALAR_TYPES and type(x2) in SCALAR_TYPES
+        return apply(op, (as_tensor(x1) if are_scalars else x1, x2))
 
-    function: Any = binary(op, general)
-    function.__signature__ = inspect.signature(general)
     _describe(function, name, _BINARY_DOCSTRING.format(summary=summary))
-    return cast(Binary, function)
+    return function
 
 
 def _describe(function: Any, name: str, doc: str) -> None:

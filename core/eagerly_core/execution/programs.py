@@ -64,6 +64,7 @@ WINDOW = 1 << 17
 """The cost that a client may have unfinished on one task: about 18,000 ops, or 256 MiB of transfers."""
 
 # JSON has no complex numbers, so one is written as the list [real, imag].
+_MIN_INTEGER, _MAX_INTEGER = -(2**63), 2**64 - 1
 _encode_literals = json.JSONEncoder(default=lambda number: [number.real, number.imag]).encode
 
 
@@ -81,7 +82,7 @@ def pack(program: Program, words: Sequence[int], literals: Sequence[Scalar]) -> 
 
 def checked_literal(value: Scalar) -> Scalar:
     """Return a Python scalar, or raise OutOfRangeError if it is an integer that needs more than 64 bits."""
-    if type(value) is int and not -(2**63) <= value < 2**64:
+    if type(value) is int and not _MIN_INTEGER <= value <= _MAX_INTEGER:
         raise OutOfRangeError(
             f"An integer of {value.bit_length():,} bits fits in no integer dtype. Write it as a float."
         )

@@ -6,7 +6,7 @@ starts of slices and the index arrays are operands. An op is defined once for ea
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 ARRAY, MASK, EMPTY_ELLIPSIS = "array", "mask", "..."
@@ -22,18 +22,26 @@ Pattern = tuple[tuple[int, int] | tuple[()] | str | None, ...]
 """One item for each index entry: `(length, step)` for a slice, `()` for an integer, None, or a constant above."""
 
 
-def join(pattern: Pattern, operands: Iterable[Any]) -> tuple[Any, ...]:
+def join(pattern: Pattern, operands: Sequence[Any]) -> tuple[Any, ...]:
     """Rebuild a NumPy index from a pattern and its operands."""
-    remaining, entries = iter(operands), list[Any]()
-    for entry in pattern:
-        if entry is None or entry == EMPTY_ELLIPSIS:
-            entries.append(entry and ...)
+    entries: list[Any] = []
+    used = 0
+    item: Any
+    for item in pattern:
+        if type(item) is tuple and len(item):
+            entries.append(as_slice(operands[used], item[0], item[1]))
+        elif item is None or (type(item) is str and item == EMPTY_ELLIPSIS):
+            entries.append(item and ...)
+            continue
         else:
-            entries.append(as_slice(next(remaining), *entry) if entry and isinstance(entry, tuple) else next(remaining))
+            entries.append(operands[used])
+        used += 1
     return tuple(entries)
 
 
 def as_slice(start: int, length: int, step: int) -> slice:
     """Return the slice that selects `length` elements, beginning at `start` and `step` apart."""
+    if step == 1:
+        return slice(start, start + length)
     stop = start + length * step
     return slice(start, stop if stop >= 0 else None, step)

@@ -15,9 +15,6 @@ import numpy as np
 from eagerly_core.ops.indexing import ARRAY, MASK, Pattern, join
 from eagerly_core.ops.specs import DTYPE_NAMES, Array, Scalar, Shape, TupleValue
 
-MAX_VIEW_RATIO = 16
-"""A selection is copied, and not returned as a view, if its source has more than this many times its elements."""
-
 
 def full(value: Array | Scalar, *, shape: Shape, dtype: str) -> Array:
     """Return an array of the given shape that is filled with `value`."""
@@ -57,11 +54,6 @@ def eye(*, shape: Shape, dtype: str, k: int) -> Array:
     return np.eye(shape[0], shape[1], k, dtype)
 
 
-def astype(x: Array, *, dtype: str) -> Array:
-    """Return a copy of `x` that is converted to `dtype`."""
-    return x.astype(dtype)
-
-
 def copy(x: Array) -> Array:
     """Return a copy of `x` in row-major order."""
     return np.array(x, order="C")
@@ -70,16 +62,6 @@ def copy(x: Array) -> Array:
 def compact(x: Array) -> Array:
     """Return `x` in row-major order, copying it only if necessary. This is the in-place form of `copy`."""
     return np.asarray(x, order="C")
-
-
-def reshape(x: Array, *, shape: Shape) -> Array:
-    """Return the elements of `x` in a new shape."""
-    return x.reshape(shape)
-
-
-def concat(*arrays: Array, axis: int | None) -> Array:
-    """Join arrays along an existing axis, or flatten and join them if `axis` is None."""
-    return np.concatenate(arrays, axis)
 
 
 def stack(*arrays: Array, axis: int) -> Array:
@@ -151,13 +133,6 @@ def fetch_shape(value: Any, name_of: Callable[[Any], str] = DTYPE_NAMES.__getite
     """
     specs = [(name_of(array.dtype), tuple(array.shape)) for array in (value if type(value) is TupleValue else [value])]
     return np.frombuffer(json.dumps(specs).encode(), np.uint8)
-
-
-def getitem(x: Array, *operands: Any, pattern: Pattern) -> Any:
-    """Return `x[index]`, for the index that `pattern` and `operands` encode as `indexing.py` describes."""
-    selected = x[join(pattern, operands)]
-    # A view would keep all of x alive, and stop it from being written in place.
-    return selected.copy() if selected.size * MAX_VIEW_RATIO < x.size and selected.base is not None else selected
 
 
 def set_item(x: Array, value: Array | Scalar, *operands: Any, pattern: Pattern) -> Array:

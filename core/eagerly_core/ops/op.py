@@ -26,6 +26,21 @@ NONE, ONE, TWO, THREE = (range(count, count + 1) for count in range(4))
 ANY_NUMBER, ONE_OR_MORE, TWO_OR_MORE = (range(count, MAX_OPERANDS) for count in range(3))
 
 
+class KernelFactory:
+    """A kernel that is written as a function from the op's attributes to a function of the operands alone.
+
+    Attributes:
+        bind: That function. A task calls it once for each definition.
+    """
+
+    def __init__(self, bind: Callable[..., Kernel]) -> None:
+        self.bind = bind
+
+    def __call__(self, *operands: Any, **attributes: Any) -> Any:
+        """Compute the op, as any other kernel does."""
+        return self.bind(**attributes)(*operands)
+
+
 class EffectKind(Enum):
     """The state that an op uses, which determines the first argument of its kernel.
 

@@ -16,7 +16,18 @@ import numpy as np
 
 from eagerly_core import VERSION
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.ops import dtypes, kernels, keys, neural, python, sampling, shapes, shards, variable_kernels
+from eagerly_core.ops import (
+    dtypes,
+    kernel_factories,
+    kernels,
+    keys,
+    neural,
+    python,
+    sampling,
+    shapes,
+    shards,
+    variable_kernels,
+)
 from eagerly_core.ops.dtypes import (
     complex_,
     from_attribute,
@@ -28,6 +39,7 @@ from eagerly_core.ops.dtypes import (
     real,
     same_as_first,
 )
+from eagerly_core.ops.kernel_factories import reduction
 from eagerly_core.ops.kernels import returning_tuple_value
 from eagerly_core.ops.op import NONE, ONE, ONE_OR_MORE, THREE, TWO, TWO_OR_MORE, Attributes, EffectKind, Kernel, Op
 from eagerly_core.ops.specs import dtype_name
@@ -89,13 +101,18 @@ _ELEMENTWISE = [
     *_ops_from(np, "real imag", ONE, "", shapes.first, is_view=True),
     *_ops_from(np, _BINARY, TWO, "", shapes.broadcast),
     *_ops_from(np, "where", THREE, "", shapes.broadcast),
-    *_ops_from(kernels, "astype", ONE, "dtype", shapes.first, from_attribute),
+    *_ops_from(kernel_factories, "astype", ONE, "dtype", shapes.first, from_attribute),
 ]
 _REDUCTIONS = [
-    *_ops_from(np, "all any mean", ONE, "axis keepdims", shapes.reduction),
-    *_ops_from(np, "prod sum", ONE, "axis keepdims dtype", shapes.reduction),
+    Op("all", reduction(np.logical_and, bool), ONE, "axis keepdims", shapes.reduction),
+    Op("any", reduction(np.logical_or, bool), ONE, "axis keepdims", shapes.reduction),
+    Op("prod", reduction(np.multiply), ONE, "axis keepdims dtype", shapes.reduction),
+    Op("sum", reduction(np.add), ONE, "axis keepdims dtype", shapes.reduction),
+    Op("max", reduction(np.maximum), ONE, "axis keepdims", shapes.extremum),
+    Op("min", reduction(np.minimum), ONE, "axis keepdims", shapes.extremum),
+    *_ops_from(np, "mean", ONE, "axis keepdims", shapes.reduction),
     *_ops_from(np, "std var", ONE, "axis keepdims correction", shapes.reduction),
-    *_ops_from(np, "argmax argmin max min", ONE, "axis keepdims", shapes.extremum),
+    *_ops_from(np, "argmax argmin", ONE, "axis keepdims", shapes.extremum),
     *_ops_from(np, "cumulative_prod cumulative_sum", ONE, "axis dtype include_initial", shapes.cumulation),
 ]
 _CREATION = [
@@ -110,14 +127,14 @@ _CREATION = [
 ]
 _MANIPULATION = [
     _view_op("identity", np.asarray, ONE, "", shapes.first),
-    _view_op("reshape", kernels.reshape, ONE, "shape", shapes.reshape),
-    _view_op("permute_dims", np.permute_dims, ONE, "axes", shapes.permutation),
+    _view_op("reshape", kernel_factories.reshape, ONE, "shape", shapes.reshape),
+    _view_op("permute_dims", kernel_factories.permute_dims, ONE, "axes", shapes.permutation),
     _view_op("expand_dims", np.expand_dims, ONE, "axis", shapes.expansion),
     _view_op("squeeze", np.squeeze, ONE, "axis", shapes.squeezing),
     _view_op("flip", np.flip, ONE, "axis", shapes.along),
     _view_op("diagonal", np.linalg.diagonal, ONE, "offset", shapes.diagonal),
-    _view_op("getitem", kernels.getitem, ONE_OR_MORE, "pattern", shapes.selection),
-    Op("gather", kernels.getitem, TWO_OR_MORE, "pattern", shapes.selection, same_as_first),
+    _view_op("getitem", kernel_factories.getitem, ONE_OR_MORE, "pattern", shapes.selection),
+    Op("gather", kernel_factories.getitem, TWO_OR_MORE, "pattern", shapes.selection, same_as_first),
     _write_op("setitem", kernels.set_item, TWO_OR_MORE, "pattern", dtype_rule=dtypes.stored),
     _write_op("add_at", kernels.add_at, TWO_OR_MORE, "pattern", dtype_rule=dtypes.stored),
     *_ops_from(kernels, "copy", ONE, "", shapes.first, same_as_first, in_place=kernels.compact),
@@ -126,7 +143,7 @@ _MANIPULATION = [
     *_ops_from(np, "tile", ONE, "reps", shapes.tiling, same_as_first),
     *_ops_from(np, "tril triu", ONE, "k", shapes.matrices, same_as_first),
     *_ops_from(kernels, "repeat", TWO, "axis length", shapes.repetition, dtypes.indexed),
-    *_ops_from(kernels, "concat", ONE_OR_MORE, "axis", shapes.concatenation, promoted),
+    *_ops_from(kernel_factories, "concat", ONE_OR_MORE, "axis", shapes.concatenation, promoted),
     *_ops_from(kernels, "stack", ONE_OR_MORE, "axis", shapes.stacking, promoted),
     *_ops_from(kernels, "take", TWO, "axis", shapes.take, dtypes.indexed),
     *_ops_from(np, "take_along_axis", TWO, "axis", shapes.take_along, dtypes.indexed),

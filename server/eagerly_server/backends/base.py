@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.ops import specs
-from eagerly_core.ops.op import Attributes, Kernel, Op
+from eagerly_core.ops.op import Attributes, Kernel, KernelFactory, Op
 from eagerly_core.ops.specs import FLOAT32, Array, Operand, Spec, TupleValue, is_half
 
 Inference = Callable[[Sequence[Any]], Spec]
@@ -60,7 +60,10 @@ class Backend:
             device: A device such as "GPU:0", or an empty string for the CPU.
             widens: Whether half-precision operands must be converted to float32 first.
         """
-        kernel = functools.partial(op.kernel, **attributes) if attributes else op.kernel
+        if isinstance(op.kernel, KernelFactory):
+            kernel = op.kernel.bind(**attributes)
+        else:
+            kernel = functools.partial(op.kernel, **attributes) if attributes else op.kernel
         return _widened(op, kernel, self.inference(op, attributes)) if widens else kernel
 
     def overwriter(self, op: Op, attributes: Attributes) -> Callable[[list[Any]], Any] | None:

@@ -18,9 +18,9 @@ _BOUNDED_RULES = (rules.first, rules.broadcast, rules.reduction, rules.extremum,
 def cheap_size(op: Op) -> int:
     """Return a product of operand sizes up to which the op is cheap whatever their shapes, or 0 if there is none.
 
-    This is a shortcut for the hot loop, where comparing shapes would add a tenth to the cost of a small op.
+    This is a shortcut, because comparing shapes would add a tenth to the cost of a small op.
     """
-    is_bounded = (op.is_view or op.shape_rule in _BOUNDED_RULES) and not op.is_custom
+    is_bounded = (op.is_view or op.shape_rule in _BOUNDED_RULES) and not (op.is_custom or op.stateful)
     return limits.INLINE_ELEMENTS // 3 if is_bounded else 0
 
 

@@ -1,13 +1,12 @@
 """Definitions: ops that are bound to their attributes, a backend, a device and the context that issued them."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from eagerly_core.execution import programs
 from eagerly_core.ops import python
-from eagerly_core.ops.op import TWO, Attributes, EffectKind, Kernel, Op
+from eagerly_core.ops.op import Attributes, EffectKind, Kernel, Op
 from eagerly_core.ops.table import checked_op
 from eagerly_protos import worker_pb2 as pb
 from eagerly_server.engine import costs, limits
@@ -15,7 +14,6 @@ from eagerly_server.engine.budgets import Budget
 from eagerly_server.engine.host import EngineHost
 
 
-@dataclass(slots=True)
 class BoundOp:
     """An op that is ready to be called.
 
@@ -25,32 +23,51 @@ class BoundOp:
         kernel: Computes the result from the operands.
         overwrite: Computes the result in the memory of an operand that only the given list holds, or returns None.
         label: Names the op in errors and profiles.
-        cheap_size: The op is cheap if the product of its operands' sizes is positive and at most this.
-        cheap_shapes: The operand shapes for which the op is already known to be cheap.
+        min_operands: The fewest operands that the op takes.
+        max_operands: The most operands that the op takes.
     """
 
-    op: Op
-    attributes: Attributes
-    kernel: Kernel
-    overwrite: Callable[[list[Any]], Any] | None
-    label: str
-    cheap_size: int
-    cheap_shapes: set[costs.Shapes] = field(default_factory=set)
+    def __init__(
+        self, op: Op, attributes: Attributes, kernel: Kernel, overwrite: Callable[[list[Any]], Any] | None, label: str
+    ) -> None:
+        self.op = op
+        self.attributes = attributes
+        self.kernel = kernel
+        self.overwrite = overwrite
+        self.label = label
+        self.min_operands, self.max_operands = op.operand_counts[0], op.operand_counts[-1]
+        self._cheap_size = costs.cheap_size(op)
+        self._cheap_shapes: set[costs.Shapes] = set()  # The operand shapes for which the op is known to be cheap.
+
+    def call(self, operands: list[Any]) -> Any:
+        """Run the kernel. The common numbers of operands are spelled out, which saves building a tuple."""
+        if len(operands) == 1:
+            return self.kernel(operands[0])
+        if len(operands) == 2:
+            return self.kernel(operands[0], operands[1])
+        return self.kernel(*operands)
 
     def compute(self, operands: list[Any]) -> Any:
         """Run the kernel, reusing the memory of an operand if possible."""
         result = self.overwrite(operands) if self.overwrite else None
-        return self.kernel(*operands) if result is None else result
+        return self.call(operands) if result is None else result
 
-    def is_cheap(self, operands: Sequence[Any]) -> bool:
+    def is_cheap(self, operands: list[Any]) -> bool:
         """Return whether an inline step may run the op on these operands."""
+        size_product = 1
+        for operand in operands:
+            if type(operand) is not int and type(operand) is not float:
+                size = getattr(operand, "size", 1)
+                size_product = min(size_product * min(size, self._cheap_size + 1), self._cheap_size + 1)
+        if 0 < size_product <= self._cheap_size:
+            return True
         shapes = tuple([getattr(operand, "shape", ()) for operand in operands])
-        if shapes not in self.cheap_shapes:
+        if shapes not in self._cheap_shapes:
             if not costs.is_cheap(self.op, self.attributes, shapes):
                 return False
-            if len(self.cheap_shapes) >= limits.KEPT_CHEAP_SHAPES:
-                self.cheap_shapes.clear()
-            self.cheap_shapes.add(shapes)
+            if len(self._cheap_shapes) >= limits.KEPT_CHEAP_SHAPES:
+                self._cheap_shapes.clear()
+            self._cheap_shapes.add(shapes)
         return True
 
 
@@ -59,15 +76,13 @@ class BoundOps:
 
     Attributes:
         all: Every definition.
-        binary: The ops of exactly two operands that the hot loop may run, because they have no side effects.
-        pure: The other ops that the hot loop may run.
+        pure: The ops that the hot loop may run, because they have no side effects and overwrite no operand.
     """
 
     def __init__(self, host: EngineHost, budget: Budget | None) -> None:
         self._host = host
         self._budget = budget
         self.all: dict[int, BoundOp] = {}
-        self.binary: dict[int, BoundOp] = {}
         self.pure: dict[int, BoundOp] = {}
 
     def add(self, messages: Iterable[pb.Definition]) -> None:
@@ -75,12 +90,12 @@ class BoundOps:
         for message in messages:
             definition = self.all[message.id] = self._define(message)
             if not (definition.op.stateful or definition.overwrite):
-                (self.binary if definition.op.operand_counts == TWO else self.pure)[message.id] = definition
+                self.pure[message.id] = definition
 
     def remove(self, number: int) -> None:
         """Forget the definition with this id, if there is one. Parked ops keep their own reference to it."""
-        for table in (self.all, self.pure, self.binary):
-            table.pop(number, None)
+        self.all.pop(number, None)
+        self.pure.pop(number, None)
 
     def _define(self, message: pb.Definition) -> BoundOp:
         attributes, backend, overwrite = programs.unpack_attributes(message.attributes), self._host.backend, None
@@ -97,4 +112,4 @@ class BoundOps:
         if self._budget:
             kernel = self._budget.guard(op, kernel, attributes)
         label = f"{op.name} {str(attributes['key'])[:100]!r}" if "key" in attributes else op.name
-        return BoundOp(op, attributes, kernel, overwrite, label, costs.cheap_size(op))
+        return BoundOp(op, attributes, kernel, overwrite, label)

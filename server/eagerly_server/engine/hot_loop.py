@@ -1,20 +1,20 @@
 """The path that every op takes. It runs the common case itself, and passes all other instructions to the interpreter.
 
-The common case is an op without side effects whose operands are all arrays or scalars. The code avoids function calls
-and attribute look-ups, because each costs a noticeable fraction of a small kernel.
+The common case is an op without side effects whose operands are all arrays or scalars. The loop keeps what it needs in
+local variables, because even compiled, an attribute look-up costs a noticeable fraction of a small kernel.
 """
 
-from collections.abc import Sequence, Sized
+from collections.abc import Sized
 from typing import Any
 
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.execution.programs import HEADER_WORDS
+from eagerly_core.execution import programs
 from eagerly_server.engine import limits
 from eagerly_server.engine.definitions import BoundOp
 from eagerly_server.engine.interpreter import Interpreter
 from eagerly_server.engine.scopes import ExecutionFrame
 
-_NO_DEFINITIONS: dict[int, BoundOp] = {}
+HEADER_WORDS = programs.HEADER_WORDS  # Compiled, this is a C variable.
 
 
 def run_slice(interpreter: Interpreter, frame: ExecutionFrame, events: Sized) -> None:
@@ -23,12 +23,10 @@ def run_slice(interpreter: Interpreter, frame: ExecutionFrame, events: Sized) ->
     The slice ends after `limits.SLICE_WORDS` words, when an event is waiting, or when the interpreter asks for a pause.
     """
     scope, words, position = frame.scope, frame.words, frame.position
-    values, find_binary, find_pure = scope.values, scope.definitions.binary.get, scope.definitions.pure.get
-    if interpreter.timeline:  # Only the interpreter records spans.
-        find_binary = find_pure = _NO_DEFINITIONS.get
-    is_inline, clock, end = interpreter.is_inline, interpreter.clock, len(words)
-    pause = end if end - position < limits.SLICE_WORDS else position + limits.SLICE_WORDS
-    operands: Sequence[Any]
+    values = scope.values
+    pure_ops: dict[int, BoundOp] = {} if interpreter.timeline else scope.definitions.pure  # This loop records no spans.
+    is_inline, clock, end, uncounted_ops = interpreter.is_inline, interpreter.clock, len(words), 0
+    pause = min(end, position + limits.SLICE_WORDS)
     while position < pause:
         code = words[position]
         if code < 0:
@@ -37,36 +35,38 @@ def run_slice(interpreter: Interpreter, frame: ExecutionFrame, events: Sized) ->
                 interpreter.release(scope, -code)
             continue
         count = words[position + 3]
-        start, position = position, position + HEADER_WORDS + count
-        if count < 0 or position > end:
+        if not 0 <= count <= end - position - HEADER_WORDS:
             raise InvalidArgumentError("The program is cut short")
-        try:
-            if count == 2 and (definition := find_binary(code)):
-                operands = values[words[position - 2]], values[words[position - 1]]
-                size = is_inline and getattr(operands[0], "size", 1) * getattr(operands[1], "size", 1)
-            elif not (definition := find_pure(code)) or count not in definition.op.operand_counts:
-                definition = None
-            elif count == 1:
-                operands = (values[words[position - 1]],)
-                size = is_inline and getattr(operands[0], "size", 1)
-            else:
-                operands, size = [*map(values.__getitem__, words[position - count : position])], 0
-        except KeyError:  # An operand is a promise, a failure or a variable.
-            definition = None
-        if definition is None or (
-            is_inline and not (0 < size <= definition.cheap_size or definition.is_cheap(operands))
-        ):
-            operands = ()  # A reference from here would stop the next kernel from overwriting an array.
-            if interpreter.execute(frame, start, position) or events:
+        start, position = position, position + HEADER_WORDS + count
+        definition, operands = pure_ops.get(words[start]), None
+        if definition is not None and definition.min_operands <= count <= definition.max_operands:
+            operands = _look_up(values, words, position - count, count)
+        if definition is None or operands is None or (is_inline and not definition.is_cheap(operands)):
+            operands = None  # A reference from here would stop the next kernel from overwriting an array.
+            interpreter.ops += uncounted_ops
+            uncounted_ops = 0
+            if interpreter.execute(frame, start, position) or len(events):
                 break
             continue
         if not is_inline:  # An inline op is over before anyone could ask how long it has run.
             interpreter.running = definition, clock()
-        interpreter.ops += 1
+        uncounted_ops += 1
         try:
-            values[words[start + 2]] = definition.kernel(*operands)
+            values[words[start + 2]] = definition.call(operands)
         except Exception as error:
             scope.bind(words[start + 2], interpreter.fail(definition.label, error, words[start + 1] | scope.location))
-        if events:
+        if len(events):
             break
+    interpreter.ops += uncounted_ops
     frame.position = position
+
+
+def _look_up(values: dict[int, Any], words: list[int], first: int, count: int) -> list[Any] | None:
+    """Return the operands that `count` words name, or None if one is a promise, a failure or a variable."""
+    operands: list[Any] = [None] * count
+    for offset in range(count):
+        operand = values.get(words[first + offset])
+        if operand is None:
+            return None
+        operands[offset] = operand
+    return operands

@@ -43,8 +43,8 @@ def _scatter(g: Any, _: Any, x: Any, *index: Any, pattern: Pattern) -> Any:
 
 def _scatter_at_key(g: Any, x: Any, key: Any) -> Any:
     """Apply `_scatter` for an index that is given as Python would write it in `x[key]`."""
-    pattern, index = indices.split(indices.normalise(tuple(key), x.shape))
-    return _scatter(g, None, x, *index, pattern=pattern)  # `_scatter` ignores the op's result, so None will do.
+    index = indices.normalise(tuple(key), x.shape)
+    return _scatter(g, None, x, *index.operands, pattern=index.pattern)  # `_scatter` ignores the op's result.
 
 
 def _setitem_wrt_value(g: Any, _: Any, x: Any, value: Any, *index: Any, pattern: Pattern) -> Any:

@@ -1,0 +1,1 @@
+from eagerly_core.ops cimport indexing

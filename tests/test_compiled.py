@@ -1,0 +1,58 @@
+"""The compiled modules are used only while they match their sources."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from eagerly_core import compiled
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = ["protos", "core", "coordination", "server", "client"]
+PROGRAM = """
+import sys
+from eagerly import xp
+from eagerly_core import compiled
+assert (xp.ones(2) + 1).numpy().tolist() == [2, 2]
+print({sys.modules[name].__file__.endswith(".py") for name in compiled.MODULES if name in sys.modules})
+print(compiled.describe())
+"""
+
+
+def run_in(checkout, **variables):
+    path = os.pathsep.join(str(checkout / folder) for folder in FOLDERS)
+    env = os.environ | {"PYTHONPATH": path} | variables
+    return subprocess.run([sys.executable, "-c", PROGRAM], env=env, check=True, capture_output=True, text=True).stdout
+
+
+def test_the_modules_are_compiled_if_the_environment_requires_it():
+    is_compiled = compiled.current_folder() is not None
+    assert run_in(ROOT).startswith("{False}\ncompiled" if is_compiled else "{True}\nuncompiled")
+    assert is_compiled or os.environ.get("EAGERLY_COMPILED") != "1"
+
+
+def test_a_variable_switches_the_binaries_off():
+    assert run_in(ROOT, EAGERLY_COMPILED="0") == "{True}\nuncompiled, because EAGERLY_COMPILED=0\n"
+
+
+@pytest.mark.parametrize("edited", ["client/eagerly/runtime/dispatch.py", "client/eagerly/runtime/handles.pxd"])
+def test_no_binary_is_used_after_an_edit(edited, tmp_path):
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    assert run_in(tmp_path) == run_in(ROOT)
+    with (tmp_path / edited).open("a") as file:
+        file.write("# An edit.\n")
+    assert run_in(tmp_path).startswith("{True}\nuncompiled")
+
+
+def test_every_declaration_file_belongs_to_a_compiled_module():
+    declared = {
+        ".".join(path.relative_to(ROOT / folder).with_suffix("").parts)
+        for folder in FOLDERS
+        for path in (ROOT / folder).rglob("*.pxd")
+    }
+    assert declared
+    assert declared <= set(compiled.MODULES)
