@@ -12,10 +12,23 @@ from pathlib import Path
 import psutil
 
 from benchmarks import chart
-from benchmarks.harness import OURS
+from benchmarks.harness import GRPC, OURS
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
 LEAD, TARGET = "lead over the best peer", "target"
+PEER, SPEED = "the fastest other system", "eagerly's speed, relative to that"
+
+README = PAGE.parent.parent / "README.md"
+README_ROWS = (
+    "5,000 chained",
+    "mixed ops",
+    "one op and",
+    "a function over",
+    "a six-layer",
+    "DistilGPT2",
+    "an increment",
+)
+"""The README repeats the rows of the summary whose names begin like this."""
 
 
 def row(work, figures, formatter, *targets):
@@ -52,6 +65,10 @@ def within(factor, value, reference, reference_name):
 
 def verdict(target, is_met):
     return f"{target}: {'met' if is_met else 'MISSED'}"
+
+
+def nanos(seconds):
+    return f"{seconds * 1e9:,.0f} ns"
 
 
 def micros(seconds):
@@ -94,12 +111,32 @@ def _markdown(rows):
 
 
 def _publish(suite, text):
-    """Replace the suite's section of the page with `text`, and redraw the chart."""
-    opening, closing = f"<!-- {suite} -->", f"<!-- /{suite} -->"
-    before, rest = PAGE.read_text("utf-8").split(opening)
-    page = f"{before}{opening}\n\n{text}\n\n{closing}{rest.split(closing)[1]}"
-    PAGE.write_text(page, "utf-8")
-    leads = re.findall(r"^\| (.+?) \|.* \*\*([\d.]+)x\*\* (.+?) \|", page, re.MULTILINE)
-    PAGE.with_suffix(".svg").write_text(
-        chart.draw([(work, float(ratio), peer) for work, ratio, peer in leads]), "utf-8"
-    )
+    """Replace the suite's section of the page with `text`, and rebuild the summary, the chart and the README's table."""
+    _replace_section(PAGE, suite, text)
+    summary = [_summarise(cells) for cells in _read_rows(PAGE.read_text("utf-8")) if cells.get(LEAD)]
+    _replace_section(PAGE, "summary", _markdown(summary))
+    in_readme = [cells | {TARGET: ""} for cells in summary if cells["work"].startswith(README_ROWS)]
+    _replace_section(README, "summary", _markdown(in_readme))
+    leads = [(cells["work"], float(cells[SPEED].rstrip("x")), cells[PEER].rpartition("(")[2][:-1]) for cells in summary]
+    PAGE.with_suffix(".svg").write_text(chart.draw(leads), "utf-8")
+
+
+def _replace_section(path, name, text):
+    opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
+    before, rest = path.read_text("utf-8").split(opening)
+    path.write_text(f"{before}{opening}\n\n{text}\n\n{closing}{rest.split(closing)[1]}", "utf-8")
+
+
+def _read_rows(page):
+    """Yield each row of the page's tables as a dict from heading to cell."""
+    for table in re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE):
+        headings, _, *lines = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()]
+        yield from (dict(zip(headings, cells, strict=True)) for cells in lines)
+
+
+def _summarise(cells):
+    """Reduce a `headline` row to our figure, the best peer's, their ratio, and whether its targets were met."""
+    ratio, peer = re.fullmatch(r"\*\*(.+)\*\* (.+)", cells[LEAD]).groups()
+    verdicts = {target.rpartition(": ")[2] for target in cells.get(TARGET, "").split("<br>")}
+    ours = cells.get(OURS) or cells[GRPC]
+    return {"work": cells["work"], OURS: ours, PEER: f"{cells[peer]} ({peer})", SPEED: ratio, TARGET: min(verdicts)}

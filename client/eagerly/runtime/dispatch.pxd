@@ -33,6 +33,7 @@ cpdef dispatch_tuple(operation, tuple inputs)
 
 cpdef resolve(value, scope)
 
+@cython.locals(tensor=TensorBase)
 cdef _operand_of(value)
 
 cdef _find_custom_device(operands)

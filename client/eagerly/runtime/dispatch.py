@@ -166,7 +166,10 @@ def resolve(value: Any, scope: Scope) -> Any:
 def _operand_of(value: Any) -> Any:
     """Convert an op's input to an operand, as `resolve` does outside a trace. An operand is returned unchanged."""
     if isinstance(value, TensorBase):
-        return value._handle
+        tensor = value
+        # Compiled, the first read is of a C field. That is None in a view or variable, whose `_handle` is a property.
+        handle = tensor._handle
+        return value._handle if handle is None else handle
     if type(value) is Handle or _is_scalar(value) or type(getattr(value, "meta", None)) is TensorMeta:
         return value
     return dispatch(_STACK, *value) if holds_tensors(value) else HostArray(value)

@@ -1,6 +1,6 @@
 cimport cython
 
-cdef object _MIN_SLICE_INTEGER, _MAX_SLICE_INTEGER
+cdef Py_ssize_t _MIN_SLICE_INTEGER
 
 
 @cython.final
@@ -34,5 +34,6 @@ cpdef Index compose(Index outer, Index inner)
 
 cdef _parse_entry(entry)
 cdef Py_ssize_t _count_axes(entry) except -1
+@cython.locals(integer=Py_ssize_t)
 cdef Py_ssize_t _slice_integer(value, entry) except? -1
 cdef _checked_position(position, Py_ssize_t axis, length)

@@ -19,7 +19,7 @@ from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.indexing import ARRAY, EMPTY_ELLIPSIS, MASK, WHOLE_AXIS, Pattern, as_slice
 from eagerly_core.ops.specs import UNKNOWN, Shape
 
-_MIN_SLICE_INTEGER, _MAX_SLICE_INTEGER = -WHOLE_AXIS, WHOLE_AXIS
+_MIN_SLICE_INTEGER = -WHOLE_AXIS  # The negation of a lower step would not fit in a C integer.
 
 
 class AdvancedEntry(NamedTuple):
@@ -237,13 +237,16 @@ def _check_advanced_entry(entry: AdvancedEntry, axis: int, shape: Shape) -> list
 
 
 def _slice_integer(value: Any, entry: slice) -> int:
-    """Return a slice's start, stop or step, limited to what fits in a C integer. No axis is longer than that."""
+    """Return a slice's start, stop or step as an integer."""
     try:
-        integer = value if type(value) is int else operator.index(value)
+        integer: int = value if type(value) is int else operator.index(value)
+    except OverflowError as error:  # Compiled, `integer` is a C integer. No axis is longer than the largest of those.
+        reraise_if_from_signal_handler(error)
+        return WHOLE_AXIS if value > 0 else -WHOLE_AXIS
     except TypeError as error:
         reraise_if_from_signal_handler(error)
         raise InvalidTypeError(f"Cannot index with {entry}. A slice is made of integers.") from None
-    return max(_MIN_SLICE_INTEGER, min(integer, _MAX_SLICE_INTEGER))
+    return max(integer, _MIN_SLICE_INTEGER)
 
 
 def _checked_position(position: int, axis: int, length: int) -> int:

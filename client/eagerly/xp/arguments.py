@@ -5,8 +5,9 @@ Python values, because they are part of cache keys and are sent to the task as J
 """
 
 import contextlib
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from eagerly.runtime import scopes
 from eagerly.runtime.dispatch import dispatch, unpack_tuple
 from eagerly.runtime.handles import HostArray
-from eagerly.runtime.operations import COPY, operation
+from eagerly.runtime.operations import COPY, MAX_OPERATIONS, Operation, operation
 from eagerly.runtime.state import CURRENT
 from eagerly.runtime.topology import topology_of
 from eagerly.tensors.tensor import Tensor, apply
@@ -29,6 +30,14 @@ Integers = SupportsIndex | Sequence[SupportsIndex]
 def run_op(name: str, /, *operands: Any, **attributes: Any) -> Tensor:
     """Issue the op with this name in the op table, and return its result."""
     return apply(operation(name, **attributes), operands)
+
+
+def operation_by(name: str, attribute: str) -> Callable[[Any], Operation]:
+    """Return a function from the value of an op's only attribute to the operation.
+
+    The most frequent ops use this with `apply`, because the keywords of `run_op` cost half as much as issuing the op.
+    """
+    return functools.lru_cache(MAX_OPERATIONS)(lambda value: operation(name, **{attribute: value}))
 
 
 def run_tuple_op(name: str, /, *operands: Any, **attributes: Any) -> list[Tensor]:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from eagerly.runtime import scopes
-from eagerly.tensors.tensor import Tensor
-from eagerly.xp.arguments import as_tensor, is_on, run_op
+from eagerly.tensors.tensor import Tensor, apply
+from eagerly.xp.arguments import as_tensor, is_on, operation_by, run_op
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops.dtypes import promote
 from eagerly_core.ops.specs import DTYPES, SCALAR_TYPES, DType, Spec, category, dtype_name, is_bfloat16
@@ -31,6 +31,8 @@ _KINDS = {
     "complex floating": "c",
     "numeric": "iufc",
 }
+
+_cast = operation_by("astype", "dtype")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +85,7 @@ def astype(x: Tensor, dtype: DType, /, *, copy: builtins.bool = True, device: st
     if device is not None:
         with scopes.device(device):
             return astype(x, dtype)
-    return run_op("identity", x) if source == target else run_op("astype", x, dtype=name)
+    return run_op("identity", x) if source == target else apply(_cast(name), (x,))
 
 
 def can_cast(from_: DType | Tensor, to: DType, /) -> builtins.bool:

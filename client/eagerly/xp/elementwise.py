@@ -10,10 +10,11 @@ from typing import Any, Protocol
 
 from eagerly.runtime.operations import operation
 from eagerly.tensors.tensor import Tensor, apply
-from eagerly.xp.arguments import TensorLike, as_tensor, run_op
+from eagerly.xp.arguments import TensorLike, as_tensor
 from eagerly.xp.dtypes import astype, iinfo
 from eagerly_core.ops.specs import SCALAR_TYPES
 
+_WHERE = operation("where")
 _UNARY_DOCSTRING = """{summary}
 
 Args:
@@ -156,7 +157,7 @@ def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
     Returns:
         A tensor with the broadcast shape of the three arguments.
     """
-    return run_op("where", as_tensor(condition), x1, x2)
+    return apply(_WHERE, (as_tensor(condition), x1, x2))
 
 
 def clip(x: Tensor, /, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:

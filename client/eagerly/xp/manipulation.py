@@ -11,12 +11,26 @@ from typing import Any
 import numpy as np
 
 from eagerly.tensors import indices as indexing
-from eagerly.tensors.tensor import ReshapedView, Tensor, select
-from eagerly.xp.arguments import Integers, TensorLike, as_tensor, axis_in, integer, integers, only_axis, run_op
+from eagerly.tensors.tensor import ReshapedView, Tensor, apply, select
+from eagerly.xp.arguments import (
+    Integers,
+    TensorLike,
+    as_tensor,
+    axis_in,
+    integer,
+    integers,
+    only_axis,
+    operation_by,
+    run_op,
+)
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.shapes import broadcast
 from eagerly_core.ops.specs import UNKNOWN, Shape
+
+_reshape = operation_by("reshape", "shape")
+_permute_dims = operation_by("permute_dims", "axes")
+_concat = operation_by("concat", "axis")
 
 
 def reshape(x: Tensor, /, shape: Integers, *, copy: bool | None = None) -> Tensor:
@@ -34,7 +48,7 @@ def reshape(x: Tensor, /, shape: Integers, *, copy: bool | None = None) -> Tenso
     Raises:
         InvalidArgumentError: The new shape has a different number of elements.
     """
-    result = run_op("reshape", x := as_tensor(x), shape=integers(shape, "A length"))
+    result = apply(_reshape(integers(shape, "A length")), (x := as_tensor(x),))
     return ReshapedView(x, result) if copy is False else result
 
 
@@ -48,7 +62,7 @@ def permute_dims(x: Tensor, /, axes: Integers) -> Tensor:
     Returns:
         A tensor whose axis `i` is axis `axes[i]` of `x`.
     """
-    return run_op("permute_dims", as_tensor(x), axes=integers(axes, "An axis"))
+    return apply(_permute_dims(integers(axes, "An axis")), (as_tensor(x),))
 
 
 def moveaxis(x: Tensor, source: Integers, destination: Integers, /) -> Tensor:
@@ -233,7 +247,7 @@ def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
     Returns:
         The joined tensor, in the promoted dtype of the inputs.
     """
-    return run_op("concat", *_require_non_empty(arrays), axis=None if axis is None else integer(axis, "axis"))
+    return apply(_concat(None if axis is None else integer(axis, "axis")), tuple(_require_non_empty(arrays)))
 
 
 def stack(arrays: Sequence[TensorLike], /, *, axis: int = 0) -> Tensor:

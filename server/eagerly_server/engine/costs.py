@@ -11,8 +11,17 @@ from eagerly_server.engine import limits
 Shapes = tuple[Shape, ...]
 """The shapes of an op's operands. A Python scalar has the shape `()`."""
 
-# With these shape rules, a result has no more elements than the product of the numbers of elements in the operands.
-_BOUNDED_RULES = (rules.first, rules.broadcast, rules.reduction, rules.extremum, rules.along, rules.matmul)
+# With these shape rules, a result has no more elements than the product of the numbers of elements in the operands,
+# plus one for each operand.
+_BOUNDED_RULES = (
+    rules.first,
+    rules.broadcast,
+    rules.reduction,
+    rules.extremum,
+    rules.along,
+    rules.matmul,
+    rules.concatenation,
+)
 
 
 def cheap_size(op: Op) -> int:
