@@ -111,7 +111,7 @@ def _markdown(rows):
 
 
 def _publish(suite, text):
-    """Replace the suite's section of the page with `text`, and rebuild the summary, the chart and the README's table."""
+    """Replace the suite's section of the page with `text`, and rebuild the summary tables and the chart."""
     _replace_section(PAGE, suite, text)
     summary = [_summarise(cells) for cells in _read_rows(PAGE.read_text("utf-8")) if cells.get(LEAD)]
     _replace_section(PAGE, "summary", _markdown(summary))

@@ -92,6 +92,21 @@ def test_slices_behave_as_numpy_views(ctx, data):
         assert_equals(tensor, array)
 
 
+def test_a_slice_is_clipped_as_in_numpy_however_large_its_integers_are():
+    x = np.arange(5)
+    tensor = xp.asarray(x)
+    bounds = [None, -(2**70), -(2**63), -6, -1, 0, np.int8(2), 5, 2**63 - 1, 2**70]
+    keys = [slice(start, stop, step) for start in bounds for stop in bounds for step in bounds if step != 0]
+    assert [tensor[key].shape for key in keys] == [x[key].shape for key in keys]
+    assert_equals(xp.concat([tensor[key] for key in keys]), np.concatenate([x[key] for key in keys]))
+
+
+def test_equal_scalars_of_different_types_and_signs_stay_distinct_in_one_batch(on_either_task):
+    flags = xp.asarray([True])
+    products = [flags * scalar for scalar in (1, 1.0, True, 0.0, -0.0)]
+    assert [repr(product.numpy().item()) for product in products] == ["1", "1.0", "True", "0.0", "-0.0"]
+
+
 def test_slicing_a_slice_thousands_of_times_builds_no_chain():
     root = rest = xp.zeros(3001)
     for _ in range(3000):

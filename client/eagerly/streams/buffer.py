@@ -10,7 +10,7 @@ A batch's *cost* is its size in words, plus any `ExtraCost`. `Stream` uses the c
 
 import itertools
 import operator
-import struct
+from array import array
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -114,34 +114,31 @@ if not _IS_COMPILED:
 
 def _fill_batch(batch: pb.Batch, entries: list[Any]) -> tuple[int, int]:
     """Write as many entries as fit into the batch, and return their number and their cost."""
-    try:
-        programs.pack(batch.program, entries, ())
-        return len(entries), len(entries)
-    except struct.error:  # Some entries are not words, so they must be sorted one by one.
-        pass
-    words: list[int] = []
+    storage = array("q", bytes(8 * len(entries)))
+    words = storage  # Compiled, this is a typed view, which stores a word without a call.
     literals: list[Scalar] = []
     literal_words: dict[int, int] = {}  # By `id()`, because 1, 1.0 and True are equal. A constant is sent only once.
-    extra_cost = size_bytes = 0
-    for count, entry in enumerate(entries, 1):  # noqa: B007
-        entry_type = type(entry)
-        if entry_type is int:
-            words.append(entry)
-        elif entry_type is tuple:
+    count = word_count = extra_cost = size_bytes = 0
+    for entry in entries:
+        count += 1
+        if type(entry) is int:
+            words[word_count] = entry
+            word_count += 1
+        elif type(entry) is tuple:
             key = id(entry[0])
-            word = literal_words.get(key)
-            if word is None:
+            if key not in literal_words:
                 literals.append(entry[0])
-                word = literal_words[key] = -len(literals)
-            words.append(word)
-        elif entry_type is ExtraCost:
+                literal_words[key] = -len(literals)
+            words[word_count] = literal_words[key]
+            word_count += 1
+        elif type(entry) is ExtraCost:
             extra_cost += entry.cost
-        elif entry_type is pb.Peer:
+        elif type(entry) is pb.Peer:
             batch.peers.append(entry)
         else:
-            (batch.partitions if entry_type is pb.Partition else batch.program.definitions).append(entry)
+            (batch.partitions if type(entry) is pb.Partition else batch.program.definitions).append(entry)
             size_bytes += entry.ByteSize()
             if size_bytes > _MAX_BATCH_DEFINITION_BYTES:  # A batch can end here, between two instructions.
                 break
-    programs.pack(batch.program, words, literals)
-    return count, len(words) + extra_cost + size_bytes // programs.BYTES_PER_WORD
+    programs.pack(batch.program, storage[:word_count], literals)
+    return count, word_count + extra_cost + size_bytes // programs.BYTES_PER_WORD

@@ -16,7 +16,6 @@ A negative word in place of a code releases the value, definition or partition w
 
 import itertools
 import json
-import struct
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -75,7 +74,7 @@ def transfer_cost(spec: Spec) -> int:
 
 def pack(program: Program, words: Sequence[int], literals: Sequence[Scalar]) -> None:
     """Store instruction words and their literals in a `Program` message."""
-    program.words = struct.pack(f"<{len(words)}q", *words)
+    program.words = array("q", words).tobytes()
     if literals:
         program.literals = _encode_literals(literals)
 

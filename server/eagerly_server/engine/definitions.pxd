@@ -12,4 +12,9 @@ cdef class BoundOp:
     cpdef compute(self, list operands)
 
     @cython.locals(size_product=Py_ssize_t, size=Py_ssize_t)
+    cpdef bint is_small(self, list operands) except -1
+
     cpdef bint is_cheap(self, list operands) except -1
+
+
+cdef Py_ssize_t _size_of(operand) except -1

@@ -52,14 +52,22 @@ class BoundOp:
         result = self.overwrite(operands) if self.overwrite else None
         return self.call(operands) if result is None else result
 
-    def is_cheap(self, operands: list[Any]) -> bool:
-        """Return whether an inline step may run the op on these operands."""
+    def is_small(self, operands: list[Any]) -> bool:
+        """Return whether the operands' sizes alone show that the op is cheap. See `costs.cheap_size`."""
         size_product = 1
         for operand in operands:
             if type(operand) is not int and type(operand) is not float:
-                size = getattr(operand, "size", 1)
-                size_product = min(size_product * min(size, self._cheap_size + 1), self._cheap_size + 1)
-        if 0 < size_product <= self._cheap_size:
+                size = _size_of(operand)
+                if not 0 < size <= self._cheap_size:
+                    return False
+                size_product *= size
+                if size_product > self._cheap_size:
+                    return False
+        return size_product <= self._cheap_size
+
+    def is_cheap(self, operands: list[Any]) -> bool:
+        """Return whether an inline step may run the op on these operands."""
+        if self.is_small(operands):
             return True
         shapes = tuple([getattr(operand, "shape", ()) for operand in operands])
         if shapes not in self._cheap_shapes:
@@ -69,6 +77,12 @@ class BoundOp:
                 self._cheap_shapes.clear()
             self._cheap_shapes.add(shapes)
         return True
+
+
+def _size_of(operand: Any) -> int:
+    """Return the number of elements in a NumPy array or a scalar, or 0 for a torch tensor, whose `size` is a method."""
+    size = getattr(operand, "size", 1)
+    return size if type(size) is int else 0
 
 
 class BoundOps:

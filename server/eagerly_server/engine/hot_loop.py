@@ -48,7 +48,7 @@ def run_slice(interpreter: Interpreter, frame: ExecutionFrame, events: Sized) ->
             if interpreter.execute(frame, start, position) or len(events):
                 break
             continue
-        if not is_inline:  # An inline op is over before anyone could ask how long it has run.
+        if not (is_inline or definition.is_small(operands)):  # A cheap op ends before anyone can ask how long it ran.
             interpreter.running = definition, clock()
         uncounted_ops += 1
         try:
