@@ -6,19 +6,22 @@ CPU time is reported too.
 """
 
 import contextlib
+import itertools
 import os
 import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.contestants.measuring import seconds_each
-from benchmarks.harness import GRPC, OURS, ask_each, contestants, measure_interleaved, on_both_links, only
-from benchmarks.report import faster, headline, megabytes, micros, millis, row, verdict, within
+from benchmarks.harness import GRPC, OURS, ask_each, contestants, measure_interleaved, medians, on_both_links, only
+from benchmarks.report import best_modes, faster, headline, megabytes, micros, millis, row, verdict, within
 
 PEERS = XLA, TORCH = "XLA", "TCPStore"
 COMMANDS = {**on_both_links("eagerly_store"), XLA: "xla_store", TORCH: "torch_store"}
 # Two medians of the same work differ by about this much.
 NOISE = 1.1
+# This pause outlasts every system's busy polling, and lets the cores go to sleep.
+IDLE_S = 0.05
 
 
 @contextlib.contextmanager
@@ -36,10 +39,29 @@ def services(size, commands, **server_arguments):
 
 
 def increments():
-    with services(1, COMMANDS) as (_, clients):
-        seconds = measure_interleaved(clients, "increment", 500, rounds=9)
+    """Time an increment, and show each system with the placement on cores that suits it best.
+
+    A round trip is mostly thread wake-ups, whose cost depends on which cores the threads use. XLA's threads are
+    fastest with one core for each process, which the scheduler seldom chooses.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+    placements = {"free": (cores, cores), "together": (cores[:1], cores[:1]), "apart": (cores[:1], cores[-1:])}
+    with services(1, COMMANDS) as (servers, clients):
+
+        def measure(mode, *arguments):
+            name, _, placement = mode.partition("/")
+            server_cores, client_cores = placements[placement]
+            servers[name].ask("use_cores", server_cores)
+            clients[name].ask("use_cores", client_cores)
+            return clients[name].ask(*arguments)
+
+        ask_each(clients, "increment", 1)
+        modes = {mode: mode for mode in map("/".join, itertools.product(COMMANDS, placements))}
+        seconds = best_modes(medians(modes, lambda mode: measure(mode, "increment", 1000), rounds=5))
+        paused = best_modes(medians(modes, lambda mode: measure(mode, "increment_after_pause", IDLE_S), rounds=11))
     targets = faster(2, seconds, XLA), within(2, seconds[OURS], seconds[TORCH], "TCPStore's time")
     yield headline("an increment, own clients", seconds, micros, PEERS, *targets)
+    yield headline(f"an increment after {IDLE_S * 1000:.0f} ms idle", paused, micros, PEERS)
 
 
 def measure_members(size, commands, rounds):

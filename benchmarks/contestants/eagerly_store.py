@@ -11,7 +11,7 @@ import grpc
 
 import eagerly as eg
 from benchmarks.contestants.measuring import require, seconds_each
-from benchmarks.contestants.stores import CHANNEL_OPTIONS, serve_store
+from benchmarks.contestants.stores import CHANNEL_OPTIONS, HEARTBEAT_TIMEOUT_S, serve_store
 from eagerly_coordination import ATTACH
 from eagerly_core.network.protocol import PROTOCOL
 from eagerly_core.transport.codec import LENGTHS
@@ -24,7 +24,7 @@ agents, names = [], itertools.count()
 
 
 def start_server(_size, state=None):
-    coordinator = eg.Coordinator(state=state).start()
+    coordinator = eg.Coordinator(state=state, heartbeat_timeout=HEARTBEAT_TIMEOUT_S).start()
     return coordinator.address, coordinator
 
 

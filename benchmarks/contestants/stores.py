@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import os
@@ -11,11 +12,14 @@ import resource
 import sys
 import time
 
-from benchmarks.contestants.measuring import require, resident_mb, seconds_each, serve
+from benchmarks.contestants.measuring import require, resident_mb, seconds_each, serve, timed
 
 # These options give each light client its own connection, as it would have in a real job.
 CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0), ("grpc.enable_channelz", 0)]
 CONNECTING_AT_ONCE = 500
+# With this timeout, XLA's light clients need to send no heartbeats. eagerly gets the same one, and pings every 10 s.
+HEARTBEAT_TIMEOUT_S = 3600
+WARM_UP_CALLS = 200
 
 
 def serve_store(start_server, make_counter, make_member, *extra_measures):
@@ -34,7 +38,8 @@ def serve_store(start_server, make_counter, make_member, *extra_measures):
         address = sys.argv[2]
         others = {measure.__name__: functools.partial(measure, address) for measure in extra_measures}
         serve(
-            _increment_measure(make_counter, address),
+            use_cores,
+            *_increment_measures(make_counter, address),
             *_member_measures(make_member, address),
             ready=lambda: True,
             **others,
@@ -42,20 +47,37 @@ def serve_store(start_server, make_counter, make_member, *extra_measures):
 
 
 def _serve_server(listening_on, _server):
-    serve(resident_mb, address=lambda: listening_on, cpu_s=time.process_time)
+    serve(resident_mb, use_cores, address=lambda: listening_on, cpu_s=time.process_time)
     os._exit(0)
 
 
-def _increment_measure(make_counter, address):
+def use_cores(cores):
+    """Confine every thread of this process to the given cores."""
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cores)
+    return True
+
+
+def _increment_measures(make_counter, address):
     connect, keys = functools.cache(make_counter), itertools.count()
 
     def increment(times):
+        seconds_each(functools.partial(connect(address), "warm-up"), WARM_UP_CALLS)
         key, results, counter = f"counter{next(keys)}", [], connect(address)
         elapsed = seconds_each(lambda: results.append(counter(key)), times)
         require(results == list(range(1, times + 1)), results[:5])
         return elapsed
 
-    return increment
+    def increment_after_pause(pause_s):
+        counter = connect(address)
+        before = counter("after a pause")
+        time.sleep(pause_s)
+        elapsed, after = timed(counter, "after a pause")
+        require(after == before + 1, after)
+        return elapsed
+
+    return increment, increment_after_pause
 
 
 def _member_measures(make_member, address):

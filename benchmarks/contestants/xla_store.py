@@ -8,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import portpicker
 
-from benchmarks.contestants.stores import CHANNEL_OPTIONS, serve_store
+from benchmarks.contestants.stores import CHANNEL_OPTIONS, HEARTBEAT_TIMEOUT_S, serve_store
 
-HEARTBEAT_TIMEOUT_S = 3600  # This is long enough that the light clients do not need to send heartbeats.
 clients = []
 names = map("step{}".format, range(10**9))
 
