@@ -26,7 +26,9 @@ def checked_name(name: str, what: str) -> str:
 
 def normal_directory(path: str) -> str:
     """Return the path without leading, trailing or repeated slashes. The root directory is the empty string."""
-    return path if path == "" else "/".join(filter(None, checked_name(path, "key").split("/")))
+    if path == "" or "/" not in checked_name(path, "key"):
+        return path
+    return "/".join(filter(None, path.split("/")))
 
 
 def normal_key(path: str) -> str:
@@ -39,7 +41,7 @@ def normal_key(path: str) -> str:
 
 def checked_value(value: bytes | str) -> bytes:
     """Return a key's value as bytes, after checking its type and size. A string is encoded as UTF-8."""
-    if not isinstance(value, str | bytes | bytearray | memoryview):
+    if not isinstance(value, (bytes, str, bytearray, memoryview)):
         raise InvalidTypeError(
             f"A value is bytes or str, not {type(value).__name__}. Convert it, with str() or json.dumps()."
         )

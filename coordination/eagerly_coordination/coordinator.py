@@ -165,6 +165,7 @@ class Coordinator:
             ping_silence_s=self._heartbeat_timeout_s - grace_s,
             # A direct link's socket can be dropped while its gRPC call still answers pings. TCP's own probes find that.
             socket_silence_s=self._heartbeat_timeout_s,
+            has_fixed_window=True,
         )
         servers: list[Listener | grpc.aio.Server] = [listener]
         async with AsyncExitStack() as started:

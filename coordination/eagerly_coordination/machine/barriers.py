@@ -87,7 +87,7 @@ class Barriers:
         call.agent.require_member("wait at a barrier")
         call.check_wait_limit()
         name, task = checked_name(command.name, "barrier's name"), call.agent.task
-        named = set(command.tasks)
+        named = set(command.tasks[:])
         if not named and not self._registry.takes_part_by_default(task):
             raise errors.InvalidArgumentError(
                 f"{task} cannot wait at the barrier {name!r}, because a default barrier leaves out evaluators. "
@@ -156,11 +156,15 @@ class Barriers:
 
     def _join(self, call: Call, current: Round) -> None:
         task, is_first = call.agent.task, current.name not in self.open
-        # The first arrival needs no timer of its own, because its timeout becomes the round's timer below.
+        if current.timer is not None and call.timeout is not None:
+            round_deadline, _ = current.timer
+            needs_timer = call.started + call.timeout < round_deadline  # Otherwise the round ends first.
+        else:
+            needs_timer = not is_first or call.is_resent  # The first arrival's timeout becomes the round's timer below.
         call.hold(
             f"waiting at the barrier {current.name!r}",
             on_withdraw=lambda: self._withdraw(call, current),
-            on_timeout=None if is_first and not call.is_resent else lambda: self._time_out_call(call, current),
+            on_timeout=(lambda: self._time_out_call(call, current)) if needs_timer else None,
         )
         self.open[current.name] = current
         current.arrivals.setdefault(task, []).append(call)

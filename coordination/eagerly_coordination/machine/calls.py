@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from eagerly_coordination import limits
 from eagerly_coordination.machine.clock import Clock, Timer
-from eagerly_coordination.machine.effects import EffectCollector, Outgoing, RecordKind, StreamId
+from eagerly_coordination.machine.effects import EffectCollector, RecordKind, StreamId
 from eagerly_core.error_wire import encode_error
 from eagerly_core.errors import EagerlyError, FailedPreconditionError, ResourceExhaustedError
 from eagerly_protos import state_pb2
@@ -69,7 +69,7 @@ class RemoteAgent:
     def send(self, reply: Reply, pushed: bool = False) -> None:
         """Queue a reply on the current stream, or drop it if there is none. `pushed` marks a watch's event."""
         if self.stream is not None:
-            self.effects.outgoing.append(Outgoing(self.stream, reply, pushed))
+            self.effects.outgoing.append((self.stream, reply, pushed))
 
     def remember(self, reply: Reply) -> None:
         """Store a reply, so that a repeat of its request gets the same reply and has no second effect."""

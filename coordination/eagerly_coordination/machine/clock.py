@@ -1,6 +1,7 @@
 """The time and timers of the coordinator's state machine. Time moves only when `Clock.advance` is called."""
 
 import itertools
+import math
 from collections.abc import Callable
 
 from sortedcontainers import SortedDict
@@ -15,11 +16,13 @@ class Clock:
         self.now = now
         self._timers: SortedDict[Timer, Callable[[], None]] = SortedDict()
         self._order = itertools.count()
+        self._none_due_before = math.inf  # This spares nearly every `advance` a look into the sorted timers.
 
     def after(self, delay_s: float, action: Callable[[], None]) -> Timer:
         """Schedule an action to run after the delay, and return a handle for `cancel`."""
         timer = (self.now + delay_s, next(self._order))
         self._timers[timer] = action
+        self._none_due_before = min(self._none_due_before, timer[0])
         return timer
 
     def cancel(self, timer: Timer | None) -> None:
@@ -29,10 +32,10 @@ class Clock:
 
     def advance(self, now: float) -> None:
         """Move the time forward to `now`, and run the actions that are due. Time never moves backward."""
-        self.now = max(self.now, now)
-        while self._timers:
-            (deadline, _), action = self._timers.peekitem(0)
-            if deadline > self.now:
-                break
-            self._timers.popitem(0)
-            action()
+        if now > self.now:
+            self.now = now
+        while self.now >= self._none_due_before:
+            self._none_due_before, _ = next(iter(self._timers), (math.inf, 0))
+            if self.now >= self._none_due_before:
+                _, action = self._timers.popitem(0)
+                action()

@@ -50,7 +50,7 @@ or a member, and a barrier that passes (BARRIER) with successful replies. So nei
 """
 
 
-@dataclass
+@dataclass(slots=True)
 class Changes:
     """The writes of one atomic commit. Storage first deletes the dropped runs, and then writes the records.
 
@@ -67,15 +67,12 @@ class Changes:
         return Changes(self.dropped_runs, {key: copy.deepcopy(record) for key, record in self.records.items()})
 
 
-class Outgoing(NamedTuple):
-    """A reply, and the stream on which to send it."""
-
-    stream: StreamId
-    reply: Reply
-    pushed: bool  # Whether it is a watch's event. Such replies can accumulate without any new request.
+Outgoing = tuple[StreamId, Reply, bool]
+"""A stream, a reply to send on it, and whether the reply is *pushed*: a watch's event, which needs no new request."""
 
 
-class Effects(NamedTuple):
+@dataclass(slots=True)
+class Effects:
     """Everything that a batch of inputs produced.
 
     Attributes:
@@ -143,16 +140,18 @@ class EffectCollector:
 
     def take(self) -> Effects:
         """Return this batch of effects, and start the next."""
+        changes, is_deferrable = self._changes if self._writes else None, not self._essential_writes
+        # A deferrable request that shares a failed commit with others is not refused. Its agent sends it again.
+        writers = self._deferrable_writers if is_deferrable else self._essential_writers
         effects = Effects(
-            changes=self._changes if self._writes else None,
-            # A deferrable request that shares a failed commit with others is not refused. Its agent sends it again.
-            writers=self._essential_writers if self._essential_writes else self._deferrable_writers,
-            outgoing=self.outgoing,
-            log_entries=self.log_entries,
-            commands=self.commands,
-            waits=self.waits,
-            is_deferrable=not self._essential_writes,
-            final_requests=self.final_requests,
+            changes,
+            writers,
+            self.outgoing,
+            self.log_entries,
+            self.commands,
+            self.waits,
+            is_deferrable,
+            self.final_requests,
         )
         if self._writes:
             self._changes = Changes()

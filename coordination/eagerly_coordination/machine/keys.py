@@ -21,6 +21,8 @@ from eagerly_core import errors
 from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos import state_pb2
 
+_DECIMAL = re.compile(rb"\s*[-+]?[0-9]{1,30}\s*")
+
 
 class _StoredKey(NamedTuple):
     value: bytes
@@ -90,7 +92,7 @@ class Keys:
         """Add to a key that holds a decimal integer, and reply with the sum. A missing key counts as 0."""
         key = normal_key(command.key)
         entry = self._entries.get(key) or _StoredKey(value=b"0", revision=0, owner="")
-        if not re.fullmatch(rb"\s*[-+]?[0-9]{1,30}\s*", entry.value):
+        if not _DECIMAL.fullmatch(entry.value):
             raise errors.FailedPreconditionError(
                 f"Cannot increment the key {key!r}: it holds {entry.value[:40]!r}, which is not a decimal integer."
             )

@@ -24,7 +24,7 @@ from eagerly_coordination.checks import checked_name
 from eagerly_coordination.machine import status
 from eagerly_coordination.machine.calls import Call, RemoteAgent
 from eagerly_coordination.machine.clock import Clock
-from eagerly_coordination.machine.effects import EffectCollector, Effects, FinalRequest, Outgoing, Record, StreamId
+from eagerly_coordination.machine.effects import EffectCollector, Effects, FinalRequest, Record, StreamId
 from eagerly_coordination.machine.run import Handler, Run
 from eagerly_core import errors
 from eagerly_core.cluster.names import canonical_task
@@ -94,16 +94,19 @@ class Machine:
             if hello.welcomed not in (0, agent.welcomed):
                 raise _evicted(hello.task, "it was evicted while it was away")
         except errors.EagerlyError as error:
-            self._effects.outgoing.append(Outgoing(stream, pb.Reply(error=encode_error(error)), pushed=False))
+            self._effects.outgoing.append((stream, pb.Reply(error=encode_error(error)), False))
             self._effects.attribute_writes(stream, _HELLO_NUMBER, writes)
             return
-        self._close_stream(agent, _superseded())
+        if agent.stream is not None:
+            self._close_stream(agent, _superseded())
+        self._clock.cancel(agent.expiry)
         if not hello.welcomed:
             agent.welcome(hello.attempt)
         agent.stream, agent.last_attempt, agent.last_number = stream, hello.attempt, 0
         agent.issued_before = hello.issued if hello.welcomed else 0
         # Discard the stored replies that the agent has received, which are those that it does not list as unanswered.
-        agent.forget([number for number in agent.remembered.keys() - hello.unanswered if number <= hello.issued])
+        received = agent.remembered.keys() - hello.unanswered[:]
+        agent.forget([number for number in received if number <= hello.issued])
         record = self.runs[agent.run].registry.records.get(agent.task)
         agent.send(pb.Reply(integer=record.member.incarnation if record else 0))
         self._effects.attribute_writes(stream, _HELLO_NUMBER, writes)

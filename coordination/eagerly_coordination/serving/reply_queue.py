@@ -1,6 +1,5 @@
 """The queue of replies that are waiting to be written to one *stream*, which is one connection of a client."""
 
-from collections import deque
 from collections.abc import Callable
 
 from eagerly_coordination import limits
@@ -22,7 +21,7 @@ class ReplyQueue:
     def __init__(self, on_update: Callable[[], object]) -> None:
         self.has_ended = False
         self._on_update = on_update
-        self._waiting: deque[tuple[bytes, bool]] = deque()  # Each serialized reply, and whether it was `pushed`.
+        self._waiting: list[tuple[bytes, bool]] = []  # Each serialized reply, and whether it was `pushed`.
         self._pushed_bytes = 0
 
     @property
@@ -60,10 +59,14 @@ class ReplyQueue:
 
     def take(self) -> bytes:
         """Remove about `limits.PART_BYTES` of replies, and return them as one `Replies` message, or return b""."""
+        if not self._waiting:
+            return b""
         parts, size = [], 0
-        while self._waiting and size < limits.PART_BYTES:
-            data, pushed = self._waiting.popleft()
+        for data, pushed in self._waiting:
             parts.append(data)
             size += len(data)
             self._pushed_bytes -= len(data) if pushed else 0
+            if size >= limits.PART_BYTES:
+                break
+        del self._waiting[: len(parts)]
         return b"".join(parts)

@@ -65,6 +65,7 @@ class CoordinatorService:
         self.log_entries = deque[tuple[float, str, str]](maxlen=KEPT_LOG_ENTRIES)
         self._storage = storage
         self._grace_s = grace_s
+        self._stall_s = max(grace_s, 4 * TICK_S)
         self._run_ttl_s = run_ttl_s
         # With this offset, the monotonic clock reads like Unix time but never jumps.
         self._epoch = time.time() - time.monotonic()
@@ -162,7 +163,7 @@ class CoordinatorService:
     def _advance(self) -> None:
         """Advance the machine's clock. A long gap since the previous call means that this process was paused."""
         now = self.now
-        self._machine.advance(now, after_stall=now - self._last_advance > max(self._grace_s, 4 * TICK_S))
+        self._machine.advance(now, after_stall=now - self._last_advance > self._stall_s)
         self._last_advance = now
 
     def _flush_effects(self) -> None:
@@ -216,7 +217,9 @@ class CoordinatorService:
     def _deliver(self, effects: Effects) -> None:
         # Log first, so that a user who sees a reply also finds its cause in the log.
         for run, entry in effects.log_entries:
-            self.log_entries.append((self.now, run, text := printable(entry[:MAX_LOG_ENTRY_CHARACTERS])))
+            text = entry[:MAX_LOG_ENTRY_CHARACTERS]
+            text = text if text.isprintable() else printable(text)
+            self.log_entries.append((self.now, run, text))
             _log.info("In the run %r: %s", run, text)
         for stream, reply, pushed in effects.outgoing:
             if sink := self._sinks.get(stream):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from time import monotonic
 from typing import Any
 
 import grpc
@@ -17,6 +18,7 @@ GRPC_ERRORS = (grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError)
 _CODES = grpc.StatusCode
 # gRPC reports a stopped server or a reset connection with any of these codes.
 _CONNECTION_CODES = {_CODES.UNAVAILABLE, _CODES.CANCELLED, _CODES.INTERNAL, _CODES.UNKNOWN}
+_BUSY_CALLER_S = 0.02  # A caller whose requests are further apart than this is not worth polling for.
 
 
 def translate(error: Exception) -> EagerlyError:
@@ -27,6 +29,25 @@ def translate(error: Exception) -> EagerlyError:
     if error.code() in _CONNECTION_CODES:
         return ConnectionFailedError(details)
     return class_for(error.code().value[0])(details)
+
+
+class _Gate:
+    """An `asyncio.Event` for one waiter, in a tenth of the memory. A server has two for each of its callers."""
+
+    __slots__ = ("_waiter", "is_open")
+
+    def __init__(self, *, is_open: bool) -> None:
+        self.is_open = is_open
+        self._waiter: asyncio.Future[None] | None = None
+
+    def open(self) -> None:
+        self.is_open = True
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def next_opening(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
 
 
 class GrpcComm(Comm):
@@ -43,8 +64,7 @@ class GrpcComm(Comm):
         self._stream, self._is_server = stream, is_server
         self._is_stopped = False
         self._error: Exception | None = None
-        self._may_write, self._may_read = asyncio.Event(), asyncio.Event()
-        self._may_read.set()
+        self._may_write, self._may_read = _Gate(is_open=False), _Gate(is_open=True)
 
     async def read(self) -> bytes:
         """Return the call's next message."""
@@ -67,13 +87,13 @@ class GrpcComm(Comm):
         reader = asyncio.create_task(self._read_frames(handler))
         try:
             while not self._is_stopped:
-                self._may_write.clear()
+                self._may_write.is_open = False
                 if frame := handler.next_frame():
                     await self._stream.write(frame if isinstance(frame, bytes) else frame.joined())
-                else:
-                    await self._may_write.wait()
+                elif not self._may_write.is_open:
+                    await self._may_write.next_opening()
         except GRPC_ERRORS:  # A write failed. The reader finds the reason, so let it run even if it was paused.
-            self._may_read.set()
+            self._may_read.open()
             await reader
         finally:
             reader.cancel()
@@ -83,32 +103,37 @@ class GrpcComm(Comm):
     def flush(self) -> None:
         """Wake the writer, so that it sends the handler's frames. Any thread may call this."""
         if io_loop.is_current():
-            self._may_write.set()
-        elif not self._may_write.is_set():
-            io_loop.call_soon(self._may_write.set)
+            self._may_write.open()
+        elif not self._may_write.is_open:
+            io_loop.call_soon(self._may_write.open)
 
     def set_reading(self, is_enabled: bool) -> None:
         """Pause or resume reading from the call."""
         if is_enabled:
-            self._may_read.set()
+            self._may_read.open()
         else:
-            self._may_read.clear()
+            self._may_read.is_open = False
 
     def stop(self) -> None:
         """Make `run` return."""
         self._is_stopped = True
-        self._may_write.set()
+        self._may_write.open()
 
     async def _read_frames(self, handler: CommHandler) -> None:
+        previous_request = 0.0
         try:
-            while await self._may_read.wait():
+            while True:
+                if not self._may_read.is_open:
+                    await self._may_read.next_opening()
                 frame = await self.read()
                 if self._is_stopped:
                     return
                 handler.frame_received(frame, payload_size=0)  # Only a socket sends bytes outside the frame.
                 # Polling pays off after a small request, whose sender is likely to send another at once.
                 if self._is_server and len(frame) < MERGE_BYTES:
-                    io_loop.event_loop().poller.note_request()
+                    if (now := monotonic()) - previous_request < _BUSY_CALLER_S:
+                        io_loop.event_loop().poller.note_request()
+                    previous_request = now
         except Exception as error:
             self._error = error
         finally:

@@ -22,6 +22,13 @@ from eagerly_core.transport.grpc_comm import GrpcComm
 HEALTH_SERVICE = "grpc.health.v1.Health"
 BAD_TOKEN = "The token is missing or wrong. Pass the server's token as token=, --token-file or EAGERLY_TOKEN"
 
+# These sizes are the ones that gRPC's measurements start from.
+_FIXED_WINDOW = [
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 << 20),
+    ("grpc.http2.max_frame_size", 4 << 20),
+]
+
 _Call = grpc.aio.ServicerContext[bytes, bytes]
 
 
@@ -33,17 +40,25 @@ class Listener:
         ping_silence_s: A caller that answers no gRPC ping for this long is disconnected.
         socket_silence_s: A direct link is closed when the caller's machine has acknowledged nothing for this long.
         max_calls: The limit on concurrent gRPC calls, or None.
+        has_fixed_window: Whether gRPC's flow-control window has a fixed size. This suits many callers that each send
+            little, because gRPC otherwise follows most of their messages with a ping to measure the bandwidth.
     """
 
     def __init__(
-        self, credentials: Credentials, ping_silence_s: float, socket_silence_s: float, max_calls: int | None = None
+        self,
+        credentials: Credentials,
+        ping_silence_s: float,
+        socket_silence_s: float,
+        max_calls: int | None = None,
+        *,
+        has_fixed_window: bool = False,
     ) -> None:
         channels.start_grpc()
         self._credentials, self._socket_silence_s = credentials, socket_silence_s
         self._direct_port: DirectPort | None = None
         self._server = grpc.aio.server(
-            interceptors=[_TokenCheck(credentials)],
-            options=options.for_server(ping_silence_s),
+            interceptors=[_TokenCheck(credentials)] if credentials.token else [],
+            options=options.for_server(ping_silence_s) + (_FIXED_WINDOW if has_fixed_window else []),
             maximum_concurrent_rpcs=max_calls,
         )
 
