@@ -1,7 +1,8 @@
 """`load` and `CheckpointReader`, which read checkpoints of every supported format.
 
 The client finds the checkpoint's index, and the module for its format parses the index into a `Catalogue`. The client
-then issues one load op for each tensor, so the task that will hold a tensor reads the bytes from storage itself.
+then issues a load op for each large tensor and for each batch of small ones, so the task that will hold a tensor reads
+the bytes from storage itself.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from eagerly.checkpoints import native, other_formats, safetensors, tensorflow, tensorflow_state
+from eagerly.checkpoints import batching, native, other_formats, safetensors, tensorflow, tensorflow_state
 from eagerly.checkpoints.catalogue import Catalogue, StoredTensor
 from eagerly.checkpoints.file_ops import cancel_on_error, wait_with_progress
 from eagerly.runtime.cancellation import CancellationToken
@@ -34,6 +35,7 @@ MAX_ATTEMPTS = 5
 """How many times `load` tries to read a checkpoint that concurrent saves keep replacing."""
 MAX_SUGGESTED_FILES = 5
 
+_AFTER = operation("after")  # Its result is its first operand, once all of its operands exist.
 _WEIGHTS_FILE = re.compile(r"\.(safetensors|index|index\.json|bin|pt|pth|ckpt|pkl|h5|keras|npz|gguf|onnx|msgpack)$")
 
 # To find a checkpoint's index, these suffixes are appended to the user's URL in turn.
@@ -161,24 +163,20 @@ class CheckpointReader:
         return stored
 
     def _read(self, names: list[str], devices: Devices) -> dict[str, Tensor]:
-        """Issue a load op for each name on its device, wait for all of them, and return the tensors by name."""
-        stored, tensors, sizes_bytes = {name: self._lookup(name) for name in names}, {}, []
+        """Load each named tensor onto its device, wait for all of them, and return them by name."""
+        stored = {name: self._lookup(name) for name in names}
         for name in devices.keys() - self._catalogue.tensors.keys() if isinstance(devices, Mapping) else ():
             self._lookup(name)  # This raises for the unknown name, and suggests a similar one.
         device_by_name = {name: _device_for(name, devices) for name in names}
-        # Emptying `TAPES` hides the load ops from gradient tapes.
-        with CancellationToken() as token, set_temporarily(TAPES, ()), cancel_on_error("load", token) as results:
-            # A task reads remote files through a cache of blocks. Reading in file order uses each block completely
-            # before the cache evicts it.
-            for name, (spec, slices) in sorted(stored.items(), key=lambda item: _file_position(item[1])):
-                read = operation("load", name=name, pieces=slices, shape=spec.shape, dtype=DTYPE_NAMES[spec.dtype])
-                with optional_device_scope(device_by_name[name]):
-                    tensors[name] = Tensor(dispatch(COPY, dispatch(read)))  # COPY moves the value to a GPU, if any.
-                # Fetching a shape waits for the load without moving the data. A parallel tensor has several components.
-                for component in components(tensors[name]):
-                    results.append(Tensor(dispatch(FETCH_SHAPE, component)))
-                    sizes_bytes.append(spec.size_bytes)
-            wait_with_progress(results, sizes_bytes, "Loading")
+        batches = batching.group(stored, device_by_name, batching.MAX_BATCH_TENSORS)
+        tensors = None
+        try:
+            tensors = _load_batches(batches, device_by_name)
+        except errors.DataLossError:
+            if len(batches) == len(stored):
+                raise
+        if tensors is None:  # A batch has one checksum. Reading the tensors separately shows which one is damaged.
+            tensors = _load_batches(batching.group(stored, device_by_name, batch_size=1), device_by_name)
         return {name: tensors[name] for name in names}
 
 
@@ -212,9 +210,37 @@ def load(url: PathOrUrl, *, names: Iterable[str] | None = None, devices: Devices
                 raise
 
 
-def _file_position(stored: StoredTensor) -> tuple[str, int]:
-    """Return the file and the offset at which a tensor's first slice begins."""
-    return stored.slices[0].url, stored.slices[0].offset
+def _load_batches(batches: list[batching.Batch], devices: Mapping[str, str | None]) -> dict[str, Tensor]:
+    """Issue a load op for each batch on its device, wait for all of them, and return the tensors by name."""
+    tensors, sizes_bytes = {}, []
+    loads: list[tuple[batching.Batch, str | None, Tensor]] = []
+    # Emptying `TAPES` hides the load ops from gradient tapes.
+    with CancellationToken() as token, set_temporarily(TAPES, ()), cancel_on_error("load", token) as results:
+        for batch in batches:
+            name, (spec, slices) = next(iter(batch)), batching.join(batch)
+            read = operation("load", name=name, pieces=slices, shape=spec.shape, dtype=DTYPE_NAMES[spec.dtype])
+            with optional_device_scope(devices[name]):
+                loads.append((batch, devices[name], Tensor(dispatch(COPY, dispatch(read)))))  # COPY moves it to a GPU.
+            for completion in _completions(loads[-1][2]):
+                results.append(completion)
+                sizes_bytes.append(spec.size_bytes)
+        wait_with_progress(results, sizes_bytes, "Loading")
+        # A task runs an op much faster if it need not wait for the operand, so batches are split only now.
+        results.clear()
+        while loads:  # Removing a batch from the list frees its vector as soon as it has been split.
+            batch, device, loaded = loads.pop()
+            with optional_device_scope(device):
+                tensors.update(parts := batching.split(batch, loaded))
+                if len(parts) > 1:
+                    results += _completions(Tensor(dispatch(_AFTER, *parts.values())))
+        for completion in results:
+            completion.numpy()
+    return tensors
+
+
+def _completions(tensor: Tensor) -> list[Tensor]:
+    """Return small tensors that can be fetched to wait for a tensor without moving its data: one for each component."""
+    return [Tensor(dispatch(FETCH_SHAPE, component)) for component in components(tensor)]
 
 
 def _find_index(url: str) -> File:

@@ -4,6 +4,7 @@ The index records the shard, offset, dtype, shape and CRC-32C of every tensor. I
 rest of the index. Shards are part of the checkpoint only once the index names them.
 """
 
+import functools
 import json
 import re
 from collections.abc import Mapping
@@ -87,8 +88,9 @@ def read(index: File) -> Catalogue:
         for name, shard in document["shards"].items():
             _check_shard(require(urls.join(folder, name)), shard)
         catalogue = Catalogue(metadata=document["metadata"])
+        url_of = functools.cache(functools.partial(urls.join, folder))
         for name, entry in document["tensors"].items():
-            spec, url = checked_spec(entry["dtype"], tuple(entry["shape"])), urls.join(folder, entry["shard"])
+            spec, url = checked_spec(entry["dtype"], tuple(entry["shape"])), url_of(entry["shard"])
             catalogue.tensors[name] = StoredTensor(
                 spec, (TensorSlice(url, entry["offset"], (0,) * len(spec.shape), spec.shape, entry["crc32c"]),)
             )

@@ -43,6 +43,15 @@ def checksum(data: bytes | Array) -> int:
     return int(google_crc32c.value(data if isinstance(data, bytes) else _bytes_of(data)))
 
 
+def joined_checksum(first: int, second: int, second_size_bytes: int) -> int:
+    """Return the CRC-32C of two byte strings joined together, given the CRC-32C of each and the size of the second."""
+    import google_crc32c
+
+    # A CRC is affine over XOR. So the effect of `first` is the same whether the second string or zeros follow it.
+    zeros = bytes(second_size_bytes)
+    return int(google_crc32c.extend(first, zeros) ^ google_crc32c.value(zeros) ^ second)
+
+
 def write(context: KernelContext, header: Any, *values: Any, url: str, **_: Any) -> Array:
     """Write a file that holds the header followed by each value's bytes, and return each value's checksum."""
     checksums = []
