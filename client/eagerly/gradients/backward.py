@@ -11,15 +11,16 @@ A value is identified by its *handle*, the reference to its data on a task. In a
 a *symbol* takes the place of the handle.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from eagerly import xp
 from eagerly.gradients.registry import RULES, stops_gradient
 from eagerly.runtime.dispatch import dispatch
 from eagerly.runtime.operations import COPY
-from eagerly.runtime.scopes import colocate_with
+from eagerly.runtime.scopes import colocate_with, colocated_scope, set_temporarily
+from eagerly.runtime.state import CURRENT
 from eagerly.tensors.tensor import Tensor, tensor_meta
 from eagerly.xp.arguments import as_tensor
 from eagerly_core import errors
@@ -31,7 +32,8 @@ REGISTERED_RULE: Any = object()
 """Marks an entry whose gradient rule is looked up in `RULES` by the name of its op."""
 
 
-class TapeEntry(NamedTuple):
+@dataclass(slots=True)
+class TapeEntry:
     """One op, branch or loop that a tape has recorded.
 
     Attributes:
@@ -55,7 +57,7 @@ class TapeEntry(NamedTuple):
 
 
 class Backward:
-    """One backward pass. Call `seed` for each target, and then call `run` once.
+    """One backward pass. Call `run` once.
 
     Args:
         entries: The recorded entries in order. `run` empties this list, which frees each value as early as possible.
@@ -65,6 +67,7 @@ class Backward:
 
     def __init__(self, entries: list[TapeEntry], watched: set[Any], sources: list[Any]) -> None:
         self._entries, self._sources, self._source_set = entries, sources, set(sources)
+        self._outer_scope = CURRENT.get()
         self._totals: dict[Any, Tensor] = {}  # The gradient that has been accumulated so far for each value.
         self._dependents = watched.intersection(sources)
         for entry in entries:
@@ -76,88 +79,113 @@ class Backward:
         """The sources and the recorded values that depend on them. `run` consumes this set."""
         return self._dependents
 
-    def seed(self, target: Any, gradient: Tensor | None) -> None:
-        """Add an initial gradient for a target. None stands for a gradient of ones."""
-        if target in self._dependents or target in self._source_set:
-            _accumulate(self._totals, target, full_like_handle(target, 1) if gradient is None else gradient)
+    def run(self, seeds: list[tuple[Any, Tensor | None]]) -> list[Tensor | None]:
+        """Propagate the seeds backwards, and return each source's gradient, or None if no target depends on it.
 
-    def run(self) -> list[Tensor | None]:
-        """Propagate the seeds backwards, and return each source's gradient, or None if no target depends on it."""
-        totals, dependents = self._totals, self._dependents
-        while self._entries:
-            entry = self._entries.pop()
-            # A source's total is kept for the result. Any other total is not needed after this entry, so it is freed.
-            gradients = [
-                totals.get(result) if result in self._source_set else totals.pop(result, None)
-                for result in entry.results
+        Each seed is a target's handle with its initial gradient, in which None stands for ones.
+        """
+        # The methods below set `CURRENT` directly, and this one block restores it. A `with` block for each entry would
+        # cost more than the entry's ops.
+        with set_temporarily(CURRENT, self._outer_scope):
+            for target, seed in seeds:
+                if target in self._dependents or target in self._source_set:
+                    self._accumulate(target, full_like_handle(target, 1) if seed is None else seed)
+            while self._entries:
+                entry = self._entries.pop()
+                gradients = self._take_gradients(entry.results)
+                if gradients and not self._dependents.isdisjoint(entry.operands):
+                    try:
+                        self._differentiate(entry, gradients)
+                    except TypeError as error:
+                        reraise_if_from_signal_handler(error)
+                        _explain_unknown_lengths(entry, error)
+                        raise
+            return [
+                self._copy_to_device_of(self._totals[source], source) if source in self._totals else None
+                for source in self._sources
             ]
-            dependents.difference_update(entry.results)
-            if any(gradient is not None for gradient in gradients) and not dependents.isdisjoint(entry.operands):
-                with _explain_unknown_lengths(entry):
-                    for operand, gradient in _differentiate(entry, gradients, dependents):
-                        _accumulate(totals, operand, gradient)
-        return [_copy_to_device_of(totals[source], source) if source in totals else None for source in self._sources]
 
+    def _take_gradients(self, results: list[Any]) -> list[Any]:
+        """Return the total for each of an entry's results, with None for zeros, or an empty list if none has one."""
+        gradients, has_gradient = [], False
+        for result in results:
+            # A source's total is kept for the result. Any other total is not needed after this entry, so it is freed.
+            gradient = self._totals.get(result) if result in self._source_set else self._totals.pop(result, None)
+            gradients.append(gradient)
+            has_gradient |= gradient is not None
+            self._dependents.discard(result)
+        return gradients if has_gradient else []
 
-@contextlib.contextmanager
-def _explain_unknown_lengths(entry: TapeEntry) -> Iterator[None]:
-    """Give a clear error when a gradient rule raises `TypeError` because an operand has a length of None."""
-    try:
-        yield
-    except TypeError as error:
-        reraise_if_from_signal_handler(error)
-        if all(type(operand) in SCALAR_TYPES or operand.meta.spec.is_known for operand in entry.operands):
-            raise
-        raise errors.InvalidTypeError(
-            f"The gradient of {entry.name} needs a length that depends on data, which a trace cannot know. Use "
-            "xp.where in place of a mask, or put the tape around the function."
-        ) from error
-
-
-def _differentiate(entry: TapeEntry, gradients: list[Any], dependents: set[Any]) -> list[tuple[Any, Tensor]]:
-    """Apply an entry's gradient rule, and return each operand that depends on a source with its gradient.
-
-    `gradients` has an item for each of the entry's results, in which None stands for zeros.
-    """
-    if entry.rule is REGISTERED_RULE and entry.name not in RULES:
-        remedy = "Give it one with eg.register_gradient" if entry.device else "Put the tape around the traced function"
-        raise errors.InvalidArgumentError(
-            f"There is no gradient for {entry.name}. {remedy}, or keep it off the path with eg.stop_gradient."
-        )
-    rule = RULES[entry.name] if entry.rule is REGISTERED_RULE else entry.rule
-    if rule is None:
-        return []
-    inputs, results = (
-        [operand if type(operand) in SCALAR_TYPES else Tensor(operand) for operand in entry.operands],
-        list(map(Tensor, entry.results)),
-    )
-    with colocate_with(entry.device) if entry.device else contextlib.nullcontext():
-        complete = [
-            full_like_handle(result, 0) if gradient is None else gradient
-            for gradient, result in zip(gradients, entry.results, strict=True)
-        ]
-        upstream, outputs = (
-            (tuple(complete), tuple(results)) if entry.has_multiple_results else (complete[0], results[0])
-        )
-        attributes = (
-            entry.attributes if entry.device else {"needed": [operand in dependents for operand in entry.operands]}
-        )
-        input_gradients = rule(upstream, outputs, *inputs, **attributes)
-        input_gradients = input_gradients if isinstance(input_gradients, tuple | list) else [input_gradients]
+    def _differentiate(self, entry: TapeEntry, gradients: list[Any]) -> None:
+        """Apply an entry's gradient rule, and add to the total of each operand that depends on a source."""
+        rule = _rule_of(entry)
+        if rule is None:
+            return
+        operands = entry.operands
+        inputs = [operand if type(operand) in SCALAR_TYPES else Tensor(operand) for operand in operands]
+        if entry.device is not None:
+            scope, attributes = colocated_scope(entry.device, self._outer_scope), entry.attributes
+        else:
+            scope, attributes = self._outer_scope, {"needed": [operand in self._dependents for operand in operands]}
+        CURRENT.set(scope)
+        if entry.has_multiple_results:
+            complete = [
+                full_like_handle(result, 0) if gradient is None else gradient
+                for gradient, result in zip(gradients, entry.results, strict=True)
+            ]
+            input_gradients = rule(tuple(complete), tuple(map(Tensor, entry.results)), *inputs, **attributes)
+        else:
+            input_gradients = rule(gradients[0], Tensor(entry.results[0]), *inputs, **attributes)
+        if not isinstance(input_gradients, (tuple, list)):
+            input_gradients = [input_gradients]
         if len(input_gradients) != len(inputs):
             raise errors.InternalError(
                 f"The gradient rule of {entry.name} gave {len(input_gradients)} results for {len(inputs)} inputs."
             )
-        needed = [
-            (operand, gradient() if callable(gradient) else gradient)
-            for operand, gradient in zip(entry.operands, input_gradients, strict=True)
-            if operand in dependents
-        ]
-        return [
-            (operand, unbroadcast(as_tensor(gradient), Tensor(operand), entry.name))
-            for operand, gradient in needed
-            if gradient is not None
-        ]
+        needed = []
+        for position, operand in enumerate(operands):
+            if operand in self._dependents:
+                gradient = input_gradients[position]
+                if callable(gradient):
+                    gradient = gradient()
+                if gradient is not None:
+                    needed.append((operand, unbroadcast(as_tensor(gradient), Tensor(operand), entry.name)))
+        for operand, gradient in needed:
+            self._accumulate(operand, gradient)
+
+    def _accumulate(self, handle: Any, gradient: Tensor) -> None:
+        """Add a gradient to the running total for a value, on that value's device. This may change `CURRENT`."""
+        if tensor_meta(gradient).device is not handle.meta.device:
+            gradient = self._copy_to_device_of(gradient, handle)
+        if handle in self._totals:
+            CURRENT.set(colocated_scope(handle, self._outer_scope))
+            gradient = self._totals[handle] + gradient
+        self._totals[handle] = gradient
+
+    def _copy_to_device_of(self, gradient: Tensor, handle: Any) -> Tensor:
+        """Copy a gradient to a handle's device, as a new tensor that no other source shares. This changes `CURRENT`."""
+        CURRENT.set(colocated_scope(handle, self._outer_scope))
+        return Tensor(dispatch(COPY, gradient))
+
+
+def _rule_of(entry: TapeEntry) -> Any:
+    """Return an entry's gradient rule, or None if no gradient passes through it. Raise if it is not differentiable."""
+    rule = RULES.get(entry.name, REGISTERED_RULE) if entry.rule is REGISTERED_RULE else entry.rule
+    if rule is REGISTERED_RULE:
+        remedy = "Give it one with eg.register_gradient" if entry.device else "Put the tape around the traced function"
+        raise errors.InvalidArgumentError(
+            f"There is no gradient for {entry.name}. {remedy}, or keep it off the path with eg.stop_gradient."
+        )
+    return rule
+
+
+def _explain_unknown_lengths(entry: TapeEntry, error: TypeError) -> None:
+    """Raise a clearer error if an entry whose gradient rule raised `error` has an operand with a length of None."""
+    if not all(type(operand) in SCALAR_TYPES or operand.meta.spec.is_known for operand in entry.operands):
+        raise errors.InvalidTypeError(
+            f"The gradient of {entry.name} needs a length that depends on data, which a trace cannot know. Use "
+            "xp.where in place of a mask, or put the tape around the function."
+        ) from error
 
 
 def unbroadcast(gradient: Tensor, value: Tensor, name: str) -> Tensor:
@@ -170,14 +198,15 @@ def unbroadcast(gradient: Tensor, value: Tensor, name: str) -> Tensor:
         return gradient
     if (extra := gradient.ndim - value.ndim) > 0:
         gradient = xp.sum(gradient, axis=tuple(range(extra)))
-    # Broadcasting aligns shapes at their ends. Each item is a negative axis, with its length in both shapes.
-    pairs = list(zip(range(-1, -gradient.ndim - 1, -1), gradient.shape[::-1], value.shape[::-1], strict=False))
-    if any(actual != expected and {actual, expected}.isdisjoint([1, UNKNOWN]) for _, actual, expected in pairs):
-        raise errors.InternalError(
-            f"{name} gave a gradient of shape {gradient.shape} for a tensor of shape {value.shape}."
-        )
-    if broadcast_axes := tuple([axis for axis, actual, expected in pairs if expected == 1 != actual]):
-        gradient = xp.sum(gradient, axis=broadcast_axes, keepdims=True)
+    shape, value_shape, broadcast_axes = gradient.shape, value.shape, []
+    for axis in range(-len(shape), 0):  # Broadcasting aligns shapes at their ends.
+        actual, expected = shape[axis], value_shape[axis]
+        if expected == 1 != actual:
+            broadcast_axes.append(axis)
+        elif actual != expected and actual not in (1, UNKNOWN) and expected is not UNKNOWN:
+            raise errors.InternalError(f"{name} gave a gradient of shape {shape} for a tensor of shape {value_shape}.")
+    if broadcast_axes:
+        gradient = xp.sum(gradient, axis=tuple(broadcast_axes), keepdims=True)
     if gradient.dtype != value.dtype:
         gradient = xp.astype(gradient if value.dtype.kind == "c" else xp.real(gradient), value.dtype)
     if gradient.shape == value.shape:
@@ -186,24 +215,8 @@ def unbroadcast(gradient: Tensor, value: Tensor, name: str) -> Tensor:
     return gradient + xp.zeros_like(value) if value.size is None else xp.broadcast_to(gradient, value.shape)
 
 
-def _accumulate(totals: dict[Any, Tensor], handle: Any, gradient: Tensor) -> None:
-    """Add a gradient to the running total for a value, on that value's device."""
-    if tensor_meta(gradient).device is not handle.meta.device:
-        gradient = _copy_to_device_of(gradient, handle)
-    if handle in totals:
-        with colocate_with(handle):
-            gradient = totals[handle] + gradient
-    totals[handle] = gradient
-
-
 def full_like_handle(handle: Any, value: int) -> Tensor:
     """Return a tensor that is filled with `value`, and has the dtype, shape and device of a handle."""
     with colocate_with(handle):
         like = Tensor(handle)
         return xp.full_like(like, value) if like.size is None else xp.full(like.shape, value, dtype=like.dtype)
-
-
-def _copy_to_device_of(gradient: Tensor, handle: Any) -> Tensor:
-    """Copy a gradient to a handle's device. The result is always a new tensor, so no two sources share one."""
-    with colocate_with(handle):
-        return Tensor(dispatch(COPY, gradient))

@@ -92,23 +92,25 @@ class _Read:
 
 
 class EscapeTracker:
-    """The escapes of one tape. It refers to tensors by id, so it keeps none of them alive."""
+    """The escapes of one tape. It refers to tensors by id, so it keeps none of them alive.
+
+    Attributes:
+        is_active: Whether anything has escaped. Until then, the tape need not report its ops.
+    """
 
     def __init__(self) -> None:
+        self.is_active = False
         self._reads: deque[_Read] = deque(maxlen=MAX_READS)
         self._marks: dict[int, frozenset[Escape]] = {}  # The escapes that each value depends on, keyed by its id.
 
-    @property
-    def is_active(self) -> bool:
-        """Whether anything has escaped. Until then, the tape need not report its ops."""
-        return bool(self._reads or self._marks)
-
     def note_read(self, value_id: int, data: Any, is_ufunc_result: bool) -> None:
         """Remember that the host obtained `data` from a recorded value."""
+        self.is_active = True
         self._reads.append(_Read(Escape.here(value_id), data, is_ufunc_result))
 
     def note_assignment(self, value_id: int, variable_id: int) -> None:
         """Mark a variable that was given a recorded value."""
+        self.is_active = True
         self._marks[variable_id] = frozenset([Escape.here(value_id, variable_id)])
 
     def note_op(self, operands: Sequence[Any], result_id: int) -> None:

@@ -13,6 +13,9 @@ from eagerly.tensors.tensor import Tensor
 from eagerly_core.ops.op import EffectKind, Op
 from eagerly_core.ops.specs import category
 
+_DIFFERENTIABLE_KINDS = frozenset("fc")
+_VARIABLE_UPDATE = EffectKind.VARIABLE_UPDATE  # Looking up a member of an enum is slow, and every op needs this one.
+
 
 class Recording:
     """The state of one `GradientTape`. This object, and not the tape, is in `TAPES` while the tape is open.
@@ -62,7 +65,7 @@ class Recording:
         A value *escapes* when it is read into NumPy or Python, or stored in a variable, where no gradient follows it.
         """
         # An update's operands are the variable and the new value. The op "variable" creates one from its operand.
-        if op.effect_kind is EffectKind.VARIABLE_UPDATE and operands[1] in self._watched:
+        if op.effect_kind is _VARIABLE_UPDATE and operands[1] in self._watched:
             self._escapes.note_assignment(operands[1].id, operands[0].id)
         elif op.name == "variable" and operands[0] in self._watched:
             self._escapes.note_assignment(operands[0].id, result.id)
@@ -87,9 +90,7 @@ class Recording:
         watched.add(result)
         parts = result.meta.spec.parts
         results = [None] * len(parts) if parts else [result]
-        self._entries.append(
-            TapeEntry(name, operands, results, operation.attributes, device=result, has_multiple_results=bool(parts))
-        )
+        self._entries.append(TapeEntry(name, operands, results, operation.attributes, result, bool(parts)))
         if parts:
             self._tuple_entries[result] = self._entries[-1]
 
@@ -119,15 +120,16 @@ class Recording:
         if not self._is_persistent:  # Drop these references, so that the backward pass frees each value after its use.
             self._entries, self._watched, self._tuple_entries, self._watched_handles = [], set(), {}, {}
             self._escapes = EscapeTracker()
-        for handle, seed in zip(target_handles, seeds, strict=True):
-            if _is_differentiable(handle):
-                backward.seed(handle, seed)
-        return backward.run()
+        pairs = zip(target_handles, seeds, strict=True)
+        return backward.run([(handle, seed) for handle, seed in pairs if _is_differentiable(handle)])
 
 
 def _is_differentiable(handle: Any) -> bool:
     """Return whether a value, or any item of a tuple value, is floating-point or complex."""
-    return any(category(spec.dtype) in "fc" for spec in handle.meta.spec.parts or [handle.meta.spec])
+    spec = handle.meta.spec
+    if spec.parts:
+        return not _DIFFERENTIABLE_KINDS.isdisjoint([category(part.dtype) for part in spec.parts])
+    return category(spec.dtype) in _DIFFERENTIABLE_KINDS
 
 
 def _resolve_handle(tensor: Tensor) -> Any:

@@ -83,10 +83,10 @@ def per_input(*partial_rules: GradientRule | None) -> GradientRule:
     """
 
     def rule(gradient: Any, result: Any, *inputs: Any, **attributes: Any) -> list[Any]:
-        thunks = [
-            partial_rule and functools.partial(partial_rule, gradient, result, *inputs, **attributes)
-            for partial_rule in partial_rules
-        ]
-        return thunks + [None] * (len(inputs) - len(thunks))
+        thunks: list[Any] = [None] * len(inputs)
+        for position, partial_rule in enumerate(partial_rules):
+            if partial_rule:
+                thunks[position] = functools.partial(partial_rule, gradient, result, *inputs, **attributes)
+        return thunks
 
     return rule

@@ -19,10 +19,10 @@ from eagerly.runtime.dispatch import resolve
 from eagerly.runtime.handles import CustomHandle, TensorMeta
 from eagerly.runtime.scopes import set_temporarily
 from eagerly.runtime.state import CURRENT, TAPES
-from eagerly.tensors.structures import components, map_tensors
-from eagerly.tensors.tensor import Tensor, stored_handle
+from eagerly.tensors.structures import Mode, components, flatten, map_tensors
+from eagerly.tensors.tensor import Tensor, storage_of, stored_handle
 from eagerly.xp.arguments import as_tensor, run_op
-from eagerly_core import errors
+from eagerly_core import errors, trees
 from eagerly_core.interrupts import InterruptSafeBlock, set_unless_interrupted, update_effect
 from eagerly_core.ops.specs import SCALAR_TYPES
 
@@ -74,7 +74,7 @@ class GradientTape(InterruptSafeBlock):
         Raises:
             InvalidTypeError: A number, an array or None was passed in place of a tensor.
         """
-        for component in _checked_components(tensors, "watch"):
+        for component in _components_of(_flatten_tensors(tensors, "watch")[0]):
             self._recording.watch(component)
 
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
@@ -107,11 +107,12 @@ class GradientTape(InterruptSafeBlock):
             raise errors.FailedPreconditionError(
                 "A tape's block and its gradient() call must be both inside a traced function, or both outside."
             )
-        targets, source_components = _checked_components(target, "target"), _checked_components(sources, "sources")
+        targets = _components_of(_flatten_tensors(target, "target")[0])
+        flat_sources, structure = _flatten_tensors(sources, "sources")
         with set_temporarily(CURRENT, CURRENT.get().without_custom_device):
             seeds = [None] * len(targets) if output_gradients is None else _seeds(output_gradients, targets)
-            gradients = iter(map(_conjugate, self._recording.backpropagate(targets, seeds, source_components)))
-            return map_tensors(sources, lambda source: _assemble(source, gradients.__next__))
+            gradients = map(_conjugate, self._recording.backpropagate(targets, seeds, _components_of(flat_sources)))
+            return trees.rebuild(structure, iter([_assemble(source, gradients.__next__) for source in flat_sources]))
 
 
 def stop_gradient(x: Tensor, /) -> Tensor:
@@ -126,19 +127,24 @@ def stop_gradient(x: Tensor, /) -> Tensor:
     return run_op("stop_gradient", as_tensor(x))
 
 
-def _checked_components(value: Any, argument_name: str) -> list[Tensor]:
-    """Return the ordinary tensors in a nested argument, and raise if it has an array in place of a tensor."""
-
-    def require_tensor(leaf: Any) -> None:
+def _flatten_tensors(value: Any, argument_name: str) -> tuple[list[Tensor], Any]:
+    """Return the tensors in a nested argument and its structure, and raise if it has an array in place of a tensor."""
+    leaves: list[Any] = []
+    structure = flatten(value, leaves, Mode.WHOLE)
+    for leaf in [value] if type(value) in SCALAR_TYPES or value is None else leaves:
         if not isinstance(leaf, Tensor):
             raise errors.InvalidTypeError(
                 f"A tape needs tensors for {argument_name}, not a {type(leaf).__name__}. Use xp.asarray."
             )
+    return leaves, structure
 
-    map_tensors(value, require_tensor)
-    if type(value) in SCALAR_TYPES or value is None:
-        require_tensor(value)
-    return components(value)
+
+def _components_of(tensors: list[Tensor]) -> list[Tensor]:
+    """Return `components(tensors)`. Only a tensor on a custom device needs that function's traversal."""
+    found = []
+    for tensor in tensors:
+        found += components(tensor) if type(stored_handle(tensor)) is CustomHandle else [storage_of(tensor)]
+    return found
 
 
 def _seeds(output_gradients: Any, targets: list[Tensor]) -> list[Tensor]:
@@ -161,6 +167,8 @@ def _assemble(source: Tensor, next_gradient: Callable[[], Tensor | None]) -> Ten
 
     The result is None if no component has a gradient. Otherwise, a component without a gradient gets zeros.
     """
+    if type(stored_handle(source)) is not CustomHandle:
+        return next_gradient()
     source_components = components(source)
     component_gradients = [next_gradient() for _ in source_components]
     if all(gradient is None for gradient in component_gradients):

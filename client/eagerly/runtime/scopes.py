@@ -25,6 +25,7 @@ MAX_SCOPES = 10_000
 
 # A scope that is entered again must be the same object, because dispatch keys its cached decisions by scope.
 _scope_cache: caches.Cache[tuple[Scope, str, PhysicalDevice | DeviceHandler | None], Scope] = caches.Cache(MAX_SCOPES)
+_colocation_cache: caches.Cache[tuple[Scope, PhysicalDevice], Scope] = caches.Cache(MAX_SCOPES)
 
 
 class Device(str):
@@ -36,8 +37,7 @@ class Device(str):
     _target: PhysicalDevice | DeviceHandler | None = None
 
     def __enter__(self) -> Self:
-        outer = CURRENT.get()
-        set_unless_interrupted(CURRENT, _scope_cache.get((outer, self, self._target)) or self._new_scope(outer))
+        set_unless_interrupted(CURRENT, self._scope_within(CURRENT.get()))
         return self
 
     # Leaving the block makes the outer scope current, in a way that an interrupt cannot prevent.
@@ -45,6 +45,9 @@ class Device(str):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Device, (str(self),)
+
+    def _scope_within(self, outer: Scope) -> Scope:
+        return _scope_cache.get((outer, self, self._target)) or self._new_scope(outer)
 
     def _new_scope(self, outer: Scope) -> Scope:
         """Build the scope for entering this device inside `outer`. Outside a trace, also validate and cache it."""
@@ -105,17 +108,25 @@ def target_of(name: Device) -> PhysicalDevice | DeviceHandler | None:
 
 
 def colocate_with(handle: Any) -> contextlib.AbstractContextManager[Any]:
-    """Return a context manager that places ops on the device of a handle or, in a trace, of a symbol.
+    """Return a context manager that makes the handle's `colocated_scope` current."""
+    return set_temporarily(CURRENT, colocated_scope(handle, CURRENT.get()))
+
+
+def colocated_scope(handle: Any, outer: Scope) -> Scope:
+    """Return the scope inside `outer` that places ops on the device of a handle or, in a trace, of a symbol.
 
     Data that is still on the client has no device. Ops then go to the enclosing scope, but not to a custom device.
     """
-    outer = CURRENT.get()
     if outer.trace is not None:
-        scope = Scope(DeviceName(), topology=None, trace=outer.trace, outer=outer, colocate_with=handle)
-        return set_temporarily(CURRENT, scope)
-    return (
-        device_at(handle.meta.device) if handle.meta.device else set_temporarily(CURRENT, outer.without_custom_device)
-    )
+        return Scope(DeviceName(), topology=None, trace=outer.trace, outer=outer, colocate_with=handle)
+    target = handle.meta.device
+    if target is None:
+        return outer.without_custom_device
+    scope = _colocation_cache.get((outer, target))
+    if scope is None:
+        epoch = caches.epoch()
+        scope = _colocation_cache.keep((outer, target), device_at(target)._scope_within(outer), epoch)
+    return scope
 
 
 class _TemporaryValue(InterruptSafeBlock, Generic[T]):
