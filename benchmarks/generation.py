@@ -2,7 +2,7 @@
 
 from benchmarks.contestants.measuring import require
 from benchmarks.harness import OURS, ask_each, contestants, measure_interleaved
-from benchmarks.report import faster, row
+from benchmarks.report import faster, headline
 
 PROMPT, COUNT = [464, 49823, 835, 284], 40
 STEPS = len(PROMPT) + COUNT - 1
@@ -14,9 +14,8 @@ def tokens():
         eagerly_tokens, numpy_tokens = ask_each(systems, "tokens", PROMPT, COUNT).values()
         require(eagerly_tokens == numpy_tokens, "the tokens differ")
         seconds = measure_interleaved(systems, "seconds", PROMPT, COUNT, rounds=7)
-    yield row(
-        "DistilGPT2, tokens a second", seconds, lambda elapsed: f"{STEPS / elapsed:.1f}", faster(0.8, seconds, NUMPY)
-    )
+    target = faster(0.9, seconds, NUMPY)
+    yield headline("DistilGPT2, tokens a second", seconds, lambda elapsed: f"{STEPS / elapsed:.1f}", [NUMPY], target)
 
 
 TABLES = [tokens]

@@ -1,4 +1,4 @@
-"""Measure large ops on a worker: a matmul compared with local NumPy, and the memory that a chain of ops uses."""
+"""Measure large ops on a worker: a matmul, a transformer encoder, and the memory that a chain of ops uses."""
 
 import re
 from pathlib import Path
@@ -7,11 +7,12 @@ import numpy as np
 
 import eagerly as eg
 from benchmarks.contestants.measuring import require, seconds_each
-from benchmarks.harness import OURS, medians
-from benchmarks.report import megabytes, millis, row, verdict, within
+from benchmarks.harness import OURS, ask_each, contestants, measure_interleaved, medians
+from benchmarks.report import headline, megabytes, millis, row, verdict, within
 from eagerly import xp
 
-WORKER, NUMPY = "/job:worker/task:0", "local NumPy"
+WORKER, NUMPY, TORCH = "/job:worker/task:0", "local NumPy", "local torch"
+ONE_THREAD = "OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1"
 
 
 def large_ops():
@@ -22,6 +23,14 @@ def large_ops():
         "a 2,048-square float32 matmul", seconds, millis, within(1.05, seconds[OURS], seconds[NUMPY], "NumPy's time")
     )
     yield row("200 ops on 100 MB, above idle", {OURS: growth_mb}, megabytes, verdict("400 MB", growth_mb < 400))
+
+
+def encoder():
+    with contestants({OURS: f"{ONE_THREAD} encoder eagerly", TORCH: f"{ONE_THREAD} encoder torch"}) as systems:
+        require(np.allclose(*ask_each(systems, "last_token").values(), atol=1e-4), "the encodings differ")
+        seconds = measure_interleaved(systems, "seconds", rounds=9)
+    target = within(1.6, seconds[OURS], seconds[TORCH], "torch's time")
+    yield headline("a six-layer transformer encoder, one thread", seconds, millis, [TORCH], target)
 
 
 def matmul_s():
@@ -53,4 +62,4 @@ def chain_growth_mb(status):
     return read_mb("VmHWM") - idle_mb
 
 
-TABLES = [large_ops]
+TABLES = [large_ops, encoder]

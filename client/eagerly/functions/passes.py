@@ -1,7 +1,7 @@
 """Graph rewrites, which run on the client once for each trace, before the graph is placed.
 
-The built-in passes merge common subexpressions and remove unused ops. Users' passes follow in order of registration.
-A `Symbol` stands for one value in a graph.
+The built-in passes fold constants, merge common subexpressions and remove unused ops. Users' passes follow in order of
+registration. A `Symbol` stands for one value in a graph.
 """
 
 from __future__ import annotations
@@ -11,15 +11,18 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, Self
 
+import numpy as np
+
 from eagerly.functions.checking import check_graph
 from eagerly.functions.graph import Graph, Node, Symbol
 from eagerly.runtime.handles import TensorMeta
-from eagerly.runtime.operations import ALIAS
+from eagerly.runtime.operations import ALIAS, operation
 from eagerly.runtime.state import PASSES
 from eagerly.tensors.structures import Constant
 from eagerly_core.cluster.names import DeviceName
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
-from eagerly_core.interrupts import InterruptSafeBlock
+from eagerly_core.interrupts import InterruptSafeBlock, reraise_if_from_signal_handler
+from eagerly_core.ops.specs import Scalar, is_half
 
 
 class Pass(InterruptSafeBlock):
@@ -106,7 +109,7 @@ def register_pass(rewrite: Callable[[Graph], Graph | None]) -> Pass:
 
 def run_passes(graph: Graph) -> Graph:
     """Simplify a newly traced graph, and then apply the registered passes to it."""
-    graph = prune(_merge_common_subexpressions(graph, merged={}), is_placed=False)
+    graph = prune(_merge_common_subexpressions(_fold_constants(graph, constants={}), merged={}), is_placed=False)
     for graph_pass in list(PASSES):
         graph = graph_pass(graph)
     return _with_distinct_outputs(graph)
@@ -154,6 +157,54 @@ def prune(graph: Graph, is_placed: bool) -> Graph:
                 ],
             )
     return graph.replace(nodes=kept[::-1])
+
+
+def _fold_constants(graph: Graph, constants: dict[Any, Node]) -> Graph:
+    """Replace each elementwise op on constants with the constant that it computes.
+
+    A constant is the result of a `full` op with a Python scalar, so the graph holds one number for it whatever its
+    size. `constants` maps each such result to its node. Nested bodies share this dict.
+    """
+    nodes = []
+    for node in graph.nodes:
+        if node.bodies:
+            node = node.replace(bodies=[_fold_constants(body, constants) for body in node.bodies])
+        elif (value := _constant_value(node, constants)) is not None:
+            full = operation("full", shape=node.outputs[0].shape, dtype=node.outputs[0].dtype.name)
+            node = dataclasses.replace(node, operation=full, inputs=(value,))
+        if node.op == "full" and not node.used_symbols:
+            constants[node.outputs[0]] = node
+        nodes.append(node)
+    return graph.replace(nodes=nodes)
+
+
+def _constant_value(node: Node, constants: dict[Any, Node]) -> Scalar | None:
+    """Return the value of every element of a node's result, or None if the node must run on its task."""
+    op = node.operation.op
+    if op.is_custom or not (op.is_elementwise or op.name == "astype") or node.operation.is_colocated:
+        return None
+    for symbol in node.used_symbols:
+        source = constants.get(symbol)
+        # An operand that was made under another device scope could decide where the node runs.
+        if source is None or _requested_device(source) != _requested_device(node):
+            return None
+    if any(is_half(symbol.dtype) for symbol in (*node.used_symbols, *node.outputs)):  # Tasks widen these to float32.
+        return None
+    try:
+        with np.errstate(all="raise"):
+            operands = [
+                np.asarray(constants[operand].inputs[0], operand.dtype) if isinstance(operand, Symbol) else operand
+                for operand in node.inputs
+            ]
+            value: Scalar = op.kernel(*operands, **node.attributes).item()
+    except (ArithmeticError, TypeError, ValueError) as error:  # The task reports any error when the op runs.
+        reraise_if_from_signal_handler(error)
+        return None
+    return value
+
+
+def _requested_device(node: Node) -> Hashable:
+    return node.request, node.topology, node.colocate_with
 
 
 def _merge_common_subexpressions(graph: Graph, merged: dict[Any, Symbol]) -> Graph:

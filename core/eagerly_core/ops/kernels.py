@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from eagerly_core.ops.indexing import ARRAY, MASK, Pattern, join
 from eagerly_core.ops.specs import DTYPE_NAMES, Array, Scalar, Shape, TupleValue
@@ -79,7 +80,34 @@ def repeat(x: Array, repeats: Array | int, *, axis: int, length: int) -> Array:
 
 def take(x: Array, indices: Array, *, axis: int) -> Any:
     """Select elements along an axis, with indices of any integer dtype."""
-    return np.take(x, np.asarray(indices).astype(np.intp, copy=False), axis)
+    indices = np.asarray(indices).astype(np.intp, copy=False)
+    if x.flags.c_contiguous:
+        return np.take(x, indices, axis)
+    # np.take would first copy all of x into row-major order.
+    return x[(slice(None),) * normalize_axis_index(axis, x.ndim) + (indices,)]
+
+
+def matmul(x: Array, y: Array) -> Any:
+    """Return the matrix product. A stack of matrices times one matrix is computed as a single product.
+
+    NumPy would call BLAS for each matrix in the stack, and BLAS would repack `y` every time.
+    """
+    if x.ndim <= 2 or y.ndim != 2:
+        return np.matmul(x, y)
+    rows = math.prod(x.shape[:-1])
+    # The result owns its memory, unlike a reshaped product, so a later op can overwrite it.
+    result = np.empty((*x.shape[:-1], y.shape[1]), np.promote_types(x.dtype, y.dtype))
+    np.matmul(x.reshape(rows, x.shape[-1]), y, out=result.reshape(rows, y.shape[1]))
+    return result
+
+
+def mean(x: Any, *, axis: int | tuple[int, ...] | None = None, keepdims: bool = False) -> Any:
+    """Return the arithmetic mean. For float32 and float64, this skips most of the overhead of `np.mean`."""
+    if x.dtype.char not in "fd" or not x.size:
+        return np.mean(x, axis, keepdims=keepdims)
+    total: Any = x.sum(axis, keepdims=keepdims)
+    total /= x.size // total.size
+    return total
 
 
 def sort(x: Array, *, axis: int, descending: bool) -> Array:

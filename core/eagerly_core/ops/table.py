@@ -85,6 +85,12 @@ def _assignment_op(name: str, in_place: Kernel, counts: range = TWO, attribute_n
     )
 
 
+def _neural_op(kernel: Kernel, attribute_names: str, shape_rule: Callable[..., Any]) -> Op:
+    """Return an op on one floating-point operand, which it overwrites if nothing else refers to it."""
+    in_place = neural.overwriting(kernel)
+    return Op(kernel.__name__, kernel, ONE, attribute_names, shape_rule, dtypes.floating, in_place=in_place)
+
+
 def _random_op(name: str, counts: range) -> Op:
     """Return the op `random_<name>`, whose kernel is in `sampling.py`."""
     return Op(f"random_{name}", getattr(sampling, name), counts, "shape dtype", shapes.given, from_attribute)
@@ -110,7 +116,7 @@ _REDUCTIONS = [
     Op("sum", reduction(np.add), ONE, "axis keepdims dtype", shapes.reduction),
     Op("max", reduction(np.maximum), ONE, "axis keepdims", shapes.extremum),
     Op("min", reduction(np.minimum), ONE, "axis keepdims", shapes.extremum),
-    *_ops_from(np, "mean", ONE, "axis keepdims", shapes.reduction),
+    *_ops_from(kernels, "mean", ONE, "axis keepdims", shapes.reduction),
     *_ops_from(np, "std var", ONE, "axis keepdims correction", shapes.reduction),
     *_ops_from(np, "argmax argmin", ONE, "axis keepdims", shapes.extremum),
     *_ops_from(np, "cumulative_prod cumulative_sum", ONE, "axis dtype include_initial", shapes.cumulation),
@@ -164,7 +170,7 @@ _SEARCHING = [
     Op("nonzero", returning_tuple_value(np.nonzero), ONE, "", shapes.coordinates, index),
 ]
 _LINEAR_ALGEBRA = [
-    *_ops_from(np, "matmul", TWO, "", shapes.matmul),
+    *_ops_from(kernels, "matmul", TWO, "", shapes.matmul),
     *_ops_from(np, "vecdot", TWO, "", shapes.vecdot),
     *_ops_from(np.linalg, "cholesky", ONE, "upper", shapes.squares, inexact),
     *_ops_from(np.linalg, "inv", ONE, "", shapes.squares, inexact),
@@ -195,9 +201,10 @@ _LINEAR_ALGEBRA = [
 _NEURAL = [
     *_ops_from(neural, "relu", ONE, "", shapes.first, of_reals(dtypes.probed)),
     *_ops_from(neural, "sigmoid normal_cdf", ONE, "", shapes.first, dtypes.floating),
-    *_ops_from(neural, "gelu", ONE, "approximate", shapes.first, dtypes.floating),
-    *_ops_from(neural, "softmax log_softmax", ONE, "axis", shapes.along, dtypes.floating),
-    *_ops_from(neural, "standardise", ONE, "axis eps", shapes.along, dtypes.floating),
+    _neural_op(neural.gelu, "approximate", shapes.first),
+    _neural_op(neural.softmax, "axis", shapes.along),
+    _neural_op(neural.log_softmax, "axis", shapes.along),
+    _neural_op(neural.standardise, "axis eps", shapes.along),
     *_ops_from(neural, "check_labels", ONE, "classes", shapes.first, dtypes.fixed("int64")),
 ]
 _RUNTIME = [
