@@ -35,7 +35,11 @@ MODULES = (
     "eagerly_core.ops.indexing",
     "eagerly_core.ops.kernel_factories",
     "eagerly_server.engine.definitions",
+    "eagerly_server.engine.engine",
     "eagerly_server.engine.hot_loop",
+    "eagerly_server.engine.interpreter",
+    "eagerly_server.engine.jobs",
+    "eagerly_server.engine.scopes",
 )
 
 SWITCH = "EAGERLY_COMPILED"

@@ -308,6 +308,7 @@ def simulate(seed, trace=None):
     random = Random(seed)
     # The limits are scaled down, so that programs of a few small vectors reach them.
     small_limits = {
+        "IN_PLACE_BYTES": 0,
         "MAX_HELD_BYTES": random.choice([0, 100, 1 << 30]),
         "MIN_HELD_ARRAYS": random.choice([0, 2]),
         "SMALL_BYTES": 16,

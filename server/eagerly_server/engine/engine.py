@@ -206,7 +206,7 @@ class Engine:
             run_slice(interpreter, frame, self.inbox)
             if frame.position < len(frame.words) or interpreter.frames[-1] is not frame:
                 return
-            outputs = [*map(scope.look_up, partition.outputs)] if partition else []
+            outputs = [scope.look_up(number) for number in partition.outputs] if partition else []
         interpreter.frames.pop()
         frame.on_exit(outputs)
 
@@ -224,9 +224,8 @@ class Engine:
             interpreter.scope.values.update(programs.unpack_literals(program))
 
         self._current = batch.issued, began
-        interpreter.frames.append(
-            ExecutionFrame(interpreter.scope, programs.unpack_words(program), partition=None, on_exit=self._end_batch)
-        )
+        words, no_partition = programs.unpack_words(program), None
+        interpreter.frames.append(ExecutionFrame(interpreter.scope, words, no_partition, self._end_batch))
         return True
 
     def _end_batch(self, _outputs: list[Any]) -> None:

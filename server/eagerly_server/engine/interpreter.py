@@ -38,6 +38,10 @@ from eagerly_server.engine.timelines import Timeline
 BlockingOp = Callable[[], BlockingOpFinished]
 """Runs a kernel that may wait, and returns the event to give to the engine. It touches none of the engine's state."""
 
+# Looking up a member of an enum is slow enough to show in the cost of an op.
+_VARIABLE_UPDATE = EffectKind.VARIABLE_UPDATE
+_VARIABLE_KINDS = (EffectKind.VARIABLE, EffectKind.VARIABLE_UPDATE)
+
 
 class Interpreter:
     """Holds the state of a program, and executes one instruction at a time. Only the stepping thread changes it.
@@ -151,21 +155,23 @@ class Interpreter:
     def execute(self, frame: ExecutionFrame, start: int, end: int) -> bool:
         """Execute the instruction `frame.words[start:end]`. Return whether the frame must pause for other work."""
         scope, scheduler = frame.scope, self.scheduler
-        code, location, result, _, *operands = frame.words[start:end]
+        words = frame.words
+        code, location, result = words[start], words[start + 1] | scope.location, words[start + 2]
+        operands = words[start + HEADER_WORDS : end]
         if code in self._built_in:
-            self._built_in[code](scope, location | scope.location, result, operands)
+            self._built_in[code](scope, location, result, operands)
         else:
             definition = scope.definitions.all.get(code)
             if definition is None or len(operands) not in definition.op.operand_counts:
                 raise errors.InvalidArgumentError(f"The code {code} names no op of {len(operands)} operands")
-            values = list(map(scope.look_up, operands))
+            values = [scope.look_up(number) for number in operands]
             # A negative word after the instruction releases an id. An operand that is released there is dropped from
             # the scope now, because the kernel can overwrite it only if nothing else refers to it.
-            while definition.overwrite and end < len(frame.words) and (released := -frame.words[end]) > 0:
+            while definition.overwrite and end < len(words) and (released := -words[end]) > 0:
                 if released in operands and scope.values.pop(released, None) is None:
                     scope.others.pop(released, None)
                 end += 1
-            outcome = self._issue(definition, location | scope.location, values, scope)
+            outcome = self._issue(definition, location, values, scope)
             if result:
                 scope.bind(result, outcome)
         return self.frames[-1] is not frame or scheduler.holds_too_much or bool(scheduler.ready)
@@ -175,10 +181,16 @@ class Interpreter:
 
         An op with side effects also waits for the previous one, but does not inherit its failure.
         """
-        run, cost, tokens = self.scheduler.run, HEADER_WORDS + len(operands), scope.take_tokens()
+        cost, tokens = HEADER_WORDS + len(operands), scope.take_tokens()
         if not definition.op.stateful:
-            return run(partial(self._compute, definition, location), operands, cost, tokens)
+            return self.scheduler.run(partial(self._compute, definition, location), operands, cost, tokens)
         previous = scope.order.last
+        if previous is None and not tokens and _are_variable_and_values(definition, operands):
+            # With nothing to wait for, the op needs no job and no place in the chain of side effects.
+            outcome = operands[0].run_if_free(partial(self._compute, definition, location, operands), DEFERRED)
+            if outcome is not DEFERRED:
+                return outcome
+        run = self.scheduler.run
         if definition.op.effect_kind is EffectKind.BLOCKING:
             answer = Promise()
             begin = partial(self._begin_blocking_op, definition, location, tokens, answer)
@@ -209,18 +221,17 @@ class Interpreter:
         if self.is_inline and not definition.is_cheap(operands):
             return DEFERRED
         self.ops += 1
-        types, effect_kind, began = list(map(type, operands)), definition.op.effect_kind, self.clock()
+        types, effect_kind, began = [type(operand) for operand in operands], definition.op.effect_kind, self.clock()
         if pb.Failure in types:
             return operands[types.index(pb.Failure)]
         self.running = definition, began
         try:
             # A variable op takes a variable as its first operand. No other operand of any op may be a variable.
-            if VariableCell in types[1:] or (types[:1] == [VariableCell]) != (
-                effect_kind in (EffectKind.VARIABLE, EffectKind.VARIABLE_UPDATE)
-            ):
+            takes_variable = effect_kind in _VARIABLE_KINDS
+            if types.count(VariableCell) != takes_variable or (takes_variable and types[0] is not VariableCell):
                 raise TypeError("it was given a variable for a value, or a value for a variable")
-            if effect_kind is EffectKind.VARIABLE_UPDATE:
-                return operands[0].update(definition.compute, operands[1:])
+            if effect_kind is _VARIABLE_UPDATE:
+                return _update_variable(definition, operands[0], operands[1:])
             return definition.compute(operands)
         except Exception as error:
             return self.fail(definition.label, error, location)
@@ -318,7 +329,7 @@ class Interpreter:
 
     def _send_stats(self, number: int, operands: list[int]) -> Any:
         """Answer a SYNC. Its operands are what to report and, optionally, the context whose variables are meant."""
-        wanted, context_number, *_ = *operands, 0, 0  # A missing operand is 0.
+        wanted, context_number = [*operands, 0, 0][:2]  # A missing operand is 0.
         if self.is_inline and wanted != programs.NOTHING_MORE:
             return DEFERRED
         stats = pb.Stats(ops=self.ops, bytes_sent=self.bytes_sent, bytes_received=self.bytes_received)
@@ -336,3 +347,15 @@ class Interpreter:
             self.timeline.write_into(stats)
             self.timeline = None
         return self.host.send(CLIENT, (0, number), stats)  # The call id is 0, as a SYNC is outside any function.
+
+
+def _are_variable_and_values(definition: BoundOp, operands: list[Any]) -> bool:
+    """Return whether this is an op on a variable, and none of its operands is a promise."""
+    if definition.op.effect_kind not in _VARIABLE_KINDS or type(operands[0]) is not VariableCell:
+        return False
+    return Promise not in [type(operand) for operand in operands]
+
+
+def _update_variable(definition: BoundOp, cell: VariableCell, operands: list[Any]) -> None:
+    """Give a variable its next value. Only a large one is worth the checks that writing in place needs."""
+    cell.update(definition.compute if cell.nbytes >= limits.IN_PLACE_BYTES else definition.call, operands)

@@ -4,8 +4,7 @@ A *job* is a `ParkedOp`: an action, such as running a kernel, with its operands.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 from eagerly_core.errors import ResourceExhaustedError
@@ -35,7 +34,6 @@ class Promise:
         self.jobs: list[ParkedOp] = []
 
 
-@dataclass(slots=True, eq=False)
 class ParkedOp:
     """An action that could not run when it was issued.
 
@@ -49,13 +47,16 @@ class ParkedOp:
         followers: Callbacks that wait for this job and for all that were parked before it.
     """
 
-    action: Action
-    operands: list[Any]
-    missing: int
-    cost: int
-    tokens: Tokens
-    result: Promise
-    followers: list[Callable[[], object]]
+    __slots__ = ("action", "cost", "followers", "missing", "operands", "result", "tokens")
+
+    def __init__(self, action: Action, operands: list[Any], missing: int, cost: int, tokens: Tokens) -> None:
+        self.action = action
+        self.operands = operands
+        self.missing = missing
+        self.cost = cost
+        self.tokens = tokens
+        self.result = Promise()
+        self.followers: list[Callable[[], object]] = []
 
     def drop_references(self) -> None:
         """Release the operands and the action. A promise that is never fulfilled may keep the job itself alive."""
@@ -86,15 +87,12 @@ class Scheduler:
 
     def run(self, action: Action, operands: list[Any], cost: int, tokens: Tokens = ()) -> Any:
         """Return what the action returns for the values of the operands, or a promise of it if the action must wait."""
-        awaited = []
-        if Promise in map(type, operands):
-            operands[:] = map(settled, operands)
-            awaited = [operand for operand in operands if type(operand) is Promise]
+        awaited = _settle_all(operands)
         if not awaited and (result := action(operands)) is not DEFERRED:
             return result
         if len(self.parked) >= limits.MAX_PARKED:
             raise ResourceExhaustedError(f"The context has over {limits.MAX_PARKED:,} ops that are waiting")
-        job = ParkedOp(action, operands, len(awaited), cost, tokens, result=Promise(), followers=[])
+        job = ParkedOp(action, operands, len(awaited), cost, tokens)
         for promise in awaited:
             promise.jobs.append(job)
         if not awaited:
@@ -108,7 +106,7 @@ class Scheduler:
         """Run the first ready job. Return False, and leave the job first in the queue, if it returned `DEFERRED`."""
         job = self.ready[0]
         self._count_held(job.operands, -1)
-        job.operands[:] = map(settled, job.operands)
+        _settle_all(job.operands)
         if (result := job.action(job.operands)) is DEFERRED:
             self._count_held(job.operands, 1)
             return False
@@ -121,7 +119,8 @@ class Scheduler:
     def after_all(self, callback: Callable[[], object]) -> None:
         """Call the callback once every job that is parked now has run."""
         if self.parked:
-            next(reversed(self.parked)).followers.append(callback)
+            job = next(reversed(self.parked))
+            job.followers.append(callback)
         else:
             callback()
 
@@ -140,14 +139,17 @@ class Scheduler:
 
     def cancel(self, token: int, failure: Any) -> bool:
         """Make the token's jobs ready, with the failure for every operand. Return whether there were any."""
-        jobs = [job for job in self.parked if token in job.tokens]
-        for job in jobs:
+        has_jobs = False
+        for job in self.parked:
+            if token not in job.tokens:
+                continue
+            has_jobs = True
             self._count_held(job.operands, -1)
             if job.missing > 0:
                 self.ready.append(job)
             # A negative count never returns to 0, so no promise queues the job a second time.
             job.operands[:], job.missing = [failure] * len(job.operands), -1
-        return bool(jobs)
+        return has_jobs
 
     def clear(self) -> None:
         """Drop every job and its operands."""
@@ -156,10 +158,12 @@ class Scheduler:
         self.parked.clear()
         self.ready.clear()
 
-    def _count_held(self, operands: Sequence[Any], change: int) -> None:
+    def _count_held(self, operands: list[Any], change: int) -> None:
         """Add (1) or remove (-1) a job's hold on its large operands. An array counts once, however many hold it."""
         for operand in operands:
-            if getattr(operand, "nbytes", 0) >= limits.SMALL_BYTES and type(operand) is not VariableCell:
+            if type(operand) is Promise or type(operand) is VariableCell:
+                continue
+            if getattr(operand, "nbytes", 0) >= limits.SMALL_BYTES:
                 before = self._held.pop(id(operand), 0)
                 if before + change:
                     self._held[id(operand)] = before + change
@@ -183,6 +187,17 @@ class Scheduler:
         while next(later_first) is not job:
             pass
         return next(later_first, None)
+
+
+def _settle_all(operands: list[Any]) -> list[Promise]:
+    """Replace each fulfilled promise in the list by its value, and return the promises that are still pending."""
+    pending = []
+    for position in range(len(operands)):
+        if type(operands[position]) is Promise:
+            operand = operands[position] = settled(operands[position])
+            if type(operand) is Promise:
+                pending.append(operand)
+    return pending
 
 
 def settled(value: Any) -> Any:

@@ -23,6 +23,9 @@ MAX_HELD_BYTES = 128 << 20
 MIN_HELD_ARRAYS = 4
 SMALL_BYTES = 4096
 
+# Updating a variable in place saves time only from this size on.
+IN_PLACE_BYTES = 64 << 10
+
 # A step ends, and a loop lets other work run, after STEP_S seconds. The clock is read at least once for every
 # SLICE_WORDS words of instructions.
 STEP_S = 0.002

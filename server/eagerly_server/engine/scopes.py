@@ -6,26 +6,26 @@ scope.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.execution import programs
 from eagerly_core.execution.transfers import TransferKey
 from eagerly_core.ops.variables import VariableCell
-from eagerly_protos import worker_pb2 as pb
+from eagerly_protos.worker_pb2 import Failure, Partition
 from eagerly_server.engine.definitions import BoundOps
 from eagerly_server.engine.jobs import Promise, Tokens, settled
 
 _MIXER = 0x9E3779B97F4A7C15  # A large odd multiplier, which hashes a body's position and iteration into a frame id.
-_NOT_ARRAYS = frozenset({Promise, pb.Failure, VariableCell})
 
 
-@dataclass(slots=True)
 class EffectOrder:
     """A chain of side effects. The next one waits for `last`, which is None if all earlier ones are done."""
 
-    last: Promise | None = None
+    __slots__ = ("last",)
+
+    def __init__(self) -> None:
+        self.last: Promise | None = None
 
 
 class ValueScope:
@@ -66,7 +66,7 @@ class ValueScope:
         self.tokens: Tokens = ()
         self.next_tokens: Tokens = ()
         self.values: dict[int, Any] = {}
-        self.others: dict[int, Promise | pb.Failure | VariableCell] = {}
+        self.others: dict[int, Promise | Failure | VariableCell] = {}
 
     def key(self, transfer: int) -> TransferKey:
         """Return the key that matches a send in this scope with its receive. Every task computes the same key."""
@@ -96,7 +96,10 @@ class ValueScope:
 
     def bind(self, number: int, value: Any) -> None:
         """Make an id name a value, variable, promise or failure."""
-        (self.others if type(value) in _NOT_ARRAYS else self.values)[number] = value
+        if type(value) is Promise or type(value) is VariableCell or type(value) is Failure:
+            self.others[number] = value
+        else:
+            self.values[number] = value
 
     def stored_values(self) -> list[Any]:
         """Return everything that an id names, except literals, whose ids are negative. Any thread may call this."""
@@ -107,7 +110,7 @@ class ValueScope:
 class LoadedPartition:
     """This task's partition of a function, or of the body of a branch or loop in one."""
 
-    def __init__(self, message: pb.Partition, new_definitions: Callable[[], BoundOps]) -> None:
+    def __init__(self, message: Partition, new_definitions: Callable[[], BoundOps]) -> None:
         self.bodies = {body.id: LoadedPartition(body, new_definitions) for body in message.bodies}
         self.definitions = new_definitions()
         self.definitions.add(message.program.definitions)
@@ -132,7 +135,6 @@ class LoadedPartition:
             yield code, result, self.words[start:position]
 
 
-@dataclass(slots=True)
 class ExecutionFrame:
     """A batch, a call or a body whose instructions are being issued. The engine can pause it between any two.
 
@@ -144,8 +146,17 @@ class ExecutionFrame:
         position: The index in `words` of the next instruction.
     """
 
-    scope: ValueScope
-    words: list[int]
-    partition: LoadedPartition | None
-    on_exit: Callable[[list[Any]], None]
-    position: int = 0
+    __slots__ = ("on_exit", "partition", "position", "scope", "words")
+
+    def __init__(
+        self,
+        scope: ValueScope,
+        words: list[int],
+        partition: LoadedPartition | None,
+        on_exit: Callable[[list[Any]], None],
+    ) -> None:
+        self.scope = scope
+        self.words = words
+        self.partition = partition
+        self.on_exit = on_exit
+        self.position = 0
