@@ -39,6 +39,7 @@ BlockingOp = Callable[[], BlockingOpFinished]
 """Runs a kernel that may wait, and returns the event to give to the engine. It touches none of the engine's state."""
 
 # Looking up a member of an enum is slow enough to show in the cost of an op.
+_PURE = EffectKind.PURE
 _VARIABLE_UPDATE = EffectKind.VARIABLE_UPDATE
 _VARIABLE_KINDS = (EffectKind.VARIABLE, EffectKind.VARIABLE_UPDATE)
 
@@ -181,30 +182,30 @@ class Interpreter:
 
         An op with side effects also waits for the previous one, but does not inherit its failure.
         """
-        cost, tokens = HEADER_WORDS + len(operands), scope.take_tokens()
-        if not definition.op.stateful:
-            return self.scheduler.run(partial(self._compute, definition, location), operands, cost, tokens)
+        scheduler, cost, tokens = self.scheduler, HEADER_WORDS + len(operands), scope.take_tokens()
+        if definition.op.effect_kind is _PURE:
+            return scheduler.run(partial(self._compute, definition, location), operands, cost, tokens)
         previous = scope.order.last
         if previous is None and not tokens and _are_variable_and_values(definition, operands):
             # With nothing to wait for, the op needs no job and no place in the chain of side effects.
             outcome = operands[0].run_if_free(partial(self._compute, definition, location, operands), DEFERRED)
             if outcome is not DEFERRED:
                 return outcome
-        run = self.scheduler.run
         if definition.op.effect_kind is EffectKind.BLOCKING:
             answer = Promise()
             begin = partial(self._begin_blocking_op, definition, location, tokens, answer)
-            run(begin, [previous, *operands], cost=0, tokens=tokens)
+            scheduler.run(begin, [previous, *operands], cost=0, tokens=tokens)
             # This job only passes the answer on. Cancelling it ends the wait while the kernel is still running.
-            outcome = run(list.pop, [answer], cost, tokens)
+            outcome = scheduler.run(list.pop, [answer], cost, tokens)
         else:
-            outcome = run(
+            outcome = scheduler.run(
                 partial(self._apply_effect, definition, location, tokens), [previous, *operands], cost, tokens
             )
         # The next side effect waits for a job that does nothing, and not for the op's own promise. That promise would
         # keep the result alive, and a cancellation fulfils it early, which would let later side effects overtake
         # earlier ones.
-        scope.order.last = run(list.clear, [previous, outcome], cost=0) if tokens or type(outcome) is Promise else None
+        must_wait = tokens or type(outcome) is Promise
+        scope.order.last = scheduler.run(list.clear, [previous, outcome], cost=0) if must_wait else None
         return outcome
 
     def _apply_effect(self, definition: BoundOp, location: int, tokens: Tokens, ready: list[Any]) -> Any:
@@ -325,7 +326,7 @@ class Interpreter:
         return adopted
 
     def _sync(self, _scope: ValueScope, _location: int, result: int, operands: list[int]) -> None:
-        self.scheduler.after_all(partial(self.scheduler.run, partial(self._send_stats, result), operands, cost=0))
+        self.scheduler.after_all(lambda: self.scheduler.run(partial(self._send_stats, result), operands, cost=0))
 
     def _send_stats(self, number: int, operands: list[int]) -> Any:
         """Answer a SYNC. Its operands are what to report and, optionally, the context whose variables are meant."""
