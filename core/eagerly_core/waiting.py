@@ -74,7 +74,7 @@ class Deadline:
 class Latch(Generic[T]):
     """Passes one value from one thread to one other thread, in a tenth of the time that a `Future` takes.
 
-    The lock is held from the start, and `set` releases it. `was_read` says whether `wait` has returned the value.
+    The lock is held from the start, and `set` releases it. `was_read` says whether the value has been read.
     """
 
     __slots__ = ("_lock", "_value", "was_read")
@@ -96,8 +96,16 @@ class Latch(Generic[T]):
         Args:
             wait_intervals: Yields the seconds to sleep in each attempt, and raises an exception to end the wait.
         """
-        while not self._lock.acquire(timeout=next(wait_intervals)):
+        while not self.is_set_within(next(wait_intervals)):
             pass
+        return self.read()
+
+    def is_set_within(self, timeout_s: float) -> bool:
+        """Wait for the value for a limited time, and return whether it came. After True, call only `read`."""
+        return self._lock.acquire(True, timeout_s)
+
+    def read(self) -> T:
+        """Return the value, which must have been set."""
         self.was_read = True
         return self._value
 

@@ -114,21 +114,25 @@ class PlacedFunction:
         Arguments and captured tensors are first copied to the tasks that use them. This method waits for the call to
         finish only if the context (the cluster connection) is synchronous, or if an output's shape depends on data.
         """
-        values = arguments + [handle_of(capture) for capture in self.trace.captures]
         # Copy any tensor whose memory another library shares, since that library could change it during the call.
-        values = [unshared(handle) if handle.meta.is_shared else handle for handle in values]
+        values = [
+            unshared(handle) if handle.meta.is_shared else handle
+            for handle in (*arguments, *map(handle_of, self.trace.captures))
+        ]
+        copies = []  # An input must not be released before the call is in its stream.
         operands = []
-        for partition in self.partitions:
-            partition.device.stream.wait_for_credit()
-            outputs = [Handle(meta, partition.device.stream) for meta in partition.outputs]
-            operands.append(
-                [
-                    partition.remote_ref,
-                    *[ensure_on_device(values[index], partition.device) for index in partition.inputs],
-                    *outputs,
-                ]
-            )
-            values += outputs
+        for device, remote_ref, cost, inputs, outputs in self.partitions:
+            stream, ids = device.stream, [remote_ref.id]
+            stream.wait_for_credit()
+            for index in inputs:
+                handle = values[index]
+                if type(handle) is not Handle or handle.stream is not stream:
+                    copies.append(handle := ensure_on_device(handle, device))
+                ids.append(handle.id)
+            for meta in outputs:
+                values.append(handle := Handle(meta, stream))
+                ids.append(handle.id)
+            operands.append((stream, ids, cost))
         # A synchronous call is tagged with its thread, so that it raises only this thread's failures.
         tag = thread_tag() if self._is_sync else 0
         cancel_prefix, is_issued = token_instruction(self._streams), False
@@ -136,10 +140,8 @@ class PlacedFunction:
             version, call_id = _call_order_lock.begin(), next_id()
             # An effect is a deferred append to a stream. `commit` applies all of them, or none.
             effects = [
-                partition.device.stream.enqueue_effect(
-                    (*cancel_prefix, CALL, tag, call_id, len(ids), *ids), partition.cost
-                )
-                for partition, ids in zip(self.partitions, [[ref.id for ref in refs] for refs in operands], strict=True)
+                stream.enqueue_effect((*cancel_prefix, CALL, tag, call_id, len(ids), *ids), cost)
+                for stream, ids, cost in operands
             ]
             is_issued = _call_order_lock.commit(version, *effects)
         for stream in self._streams:

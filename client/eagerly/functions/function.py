@@ -20,6 +20,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
+import numpy as np
+
 from eagerly.functions import serialising
 from eagerly.functions.calls import PlacedFunction, place_and_split
 from eagerly.functions.control import replay
@@ -270,9 +272,20 @@ def _flatten_arguments(args: Any, kwargs: Any, scope: Scope) -> tuple[Hashable, 
     if scope.custom_device:
         with set_temporarily(CURRENT, scope.without_custom_device):
             return _flatten_arguments(args, kwargs, scope.without_custom_device)
+    handles = [handle for arg in args if isinstance(arg, Tensor) and type(handle := stored_handle(arg)) is Handle]
+    if len(handles) == len(args) and not kwargs:
+        return _positional_structure(len(args)), list(args), handles
     leaves: list[Any] = []
     structure = flatten((args, kwargs), leaves)
     return structure, leaves, [stored_handle(as_tensor(leaf)) for leaf in leaves]
+
+
+@functools.lru_cache(64)
+def _positional_structure(count: int) -> Hashable:
+    """Return the structure of the usual call, whose arguments are `count` tensors, so that it need not be walked."""
+    leaf = np.empty(0)
+    structure: Hashable = flatten(((leaf,) * count, {}), leaves=[])
+    return structure
 
 
 def _metas_of(handles: list[Handle]) -> list[TensorMeta]:

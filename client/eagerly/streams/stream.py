@@ -11,7 +11,7 @@ import abc
 import asyncio
 import os
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from eagerly.streams import failures
@@ -33,6 +33,8 @@ BUSY_FLUSHES = 20
 
 IDLE_FLUSH_S = 0.2
 """How often the I/O thread flushes an idle stream, to send the releases that finalizers append without waking it."""
+
+_cost_entry = lru_cache(256)(ExtraCost)  # Finding a named tuple is several times quicker than making one.
 
 _live_streams: set["Stream"] = set()  # The streams that are not lost.
 _busy_streams: set["Stream"] = set()  # The streams to which an op was issued recently.
@@ -146,7 +148,7 @@ class Stream(InstructionBuffer, abc.ABC):
         """Return the effect that appends an instruction. Call `note_work` after applying it."""
         if extra_cost:
             self.flush_at -= extra_cost
-            instruction = (*instruction, ExtraCost(extra_cost))
+            instruction = (*instruction, _cost_entry(extra_cost))
         return partial(self.entries.extend, instruction)
 
     def note_work(self) -> None:
@@ -193,6 +195,8 @@ class Stream(InstructionBuffer, abc.ABC):
     def wait(self, waiter: Waiter, subject: str, timeout: float | None = None) -> Delivery:
         """Flush, and wait for a request's answer, which may be a failure. `subject` names it in messages."""
         self._flush_busy_streams()
+        if timeout is None and waiter.is_set_within(SIGNAL_CHECK_S):  # Most waits end here, and need no `Deadline`.
+            return waiter.read()
         return waiter.wait(self._wait_intervals(subject, timeout))
 
     def report_failure(self, failure: pb.Failure) -> None:
@@ -271,8 +275,6 @@ class Stream(InstructionBuffer, abc.ABC):
 
     def _wait_intervals(self, subject: str, timeout: float | None) -> Iterator[float]:
         """Yield the lengths of short waits, between which signal handlers can run. Raise once the timeout passes."""
-        if timeout is None:
-            yield SIGNAL_CHECK_S  # Most waits end within this interval, and so avoid the cost of a `Deadline`.
 
         def describe() -> str:
             busy = sorted(other.label for other in list(_live_streams) if other.has_unsynced_work and other is not self)

@@ -130,7 +130,7 @@ class LoadedPartition:
                 position += 1
                 continue
             start = position + programs.HEADER_WORDS
-            code, _, result, count = self.words[position:start]
+            code, result, count = self.words[position], self.words[position + 2], self.words[position + 3]
             position = start + max(count, 0)
             yield code, result, self.words[start:position]
 
