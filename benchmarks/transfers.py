@@ -33,7 +33,7 @@ def copies():
 def all_reduce():
     with contestants({**on_both_links("eagerly_reduce"), "gloo": "gloo_reduce"}) as systems:
         seconds = measure_interleaved(systems, "all_reduce", 10, rounds=5)
-    yield headline("a 64 MiB all-reduce", seconds, millis, ["gloo"], faster(1, seconds, "gloo"))
+    yield headline("a 64 MiB all-reduce", seconds, millis, ["gloo"], faster(1.1, seconds, "gloo"))
 
 
 TABLES = [copies, all_reduce]
