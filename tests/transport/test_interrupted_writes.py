@@ -1,5 +1,6 @@
 """A signal handler may run at any point of an op, a read or an agent's call. No op is then lost or repeated."""
 
+import gc
 import itertools
 import signal
 
@@ -42,6 +43,7 @@ def test_interrupted_copies_and_calls_leave_no_task_waiting(ctx):
         assert ctx.cache_stats().open_transfers == 0
 
     assert interrupt_everywhere(action, check) > 100
+    gc.collect()  # An interrupt's traceback can hold tensors in a reference cycle.
     assert [ctx.stats()[task].tensors for task in (W0, W1)] == [0, 0]
 
 
