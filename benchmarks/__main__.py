@@ -6,7 +6,16 @@ import os
 
 from benchmarks import baseline, report
 
-DEFAULT_SUITES = ["execution", "transfers", "scaling", "large_ops", "memory", "coordination", "testing"]
+DEFAULT_SUITES = [
+    "execution",
+    "transfers",
+    "scaling",
+    "large_ops",
+    "small_tensors",
+    "memory",
+    "coordination",
+    "testing",
+]
 SUITES = [*DEFAULT_SUITES, "ten_thousand", "generation"]
 
 parser = argparse.ArgumentParser("python -m benchmarks", description="Measure eagerly beside its peers.")

@@ -45,7 +45,7 @@ RETURNED_CLASSES: dict[str, list[str] | None] = {
 }
 
 CLASSES = [name for name in eagerly.__all__ if inspect.isclass(getattr(eagerly, name))]
-FUNCTIONS = [name for name in eagerly.__all__ if inspect.isfunction(getattr(eagerly, name))]
+FUNCTIONS = [name for name in eagerly.__all__ if inspect.isroutine(getattr(eagerly, name))]
 MODULES = sorted({*eagerly.__all__, *OTHER_MODULES} - {*CLASSES, *FUNCTIONS})
 SECTIONS = {"Classes": CLASSES, "Functions": FUNCTIONS, "Modules": MODULES}
 

@@ -19,7 +19,8 @@ settings.load_profile("seeded")
 
 IDENTITY_PREFIXES = ("EAGERLY_", "TF_CONFIG", "SLURM", "KUBERNETES_", "TORCHELASTIC_", "OMPI_COMM_", "PMI", "MPI_LOCAL")
 for name in [name for name in os.environ if name.startswith(IDENTITY_PREFIXES)]:
-    del os.environ[name]
+    if name != "EAGERLY_COMPILED":  # This chooses which form of the modules is under test.
+        del os.environ[name]
 
 # A shell starts its background jobs with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

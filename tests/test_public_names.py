@@ -97,7 +97,7 @@ def public_members(cls):
         for name, member in vars(base).items():
             if isinstance(member, property | functools.cached_property):
                 members[name] = member
-            elif inspect.isfunction(member) or isinstance(member, staticmethod | classmethod):
+            elif inspect.isroutine(member) or isinstance(member, staticmethod | classmethod):
                 members[name] = getattr(cls, name)
     return {name: member for name, member in members.items() if not name.startswith("_")}
 

@@ -70,6 +70,7 @@ class Model:
         (lambda model: setattr(model, "offset", 1.0), "self.offset"),
         (lambda model: setattr(model, "_momentum", 0.5), "self._momentum"),
         (lambda model: setattr(model, "activation", lambda x: -x), "self.activation"),
+        (lambda model: setattr(model, "activation", xp.tanh), "self.activation"),
         (lambda model: setattr(model.layers[1], "weight", model.layers[1].weight - 1), r"self.layers\[1\].weight"),
         (lambda model: model.layers.__setitem__(0, Layer(model)), r"self.layers\[0\].weight"),
         (lambda model: model.config.update(rate=xp.asarray(0.5)), r"self.config\['rate'\]"),

@@ -178,6 +178,8 @@ class BindingSearch:
                     expected[_Path(path, _sample, path.label, value=None)] = sample
             elif _is_plain(value) and (is_named or (is_in_list and type(value) is float and value in literals)):
                 expected[path] = value
+            elif is_named and _is_library_function(value):
+                expected[path] = value  # Our own functions may be compiled, and many of them share one code object.
             elif type(value) is FunctionType and is_named:
                 expected[_Path(path, _code_of, path.label, value=None)] = value.__code__
         return Bindings(graph.name, expected)
@@ -343,6 +345,12 @@ def _is_plain(value: Any) -> bool:
     if type(value) is tuple:
         return len(value) <= MAX_ITEMS and all(type(item) in _PLAIN_TYPES for item in value)
     return type(value) in _PLAIN_TYPES or isinstance(value, Enum | np.number | np.bool)
+
+
+def _is_library_function(value: Any) -> bool:
+    """Return whether a value is one of eagerly's functions, and not a bound method."""
+    is_function = inspect.isroutine(value) and type(value) is not MethodType
+    return is_function and str(getattr(value, "__module__", "")).startswith("eagerly.")
 
 
 def _is_equal(value: Any, traced: Any) -> bool:
