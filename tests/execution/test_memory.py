@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -43,6 +44,34 @@ def test_an_idle_client_still_delivers_its_releases(own_cluster):
         full = resident(own_cluster)
         del large
         eventually(lambda: resident(own_cluster) < full - 150 * MB)
+
+
+def test_the_memory_of_a_received_tensor_is_reused_only_after_its_last_view_and_then_freed(own_cluster):
+    def receive(value):
+        return xp.asarray(np.full(40 * MB, value, np.int8), device=W0)
+
+    with eg.connect(own_cluster) as ctx:
+        view = xp.reshape(receive(1), (2, -1))[1]
+        for value in (2, 3, 4):
+            total = receive(value) + 10
+            assert int(xp.min(total)) == int(xp.max(total)) == value + 10
+            del total
+            ctx.sync()
+        assert int(xp.min(view)) == int(xp.max(view)) == 1
+        last = receive(5)
+        ctx.sync()
+        full = resident(own_cluster)
+        del view, last
+        eventually(lambda: resident(own_cluster) < full - 60 * MB)
+
+
+def test_an_op_does_not_overwrite_a_received_tensor_that_has_a_view(own_cluster):
+    with eg.connect(own_cluster) as ctx:
+        x = xp.asarray(np.ones(40 * MB, np.int8), device=W0)
+        view = xp.reshape(x, (2, -1))
+        assert ctx.stats()[W0].bytes == 40 * MB
+        x = x + 1
+        assert (int(xp.max(view)), int(xp.min(x))) == (1, 2)
 
 
 def test_a_killed_clients_context_is_freed(own_cluster, processes):

@@ -13,6 +13,7 @@ import numpy as np
 from eagerly_core.ops import specs
 from eagerly_core.ops.op import Attributes, Kernel, KernelFactory, Op
 from eagerly_core.ops.specs import FLOAT32, Array, Operand, Spec, TupleValue, is_half
+from eagerly_server.backends.recycling import Block
 
 Inference = Callable[[Sequence[Any]], Spec]
 
@@ -49,7 +50,7 @@ class Backend:
             return [owner for part in value for owner in self.owners(part)]
         if not isinstance(value, np.ndarray):
             return []
-        return [value.base if isinstance(value.base, np.ndarray) else value]
+        return [value.base if isinstance(value.base, np.ndarray) and not _owns_memory(value) else value]
 
     def kernel(self, op: Op, attributes: Attributes, device: str, widens: bool) -> Kernel:
         """Return a function that computes an op from its operands.
@@ -92,6 +93,10 @@ class Backend:
         return lambda values: infer(*map(self.describe, values))
 
 
+def _owns_memory(array: Array) -> bool:
+    return array.flags.owndata or type(array.base) is Block
+
+
 def _is_exclusively_owned(operands: list[Any], position: int) -> bool:
     """Return whether the list holds the only references to this operand, so that it is safe to overwrite.
 
@@ -99,7 +104,7 @@ def _is_exclusively_owned(operands: list[Any], position: int) -> bool:
     variable or a pending send. The operand is never assigned to a local variable here, since that would add one.
     """
     if type(operands[position]) is not np.ndarray or not (
-        operands[position].flags.owndata and operands[position].flags.writeable
+        _owns_memory(operands[position]) and operands[position].flags.writeable
     ):
         return False
     references_in_list = list(map(id, operands)).count(id(operands[position]))

@@ -9,8 +9,6 @@ import functools
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from eagerly_coordination.agent.blocking import Agent
 from eagerly_coordination.agent.joining import connection_of
 from eagerly_core import errors
@@ -23,6 +21,7 @@ from eagerly_core.transport.comm import Comm
 from eagerly_core.transport.states import ConnectionFailedError
 from eagerly_core.waiting import MAX_TIMEOUT_S
 from eagerly_protos.worker_pb2 import Description, Failure, Frame, Open, Settings, Welcome
+from eagerly_server.backends.recycling import Recycler
 from eagerly_server.driver import Driver
 from eagerly_server.engine import limits
 from eagerly_server.engine.events import Arrival
@@ -63,6 +62,7 @@ class WorkerContext:
             observe_batch_seconds=worker.observe_batch_seconds,
         )
         self.engine = self._driver.engine
+        self._recycler = Recycler()
         self._client_inbox = self._new_inbox(CLIENT)
         self._client_link = Link(self._client_inbox, self._handle_client_frame)
         self._incoming_links: dict[int, tuple[int, Link]] = {}  # Maps a peer's number to the link's id and link.
@@ -163,7 +163,7 @@ class WorkerContext:
     def _new_inbox(self, source: int) -> Inbox:
         """Return an inbox that assembles the transfers from one source and passes them to the engine."""
         budget, events = self._worker.budget, self._driver.inbox
-        allocate = budget.allocate if budget else np.empty
+        allocate = budget.allocate if budget else self._recycler.allocate
         return Inbox(lambda key, value: events.append(Arrival(source, key, value)), allocate)
 
     def _handle_peer_frame(self, inbox: Inbox, frame: Frame, payload_size: int) -> None:
