@@ -36,6 +36,7 @@ RETURNED_CLASSES: dict[str, list[str] | None] = {
     ],
     "eagerly.functions.graph.Symbol": ["dtype", "shape"],
     "eagerly.functions.passes.Pass": None,
+    "eagerly.multiprocess.runner_proxy.RunnerProxy": None,
     "eagerly.runtime.scopes.Device": None,
     "eagerly.xp.dtypes.FloatInfo": None,
     "eagerly.xp.inspection.Info": None,

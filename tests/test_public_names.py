@@ -66,6 +66,7 @@ RETURNED_CLASSES = """
     eagerly.extending.custom_ops.CustomOp
     eagerly.functions.explaining.Explanation
     eagerly.functions.explaining.Transfer
+    eagerly.multiprocess.runner_proxy.RunnerProxy
     eagerly.runtime.scopes.Device
     eagerly.xp.dtypes.FloatInfo
     eagerly.xp.inspection.Info

@@ -1,4 +1,4 @@
-"""Runs a function in a new process for each task, and lets a test kill, pause and restart those processes."""
+"""Runs a function in a new process for each task, and lets a test kill, pause, restart and partition them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
+from eagerly.multiprocess.faults import FaultInjector
+from eagerly.multiprocess.network import IsolatedResources, Network
 from eagerly.multiprocess.results import Result, collect_results, has_failed
+from eagerly.multiprocess.runner_proxy import RunnerProxy
 from eagerly.multiprocess.task import run_as_task
 from eagerly.multiprocess.task_process import TaskFunction, TaskProcess, capture_stacks
 from eagerly.processes.children import Child
@@ -16,7 +19,7 @@ from eagerly.processes.launch import CHIEF, LaunchResources, tasks_by_rank
 from eagerly.processes.supervisor import Supervisor
 from eagerly_coordination.agent.blocking import Agent
 from eagerly_core import errors
-from eagerly_core.cluster.names import canonical_task, fold_tasks
+from eagerly_core.cluster.names import fold_tasks
 from eagerly_core.cluster.spec import ClusterSpec, Jobs
 from eagerly_core.waiting import Deadline
 
@@ -62,6 +65,8 @@ class MultiProcessRunner:
             limit.
         chief_grace: If there is a job named "chief", `join` stops the other tasks this many seconds after the chief
             ends. They do not count as failed. None means that `join` waits for all tasks.
+        isolate_network: Whether each task gets a network namespace and an address of its own, so that the network can
+            be partitioned. The tasks then reach only each other and the coordinator. It needs Linux.
 
     Raises:
         InvalidArgumentError: `jobs` has no task or more than one chief, or `late` names an unknown task.
@@ -79,6 +84,7 @@ class MultiProcessRunner:
         max_restarts: int = 0,
         max_run_time: float | None = None,
         chief_grace: float | None = 3.0,
+        isolate_network: bool = False,
     ) -> None:
         self._tasks = tasks_by_rank(jobs)
         self._jobs = jobs
@@ -86,11 +92,14 @@ class MultiProcessRunner:
         self._functions = dict.fromkeys(self._tasks, TaskFunction(fn, args))
         self._clusters: dict[str, ClusterSpec] = {}
         self._env = dict(env or {})
-        self._late = set(map(self._checked_task, late))
         self._run_time = Deadline(max_run_time)
         self._chief_grace_s = chief_grace
         self._supervisor = Supervisor(self._spawn, max_restarts)
+        self._faults = FaultInjector(self._tasks, self._supervisor)
+        self._late = set(map(self._faults.checked_task, late))
+        self._isolates_network = isolate_network
         self._resources: LaunchResources | None = None
+        self._network: Network | None = None
         self._run_time_timer: threading.Timer | None = None
         self._stop_lock = threading.Lock()  # Guards `_timed_out_s`, and makes `join` wait while stacks are captured.
         self._timed_out_s: float | None = None
@@ -109,7 +118,8 @@ class MultiProcessRunner:
             This runner.
 
         Raises:
-            FailedPreconditionError: `start` has already been called.
+            FailedPreconditionError: `start` has already been called, or `isolate_network` is set and this system does
+                not allow network namespaces.
         """
         if self._start_was_called:
             raise errors.FailedPreconditionError("This runner has already been started. Make a new one.")
@@ -157,13 +167,18 @@ class MultiProcessRunner:
 
         Raises:
             InvalidArgumentError: The task is not in `jobs`.
-            FailedPreconditionError: The task is running, or the runner is not.
+            FailedPreconditionError: The task is running, or the runner is not, or `isolate_network` is set.
         """
+        if self._isolates_network:
+            raise errors.FailedPreconditionError(
+                "run_in_parent cannot be used with isolate_network=True, because this process is outside the tasks' "
+                "network. Call start_task."
+            )
         task, saved_environment = self._checked_idle_task(task), dict(os.environ)
         os.environ.update(self._environment(task))
         try:
             with Agent.from_env() as agent:
-                value = run_as_task(self._functions[task].call, agent)
+                value = run_as_task(self._functions[task].call, agent, RunnerProxy(self._faults.serve))
                 self._parent_results[task] = Result(value, error=None, exit_code=0, output="")
         finally:
             os.environ.clear()
@@ -178,14 +193,9 @@ class MultiProcessRunner:
             signal: The signal to send. For SIGKILL, the call waits until the process has exited.
 
         Raises:
-            InvalidArgumentError: The task has not been started.
+            InvalidArgumentError: The task has not been started, or the signal does not exist.
         """
-        process = self._supervisor.child(task)
-        process.was_killed_on_request |= process.exit_code is None
-        if signal == signals.SIGKILL:
-            self._supervisor.kill(task)
-        else:
-            process.signal(signal)
+        self._faults.kill(task, signal)
 
     def restart(self, task: str) -> None:
         """Kill a task if it is running, and start it in a new process. Only the last process's outcome counts.
@@ -198,7 +208,7 @@ class MultiProcessRunner:
             FailedPreconditionError: The runner has not been started, or has already been joined or closed.
         """
         self._check_running()
-        self._supervisor.start(self._checked_task(task))
+        self._faults.restart(task)
 
     def pause(self, task: str) -> None:
         """Freeze a task with SIGSTOP, and wait until its process has stopped.
@@ -209,7 +219,7 @@ class MultiProcessRunner:
         Raises:
             InvalidArgumentError: The task has not been started.
         """
-        self._supervisor.child(task).pause()
+        self._faults.pause(task)
 
     def resume(self, task: str) -> None:
         """Continue a paused task with SIGCONT.
@@ -220,7 +230,36 @@ class MultiProcessRunner:
         Raises:
             InvalidArgumentError: The task has not been started.
         """
-        self._supervisor.child(task).resume()
+        self._faults.resume(task)
+
+    def partition(
+        self, tasks: str | Iterable[str], others: str | Iterable[str] | None = None, *, keep_coordinator: bool = False
+    ) -> None:
+        """Silently drop all traffic between `tasks` and `others`, and between `tasks` and the coordinator.
+
+        Partitions add up until `heal` is called, and also apply to a task that is started or restarted later. The
+        runner's own `agent` always reaches the coordinator.
+
+        Args:
+            tasks: The name or names of the tasks to cut off. They can still reach each other.
+            others: The tasks on the coordinator's side. By default, they are all the remaining tasks.
+            keep_coordinator: Whether `tasks` can still reach the coordinator.
+
+        Raises:
+            InvalidArgumentError: `tasks` is empty, or a task is not in `jobs` or is on both sides.
+            FailedPreconditionError: The runner is not running, or `isolate_network` is not set.
+        """
+        self._check_running()
+        self._faults.partition(tasks, others, keep_coordinator)
+
+    def heal(self) -> None:
+        """Remove all partitions. Connections that have not timed out continue where they stopped.
+
+        Raises:
+            FailedPreconditionError: The runner is not running, or `isolate_network` is not set.
+        """
+        self._check_running()
+        self._faults.heal()
 
     def pid(self, task: str) -> int:
         """Look up a task's process id.
@@ -262,7 +301,7 @@ class MultiProcessRunner:
         Raises:
             InvalidArgumentError: The task is not in `jobs`.
         """
-        return self._checked_task(task) in self._supervisor.running
+        return self._faults.checked_task(task) in self._supervisor.running
 
     def join(self, timeout: float | None = DEFAULT_TIMEOUT_S, check: bool = True) -> dict[str, Result]:
         """Wait until every started task has ended, and return the results.
@@ -287,11 +326,12 @@ class MultiProcessRunner:
         supervisor, deadline = self._supervisor, Deadline(timeout)
 
         def is_done() -> bool:
-            return not supervisor.running
+            return not self._faults.unfinished
 
         def grace_s() -> float | None:
             """Return how much longer the remaining tasks may run, or None if nothing has started a grace period."""
-            ended = [process for task, process in supervisor.children.items() if task not in supervisor.running]
+            unfinished = self._faults.unfinished
+            ended = [process for task, process in supervisor.children.items() if task not in unfinished]
             if check and any(map(has_failed, ended)):
                 return FAILURE_GRACE_S
             return self._chief_grace_s if any(process.task == CHIEF for process in ended) else None
@@ -322,11 +362,17 @@ class MultiProcessRunner:
     def _start_tasks(self) -> None:
         if self._resources is not None:
             return
-        self._resources = LaunchResources(self._jobs)
+        if self._isolates_network:
+            self._resources = IsolatedResources(self._jobs)
+            self._network = self._resources.network
+        else:
+            self._resources = LaunchResources(self._jobs)
         try:
-            for task in self._tasks:
-                if task not in self._late:
-                    self._supervisor.start(task)
+            with self._faults.lock:
+                self._faults.enable(self._network)
+                for task in self._tasks:
+                    if task not in self._late:
+                        self._supervisor.start(task)
         except BaseException:
             self.__exit__()
             raise
@@ -344,6 +390,7 @@ class MultiProcessRunner:
             timed_out_s: The timeout that expired, or None if a grace period ended.
         """
         with self._stop_lock:
+            self._faults.disable()
             self._supervisor.disable_restarts()
             if running := [self._supervisor.children[task] for task in set(self._supervisor.running)]:
                 self._timed_out_s = timed_out_s
@@ -355,13 +402,17 @@ class MultiProcessRunner:
         self._is_closed = True
         if self._run_time_timer is not None:
             self._run_time_timer.cancel()
+        self._faults.disable()
         self._supervisor.stop()
         if self._resources is not None and not self._is_in_with_block:
             self._resources.close()
 
     def _spawn(self, task: str, on_exit: Callable[[Child], None]) -> TaskProcess:
         environment = self._environment(task)
-        process = TaskProcess(task, environment, len(self._tasks), on_exit, self._supervisor.changed)
+        prefix = self._network.command_prefix(task) if self._network else []
+        process = TaskProcess(
+            task, environment, len(self._tasks), on_exit, self._supervisor.changed, self._faults.serve, prefix
+        )
         process.submit(self._functions[task], environment={}, is_last=True)
         return process
 
@@ -378,18 +429,12 @@ class MultiProcessRunner:
         if self._is_closed:
             raise errors.FailedPreconditionError("This runner has already been joined or closed. Make a new one.")
 
-    def _checked_task(self, task: str) -> str:
-        """Return a task's canonical name, or raise if it is not one of the runner's tasks."""
-        if canonical_task(task) not in self._tasks:
-            raise errors.InvalidArgumentError(f"{task} is not one of this runner's tasks, {fold_tasks(self._tasks)}.")
-        return canonical_task(task)
-
     def _checked_idle_task(self, task: str) -> str:
         """Return a task's canonical name, or raise if the task cannot be started now."""
         self._check_running()
         if self.is_alive(task):
             raise errors.FailedPreconditionError(f"{task} is running. To replace it, call restart().")
-        return self._checked_task(task)
+        return self._faults.checked_task(task)
 
 
 def run(
@@ -399,6 +444,7 @@ def run(
     args: Sequence[Any] = (),
     env: Mapping[str, str] | None = None,
     timeout: float | None = DEFAULT_TIMEOUT_S,
+    isolate_network: bool = False,
 ) -> dict[str, Any]:
     """Run a function in one new process for each task, and return the values.
 
@@ -422,9 +468,11 @@ def run(
         args: Additional positional arguments for `fn`.
         env: Additional environment variables for every process.
         timeout: Seconds to wait for all tasks, including their start-up, or None for no limit.
+        isolate_network: Whether each task gets a network namespace and an address of its own, so that the network can
+            be partitioned. The tasks then reach only each other and the coordinator. It needs Linux.
 
     Returns:
-        A dict from each task's name to the value that `fn` returned there.
+        A dict from each task's name to the value that `fn` returned there, or to None if `task.runner` killed the task.
 
     Raises:
         Exception: The first exception that a task raised, with a report on all tasks as a note.
@@ -432,5 +480,5 @@ def run(
         DeadlineExceededError: The time ran out. The message has the stacks of the tasks that were still running.
     """
     Deadline(timeout)  # Reject an invalid timeout before any process starts.
-    with MultiProcessRunner(fn, jobs, args=args, env=env) as runner:
+    with MultiProcessRunner(fn, jobs, args=args, env=env, isolate_network=isolate_network) as runner:
         return {task: result.value for task, result in runner.join(timeout).items()}

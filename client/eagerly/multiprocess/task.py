@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from eagerly.multiprocess.runner_proxy import RunnerProxy
 from eagerly_coordination.agent.blocking import Agent
 from eagerly_core.cluster.names import TaskName
 from eagerly_core.cluster.spec import ClusterSpec
@@ -24,7 +25,9 @@ class Task:
         index: The task's index in its job.
         incarnation: 1 in the task's first process, and higher after each restart.
         agent: A client of the coordinator, registered as this task. All the tasks share its keys and barriers.
-        cluster: A free loopback address for each task. TF_CONFIG holds the same cluster.
+        cluster: A free address for each task. TF_CONFIG holds the same cluster. The addresses are on loopback, unless
+            the tasks were started with `isolate_network=True`.
+        runner: Kills, pauses, restarts and partitions tasks, including this one.
     """
 
     name: str
@@ -33,6 +36,7 @@ class Task:
     incarnation: int
     agent: Agent
     cluster: ClusterSpec
+    runner: RunnerProxy = field(default_factory=RunnerProxy, repr=False, compare=False)
 
     @property
     def jax_options(self) -> dict[str, Any]:
@@ -46,10 +50,16 @@ class Task:
         }
 
 
-def run_as_task(function: Callable[[Task], Any], agent: Agent) -> Any:
-    """Call a function with the `Task` that the agent is registered as, and return its result. Await a coroutine."""
+def run_as_task(function: Callable[[Task], Any], agent: Agent, runner: RunnerProxy) -> Any:
+    """Call a function with the `Task` that the agent is registered as, and return its result."""
     name = TaskName.parse(str(agent.task))
-    value = function(Task(str(name), name.job, name.number, agent.incarnation or 0, agent, ClusterSpec.from_env()))
+    task = Task(str(name), name.job, name.number, agent.incarnation or 0, agent, ClusterSpec.from_env(), runner)
+    return call_with_task(function, task)
+
+
+def call_with_task(function: Callable[[Task], Any], task: Task) -> Any:
+    """Call a function with a task, and return its result. Await a coroutine, and refuse a generator."""
+    value = function(task)
     if inspect.iscoroutine(value):
         import asyncio
 

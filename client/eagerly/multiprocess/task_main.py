@@ -1,7 +1,7 @@
 """The entry point of a task's process.
 
-Its two command-line arguments are file descriptors: the pipe to the parent, and a file to which the process dumps the
-stacks of its threads when the parent sends SIGURG.
+Its three command-line arguments are file descriptors: the pipe to the parent, a file to which the process dumps the
+stacks of its threads when the parent sends SIGURG, and a second pipe, which carries the calls of `task.runner`.
 """
 
 import contextlib
@@ -26,6 +26,7 @@ from eagerly.multiprocess.messages import (
     RunRequest,
     dumps,
 )
+from eagerly.multiprocess.runner_proxy import FaultClient, RunnerProxy
 from eagerly.multiprocess.task import run_as_task
 from eagerly_coordination.agent.blocking import Agent
 
@@ -38,8 +39,9 @@ class TaskExecutor:
     Functions run on the main thread. `_channel_lock` guards the pipe, because an assertion can fail on any thread.
     """
 
-    def __init__(self, channel: Connection) -> None:
+    def __init__(self, channel: Connection, runner: RunnerProxy) -> None:
         self._channel = channel
+        self._runner = runner
         self._channel_lock = threading.Lock()
         self._pid = os.getpid()
         self._output = os.dup(1)  # This copy of stdout still works if the function redirects or closes the original.
@@ -74,7 +76,7 @@ class TaskExecutor:
         other tasks.
         """
         try:
-            self._send(Returned(_pickled_result(run_as_task(pickle.loads(request.function), agent))))
+            self._send(Returned(_pickled_result(run_as_task(pickle.loads(request.function), agent, self._runner))))
         except BaseException as error:
             self._send(_describe_error(error))
             raise
@@ -140,9 +142,9 @@ def _picklable_form(error: BaseException) -> object:
 
 
 if __name__ == "__main__":
-    _channel, _stacks = map(int, sys.argv[1:])
+    _channel, _stacks, _faults = map(int, sys.argv[1:])
     del sys.argv[1:]
-    for _descriptor in (_channel, _stacks):
+    for _descriptor in (_channel, _stacks, _faults):
         os.set_inheritable(_descriptor, False)
     if sys.version_info >= (3, 14):  # The C stack would push the Python stack out of a report's last lines of output.
         faulthandler.enable(all_threads=False, c_stack=False)
@@ -151,4 +153,4 @@ if __name__ == "__main__":
     # faulthandler's handler is written in C, so it works while another thread holds the GIL. SIGURG is ignored by
     # default, so it does no harm if it arrives before this line.
     faulthandler.register(signal.SIGURG, _stacks, all_threads=True)
-    TaskExecutor(Connection(_channel)).serve()
+    TaskExecutor(Connection(_channel), RunnerProxy(FaultClient(Connection(_faults)))).serve()

@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from eagerly.multiprocess.messages import END_OF_OUTPUT, ExplainRequest, Raised, Returned, RunRequest, dumps
+from eagerly.multiprocess.runner_proxy import FaultHandler, serve_faults
 from eagerly.multiprocess.task import Task
 from eagerly.processes.children import Child, python_command, python_environment
 from eagerly.processes.launch import thread_limit_environment
@@ -48,7 +49,8 @@ class TaskProcess(Child):
     """A child process that runs functions as one task.
 
     In addition to the threads of a `Child`, it has a channel thread, which owns the pipe to the process. That thread
-    sends each submitted function and stores its outcome.
+    sends each submitted function and stores its outcome. Its fault thread serves the calls of `task.runner`, which
+    arrive on a second pipe.
 
     Args:
         task: The task's name.
@@ -56,6 +58,8 @@ class TaskProcess(Child):
         world_size: The total number of tasks, which determines this process's share of the cores.
         on_exit: Called after the process has exited and its outcome has been received.
         changed: The supervisor's condition. It is held to store an outcome, and is then notified.
+        inject_fault: Carries out each call that the process makes on `task.runner`.
+        command_prefix: Words to put before the process's command, which move it into its network namespace.
 
     Attributes:
         outcome: How the most recent function ended, or None if it has not ended.
@@ -70,6 +74,8 @@ class TaskProcess(Child):
         world_size: int,
         on_exit: Callable[[Child], None],
         changed: threading.Condition,
+        inject_fault: FaultHandler,
+        command_prefix: Sequence[str],
     ) -> None:
         self.task = task
         self.outcome: Returned | Raised | None = None
@@ -83,9 +89,11 @@ class TaskProcess(Child):
         self._channel, child_end = Pipe()
         self._channel_thread = threading.Thread(target=self._serve_channel, name="eagerly-channel", daemon=True)
         self._channel_thread.start()
-        with child_end:
-            descriptors = [child_end.fileno(), self._stacks_file.fileno()]
-            command = python_command("eagerly.multiprocess.task_main", *map(str, descriptors))
+        faults, child_faults = Pipe()
+        threading.Thread(target=serve_faults, args=(faults, inject_fault), name="eagerly-faults", daemon=True).start()
+        with child_end, child_faults:
+            descriptors = [child_end.fileno(), self._stacks_file.fileno(), child_faults.fileno()]
+            command = [*command_prefix, *python_command("eagerly.multiprocess.task_main", *map(str, descriptors))]
             environment = {**thread_limit_environment(world_size), **python_environment(), **env}
             super().__init__(command, environment, self._echo, self._finish, descriptors)
 

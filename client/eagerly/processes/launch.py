@@ -109,6 +109,15 @@ class LaunchResources:
             "JAX_COORDINATOR_BIND_ADDRESS": "127.0.0.1:0",
         }
 
+    def unlink_jax_socket(self) -> int:
+        """Delete the Unix socket that serves JAX, and return a file descriptor that still leads to it, on Linux only.
+
+        A connection to `/proc/PID/fd/DESCRIPTOR` reaches the socket, and no file remains if this process is killed.
+        """
+        descriptor = os.open(os.path.join(self._socket_directory.name, "jax"), os.O_PATH)
+        self._socket_directory.cleanup()
+        return descriptor
+
     def close(self) -> None:
         """Close the launcher's agent, stop its coordinator and delete the socket directory."""
         self.agent.close()
