@@ -304,10 +304,10 @@ def test_each_revision_loads_the_checkpoint_shards_of_the_other(client, connect,
     @client.run
     def _():
         arrays = {"a": M, "b": np.arange(300_000), "c": np.array([True, False])}
+        arrays |= {f"small/{number}": np.full(3, number, np.float32) for number in range(3)}  # These load as a batch.
         with connect():
-            tensors = {
-                name: xp.asarray(arrays[name], device=task) for name, task in [("a", W0), ("b", W2), ("c", LOCAL)]
-            }
+            tasks = {"b": W2, "c": LOCAL}
+            tensors = {name: xp.asarray(array, device=tasks.get(name, W0)) for name, array in arrays.items()}
             eg.save(tmp_path, tensors, metadata={"step": 3})
             assert eg.CheckpointReader(tmp_path).metadata == {"step": 3}
             for task in (W0, W2, LOCAL):

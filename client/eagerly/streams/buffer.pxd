@@ -20,5 +20,5 @@ cdef class RemoteRef:
     cdef _allocate(self, InstructionBuffer buffer)
 
 
-@cython.locals(count=Py_ssize_t, word_count=Py_ssize_t, words=cython.longlong[::1], literals=list, literal_words=dict)
+@cython.locals(count=Py_ssize_t, word_count=Py_ssize_t, words=cython.longlong[::1], literals=list, known=dict)
 cdef tuple _fill_batch(batch, list entries)

@@ -117,7 +117,10 @@ def _fill_batch(batch: pb.Batch, entries: list[Any]) -> tuple[int, int]:
     storage = array("q", bytes(8 * len(entries)))
     words = storage  # Compiled, this is a typed view, which stores a word without a call.
     literals: list[Scalar] = []
-    literal_words: dict[int, int] = {}  # By `id()`, because 1, 1.0 and True are equal. A constant is sent only once.
+    # A scalar is sent once in each batch. Others than integers are found by `id()`, because 0.0, -0.0 and False are
+    # equal.
+    integer_words: dict[int, int] = {}
+    other_words: dict[int, int] = {}
     count = word_count = extra_cost = size_bytes = 0
     for entry in entries:
         count += 1
@@ -125,11 +128,13 @@ def _fill_batch(batch: pb.Batch, entries: list[Any]) -> tuple[int, int]:
             words[word_count] = entry
             word_count += 1
         elif type(entry) is tuple:
-            key = id(entry[0])
-            if key not in literal_words:
-                literals.append(entry[0])
-                literal_words[key] = -len(literals)
-            words[word_count] = literal_words[key]
+            scalar = entry[0]
+            known, key = (integer_words, scalar) if type(scalar) is int else (other_words, id(scalar))
+            word = known.get(key)
+            if word is None:
+                literals.append(scalar)
+                word = known[key] = -len(literals)
+            words[word_count] = word
             word_count += 1
         elif type(entry) is ExtraCost:
             extra_cost += entry.cost
