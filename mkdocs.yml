@@ -10,6 +10,7 @@ nav:
       - Clusters: clusters.md
       - Coordination: coordination.md
       - Testing: testing.md
+      - Injecting faults: faults.md
       - Frameworks: frameworks.md
   - Computing:
       - Tensors: tensors.md

@@ -16,8 +16,11 @@ def test_a_task_pauses_kills_and_restarts_tasks_and_gets_clear_errors():
         if task.index == 1:
             task.agent.insert("pid", str(os.getpid()))
             task.agent.get("never")
-        if task.incarnation > 1:
-            return "restarted"
+        if task.incarnation == 1:
+            inject_faults(task)
+        return "restarted"
+
+    def inject_faults(task):
         other = psutil.Process(int(task.agent.get("pid")))
         task.runner.pause(W1)
         assert other.status() == psutil.STATUS_STOPPED

@@ -65,12 +65,13 @@ def test_each_kind_of_partition_cuts_exactly_its_links_and_ends_with_the_pools_c
                 return False
             return True
 
-        if task.index == 0:
-            variables = ["EAGERLY_COORDINATOR", "JAX_COORDINATOR_ADDRESS"]
-            task.runner.partition(W0, keep_coordinator=True)
-            kept = [accepts(variable, timeout=30) for variable in variables]
-            task.runner.partition(W0, [])  # The pool heals this partition, or the next call could not start.
-            return kept, [accepts(variable, timeout=0.3) for variable in variables]
+        if task.index != 0:
+            return None
+        variables = ["EAGERLY_COORDINATOR", "JAX_COORDINATOR_ADDRESS"]
+        task.runner.partition(W0, keep_coordinator=True)
+        kept = [accepts(variable, timeout=30) for variable in variables]
+        task.runner.partition(W0, [])  # The pool heals this partition, or the next call could not start.
+        return kept, [accepts(variable, timeout=0.3) for variable in variables]
 
     def misuse(task):
         for arguments, message in [([[]], "is empty"), ([W0, [W0]], "both sides"), (["/job:ps/task:0"], "not one of")]:

@@ -1,23 +1,21 @@
 """`task.runner`, with which a task asks the parent process to inject a fault.
 
-Requests travel over a pipe to the parent, and not over the network, so they work during a partition. The pipe is not
-the one that carries functions and outcomes, because any thread may make a request at any time.
+Calls do not use the network, so they work during a partition. Each task inherits a channel, which is a Unix socket to
+the parent. For each call, the task creates a pipe and sends one end of it over the channel. The request and its reply
+then travel over that pipe. So calls share no state and need no lock, and a call that a signal handler interrupts leaves
+no half-read reply for the next one.
 """
 
 from __future__ import annotations
 
 import contextlib
-import os
 import signal as signals
-import threading
+import socket
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from multiprocessing.connection import Connection, Pipe
 
 from eagerly_core.cluster.names import canonical_task
 from eagerly_core.errors import FailedPreconditionError, UnavailableError
-
-if TYPE_CHECKING:
-    from multiprocessing.connection import Connection
 
 FaultHandler = Callable[[str, tuple[object, ...]], None]
 """Injects a fault, given the name of a `RunnerProxy` method and its arguments."""
@@ -126,42 +124,34 @@ class RunnerProxy:
         self._inject(method, arguments)
 
 
-class FaultClient:
-    """The task's end of the pipe. It is a `FaultHandler` that has `serve_faults` in the parent inject each fault."""
-
-    def __init__(self, pipe: Connection) -> None:
-        self._pipe = pipe
-        self._pid = os.getpid()
-        self._lock = threading.Lock()  # Guards the pipe and the count.
-        self._request_count = 0
-
-    def __call__(self, method: str, arguments: tuple[object, ...]) -> None:
-        """Send a request, wait for its reply, and raise the error that the parent reports, if any."""
-        if os.getpid() != self._pid:
-            raise FailedPreconditionError("task.runner works only in the task's own process, and not in a fork of it.")
-        with self._lock:
-            self._request_count += 1
-            try:
-                self._pipe.send((self._request_count, method, arguments))
-                # If a signal handler raised during an earlier call, the reply to that call is still in the pipe.
-                error = next(error for number, error in iter(self._pipe.recv, None) if number == self._request_count)
-            except (EOFError, BrokenPipeError):
-                raise UnavailableError("The parent process has gone, so no fault can be injected.") from None
-        if error is not None:
-            raise error
+def request_fault(channel: socket.socket, method: str, arguments: tuple[object, ...]) -> None:
+    """Have `serve_faults` in the parent inject a fault, and raise the error that it reports, if any."""
+    pipe, parent_end = Pipe()
+    with pipe:
+        try:
+            with parent_end:
+                socket.send_fds(channel, [b"\0"], [parent_end.fileno()])
+            pipe.send((method, arguments))
+            error = pipe.recv()
+        except (EOFError, BrokenPipeError):
+            raise UnavailableError("The parent process did not answer, so the fault may not be in place.") from None
+    if error is not None:
+        raise error
 
 
-def serve_faults(pipe: Connection, inject: FaultHandler) -> None:
-    """Carry out a `FaultClient`'s requests until its process exits, and then close the pipe. Runs in the parent."""
-    with pipe, contextlib.suppress(EOFError, OSError):
-        while True:
-            number, method, arguments = pipe.recv()
-            try:
-                inject(method, arguments)
-            except Exception as error:
-                pipe.send((number, error))
-            else:
-                pipe.send((number, None))
+def serve_faults(channel: socket.socket, inject: FaultHandler) -> None:
+    """Carry out a task's requests until its process exits, and then close the channel. Runs in the parent."""
+    with channel, contextlib.suppress(OSError):
+        while descriptors := socket.recv_fds(channel, bufsize=1, maxfds=1)[1]:
+            # The pipe breaks if the task dies or is interrupted during its call.
+            with Connection(descriptors[0]) as pipe, contextlib.suppress(EOFError, OSError):
+                method, arguments = pipe.recv()
+                try:
+                    inject(method, arguments)
+                except Exception as error:
+                    pipe.send(error)
+                else:
+                    pipe.send(None)
 
 
 def task_names(tasks: str | Iterable[str]) -> list[str]:

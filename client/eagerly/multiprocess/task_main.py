@@ -1,14 +1,16 @@
 """The entry point of a task's process.
 
 Its three command-line arguments are file descriptors: the pipe to the parent, a file to which the process dumps the
-stacks of its threads when the parent sends SIGURG, and a second pipe, which carries the calls of `task.runner`.
+stacks of its threads when the parent sends SIGURG, and a Unix socket, which carries the calls of `task.runner`.
 """
 
 import contextlib
 import faulthandler
+import functools
 import os
 import pickle
 import signal
+import socket
 import sys
 import threading
 import time
@@ -26,7 +28,7 @@ from eagerly.multiprocess.messages import (
     RunRequest,
     dumps,
 )
-from eagerly.multiprocess.runner_proxy import FaultClient, RunnerProxy
+from eagerly.multiprocess.runner_proxy import RunnerProxy, request_fault
 from eagerly.multiprocess.task import run_as_task
 from eagerly_coordination.agent.blocking import Agent
 
@@ -153,4 +155,5 @@ if __name__ == "__main__":
     # faulthandler's handler is written in C, so it works while another thread holds the GIL. SIGURG is ignored by
     # default, so it does no harm if it arrives before this line.
     faulthandler.register(signal.SIGURG, _stacks, all_threads=True)
-    TaskExecutor(Connection(_channel), RunnerProxy(FaultClient(Connection(_faults)))).serve()
+    _runner = RunnerProxy(functools.partial(request_fault, socket.socket(fileno=_faults)))
+    TaskExecutor(Connection(_channel), _runner).serve()

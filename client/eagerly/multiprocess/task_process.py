@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -50,7 +51,7 @@ class TaskProcess(Child):
 
     In addition to the threads of a `Child`, it has a channel thread, which owns the pipe to the process. That thread
     sends each submitted function and stores its outcome. Its fault thread serves the calls of `task.runner`, which
-    arrive on a second pipe.
+    arrive on a Unix socket.
 
     Args:
         task: The task's name.
@@ -89,7 +90,9 @@ class TaskProcess(Child):
         self._channel, child_end = Pipe()
         self._channel_thread = threading.Thread(target=self._serve_channel, name="eagerly-channel", daemon=True)
         self._channel_thread.start()
-        faults, child_faults = Pipe()
+        faults, child_faults = socket.socketpair()
+        for end in (faults, child_faults):
+            end.setblocking(True)  # `socket.setdefaulttimeout` must not end the fault thread.
         threading.Thread(target=serve_faults, args=(faults, inject_fault), name="eagerly-faults", daemon=True).start()
         with child_end, child_faults:
             descriptors = [child_end.fileno(), self._stacks_file.fileno(), child_faults.fileno()]
