@@ -177,8 +177,8 @@ class IsolatedResources(LaunchResources):
             # A Unix socket is reachable from every network namespace, so no partition would cut JAX's link to it.
             jax_socket = self.unlink_jax_socket()
             opened.callback(os.close, jax_socket)
-            for port, target in {_AGENT_PORT: Address.parse(self.address), _JAX_PORT: _path_of(jax_socket)}.items():
-                opened.callback(Relay(self.network.listeners[port], target).close)
+            opened.callback(Relay(self.network.listeners[_AGENT_PORT], Address.parse(self.address)).close)
+            opened.callback(Relay(self.network.listeners[_JAX_PORT], _path_of(jax_socket)).close)
             self._opened = opened.pop_all()
         addresses: dict[str, list[str]] = {job: [] for job in self.cluster.as_dict()}
         for task in self.tasks:
