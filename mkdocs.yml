@@ -11,6 +11,7 @@ nav:
       - Coordination: coordination.md
       - Testing: testing.md
       - Injecting faults: faults.md
+      - Launching jobs: launching.md
       - Frameworks: frameworks.md
   - Computing:
       - Tensors: tensors.md

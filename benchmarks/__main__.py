@@ -16,7 +16,7 @@ DEFAULT_SUITES = [
     "coordination",
     "testing",
 ]
-SUITES = [*DEFAULT_SUITES, "ten_thousand", "generation"]
+SUITES = [*DEFAULT_SUITES, "ten_thousand", "generation", "recovery"]
 
 parser = argparse.ArgumentParser("python -m benchmarks", description="Measure eagerly beside its peers.")
 parser.add_argument("suites", nargs="*", metavar="SUITE", default=DEFAULT_SUITES, help=f"any of {', '.join(SUITES)}")

@@ -13,6 +13,9 @@ COORDINATOR = "EAGERLY_COORDINATOR"
 RUN = "EAGERLY_RUN"
 TASK = "EAGERLY_TASK"
 TOKEN = "EAGERLY_TOKEN"
+TLS_CA = "EAGERLY_TLS_CA"
+TLS_CERT = "EAGERLY_TLS_CERT"
+TLS_KEY = "EAGERLY_TLS_KEY"
 DIRECT = "EAGERLY_DIRECT"
 PORT = "EAGERLY_PORT"
 TF_CONFIG = "TF_CONFIG"
@@ -40,6 +43,11 @@ def task() -> str | None:
 def token(explicit: str | None = None) -> str | None:
     """Return the secret that clients present to servers: the explicit token, or else EAGERLY_TOKEN."""
     return explicit or os.environ.get(TOKEN) or None
+
+
+def tls_files() -> tuple[str | None, str | None, str | None]:
+    """Return the paths in EAGERLY_TLS_CA, EAGERLY_TLS_CERT and EAGERLY_TLS_KEY, which `eagerly run` sets for tasks."""
+    return os.environ.get(TLS_CA) or None, os.environ.get(TLS_CERT) or None, os.environ.get(TLS_KEY) or None
 
 
 def direct(explicit: bool | None = None) -> bool:

@@ -33,9 +33,16 @@ RunFlag = Annotated[
     str | None, typer.Option(metavar="NAME", help=f"The run's name. Default: ${environment.RUN}, or 'default'.")
 ]
 TokenFile = Annotated[Path | None, typer.Option(help=f"A file that holds the token. Default: ${environment.TOKEN}.")]
-TlsCa = Annotated[Path | None, typer.Option(help="The PEM file of the CA that signed the peers' certificates.")]
-TlsCert = Annotated[Path | None, typer.Option(help="This process's certificate, as a PEM file.")]
-TlsKey = Annotated[Path | None, typer.Option(help="The certificate's private key, as a PEM file.")]
+TlsCa = Annotated[
+    Path | None,
+    typer.Option(envvar=environment.TLS_CA, help="The PEM file of the CA that signed the peers' certificates."),
+]
+TlsCert = Annotated[
+    Path | None, typer.Option(envvar=environment.TLS_CERT, help="This process's certificate, as a PEM file.")
+]
+TlsKey = Annotated[
+    Path | None, typer.Option(envvar=environment.TLS_KEY, help="The certificate's private key, as a PEM file.")
+]
 NoTlsClientAuth = Annotated[
     bool,
     typer.Option(

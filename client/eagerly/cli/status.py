@@ -3,6 +3,7 @@
 It describes one run, which is a namespace in the coordinator, and the run's members, which are its registered tasks.
 """
 
+import contextlib
 import json
 import sys
 import time
@@ -13,9 +14,11 @@ import typer
 
 from eagerly.cli import options
 from eagerly.cli.output import show, table
+from eagerly.processes import job_state
 from eagerly_coordination.agent import requests
 from eagerly_coordination.agent.connection import Connection
 from eagerly_coordination.monitoring import report, torchrun
+from eagerly_core import errors
 from eagerly_core.text import printable
 
 REFRESH_S = 1.0
@@ -37,10 +40,18 @@ def status(
         else:
             if watch and sys.stdout.isatty():
                 print("\x1b[H\x1b[J", end="")  # Clear the screen.
-            show(*_tables(document))
+            show(*_tables(document), *_describe_launched_job(connection))
         if not watch:
             return
         time.sleep(REFRESH_S)
+
+
+def _describe_launched_job(connection: Connection) -> list[str]:
+    """Return a line about the job whose launchers meet in this run, unless there is none or its format is unknown."""
+    with contextlib.suppress(errors.FailedPreconditionError):
+        if stored := connection.ask(requests.try_get(job_state.STATE_KEY)):
+            return [printable(job_state.decode_state(stored).describe())]
+    return []
 
 
 def _tables(document: report.Document) -> Iterator[object]:

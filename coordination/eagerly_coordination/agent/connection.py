@@ -90,6 +90,11 @@ class Connection:
         """Whether the agent has been closed, evicted or refused."""
         return self.session.final_error is not None
 
+    @property
+    def is_connected(self) -> bool:
+        """Whether the agent has a working connection to the coordinator at this moment."""
+        return self._status.is_connected and not self.has_ended
+
     def ask(self, agent_request: AgentRequest[T], unreachable_timeout_s: float | None = None) -> T:
         """Send a request, wait for the reply and return its result.
 

@@ -90,6 +90,8 @@ class AgentBase:
         Where that source also gives the sizes of the jobs, the agent declares them, so that a barrier waits for tasks
         that have not started yet. Unlike `jobs`, this declaration lets other tasks join the run too.
 
+        The TLS files come from EAGERLY_TLS_CA, EAGERLY_TLS_CERT and EAGERLY_TLS_KEY, if those are set.
+
         Args:
             **options: Any argument of the constructor, which takes precedence over the environment. With `task`, or
                 with `jobs=None`, the jobs in the environment are not declared.
@@ -102,6 +104,8 @@ class AgentBase:
             InvalidArgumentError: A variable is malformed, or the run has other tasks or was joined by a launch of
                 another size.
         """
+        if "tls" not in options and any(tls_files := environment.tls_files()):
+            options["tls"] = TLS(*tls_files)
         if "task" in options:
             return cls(**{**options, "run": identity.run_name(options.get("run"))})
         task_identity = identity.from_environment(options.get("run"))
