@@ -4,23 +4,26 @@ import contextlib
 import os
 import re
 import signal
+import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
 import psutil
 
 import eagerly as eg
-from benchmarks.harness import IDLE_SAMPLE_S, MAX_IDLE_CORES, OFFLINE_ENVIRONMENT, OURS, medians
+from benchmarks.harness import IDLE_SAMPLE_S, MAX_IDLE_CORES, OFFLINE_ENVIRONMENT, OURS
 from benchmarks.report import best_modes, faster, millis, row
 from eagerly.processes.children import Child, python_environment
 from eagerly.processes.node_launcher import STANDBY_DELAY_S
 from eagerly_core.cluster.ports import PortReservation
 
 SCRIPT = str(Path(__file__).parent / "contestants/ddp_training.py")
-STEP_TIMEOUT_S = 60
+START_TIMEOUT_S = 90
+RESTART_TIMEOUT_S = 15
 EAGERLY = f"{sys.executable} -m eagerly run --max-restarts 99"
 TORCHRUN_FLAGS = "--nnodes 2 --local-addr 127.0.0.1 --max-restarts 99 --monitor-interval 0.01"
 
@@ -36,14 +39,14 @@ class Job:
         program = [SCRIPT, f"{self._folder.name}/checkpoint"]
         self._launchers = [Child([*line.split(), *program], env, self._on_line, lambda _: None) for line in commands]
 
-    def wait_for_new_ranks(self):
+    def wait_for_new_ranks(self, timeout_s):
         """Wait until a new process of each rank has made a step, and return the time of the later step."""
         pids, times = {}, {}
         while len(pids) < 2:
             try:
-                rank, pid, step_time, gradient = self._steps.get(timeout=STEP_TIMEOUT_S)
+                rank, pid, step_time, gradient = self._steps.get(timeout=timeout_s)
             except Empty:
-                raise RuntimeError("\n".join(launcher.output for launcher in self._launchers)) from None
+                raise TimeoutError("\n".join(launcher.output for launcher in self._launchers)) from None
             if float(gradient) != 1.5:
                 raise RuntimeError(f"Wrong result: the mean gradient is {gradient}.")
             if pid != self._pids.get(rank) and pid != pids.get(rank):
@@ -57,21 +60,25 @@ class Job:
         _wait_until_idle()
         killed_at = time.monotonic()
         os.kill(int(self._pids["1"]), signal.SIGKILL)
-        return self.wait_for_new_ranks() - killed_at
+        return self.wait_for_new_ranks(RESTART_TIMEOUT_S) - killed_at
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
+        self.stop()
+        self._folder.cleanup()
+
+    def stop(self):
         # torchrun's ranks are in process groups of their own, so killing the launcher's group would miss them.
-        for launcher in self._launchers:
+        while self._launchers:
+            launcher = self._launchers.pop()
             with contextlib.suppress(psutil.NoSuchProcess):
                 descendants = psutil.Process(launcher.pid).children(recursive=True)
                 launcher.kill()
                 for process in descendants:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         process.kill()
-        self._folder.cleanup()
 
     def _on_line(self, line):
         if match := re.search(r"step: (\d) (\d+) (\S+) (\S+)", line):
@@ -97,14 +104,28 @@ def _wait_until_idle():
 
 
 def _measure(modes, rounds):
-    """Start a job for each mode, and return each system's median time to recover in its best mode."""
+    """Start a job for each mode, and return each system's median time to recover in its best mode.
+
+    With the static rendezvous, a restarted rank may read its peer's old address and hang. A mode of torchrun that hangs
+    is not measured further, and keeps the samples that it has completed.
+    """
+    samples = defaultdict(list)
     with contextlib.ExitStack() as stack:
         jobs = {name: stack.enter_context(Job(commands)) for name, commands in modes.items()}
         for job in jobs.values():
-            job.wait_for_new_ranks()
-        seconds = medians(jobs, Job.recover_s, rounds)
-    print({name: round(float(figure), 2) for name, figure in seconds.items()}, flush=True)
-    return best_modes(seconds)
+            job.wait_for_new_ranks(START_TIMEOUT_S)
+        for _ in range(rounds):
+            for name, job in list(jobs.items()):
+                try:
+                    samples[name].append(job.recover_s())
+                except TimeoutError:
+                    if name == OURS:
+                        raise
+                    print(f"{name} hung after a restart.", flush=True)
+                    jobs.pop(name).stop()
+    for name, seconds in samples.items():
+        print(f"{name}: {', '.join(map(millis, seconds))}", flush=True)
+    return best_modes({name: statistics.median(seconds) for name, seconds in samples.items() if seconds})
 
 
 def _torchrun_modes(module_and_flags, ports):
@@ -122,7 +143,7 @@ def recovery():
     with eg.Coordinator() as coordinator:
         ours = f"{EAGERLY} --nnodes 2 -n 1 --coordinator {coordinator.address}"
         spawning = _torchrun_modes("torch.distributed.run", ports)
-        seconds = _measure({OURS: [f"{ours} --run plain {sys.executable}"] * 2, **spawning}, rounds=5)
+        seconds = _measure({OURS: [f"{ours} --run plain {sys.executable}"] * 2, **spawning}, rounds=3)
         yield row("a kill to the next step, in new processes", seconds, millis, faster(1, seconds, "torchrun"))
 
         preloading = f"{ours} --run preloading --preload torch,torch._dynamo {sys.executable}"
