@@ -96,6 +96,20 @@ def test_only_failures_use_up_restarts_and_a_spare_replaces_the_first_node(node,
     assert [run["name"].partition("-")[0] for run in runs] == ["job", "job.3"]
 
 
+def test_a_failure_names_the_first_error_even_if_another_task_exits_first(node):
+    source = """if True:
+        import eagerly as eg, signal
+        agent = eg.Agent.from_env()
+        if agent.task.endswith("1"):
+            agent.report_error("no data")
+            signal.pause()
+        agent.barrier("start")
+    """
+    launcher = node("--nnodes 1 -n 2 --max-restarts 0", sys.executable, "-c", source)
+    launcher.expect("the job has failed: /job:worker/task:0 .*first error was in /job:worker/task:1: .*no data")
+    assert launcher.finish() == 1
+
+
 def test_an_elastic_job_grows_and_shrinks_and_survives_restarts_of_the_coordinator(node, processes, fixed_address):
     def start():
         return node("--nnodes 1:2 -n 1 --max-restarts 0", address=fixed_address)

@@ -195,11 +195,23 @@ class Rendezvous:
 
     def _write(self, agent: Agent, stored: bytes, state: JobState, following: JobState) -> None:
         """Replace the state, unless another node has. When an attempt starts, remove the previous attempt's run."""
+        if following.exit_status and (state.phase, following.phase) == ("running", "forming"):
+            following = replace(following, reason=following.reason + self._describe_first_error(state))
         is_written = agent.compare_and_swap(STATE_KEY, stored, job_state.encode(following))
         if is_written and state.nodes and (state.phase, following.phase) == ("forming", "running"):
             # This also evicts the agents of any task that is still running on a node that was cut off.
             with contextlib.suppress(errors.NotFoundError):
                 connection_of(agent).ask(requests.remove_run(state.nodes[0].attempt_run, force=True))
+
+    def _describe_first_error(self, state: JobState) -> str:
+        """Return a clause about the first error that a task's own agent reported in the attempt, or else "".
+
+        A task reports its error before it exits, so the peers that it causes to fail can exit sooner than it does.
+        """
+        if self._attempt_agent is None or self._attempt_agent.run != state.run:
+            return ""
+        deaths = connection_of(self._attempt_agent).ask(requests.status()).deaths
+        return f" (the first error was in {deaths[0].task}: {deaths[0].error[:200]})" if deaths else ""
 
     def _show(self, view: View) -> None:
         """Pass a view to the launcher. If that will start tasks, declare them in the attempt's run first."""
