@@ -40,7 +40,6 @@ from eagerly.tensors.indices import Index
 from eagerly_core import errors
 from eagerly_core.ops import dtypes, indexing
 from eagerly_core.ops.specs import DTYPE_NAMES, UNKNOWN, Array, DType, Shape, category
-from eagerly_core.ops.table import OPS
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 MAX_SHOWN_ELEMENTS = 1000
@@ -56,7 +55,7 @@ _OPERATOR_NAMES = """
     greater_equal less less_equal matmul multiply not_equal pow remainder subtract
 """
 _ANY = operation("any", axis=None, keepdims=False)
-_OPERATORS_BY_UFUNC = {OPS[name].kernel: operation(name) for name in _OPERATOR_NAMES.split()}
+_OPERATORS_BY_UFUNC = {getattr(np, name): operation(name) for name in _OPERATOR_NAMES.split()}
 
 
 def apply(op: Operation, inputs: tuple[Any, ...]) -> Tensor:
