@@ -6,13 +6,18 @@ PROTOS_OUT ?= protos
 # Modules are compiled at their first use. If that were not kept, each of thousands of processes would do it anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-ON_THE_WIRE := tests/failures tests/servers tests/coordination tests/execution tests/functions/test_control.py \
-	tests/multiprocess/test_runner.py tests/multiprocess/test_launcher.py
+QUICK := -n 3 --dist loadgroup
 SLOW := -o addopts=--strict-markers --timeout 900
-SLOW_FAULTS := $(addprefix tests/slow/,test_coordinator_faults.py test_etcd.py test_namespaces.py \
-	test_checkpoints.py::test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint \
-	test_torch.py::test_ddp_starts_through_our_store_though_the_coordinator_is_killed_meanwhile \
-	test_torch.py::test_two_torchrun_launchers_meet_through_us_and_again_after_a_worker_is_killed)
+
+# `make test` runs every quick test once. Each variation repeats only the tests that it can affect.
+ON_THE_WIRE := $(addprefix tests/,failures servers coordination execution/test_errors.py execution/test_placement.py \
+	functions/test_control.py)
+ON_LIBRARIES := $(addprefix tests/,ops execution functions checkpoints transport test_compiled.py \
+	servers/test_security.py servers/test_monitoring.py servers/test_direct_link.py coordination/test_commands.py \
+	coordination/test_keys.py coordination/test_stock.py)
+ON_THE_INTERPRETER := $(addprefix tests/,execution functions transport gradients/test_tape.py test_compiled.py \
+	test_public_names.py servers/test_interrupts.py coordination/test_asyncio.py multiprocess/test_runner.py)
+SLOW_FAULTS := $(addprefix tests/slow/,test_coordinator_faults.py test_etcd.py test_namespaces.py)
 CROWD := tests/slow/test_concurrent_runs.py
 
 .PHONY: compile demo test test-grpc test-oldest test-newest test-etcd test-slow lint docs bench protos check-protos
@@ -25,18 +30,18 @@ demo: compile
 	$(BIN)/python examples/digits.py
 
 test: compile
-	$(BIN)/pytest -n 3 --dist loadgroup
+	$(BIN)/pytest $(QUICK)
 
 test-grpc: compile
-	$(BIN)/pytest -n 3 --dist loadgroup --no-direct $(ON_THE_WIRE)
+	$(BIN)/pytest $(QUICK) --no-direct $(ON_THE_WIRE)
 
 # This also tests the uncompiled modules.
 test-oldest: .venv-oldest/installed
-	EAGERLY_COMPILED=0 .venv-oldest/bin/pytest -n 3 --dist loadgroup --ignore tests/multiprocess --ignore tests/simulation
+	EAGERLY_COMPILED=0 .venv-oldest/bin/pytest $(QUICK) $(ON_LIBRARIES)
 
 test-newest: .venv-newest/installed
 	.venv-newest/bin/python hatch_build.py
-	.venv-newest/bin/pytest -n 3 --dist loadgroup
+	.venv-newest/bin/pytest $(QUICK) $(ON_THE_INTERPRETER)
 
 # test-slow uses the system's etcd. This target runs the same tests on conda-forge's build, which may be another version.
 test-etcd: .venv/installed build/etcd
@@ -44,8 +49,8 @@ test-etcd: .venv/installed build/etcd
 
 # The crowd takes every core, and would starve a test beside it.
 test-slow: compile .venv-peers/installed
-	$(PEERS_BIN)/pytest $(SLOW) -n 2 tests/slow --ignore $(CROWD)
-	$(PEERS_BIN)/pytest $(SLOW) -n 3 --no-direct $(SLOW_FAULTS) -k "not direct_link"
+	$(PEERS_BIN)/pytest $(SLOW) -n 3 --dist worksteal tests/slow --ignore $(CROWD)
+	$(PEERS_BIN)/pytest $(SLOW) -n 4 --dist worksteal --no-direct $(SLOW_FAULTS) -k "not direct_link"
 	$(PEERS_BIN)/pytest $(SLOW) $(CROWD)
 	$(PEERS_BIN)/pytest -n 2 tests/ops --backend torch
 

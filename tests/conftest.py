@@ -17,6 +17,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The tests run many processes on few cores, where the idle threads of each process's BLAS would spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 IDENTITY_PREFIXES = ("EAGERLY_", "TF_CONFIG", "SLURM", "KUBERNETES_", "TORCHELASTIC_", "OMPI_COMM_", "PMI", "MPI_LOCAL")
 for name in [name for name in os.environ if name.startswith(IDENTITY_PREFIXES)]:
     if name != "EAGERLY_COMPILED":  # This chooses which form of the modules is under test.

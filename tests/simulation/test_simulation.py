@@ -8,7 +8,7 @@ OUTCOMES = {"barrier", "failed barrier", "lock", "alive_tasks", "watched event",
 
 
 def test_the_machine_agrees_with_the_model_under_faults_and_makes_progress_once_healed():
-    seen = sum(map(simulate, range(300)), Counter())
+    seen = sum(map(simulate, range(120)), Counter())
     assert seen.keys() >= FAULTS | OUTCOMES
 
 

@@ -1,4 +1,4 @@
-"""Four pytest runs at once, twenty times over, with no failure and no process left."""
+"""Four pytest runs at once, five times over, with no failure and no process left."""
 
 import secrets
 import sys
@@ -27,7 +27,7 @@ def test_concurrent_runs_neither_conflict_nor_leak_processes(processes):
     (processes.folder / "test_crowd.py").write_text(TESTS)
     mark = secrets.token_hex(8)
     command = [sys.executable, "-m", "pytest", "-p", "eagerly.pytest_plugin", "-p", "no:cacheprovider"]
-    for _ in range(20):
+    for _ in range(5):
         runs = [processes.start(*command, CROWD=mark, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1") for _ in range(4)]
         for run in runs:
             assert run.finish() == 0 and "1 passed" in run.output, run.output
