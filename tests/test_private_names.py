@@ -19,8 +19,8 @@ FOREIGN_NAMES = {
     "_getframe",  # sys
     "_parent",  # fsspec
     "_strip_protocol",  # fsspec
-    "_fixtureinfo",  # pytest
-    "_reprcompare",  # pytest
+    *("_fixtureinfo", "_reprcompare", "_request", "_setupstate", "_tmp_path_factory"),  # pytest
+    *("_prepareconfig", "_do_configure", "_ensure_unconfigure"),  # The steps of `pytest.main`.
     "_context_handle",  # TensorFlow
     "_base",  # torch
 }

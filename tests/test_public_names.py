@@ -34,7 +34,7 @@ PUBLIC_NAMES = {
     "eagerly.nn": "cross_entropy gelu layer_norm log_softmax relu sigmoid softmax",
     "eagerly.random": "integers normal permutation uniform",
     "eagerly.tensorflow": "use_coordinator",
-    "eagerly.testing": "MultiProcessRunner Pool Result Task run",
+    "eagerly.testing": "MultiProcessRunner Pool Result Task parent_fixture run",
     "eagerly.xp": """
         __array_api_version__ __array_namespace_info__ abs acos acosh add all any arange argmax argmin argsort asarray
         asin asinh astype atan atan2 atanh bfloat16 bitwise_and bitwise_invert bitwise_left_shift bitwise_or

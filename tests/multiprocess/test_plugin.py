@@ -11,7 +11,7 @@ from tests.support.arrays import W0, W1, M, assert_equals
 from tests.support.processes import Processes
 
 FAILING_TESTS = """
-import ctypes, os, re, threading, unittest
+import ctypes, os, re, threading, unittest, warnings
 import pytest
 
 three = pytest.mark.multiprocess(worker=3)
@@ -42,6 +42,16 @@ def test_unpicklable_error():
 @one
 async def test_coroutine():
     assert "awaited" == "skipped"
+
+class OwnWarning(UserWarning):
+    pass
+
+@one
+@pytest.mark.filterwarnings("error", "ignore:harmless", "ignore::test_wrong.OwnWarning")
+async def test_warning_filters():
+    warnings.warn("harmless")
+    warnings.warn("own", OwnWarning)
+    warnings.warn("old", DeprecationWarning)
 
 @one
 def test_unpicklable_fixture(capsys):
@@ -121,6 +131,9 @@ class TestReports:
 
     def test_an_error_that_cannot_be_pickled_shows_its_traceback(self, report):
         assert "raise ValueError(threading.Lock())" in report["test_unpicklable_error"]
+
+    def test_warning_filters_apply_in_the_children(self, report):
+        assert "raised DeprecationWarning: old" in report["test_warning_filters"].splitlines()[0]
 
     def test_no_test_passes_without_its_body_running(self, report):
         assert "'awaited' == 'skipped'" in report["test_coroutine"]

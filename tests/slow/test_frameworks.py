@@ -1,25 +1,19 @@
-"""Multi-process tests of JAX and torch code need only the `multiprocess` marker."""
+"""Multi-process tests of JAX and torch code need only a marker."""
 
+import re
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support.processes import EAGERLY
 
 
-@pytest.mark.multiprocess(worker=3)
-def test_torch_joins_from_the_environment(task):
-    import os
-
-    import torch
-    import torch.distributed as dist
-
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo")
-    total = torch.tensor(task.index + 1)
-    dist.all_reduce(total)
-    assert total.item() == 6
-    dist.destroy_process_group()
+def test_the_manuals_fixtures_connect_torch_and_jax(processes):
+    page = (Path(__file__).parents[2] / "docs/testing.md").read_text()
+    (processes.folder / "test_manual.py").write_text(re.search(r"(?s)```py\n(.*?)```", page)[1])
+    run = processes.start(sys.executable, "-m", "pytest", GLOO_SOCKET_IFNAME="lo", JAX_PLATFORMS="cpu")
+    assert run.finish() == 0 and "3 passed" in run.output, run.output
 
 
 @pytest.mark.multiprocess(worker=2, env={"JAX_PLATFORMS": "cpu"})

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from eagerly.multiprocess.faults import FaultInjector
+from eagerly.multiprocess.monitors import deadline_for, grace_intervals
 from eagerly.multiprocess.network import IsolatedResources, Network
 from eagerly.multiprocess.results import collect_results, has_failed
 from eagerly.multiprocess.runner import DEFAULT_TIMEOUT_S, FAILURE_GRACE_S
@@ -98,7 +99,7 @@ class Pool:
             FailedPreconditionError: The pool is closed, or `isolate_network` is set and this system does not allow
                 network namespaces.
         """
-        function, deadline = TaskFunction(fn, args), Deadline(timeout)
+        function, deadline = TaskFunction(fn, args), deadline_for(fn, timeout)
         with self._lock:
             if self._closed_reason:
                 raise FailedPreconditionError(f"This pool {self._closed_reason}. Make a new one.")
@@ -139,7 +140,9 @@ class Pool:
         )
         if self._function is not None:  # `task.runner` is restarting the task in the middle of a call.
             steps = [step.pickled for step in (self._initializer, self._function) if step is not None]
-            self._submit(process, TaskFunction(_call_in_order, [steps]))
+            function = TaskFunction(_call_in_order, [steps])
+            function.monitor = self._function.monitor
+            self._submit(process, function)
         return process
 
     def _submit(self, process: TaskProcess, function: TaskFunction) -> None:
@@ -172,7 +175,9 @@ class Pool:
                 supervisor.wait(is_decided, wait_s) for wait_s in deadline.wait_intervals(lambda: fold_tasks(busy()))
             )
             # After a failure, the other tasks get a short time to end. Those that do not are killed below.
-            supervisor.wait(lambda: not busy(), min(FAILURE_GRACE_S, deadline.remaining))
+            for wait_s in grace_intervals(deadline, FAILURE_GRACE_S):
+                if supervisor.wait(lambda: not busy(), wait_s):
+                    break
             self._faults.disable()
             if stuck := busy():
                 capture_stacks(processes[task] for task in stuck)

@@ -14,8 +14,8 @@ MAX_SUMMARY_CHARACTERS = 300
 
 # A background thread whose frames all match this pattern is left out of a report.
 _LIBRARY_FRAME = re.compile(r'File ".*/(threading\.py|grpc/\w+\.py|eagerly(_[a-z]+)?/\w+/\w+\.py)"')
-# These frames only lead up to the user's function, so they are left out of every stack.
-_RUNNER_FRAME = re.compile(r'File "(<frozen runpy>|.*/eagerly/multiprocess/\w+\.py)"')
+# These frames only lead up to the user's function, so they are left out of every stack that faulthandler prints.
+_RUNNER_FRAME = re.compile(r'File "(<frozen runpy>|.*/(eagerly/multiprocess|_pytest|pluggy)/[\w/]+\.py)", line \d+ in ')
 
 
 def describe_outcome(process: TaskProcess) -> str:
@@ -43,6 +43,8 @@ def failure_report(failed: Sequence[TaskProcess], processes: Sequence[TaskProces
     parts = [f"{first.task} {describe_outcome(first)}"]
     if isinstance(first.outcome, Raised):
         parts.append(first.outcome.traceback.rstrip())
+    if first.stacks:
+        parts.append(f"It then hung, and was stopped here (most recent call first):\n{_user_stacks(first.stacks)}")
     parts.append(_last_output(first))
     tasks_by_outcome: dict[str, list[str]] = {}
     for process in dict.fromkeys([*failed, *processes]):  # Each process appears once, with the failed ones first.
@@ -69,7 +71,7 @@ def timeout_report(headline: str, processes: Sequence[TaskProcess]) -> str:
 
 
 def _last_output(process: TaskProcess) -> str:
-    lines = process.output.splitlines()[-MAX_OUTPUT_LINES:]
+    lines = [line for line in process.output.splitlines() if not _RUNNER_FRAME.search(line)][-MAX_OUTPUT_LINES:]
     return "\n".join(["Its last output:", *(f"  [{process.task}] {line}" for line in lines)]) if lines else ""
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from eagerly.multiprocess.faults import FaultInjector
+from eagerly.multiprocess.monitors import deadline_for, grace_intervals
 from eagerly.multiprocess.network import IsolatedResources, Network
 from eagerly.multiprocess.results import Result, collect_results, has_failed
 from eagerly.multiprocess.runner_proxy import RunnerProxy
@@ -323,7 +324,7 @@ class MultiProcessRunner:
             FailedPreconditionError: The runner has not been started, or has already been joined or closed.
         """
         self._check_running()
-        supervisor, deadline = self._supervisor, Deadline(timeout)
+        supervisor, deadline = self._supervisor, deadline_for(self._fn, timeout)
 
         def is_done() -> bool:
             return not self._faults.unfinished
@@ -342,7 +343,7 @@ class MultiProcessRunner:
                 supervisor.wait(lambda: is_done() or grace_s() is not None, wait_s) for wait_s in wait_intervals
             ):
                 self._stop_running_tasks(deadline.timeout)
-            elif not supervisor.wait(is_done, min(grace_s() or 0, deadline.remaining)):
+            elif not any(supervisor.wait(is_done, wait_s) for wait_s in grace_intervals(deadline, grace_s() or 0)):
                 self._stop_running_tasks(timed_out_s=None)
         finally:
             self._close()

@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from types import TracebackType
 from typing import Any
@@ -28,6 +29,7 @@ from eagerly.multiprocess.messages import (
     RunRequest,
     dumps,
 )
+from eagerly.multiprocess.monitors import ParentChannel
 from eagerly.multiprocess.runner_proxy import RunnerProxy, request_fault
 from eagerly.multiprocess.task import run_as_task
 from eagerly_coordination.agent.blocking import Agent
@@ -48,6 +50,7 @@ class TaskExecutor:
         self._pid = os.getpid()
         self._output = os.dup(1)  # This copy of stdout still works if the function redirects or closes the original.
         LazyAssertionModule.explain = self._explain
+        ParentChannel.borrow = self._borrow_channel
 
     def serve(self) -> None:
         """Execute requests until the last one.
@@ -85,14 +88,20 @@ class TaskExecutor:
 
     def _send(self, outcome: Returned | Raised) -> None:
         """Flush the function's output, send its outcome, and print the end-of-output marker."""
+        with self._borrow_channel() as channel:
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            channel.send(outcome)
+        os.write(self._output, END_OF_OUTPUT.encode())
+
+    @contextlib.contextmanager
+    def _borrow_channel(self) -> Iterator[Connection]:
+        """Yield the pipe to the parent, with its lock held."""
         if os.getpid() != self._pid:  # The function forked, and this is the forked child returning from it.
             os._exit(0)
-        with contextlib.suppress(OSError, ValueError):
-            sys.stdout.flush()
-            sys.stderr.flush()
         with self._channel_lock:
-            self._channel.send(outcome)
-        os.write(self._output, END_OF_OUTPUT.encode())
+            yield self._channel
 
     def _explain(self, *operator_and_operands: Any) -> Any:
         """Ask the parent's pytest to explain a failed comparison. Return None if the operands cannot be pickled."""

@@ -15,6 +15,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from eagerly.multiprocess.messages import END_OF_OUTPUT, ExplainRequest, Raised, Returned, RunRequest, dumps
+from eagerly.multiprocess.monitors import Monitor, Notice
 from eagerly.multiprocess.runner_proxy import FaultHandler, serve_faults
 from eagerly.multiprocess.task import Task
 from eagerly.processes.children import Child, python_command, python_environment
@@ -31,11 +32,14 @@ class TaskFunction:
     Attributes:
         call: Calls the function with a `Task` in this process.
         pickled: The pickled form of `call`.
+        monitor: The `Monitor` that was given as the function, if any. It stays in this process.
     """
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:
         if not callable(fn):
             raise InvalidTypeError(f"fn is {fn!r}. Give a function, whose first argument is the task.")
+        self.monitor = fn if isinstance(fn, Monitor) else None
+        fn = self.monitor.function if self.monitor else fn
         self.call: Callable[[Task], Any] = lambda task: fn(task, *args)
         try:
             self.pickled = dumps(self.call, fn)
@@ -84,7 +88,7 @@ class TaskProcess(Child):
         self.stacks: str | None = None
         self._changed = changed
         self._on_exit = on_exit
-        self._requests: SimpleQueue[RunRequest | None] = SimpleQueue()
+        self._requests: SimpleQueue[tuple[RunRequest, Monitor | None] | None] = SimpleQueue()
         self._has_all_output = threading.Event()
         self._stacks_file = tempfile.TemporaryFile()  # noqa: SIM115
         self._channel, child_end = Pipe()
@@ -110,20 +114,35 @@ class TaskProcess(Child):
         self.outcome = None
         self._has_all_output.clear()
         import_path = [os.path.abspath(entry) for entry in sys.path]
-        self._requests.put(RunRequest(function.pickled, dict(environment), os.getcwd(), import_path, is_last))
+        if function.monitor is not None:
+            function.monitor.on_start(self)
+        request = RunRequest(function.pickled, dict(environment), os.getcwd(), import_path, is_last)
+        self._requests.put((request, function.monitor))
 
     def _serve_channel(self) -> None:
         """Send each request and receive its outcome, until the process exits. Runs on the channel thread."""
         with self._channel, contextlib.suppress(EOFError, OSError):
-            for request in iter(self._requests.get, None):
+            for request, monitor in iter(self._requests.get, None):
                 self._channel.send(request)
-                while isinstance(message := self._channel.recv(), ExplainRequest):
-                    self._channel.send(_explain(message))
+                message = self._receive_outcome(monitor)
                 self._has_all_output.wait(_DRAIN_TIMEOUT_S)
                 with self._changed:
                     if self.stacks is None:  # Ignore an outcome that results from the parent stopping the process.
                         self.outcome = message
                     self._changed.notify_all()
+
+    def _receive_outcome(self, monitor: Monitor | None) -> Returned | Raised:
+        """Handle the messages of the running function until its outcome arrives."""
+        try:
+            while not isinstance(message := self._channel.recv(), Returned | Raised):
+                if isinstance(message, ExplainRequest):
+                    self._channel.send(_explain(message))
+                elif isinstance(message, Notice) and monitor is not None:
+                    monitor.on_notice(self, message, self._channel)
+            return message
+        finally:
+            if monitor is not None:
+                monitor.on_end(self)
 
     def _echo(self, line: str) -> None:
         """Copy a line of the process's output to stdout with the task's name, and detect the end-of-output marker."""
