@@ -197,3 +197,57 @@ def test_jax_runs_a_collective_between_isolated_tasks():
         return multihost_utils.process_allgather(jax.numpy.asarray(task.index)).tolist()
 
     assert eg.testing.run(body, {"worker": 2}, isolate_network=True) == {W0: [0, 1], W1: [0, 1]}
+
+
+MARKED_TESTS = """
+import os, psutil, socket
+
+W1 = "/job:worker/task:1"
+
+def pause_partition_and_kill(task):
+    if task.index == 1:
+        task.agent.insert("pid", str(os.getpid()))
+        task.agent.get("never")
+    other = psutil.Process(int(task.agent.get("pid")))
+    address = ("198.18.0.2", 9)  # Nothing listens there, so the host refuses a connection that reaches it.
+    task.runner.pause(W1)
+    assert other.status() == psutil.STATUS_STOPPED
+    task.runner.resume(W1)
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(address)
+    task.runner.partition(W1)
+    with pytest.raises(TimeoutError):
+        socket.create_connection(address, timeout=0.2)
+    task.runner.kill(W1)
+    assert not other.is_running()
+
+@pytest.mark.eagerly(worker=2, isolate_network=True)
+def test_in_new_processes(task):
+    pause_partition_and_kill(task)
+
+@pytest.mark.multiprocess(worker=2, isolate_network=True)
+def test_under_the_other_marker(task):
+    pause_partition_and_kill(task)
+
+@pytest.mark.eagerly(worker=2, isolate_network=True, pool=True)
+class TestInAPool:
+    def test_a_restart(self, task):
+        if task.index == 1 and task.incarnation == 1:
+            task.runner.restart(task.name)
+        assert task.incarnation == task.index + 1
+
+    def test_a_kill(self, task):
+        pause_partition_and_kill(task)
+
+    def test_nothing_remains(self, task):
+        task.agent.barrier("both")
+"""
+
+
+def test_the_manuals_examples_pass_and_so_do_faults_under_both_markers(processes):
+    *tests, script = re.findall(r"```py\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    (processes.folder / "test_manual.py").write_text("\n".join([*tests, MARKED_TESTS]))
+    suite = processes.start(sys.executable, "-m", "pytest", "test_manual.py")
+    suite.expect(r" 8 passed")
+    assert suite.finish() == 0, suite.output
+    processes.output_of(script)

@@ -1,8 +1,8 @@
 """A private network in which each task is a host of its own, and which a test can partition.
 
-Each task gets a network namespace with one address, and one link to a router, which is a further namespace. To cut two
-hosts apart, the router gets a pair of `blackhole` routing rules. They drop packets of every protocol without an answer,
-so connections stall and time out as they do when a cable is pulled.
+Each task gets a network namespace with one address, and one link to a router, which is a further namespace. The router
+has a routing table for each host's packets. To cut two hosts apart, each one's table gets a `blackhole` route to the
+other. That drops packets of every protocol without an answer, so connections stall as they do when a cable is pulled.
 
 The coordinator runs in this process, on the machine's own loopback address, which the tasks cannot reach. So the
 network has one more host, which stands for the coordinator. This process holds listening sockets that were created in
@@ -71,7 +71,7 @@ class Network:
         self._unshare = _find_program("unshare", package="util-linux")
         self.hosts = {task: f"{_PREFIX}.{rank + 1}" for rank, task in enumerate(tasks)}
         self.hosts[COORDINATOR] = _COORDINATOR_HOST
-        self._cuts: set[tuple[str, str]] = set()  # The source and destination addresses of each blackhole rule.
+        self._cuts: set[tuple[str, str]] = set()  # The source and destination addresses of each blackhole route.
         with contextlib.ExitStack() as opened:
             descriptors = iter(self._build(tasks, opened))
             user, self._router = next(descriptors), next(descriptors)
@@ -97,12 +97,12 @@ class Network:
         """Drop all packets between two groups of hosts, in both directions, in addition to earlier cuts."""
         pairs = {(self.hosts[host], self.hosts[other]) for host, other in itertools.product(hosts, others)}
         added = (pairs | {(destination, source) for source, destination in pairs}) - self._cuts
-        self._change_rules("add", added)
+        self._change_routes("add", added)
         self._cuts |= added
 
     def heal(self) -> None:
         """Remove every cut."""
-        self._change_rules("delete", self._cuts)
+        self._change_routes("delete", self._cuts)
         self._cuts = set()
 
     def close(self) -> None:
@@ -144,19 +144,22 @@ class Network:
         user = [] if self._user is None else [f"--user={_path_of(self._user)}", "--preserve-credentials"]
         return [self._nsenter, *user, f"--net={_path_of(network)}"]
 
-    def _change_rules(self, verb: str, pairs: set[tuple[str, str]]) -> None:
+    def _change_routes(self, verb: str, pairs: set[tuple[str, str]]) -> None:
         if not pairs:
             return
-        rules = [f"rule {verb} from {source} to {destination} priority 1 blackhole" for source, destination in pairs]
+        commands = [
+            f"route {verb} blackhole {destination} table {network_main.routing_table(source)}"
+            for source, destination in pairs
+        ]
         finished = subprocess.run(
             [*self._enter(self._router), self._ip, "-batch", "-"],
-            input="\n".join(rules),
+            input="\n".join(commands),
             capture_output=True,
             text=True,
             timeout=_COMMAND_TIMEOUT_S,
         )
         if finished.returncode:
-            raise InternalError(f"Cannot {verb} the routing rules of a partition: {finished.stderr.strip()}")
+            raise InternalError(f"Cannot {verb} the routes of a partition: {finished.stderr.strip()}")
 
 
 class IsolatedResources(LaunchResources):

@@ -20,6 +20,7 @@ from typing import NamedTuple
 INTERFACE = "eth0"
 """The name of each host's link to the router."""
 
+_FIRST_TABLE = 1000  # The kernel's own tables have numbers below 256.
 _CLONE_NEWUTS = 0x04000000
 _CLONE_NEWUSER = 0x10000000
 _CLONE_NEWNET = 0x40000000
@@ -77,7 +78,13 @@ def build(layout: Layout) -> None:
             f"address add {layout.router}/32 dev {link}",
             f"link set {link} up",
             f"route add {address}/32 dev {link}",
+            f"rule add from {address} priority 1 lookup {routing_table(address)}",
         )
+
+
+def routing_table(address: str) -> int:
+    """Return the number of the table that the router consults first for a host's packets. It is empty at first."""
+    return _FIRST_TABLE + int(address.rpartition(".")[2])
 
 
 def _enter_first_namespace() -> None:
