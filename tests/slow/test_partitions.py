@@ -247,7 +247,9 @@ class TestInAPool:
 def test_the_manuals_examples_pass_and_so_do_faults_under_both_markers(processes):
     *tests, script = re.findall(r"```py\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     (processes.folder / "test_manual.py").write_text("\n".join([*tests, MARKED_TESTS]))
-    suite = processes.start(sys.executable, "-m", "pytest", "test_manual.py")
+    # Every task would otherwise import all the installed plugins.
+    command = [sys.executable, "-m", "pytest", "-v", "-p", "eagerly.pytest_plugin", "test_manual.py"]
+    suite = processes.start(*command, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     suite.expect(r" 8 passed")
     assert suite.finish() == 0, suite.output
     processes.output_of(script)
