@@ -160,7 +160,8 @@ def test_first_cause(task, meets_in_teardown):
 
 @two
 @pytest.mark.filterwarnings("error")
-def test_warning():
+def test_warning(monkeypatch):
+    monkeypatch.setattr("os.getpid", lambda: 1)
     warnings.warn("old", DeprecationWarning)
 
 @two

@@ -13,7 +13,7 @@ from tests.support.arrays import W0, W1
 from tests.support.pytest_suites import run_suite
 
 GOING_WRONG = """
-import ctypes, re, threading
+import ctypes, re, signal, sys, threading, time
 import pytest, measured
 
 @pytest.mark.eagerly(worker=2)
@@ -33,6 +33,16 @@ class TestInOnePool:
         if task.index == 1:
             measured.after_restart()
             assert task.incarnation == 1
+
+    @pytest.mark.eagerly(worker=2, pool=True)
+    def test_requested_exit(self, task):
+        if task.index == 1:
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+            task.runner.kill(task.name, signal.SIGTERM)
+            threading.Event().wait()
+        next(member for member in task.agent.watch_members() if member.state == "failed")
+        time.sleep(4)  # After a real failure, this task would be stopped within 3 s.
+        raise ValueError("ran to its end")
 
     @pytest.mark.eagerly(worker=2, pool=True)
     def test_breakpoint(self):
@@ -107,6 +117,7 @@ def test_crashes_hangs_and_faults_under_xdist(tmp_path):
 
     assert re.match(rf"(?s){W0} raised ValueError: the cause.*hung.*in never_ends", run.sections["test_hung_teardown"])
     assert run.sections["TestInOnePool.test_restart"].startswith(f"{W1} raised AssertionError: assert 2 == 1")
+    assert run.sections["TestInOnePool.test_requested_exit"].startswith(f"{W0} raised ValueError: ran to its end")
     assert "Run the test with -n0" in run.sections["TestInOnePool.test_breakpoint"]
     assert "PASSED test_wrong.py::test_faults" in run.output
     assert json.loads((tmp_path / "coverage.json").read_text())["totals"]["missing_lines"] == 0

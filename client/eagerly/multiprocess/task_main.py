@@ -17,6 +17,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from os import getpid  # A test may have patched `os.getpid` when it sends a notice.
 from types import TracebackType
 from typing import Any
 
@@ -47,7 +48,7 @@ class TaskExecutor:
         self._channel = channel
         self._runner = runner
         self._channel_lock = threading.Lock()
-        self._pid = os.getpid()
+        self._pid = getpid()
         self._output = os.dup(1)  # This copy of stdout still works if the function redirects or closes the original.
         LazyAssertionModule.explain = self._explain
         ParentChannel.borrow = self._borrow_channel
@@ -98,7 +99,7 @@ class TaskExecutor:
     @contextlib.contextmanager
     def _borrow_channel(self) -> Iterator[Connection]:
         """Yield the pipe to the parent, with its lock held."""
-        if os.getpid() != self._pid:  # The function forked, and this is the forked child returning from it.
+        if getpid() != self._pid:  # The function forked, and this is the forked child returning from it.
             os._exit(0)
         with self._channel_lock:
             yield self._channel

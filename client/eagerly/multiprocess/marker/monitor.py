@@ -82,7 +82,8 @@ class RequestMonitor(Monitor):
             if isinstance(notice, protocol.ExitRequested):
                 pytest.exit(notice.reason, notice.exit_code)
         failures = {task: failure for task in self._processes if (failure := self._failure_of(task))}
-        return self._root_cause(failures) if failures else error
+        cause = self._root_cause(failures) if failures else None
+        return error if cause is None else cause
 
     def publish(self, item: pytest.Item) -> int:
         """Add the tasks' logs, properties, warnings and subtests to a test. Return the number of failed subtests."""

@@ -4,9 +4,9 @@ import contextlib
 import io
 import pickle
 import threading
-import time
 import warnings
 from collections.abc import Generator
+from time import monotonic  # A test's patch of `time.monotonic` is still in force when its report is made.
 from typing import Any
 
 import pytest
@@ -26,11 +26,13 @@ class Reporter:
 
     Attributes:
         summary: The first exception of the current request, including a skip, or None if there has been none.
+        exit: The `SystemExit` that ended the test, if any. It is not a failure if the test signalled this task.
     """
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.summary: str | None = None
+        self.exit: SystemExit | None = None
         self._agent: Agent | None = None
         self._has_xfail_marker = False
         self._unannounced: str | None = None  # A failure that the coordinator has not been told of yet.
@@ -41,7 +43,7 @@ class Reporter:
     def begin(self, agent: Agent, *, has_xfail_marker: bool = False) -> None:
         """Forget the previous request. `agent` is the task's client of the coordinator for the new one."""
         self._agent, self._has_xfail_marker = agent, has_xfail_marker
-        self.summary = self._unannounced = None
+        self.summary = self.exit = self._unannounced = None
         self._was_announced = False
 
     def render(self, report: pytest.TestReport) -> str:
@@ -53,14 +55,14 @@ class Reporter:
 
     def fail(self, phase: str, summary: str, details: str) -> None:
         """Send a failure for which pytest makes no test report."""
-        self._raised_at = time.monotonic()
+        self._raised_at = monotonic()
         self._send_failure(phase, summary, details, error=None, xfail_reason=None)
 
     def skip(self, phase: str, outcome: str, reason: str) -> None:
         """Send a skip or an imperative xfail. `outcome` is "skip" or "xfail"."""
         summary = f"{'Skipped' if outcome == 'skip' else 'XFailed'}: {reason}"
         self.summary = self.summary or summary
-        raised = Raised(pickle.dumps((outcome, reason)), summary, "", time.monotonic(), is_exit=False)
+        raised = Raised(pickle.dumps((outcome, reason)), summary, "", monotonic(), is_exit=False)
         ParentChannel.send(protocol.PhaseEnded(phase, raised, is_skip=True))
 
     def announce_failure(self) -> None:
@@ -82,7 +84,7 @@ class Reporter:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         """Keep the exception, which the report does not include."""
-        self._raised_at = time.monotonic()  # Rendering the traceback takes long enough to reorder two failures.
+        self._raised_at = monotonic()  # Rendering the traceback takes long enough to reorder two failures.
         report = yield
         self._exception = call.excinfo
         return report
@@ -137,6 +139,7 @@ class Reporter:
         self, phase: str, summary: str, details: str, error: BaseException | None, xfail_reason: str | None
     ) -> None:
         summary = summary.partition("\n")[0]
+        self.exit = error if isinstance(error, SystemExit) and self.summary is None else None
         self.summary = self.summary or summary
         self._unannounced = summary
         # An InternalError names the tasks that a wait was missing, which tells the parent that it is a consequence.

@@ -103,7 +103,7 @@ class TaskSession:
         finally:
             self._save_coverage()
         if self._reporter.summary is not None:
-            raise protocol.TaskFailedError(self._reporter.summary)
+            raise self._reporter.exit or protocol.TaskFailedError(self._reporter.summary)
 
     def _start(self, settings: protocol.SessionSettings) -> None:
         self._config = config = pytest_config._prepareconfig(list(settings.arguments), list(settings.plugins))
