@@ -1,13 +1,16 @@
 """The compiled modules are used only while they match their sources."""
 
+import functools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from eagerly import xp
 from eagerly_core import compiled
 
 ROOT = Path(__file__).parents[1]
@@ -56,3 +59,38 @@ def test_every_declaration_file_belongs_to_a_compiled_module():
     }
     assert declared
     assert declared <= set(compiled.MODULES)
+
+
+def test_a_module_of_the_server_can_be_the_first_import():
+    program = "import eagerly_server.engine.jobs, eagerly_server.engine.engine"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_an_op_can_be_issued_with_no_python_frame_on_the_stack():
+    program = """
+import atexit
+from eagerly import xp
+x = xp.ones(1)
+x.numpy()
+atexit.register(lambda: print(x.numpy()))
+atexit.register(x.__iadd__, 1)
+atexit.register(xp.tanh, x)
+"""
+    result = subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("[2.]\n", "")
+
+
+def test_an_error_from_a_signal_handler_passes_unchanged_through_a_compiled_function():
+    class Interrupting:
+        # This is a C function, so the handler runs with no Python frame between it and the code that parses the index.
+        __index__ = staticmethod(functools.partial(signal.raise_signal, signal.SIGUSR1))
+
+    def handler(number, frame):
+        raise TypeError("from the handler")
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(TypeError, match="from the handler"):
+            xp.ones(2)[Interrupting() :]
+    finally:
+        signal.signal(signal.SIGUSR1, previous)

@@ -185,9 +185,10 @@ def reraise_if_from_signal_handler(error: BaseException) -> None:
     """
     entry = error.__traceback__
     while entry is not None and entry.tb_next is not None:
-        caller, entry = entry.tb_frame, entry.tb_next
-        arguments = _positional_arguments(entry.tb_frame)
-        if any(type(number) is int and frame is caller for number, frame in pairwise(arguments)):
+        entry = entry.tb_next
+        # The caller is not always the previous entry, which may stand for a compiled function that has no real frame.
+        caller, arguments = entry.tb_frame.f_back, _positional_arguments(entry.tb_frame)
+        if caller and any(type(number) is int and frame is caller for number, frame in pairwise(arguments)):
             raise error
 
 

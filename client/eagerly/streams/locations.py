@@ -12,6 +12,8 @@ import threading
 from sys import _getframe
 from types import CodeType, FrameType
 
+from eagerly_core.interrupts import reraise_if_from_signal_handler
+
 MAX_CODE_OBJECTS = 100_000
 
 _LIBRARY_FOLDER = sys.modules["eagerly"].__path__[0] + os.sep
@@ -31,7 +33,11 @@ _latest: tuple[CodeType | None, int] = (None, 0)
 def caller_location() -> int:
     """Return the location of the nearest frame outside this library. A compiled function has no frame."""
     global _latest
-    frame: FrameType | None = _getframe()
+    try:
+        frame: FrameType | None = _getframe()
+    except ValueError as error:  # The stack has no Python frame, as when `atexit` calls a compiled function.
+        reraise_if_from_signal_handler(error)
+        return 0
     while frame is not None:
         code = frame.f_code
         latest_code, base = _latest

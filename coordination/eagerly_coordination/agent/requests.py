@@ -111,9 +111,8 @@ def delete(key: str) -> AgentRequest[int]:
 def increment(key: str, by: int) -> AgentRequest[int]:
     """Build a request that adds to a counter and returns the sum."""
     request = pb.Request()
-    command = (
-        request.increment
-    )  # Filling the field in place takes less than half the time of copying a message into it.
+    # Filling the field in place takes less than half the time of copying a message into it.
+    command = request.increment
     try:
         command.key, command.by = normal_key(key), operator.index(by)
     except errors.EagerlyError:  # The error for a bad key must not be reported as a bad `by` below.

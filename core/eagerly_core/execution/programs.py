@@ -62,8 +62,9 @@ BYTES_PER_WORD = 2 << 10
 WINDOW = 1 << 17
 """The cost that a client may have unfinished on one task: about 18,000 ops, or 256 MiB of transfers."""
 
-# JSON has no complex numbers, so one is written as the list [real, imag].
 _MIN_INTEGER, _MAX_INTEGER = -(2**63), 2**64 - 1
+
+# JSON has no complex numbers, so one is written as the list [real, imag].
 _encode_literals = json.JSONEncoder(default=lambda number: [number.real, number.imag]).encode
 
 
