@@ -143,13 +143,24 @@ def test_restart_all_on_one_machine_uses_processes_that_have_already_imported(pr
         "print(__name__, sys.argv[1:], 'attempt', os.environ['EAGERLY_ATTEMPT'], 'in', os.getpid())\n"
         "if os.environ['EAGERLY_ATTEMPT'] == '1': signal.pause()\n"
     )
-    flags = ["-n", 2, "--restart", "all", "--preload", "json,heavy", "--stop-timeout", 0.1]
+    flags = ["-n", 2, "--restart", "all", "--preload", "json,absent,heavy", "--stop-timeout", 0.1]
     job = processes.start(*EAGERLY, "run", *flags, "--", sys.executable, "-u", "train.py", "--rate", 1)
     pids = [job.expect(r"__main__ \['--rate', '1'\] attempt 1 in (\d+)")[1] for _ in range(2)]
     standbys = {job.expect(r"\[standby\] imported in (\d+)")[1] for _ in range(2)}
     os.kill(int(pids[0]), signal.SIGKILL)
     assert {job.expect(r"task:\d\] __main__ .* attempt 2 in (\d+)")[1] for _ in range(2)} == standbys
     assert job.finish() == 0, job.output
+    assert "--preload cannot import absent" in job.output
+
+
+def test_a_spare_that_ran_nothing_says_so(node, processes):
+    first = node("--nnodes 1 -n 1")
+    started(first, size=1)
+    spare = node("--nnodes 1 -n 1")
+    spare.expect("waiting as a spare")
+    (processes.folder / "done").touch()
+    assert (first.finish(), spare.finish()) == (0, 0)
+    assert "did not need this spare" in spare.output and "spare" not in first.output
 
 
 @pytest.mark.parametrize("flags", ["", "--nnodes 1 --restart one"])

@@ -1,7 +1,9 @@
 """The state of a job that runs on several machines, and the rules by which it changes. This module does no I/O.
 
 A *node* is one `eagerly run` process, normally one on each machine. An *attempt* is one start of all tasks on a fixed
-list of nodes. Each node publishes a `Node` record, and all nodes share one `JobState`, which moves through phases:
+list of nodes. Each attempt's tasks get a new *run*, which is a namespace of keys in the coordinator, and the nodes
+themselves meet in the run that `--run` names. Each node publishes a `Node` record, and all nodes share one `JobState`,
+which moves through phases:
 
     forming ──► running ──► succeeded
       │  ▲         │
@@ -123,7 +125,7 @@ class JobState:
         return self.phase == "running" and any(node.id == node_id for node in self.nodes)
 
     def lost_nodes(self, live_ids: Collection[str]) -> list[Node]:
-        """Return the nodes in `nodes` that have gone before their tasks had finished."""
+        """Return the attempt's nodes that are no longer live, except those whose tasks had already succeeded."""
         return [node for node in self.nodes if node.id not in live_ids and node.id not in self.finished]
 
 
@@ -151,19 +153,20 @@ def advance(name: str, state: JobState, live: Mapping[str, Node], is_settled: bo
 
 def _advance_forming(state: JobState, live: Mapping[str, Node], may_start: bool) -> JobState:
     rules, previous_ids = state.rules, {node.id for node in state.nodes}
+    # The nodes of the previous attempt keep their places, and any places that are left go in order of arrival.
     chosen = sorted(live.values(), key=lambda node: (node.id not in previous_ids, node.arrival))[: rules.max_nodes]
     if any(node.attempt_run != state.run for node in chosen):
-        return state
-    is_counted = state.exit_status != 0 and not state.lost_nodes(live)
+        return state  # That node has not yet reported that it is ready for this attempt.
+    uses_restart = state.exit_status != 0 and not state.lost_nodes(live)
     # With `--restart one`, a node reports a failure only after it has used up that task's restarts itself.
-    if is_counted and (rules.restart == "one" or state.restarts >= rules.max_restarts):
+    if uses_restart and (rules.restart == "one" or state.restarts >= rules.max_restarts):
         return replace(state, phase="failed")
     if len(chosen) < rules.min_nodes or not may_start:
         return state
     if problem := _size_problem(chosen):
         return replace(state, phase="failed", reason=problem, exit_status=1)
     by_rank = sorted(chosen, key=lambda node: (not node.jobs.get("chief"), node.arrival))
-    return replace(state, phase="running", nodes=by_rank, finished=[], restarts=state.restarts + is_counted)
+    return replace(state, phase="running", nodes=by_rank, finished=[], restarts=state.restarts + uses_restart)
 
 
 def _advance_running(name: str, state: JobState, live: Mapping[str, Node], may_start: bool) -> JobState:

@@ -1,8 +1,10 @@
 """Runs one machine's share of a job whose tasks start and stop together, as with `eagerly run --nnodes`.
 
 A *node* is one `eagerly run` process, and an *attempt* is one start of all tasks on all nodes. The nodes agree on the
-job's state through `rendezvous.py`. This module makes the local processes match that state: it runs tasks while the
-state has a running attempt that includes this node, and otherwise stops them and reports that the node is ready.
+job's state through `rendezvous.py`, which keeps it in the *coordinator*, eagerly's server for keys. A *spare* is a node
+for which the job has no room, and a *standby* is a process that `--preload` starts ahead of its task. This module makes
+the local processes match that state: it runs tasks while the state has a running attempt that includes this node, and
+otherwise stops them and reports that the node is ready.
 
 The main thread never waits for the coordinator. So tasks keep running, and signals are handled, while it is down.
 """
@@ -47,7 +49,7 @@ class NodeOptions:
         standby_command: With --preload, the command of a process that imports modules before it becomes a task.
         jobs: The number of tasks that this node runs in each job.
         advertise: The host at which other machines reach this one, or None to find it out.
-        join_timeout_s: How long the node may be without tasks while it waits for other nodes or the coordinator.
+        join_timeout_s: How long a node that has no running tasks waits for missing nodes or for the coordinator.
         stop_timeout_s: The time between SIGTERM and SIGKILL.
     """
 
@@ -60,7 +62,7 @@ class NodeOptions:
 
 
 class NodeLauncher:
-    """Supervises the tasks of one node. The main thread owns its state, and other threads only call `_wake`."""
+    """Supervises the tasks of one node. The main thread owns its state. Other threads call `_wake` and `_spawn`."""
 
     def __init__(self, meeting: Meeting, rules: Rules, options: NodeOptions) -> None:
         self._meeting, self._rules, self._options = meeting, rules, options
@@ -84,6 +86,8 @@ class NodeLauncher:
             while (state := self._wait_for_attempt()) is not None:
                 if state.has_ended:
                     if state.phase == "succeeded":
+                        if all(node.id != self._node.id for node in state.nodes):
+                            _notify("the job has succeeded on the other nodes, and did not need this spare")
                         return 0
                     _notify(f"the job has failed: {state.reason}")
                     return state.exit_status
@@ -104,16 +108,20 @@ class NodeLauncher:
             if view is not None:
                 if view.state.has_ended or view.state.is_running_on(self._node.id):
                     return view.state
-                if view.state.phase == "running" and self._rendezvous.is_connected:
-                    idle_since = now  # A spare node waits for as long as the job runs without it.
-                elif view.state.phase == "forming" and self._node.attempt_run != view.state.run:
+                # --join-timeout limits only a wait for something that is missing. It does not limit the wait of a
+                # spare, or the short wait for further nodes when enough are ready.
+                ready = [node for node in view.live.values() if node.attempt_run == view.state.run]
+                are_all_ready = len(ready) == len(view.live) >= self._rules.min_nodes
+                if self._rendezvous.is_connected and (view.state.phase == "running" or are_all_ready):
+                    idle_since = now
+                if view.state.phase == "forming" and self._node.attempt_run != view.state.run:
                     self._report_ready(view.state)
             progress, is_urgent = self._describe_wait(view)
             if now - idle_since >= self._options.join_timeout_s:
                 raise errors.DeadlineExceededError(
                     f"Gave up after {self._options.join_timeout_s:g} s of waiting {printable(progress)}. Check that "
-                    "the coordinator is up and that every node has the same --coordinator and --run, or raise "
-                    "--join-timeout."
+                    "the coordinator is up and that every node has the same --coordinator and --run, and the TLS "
+                    "flags that the coordinator needs, or raise --join-timeout."
                 )
             is_due = progress != reported or now - reported_at >= REMINDER_S
             if is_due and (is_urgent or now - began_at >= _QUIET_WAIT_S):
@@ -130,6 +138,8 @@ class NodeLauncher:
             return f"for the coordinator at {self._meeting.address}", False
         (state, live), rules = view, self._rules
         if state.phase == "running":
+            if len(state.nodes) < rules.max_nodes and not state.finished:
+                return f"to be added to the job, which runs on {_nodes(len(state.nodes))}", False
             return f"as a spare, while the job runs on {_nodes(len(state.nodes))}", True
         if (missing := rules.min_nodes - len(live)) > 0:
             present = _list_names(list(live.values()))
@@ -146,7 +156,11 @@ class NodeLauncher:
         self._publish(replace(self._node, attempt_run=state.run, ports=ports, exit_status=None, failure=""))
 
     def _run_attempt(self, state: JobState) -> int | None:
-        """Run this node's tasks until the attempt is over. Return an exit status if a signal has stopped the node."""
+        """Run this node's tasks until the attempt is over or a stop signal arrives.
+
+        Returns:
+            The tasks' exit status if a signal stopped them after they had all started, and otherwise None.
+        """
         variables = node_environment.task_environments(state, self._node.id)
         _notify(
             f"attempt {state.attempt} starts on {_nodes(len(state.nodes))}, in the run {state.run}, after "
@@ -162,6 +176,8 @@ class NodeLauncher:
                 for task in variables:
                     if not self._stop_signals:
                         supervisor.start(task)
+                        if self._stop_signals:  # The handler may have run before the supervisor knew the new process.
+                            supervisor.children[task].signal_group(self._stop_signals[0])
             self._watch_tasks(state, supervisor)
             supervisor.disable_restarts()
             if not self._stop_signals:
@@ -171,9 +187,10 @@ class NodeLauncher:
         finally:
             supervisor.stop()
             self._supervisor = None
-        if not self._stop_signals:
+        if not self._stop_signals or len(supervisor.children) < len(variables):
             return None
-        return _outcome(supervisor)[0] or 0
+        exit_status, _ = _outcome(supervisor)
+        return exit_status or 0
 
     def _watch_tasks(self, attempt: JobState, supervisor: Supervisor[Child]) -> None:
         """Publish the outcome of this node's tasks, and return when the attempt is over or a stop signal arrives."""
@@ -184,7 +201,7 @@ class NodeLauncher:
             assert view is not None
             if view.state.phase == "succeeded":
                 return
-            if view.state.run != attempt.run:
+            if view.state.run != attempt.run:  # Each attempt has its own run, so this attempt is over.
                 _notify(f"stopping all tasks, because {view.state.reason or 'the job is forming again'}")
                 return
             exit_status, failure = _outcome(supervisor)
@@ -263,7 +280,7 @@ def _outcome(supervisor: Supervisor[Child]) -> tuple[int | None, str]:
 
 
 def _find_hosts(coordinator: str, advertise: str | None) -> tuple[str, str | None]:
-    """Return this node's host, and the IP address at which it reaches the coordinator if it has a route to it."""
+    """Return this node's host and the coordinator's IP address, which is None if there is no route to it yet."""
     try:
         own_host, coordinator_host = node_environment.find_route(parse_addresses(coordinator))
     except errors.UnavailableError:

@@ -108,7 +108,7 @@ class Rendezvous:
         try:
             self._agent = self._meeting.connect(self._meeting.run)
             arrival, state = self._join(self._agent)
-            trust_absences_at = 0.0
+            trust_absences_at = 0.0  # On the first connection, a node that is absent has really gone.
             while not self._is_closed:
                 # These errors mean that the coordinator has evicted this node or lost its state, or that the watch has
                 # missed events. The remedy for each is a new agent.
@@ -178,7 +178,7 @@ class Rendezvous:
             if not has_snapshot:
                 continue
             node = replace(self._node, arrival=arrival)
-            if stored is None:
+            if stored is None:  # The coordinator has lost the state. Write it back, unless another node just has.
                 agent.compare_and_swap(STATE_KEY, None, job_state.encode(state))
             if node != published or node.id not in live:
                 agent.insert(f"{_NODES}/{node.id}", job_state.encode(node), overwrite=True, ephemeral=True)
@@ -199,9 +199,10 @@ class Rendezvous:
             following = replace(following, reason=following.reason + self._describe_first_error(state))
         is_written = agent.compare_and_swap(STATE_KEY, stored, job_state.encode(following))
         if is_written and state.nodes and (state.phase, following.phase) == ("forming", "running"):
-            # This also evicts the agents of any task that is still running on a node that was cut off.
+            previous_run = state.nodes[0].attempt_run  # A forming job still lists the nodes of the previous attempt.
+            # Removing that run also evicts the agents of any task that is still running on a node that was cut off.
             with contextlib.suppress(errors.NotFoundError):
-                connection_of(agent).ask(requests.remove_run(state.nodes[0].attempt_run, force=True))
+                connection_of(agent).ask(requests.remove_run(previous_run, force=True))
 
     def _describe_first_error(self, state: JobState) -> str:
         """Return a clause about the first error that a task's own agent reported in the attempt, or else "".
@@ -214,7 +215,7 @@ class Rendezvous:
         return f" (the first error was in {deaths[0].task}: {deaths[0].error[:200]})" if deaths else ""
 
     def _show(self, view: View) -> None:
-        """Pass a view to the launcher. If that will start tasks, declare them in the attempt's run first."""
+        """Pass a view to the launcher. If the view will make it start tasks, first declare their jobs' sizes."""
         state, previous = view.state, self._attempt_agent
         if state.is_running_on(self._node.id) and (previous is None or previous.run != state.run):
             self._attempt_agent = self._meeting.connect(state.run, node_environment.total_jobs(state.nodes))

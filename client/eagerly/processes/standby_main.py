@@ -21,7 +21,11 @@ def main() -> None:
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(sys.argv[0]))
     with open(int(os.environ.pop("EAGERLY_STANDBY_FD"))) as pipe:
         for module in modules.split(","):
-            importlib.import_module(module)
+            # Preloading only saves time. If the program needs a module that is broken, its own import will fail.
+            try:
+                importlib.import_module(module)
+            except Exception as error:
+                print(f"eagerly: --preload cannot import {module}, and skips it: {error!r}", file=sys.stderr)
         os.environ.update(json.load(pipe))
     if is_module:
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
