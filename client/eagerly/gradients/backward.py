@@ -7,6 +7,7 @@ entries in reverse. For each entry that lies between a source and a target, it c
 results to the gradients of the op's operands.
 
 Each backward op runs on the device of its forward op, and each gradient is accumulated on the device of its value.
+Sparse gradients are summed separately, so the sum stays sparse unless the value also has a dense gradient.
 A value is identified by its *handle*, the reference to its data on a task. In a traced function, a placeholder called
 a *symbol* takes the place of the handle.
 """
@@ -21,6 +22,7 @@ from eagerly.runtime.dispatch import dispatch
 from eagerly.runtime.operations import COPY
 from eagerly.runtime.scopes import colocate_with, colocated_scope, set_temporarily
 from eagerly.runtime.state import CURRENT
+from eagerly.tensors.sparse import SparseRows, sparse_parts, sum_sparse
 from eagerly.tensors.tensor import Tensor, tensor_meta
 from eagerly.xp.arguments import as_tensor
 from eagerly_core import errors
@@ -69,6 +71,8 @@ class Backward:
         self._entries, self._sources, self._source_set = entries, sources, set(sources)
         self._outer_scope = CURRENT.get()
         self._totals: dict[Any, Tensor] = {}  # The gradient that has been accumulated so far for each value.
+        # The sparse gradients that are not yet in `_totals`. Joining them one at a time would take quadratic time.
+        self._sparse_terms: dict[Any, list[Tensor]] = {}
         self._dependents = watched.intersection(sources)
         for entry in entries:
             if not self._dependents.isdisjoint(entry.operands) and not stops_gradient(entry.name):
@@ -100,6 +104,8 @@ class Backward:
                         reraise_if_from_signal_handler(error)
                         _explain_unknown_lengths(entry, error)
                         raise
+            for source in self._sources:
+                self._add_sparse_terms(source)
             return [
                 self._copy_to_device_of(self._totals[source], source) if source in self._totals else None
                 for source in self._sources
@@ -109,6 +115,8 @@ class Backward:
         """Return the total for each of an entry's results, with None for zeros, or an empty list if none has one."""
         gradients, has_gradient = [], False
         for result in results:
+            if self._sparse_terms:
+                self._add_sparse_terms(result)
             # A source's total is kept for the result. Any other total is not needed after this entry, so it is freed.
             gradient = self._totals.get(result) if result in self._source_set else self._totals.pop(result, None)
             gradients.append(gradient)
@@ -157,6 +165,17 @@ class Backward:
         """Add a gradient to the running total for a value, on that value's device. This may change `CURRENT`."""
         if tensor_meta(gradient).device is not handle.meta.device:
             gradient = self._copy_to_device_of(gradient, handle)
+        if sparse_parts(gradient):
+            self._sparse_terms.setdefault(handle, []).append(gradient)
+        else:
+            self._add_to_total(handle, gradient)
+
+    def _add_sparse_terms(self, handle: Any) -> None:
+        """Complete a value's total with its sparse gradients, if it has any. This may change `CURRENT`."""
+        if terms := self._sparse_terms.pop(handle, None):
+            self._add_to_total(handle, sum_sparse(terms))
+
+    def _add_to_total(self, handle: Any, gradient: Tensor) -> None:
         if handle in self._totals:
             CURRENT.set(colocated_scope(handle, self._outer_scope))
             gradient = self._totals[handle] + gradient
@@ -165,6 +184,8 @@ class Backward:
     def _copy_to_device_of(self, gradient: Tensor, handle: Any) -> Tensor:
         """Copy a gradient to a handle's device, as a new tensor that no other source shares. This changes `CURRENT`."""
         CURRENT.set(colocated_scope(handle, self._outer_scope))
+        if parts := sparse_parts(gradient):
+            return SparseRows(Tensor(dispatch(COPY, parts[0])), Tensor(dispatch(COPY, parts[1])), gradient.shape)
         return Tensor(dispatch(COPY, gradient))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from eagerly.gradients.backward import REGISTERED_RULE, Backward, TapeEntry
 from eagerly.gradients.escapes import EscapeTracker
+from eagerly.gradients.lookups import lookup_gradient
 from eagerly.gradients.registry import stops_gradient
 from eagerly.runtime.dispatch import resolve
 from eagerly.runtime.operations import Operation
@@ -90,7 +91,10 @@ class Recording:
         watched.add(result)
         parts = result.meta.spec.parts
         results = [None] * len(parts) if parts else [result]
-        self._entries.append(TapeEntry(name, operands, results, operation.attributes, result, bool(parts)))
+        # A variable is looked up by a read with an index, or else by a gather that is colocated with a plain read.
+        is_lookup = name in ("read", "gather") and operation.is_colocated and "pattern" in operation.attributes
+        rule = lookup_gradient if is_lookup else REGISTERED_RULE
+        self._entries.append(TapeEntry(name, operands, results, operation.attributes, result, bool(parts), rule))
         if parts:
             self._tuple_entries[result] = self._entries[-1]
 

@@ -49,6 +49,11 @@ class VariableCell:
                 raise errors.NotFoundError("the variable has been destroyed")
             return self._array
 
+    def select(self, *index: Any, kernel: Callable[..., Any]) -> Any:
+        """Return `kernel(array, *index)`. The lock is held meanwhile, so that a write waits instead of copying."""
+        with self._lock:
+            return kernel(self.read(), *index)
+
     def peek(self) -> Any:
         """Return the array without waiting, or None while it is being updated or after it was destroyed."""
         return self._array

@@ -42,8 +42,9 @@ def is_cheap(op: Op, attributes: Attributes, shapes: Shapes) -> bool:
     """
     if op.is_custom or op.effect_kind is EffectKind.BLOCKING:
         return False
-    if op.effect_kind in (EffectKind.VARIABLE, EffectKind.CONTEXT):  # These kernels do not touch the elements.
-        return True
+    is_lookup = op.effect_kind is EffectKind.VARIABLE and "pattern" in attributes
+    if op.effect_kind in (EffectKind.VARIABLE, EffectKind.CONTEXT) and not is_lookup:
+        return True  # These kernels do not touch the elements.
     try:
         inferred = op.shape_rule(*shapes, **attributes)
         all_shapes = [*shapes, *(inferred if isinstance(inferred, list) else [inferred])]
@@ -52,6 +53,8 @@ def is_cheap(op: Op, attributes: Attributes, shapes: Shapes) -> bool:
         ]
     except Exception:
         return False
+    if is_lookup:  # It touches only the elements that it selects, however large the variable is.
+        return sum(sizes[1:]) <= limits.INLINE_ELEMENTS
     # An indexed write can visit its whole target once for each combination of its indices.
     writes = sizes[0] * math.prod(sizes[2 : len(shapes)]) if op.in_place else 0
     return max(sum(sizes), writes) <= (limits.INLINE_CUBIC_ELEMENTS if op.name in CUBIC_OPS else limits.INLINE_ELEMENTS)

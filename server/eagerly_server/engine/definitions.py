@@ -7,7 +7,8 @@ from typing import Any
 from eagerly_core.execution import programs
 from eagerly_core.ops import python
 from eagerly_core.ops.op import Attributes, EffectKind, Kernel, Op
-from eagerly_core.ops.table import checked_op
+from eagerly_core.ops.table import OPS, checked_op
+from eagerly_core.ops.variables import VariableCell
 from eagerly_protos import worker_pb2 as pb
 from eagerly_server.engine import costs, limits
 from eagerly_server.engine.budgets import Budget
@@ -120,10 +121,17 @@ class BoundOps:
             if message.reuses and not message.widens:
                 overwrite = backend.overwriter(op, attributes)
         elif op.effect_kind is EffectKind.VARIABLE:
-            kernel = op.kernel
+            kernel = self._lookup_kernel(attributes, message.device) if attributes else op.kernel
         else:
             kernel = functools.partial(op.kernel, self._host.kernel_context(message.context), **attributes)
         if self._budget:
             kernel = self._budget.guard(op, kernel, attributes)
         label = f"{op.name} {str(attributes['key'])[:100]!r}" if "key" in attributes else op.name
         return BoundOp(op, attributes, kernel, overwrite, label)
+
+    def _lookup_kernel(self, attributes: Attributes, device: str) -> Kernel:
+        """Return the kernel of a read with an index, which applies the backend's "gather" to the variable's array."""
+        gather = self._host.backend.kernel(OPS["gather"], attributes, device, widens=False)
+        if self._budget:
+            gather = self._budget.guard(OPS["gather"], gather, attributes)
+        return functools.partial(VariableCell.select, kernel=gather)
