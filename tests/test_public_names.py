@@ -31,7 +31,9 @@ PUBLIC_NAMES = {
         ResourceExhaustedError UnauthenticatedError UnavailableError UnimplementedError UnknownError
     """,
     "eagerly.keys": "delete get increment insert",
-    "eagerly.nn": "cross_entropy gelu layer_norm log_softmax relu sigmoid softmax",
+    "eagerly.nn": """
+        attention avg_pool conv cross_entropy dropout gelu layer_norm log_softmax max_pool relu sigmoid softmax
+    """,
     "eagerly.random": "integers normal permutation uniform",
     "eagerly.tensorflow": "use_coordinator",
     "eagerly.testing": "MultiProcessRunner Pool Result Task parent_fixture run",
@@ -48,6 +50,7 @@ PUBLIC_NAMES = {
         remainder repeat reshape result_type roll round searchsorted sign signbit sin sinh sort sqrt square squeeze
         stack std subtract sum take take_along_axis tan tanh tensordot tile tril triu trunc uint16 uint32 uint64 uint8
         unique_all unique_counts unique_inverse unique_values unstack var vecdot where zeros zeros_like
+        einsum pad split
     """,
     "eagerly.xp.fft": "fft fftfreq fftn fftshift hfft ifft ifftn ifftshift ihfft irfft irfftn rfft rfftfreq rfftn",
     "eagerly.xp.linalg": """

@@ -137,6 +137,18 @@ def permutation(x: int | Tensor, /, *, seed: Seed = None, device: str | None = N
         return take(rows, permutation(len(rows), seed=seed), axis=0)
 
 
+def seed_operand(seed: Seed) -> int | Tensor:
+    """Check a user's seed, and return it as the operand of a random op."""
+    if seed is None:
+        # The op "entropy" draws a new seed on the task, so a traced function gets a different one at each call.
+        return run_op("entropy")
+    if not isinstance(seed, Tensor):
+        return integer(seed, "seed")
+    if not isdtype(seed.dtype, "integral"):
+        raise InvalidTypeError(f"A seed is made of integers, not of {seed.dtype}.")
+    return seed
+
+
 def _draw(
     name: str, kind: str, shape: Integers, dtype: DType, device: str | None, seed: Seed, *parameters: Any
 ) -> Tensor:
@@ -146,12 +158,6 @@ def _draw(
     """
     if not isdtype(dtype, kind):
         raise InvalidTypeError(f"random.{name} gives numbers that are {kind}, and {dtype} is not.")
-    if isinstance(seed, Tensor) and not isdtype(seed.dtype, "integral"):
-        raise InvalidTypeError(f"A seed is made of integers, not of {seed.dtype}.")
     with optional_device_scope(device):
-        # The op "entropy" draws a new seed on the task, so a traced function gets a different one at each call.
-        seed_operand = (
-            run_op("entropy") if seed is None else seed if isinstance(seed, Tensor) else integer(seed, "seed")
-        )
         lengths = arguments.integers(shape, "A length")
-        return run_op(f"random_{name}", seed_operand, *parameters, shape=lengths, dtype=dtype_name(dtype))
+        return run_op(f"random_{name}", seed_operand(seed), *parameters, shape=lengths, dtype=dtype_name(dtype))

@@ -93,6 +93,13 @@ CASES = {
     "identity": [(lambda x: xp.asarray(x, copy=True), ONE)],
     "gelu": [(lambda x: [nn.gelu(x * 4 - 2), nn.gelu(x * 4 - 2, approximate=True)], ONE)],
     "standardise": [(nn.layer_norm, [BLOCK, (3,), (3,)]), (lambda x: nn.cross_entropy(x, [2, 0]), ONE)],
+    "conv": [
+        (lambda x, weight, bias: nn.conv(x, weight, bias, stride=2, padding=1, groups=2), [(1, 2, 3), (2, 1, 2), (2,)])
+    ],
+    "max_pool": [(lambda x: nn.max_pool(x, 2, stride=1, padding=(0, 1)), [(1, 1, 3, 2)])],
+    "avg_pool": [(lambda x: nn.avg_pool(x, 3, stride=2, padding=1, ceil_mode=True), [(1, 1, 4)])],
+    "pad": [(lambda x, value: xp.pad(x, [(1, 0), (0, 2)], constant_values=value), [BLOCK, ()])],
+    "contract": [(lambda a, b: xp.einsum("bij,bj->ib", a, b), [(2, 1, 3), (1, 3)])],
     "vector_norm": [case for order in (1, 2, 3, np.inf) for case in reductions("vector_norm", ord=order)],
     "full": [(lambda x: xp.full(BLOCK, x), [()])],
     "full_like": [(lambda x: xp.full_like(xp.ones(2), x), [()])],
@@ -132,8 +139,8 @@ CASES = {
     ],
 }
 ALSO_COMPLEX = """
-    abs acos acosh add asin asinh atan atanh conj cos det divide exp imag inv log matmul matrix_power mean multiply pow
-    prod real sign solve sqrt tanh var vecdot vector_norm
+    abs acos acosh add asin asinh atan atanh conj contract cos det divide exp imag inv log matmul matrix_power mean
+    multiply pow prod real sign solve sqrt tanh var vecdot vector_norm
 """
 
 
@@ -163,6 +170,8 @@ def test_a_rule_holds_for_complex_numbers(name):
 
 def test_every_rule_has_a_test_case():
     in_second_derivatives, in_other_tests = {"add_at", "normal_cdf"}, {"copy", "read"}
+    in_second_derivatives |= {"conv_input_gradient", "conv_weight_gradient", "crop"}
+    in_second_derivatives |= {"avg_pool_gradient", "max_pool_gradient", "max_pool_select"}
     assert {name for name, rule in RULES.items() if rule and name in OPS} == {
         *CASES,
         *in_second_derivatives,

@@ -64,5 +64,11 @@ def test_an_op_agrees_with_an_independent_implementation(name):
 def test_every_array_op_has_a_test_case():
     # No public function consists of one of these ops alone.
     internal = {"add_at", "after", "check_labels", "copy", "measure", "normal_cdf", "pick", "stop_gradient"}
+    # The standard lacks these. test_windows.py and test_extensions.py check them.
+    internal |= {name for name in OPS if name.startswith(("conv", "max_pool", "avg_pool"))} | {
+        "contract",
+        "crop",
+        "pad",
+    }
     pure = {name for name, op in OPS.items() if not op.stateful and not name.startswith("random_")}
     assert pure - internal == set(CASES)

@@ -258,4 +258,6 @@ def test_derivatives_at_special_points_agree_with_a_peer(name):
 
 def test_every_rule_is_audited():
     audited = {name.split()[0] for name in ELEMENTWISE | GENERAL} | {*LINEAR.split(), "normal_cdf"}  # Part of gelu.
+    # test_nn.py compares these with torch, including the ties of max_pool.
+    audited |= {name for name in OPS if name.startswith(("conv", "max_pool", "avg_pool"))} | {"contract", "crop", "pad"}
     assert {name for name, rule in RULES.items() if rule and name in OPS} <= audited

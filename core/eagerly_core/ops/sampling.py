@@ -34,6 +34,11 @@ def permutation(seed: Any, *, shape: Shape, dtype: str) -> Array:
     return _generator(seed).permutation(shape[0]).astype(dtype, copy=False)
 
 
+def mask(like: Array, seed: Any, probability: float) -> Array:
+    """Return booleans in the shape of `like`, each of which is True with the given probability."""
+    return np.asarray(_generator(seed).random(like.shape, np.float32) < probability)
+
+
 def _generator(seed: Any) -> "np.random.Generator":
     """Return a generator for a seed of one or more integers.
 

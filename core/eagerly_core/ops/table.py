@@ -17,16 +17,21 @@ import numpy as np
 from eagerly_core import VERSION
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops import (
+    contraction,
+    convolution,
     dtypes,
     kernel_factories,
     kernels,
     keys,
     neural,
+    padding,
+    pooling,
     python,
     sampling,
     shapes,
     shards,
     variable_kernels,
+    windows,
 )
 from eagerly_core.ops.dtypes import (
     complex_,
@@ -129,6 +134,7 @@ _CREATION = [
     *_ops_from(kernels, "eye", NONE, "shape dtype k", shapes.given, from_attribute),
     *(_random_op(name, THREE) for name in ("uniform", "normal", "integers")),
     _random_op("permutation", ONE),
+    Op("random_mask", sampling.mask, THREE, "", shapes.first, dtypes.fixed("bool")),
     Op("entropy", sampling.entropy, NONE, "", shapes.scalar, dtypes.fixed("uint64"), EffectKind.CONTEXT),
 ]
 _MANIPULATION = [
@@ -138,6 +144,7 @@ _MANIPULATION = [
     _view_op("expand_dims", np.expand_dims, ONE, "axis", shapes.expansion),
     _view_op("squeeze", np.squeeze, ONE, "axis", shapes.squeezing),
     _view_op("flip", np.flip, ONE, "axis", shapes.along),
+    _view_op("crop", padding.crop, ONE, "widths", padding.cropped_shape),
     _view_op("diagonal", np.linalg.diagonal, ONE, "offset", shapes.diagonal),
     _view_op("getitem", kernel_factories.getitem, ONE_OR_MORE, "pattern", shapes.selection),
     Op("gather", kernel_factories.getitem, TWO_OR_MORE, "pattern", shapes.selection, same_as_first),
@@ -147,6 +154,7 @@ _MANIPULATION = [
     *_ops_from(np, "broadcast_to", ONE, "shape", shapes.broadcast_to, same_as_first),
     *_ops_from(np, "roll", ONE, "shift axis", shapes.along, same_as_first),
     *_ops_from(np, "tile", ONE, "reps", shapes.tiling, same_as_first),
+    *_ops_from(padding, "pad", TWO, "widths", padding.padded_shape, dtypes.stored),
     *_ops_from(np, "tril triu", ONE, "k", shapes.matrices, same_as_first),
     *_ops_from(kernels, "repeat", TWO, "axis length", shapes.repetition, dtypes.indexed),
     *_ops_from(kernel_factories, "concat", ONE_OR_MORE, "axis", shapes.concatenation, promoted),
@@ -171,6 +179,7 @@ _SEARCHING = [
 ]
 _LINEAR_ALGEBRA = [
     *_ops_from(kernels, "matmul", TWO, "", shapes.matmul),
+    *_ops_from(contraction, "contract", TWO, "left right output", contraction.contraction_shape, promoted),
     *_ops_from(np, "vecdot", TWO, "", shapes.vecdot),
     *_ops_from(np.linalg, "cholesky", ONE, "upper", shapes.squares, inexact),
     *_ops_from(np.linalg, "inv", ONE, "", shapes.squares, inexact),
@@ -206,6 +215,17 @@ _NEURAL = [
     _neural_op(neural.log_softmax, "axis", shapes.along),
     _neural_op(neural.standardise, "axis eps", shapes.along),
     *_ops_from(neural, "check_labels", ONE, "classes", shapes.first, dtypes.fixed("int64")),
+]
+_CONV, _MAX_POOL = "stride padding dilation groups", "size stride padding dilation ceil_mode"
+_AVG_POOL = f"{_MAX_POOL} count_include_pad"
+_WINDOWED = [
+    *_ops_from(convolution, "conv", TWO, _CONV, windows.convolution_shape, dtypes.floating),
+    *_ops_from(convolution, "conv_input_gradient conv_weight_gradient", THREE, _CONV, windows.last, dtypes.floating),
+    *_ops_from(pooling, "max_pool", ONE, _MAX_POOL, windows.pooling_shape, dtypes.floating),
+    *_ops_from(pooling, "max_pool_gradient", TWO, _MAX_POOL, windows.last, dtypes.floating),
+    *_ops_from(pooling, "max_pool_select", TWO, _MAX_POOL, windows.pooled_last, dtypes.floating),
+    *_ops_from(pooling, "avg_pool", ONE, _AVG_POOL, windows.pooling_shape, dtypes.floating),
+    *_ops_from(pooling, "avg_pool_gradient", TWO, _AVG_POOL, windows.last, dtypes.floating),
 ]
 _RUNTIME = [
     _view_op("after", kernels.first, ONE_OR_MORE, "", shapes.first),
@@ -269,7 +289,17 @@ _RUNTIME = [
 
 OPS = {
     op.name: op
-    for group in (_ELEMENTWISE, _REDUCTIONS, _CREATION, _MANIPULATION, _SEARCHING, _LINEAR_ALGEBRA, _NEURAL, _RUNTIME)
+    for group in (
+        _ELEMENTWISE,
+        _REDUCTIONS,
+        _CREATION,
+        _MANIPULATION,
+        _SEARCHING,
+        _LINEAR_ALGEBRA,
+        _NEURAL,
+        _WINDOWED,
+        _RUNTIME,
+    )
     for op in group
 }
 
@@ -282,8 +312,8 @@ SUBSTITUTES = {
 }
 """For each op that older workers lack: the table version that added it, and the op and attributes to send instead."""
 
-CUBIC_OPS = frozenset(op.name for op in _LINEAR_ALGEBRA) - {"matmul", "vecdot", "vector_norm"}
-"""The decompositions and transforms, which take far longer for each element than other ops do."""
+CUBIC_OPS = frozenset(op.name for op in _LINEAR_ALGEBRA + _WINDOWED) - {"contract", "matmul", "vecdot", "vector_norm"}
+"""The decompositions, transforms and windowed ops, which take far longer for each element than other ops do."""
 
 
 def checked_op(name: str, attributes: Attributes) -> Op:

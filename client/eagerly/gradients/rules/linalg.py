@@ -159,6 +159,10 @@ _FOR_REAL_MATRICES: dict[str, GradientRule] = {
 
 RULES: dict[str, GradientRule | None] = {
     **{name: _real_only(name, rule) for name, rule in _FOR_REAL_MATRICES.items()},
+    "contract": per_input(
+        lambda g, y, a, b, left, right, output: run_op("contract", g, b, left=output, right=right, output=left),
+        lambda g, y, a, b, left, right, output: run_op("contract", a, g, left=left, right=output, output=right),
+    ),
     "det": _determinant,
     "inv": lambda g, y, x: -y.mT @ g @ y.mT,
     "matmul": per_input(_matmul_wrt_left, _matmul_wrt_right),

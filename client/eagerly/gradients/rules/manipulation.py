@@ -21,6 +21,7 @@ from eagerly.tensors import indices
 from eagerly.xp.arguments import run_op
 from eagerly.xp.manipulation import slice_along_axis
 from eagerly_core.ops.indexing import ARRAY, MASK, Pattern
+from eagerly_core.ops.padding import Widths
 
 
 def _reshape(g: Any, _: Any, x: Any, **__: Any) -> Any:
@@ -88,6 +89,10 @@ def _tile(g: Any, y: Any, x: Any, *, reps: tuple[int, ...]) -> Any:
     return xp.sum(xp.reshape(g, [length for pair in pairs for length in pair]), axis=tuple(range(0, 2 * y.ndim, 2)))
 
 
+def _pad_wrt_value(g: Any, _: Any, x: Any, value: Any, *, widths: Widths) -> Any:
+    return xp.where(run_op("pad", xp.zeros_like(x, dtype=xp.bool), True, widths=widths), g, 0)
+
+
 def _diagonal(g: Any, y: Any, x: Any, *, offset: int) -> Any:
     steps = np.arange(y.shape[-1])
     return _scatter_at_key(g, x, [..., steps + max(-offset, 0), steps + max(offset, 0)])
@@ -112,6 +117,7 @@ RULES: dict[str, GradientRule | None] = {
     "add_at": per_input(lambda g, *_, pattern: g, lambda g, y, x, value, *index, pattern: _select(g, index, pattern)),
     "broadcast_to": lambda g, y, x, shape: g,
     "concat": _concat,
+    "crop": lambda g, y, x, widths: run_op("pad", g, 0, widths=widths),
     "diagonal": _diagonal,
     "expand_dims": lambda g, y, x, axis: xp.squeeze(g, axis),
     "flip": lambda g, y, x, axis: xp.flip(g, axis=axis),
@@ -119,6 +125,7 @@ RULES: dict[str, GradientRule | None] = {
     "full_like": per_input(None, lambda g, *_, dtype: g),
     "gather": per_input(_scatter),
     "getitem": per_input(_scatter),
+    "pad": per_input(lambda g, y, x, value, widths: run_op("crop", g, widths=widths), _pad_wrt_value),
     "permute_dims": lambda g, y, x, axes: xp.permute_dims(
         g, np.argsort([forward_axis % x.ndim for forward_axis in axes])
     ),
