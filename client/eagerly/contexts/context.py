@@ -11,10 +11,12 @@ import atexit
 import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Self
 
 from eagerly.contexts import profiles
+from eagerly.contexts.executor import JobExecutor
 from eagerly.contexts.membership import MembershipWatcher
 from eagerly.contexts.stats import CacheStats, StatsByTask, TaskStats
 from eagerly.contexts.targets import Cluster, ClusterView
@@ -44,6 +46,8 @@ from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Settings
 
 UPDATE_TIMEOUT_S = 10.0
+MAX_PENDING_STEPS = 1024
+WORKER_TIMEOUT_S = 600.0
 
 
 class Context:
@@ -77,7 +81,8 @@ class Context:
         self._make_agent = make_agent
         self._agent: Agent | None = None
         self._watcher: MembershipWatcher | None = None
-        self._lock = threading.Lock()  # Guards `_agent` and `_is_closed`.
+        self._lock = threading.Lock()  # Guards `_agent`, `_executors` and `_is_closed`.
+        self._executors = weakref.WeakSet[JobExecutor]()  # An executor's threads keep it alive until it has ended.
         self._is_closed = False
         self._local = local_stream()
         # The local task serves every context. This tells it which run, timeout and agent this context's ops use.
@@ -157,6 +162,51 @@ class Context:
             self._stop_watching()
         self._view, self._topology.local = view, view.local
         caches.clear_all()
+
+    def executor(
+        self, job: str, *, max_pending: int = MAX_PENDING_STEPS, worker_timeout: float | None = WORKER_TIMEOUT_S
+    ) -> JobExecutor:
+        """Return a `concurrent.futures.Executor` that runs traced functions on whichever task of a job is free.
+
+        A slow task delays only the call that it is running. The call of a lost task runs again on another, so each call
+        runs at least once. Tasks that return or join are used.
+
+        Args:
+            job: The job's name, such as "worker".
+            max_pending: The number of calls that may be queued or running. Beyond that, `submit` waits.
+            worker_timeout: Seconds for which queued calls wait while no task of the job is connected, or None for no
+                limit. Their futures then fail with UnavailableError.
+
+        Returns:
+            The executor. Leaving its `with` block, or closing this context, waits for the submitted calls.
+
+        Raises:
+            InvalidArgumentError: The context has no workers in this job, or a limit is not positive.
+            FailedPreconditionError: The context is closed.
+
+        Example:
+            ```python
+            with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster) as ctx:
+                with ctx.executor("worker") as executor:
+                    future = executor.submit(eg.function(lambda x: xp.sum(x * x)), xp.ones(3))
+                assert float(future.result()) == 3
+            ```
+        """
+        self._check_open()
+        if not isinstance(max_pending, int) or max_pending < 1:
+            raise errors.InvalidArgumentError(f"max_pending is {max_pending!r}. Give a whole number above 0.")
+        Deadline(worker_timeout)  # This raises if the timeout is invalid.
+        self._workers.poll_registry()
+        jobs = sorted({task.job for task in self._workers.streams.copy()})
+        if job not in jobs:
+            raise errors.InvalidArgumentError(
+                f"This context has no workers in a job named {job!r}. Its jobs are {', '.join(jobs) or 'none'}."
+            )
+        with self._lock:
+            self._executors.add(
+                executor := JobExecutor(job, self._workers, self._topology, max_pending, worker_timeout)
+            )
+        return executor
 
     def is_alive(self, task: str) -> bool:
         """Check whether a task answers a request now. The request takes at most 2 seconds.
@@ -279,14 +329,19 @@ class Context:
     def close(self) -> None:
         """Wait for every op issued so far, disconnect, and raise the first error that has not been raised yet.
 
-        The context is closed even if this method raises, and closing it again is harmless. Unlike `sync`, this method
-        does not raise for a lost task unless another op failed because of the loss.
+        It first waits for the calls that were submitted to the context's executors. The context is closed even if this
+        method raises, and closing it again is harmless. Unlike `sync`, this method does not raise for a lost task
+        unless another op failed because of the loss.
 
         Raises:
             EagerlyError: An op failed. The subclass depends on the cause.
         """
         try:
             if not (self._is_closed or forks.is_forked()):
+                with self._lock:
+                    executors = list(self._executors)
+                for executor in executors:
+                    executor.shutdown()
                 drain(self._streams())
                 if error := failures.read_all(self._streams()):
                     raise error

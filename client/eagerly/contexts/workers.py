@@ -282,6 +282,7 @@ class Workers:
             devices += devices_of(task, stream.welcome.devices if stream.welcome else ["CPU:0"], stream, self._topology)
         self._topology.remote = sorted(devices, key=lambda device: device.name)
         caches.clear_all()
+        self.group.changed.notify_all()  # Executors wait for new streams to be in use.
         return replaced
 
     def _retire(self, stream: RemoteStream, error: errors.EagerlyError) -> None:

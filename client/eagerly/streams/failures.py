@@ -67,6 +67,11 @@ def read_all(streams: Collection[object], tag: int = 0) -> EagerlyError | None:
     return first
 
 
+def unread_with_tag(tag: int) -> list[Failure]:
+    """Return the unread failures of the ops that were issued with this `locations.thread_tag`, on any task."""
+    return [failure for failure, _ in list(_unread.values()) if tag_of(failure.location) == tag]
+
+
 def as_error(failure: Failure) -> EagerlyError:
     """Return the exception for a failure, with the user's line that issued the op. The failure is not marked read."""
     location = describe_location(failure.location)
