@@ -19,6 +19,7 @@ nav:
       - Functions: functions.md
       - Gradients: gradients.md
       - Devices: devices.md
+      - Scheduling: scheduling.md
       - Checkpoints: checkpoints.md
   - Operating:
       - Failures: failures.md

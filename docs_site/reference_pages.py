@@ -23,6 +23,7 @@ RETURNED_CLASSES: dict[str, list[str] | None] = {
     "eagerly_coordination.agent.watches.Watch": None,
     "eagerly_coordination.agent.asynchronous.AsyncWatch": None,
     "eagerly.contexts.profiles.Profile": None,
+    "eagerly.contexts.executor.JobExecutor": ["submit", "shutdown"],
     "eagerly.contexts.stats.TaskStats": None,
     "eagerly.contexts.stats.StatsByTask": None,
     "eagerly.contexts.stats.CacheStats": None,

@@ -61,6 +61,7 @@ PUBLIC_NAMES = {
 
 # Users receive instances of these classes, but never import or construct them.
 RETURNED_CLASSES = """
+    eagerly.contexts.executor.JobExecutor
     eagerly.contexts.profiles.Profile
     eagerly.contexts.stats.CacheStats
     eagerly.contexts.stats.StatsByTask

@@ -126,16 +126,16 @@ def test_a_failure_reaches_only_its_own_future(ctx):
 
 
 def test_bad_arguments_are_refused(ctx):
-    with pytest.raises(errors.InvalidArgumentError, match="job named 'workers'. Its jobs are worker"):
+    with pytest.raises(errors.InvalidArgumentError, match=r"job named 'workers'\. Its jobs are worker"):
         ctx.executor("workers")
     with pytest.raises(errors.InvalidArgumentError, match="max_pending"):
         ctx.executor("worker", max_pending=0)
     with pytest.raises(errors.InvalidArgumentError, match="timeout"):
         ctx.executor("worker", worker_timeout=-1)
     with ctx.executor("worker") as executor:
-        with pytest.raises(errors.InvalidTypeError, match="takes a function"):
+        with pytest.raises(TypeError, match="takes a function"):
             executor.submit(3)
-        with pytest.raises(errors.InvalidTypeError, match="cannot take a set"):
+        with pytest.raises(TypeError, match="cannot take a set"):
             executor.submit(xp.sum, {1})
         with pytest.raises(errors.FailedPreconditionError, match="cannot submit"):
             eg.function(lambda: executor.submit(xp.sum, ONE))()

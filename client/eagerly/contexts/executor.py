@@ -110,11 +110,12 @@ class JobExecutor(concurrent.futures.Executor):
         submission = _Submission(Step(fn, args, kwargs), Future())
         hash(submission.step.structure)  # This raises for an argument that cannot be part of a signature.
         with self._lock:
-            # A future's callback runs while its own step still counts as running, and may use that step's place.
-            while self._is_open() and self._unfinished() >= self._max_pending + self._is_own_thread():
-                if self._is_own_thread():
+            # A future's callback runs while its own step still counts as running, so it is limited by the queue alone.
+            is_callback = self._is_own_thread()
+            while self._is_open() and (len(self._queue) if is_callback else self._unfinished()) >= self._max_pending:
+                if is_callback:
                     raise errors.ResourceExhaustedError(
-                        f"The executor has {self._max_pending:,} unfinished steps, and a future's callback cannot wait "
+                        f"The executor has {self._max_pending:,} queued steps, and a future's callback cannot wait "
                         "for room. Submit from another thread, or raise max_pending."
                     )
                 self._step_finished.wait(longest_wait_interval_s())
@@ -181,7 +182,7 @@ class JobExecutor(concurrent.futures.Executor):
         return {task: stream for task, stream in self._workers.streams.copy().items() if task.job == self._job}
 
     def _monitor(self) -> None:
-        """Start a thread for each new task, and fail the queued steps if nothing can run them. Runs on its own thread."""
+        """Start a thread for each new task, and fail the queued steps if nothing can run them."""
         served: set[TaskName] = set()
         deadline = Deadline(self._worker_timeout)
         while not self._has_ended():

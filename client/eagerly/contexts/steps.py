@@ -1,7 +1,7 @@
 """Traces an executor's steps, and runs one step on one worker. `executor.py` decides which worker gets which step.
 
 A *step* is a function with its arguments. It is issued in *stages*, for the reason that `stages.py` gives. After each
-stage the client calls a *fence*, which is a small function that gives one value on each
+stage the client calls a *completion check*, which is a small function that gives one value on each
 task, once that task has finished its part of the stage and has received the values that later stages need there. The
 usual way to wait for a task, a SYNC instruction, would also wait for the unfinished steps of all other workers.
 """
@@ -51,7 +51,7 @@ class Step:
 
     Attributes:
         fn: The function, which may or may not be traced already.
-        identity: Equal for two steps of the same function. Each look-up of a traced method gives a new object.
+        identity: Equal for two steps of the same function. Each look-up of a method gives a new object.
         structure: The containers and Python values among the arguments.
         operands: A handle for each tensor or variable among the arguments, and a copy of each NumPy array.
     """
@@ -59,8 +59,9 @@ class Step:
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         leaves: list[Any] = []
         instance = getattr(fn, "__self__", None)
+        unbound = fn if instance is None else getattr(fn, "__func__", None) or getattr(fn, "__wrapped__", fn)
         self.fn = fn
-        self.identity: Hashable = fn if instance is None else (id(instance), getattr(fn, "__wrapped__", fn))
+        self.identity: Hashable = id(instance), id(unbound)
         self.structure: Hashable = flatten((args, kwargs), leaves)
         self.operands = [
             unshared(stored_handle(leaf)) if isinstance(leaf, Tensor) else HostArray(leaf) for leaf in leaves
@@ -145,7 +146,7 @@ class StepRunner:
 
 
 class _Call(NamedTuple):
-    """A stage or a fence, with the symbols of its inputs and outputs."""
+    """A stage or a check, with the symbols of its inputs and outputs."""
 
     function: PlacedFunction
     inputs: tuple[Symbol, ...]
@@ -181,17 +182,17 @@ class _StagedFunction:
         # Each round is the calls to issue, and then the values to wait for. The first round has no stage. It waits for
         # any input that a shared task must get from another worker.
         remote_inputs = [symbol for symbol in graph.inputs if _is_remote(placer.metas[symbol])]
-        fence = self._fence(self._arrivals(remote_inputs, stages), tasks_with_effects=set())
-        self._rounds = [([fence], list(fence.outputs))] if fence.outputs else []
+        check = self._completion_check(self._arrivals(remote_inputs, stages), tasks_with_effects=set())
+        self._rounds = [([check], list(check.outputs))] if check.outputs else []
         for index, stage in enumerate(stages):
             awaited = {partition.device: list[Symbol]() for partition in stage.function.partitions}
             for symbol in stage.outputs:
                 awaited.setdefault(placer.device_of(symbol), []).append(symbol)
             for device, symbols in self._arrivals(stage.outputs, stages[index + 1 :]).items():
                 awaited.setdefault(device, []).extend(symbols)
-            fence = self._fence(awaited, divided[index].tasks_with_effects)
+            check = self._completion_check(awaited, divided[index].tasks_with_effects)
             results = [symbol for symbol in stage.outputs if symbol in graph.outputs]
-            self._rounds.append(([stage, fence], [*results, *fence.outputs]))
+            self._rounds.append(([stage, check], [*results, *check.outputs]))
 
     def run(self, operands: list[Any]) -> list[Any]:
         """Run the stages in order, and return the graph's outputs as NumPy arrays. A failure ends the step."""
@@ -209,7 +210,7 @@ class _StagedFunction:
         return [np.asarray(fetched[symbol]) for symbol in self.trace.graph.outputs]
 
     def _place(self, graph: Graph) -> _Call:
-        """Register a stage or a fence with its tasks."""
+        """Register a stage or a completion check with its tasks."""
         part = dataclasses.replace(self.trace, graph=graph, captures=[])
         metas = [self._placer.metas[symbol] for symbol in graph.inputs]
         return _Call(PlacedFunction(part, metas, self._scope), graph.inputs, graph.outputs)
@@ -225,7 +226,9 @@ class _StagedFunction:
                         arrivals.setdefault(partition.device, []).append(symbol)
         return arrivals
 
-    def _fence(self, awaited: Mapping[PhysicalDevice, list[Symbol]], tasks_with_effects: set[Stream]) -> _Call:
+    def _completion_check(
+        self, awaited: Mapping[PhysicalDevice, list[Symbol]], tasks_with_effects: set[Stream]
+    ) -> _Call:
         """Return a function with one output for each device, which exists once the awaited values are there.
 
         The call copies each value to its device, and later stages reuse that copy. On the `tasks_with_effects`, the
