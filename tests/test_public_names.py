@@ -23,7 +23,7 @@ PUBLIC_NAMES = {
         Agent AsyncAgent CancellationToken CheckpointReader ClusterSpec Context Coordinator CustomDevice Function
         GradientTape LocalCluster ParallelDevice Server ServerDef TLS Tensor Variable all_gather all_reduce broadcast
         call check_gradients cond connect device errors function keys load nn op random register_gradient register_pass
-        save stop_gradient testing while_loop xp
+        ShardedVariable restore save stop_gradient testing while_loop xp
     """,
     "eagerly.errors": """
         AbortedError AlreadyExistsError CancelledError DataLossError DeadlineExceededError EagerlyError

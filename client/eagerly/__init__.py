@@ -19,7 +19,7 @@ Where to start:
 - `Agent` and `AsyncAgent` are clients of the coordinator, which holds keys, barriers and a list of the live tasks.
 - `xp`, `nn` and `random` compute with tensors, and `device` chooses where their ops run.
 - `Variable`, `function` and `GradientTape` hold state, trace functions and compute gradients.
-- `save` and `load` write and read checkpoints.
+- `save`, `load` and `restore` write and read checkpoints.
 - `testing` runs a test in several processes, and `errors` holds the exceptions.
 
 Each name is imported at its first use, so a program that only reads keys never loads NumPy.
@@ -33,12 +33,14 @@ from eagerly_core import VERSION
 if TYPE_CHECKING:
     from eagerly import errors, keys, nn, random, testing, xp
     from eagerly.checkpoints.loading import CheckpointReader, load
+    from eagerly.checkpoints.restoring import restore
     from eagerly.checkpoints.saving import save
     from eagerly.contexts.connecting import connect
     from eagerly.contexts.context import Context
     from eagerly.devices.collectives import all_gather, all_reduce, broadcast
     from eagerly.devices.custom import CustomDevice
     from eagerly.devices.parallel import ParallelDevice
+    from eagerly.devices.sharded import ShardedVariable
     from eagerly.extending.custom_ops import op
     from eagerly.extending.python_calls import call
     from eagerly.functions.control import cond, while_loop
@@ -78,6 +80,7 @@ __all__ = [
     "ParallelDevice",
     "Server",
     "ServerDef",
+    "ShardedVariable",
     "Tensor",
     "Variable",
     "all_gather",
@@ -97,6 +100,7 @@ __all__ = [
     "random",
     "register_gradient",
     "register_pass",
+    "restore",
     "save",
     "stop_gradient",
     "testing",
@@ -120,6 +124,7 @@ _DEFINING_MODULES = {
     "ParallelDevice": "eagerly.devices.parallel",
     "Server": "eagerly_server.serving.server",
     "ServerDef": "eagerly_core.cluster.server_def",
+    "ShardedVariable": "eagerly.devices.sharded",
     "TLS": "eagerly_core.network.security",
     "Tensor": "eagerly.tensors.tensor",
     "Variable": "eagerly.tensors.variable",
@@ -136,6 +141,7 @@ _DEFINING_MODULES = {
     "op": "eagerly.extending.custom_ops",
     "register_gradient": "eagerly.gradients.registry",
     "register_pass": "eagerly.functions.passes",
+    "restore": "eagerly.checkpoints.restoring",
     "save": "eagerly.checkpoints.saving",
     "stop_gradient": "eagerly.gradients.tape",
     "while_loop": "eagerly.functions.control",

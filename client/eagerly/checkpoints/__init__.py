@@ -1,1 +1,1 @@
-"""Saving and loading. The client handles indexes and headers, and each task moves its own tensors' bytes."""
+"""Saving, loading and restoring. The client handles indexes, and each task moves its own tensors' bytes."""

@@ -35,8 +35,7 @@ def cancel_on_error(verb: str, token: CancellationToken) -> Iterator[list[Tensor
     Raises:
         FailedPreconditionError: A function is being traced.
     """
-    if CURRENT.get().trace is not None:
-        raise FailedPreconditionError(f"A traced function cannot {verb} a checkpoint. Do that outside it.")
+    refuse_tracing(verb)
     results: list[Tensor] = []
     try:
         yield results
@@ -47,6 +46,12 @@ def cancel_on_error(verb: str, token: CancellationToken) -> Iterator[list[Tensor
             if isinstance(outcome := try_fetch(handle_of(result), timeout=None), Failure):
                 failures.read(outcome)
         raise
+
+
+def refuse_tracing(verb: str) -> None:
+    """Raise `FailedPreconditionError` if a function is being traced. `verb` names the action in the message."""
+    if CURRENT.get().trace is not None:
+        raise FailedPreconditionError(f"A traced function cannot {verb} a checkpoint. Do that outside it.")
 
 
 def wait_with_progress(results: Sequence[Tensor], sizes_bytes: Sequence[int], label: str) -> None:

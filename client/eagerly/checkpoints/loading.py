@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from eagerly.checkpoints import batching, native, other_formats, safetensors, tensorflow, tensorflow_state
 from eagerly.checkpoints.catalogue import Catalogue, StoredTensor
@@ -29,6 +29,7 @@ from eagerly_core.files.access import File
 from eagerly_core.files.urls import PathOrUrl
 from eagerly_core.ops.specs import DTYPE_NAMES, DType, Shape
 
+T = TypeVar("T")
 Devices = str | Mapping[str, str] | Callable[[str], str | None] | None
 
 MAX_ATTEMPTS = 5
@@ -167,17 +168,7 @@ class CheckpointReader:
         stored = {name: self._lookup(name) for name in names}
         for name in devices.keys() - self._catalogue.tensors.keys() if isinstance(devices, Mapping) else ():
             self._lookup(name)  # This raises for the unknown name, and suggests a similar one.
-        device_by_name = {name: _device_for(name, devices) for name in names}
-        batches = batching.group(stored, device_by_name, batching.MAX_BATCH_TENSORS)
-        tensors = None
-        try:
-            tensors = _load_batches(batches, device_by_name)
-        except errors.DataLossError:
-            if len(batches) == len(stored):
-                raise
-        if tensors is None:  # A batch has one checksum. Reading the tensors separately shows which one is damaged.
-            tensors = _load_batches(batching.group(stored, device_by_name, batch_size=1), device_by_name)
-        return {name: tensors[name] for name in names}
+        return load_stored(stored, {name: _device_for(name, devices) for name in names})
 
 
 def load(url: PathOrUrl, *, names: Iterable[str] | None = None, devices: Devices = None) -> dict[str, Tensor]:
@@ -198,16 +189,40 @@ def load(url: PathOrUrl, *, names: Iterable[str] | None = None, devices: Devices
         FailedPreconditionError: A file is in a format that cannot be read. The message says how to convert it.
         DataLossError: A file is damaged or missing.
     """
-    wanted, attempts = None if names is None else [names] if isinstance(names, str) else list(names), 0
+    wanted = None if names is None else [names] if isinstance(names, str) else list(names)
+    return read_with_retries(url, lambda reader: reader._read(reader.names() if wanted is None else wanted, devices))
+
+
+def read_with_retries(url: PathOrUrl, read: Callable[[CheckpointReader], T]) -> T:
+    """Open a checkpoint and return `read(reader)`. Start again if a save replaces the checkpoint meanwhile."""
+    attempts = 0
     while True:
         index, attempts = _find_index(urls.normalise(url)), attempts + 1
         try:
-            reader = CheckpointReader(index.url)
-            return reader._read(reader.names() if wanted is None else wanted, devices)
+            return read(CheckpointReader(index.url))
         except (errors.NotFoundError, errors.DataLossError, errors.AbortedError, errors.InternalError):
             # Try again only if the index has changed, which means that a save replaced the checkpoint meanwhile.
             if attempts == MAX_ATTEMPTS or access.find(index.url) == index:
                 raise
+
+
+def stored_tensor(reader: CheckpointReader, name: str) -> StoredTensor:
+    """Return where a tensor is stored. Raises if there is none of that name, or if its dtype is not supported."""
+    return reader._lookup(name)
+
+
+def load_stored(stored: Mapping[str, StoredTensor], devices: Mapping[str, str | None]) -> dict[str, Tensor]:
+    """Load each stored tensor onto the device for its name, wait for all of them, and return them by name."""
+    batches = batching.group(stored, devices, batching.MAX_BATCH_TENSORS)
+    tensors = None
+    try:
+        tensors = _load_batches(batches, devices)
+    except errors.DataLossError:
+        if len(batches) == len(stored):
+            raise
+    if tensors is None:  # A batch has one checksum. Reading the tensors separately shows which one is damaged.
+        tensors = _load_batches(batching.group(stored, devices, batch_size=1), devices)
+    return {name: tensors[name] for name in stored}
 
 
 def _load_batches(batches: list[batching.Batch], devices: Mapping[str, str | None]) -> dict[str, Tensor]:

@@ -2,6 +2,9 @@
 
 The index records the shard, offset, dtype, shape and CRC-32C of every tensor. Its first line holds the checksum of the
 rest of the index. Shards are part of the checkpoint only once the index names them.
+
+A sharded variable is stored as several ordinary tensors, called *blocks*, each with a range of its rows. The index's
+optional field "joined" lists them. A reader that does not know that field still reads every block, under its own name.
 """
 
 import functools
@@ -38,8 +41,17 @@ class Shard(NamedTuple):
         return len(self.header) + sum(spec.size_bytes for spec in self.specs.values())
 
 
-def index_for(shards: list[Shard], checksums: list[list[int]], metadata: Mapping[str, Any]) -> bytes:
-    """Return the content of a checkpoint's index. `checksums` has, for each shard, the CRC-32C of each tensor."""
+def index_for(
+    shards: list[Shard], checksums: list[list[int]], metadata: Mapping[str, Any], joined: Mapping[str, list[str]]
+) -> bytes:
+    """Return the content of a checkpoint's index.
+
+    Args:
+        shards: The files that the tasks wrote.
+        checksums: For each shard, the CRC-32C of each tensor.
+        metadata: The user's JSON values.
+        joined: For each tensor that is stored in blocks of rows, the names of its blocks in order.
+    """
     document: dict[str, Any] = {"version": FORMAT_VERSION, "metadata": metadata, "shards": {}, "tensors": {}}
     for shard, tensor_checksums in zip(shards, checksums, strict=True):
         offset = len(shard.header)
@@ -57,6 +69,8 @@ def index_for(shards: list[Shard], checksums: list[list[int]], metadata: Mapping
                 "crc32c": crc,
             }
             offset += spec.size_bytes
+    if joined:
+        document["joined"] = joined
     # `_FIRST_LINE` supplies the opening brace, so the checksum becomes the first field of the JSON object.
     rest = json.dumps(document, indent=1).encode().removeprefix(b"{\n") + b"\n"
     return _FIRST_LINE % checksum(rest) + rest
@@ -87,14 +101,28 @@ def read(index: File) -> Catalogue:
     with parsing(index, "a checkpoint's index", may_be_another_format=False):
         for name, shard in document["shards"].items():
             _check_shard(require(urls.join(folder, name)), shard)
-        catalogue = Catalogue(metadata=document["metadata"])
+        tensors = {}
         url_of = functools.cache(functools.partial(urls.join, folder))
         for name, entry in document["tensors"].items():
             spec, url = checked_spec(entry["dtype"], tuple(entry["shape"])), url_of(entry["shard"])
-            catalogue.tensors[name] = StoredTensor(
+            tensors[name] = StoredTensor(
                 spec, (TensorSlice(url, entry["offset"], (0,) * len(spec.shape), spec.shape, entry["crc32c"]),)
             )
-        return catalogue
+        for name, block_names in document.get("joined", {}).items():
+            tensors[name] = _join_rows([tensors.pop(block_name) for block_name in block_names])
+        return Catalogue({**tensors}, document["metadata"])
+
+
+def _join_rows(blocks: list[StoredTensor]) -> StoredTensor:
+    """Return the tensor whose rows are those of the blocks, in order."""
+    dtype, row_shape = blocks[0].spec.dtype, blocks[0].spec.shape[1:]
+    slices, rows = [], 0
+    for spec, (piece,) in blocks:
+        if (spec.dtype, spec.shape[1:]) != (dtype, row_shape):
+            raise ValueError("the blocks of a tensor differ in dtype or shape")
+        slices.append(piece._replace(start=(rows, *piece.start[1:])))
+        rows += spec.shape[0]
+    return StoredTensor(Spec(dtype, (rows, *row_shape)), tuple(slices))
 
 
 def _check_shard(file: File, expected: Any) -> None:

@@ -21,6 +21,7 @@ import numpy as np
 
 from eagerly.checkpoints import native, safetensors
 from eagerly.checkpoints.file_ops import cancel_on_error, wait_with_progress
+from eagerly.checkpoints.naming import add_unique, values_by_name
 from eagerly.runtime.cancellation import CancellationToken
 from eagerly.runtime.dispatch import dispatch, unshared
 from eagerly.runtime.handles import Handle, HostArray
@@ -28,25 +29,33 @@ from eagerly.runtime.operations import COPY, operation
 from eagerly.runtime.scopes import colocate_with, set_temporarily
 from eagerly.runtime.state import CURRENT, TAPES
 from eagerly.streams.stream import Stream
-from eagerly.tensors.tensor import Tensor, handle_of
+from eagerly.tensors.row_shards import RowShards, row_ranges
+from eagerly.tensors.structures import components
+from eagerly.tensors.tensor import Tensor, handle_of, tensor_meta
+from eagerly.tensors.variable import Variable, variable_from_cell
 from eagerly_core import errors
 from eagerly_core.files import access, urls
 from eagerly_core.files.urls import PathOrUrl
 from eagerly_core.interrupts import reraise_if_from_signal_handler
+from eagerly_core.ops.specs import UNKNOWN, Spec
 
 ABANDONED_AFTER_S = 24 * 3600
 """The age after which an unpublished shard or draft is assumed to come from a crashed save, and is deleted."""
 MAX_METADATA_DEPTH = 256
+MAX_BLOCK_BYTES = 16 << 20
+"""The size of the blocks in which a sharded variable is stored. A block is read whole, to verify its checksum."""
 _DRAFT_NAME = re.compile(re.escape(native.INDEX) + r"\.([0-9]+)-[0-9a-f]{8}\.draft")
 
 
-def save(url: PathOrUrl, tensors: Mapping[str, Any], *, metadata: Mapping[str, Any] | None = None) -> None:
+def save(url: PathOrUrl, tensors: Any, *, metadata: Mapping[str, Any] | None = None) -> None:
     """Write a checkpoint into a folder, and return once it is durable. Until then any earlier one there stays whole.
 
     Args:
         url: The folder, which is created if necessary. Each task writes its own tensors, so the client and all of
             those tasks must see the same files there.
-        tensors: The tensors, variables or arrays to save, by name.
+        tensors: The tensors, arrays, variables, sharded variables and optimisers to save. They may be nested in dicts,
+            lists, tuples and dataclasses, and each is named by its path, such as "layers/0/weights". A list of only
+            numbers and NumPy arrays is one array. For a variable on a `ParallelDevice`, one component is saved.
         metadata: JSON values to store with them, nested at most 256 levels deep.
 
     Raises:
@@ -65,7 +74,7 @@ def save(url: PathOrUrl, tensors: Mapping[str, Any], *, metadata: Mapping[str, A
         ```
     """
     folder, save_id = urls.normalise(url), f"{int(time.time())}-{secrets.token_hex(4)}"
-    metadata = _check_arguments(tensors, metadata)
+    values, metadata = values_by_name(tensors), _check_metadata(metadata)
     if access.find(folder):
         raise errors.FailedPreconditionError(f"{folder} is a file, and a checkpoint is a folder. Choose another path.")
     _published_shards(folder)  # This raises for a newer format before anything is written.
@@ -73,7 +82,8 @@ def save(url: PathOrUrl, tensors: Mapping[str, Any], *, metadata: Mapping[str, A
     try:
         # Emptying `TAPES` hides the save ops from gradient tapes.
         with CancellationToken() as token, set_temporarily(TAPES, ()), cancel_on_error("save", token) as results:
-            handles_by_task = _group_by_task(tensors)
+            values, joined = _split_sharded(values)
+            handles_by_task = _group_by_task(values)
             # Create the folder here, and not on a worker. NFS caches the failed look-ups above, so this process would
             # not see a folder that another machine made.
             access.make_folder(folder)
@@ -85,7 +95,7 @@ def save(url: PathOrUrl, tensors: Mapping[str, Any], *, metadata: Mapping[str, A
                 results.append(_write(folder, shards[-1], list(handles.values())))
             wait_with_progress(results, [shard.size_bytes for shard in shards], "Saving")
         _check_visible(folder, shards)
-        index = native.index_for(shards, [result.numpy().tolist() for result in results], metadata)
+        index = native.index_for(shards, [result.numpy().tolist() for result in results], metadata, joined)
         replaced = _published_shards(folder)
     except BaseException:
         _remove(folder, [shard.name for shard in shards])
@@ -109,13 +119,10 @@ def _publish(folder: str, save_id: str, index: bytes, shard_names: set[str]) -> 
         raise
 
 
-def _check_arguments(tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Validate the tensors' names and the metadata, and return the metadata as it will be read back from JSON."""
-    if not isinstance(tensors, Mapping) or not isinstance(metadata, Mapping | None):
-        raise errors.InvalidTypeError("save takes a dict of names to tensors, and metadata as a dict.")
-    for name in tensors:
-        if not isinstance(name, str) or not name or name == safetensors.METADATA or not name.isprintable():
-            raise errors.InvalidArgumentError(f"A tensor cannot be saved as {name!r}. Give a name of printable text.")
+def _check_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Validate the metadata, and return it as it will be read back from JSON."""
+    if not isinstance(metadata, Mapping | None):
+        raise errors.InvalidTypeError(f"save takes metadata as a dict, not a {type(metadata).__name__}.")
     metadata = dict(metadata or {})
     _check_depth(metadata)
     try:
@@ -139,6 +146,40 @@ def _check_depth(metadata: dict[str, Any]) -> None:
     )
 
 
+def _split_sharded(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """Replace each sharded variable with blocks of its rows. Return the values, and each such variable's blocks' names.
+
+    A block is a view of one read of its shard, so it takes no memory, and the shard is still read atomically.
+    """
+    flat, joined = dict(values), defaultdict[str, list[str]](list)
+    for name, value in values.items():
+        if not isinstance(value, RowShards):
+            continue
+        block_rows = max(MAX_BLOCK_BYTES // max(Spec(value.dtype, value.shape[1:]).size_bytes, 1), 1)
+        for shard, rows in zip(value.shards, row_ranges(value), strict=True):
+            snapshot = shard.read()
+            for start in range(0, len(rows), block_rows):
+                block = rows[start : start + block_rows]
+                joined[name].append(f"{name}[{block.start}:{block.stop}]")
+                with snapshot.device:
+                    add_unique(flat, joined[name][-1], snapshot[start : start + block_rows])
+    return {name: value for name, value in flat.items() if name not in joined}, joined
+
+
+def _handle_to_save(name: str, value: Any) -> Any:
+    """Return the handle of a value. For a mirrored variable, read its first component whose task is not lost."""
+    if isinstance(value, Variable) and UNKNOWN not in tensor_meta(value).spec.shape:
+        cells = components(value)
+        value = variable_from_cell(next((cell for cell in cells if not handle_of(cell).stream.failure), cells[0]))
+    if isinstance(value, Tensor):
+        return unshared(handle_of(value))
+    try:
+        array = HostArray(value)
+    except errors.InvalidArgumentError as error:
+        raise type(error)(f"{name!r} cannot be saved. {error}") from None
+    return dispatch(COPY, array)
+
+
 def _group_by_task(tensors: Mapping[str, Any]) -> list[dict[str, Handle]]:
     """Return the handles of the tensors by name, in one dict for each task. Arrays go to the local task.
 
@@ -146,10 +187,7 @@ def _group_by_task(tensors: Mapping[str, Any]) -> list[dict[str, Handle]]:
     """
     groups = defaultdict[Stream, dict[str, Handle]](dict)
     with set_temporarily(CURRENT, CURRENT.get().root):  # Leave all device scopes, so that arrays stay local.
-        handles = {
-            name: unshared(handle_of(value)) if isinstance(value, Tensor) else dispatch(COPY, HostArray(value))
-            for name, value in tensors.items()
-        }
+        handles = {name: _handle_to_save(name, value) for name, value in tensors.items()}
     for name, handle in sorted(handles.items(), key=lambda item: -item[1].meta.spec.dtype.itemsize):
         if type(handle) is not Handle:
             raise errors.InvalidArgumentError(f"{name!r} is on a custom device. Unpack it, and save its components.")

@@ -19,12 +19,15 @@ from eagerly.runtime.dispatch import resolve
 from eagerly.runtime.handles import CustomHandle, TensorMeta
 from eagerly.runtime.scopes import set_temporarily
 from eagerly.runtime.state import CURRENT, TAPES
+from eagerly.tensors.row_shards import RowShards, ShardedGradient
 from eagerly.tensors.structures import Mode, components, flatten, map_tensors
 from eagerly.tensors.tensor import Tensor, storage_of, stored_handle
 from eagerly.xp.arguments import as_tensor, run_op
 from eagerly_core import errors, trees
 from eagerly_core.interrupts import InterruptSafeBlock, set_unless_interrupted, update_effect
 from eagerly_core.ops.specs import SCALAR_TYPES
+
+_Source = Tensor | RowShards[Any]
 
 
 class GradientTape(InterruptSafeBlock):
@@ -85,7 +88,7 @@ class GradientTape(InterruptSafeBlock):
 
         Args:
             target: The tensor to differentiate, or a nested structure of tensors.
-            sources: A watched tensor or a variable, or a nested structure of them.
+            sources: A watched tensor, a variable or a sharded variable, or a nested structure of them.
             output_gradients: Weights for the elements of the targets: one value for all targets, or one for each
                 target. By default, every weight is 1.
 
@@ -127,23 +130,26 @@ def stop_gradient(x: Tensor, /) -> Tensor:
     return run_op("stop_gradient", as_tensor(x))
 
 
-def _flatten_tensors(value: Any, argument_name: str) -> tuple[list[Tensor], Any]:
+def _flatten_tensors(value: Any, argument_name: str) -> tuple[list[_Source], Any]:
     """Return the tensors in a nested argument and its structure, and raise if it has an array in place of a tensor."""
     leaves: list[Any] = []
-    structure = flatten(value, leaves, Mode.WHOLE)
+    structure = flatten(value, leaves, Mode.SHARDED)
     for leaf in [value] if type(value) in SCALAR_TYPES or value is None else leaves:
-        if not isinstance(leaf, Tensor):
+        if not isinstance(leaf, Tensor | RowShards):
             raise errors.InvalidTypeError(
                 f"A tape needs tensors for {argument_name}, not a {type(leaf).__name__}. Use xp.asarray."
             )
     return leaves, structure
 
 
-def _components_of(tensors: list[Tensor]) -> list[Tensor]:
-    """Return `components(tensors)`. Only a tensor on a custom device needs that function's traversal."""
-    found = []
+def _components_of(tensors: list[_Source]) -> list[Tensor]:
+    """Return `components(tensors)`, in which the components of a sharded variable are its shards."""
+    found: list[Tensor] = []
     for tensor in tensors:
-        found += components(tensor) if type(stored_handle(tensor)) is CustomHandle else [storage_of(tensor)]
+        if isinstance(tensor, RowShards):
+            found += map(storage_of, tensor.shards)
+        else:  # Only a tensor on a custom device needs the traversal in `components`.
+            found += components(tensor) if type(stored_handle(tensor)) is CustomHandle else [storage_of(tensor)]
     return found
 
 
@@ -162,11 +168,14 @@ def _conjugate(gradient: Any) -> Any:
     return xp.conj(gradient) if gradient is not None and gradient.dtype.kind == "c" else gradient
 
 
-def _assemble(source: Tensor, next_gradient: Callable[[], Tensor | None]) -> Tensor | None:
+def _assemble(source: _Source, next_gradient: Callable[[], Tensor | None]) -> Tensor | None:
     """Build a source's gradient by calling `next_gradient` once for each of the source's components.
 
     The result is None if no component has a gradient. Otherwise, a component without a gradient gets zeros.
     """
+    if isinstance(source, RowShards):
+        parts = [next_gradient() for _ in source.shards]
+        return None if all(part is None for part in parts) else ShardedGradient(source, parts)
     if type(stored_handle(source)) is not CustomHandle:
         return next_gradient()
     source_components = components(source)

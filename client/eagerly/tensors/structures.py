@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from eagerly.runtime.handles import CustomHandle, TensorMeta
+from eagerly.tensors.row_shards import RowShards
 from eagerly.tensors.tensor import Tensor, handle_of, storage_of, stored_handle, tensor_meta
 from eagerly_core import trees
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
@@ -62,6 +63,7 @@ class Mode(Enum):
     OPEN = auto()
     READ = auto()  # Like OPEN, but every variable is first replaced by a read of its value.
     WHOLE = auto()  # Every tensor and variable is a leaf, on any device.
+    SHARDED = auto()  # Like WHOLE, but a sharded variable is a leaf too, and not a constant.
 
 
 def flatten(value: Any, leaves: list[Any], mode: Mode = Mode.OPEN) -> Any:
@@ -105,12 +107,13 @@ def _split(mode: Mode, value: Any, depth: int) -> tuple[trees.Layout | None, Any
     if isinstance(value, Tensor):
         if mode is Mode.READ and tensor_meta(value).is_resource:
             value = value.read()  # type: ignore[attr-defined]
-        if mode is Mode.WHOLE or tensor_meta(value).device or type(handle := stored_handle(value)) is not CustomHandle:
+        is_whole = mode is Mode.WHOLE or mode is Mode.SHARDED
+        if is_whole or tensor_meta(value).device or type(handle := stored_handle(value)) is not CustomHandle:
             return None, value
         if handle.meta.is_resource:  # It is a variable.
             return (_rebuild_constant, Constant(value), None), ()
         return (_rebuild_custom_tensor, handle.owner, handle.meta.spec), [handle.payload]
-    if isinstance(value, np.ndarray | np.number | np.bool):
+    if isinstance(value, np.ndarray | np.number | np.bool) or (isinstance(value, RowShards) and mode is Mode.SHARDED):
         return None, value
     if depth > MAX_DEPTH:
         raise InvalidArgumentError(f"A function's arguments and results can be nested at most {MAX_DEPTH} deep.")
