@@ -12,6 +12,7 @@ DEFAULT_SUITES = [
     "scaling",
     "large_ops",
     "small_tensors",
+    "training",
     "memory",
     "coordination",
     "testing",
