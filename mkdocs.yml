@@ -18,6 +18,7 @@ nav:
       - Ops: ops.md
       - Functions: functions.md
       - Gradients: gradients.md
+      - Training: training.md
       - Devices: devices.md
       - Scheduling: scheduling.md
       - Checkpoints: checkpoints.md

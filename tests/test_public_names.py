@@ -22,8 +22,8 @@ PUBLIC_NAMES = {
     "eagerly": """
         Agent AsyncAgent CancellationToken CheckpointReader ClusterSpec Context Coordinator CustomDevice Function
         GradientTape LocalCluster ParallelDevice Server ServerDef TLS Tensor Variable all_gather all_reduce broadcast
-        call check_gradients cond connect device errors function keys load nn op random register_gradient register_pass
-        ShardedVariable restore save stop_gradient testing while_loop xp
+        call check_gradients cond connect device errors function keys load nn op optimizers random register_gradient
+        register_pass ShardedVariable restore save stop_gradient testing while_loop xp
     """,
     "eagerly.errors": """
         AbortedError AlreadyExistsError CancelledError DataLossError DeadlineExceededError EagerlyError
@@ -34,6 +34,7 @@ PUBLIC_NAMES = {
     "eagerly.nn": """
         attention avg_pool conv cross_entropy dropout gelu layer_norm log_softmax max_pool relu sigmoid softmax
     """,
+    "eagerly.optimizers": "Adagrad Adam AdamW Optimizer SGD",
     "eagerly.random": "integers normal permutation uniform",
     "eagerly.tensorflow": "use_coordinator",
     "eagerly.testing": "MultiProcessRunner Pool Result Task parent_fixture run",
@@ -88,7 +89,12 @@ RETURNED_CLASSES = """
 """
 
 # These classes are exported for annotations, `isinstance` and `except`, so their constructors need no description.
-NOT_CONSTRUCTED_BY_USERS = (eg.Context, eg.Tensor, *(getattr(eg.errors, name) for name in eg.errors.__all__))
+NOT_CONSTRUCTED_BY_USERS = (
+    eg.Context,
+    eg.Tensor,
+    eg.optimizers.Optimizer,
+    *(getattr(eg.errors, name) for name in eg.errors.__all__),
+)
 
 
 def is_ours(value):

@@ -19,6 +19,7 @@ Where to start:
 - `Agent` and `AsyncAgent` are clients of the coordinator, which holds keys, barriers and a list of the live tasks.
 - `xp`, `nn` and `random` compute with tensors, and `device` chooses where their ops run.
 - `Variable`, `function` and `GradientTape` hold state, trace functions and compute gradients.
+- `optimizers` updates variables from their gradients.
 - `save`, `load` and `restore` write and read checkpoints.
 - `testing` runs a test in several processes, and `errors` holds the exceptions.
 
@@ -31,7 +32,7 @@ from typing import TYPE_CHECKING, Any
 from eagerly_core import VERSION
 
 if TYPE_CHECKING:
-    from eagerly import errors, keys, nn, random, testing, xp
+    from eagerly import errors, keys, nn, optimizers, random, testing, xp
     from eagerly.checkpoints.loading import CheckpointReader, load
     from eagerly.checkpoints.restoring import restore
     from eagerly.checkpoints.saving import save
@@ -97,6 +98,7 @@ __all__ = [
     "load",
     "nn",
     "op",
+    "optimizers",
     "random",
     "register_gradient",
     "register_pass",

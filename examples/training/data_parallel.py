@@ -1,37 +1,56 @@
-"""Data-parallel training: each of two workers has a copy of the network and half of the data.
+"""Two workers train a convolutional net with Adam. One is killed halfway, and training resumes from a checkpoint.
 
 Run `python -m examples.training.data_parallel`.
 """
 
+import tempfile
+
 import numpy as np
-from rich.progress import track
 
 import eagerly as eg
-from examples.training import mlp
+from eagerly import xp
+from examples.training import digits
+
+STEPS = 120
 
 
-@eg.function
-def step(variables, pixels, labels):
-    with eg.GradientTape() as tape:
-        loss = eg.nn.cross_entropy(mlp.scores(variables, pixels), labels)
-    for variable, gradient in zip(variables, tape.gradient(loss, variables), strict=True):
-        variable -= mlp.RATE * eg.all_reduce(gradient, "mean")
-    return loss
+def predict(model, images):
+    features = eg.nn.max_pool(eg.nn.relu(eg.nn.conv(images, model["filters"], padding="same")), 2)
+    return xp.reshape(features, (len(images), -1)) @ model["dense"]
+
+
+def train(workers, checkpoint, after_step):
+    with eg.device(workers):
+        model = {"filters": digits.weights(16, 1, 3, 3), "dense": digits.weights(256, 10)}
+    optimizer = eg.optimizers.Adam(model, learning_rate=0.02)
+
+    @eg.function
+    def step(images, labels):
+        with eg.GradientTape() as tape:
+            loss = eg.nn.cross_entropy(predict(model, images), labels)
+        optimizer.apply({name: eg.all_reduce(part, "mean") for name, part in tape.gradient(loss, model).items()})
+
+    state, done = {"model": model, "optimizer": optimizer}, 0
+    while done < STEPS:
+        try:
+            if done % 25 == 0:
+                eg.save(checkpoint, state, metadata={"done": done})
+            step(*(workers.pack(np.split(data, 2)) for data in digits.batch(seed=done)))
+            done += 1
+            after_step(done)
+        except (eg.errors.UnavailableError, eg.errors.AbortedError):
+            done = eg.restore(checkpoint, state)["done"]
+            print(f"A worker was lost. Resuming from step {done}.")
+    return {name: workers.unpack(variable)[0] for name, variable in model.items()}
 
 
 def main():
-    training, held_out = mlp.load()
-    with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster):
+    with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster), tempfile.TemporaryDirectory() as folder:
         workers = eg.ParallelDevice(["/job:worker/task:0", "/job:worker/task:1"])
-        pixels, labels = (workers.pack(np.split(data, 2)) for data in training)
-        with eg.device(workers):
-            variables = mlp.layer(64, 64) + mlp.layer(64, 10)
-        for _ in track(range(mlp.STEPS), "Training"):
-            loss = step(variables, pixels, labels)
-            float(workers.unpack(loss)[0])  # Reading the loss keeps the progress bar accurate.
-        trained = [workers.unpack(variable)[0] for variable in variables]
-        mlp.report(trained, *held_out)
-        return [tensor.numpy() for tensor in trained]
+        victims = {STEPS // 2: "/job:worker/task:1"}
+        model = train(workers, folder, lambda done: done in victims and cluster.restart(victims.pop(done)))
+        digits.report(lambda images: predict(model, images))
+        return {name: tensor.numpy() for name, tensor in model.items()}
 
 
 if __name__ == "__main__":

@@ -1,38 +1,34 @@
-"""Model-parallel training: each of two workers has one layer of the network.
+"""Each of two workers holds and trains one layer of a network.
 
 Run `python -m examples.training.model_parallel`.
 """
 
-from rich.progress import track
-
 import eagerly as eg
-from eagerly import xp
-from examples.training import mlp
-
-FIRST, SECOND = "/job:worker/task:0", "/job:worker/task:1"
-
-
-@eg.function
-def step(variables, pixels, labels):
-    with eg.GradientTape() as tape:  # Both passes of each layer run on the worker that holds its variables.
-        loss = eg.nn.cross_entropy(mlp.scores(variables, pixels), labels)
-    for variable, gradient in zip(variables, tape.gradient(loss, variables), strict=True):
-        variable -= mlp.RATE * gradient
-    return loss
+from examples.training import digits
 
 
 def main():
-    (pixels, labels), held_out = mlp.load()
     with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster):
-        with eg.device(FIRST):
-            pixels, variables = xp.asarray(pixels), mlp.layer(64, 64)
-        with eg.device(SECOND):
-            labels, variables = xp.asarray(labels), variables + mlp.layer(64, 10)
-        for source, target, size in step.explain(variables, pixels, labels).transfers:
+        with eg.device("/job:worker/task:0"):
+            hidden = digits.weights(64, 64)
+        with eg.device("/job:worker/task:1"):
+            output = digits.weights(64, 10)
+        optimizer = eg.optimizers.SGD([hidden, output], learning_rate=0.2, momentum=0.9)
+
+        def predict(images):  # Both passes of each layer run on the worker that holds its variable.
+            return eg.nn.relu(eg.xp.reshape(images, (-1, 64)) @ hidden) @ output
+
+        @eg.function
+        def step(images, labels):
+            with eg.GradientTape() as tape:
+                loss = eg.nn.cross_entropy(predict(images), labels)
+            optimizer.apply(tape.gradient(loss, [hidden, output]))
+
+        for source, target, size in step.explain(*digits.batch(seed=0)).transfers:
             print(f"Each step sends {size:,} bytes from {source} to {target}")
-        for _ in track(range(mlp.STEPS), "Training"):
-            float(step(variables, pixels, labels))  # Reading the loss keeps the progress bar accurate.
-        mlp.report(variables, *held_out)
+        for seed in range(300):
+            step(*digits.batch(seed))
+        digits.report(predict)
 
 
 if __name__ == "__main__":

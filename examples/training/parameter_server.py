@@ -1,56 +1,41 @@
-"""Parameter-server training: three client processes update one network that is stored on a worker.
+"""Two workers train an embedding model asynchronously. Its table is sharded over two parameter servers.
 
 Run `python -m examples.training.parameter_server`.
 """
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor, wait
-
-from rich.progress import Progress
+import numpy as np
 
 import eagerly as eg
-from eagerly import xp
-from examples.training import mlp
+from examples.training import digits
 
-CLIENTS = 3
-
-
-def shared_variables():
-    """Return the network's named variables on the parameter server. The first client to call this creates them."""
-    with eg.device("/job:ps/task:0"):
-        return mlp.layer(64, 64, "hidden") + mlp.layer(64, 10, "output")
+SERVERS = ["/job:ps/task:0", "/job:ps/task:1"]
 
 
-@eg.function
-def step(variables, pixels, labels):
-    with eg.device("/job:localhost"), eg.GradientTape() as tape:
-        loss = eg.nn.cross_entropy(mlp.scores(variables, pixels), labels)
-    for variable, gradient in zip(variables, tape.gradient(loss, variables), strict=True):
-        variable -= mlp.RATE / CLIENTS * gradient
-    return loss
-
-
-def train(coordinator, token, run, index):
-    pixels, labels = (xp.asarray(data[index::CLIENTS]) for data in mlp.load()[0])
-    with eg.connect(coordinator, token=token, run=run) as ctx:
-        variables = shared_variables()
-        for _ in range(mlp.STEPS):
-            float(step(variables, pixels, labels))
-            ctx.agent.increment("steps")
+def to_ids(images):
+    """Return one id for each pixel, which encodes its position and one of four shades for it and two neighbours."""
+    shades = np.rint(images * 3).astype(int)
+    patterns = 16 * shades + 4 * np.roll(shades, 1, axis=2) + np.roll(shades, 1, axis=3)
+    return 64 * np.arange(64) + patterns.reshape(-1, 64)
 
 
 def main():
-    pool = ProcessPoolExecutor(CLIENTS, multiprocessing.get_context("spawn"))
-    with eg.LocalCluster({"ps": 1}) as cluster, eg.connect(cluster) as ctx, pool:
-        connection_arguments = cluster.coordinator_address, cluster.token, cluster.run
-        clients = [pool.submit(train, *connection_arguments, index) for index in range(CLIENTS)]
-        with Progress() as progress:
-            bar = progress.add_task("Training", total=CLIENTS * mlp.STEPS)
-            while not progress.finished and not any(client.exception() for client in wait(clients, 0.1).done):
-                progress.update(bar, completed=int(ctx.agent.try_get("steps") or 0))
-        for client in clients:
-            client.result()
-        mlp.report(shared_variables(), *mlp.load()[1])
+    with eg.LocalCluster({"ps": 2, "worker": 2}) as cluster, eg.connect(cluster) as ctx:
+        table = eg.ShardedVariable(lambda rows: eg.xp.zeros((len(rows), 10)), SERVERS, rows=64 * 64)
+        optimizer = eg.optimizers.Adagrad(table, learning_rate=0.1)
+
+        def step(ids, labels):  # It runs on whichever worker is free, and exchanges only the rows that it looks up.
+            with eg.GradientTape() as tape:
+                loss = eg.nn.cross_entropy(eg.xp.sum(table[ids], axis=1), labels)
+            optimizer.apply(tape.gradient(loss, table))
+            return loss
+
+        with ctx.executor("worker") as executor:
+            futures = [
+                executor.submit(step, to_ids(images), labels) for images, labels in map(digits.batch, range(100))
+            ]
+        losses = [float(future.result()) for future in futures]
+        print(f"The loss fell from {losses[0]:.2f} to {losses[-1]:.2f}")
+        digits.report(lambda images: eg.xp.sum(table[to_ids(images)], axis=1))
 
 
 if __name__ == "__main__":
