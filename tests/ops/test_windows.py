@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import eagerly as eg
 from eagerly import nn, xp
-from tests.support.arrays import assert_close, assert_equals
+from tests.support.arrays import W0, W1, assert_close, assert_equals
 
 pytestmark = pytest.mark.usefixtures("on_a_worker")
 
@@ -54,6 +54,19 @@ def test_ceil_mode_keeps_a_partial_window():
     assert_equals(nn.avg_pool(x, 2, ceil_mode=True), [[[1.5, 3.5, 5]]])
 
 
+def test_padding_takes_no_time_however_wide_it_is():
+    assert_equals(nn.max_pool([[[1.0, 2]]], 2 * 10**12, stride=2, padding=10**12), [[[2.0, 2]]])
+
+
+def test_a_window_that_holds_only_padding_passes_no_gradient():
+    x = xp.ones((1, 2, 1))
+    with eg.GradientTape() as tape:
+        tape.watch(x)
+        pooled = nn.max_pool(x, 2, padding=1, dilation=2)
+    assert_equals(pooled, np.full((1, 2, 1), -np.inf))
+    assert_equals(tape.gradient(pooled, x), np.zeros((1, 2, 1)))
+
+
 def test_the_first_maximum_or_a_nan_gets_the_gradient():
     x = xp.asarray([[[3, 3, 1, np.nan, -np.inf, -np.inf]]])
     with eg.GradientTape() as tape:
@@ -76,6 +89,15 @@ def test_a_batch_of_several_blocks_gives_the_same_gradients_as_its_examples():
     by_x, by_weight = gradients(xp.asarray(x), weight)
     assert_close(by_x, np.concat([pair[0].numpy() for pair in each]))
     assert_close(by_weight, sum(pair[1].numpy() for pair in each))
+
+
+def test_each_replica_of_a_parallel_device_gets_its_own_gradients():
+    batches, weight = normal(2, 1, 2, 4, 4), normal(2, 2, 3, 3)
+    parallel = eg.ParallelDevice([W0, W1])
+    with eg.device(parallel):
+        _, by_weight = eg.function(gradients)(parallel.pack(list(batches)), parallel.pack([weight, weight]))
+    for found, batch in zip(parallel.unpack(by_weight), batches, strict=True):
+        assert_close(found, gradients(xp.asarray(batch), xp.asarray(weight))[1].numpy())
 
 
 def test_a_trace_need_not_know_the_size_of_the_batch():

@@ -77,7 +77,7 @@ def split(x: Tensor, indices_or_sections: Integers, /, axis: int = 0) -> list[Te
     """
     x = as_tensor(x)
     axis = axis_in(axis, x.ndim)
-    if isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "ndim", 0):
+    if isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "shape", ()) != ():
         cuts = [integer(position, "A position") for position in indices_or_sections]  # type: ignore[union-attr]
     else:
         sections = integer(indices_or_sections, "The number of parts")

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.ops.specs import Array, DType, Shape
-from eagerly_core.ops.windows import Window, convolution_shape
+from eagerly_core.ops.windows import Index, Window, convolution_shape
 
 BLOCK_ELEMENTS = 1 << 19
 """The number of elements in the columns of one block of examples, unless a single example needs more."""
@@ -37,12 +37,14 @@ def conv_input_gradient(gradient: Array, weight: Array, x: Array, *, groups: int
     """Return the gradient of `conv` with respect to `x`, which is a transposed convolution of `gradient`."""
     window, result = Window(weight.shape[2:], **geometry), np.zeros(x.shape, np.result_type(gradient, weight, x))
     filters = _as_matrices(weight, groups, 1)
+    # With one filter in each group, the product is an outer product, at which `matmul` is several times slower.
+    multiply = np.multiply if len(weight) == groups else np.matmul
     for block in _blocks(x.shape, window):
         target = result[block].swapaxes(0, 1)
-        product = filters.mT @ _as_matrices(gradient[block].swapaxes(0, 1), groups, 1)
+        product = multiply(filters.mT, _as_matrices(gradient[block].swapaxes(0, 1), groups, 1))
         columns = product.reshape(_columns_shape(result[block].shape, window))
         for offset, outputs, inputs in window.slices(x.shape):
-            target[inputs] += columns[:, *offset][outputs]
+            target[inputs] += columns[_at(offset, outputs)]
     return result
 
 
@@ -67,11 +69,16 @@ def _columns_shape(x: Shape, window: Window) -> Shape:
     return (x[1], *window.size, x[0], *window.output_lengths(x))
 
 
+def _at(offset: tuple[int, ...], outputs: Index) -> Index:
+    """Return the index of one offset of some windows, in columns that are not flattened."""
+    return (slice(None), *offset, *outputs)
+
+
 def _columns(x: Array, window: Window, groups: int, dtype: DType) -> Array:
     """Return the columns of `x`, as one matrix for each group."""
     columns, source = np.zeros(_columns_shape(x.shape, window), dtype), x.swapaxes(0, 1)
     for offset, outputs, inputs in window.slices(x.shape):
-        columns[:, *offset][outputs] = source[inputs]
+        columns[_at(offset, outputs)] = source[inputs]
     return _as_matrices(columns, groups, 1 + len(window.size))
 
 

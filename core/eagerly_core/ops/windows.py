@@ -74,12 +74,19 @@ class Window:
         return count
 
     def _slices_along(self, axis: int, length: int) -> Iterator[tuple[int, slice, slice]]:
-        stride, count = self.stride[axis], self._count(axis, length)
-        for offset in range(self.size[axis]):
-            shift = offset * self.dilation[axis] - self.padding[axis]
+        stride, padding, dilation = self.stride[axis], self.padding[axis], self.dilation[axis]
+        count, offset = self._count(axis, length), 0
+        while offset < self.size[axis]:
+            shift = offset * dilation - padding
+            # At this offset, the windows before `first` read before the input, and those after `last` read after it.
             first, last = max(0, -(shift // stride)), min(count - 1, (length - 1 - shift) // stride)
             if first <= last:
                 yield offset, slice(first, last + 1), slice(first * stride + shift, last * stride + shift + 1, stride)
+                offset += 1
+            elif first == 0:
+                return
+            else:  # Skip to where the next window reaches the input, so that a huge padding takes no time.
+                offset = -(((min(first, count) - 1) * stride - padding) // dilation)
 
 
 def convolution_shape(x: Shape, weight: Shape, *, groups: int, **window: Any) -> Shape:

@@ -4,14 +4,17 @@ Most are array-api-compat's function of the same name, and the rest are small ad
 differ from NumPy's, an adapter raises an exception, which makes the backend run the NumPy kernel instead.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from array_api_compat import torch as xp
 from array_api_compat.torch import fft, linalg
-from torch.nn import functional
+from torch.autograd.functional import vjp
+from torch.nn import functional, grad
 
+from eagerly_core.ops import padding
 from eagerly_core.ops.indexing import ARRAY, join
 from eagerly_core.ops.table import OPS
 
@@ -121,6 +124,43 @@ def _add_signed(x: Any, value: Any, sign: int) -> Any:
     return torch.add(x, value if isinstance(value, torch.Tensor) else _cast_like(x, value), alpha=sign).to(x.dtype)
 
 
+def _by_rank(module: Any, name: str, x: Any) -> Any:
+    """Return torch's function for the number of spatial axes of `x`, such as `conv2d` for the name "conv{}d"."""
+    return getattr(module, name.format(x.ndim - 2))
+
+
+def _max_pool(x: Any, *, size: Any, **window: Any) -> Any:
+    # For a window that holds only padding, torch records a position outside the input. It also visits all the padding.
+    if any(
+        max(gaps) > length for length, *gaps in zip(x.shape[2:], window["dilation"], window["padding"], strict=True)
+    ):
+        raise ValueError("the dilation or the padding is longer than the input")
+    return _by_rank(functional, "max_pool{}d", x)(x, size, **window)
+
+
+def _avg_pool(x: Any, *, size: Any, dilation: Any, **window: Any) -> Any:
+    if set(dilation) != {1}:
+        raise ValueError("torch has no dilated average pooling")
+    return _by_rank(functional, "avg_pool{}d", x)(x, size, **window)
+
+
+def _gradient_of(pool: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the kernel for the gradient of a pooling op."""
+    return lambda gradient, x, **window: vjp(functools.partial(pool, **window), x, gradient)[1]
+
+
+def _contract(a: Any, b: Any, *, left: Any, right: Any, output: Any) -> Any:
+    numbers = {label: number for number, label in enumerate({*left, *right})}  # torch's labels must be below 52.
+    in_a, in_b, in_result = ([numbers[label] for label in labels] for labels in (left, right, output))
+    return torch.einsum(a, in_a, b, in_b, in_result)
+
+
+def _pad(x: Any, value: Any, *, widths: Any) -> Any:
+    result = _full(value, shape=padding.padded_shape(x.shape, (), widths=widths), dtype=x.dtype, device=x.device)
+    padding.crop(result, widths=widths)[...] = x
+    return result
+
+
 KERNELS: dict[str, Callable[..., Any]] = {
     **{name: getattr(xp, name) for name, op in OPS.items() if op.is_elementwise},
     **{name: getattr(module, name) for module, names in _BY_NAME.items() for name in names.split()},
@@ -153,4 +193,14 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "softmax": lambda x, axis: torch.softmax(x, axis),
     "log_softmax": lambda x, axis: torch.log_softmax(x, axis),
     "standardise": _standardise,
+    "conv": lambda x, weight, **window: _by_rank(functional, "conv{}d", x)(x, weight, **window),
+    "conv_input_gradient": lambda g, w, x, **window: _by_rank(grad, "conv{}d_input", x)(x.shape, w, g, **window),
+    "conv_weight_gradient": lambda g, x, w, **window: _by_rank(grad, "conv{}d_weight", x)(x, w.shape, g, **window),
+    "max_pool": _max_pool,
+    "max_pool_gradient": _gradient_of(_max_pool),
+    "avg_pool": _avg_pool,
+    "avg_pool_gradient": _gradient_of(_avg_pool),
+    "contract": _contract,
+    "pad": _pad,
+    "crop": padding.crop,
 }
