@@ -110,8 +110,9 @@ class Optimizer:
                     step = _count_step(self._steps[name], rows.gradient)
                 slots = [_shards_of(slots[name])[index] for slots in self._slots.values()]
                 direction = self._direction(rows, shard, slots, step)
-                rate = self._learning_rate
-                rate = _bring(rate, direction.dtype) if isinstance(rate, Variable) else rate
+                rate: float | Tensor = self._learning_rate
+                if isinstance(rate, Variable):
+                    rate = _bring(rate, direction.dtype)
                 # Adding the change, instead of assigning the result, preserves the updates of concurrent steps.
                 rows.add(shard, direction * -rate)
 

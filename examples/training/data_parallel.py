@@ -19,38 +19,37 @@ def predict(model, images):
     return xp.reshape(features, (len(images), -1)) @ model["dense"]
 
 
-def train(workers, checkpoint, after_step):
-    with eg.device(workers):
-        model = {"filters": digits.weights(16, 1, 3, 3), "dense": digits.weights(256, 10)}
-    optimizer = eg.optimizers.Adam(model, learning_rate=0.02)
-
-    @eg.function
-    def step(images, labels):
-        with eg.GradientTape() as tape:
-            loss = eg.nn.cross_entropy(predict(model, images), labels)
-        optimizer.apply({name: eg.all_reduce(part, "mean") for name, part in tape.gradient(loss, model).items()})
-
-    state, done = {"model": model, "optimizer": optimizer}, 0
-    while done < STEPS:
-        try:
-            if done % 25 == 0:
-                eg.save(checkpoint, state, metadata={"done": done})
-            step(*(workers.pack(np.split(data, 2)) for data in digits.batch(seed=done)))
-            done += 1
-            after_step(done)
-        except (eg.errors.UnavailableError, eg.errors.AbortedError):
-            done = eg.restore(checkpoint, state)["done"]
-            print(f"A worker was lost. Resuming from step {done}.")
-    return {name: workers.unpack(variable)[0] for name, variable in model.items()}
-
-
 def main():
-    with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster), tempfile.TemporaryDirectory() as folder:
+    with eg.LocalCluster({"worker": 2}) as cluster, eg.connect(cluster) as ctx, tempfile.TemporaryDirectory() as folder:
         workers = eg.ParallelDevice(["/job:worker/task:0", "/job:worker/task:1"])
-        victims = {STEPS // 2: "/job:worker/task:1"}
-        model = train(workers, folder, lambda done: done in victims and cluster.restart(victims.pop(done)))
-        digits.report(lambda images: predict(model, images))
-        return {name: tensor.numpy() for name, tensor in model.items()}
+        with eg.device(workers):
+            model = {"filters": digits.weights(16, 1, 3, 3), "dense": digits.weights(256, 10)}
+        optimizer = eg.optimizers.Adam(model, learning_rate=0.02)
+
+        @eg.function
+        def step(images, labels):
+            with eg.GradientTape() as tape:
+                loss = eg.nn.cross_entropy(predict(model, images), labels)
+            optimizer.apply({name: eg.all_reduce(part, "mean") for name, part in tape.gradient(loss, model).items()})
+
+        state, done, kill_at = {"model": model, "optimizer": optimizer}, 0, 60
+        while done < STEPS:
+            try:
+                if done % 25 == 0:
+                    eg.save(folder, state, metadata={"done": done})
+                if done == kill_at:
+                    cluster.restart("/job:worker/task:1")
+                    kill_at = None
+                step(*(workers.pack(np.split(data, 2)) for data in digits.batch(seed=done)))
+                ctx.sync()  # A step counts as done only once it has succeeded on both workers.
+                done += 1
+            except (eg.errors.UnavailableError, eg.errors.AbortedError):
+                done = eg.restore(folder, state)["done"]
+                print(f"A worker was lost. Resuming from step {done}.")
+
+        trained = {name: workers.unpack(variable)[0].numpy() for name, variable in model.items()}
+        digits.report(lambda images: predict(trained, images))
+        return trained
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def to_ids(images):
 def main():
     with eg.LocalCluster({"ps": 2, "worker": 2}) as cluster, eg.connect(cluster) as ctx:
         table = eg.ShardedVariable(lambda rows: eg.xp.zeros((len(rows), 10)), SERVERS, rows=64 * 64)
-        optimizer = eg.optimizers.Adagrad(table, learning_rate=0.1)
+        optimizer = eg.optimizers.Adagrad(table, learning_rate=0.03)
 
         def step(ids, labels):  # It runs on whichever worker is free, and exchanges only the rows that it looks up.
             with eg.GradientTape() as tape:
