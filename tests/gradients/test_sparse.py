@@ -190,3 +190,16 @@ def test_a_traced_function_follows_a_variable_that_was_rebound(ctx):
     assert (first_row().numpy().tolist(), table.device) == ([[10, 11]], other.device)
     with pytest.raises(eg.errors.InvalidArgumentError, match="cannot become"):
         rebind(table, eg.Variable(1))
+
+
+def test_one_trace_looks_up_and_updates_any_number_of_rows():
+    table = eg.Variable(np.zeros((6, 2)))
+
+    @eg.function
+    def step(rows):
+        pairs = rows[rows[:, 0] >= 0]
+        table.assign_add(gradient_of(lambda table: table[pairs], table))
+
+    step(np.array([[0, 1], [-1, 3]]))
+    step(np.array([[1, 1], [5, 1]]))
+    assert table.numpy()[:, 0].tolist() == [1, 4, 0, 0, 0, 1]

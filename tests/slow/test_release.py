@@ -162,6 +162,24 @@ def test_ops_and_gradients_work_across_revisions(client, connect):
                 assert len(ctx.stats()) == 4
 
 
+def test_lookups_and_their_gradients_work_across_revisions(client, connect):
+    @client.run
+    def _():
+        def step(table):
+            with eg.GradientTape() as tape, eg.device(W1):
+                loss = xp.sum(table[[1, 1]]) + xp.sum(table[[0]])
+            table.assign_sub(2 * tape.gradient(loss, table))
+
+        with connect():
+            for device in (W0, W2):
+                with eg.device(device):
+                    table = eg.Variable(M)
+                step(table)
+                eg.function(step)(table)
+                eg.function(lambda table=table: step(table))()
+                assert_equals(table[:, 0], M[:, 0] - np.float32([6, 12]))
+
+
 def test_small_and_large_tensors_cross_every_pair_of_revisions(client, connect):
     @client.run
     def _():

@@ -7,7 +7,8 @@ running out of GPU memory.
 
 import functools
 import logging
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,12 @@ from eagerly_core.ops.specs import (
     is_bfloat16,
 )
 from eagerly_server.backends.base import Backend
-from eagerly_server.backends.torch_kernels import CREATION_OPS, KERNELS
+from eagerly_server.backends.torch_kernels import CREATION_OPS, IN_PLACE_KERNELS, KERNELS
 
 _TO_TORCH = {DTYPES[name]: getattr(torch, name) for name in ALL_DTYPE_NAMES}
 _FROM_TORCH: dict[Any, Any] = {torch_dtype: dtype for dtype, torch_dtype in _TO_TORCH.items()}
+
+_TORCH_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, OverflowError)
 
 _log = logging.getLogger("eagerly.worker")
 
@@ -75,8 +78,26 @@ class TorchBackend(Backend):
             return super().owners(value)
         return [value if value._base is None else value._base]
 
-    def overwriter(self, op: Op, attributes: Attributes) -> None:
-        """Return None. Overwriting operands would gain little, because torch's allocator reuses memory."""
+    def overwriter(self, op: Op, attributes: Attributes) -> Callable[[list[Any]], Any] | None:
+        """Return a function that updates part of a variable in place, or None for any other op.
+
+        Overwriting the operands of other ops would gain little, because torch's allocator reuses memory.
+        """
+        in_place = IN_PLACE_KERNELS.get(op.name)
+        if in_place is None:
+            return None
+        infer = self.inference(op, attributes)
+
+        def overwrite(operands: list[Any]) -> Any:
+            if not _is_first_exclusively_owned(operands):
+                return None
+            try:
+                moved = self._prepare_operands(op, operands, infer(operands), operands[0].device)
+                return in_place(*moved, **attributes)
+            except _TORCH_ERRORS:  # The ordinary kernel falls back to NumPy, or reports the error.
+                return None
+
+        return overwrite
 
     def kernel(self, op: Op, attributes: Attributes, device: str, widens: bool) -> Kernel:
         """Return a function that computes the op on the device with torch, and falls back to NumPy."""
@@ -103,7 +124,7 @@ class TorchBackend(Backend):
                     )
                 except torch.OutOfMemoryError as error:
                     raise MemoryError(str(error)) from None
-                except (RuntimeError, TypeError, ValueError, IndexError, OverflowError) as error:
+                except _TORCH_ERRORS as error:
                     _log.debug("NumPy computes %s, since torch does not: %s", op.name, error)
             result = numpy_kernel(*map(self.to_host, operands))
             return (
@@ -157,6 +178,24 @@ class TorchBackend(Backend):
             else operand.to(_TO_TORCH[common])
             for operand in values
         ]
+
+
+def _is_first_exclusively_owned(operands: list[Any]) -> bool:
+    """Return whether nothing but the list can observe the first operand's memory, so that it is safe to overwrite."""
+    # The argument of `getrefcount` is the second reference.
+    if type(operands[0]) is not torch.Tensor or sys.getrefcount(operands[0]) != 2:
+        return False
+    tensor = operands[0]
+    storage = tensor.untyped_storage()
+    # torch has no public way to count a storage's views. If the private one disappears, updates make copies.
+    count_users = getattr(torch._C, "_storage_Use_Count", None)
+    return (
+        count_users is not None
+        and count_users(storage._cdata) == 2  # The tensor and `storage` are the only users.
+        and storage.resizable()  # Memory that NumPy owns or has seen is not resizable.
+        and tensor.is_contiguous()
+        and "mirrors" not in vars(tensor)  # A cached copy on another device would become stale.
+    )
 
 
 def _conform_to_spec(result: Any, spec: Spec) -> Any:

@@ -74,9 +74,21 @@ def _getitem(x: Any, *operands: Any, pattern: Any) -> Any:
 
 
 def _setitem(x: Any, value: Any, *operands: Any, pattern: Any) -> Any:
-    changed = x.clone(memory_format=torch.contiguous_format)
-    changed[_torch_index(x, operands, pattern)] = _cast_like(x, value)
-    return changed
+    x[_torch_index(x, operands, pattern)] = _cast_like(x, value)
+    return x
+
+
+def _scatter_add(x: Any, values: Any, rows: Any) -> Any:
+    rows = _checked_indices(torch.as_tensor(rows, device=x.device), len(x))
+    addends = _cast_like(x, values).expand(rows.shape + x.shape[1:]).reshape(rows.numel(), *x.shape[1:])
+    return x.index_add_(0, rows.reshape(-1), addends)
+
+
+def _on_a_copy(in_place: Callable[..., Any]) -> Callable[..., Any]:
+    """Turn a kernel that changes its first operand into one that changes a copy of it."""
+    return lambda x, *operands, **options: in_place(
+        x.clone(memory_format=torch.contiguous_format), *operands, **options
+    )
 
 
 def _cast_like(x: Any, value: Any) -> Any:
@@ -161,6 +173,9 @@ def _pad(x: Any, value: Any, *, widths: Any) -> Any:
     return result
 
 
+IN_PLACE_KERNELS: dict[str, Callable[..., Any]] = {"assign_item": _setitem, "scatter_add": _scatter_add}
+"""The kernels that update part of a variable by changing their first operand. One that raises has changed nothing."""
+
 KERNELS: dict[str, Callable[..., Any]] = {
     **{name: getattr(xp, name) for name, op in OPS.items() if op.is_elementwise},
     **{name: getattr(module, name) for module, names in _BY_NAME.items() for name in names.split()},
@@ -183,8 +198,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "take_along_axis": lambda x, indices, axis: torch.take_along_dim(x, _checked_indices(indices, x.shape[axis]), axis),
     "getitem": _getitem,
     "gather": _getitem,
-    "setitem": _setitem,
-    "assign_item": _setitem,
+    "setitem": _on_a_copy(_setitem),
+    **{name: _on_a_copy(kernel) for name, kernel in IN_PLACE_KERNELS.items()},
     "assign": lambda x, value: _cast_like(x, value).expand(x.shape).clone(),
     "assign_add": lambda x, value: _add_signed(x, value, 1),
     "assign_sub": lambda x, value: _add_signed(x, value, -1),
