@@ -245,3 +245,44 @@ def test_leaving_a_context_with_an_error_fails_the_queued_steps(serve):
         raise KeyError
     with pytest.raises(errors.CancelledError, match="context was closed"):
         future.result(TEST_TIMEOUT_S)
+
+
+def test_a_gradient_crosses_the_network_once(serve):
+    with eg.connect(spec_of(("ps", 0, serve(0, job="ps")), ("worker", 0, serve()))) as ctx:
+        with eg.device(PS):
+            weights = eg.Variable(np.ones(1000))
+
+        def step():
+            with eg.GradientTape() as tape:
+                loss = xp.sum(xp.square(weights))
+            weights.assign_sub(0.25 * tape.gradient(loss, weights))
+
+        with ctx.executor("worker") as executor:
+            results([executor.submit(step)])
+        assert ctx.stats()[W0].bytes_sent // weights.numpy().nbytes == 1
+        assert set(weights.numpy().tolist()) == {0.5}
+
+
+def test_overlapping_steps_do_not_interleave_an_optimisers_updates(own_cluster):
+    """The gradient is constant, so every order of the steps must give the result of running them one by one."""
+
+    def model():
+        table = eg.ShardedVariable(np.ones((6, 2)), [PS, "/job:localhost"])
+        with eg.device(PS):
+            bias = eg.Variable(np.ones(2))
+        optimizer = eg.optimizers.SGD([table, bias], learning_rate=0.1, momentum=0.9)
+
+        def step(ids):
+            with eg.GradientTape() as tape:
+                loss = xp.sum(table[ids] + bias)
+            optimizer.apply(tape.gradient(loss, [table, bias]))
+
+        return step, [table, bias]
+
+    with eg.connect(own_cluster) as ctx, ctx.executor("worker") as executor:
+        (direct, expected), (scheduled, actual), ids = model(), model(), np.array([0, 5, 5])
+        for _ in range(20):
+            direct(ids)
+        results([executor.submit(scheduled, ids) for _ in range(20)])
+        for variable, reference in zip(actual, expected, strict=True):
+            np.testing.assert_allclose(variable.numpy(), reference.numpy())
