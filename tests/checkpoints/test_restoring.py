@@ -1,7 +1,9 @@
 """Saving nested training state, and restoring it in place."""
 
 import collections
+import contextlib
 import dataclasses
+import itertools
 import json
 from types import SimpleNamespace
 
@@ -10,7 +12,7 @@ import pytest
 
 import eagerly as eg
 from eagerly import errors, xp
-from tests.support.arrays import W0, W1, W2, M, assert_equals, cpu
+from tests.support.arrays import LOCAL, W0, W1, W2, M, assert_equals, cpu
 
 TABLE = np.arange(20, dtype=np.float32).reshape(10, 2)
 Pair = collections.namedtuple("Pair", "left right")
@@ -139,6 +141,16 @@ def test_a_mirrored_variable_is_saved_once_and_restored_to_every_component(ctx, 
         eg.restore(tmp_path, {"weights": weights})
     for component in replicas.unpack(weights):
         assert_equals(component, M)
+
+
+def test_a_variable_on_a_custom_device_that_is_not_mirrored_is_refused(tmp_path, keep):
+    custom = keep(contextlib.closing(eg.CustomDevice("/job:localhost/replica:0/task:0/device:UNMIRRORED:0")))
+    with eg.device(custom):
+        wrapped = eg.Variable(M)
+    ragged = eg.ParallelDevice([LOCAL, LOCAL]).pack([eg.Variable([1]), eg.Variable([1, 2])])
+    for variable, action in itertools.product([wrapped, ragged], [eg.save, eg.restore]):
+        with pytest.raises(errors.InvalidArgumentError, match="'v' is on a custom device"):
+            action(tmp_path, {"v": variable})
 
 
 def test_variables_of_a_closed_context_are_created_in_the_current_one(cluster, tmp_path):

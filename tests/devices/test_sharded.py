@@ -108,6 +108,47 @@ def test_a_gradient_behaves_as_a_tensor(table):
         assert_equals(tape.gradient(target, table), np.float32([[0, 0]] * 4 + [[1, 1]] * 3 + [[0, 0]] * 3))
 
 
+def test_a_traced_function_sees_a_write_to_a_gradient_that_it_captured(table):
+    with eg.GradientTape() as tape:
+        loss = xp.sum(table[[0, 9]])
+    gradient = tape.gradient(loss, table)
+    total = eg.function(lambda: xp.sum(gradient * 2))
+    assert float(total()) == 8
+    gradient *= 3
+    assert float(total()) == 24
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, eg.function], ids=["eager", "traced"])
+def test_each_component_of_a_parallel_device_looks_up_its_own_ids(table, wrap):
+    replicas = eg.ParallelDevice([W1, W2])
+
+    def step(ids):
+        with eg.device(replicas):
+            with eg.GradientTape() as tape:
+                rows = table[ids] + table[[1]]
+            gradient = tape.gradient(rows, table)
+            assert all(map(sparse_parts, shard_gradients(table, gradient)))
+            table.assign_sub(gradient)
+            table.scatter_add([5], 1.0)
+        return rows
+
+    first, second = replicas.unpack(wrap(step)(replicas.pack([np.array([0, 9]), np.array([9, 2])])))
+    assert_equals(first, TABLE[[0, 9]] + TABLE[1])
+    assert_equals(second, TABLE[[9, 2]] + TABLE[1])
+    assert_equals(table, TABLE - np.float32([1, 4, 1, 0, 0, -1, 0, 0, 0, 2])[:, None])
+
+
+def test_explicit_placement_allows_the_transfers_to_and_from_shards(cluster):
+    with eg.connect(cluster, placement="explicit"), eg.device(W2):
+        table, ids = eg.ShardedVariable(xp.asarray(TABLE), [W0, W1]), xp.asarray([0, 9])
+        with eg.GradientTape() as tape:
+            rows = table[ids]
+        table.assign_sub(tape.gradient(rows, table))
+        table.scatter_add(ids, xp.ones_like(rows))
+        table += xp.asarray(TABLE)
+        assert_equals(table, 2 * TABLE)
+
+
 def test_second_derivatives(table):
     with eg.GradientTape() as outer:
         with eg.GradientTape() as inner:

@@ -10,9 +10,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from eagerly.checkpoints import safetensors
+from eagerly.devices.parallel import ParallelDevice
+from eagerly.runtime.handles import CustomHandle
 from eagerly.tensors.row_shards import RowShards
 from eagerly.tensors.structures import MAX_DEPTH
-from eagerly.tensors.tensor import Tensor
+from eagerly.tensors.tensor import Tensor, stored_handle
 from eagerly_core import errors
 from eagerly_core.ops.specs import SCALAR_TYPES
 
@@ -52,6 +54,15 @@ def add_unique(values: dict[str, Any], name: str, value: Any) -> None:
     if name in values:
         raise errors.InvalidArgumentError(f"Two values would both have the name {name!r}. Rename one of them.")
     values[name] = value
+
+
+def is_replicated(variable: Tensor) -> bool:
+    """Return whether each component of a variable holds all of it: it is ordinary, or mirrored on parallel devices."""
+    handle = stored_handle(variable)
+    if type(handle) is not CustomHandle:
+        return True
+    is_uniform = isinstance(handle.owner, ParallelDevice) and handle.meta.spec.is_known
+    return is_uniform and all(map(is_replicated, handle.payload))
 
 
 def _children(value: Any, depth: int) -> Iterable[tuple[Any, Any]] | None:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from eagerly.checkpoints.catalogue import StoredTensor
 from eagerly.checkpoints.file_ops import refuse_tracing
 from eagerly.checkpoints.loading import CheckpointReader, load_stored, read_with_retries, stored_tensor
-from eagerly.checkpoints.naming import values_by_name
+from eagerly.checkpoints.naming import is_replicated, values_by_name
 from eagerly.runtime.dispatch import dispatch, drain
 from eagerly.runtime.operations import DEEP_COPY, operation
 from eagerly.runtime.scopes import Device, device, set_temporarily
@@ -106,6 +106,10 @@ def _targets_of(name: str, value: Any) -> list[_Target]:
     if isinstance(value, RowShards):
         return [_Target(shard, name, rows) for shard, rows in zip(value.shards, row_ranges(value), strict=True)]
     if isinstance(value, Variable):
+        if not is_replicated(value):
+            raise errors.InvalidArgumentError(
+                f"{name!r} is on a custom device, and is not mirrored. Restore the variables that are its components."
+            )
         return [_Target(variable_from_cell(cell, value.name), name) for cell in components(value)]
     if _is_empty_list(value):
         return []

@@ -21,7 +21,7 @@ import numpy as np
 
 from eagerly.checkpoints import native, safetensors
 from eagerly.checkpoints.file_ops import cancel_on_error, wait_with_progress
-from eagerly.checkpoints.naming import add_unique, values_by_name
+from eagerly.checkpoints.naming import add_unique, is_replicated, values_by_name
 from eagerly.runtime.cancellation import CancellationToken
 from eagerly.runtime.dispatch import dispatch, unshared
 from eagerly.runtime.handles import Handle, HostArray
@@ -31,13 +31,13 @@ from eagerly.runtime.state import CURRENT, TAPES
 from eagerly.streams.stream import Stream
 from eagerly.tensors.row_shards import RowShards, row_ranges
 from eagerly.tensors.structures import components
-from eagerly.tensors.tensor import Tensor, handle_of, tensor_meta
+from eagerly.tensors.tensor import Tensor, handle_of
 from eagerly.tensors.variable import Variable, variable_from_cell
 from eagerly_core import errors
 from eagerly_core.files import access, urls
 from eagerly_core.files.urls import PathOrUrl
 from eagerly_core.interrupts import reraise_if_from_signal_handler
-from eagerly_core.ops.specs import UNKNOWN, Spec
+from eagerly_core.ops.specs import Spec
 
 ABANDONED_AFTER_S = 24 * 3600
 """The age after which an unpublished shard or draft is assumed to come from a crashed save, and is deleted."""
@@ -168,7 +168,7 @@ def _split_sharded(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
 
 def _handle_to_save(name: str, value: Any) -> Any:
     """Return the handle of a value. For a mirrored variable, read its first component whose task is not lost."""
-    if isinstance(value, Variable) and UNKNOWN not in tensor_meta(value).spec.shape:
+    if isinstance(value, Variable) and is_replicated(value):
         cells = components(value)
         value = variable_from_cell(next((cell for cell in cells if not handle_of(cell).stream.failure), cells[0]))
     if isinstance(value, Tensor):

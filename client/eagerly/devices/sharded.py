@@ -9,14 +9,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from eagerly import xp
-from eagerly.runtime.dispatch import holds_tensors
+from eagerly.devices.parallel import ParallelDevice, map_components
+from eagerly.runtime.dispatch import dispatch, holds_tensors
 from eagerly.runtime.handles import CustomHandle, HostArray
-from eagerly.runtime.scopes import device
+from eagerly.runtime.operations import COPY
+from eagerly.runtime.scopes import device, set_temporarily
+from eagerly.runtime.state import CURRENT
 from eagerly.tensors import indices
 from eagerly.tensors.row_shards import RowShards, gradient_parts, on_device_of, row_ranges
 from eagerly.tensors.sparse import SparseRows, sparse_parts
@@ -95,16 +99,22 @@ class ShardedVariable(RowShards[Variable]):
 
     def __getitem__(self, ids: Any) -> Tensor:
         """Look rows up by an integer or an array of integers. The result's shape is that of `ids` and then of a row."""
-        ids = self._checked_ids(ids)
-        if not ids.shape:
-            return self[ids[None]][0]
-        rows = self._zero_rows(ids)
-        for shard, mask, shard_ids in self._partition(ids):
-            rows[mask] = shard[shard_ids]
-        return rows
+        parallel = getattr(stored_handle(ids), "owner", None) if isinstance(ids, Tensor) else None
+        if isinstance(parallel, ParallelDevice):
+            components = parallel.unwrap(xp.asarray(ids))
+            return parallel.wrap(map_components(parallel, lambda index: self[components[index]]))
+        with _outside_custom_device():
+            ids = self._checked_ids(ids)
+            if not ids.shape:
+                return self[ids[None]][0]
+            rows = self._zero_rows(ids)
+            for shard, mask, shard_ids in self._partition(ids):
+                rows[mask] = _copy_to(shard[shard_ids], rows)
+            return rows
 
     def __setitem__(self, ids: Any, values: Any) -> None:
-        self._update_rows(Variable.__setitem__, ids, values)
+        with _outside_custom_device():
+            self._update_rows(Variable.__setitem__, ids, values)
 
     def scatter_add(self, indices: Any, values: Any) -> Self:
         """Add to some rows. The values for a repeated index are summed.
@@ -116,7 +126,8 @@ class ShardedVariable(RowShards[Variable]):
         Returns:
             This variable.
         """
-        self._update_rows(Variable.scatter_add, indices, values)
+        with _outside_custom_device():
+            self._update_rows(Variable.scatter_add, indices, values)
         return self
 
     def assign(self, value: Any) -> Self:
@@ -211,7 +222,7 @@ class ShardedVariable(RowShards[Variable]):
         if not is_same_for_all_rows and isinstance(ids, Tensor):
             values = xp.asarray(values)
         for shard, mask, shard_ids in self._partition(ids):
-            update(shard, shard_ids, values if is_same_for_all_rows else values[mask])
+            update(shard, shard_ids, _copy_to(values if is_same_for_all_rows else values[mask], shard))
 
     def _checked_ids(self, ids: Any) -> Any:
         """Return row numbers from 0 to `len(self) - 1`, as int64. They stay a NumPy array unless they are a tensor."""
@@ -235,7 +246,7 @@ class ShardedVariable(RowShards[Variable]):
         """Yield each shard, the mask of the checked ids that it holds, and those ids counted from its own first row."""
         for shard, rows in zip(self._shards, row_ranges(self), strict=True):
             mask = (ids >= rows.start) & (ids < rows.stop)
-            yield shard, mask, ids[mask] - rows.start
+            yield shard, mask, _copy_to(ids[mask] - rows.start, shard)
 
     def _zero_rows(self, ids: Any) -> Tensor:
         """Return a row of zeros for each id, on the device that the current scope or else the ids choose."""
@@ -275,14 +286,15 @@ def _split_rows(sharded: ShardedVariable, value: Any) -> list[Any]:
     if isinstance(value, Tensor) and value.shape == sharded.shape and (sparse := sparse_parts(value)):
         ids, rows = sparse
         partition = sharded._partition(sharded._checked_ids(ids))
-        return [SparseRows(shard_ids, rows[mask], shard.shape) for shard, mask, shard_ids in partition]
+        return [SparseRows(shard_ids, _copy_to(rows[mask], shard), shard.shape) for shard, mask, shard_ids in partition]
     value = value if type(value) in SCALAR_TYPES else _as_array(value)
     shape: tuple[int, ...] = getattr(value, "shape", ())
     if len(shape) < len(sharded.shape) or shape[0] == 1:
-        return [value] * len(sharded.shards)
+        return [_copy_to(value, shard) for shard in sharded.shards]
     if len(shape) > len(sharded.shape) or shape[0] != len(sharded):
         raise errors.InvalidArgumentError(f"A value of shape {shape} does not broadcast to {sharded!r}.")
-    return [_slice_rows(value, rows) for rows in row_ranges(sharded)]
+    pairs = zip(sharded.shards, row_ranges(sharded), strict=True)
+    return [_copy_to(_slice_rows(value, rows), shard) for shard, rows in pairs]
 
 
 def _as_array(value: Any) -> Any:
@@ -290,6 +302,19 @@ def _as_array(value: Any) -> Any:
     if isinstance(value, Tensor) or holds_tensors(value):
         return xp.asarray(value)
     return value if type(value) is np.ndarray else HostArray(value).array
+
+
+def _copy_to(value: Any, destination: Tensor) -> Any:
+    """Copy a tensor to another's device explicitly, as `placement="explicit"` requires. Other values need no copy."""
+    if not isinstance(value, Tensor):
+        return value
+    with on_device_of(destination):
+        return Tensor(dispatch(COPY, value))
+
+
+def _outside_custom_device() -> AbstractContextManager[None]:
+    """Leave the scope of a custom device, in which indexing a shard would copy all of it to that device."""
+    return set_temporarily(CURRENT, CURRENT.get().without_custom_device)
 
 
 def _slice_rows(value: Any, rows: range) -> Any:

@@ -8,19 +8,20 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
 from eagerly.runtime.dispatch import dispatch, resolve
 from eagerly.runtime.handles import TensorMeta, meta_of
-from eagerly.runtime.operations import operation
-from eagerly.runtime.scopes import colocate_with
+from eagerly.runtime.operations import COPY, operation
+from eagerly.runtime.scopes import colocate_with, set_temporarily
 from eagerly.runtime.state import CURRENT
 from eagerly.tensors.tensor import Tensor, storage_of, tensor_meta
 from eagerly_core.ops.specs import DTYPE_NAMES, SCALAR_TYPES, DType, Shape, Spec
 
 V = TypeVar("V", bound=Tensor)  # This stands for `Variable`, whose module imports this one indirectly.
 
-_CONCAT = operation("concat", axis=0)
+_CONCAT = operation("concat", colocated=True, axis=0)
 
 
 class RowShards(Generic[V]):
@@ -47,13 +48,15 @@ class RowShards(Generic[V]):
 class ShardedGradient(Tensor):
     """The gradient of a sharded variable, which is kept as one gradient for each shard, on that shard's device.
 
-    Scaling it by a number scales each part. Any other op first joins the parts into a dense tensor.
+    Negating it, or multiplying or dividing it by a number, acts on each part. Any other op, even in place, first joins
+    the parts into a dense tensor.
     """
 
-    __slots__ = ("_parts", "_variable")
+    __slots__ = ("_parts", "_scope", "_variable")
 
     def __init__(self, variable: RowShards[Any], parts: Sequence[Tensor | None]) -> None:
         self._variable, self._parts = variable, list(parts)
+        self._scope = CURRENT.get()
 
     def __mul__(self, other: Any) -> Tensor:
         return self._map(lambda part: part * other) if self._is_scale(other) else super().__mul__(other)
@@ -64,26 +67,33 @@ class ShardedGradient(Tensor):
         return self._map(lambda part: part / other) if self._is_scale(other) else super().__truediv__(other)
 
     def __neg__(self) -> Tensor:
-        return self._map(lambda part: -part)
+        return self * -1
 
     @property
     def _handle(self) -> Any:
         """The handle of the dense value, on the first shard's device. Each access joins the parts again."""
         dtype, parts = DTYPE_NAMES[self.dtype], []
-        for shard, part in zip(self._variable.shards, self._parts, strict=True):
-            with on_device_of(shard):
-                parts.append(dispatch(operation("full", shape=shard.shape, dtype=dtype), 0) if part is None else part)
-        with on_device_of(self._variable.shards[0]):
+        with set_temporarily(CURRENT, self._scope if self._is_captured() else CURRENT.get()):
+            for shard, part in zip(self._variable.shards, self._parts, strict=True):
+                with on_device_of(shard):
+                    dense = dispatch(operation("full", shape=shard.shape, dtype=dtype), 0) if part is None else part
+                with on_device_of(self._variable.shards[0]):
+                    parts.append(dispatch(COPY, dense))
             return dispatch(_CONCAT, *parts)
 
     @property
     def _meta(self) -> TensorMeta:
         dtype = next(part.dtype for part in self._parts if part is not None)
-        device = None if CURRENT.get().trace else tensor_meta(self._variable.shards[0]).device
+        device = None if self._scope.trace else tensor_meta(self._variable.shards[0]).device
         return meta_of(Spec(dtype, self._variable.shape), device)
 
+    def _is_captured(self) -> bool:
+        """Return whether a trace uses this tensor from outside. Capturing the parts would miss a later write."""
+        return self._scope.trace is None and CURRENT.get().trace is not None
+
     def _is_scale(self, value: Any) -> bool:
-        return type(value) in SCALAR_TYPES or getattr(value, "shape", None) == ()
+        """Return whether multiplying or dividing by the value can be done part by part."""
+        return (type(value) in SCALAR_TYPES or getattr(value, "shape", None) == ()) and not self._is_captured()
 
     def _map(self, transform: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply a function that maps zeros to zeros to each part, on that part's device."""
@@ -108,11 +118,11 @@ def row_ranges(variable: RowShards[Any]) -> list[range]:
 
 def gradient_parts(value: Any, variable: RowShards[Any]) -> list[Tensor | None] | None:
     """Return the parts of a `ShardedGradient` that is split as `variable` is, or None for any other value."""
-    if isinstance(value, ShardedGradient) and row_ranges(value._variable) == row_ranges(variable):
-        return list(value._parts)
-    return None
+    if not isinstance(value, ShardedGradient) or value._is_captured():
+        return None
+    return list(value._parts) if row_ranges(value._variable) == row_ranges(variable) else None
 
 
-def on_device_of(tensor: Tensor) -> Any:
+def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
     """Return a context manager that places ops on the device of a tensor or a variable, even inside a trace."""
     return colocate_with(resolve(storage_of(tensor), CURRENT.get()))
