@@ -263,14 +263,15 @@ def test_a_gradient_crosses_the_network_once(serve):
         assert set(weights.numpy().tolist()) == {0.5}
 
 
-def test_overlapping_steps_do_not_interleave_an_optimisers_updates(own_cluster):
+@pytest.mark.parametrize(("name", "options"), [("SGD", {"momentum": 0.9}), ("AdamW", {"weight_decay": 0.1})])
+def test_overlapping_steps_do_not_interleave_an_optimisers_updates(own_cluster, name, options):
     """The gradient is constant, so every order of the steps must give the result of running them one by one."""
 
     def model():
         table = eg.ShardedVariable(np.ones((6, 2)), [PS, "/job:localhost"])
         with eg.device(PS):
-            bias = eg.Variable(np.ones(2))
-        optimizer = eg.optimizers.SGD([table, bias], learning_rate=0.1, momentum=0.9)
+            bias, rate = eg.Variable(np.ones(2)), eg.Variable(0.1)
+        optimizer = getattr(eg.optimizers, name)([table, bias], learning_rate=rate, **options)
 
         def step(ids):
             with eg.GradientTape() as tape:
