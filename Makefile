@@ -78,19 +78,19 @@ check-protos:
 
 .venv/installed: EXTRAS = test,lint,compile
 .venv-peers/installed: EXTRAS = test,peers,bench
-.venv-peers/installed: MORE = --no-compile
 .venv-protos/installed: EXTRAS = protos
 .venv-docs/installed: EXTRAS = docs
-.venv-docs/installed: MORE = --no-compile
 .venv-newest/installed: EXTRAS = test,compile
 .venv-newest/installed: override PYTHON = build/python/bin/python
 .venv-newest/installed: | build/python
 .venv-oldest/installed: EXTRAS = test
 .venv-oldest/installed: MORE = $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
+# These three never use the binaries, so they do not wait for them.
+.venv-docs/installed .venv-oldest/installed .venv-protos/installed: export EAGERLY_COMPILED = 0
 build/python build/etcd:
 	micromamba create -y -q -p "$(CURDIR)/$@" -c conda-forge $(@F)
 
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet --editable ".[$(EXTRAS)]" $(MORE)
+	$*/bin/pip install --quiet --no-compile --editable ".[$(EXTRAS)]" $(MORE)
 	touch $@

@@ -31,7 +31,11 @@ class RuntimeMembers(griffe.Extension):
 
 def _describe_function(name: str, function: Callable[..., object], module: griffe.Module) -> griffe.Function:
     parameters = [
-        griffe.Parameter(parameter.name, kind=griffe.ParameterKind[parameter.kind.name.lower()])
+        griffe.Parameter(
+            parameter.name,
+            annotation=griffe.ExprName("TensorLike", module),
+            kind=griffe.ParameterKind[parameter.kind.name.lower()],
+        )
         for parameter in inspect.signature(function).parameters.values()
     ]
     return griffe.Function(
