@@ -149,6 +149,19 @@ def test_explicit_placement_allows_the_transfers_to_and_from_shards(cluster):
         assert_equals(table, 2 * TABLE)
 
 
+def test_a_trace_need_not_know_the_number_of_ids(table):
+    @eg.function
+    def step(padded):
+        ids = padded[padded >= 0]
+        with eg.GradientTape() as tape:
+            loss = xp.sum(table[ids] ** 2)
+        table.assign_sub(tape.gradient(loss, table) / 2)
+        table.scatter_add(ids, table[ids] + 1)
+
+    step(xp.asarray([9, -1, 2]))
+    assert_equals(table, np.where(np.isin(np.arange(10), [9, 2])[:, None], 1, TABLE))
+
+
 def test_second_derivatives(table):
     with eg.GradientTape() as outer:
         with eg.GradientTape() as inner:
