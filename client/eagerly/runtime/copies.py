@@ -50,6 +50,14 @@ def fetch(handle: Handle, timeout: float | None) -> Array:
     return outcome
 
 
+async def fetch_async(handle: Handle) -> Array:
+    """Like `fetch`, but suspend the calling coroutine instead of blocking its thread."""
+    outcome = await handle.stream.request_async(SEND, CLIENT, handle.id)
+    if isinstance(outcome, Failure):
+        raise failures.read(outcome)
+    return np.array(outcome, order="C") if handle.stream.number == CLIENT else np.asarray(outcome)
+
+
 def try_fetch(handle: Handle, timeout: float | None) -> Array | Failure:
     """Like `fetch`, but return the failure of the value's op instead of raising it. A timeout still raises."""
     outcome = fetch_without_copy(handle, timeout)

@@ -9,6 +9,7 @@ A method that returns an `Effect` does not make its change yet. The caller passe
 
 import abc
 import asyncio
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
@@ -56,6 +57,25 @@ class Waiter(Latch[Delivery]):
 
     __slots__ = ("covers_work",)
     covers_work: bool
+
+
+class _AsyncWaiter(Waiter):
+    """Passes the answer to a coroutine through `future`, which belongs to the event loop that created the waiter."""
+
+    __slots__ = ("future",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.future: asyncio.Future[Delivery] = asyncio.get_running_loop().create_future()
+
+    def set(self, value: Delivery) -> None:
+        """Wake the coroutine. Any thread may call this."""
+        with contextlib.suppress(RuntimeError):  # The loop has been closed, so nothing waits for the answer.
+            self.future.get_loop().call_soon_threadsafe(self._resolve, value)
+
+    def _resolve(self, value: Delivery) -> None:
+        if not self.future.cancelled():
+            self.future.set_result(value)
 
 
 class Stream(InstructionBuffer, abc.ABC):
@@ -180,10 +200,10 @@ class Stream(InstructionBuffer, abc.ABC):
         if self.failure:
             raise failures.read(self.failure)
 
-    def request(self, code: int, *operands: int) -> Waiter:
+    def request(self, code: int, *operands: int, waiter: Waiter | None = None) -> Waiter:
         """Append an instruction that makes the task send something to this process, and return its waiter."""
         self._forbid_deadlock()
-        request_id, waiter = next_id(), Waiter()
+        request_id, waiter = next_id(), waiter or Waiter()
         waiter.covers_work = self.has_unsynced_work
         self._waiters[request_id] = waiter
         self.has_unsynced_work = False
@@ -191,6 +211,13 @@ class Stream(InstructionBuffer, abc.ABC):
         if self.failure:  # `lose` may have failed the waiters before this one was added.
             self.answer((0, request_id), self.failure)
         return waiter
+
+    async def request_async(self, code: int, *operands: int) -> Delivery:
+        """Make a request, flush, and return the answer, which may be a failure. The wait occupies no thread."""
+        waiter = _AsyncWaiter()
+        self.request(code, *operands, waiter=waiter)
+        self._flush_busy_streams()
+        return await waiter.future
 
     def wait(self, waiter: Waiter, subject: str, timeout: float | None = None) -> Delivery:
         """Flush, and wait for a request's answer, which may be a failure. `subject` names it in messages."""

@@ -20,14 +20,14 @@ import functools
 import importlib
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from types import ModuleType
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from eagerly.runtime import dispatch as dispatching
-from eagerly.runtime.copies import fetch, try_fetch
+from eagerly.runtime.copies import fetch, fetch_async, try_fetch
 from eagerly.runtime.dispatch import TensorBase, dispatch, refuse_symbols
 from eagerly.runtime.handles import CustomHandle, Handle, TensorMeta
 from eagerly.runtime.operations import ALIAS, COPY, DEEP_COPY, MAX_OPERATIONS, Operation, operation
@@ -35,8 +35,9 @@ from eagerly.runtime.scopes import Device, device_at, set_temporarily
 from eagerly.runtime.scopes import device as device_scope
 from eagerly.runtime.state import CURRENT, TAPES, DeviceHandler, export
 from eagerly.streams.local import LocalStream
-from eagerly.tensors import dlpack, indices
+from eagerly.tensors import dlpack, indices, numpy_functions
 from eagerly.tensors.indices import Index
+from eagerly.tensors.methods import ArrayMethods
 from eagerly_core import errors
 from eagerly_core.ops import dtypes, indexing
 from eagerly_core.ops.specs import DTYPE_NAMES, UNKNOWN, Array, DType, Shape, category
@@ -110,6 +111,15 @@ def _is_array_like(value: Any) -> bool:
     return isinstance(value, (TensorBase, int, float, complex, list, tuple)) or hasattr(value, "__array__")
 
 
+@functools.cache
+def _namespace() -> ModuleType:
+    """Return `eagerly.xp`, which the array API standard requires a tensor to know.
+
+    That module is in a higher layer and imports this one, so it is looked up by name.
+    """
+    return importlib.import_module("eagerly.xp")
+
+
 def _report_read(handle: Handle | None, data: Any, is_ufunc_result: bool = False) -> None:
     """Tell the open gradient tapes that `data` was read from a value.
 
@@ -120,14 +130,15 @@ def _report_read(handle: Handle | None, data: Any, is_ufunc_result: bool = False
         tape.record_read(handle, data, is_ufunc_result)
 
 
-class Tensor(TensorBase):
+class Tensor(TensorBase, ArrayMethods["Tensor"]):
     """An array on a local or remote device.
 
     Create a tensor with `xp.asarray` or any other function of `eagerly.xp`, not by calling this class. Tensors support
-    the operators and the indexing of the Python array API standard.
+    the operators and the indexing of the Python array API standard, and NumPy's common methods, such as `sum`.
 
     An op is queued on its device and returns at once. Only reading a value waits, for example with `numpy()` or
-    `float()`. The dtype, shape and device are known without waiting.
+    `float()`. The dtype, shape and device are known without waiting. In a coroutine, `await tensor` returns what
+    `numpy()` does, and lets the event loop run in the meantime.
 
     ```python
     from eagerly import xp
@@ -151,8 +162,8 @@ class Tensor(TensorBase):
     def shape(self) -> Shape:
         """The length of each axis.
 
-        A length is None if it depends on data inside a traced function, or if it differs between the components of a
-        tensor on a `ParallelDevice`.
+        Inside a traced function, a length is None if it depends on data or the `input_signature` leaves it open. It is
+        also None if it differs between the components of a tensor on a `ParallelDevice`.
 
         Raises:
             InvalidArgumentError: The tensor is on a `ParallelDevice`, and its components differ in rank.
@@ -247,7 +258,9 @@ class Tensor(TensorBase):
         if not self.shape:
             raise errors.InvalidTypeError("A tensor with no dimensions has no length, and cannot be iterated over.")
         if self.shape[0] is UNKNOWN:
-            raise errors.InvalidTypeError("This tensor's length depends on data, so a trace cannot know it.")
+            raise errors.InvalidTypeError(
+                "This tensor's length depends on data, or is None in an input_signature, so a trace cannot know it."
+            )
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -279,6 +292,9 @@ class Tensor(TensorBase):
             raise errors.InvalidTypeError(f"Only one integer can be an index, and this is {self._meta.spec}.")
         return operator.index(self._item())
 
+    def __await__(self) -> Generator[Any, None, Array]:
+        return self._read_async().__await__()
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise errors.InvalidArgumentError("A tensor becomes a NumPy array only by a copy. Leave out copy=False.")
@@ -304,12 +320,14 @@ class Tensor(TensorBase):
                     _report_read(handle, output, is_ufunc_result=True)
         return result
 
+    def __array_function__(self, function: Any, types: Collection[type], args: Any, kwargs: Any) -> Any:
+        """Handle a NumPy function other than a ufunc, so that it does not call the tensor's method of the same name."""
+        return numpy_functions.call(function, types, args, kwargs)
+
     def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
         if api_version not in (None, *API_VERSIONS):
             raise errors.InvalidArgumentError(f"api_version is {api_version!r}. Use one of {', '.join(API_VERSIONS)}.")
-        # The array API standard requires an array to return its namespace. `eagerly.xp` is in a higher layer and
-        # imports this module, so it is looked up by name here.
-        return importlib.import_module("eagerly.xp")
+        return _namespace()
 
     def __dlpack__(
         self,
@@ -342,7 +360,7 @@ class Tensor(TensorBase):
         return self.__array_namespace__().asarray, (self.numpy(),)
 
     def __copy__(self) -> Tensor:
-        return Tensor(dispatch(ALIAS, self))
+        return self._alias()
 
     def __deepcopy__(self, _: object) -> Tensor:
         return self.__copy__()
@@ -389,16 +407,32 @@ class Tensor(TensorBase):
         """The tensor that stores this tensor's handle: a variable's cell, and otherwise the tensor itself."""
         return self
 
-    def _fetch(self, timeout: float | None = None) -> tuple[Handle, Array]:
-        """Wait for the value, and return the handle that was read with a copy of its array. No tape is told."""
+    def _alias(self) -> Tensor:
+        """Return a new tensor with the current value, on the same device."""
+        return Tensor(dispatch(ALIAS, self))
+
+    def _handle_to_read(self) -> Any:
+        """Return the `Handle` from which the value can be fetched, and tell the current trace that it is read."""
         handle = self._handle
         if type(handle) is CustomHandle:
-            return Tensor._fetch(export(handle), timeout)
+            return Tensor._handle_to_read(export(handle))
         if type(handle) is not Handle:
             refuse_symbols([handle])
         if trace := CURRENT.get().trace:
             trace.note_read(self)
+        return handle
+
+    def _fetch(self, timeout: float | None = None) -> tuple[Handle, Array]:
+        """Wait for the value, and return the handle that was read with a copy of its array. No tape is told."""
+        handle = self._handle_to_read()
         return handle, fetch(handle, timeout)
+
+    async def _read_async(self) -> Array:
+        """Do the work of `numpy` without blocking the running event loop."""
+        handle = self._handle_to_read()
+        array = await fetch_async(handle)
+        _report_read(handle, array)
+        return array
 
     def _read_number(self, convert: Callable[[Any], Number]) -> Number:
         """Read the only element as a float or a complex number, and report the read to the open tapes.
