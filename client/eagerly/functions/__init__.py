@@ -10,5 +10,6 @@ and the same *signature*: the arguments' structure, dtypes, shapes and Python va
 5. `encoding.py` turns each partition into a message, which `calls.py` registers with the task.
 6. `calls.py` enqueues one call instruction on each of those tasks.
 
-`function.py` drives the steps and caches their results.
+`function.py` drives the steps and caches their results. With an `input_signature`, `signatures.py` first checks the
+arguments and makes some of their lengths unknown, and `lengths.py` infers the shapes of each call's results.
 """

@@ -4,10 +4,12 @@ A *partition* is the part of a function that runs on one task. A *stream* is the
 client to one task. A *handle* is the client's reference to a value on a task.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from eagerly.functions.encoding import Encoder
+from eagerly.functions.lengths import infer_call
 from eagerly.functions.passes import prune
 from eagerly.functions.placing import Placer
 from eagerly.functions.splitting import TaskPartition, split
@@ -16,7 +18,7 @@ from eagerly.runtime import limits
 from eagerly.runtime.cancellation import token_instruction
 from eagerly.runtime.copies import ensure_on_device
 from eagerly.runtime.dispatch import fetch_shape, sync_streams, unshared
-from eagerly.runtime.handles import Handle, TensorMeta
+from eagerly.runtime.handles import Handle, TensorMeta, meta_of
 from eagerly.runtime.state import Scope
 from eagerly.runtime.topology import PhysicalDevice
 from eagerly.streams.buffer import RemoteRef, next_id
@@ -24,6 +26,10 @@ from eagerly.streams.locations import thread_tag
 from eagerly.tensors.tensor import handle_of
 from eagerly_core.execution.programs import CALL
 from eagerly_core.interrupts import OptimisticLock, WeakValues
+from eagerly_core.ops.specs import Spec
+
+MAX_CALL_SHAPES = 1024
+"""The number of combinations of argument shapes for which a function with unknown lengths keeps the results' shapes."""
 
 _live_functions: "WeakValues[int, PlacedFunction]" = WeakValues()
 """Every live placed function, so that the total size of the partitions on a task can be limited."""
@@ -75,10 +81,14 @@ class PlacedFunction:
         trace: The traced function.
         metas: The dtype, shape and device of each tensor argument.
         scope: The device scope of the call.
+
+    Attributes:
+        infer_call: `lengths.infer_call` for this trace, with a cache.
     """
 
     def __init__(self, trace: Trace, metas: Sequence[TensorMeta], scope: Scope) -> None:
         self.trace = trace
+        self.infer_call = functools.lru_cache(MAX_CALL_SHAPES)(functools.partial(infer_call, trace))
         graph, (placer, partitions) = trace.graph, place_and_split(trace, metas, scope)
         # `call` builds a list of handles in this same order, so that it can find each value by its position.
         values = [*graph.inputs, *(output for partition in partitions for output in partition.outputs)]
@@ -106,13 +116,17 @@ class PlacedFunction:
         self._streams = [partition.device.stream for partition in partitions]
         self._outputs = [positions[symbol] for symbol in graph.outputs]
         self._is_sync = placer.topology.is_sync
-        self._unknown_shapes = {positions[symbol] for symbol in graph.outputs if not symbol.meta.spec.is_known}
+        self._unknown_shapes = [index for index, symbol in enumerate(graph.outputs) if not symbol.meta.spec.is_known]
 
-    def call(self, arguments: list[Handle]) -> list[Handle]:
+    def call(self, arguments: list[Handle], output_specs: Sequence[Spec] = ()) -> list[Handle]:
         """Enqueue one call instruction on each task, and return the handles of the graph's outputs.
 
         Arguments and captured tensors are first copied to the tasks that use them. This method waits for the call to
         finish only if the context (the cluster connection) is synchronous, or if an output's shape depends on data.
+
+        Args:
+            arguments: The handles of the tensor arguments.
+            output_specs: The outputs' dtypes and shapes in this call, if the arguments have lengths that the trace lacks.
         """
         # Copy any tensor whose memory another library shares, since that library could change it during the call.
         values = [
@@ -148,6 +162,10 @@ class PlacedFunction:
             stream.note_work()
         if self._is_sync:
             sync_streams(self._streams, tag)
+        results = [values[index] for index in self._outputs]
         for index in self._unknown_shapes:
-            fetch_shape(values[index])
-        return [values[index] for index in self._outputs]
+            if output_specs and output_specs[index].is_known:
+                results[index].meta = meta_of(output_specs[index], results[index].meta.device)
+            else:
+                fetch_shape(results[index])
+        return results

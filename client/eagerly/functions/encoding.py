@@ -7,7 +7,7 @@ client's queue of instructions to one task, and its number identifies that task 
 
 from collections.abc import Sequence
 
-from eagerly.functions.graph import COND, Symbol
+from eagerly.functions.graph import COND, Symbol, assumed_spec
 from eagerly.functions.splitting import Compute, ControlFlow, Receive, Send, TaskPartition
 from eagerly.runtime import limits
 from eagerly.runtime.topology import Topology
@@ -64,7 +64,7 @@ class Encoder:
             operands.append(operand.id if isinstance(operand, Symbol) else -len(self._literals))
         spec = node.outputs[0].meta.spec if node.outputs else node.operation.infer(node.inputs)
         code = self._definitions.setdefault(
-            node.operation.definition(node.inputs, spec, step.device, self._topology), next_id()
+            node.operation.definition(node.inputs, assumed_spec(spec), step.device, self._topology), next_id()
         )
         result_id = node.outputs[0].id if node.outputs else 0
         self._append_instruction(code, node.location, result_id, operands, [*node.used_symbols, *node.outputs])
@@ -86,7 +86,7 @@ class Encoder:
         )
 
     def _encode_receive(self, step: Receive) -> None:
-        cost = programs.transfer_cost(step.transfer.meta.spec)
+        cost = programs.transfer_cost(assumed_spec(step.transfer.meta.spec))
         self.cost += cost
         self._append_instruction(
             programs.RECEIVE,

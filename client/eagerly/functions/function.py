@@ -3,7 +3,8 @@
 A `Function` has two caches. Traces are keyed by *signature*: the structure of the arguments, their plain Python values,
 and their tensors' dtypes and shapes. A *placed function* is a trace whose ops have been assigned to devices. It is
 also keyed by the device scope and by the tensors' devices. So moving an argument to another device repeats the
-placement, but does not run the Python again.
+placement, but does not run the Python again. With an `input_signature`, both keys hold the declared shapes in place of
+the actual ones, so calls of different lengths share a trace and a placed function.
 
 Two kinds of call bypass the placed function. Inside another trace, the Python function is simply called, which inlines
 it. Under a gradient tape, the graph's ops are issued one by one, because the tape needs every intermediate result.
@@ -18,7 +19,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from eagerly.functions import serialising
 from eagerly.functions.calls import PlacedFunction, place_and_split
 from eagerly.functions.control import replay
 from eagerly.functions.explaining import Explanation
+from eagerly.functions.signatures import Conform, InputSignature, generalise
 from eagerly.functions.tracing import Trace, trace
 from eagerly.runtime import caches
 from eagerly.runtime.cancellation import token_instruction
@@ -38,6 +40,7 @@ from eagerly.tensors.tensor import Tensor, overwrite, root_of, stored_handle
 from eagerly.xp.arguments import as_tensor
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.interrupts import WeakValues
+from eagerly_core.ops.specs import Spec
 from eagerly_core.trees import rebuild
 
 P = ParamSpec("P")
@@ -49,6 +52,8 @@ MAX_PLACEMENTS = 1024
 """The number of placed functions that one function keeps."""
 TRACES_BEFORE_WARNING = 10
 
+_OMITTED: Any = ...
+
 _live_functions: WeakValues[int, Function[..., Any]] = WeakValues()
 
 
@@ -59,11 +64,16 @@ class Function(Generic[P, R]):
 
     Args:
         fn: The Python function to trace.
+        input_signature: The shapes and dtypes that the arguments must have, as `function` describes.
     """
 
-    def __init__(self, fn: Callable[P, R]) -> None:
+    def __init__(self, fn: Callable[P, R], input_signature: Sequence[Any] | None = None) -> None:
         functools.update_wrapper(self, fn, updated=())  # Copy the name and the docstring, but not `fn.__dict__`.
         self._fn: Callable[..., R] = fn
+        self._input_signature = input_signature
+        self._conform: Conform | None = None
+        if input_signature is not None:
+            self._conform = InputSignature(fn, input_signature, is_bound=False).conform
         self._instance: weakref.ref[object] | None = None  # For a method, the instance that it is bound to.
         # The lock guards `_traces` and `_trace_count`. It is held while tracing and placing, so that threads which make
         # the same first call share one trace. A call that finds its placed function takes no lock.
@@ -83,19 +93,31 @@ class Function(Generic[P, R]):
 
         Returns:
             The function's result. Its tensors may still be being computed, and reading one waits for it.
+
+        Raises:
+            InvalidArgumentError: An argument does not fit the `input_signature`.
         """
         scope = CURRENT.get()
+        declared: Sequence[Spec | None] = ()
+        if self._conform:
+            args, kwargs, declared = self._conform(args, kwargs)
         if scope.trace is not None:
             return self._fn(*args, **kwargs) if self._instance is None else self._fn(self._instance(), *args, **kwargs)
         structure, leaves, handles = _flatten_arguments(args, kwargs, scope)
-        key = structure, scope, *[handle.meta for handle in handles]
+        metas = [handle.meta for handle in handles]
+        key = structure, scope, *(generalise(metas, declared) if declared else metas)
         placed = self._placed.get(key)
         if placed is None or placed.trace.is_stale:
-            placed = self._place(key, structure, handles, scope)
+            placed = self._place(key, handles)
+        output_specs: Sequence[Spec] = ()
+        if declared:
+            output_specs, needs_exact_trace = placed.infer_call(tuple([meta.spec for meta in metas]))
+            if needs_exact_trace:
+                placed = self._place((structure, scope, *metas), handles)
         placed.trace.bindings.check()
         if placed.trace.changed_arguments:
             _check_mutated_arguments(leaves, placed.trace)
-        outputs = _replay(placed.trace, handles, scope) if TAPES.get() else map(Tensor, placed.call(handles))
+        outputs = _replay(placed.trace, handles, scope) if TAPES.get() else map(Tensor, placed.call(handles, output_specs))
         result: R = rebuild(placed.trace.result, outputs)
         # The outputs that `rebuild` left over are the new values of the arguments that were changed in place.
         for index in placed.trace.changed_arguments:
@@ -121,7 +143,8 @@ class Function(Generic[P, R]):
         """Serialise the function's trace, with the current values of the tensors that it captures.
 
         Args:
-            *args: Example positional arguments, which fix the signature that the stored function accepts.
+            *args: Example positional arguments, which fix the signature that the stored function accepts. A length
+                that the `input_signature` leaves open stays open.
             **kwargs: Example keyword arguments.
 
         Returns:
@@ -156,7 +179,11 @@ class Function(Generic[P, R]):
             InvalidArgumentError: The bytes are not a serialised function.
             FailedPreconditionError: The bytes are in a newer format than this version can read.
         """
-        return Function(serialising.load(data))
+        fn, specs = serialising.load(data)
+        loaded = Function(fn)
+        if not all(spec.is_known for spec in specs):
+            loaded._conform = lambda args, kwargs: (args, kwargs, specs)  # `fn` checks the arguments itself.
+        return loaded
 
     def __get__(self, instance: object, _: type | None = None) -> Function[..., R]:
         """Bind the function as a method. Each instance has its own traces, which are dropped with the instance."""
@@ -167,6 +194,8 @@ class Function(Generic[P, R]):
         method = self._methods.get(id(instance))
         if method is None:
             method = Function(self._fn)
+            if self._input_signature is not None:
+                method._conform = InputSignature(self._fn, self._input_signature, is_bound=True).conform
             method._instance = _weak_reference(instance, functools.partial(self._methods.pop, id(instance)))
             method = self._methods.setdefault(id(instance), method)
         return _BoundMethod(instance, method)  # type: ignore[return-value]
@@ -181,11 +210,12 @@ class Function(Generic[P, R]):
         is_named = (
             functools.reduce(lambda owner, attribute: getattr(owner, attribute, None), name.split("."), module) is self
         )
-        return name if is_named else (Function, (self._fn,))
+        return name if is_named else (Function, (self._fn, self._input_signature))
 
-    def _place(self, key: Hashable, structure: Hashable, handles: list[Handle], scope: Scope) -> PlacedFunction:
+    def _place(self, key: tuple[Any, ...], handles: list[Handle]) -> PlacedFunction:
         """Return the placed function for a cache key, after tracing and registering it if no other thread has."""
-        metas = _metas_of(handles)
+        refuse_symbols(handles)
+        structure, scope, *metas = key
         with self._lock:
             epoch = caches.epoch()  # `keep` does not cache the result if the caches are cleared after this point.
             placed = self._placed.get(key)
@@ -195,9 +225,12 @@ class Function(Generic[P, R]):
 
     def _trace_arguments(self, args: Any, kwargs: Any) -> tuple[Trace, Hashable, list[TensorMeta]]:
         """Return the trace for a call's arguments, with the arguments' structure and their tensors' metadata."""
+        args, kwargs, declared = self._conform(args, kwargs) if self._conform else (args, kwargs, ())
         structure, _, handles = _flatten_arguments(args, kwargs, scope := CURRENT.get())
+        refuse_symbols(handles)
+        metas = generalise([handle.meta for handle in handles], declared)
         with self._lock:
-            traced = self._trace(structure, metas := _metas_of(handles), scope)
+            traced = self._trace(structure, metas, scope)
         traced.bindings.check()
         return traced, structure, metas
 
@@ -219,13 +252,18 @@ class Function(Generic[P, R]):
         if self._trace_count == TRACES_BEFORE_WARNING:
             warnings.warn(
                 f"{getattr(self, '__name__', 'A function')} has been traced {TRACES_BEFORE_WARNING} times, which is "
-                "slow. Every new shape, dtype or Python value traces it again: pass a changing number as a tensor.",
+                "slow. Every new shape, dtype or Python value traces it again: pass a changing number as a tensor, "
+                "and declare a changing length as None in an input_signature.",
                 RuntimeWarning,
                 stacklevel=5,
             )
 
 
-def function(fn: Callable[P, R]) -> Function[P, R]:
+@overload
+def function(fn: Callable[P, R], *, input_signature: Sequence[Any] | None = None) -> Function[P, R]: ...
+@overload
+def function(*, input_signature: Sequence[Any] | None) -> Callable[[Callable[P, R]], Function[P, R]]: ...
+def function(fn: Any = _OMITTED, *, input_signature: Sequence[Any] | None = None) -> Any:
     """Compile a Python function into a graph that runs as one instruction on each task that it uses.
 
     The function is traced once for each signature. A signature consists of the dtypes and shapes of the tensor
@@ -236,13 +274,16 @@ def function(fn: Callable[P, R]) -> Function[P, R]:
     next call issues a `RuntimeWarning` and uses the old value.
 
     Args:
-        fn: The function or method to trace.
+        fn: The function or method to trace. Omit it to get a decorator, as in `@eg.function(input_signature=...)`.
+        input_signature: One entry for each of the leading positional parameters, not counting `self`. An entry is a
+            `TensorSpec`, None for an argument that is not checked, or a tuple, list or dict of those. One trace then
+            serves every length that a `TensorSpec` gives as None, and an argument that does not fit is refused.
 
     Returns:
         A `Function` that takes the same arguments as `fn`.
 
     Raises:
-        InvalidTypeError: `fn` is not callable.
+        InvalidTypeError: `fn` is not callable, or `input_signature` is malformed or has too many entries.
 
     Example:
         ```python
@@ -253,9 +294,11 @@ def function(fn: Callable[P, R]) -> Function[P, R]:
         assert float(squared_norm(xp.ones(3))) == 3
         ```
     """
+    if fn is _OMITTED:
+        return functools.partial(function, input_signature=input_signature)
     if not callable(fn):
         raise InvalidTypeError(f"function() takes a callable, not {fn!r}. Use it as a decorator.")
-    return Function(fn)
+    return Function(fn, input_signature)
 
 
 def count_registered_partitions() -> dict[str, int]:
@@ -286,12 +329,6 @@ def _positional_structure(count: int) -> Hashable:
     leaf = np.empty(0)
     structure: Hashable = flatten(((leaf,) * count, {}), leaves=[])
     return structure
-
-
-def _metas_of(handles: list[Handle]) -> list[TensorMeta]:
-    """Return each handle's dtype, shape and device, and raise if one is a placeholder that leaked out of a trace."""
-    refuse_symbols(handles)
-    return [handle.meta for handle in handles]
 
 
 def _replay(traced: Trace, handles: list[Handle], scope: Scope) -> Iterator[Tensor]:

@@ -23,7 +23,7 @@ from eagerly_core.cluster.names import DeviceName
 from eagerly_core.errors import OutOfRangeError
 from eagerly_core.ops import kernels, shapes
 from eagerly_core.ops.op import ONE_OR_MORE, Attributes, Op
-from eagerly_core.ops.specs import DType, Scalar, Shape
+from eagerly_core.ops.specs import UNKNOWN, DType, Scalar, Shape, Spec
 
 T = TypeVar("T")
 
@@ -39,6 +39,17 @@ COND, WHILE = (
 
 A branch's only input is its condition. A loop's inputs, and its body's outputs, are a condition and then the state.
 """
+
+
+ASSUMED_LENGTH = 256
+"""Where a value's size guides placement, flow control or the reuse of memory, its unknown lengths multiply to this."""
+
+
+def assumed_spec(spec: Spec) -> Spec:
+    """Return a spec of the size that a value is assumed to have. It is `spec` itself if every length is known."""
+    if UNKNOWN not in spec.shape:
+        return spec
+    return Spec(spec.dtype, (ASSUMED_LENGTH, *[length for length in spec.shape if length is not UNKNOWN]))
 
 
 class _CachedProperty(Generic[T]):
@@ -83,7 +94,7 @@ class Symbol:
 
     @property
     def shape(self) -> Shape:
-        """The value's shape. A length that depends on data is None."""
+        """The value's shape. A length is None if it depends on data, or if the `input_signature` leaves it open."""
         return self.meta.spec.shape
 
     def locate(self) -> Device:

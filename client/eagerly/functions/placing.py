@@ -6,7 +6,7 @@ the devices of one context, which is a client's connection to a cluster.
 
 from collections.abc import Sequence
 
-from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
+from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol, assumed_spec
 from eagerly.runtime.handles import TensorMeta, meta_of
 from eagerly.runtime.placement import choose_device
 from eagerly.runtime.state import Scope
@@ -63,10 +63,10 @@ class Placer:
         if node.colocate_with and not node.operation.is_colocated and (device := self.metas[node.colocate_with].device):
             return device
         request, topology = node.request.within(self._scope.request), node.topology or self.topology
+        metas = [self.metas[symbol] for symbol in node.used_symbols]
+        operands = [TensorMeta(assumed_spec(meta.spec), meta.device, meta.is_resource) for meta in metas]
         try:
-            device = choose_device(
-                node.operation, [self.metas[symbol] for symbol in node.used_symbols], request, topology
-            )
+            device = choose_device(node.operation, operands, request, topology)
             if is_output and node.request.job is not None and not node.operation.is_colocated:
                 tasks = {candidate.stream for candidate in topology.candidates(request)}  # Each task has one stream.
                 if len(tasks) > 1:

@@ -18,6 +18,7 @@ import numpy as np
 from eagerly.functions.checking import check_graph
 from eagerly.functions.control import replay
 from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
+from eagerly.functions.signatures import fits
 from eagerly.functions.tracing import Trace
 from eagerly.runtime.handles import HostArray, TensorMeta
 from eagerly.runtime.operations import checked_operation
@@ -67,8 +68,8 @@ def dump(trace: Trace, structure: Any, description: str | None) -> bytes:
     return json.dumps(document).encode()
 
 
-def load(data: bytes) -> Callable[..., Any]:
-    """Return a Python function that replays the trace which `dump` serialised."""
+def load(data: bytes) -> tuple[Callable[..., Any], list[Spec]]:
+    """Return a Python function that replays the trace which `dump` serialised, and its tensor arguments' specs."""
     try:
         document = json.loads(data)
         if document["format"] != FORMAT:
@@ -84,8 +85,8 @@ def load(data: bytes) -> Callable[..., Any]:
         raise errors.InvalidArgumentError(f"These bytes are not a serialised function: {error}.") from None
 
 
-def _rebuild_function(document: Any) -> Callable[..., Any]:
-    """Validate a parsed document, and return a function that checks its arguments and replays the graph."""
+def _rebuild_function(document: Any) -> tuple[Callable[..., Any], list[Spec]]:
+    """Validate a parsed document, and return what `load` does. The function checks its arguments."""
     graph = _load_graph(document["graph"], symbols=[])
     check_graph(graph)
     parameters, results = list[Any](), list[Any]()
@@ -103,7 +104,7 @@ def _rebuild_function(document: Any) -> Callable[..., Any]:
         has_same_structure = flatten((args, kwargs), leaves) == structure
         inputs = [storage_of(as_tensor(leaf)) for leaf in leaves]
         if not has_same_structure or any(
-            (tensor_meta(tensor).spec, tensor_meta(tensor).is_resource) != (symbol.meta.spec, symbol.meta.is_resource)
+            not fits(tensor_meta(tensor).spec, symbol.meta.spec) or tensor_meta(tensor).is_resource != symbol.meta.is_resource
             for tensor, symbol in zip(inputs, graph.inputs, strict=False)
         ):
             positional, keywords = rebuild(structure, iter(graph.inputs))
@@ -114,7 +115,7 @@ def _rebuild_function(document: Any) -> Callable[..., Any]:
 
     loaded.__name__ = loaded.__qualname__ = document["name"]
     loaded.__doc__ = document["description"]
-    return loaded
+    return loaded, [symbol.meta.spec for symbol in graph.inputs[: len(parameters)]]
 
 
 def _dump_graph(graph: Graph, numbers: dict[Symbol, int]) -> Any:

@@ -50,6 +50,7 @@ class Trace:
         result: The structure of the function's result, as `flatten` describes it.
         changed_arguments: The positions, among the tensor arguments, of those that the function changed in place.
         saw_devices: Whether the function asked for a tensor's device. If so, the trace is valid for one placement only.
+        used_tape: Whether the function opened a gradient tape, so that the graph may compute gradients.
         reads: The captured tensors whose values the function read, each with the id of its handle at that time.
         bindings: The globals, closure variables and attributes to watch, so that a call can warn if one is rebound.
     """
@@ -59,6 +60,7 @@ class Trace:
     result: Hashable
     changed_arguments: list[int]
     saw_devices: bool
+    used_tape: bool
     reads: list[tuple[TensorBase, int]]
     bindings: Bindings
 
@@ -133,7 +135,7 @@ def trace(
         _check_bodies(graph)
     bindings = search.finish(graph, [*recorder.captures, *(tensor for tensor, _ in recorder.reads)])
     graph = passes.run_passes(graph)
-    return Trace(graph, recorder.captures, result, changed, recorder.saw_devices, recorder.reads, bindings)
+    return Trace(graph, recorder.captures, result, changed, recorder.saw_devices, recorder.used_tape, recorder.reads, bindings)
 
 
 def _check_bodies(graph: Graph) -> None:
@@ -172,6 +174,7 @@ class Recorder:
         depth: The number of branches and loops that enclose that body.
         captures: The real tensors that the function has used, in the order of their inputs.
         saw_devices: Whether the function has asked for a tensor's device.
+        used_tape: Whether an op was recorded while a gradient tape was open.
         reads: The real tensors whose values the function has read, each with the id of its handle.
     """
 
@@ -181,7 +184,7 @@ class Recorder:
         self.body = object()
         self.depth = 0
         self.captures: list[TensorBase] = []
-        self.saw_devices = False
+        self.saw_devices = self.used_tape = False
         self.reads: list[tuple[TensorBase, int]] = []
         self._captured: dict[int, Symbol] = {}  # The input symbol for each captured tensor's id.
         self._placer = Placer(scope)
@@ -220,6 +223,7 @@ class Recorder:
         self, operation: Operation, inputs: Sequence[Any], outputs: Sequence[Symbol], scope: Scope, *bodies: Graph
     ) -> Node:
         """Append a node to the current body, with the scope's device request and the user's source location."""
+        self.used_tape |= bool(TAPES.get())
         self._node_count += 1
         if self._node_count > MAX_NODES:
             raise ResourceExhaustedError(f"A function can have at most {MAX_NODES:,} ops. Use eg.while_loop.")
