@@ -116,6 +116,7 @@ def test_numpy_functions_keep_their_own_arguments():
     assert np.sum(a=x, axis=0, out=out, where=x > 0, initial=1) is out
     np.testing.assert_array_equal(out, DATA.sum(0, where=DATA > 0, initial=1))
     assert type(np.real(val=x)) is type(np.concatenate([x, DATA])) is np.ndarray
+    assert type(np.ma.reshape(x, -1)) is type(np.ma.transpose(x)) is np.ma.MaskedArray
     with pytest.raises(TypeError, match="cannot write into a tensor"):
         np.sum(x, axis=0, out=xp.zeros((3, 4)))
 

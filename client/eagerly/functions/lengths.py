@@ -17,6 +17,7 @@ from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops import shapes as rules
 from eagerly_core.ops.indexing import EMPTY_ELLIPSIS, MASK, WHOLE_AXIS, Pattern
+from eagerly_core.ops.op import Attributes
 from eagerly_core.ops.specs import UNKNOWN, Shape, Spec
 
 _CORE_AXES: dict[Any, int] = {rules.broadcast: 0, rules.take_along: 0, rules.vecdot: 1, rules.matmul: 2, rules.solution: 2}
@@ -108,7 +109,7 @@ class _Inference:
         if op.name == "pick":
             return [operands[0].parts[attributes["at"]]]
         shapes = [operand.shape if isinstance(operand, Spec) else () for operand in operands]
-        if "pattern" in attributes:
+        if attributes.get("pattern"):
             attributes = {**attributes, "pattern": _with_lengths(attributes["pattern"], shapes)}
         try:
             inferred = op.shape_rule(*shapes, **attributes)
@@ -118,26 +119,30 @@ class _Inference:
                 f"Cannot run {op.name} on the shapes {', '.join(map(str, shapes[:8]))} that it would get in this call: "
                 f"{str(error).rstrip('.')}.\nThe op was traced here:\n{describe_location(node.location)}"
             ) from None
-        self._note_broadcasting(node, shapes, attributes.get("pattern"), inferred)
-        return [_refined(output.meta.spec, inferred) for output in node.outputs]
-
-    def _note_broadcasting(self, node: Node, shapes: list[Shape], pattern: Pattern | None, result: Any) -> None:
-        """Set `broadcasts_unknown_length` if this op does so. `shapes` are those of its operands in this call."""
-        rule, operands, core = node.operation.op.shape_rule, list(zip(node.inputs, shapes, strict=True)), 0
-        if rule is rules.update:  # The second operand is written to the first, or to the selected part of it.
-            target = shapes[0] if pattern is None else rules.selection(shapes[0], *shapes[2:], pattern=pattern)
-            operands = operands[1:2]
-        elif rule is rules.broadcast_to:
-            target = result
-        elif rule in _CORE_AXES:
-            core = _CORE_AXES[rule]
-            target = result if not core else (*rules.broadcast(*[shape[:-core] for shape in shapes]), *[1] * core)
-        else:
-            return
-        for operand, shape in operands:
+        for operand, shape, target in zip(node.inputs, shapes, _broadcast_targets(node, shapes, attributes), strict=False):
             lengths = zip(reversed(getattr(operand, "shape", ())), reversed(shape), reversed(target), strict=False)
             if any(traced is UNKNOWN and actual == 1 != wanted for traced, actual, wanted in lengths):
                 self.broadcasts_unknown_length = True
+        return [_refined(output.meta.spec, inferred) for output in node.outputs]
+
+
+def _broadcast_targets(node: Node, shapes: list[Shape], attributes: Attributes) -> list[Shape]:
+    """Return the shape to which an op broadcasts each of its leading operands. The rest are not broadcast."""
+    rule = node.operation.op.shape_rule
+    if rule is rules.update:  # The second operand is written to the first, or to the selected part of it.
+        pattern = attributes.get("pattern")
+        return [shapes[0], shapes[0] if pattern is None else rules.selection(shapes[0], *shapes[2:], pattern=pattern)]
+    if rule is rules.broadcast_to:
+        return [attributes["shape"]]
+    if node.op == "contract":  # Axes with the same label broadcast.
+        labels = attributes["left"], attributes["right"]
+        pairs = zip(labels[0] + labels[1], shapes[0] + shapes[1], strict=True)
+        lengths = {label: length for label, length in pairs if length != 1}
+        return [tuple([lengths.get(label, 1) for label in operand_labels]) for operand_labels in labels]
+    if (core := _CORE_AXES.get(rule)) is not None:
+        stack = rules.broadcast(*[shape[: -core or None] for shape in shapes])
+        return [stack + (1,) * core] * len(shapes)
+    return []
 
 
 def _with_lengths(pattern: Pattern, shapes: Sequence[Shape]) -> Pattern:

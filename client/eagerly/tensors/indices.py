@@ -72,7 +72,10 @@ class Index:
             self._add_range(0, WHOLE_AXIS if axis_length is UNKNOWN else axis_length, 1)
             return
         if axis_length is UNKNOWN:
-            raise InvalidArgumentError(f"Axis {axis} has a length that depends on data, so a trace cannot slice it.")
+            raise InvalidArgumentError(
+                f"Axis {axis} has a length that depends on data, or is None in an input_signature, so a trace cannot "
+                "slice it."
+            )
         step = 1 if entry.step is None else _slice_integer(entry.step, entry)
         if step == 0:
             raise InvalidArgumentError("A slice's step cannot be 0.")

@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
+from eagerly.tensors.numpy_functions import hide_from_masked_arrays
 from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.ops.specs import UNKNOWN, category
 
@@ -265,6 +266,7 @@ class ArrayMethods(Generic[T]):
         Returns:
             A new tensor of that shape.
         """
+        hide_from_masked_arrays()
         if order not in ("C", "F"):
             raise InvalidArgumentError(f"order is {order!r}. Use 'C' or 'F'.")
         if not shape:
@@ -305,6 +307,7 @@ class ArrayMethods(Generic[T]):
         Returns:
             A new tensor whose axis `i` is axis `axes[i]` of this one.
         """
+        hide_from_masked_arrays()
         order = _one_sequence(axes) if axes and axes[0] is not None else list(reversed(range(self.ndim)))
         return cast(T, _xp(self).permute_dims(self, order))
 

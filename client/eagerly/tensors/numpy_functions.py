@@ -6,6 +6,7 @@ function is given a wrapper without methods in place of the tensor. Every other 
 lets `np.shape(x)` and `np.result_type(x)` answer without a read.
 """
 
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -51,6 +52,16 @@ def call(function: Any, types: Collection[type], args: tuple[Any, ...], kwargs: 
         kwargs = {name: _hide_methods(value) if name in _FIRST_PARAMETERS else value for name, value in kwargs.items()}
     # An array's `__array_function__` runs NumPy's own implementation, without dispatching on the arguments again.
     return _ANY_ARRAY.__array_function__(function, (np.ndarray,), args, kwargs)
+
+
+def hide_from_masked_arrays() -> None:
+    """Raise AttributeError if `numpy.ma` called the method that calls this, so that it converts the tensor instead.
+
+    `np.ma.reshape` and `np.ma.transpose` try their argument's method first, and do not use `__array_function__`.
+    """
+    caller = sys._getframe(1).f_back
+    if caller is not None and caller.f_globals.get("__name__") == "numpy.ma.core":
+        raise AttributeError("numpy.ma must convert a tensor to an array.")
 
 
 def _uses_numpy_implementation(cls: Any) -> bool:

@@ -136,6 +136,9 @@ class Op:
         inputs = ", ".join(str(operand) if isinstance(operand, Spec) else operand.__name__ for operand in operands[:8])
         reason = str(error).rstrip(".")
         if "NoneType" in reason and "?" in inputs:  # The rule computed with an unknown length (None, shown as "?").
-            reason = "it needs a length that depends on data, which a trace cannot know. Use xp.where, not a mask"
+            reason = (
+                "it needs a length that depends on data, which a trace cannot know. Use xp.where, not a mask, or give "
+                "the length in the input_signature"
+            )
         error_class = InvalidTypeError if isinstance(error, TypeError) else InvalidArgumentError
         return error_class(f"Cannot run {self.name}({inputs}): {reason}.")

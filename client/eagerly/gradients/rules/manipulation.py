@@ -22,10 +22,23 @@ from eagerly.xp.arguments import run_op
 from eagerly.xp.manipulation import slice_along_axis
 from eagerly_core.ops.indexing import ARRAY, MASK, Pattern
 from eagerly_core.ops.padding import Widths
+from eagerly_core.ops.specs import UNKNOWN
 
 
 def _reshape(g: Any, _: Any, x: Any, **__: Any) -> Any:
-    return xp.reshape(g, [-1 if length is None else length for length in x.shape])
+    """Give `g` the shape of `x`, which has as many elements."""
+    if UNKNOWN not in x.shape or (x.shape.count(UNKNOWN) == 1 and 0 not in x.shape):
+        return xp.reshape(g, [-1 if length is UNKNOWN else length for length in x.shape])
+    # `reshape` can infer only one length. A mask that selects every element is filled in row-major order too.
+    return _scatter_at_key(xp.reshape(g, -1), x, [xp.ones_like(x, dtype=xp.bool)])
+
+
+def _positions(x: Any, axis: int) -> Any:
+    """Return the vector 0, 1, 2, ... with the length of an axis, which a trace may not know."""
+    if x.shape[axis] is not UNKNOWN:
+        return xp.arange(x.shape[axis])
+    one_per_position = xp.any(x, axis=tuple([other for other in range(x.ndim) if other != axis]))
+    return xp.cumulative_sum(xp.ones_like(one_per_position, dtype=xp.int64)) - 1
 
 
 def _select(x: Any, index: Any, pattern: Pattern) -> Any:
@@ -55,7 +68,7 @@ def _setitem_wrt_value(g: Any, _: Any, x: Any, value: Any, *index: Any, pattern:
         return selected
     # If an index repeats a position, only the last value written there has a gradient. To find that value, number the
     # values, write the numbers in the same way, and see which numbers remain.
-    numbers = xp.reshape(xp.cumulative_sum(xp.reshape(xp.ones_like(selected, dtype=xp.int64), -1)), selected.shape)
+    numbers = _reshape(xp.cumulative_sum(xp.reshape(xp.ones_like(selected, dtype=xp.int64), -1)), None, selected)
     last = run_op("setitem", xp.zeros_like(x, dtype=xp.int64), numbers, *index, pattern=pattern)
     return xp.where(_select(last, index, pattern) == numbers, selected, 0)
 
@@ -66,7 +79,7 @@ def _take(g: Any, _: Any, x: Any, positions: Any, *, axis: int) -> Any:
 
 def _take_along_axis(g: Any, _: Any, x: Any, positions: Any, *, axis: int) -> Any:
     def all_positions(dimension: int) -> Any:
-        return xp.reshape(xp.arange(x.shape[dimension]), [-1 if other == dimension else 1 for other in range(x.ndim)])
+        return xp.reshape(_positions(x, dimension), [-1 if other == dimension else 1 for other in range(x.ndim)])
 
     return _scatter_at_key(
         g, x, [positions if dimension == axis % x.ndim else all_positions(dimension) for dimension in range(x.ndim)]
@@ -98,12 +111,20 @@ def _diagonal(g: Any, y: Any, x: Any, *, offset: int) -> Any:
     return _scatter_at_key(g, x, [..., steps + max(-offset, 0), steps + max(offset, 0)])
 
 
-def _concat(g: Any, _: Any, *parts: Any, axis: int | None) -> Any:
+def _concat(g: Any, y: Any, *parts: Any, axis: int | None) -> Any:
     """Return, for each input, a function that cuts that input's slice out of `g`."""
 
     def piece(part: Any, start: int, stop: int) -> Any:
-        return xp.reshape(slice_along_axis(g, (axis or 0) % g.ndim, slice(start, stop)), part.shape)
+        section = slice_along_axis(g, (axis or 0) % g.ndim, slice(start, stop))
+        return xp.reshape(section, part.shape) if axis is None else section
 
+    def masked_piece(position: int) -> Any:
+        """Select with a mask, because a trace cannot slice an axis whose length is unknown."""
+        masks = [xp.full_like(part, index == position, dtype=xp.bool) for index, part in enumerate(parts)]
+        return _reshape(g[xp.concat(masks, axis=axis)], None, parts[position])
+
+    if y.shape[axis or 0] is UNKNOWN:
+        return [functools.partial(masked_piece, position) for position in range(len(parts))]
     shapes = [getattr(part, "shape", ()) for part in parts]
     ends = itertools.accumulate((math.prod(shape) if axis is None else shape[axis] for shape in shapes), initial=0)
     return [functools.partial(piece, part, *span) for part, span in zip(parts, itertools.pairwise(ends), strict=True)]
