@@ -55,6 +55,8 @@ EXPRESSIONS = [
     "xp.sort(x, axis=0)",
     "xp.einsum('ij,kj,k->i', x, x, x[:, 0])",
     "xp.pad(x, 1)",
+    "nn.attention(x, x, x)",
+    "nn.max_pool(nn.conv(x[:, None], xp.ones((2, 1, 2)), padding=1), 2)",
     "xp.linalg.slogdet(x[:, None] * x[..., None] + xp.eye(2)).logabsdet",
     "nn.cross_entropy(nn.layer_norm(x) * x, x.argmin(1))",
     "eg.cond(x.sum() > 0, lambda: x * x, lambda: xp.concat([x, x]))",
@@ -119,7 +121,9 @@ def assigned(x, y):
     return y
 
 
-@pytest.mark.parametrize("fn", [xp.multiply, assigned, lambda x, y: xp.einsum('i,i', x, y), lambda x, y: x[:, None, None] @ y[:, None, None]])
+@pytest.mark.parametrize(
+    "fn", [xp.multiply, assigned, lambda x, y: xp.einsum("i,i", x, y), lambda x, y: x[:, None, None] @ y[:, None, None]]
+)
 def test_a_gradient_is_summed_where_an_unknown_length_of_one_is_broadcast(fn):
     traced, traces = counted(gradient_of(fn), VECTOR, VECTOR)
     for length, other, trace_count in [(3, 3, 1), (1, 1, 1), (1, 4, 2), (5, 5, 2), (1, 4, 2)]:

@@ -126,7 +126,8 @@ class PlacedFunction:
 
         Args:
             arguments: The handles of the tensor arguments.
-            output_specs: The outputs' dtypes and shapes in this call, if the arguments have lengths that the trace lacks.
+            output_specs: The outputs' dtypes and shapes in this call, if the arguments have lengths that the trace
+                lacks.
         """
         # Copy any tensor whose memory another library shares, since that library could change it during the call.
         values = [

@@ -117,7 +117,9 @@ class Function(Generic[P, R]):
         placed.trace.bindings.check()
         if placed.trace.changed_arguments:
             _check_mutated_arguments(leaves, placed.trace)
-        outputs = _replay(placed.trace, handles, scope) if TAPES.get() else map(Tensor, placed.call(handles, output_specs))
+        outputs = (
+            _replay(placed.trace, handles, scope) if TAPES.get() else map(Tensor, placed.call(handles, output_specs))
+        )
         result: R = rebuild(placed.trace.result, outputs)
         # The outputs that `rebuild` left over are the new values of the arguments that were changed in place.
         for index in placed.trace.changed_arguments:

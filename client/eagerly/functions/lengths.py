@@ -20,7 +20,13 @@ from eagerly_core.ops.indexing import EMPTY_ELLIPSIS, MASK, WHOLE_AXIS, Pattern
 from eagerly_core.ops.op import Attributes
 from eagerly_core.ops.specs import UNKNOWN, Shape, Spec
 
-_CORE_AXES: dict[Any, int] = {rules.broadcast: 0, rules.take_along: 0, rules.vecdot: 1, rules.matmul: 2, rules.solution: 2}
+_CORE_AXES: dict[Any, int] = {
+    rules.broadcast: 0,
+    rules.take_along: 0,
+    rules.vecdot: 1,
+    rules.matmul: 2,
+    rules.solution: 2,
+}
 """The shape rules that broadcast their operands, each with the number of trailing axes that take no part in that."""
 
 
@@ -119,7 +125,9 @@ class _Inference:
                 f"Cannot run {op.name} on the shapes {', '.join(map(str, shapes[:8]))} that it would get in this call: "
                 f"{str(error).rstrip('.')}.\nThe op was traced here:\n{describe_location(node.location)}"
             ) from None
-        for operand, shape, target in zip(node.inputs, shapes, _broadcast_targets(node, shapes, attributes), strict=False):
+        for operand, shape, target in zip(
+            node.inputs, shapes, _broadcast_targets(node, shapes, attributes), strict=False
+        ):
             lengths = zip(reversed(getattr(operand, "shape", ())), reversed(shape), reversed(target), strict=False)
             if any(traced is UNKNOWN and actual == 1 != wanted for traced, actual, wanted in lengths):
                 self.broadcasts_unknown_length = True

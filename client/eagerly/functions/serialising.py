@@ -104,7 +104,8 @@ def _rebuild_function(document: Any) -> tuple[Callable[..., Any], list[Spec]]:
         has_same_structure = flatten((args, kwargs), leaves) == structure
         inputs = [storage_of(as_tensor(leaf)) for leaf in leaves]
         if not has_same_structure or any(
-            not fits(tensor_meta(tensor).spec, symbol.meta.spec) or tensor_meta(tensor).is_resource != symbol.meta.is_resource
+            not fits(tensor_meta(tensor).spec, symbol.meta.spec)
+            or tensor_meta(tensor).is_resource != symbol.meta.is_resource
             for tensor, symbol in zip(inputs, graph.inputs, strict=False)
         ):
             positional, keywords = rebuild(structure, iter(graph.inputs))

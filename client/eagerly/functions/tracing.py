@@ -135,7 +135,9 @@ def trace(
         _check_bodies(graph)
     bindings = search.finish(graph, [*recorder.captures, *(tensor for tensor, _ in recorder.reads)])
     graph = passes.run_passes(graph)
-    return Trace(graph, recorder.captures, result, changed, recorder.saw_devices, recorder.used_tape, recorder.reads, bindings)
+    return Trace(
+        graph, recorder.captures, result, changed, recorder.saw_devices, recorder.used_tape, recorder.reads, bindings
+    )
 
 
 def _check_bodies(graph: Graph) -> None:
