@@ -21,9 +21,9 @@ MAX_PARAMETER_LENGTH = 60
 PUBLIC_NAMES = {
     "eagerly": """
         Agent AsyncAgent CancellationToken CheckpointReader ClusterSpec Context Coordinator CustomDevice Function
-        GradientTape LocalCluster ParallelDevice Server ServerDef TLS Tensor Variable all_gather all_reduce broadcast
-        call check_gradients cond connect device errors function keys load nn op optimizers random register_gradient
-        register_pass ShardedVariable restore save stop_gradient testing while_loop xp
+        GradientTape LocalCluster ParallelDevice Server ServerDef ShardedVariable TLS Tensor TensorSpec Variable
+        all_gather all_reduce broadcast call check_gradients cond connect device errors function keys load nn op
+        optimizers random register_gradient register_pass restore save stop_gradient testing while_loop xp
     """,
     "eagerly.errors": """
         AbortedError AlreadyExistsError CancelledError DataLossError DeadlineExceededError EagerlyError

@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from eagerly.functions.control import cond, while_loop
     from eagerly.functions.function import Function, function
     from eagerly.functions.passes import register_pass
+    from eagerly.functions.signatures import TensorSpec
     from eagerly.gradients.checking import check_gradients
     from eagerly.gradients.registry import register_gradient
     from eagerly.gradients.tape import GradientTape, stop_gradient
@@ -83,6 +84,7 @@ __all__ = [
     "ServerDef",
     "ShardedVariable",
     "Tensor",
+    "TensorSpec",
     "Variable",
     "all_gather",
     "all_reduce",
@@ -129,6 +131,7 @@ _DEFINING_MODULES = {
     "ShardedVariable": "eagerly.devices.sharded",
     "TLS": "eagerly_core.network.security",
     "Tensor": "eagerly.tensors.tensor",
+    "TensorSpec": "eagerly.functions.signatures",
     "Variable": "eagerly.tensors.variable",
     "all_gather": "eagerly.devices.collectives",
     "all_reduce": "eagerly.devices.collectives",

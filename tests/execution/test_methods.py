@@ -14,12 +14,13 @@ DATA = np.random.default_rng(0).normal(size=(2, 3, 4)) * 20
 
 # Each expression is evaluated with `x` as a NumPy array and as a tensor.
 DIFFERENTIABLE = """
-    x.sum(); x.sum(1); x.sum((0, -1), keepdims=True); x.prod(0); x.mean(); x.mean(-1, keepdims=True); x.var(1, ddof=1)
-    x.std(); x.max(); x.min(0); x.cumsum(); x.cumsum(1); x.cumprod(0); x.reshape(6, 4); x.reshape((-1, 2));
-    x.reshape(-1) x.reshape(4, 6, order="F"); x.ravel(); x.flatten("F"); x.transpose(); x.transpose(1, 0, 2);
-    x.transpose([2, 0, 1]) x.transpose(None); x.swapaxes(0, -1); x.swapaxes(2, -1); x[:1, :, :1].squeeze();
-    x[:1].squeeze(0); x.copy() x.repeat(2); x.repeat([1, 2], 0); x.take([5, 0]); x.take([2, 0], 1); x.clip(-1.5, 7.5);
-    x.clip(max=3.5) x.dot(x[0, 0]); x.dot(x[0].T); x.dot(x.mT); x.dot(2); x.conj(); x.real; x.sum().reshape(())
+    x.sum(); x.sum(1); x.sum((0, -1), keepdims=True); x.prod(0); x.mean(); x.mean(-1, keepdims=True)
+    x.var(1, ddof=1); x.std(); x.max(); x.min(0); x.cumsum(); x.cumsum(1); x.cumprod(0)
+    x.reshape(6, 4); x.reshape((-1, 2)); x.reshape(-1); x.reshape(4, 6, order="F"); x.ravel(); x.flatten("F")
+    x.transpose(); x.transpose(1, 0, 2); x.transpose([2, 0, 1]); x.transpose(None)
+    x.swapaxes(0, -1); x.swapaxes(2, -1); x[:1, :, :1].squeeze(); x[:1].squeeze(0); x.copy()
+    x.repeat(2); x.repeat([1, 2], 0); x.take([5, 0]); x.take([2, 0], 1); x.clip(-1.5, 7.5); x.clip(max=3.5)
+    x.dot(x[0, 0]); x.dot(x[0].T); x.dot(x.mT); x.dot(2); x.conj(); x.real; x.sum().reshape(())
 """
 OTHERS = """
     x.sum(0, "float64"); x.mean(dtype=np.float64); x.argmax(); x.argmin(1, keepdims=True); (x > 0).all(0); (x > 0).any()
@@ -184,13 +185,15 @@ def test_await_raises_the_failure_of_an_op_once(ctx):
     ctx.sync()
 
 
-def test_await_ends_when_the_context_closes(ctx):
-    async def read():
-        with eg.device(W0):
-            wait = asyncio.ensure_future(eg.keys.get("never", (), xp.int64))
-        await xp.ones(1, device=W1)
-        ctx.close()
-        await wait
+def test_await_ends_when_the_task_is_lost(serve):
+    server = serve()
 
-    with pytest.raises(eg.errors.EagerlyError, match="closed"):
-        asyncio.run(read())
+    async def read(tensor):
+        await tensor
+
+    with eg.connect({"worker": [server.address]}, keep_alive=0.3) as context:
+        x = xp.ones(2, device=W0)
+        context.sync()
+        server.stop()
+        with pytest.raises(eg.errors.UnavailableError, match="Lost"):
+            asyncio.run(read(x))

@@ -59,7 +59,7 @@ EXPRESSIONS = [
     "nn.max_pool(nn.conv(x[:, None], xp.ones((2, 1, 2)), padding=1), 2)",
     "xp.linalg.slogdet(x[:, None] * x[..., None] + xp.eye(2)).logabsdet",
     "nn.cross_entropy(nn.layer_norm(x) * x, x.argmin(1))",
-    "eg.cond(x.sum() > 0, lambda: x * x, lambda: xp.concat([x, x]))",
+    "eg.cond(x.sum() > 0, lambda: x * x, lambda: -x)",
 ]
 
 
@@ -98,8 +98,8 @@ def test_a_loop_may_change_an_unknown_length():
 
 
 def test_a_batch_of_unknown_length_is_not_moved_to_a_small_operand(ctx):
-    weights = xp.ones((2, 3))
-    assert counted(lambda x: x @ weights, ROWS)[0](xp.ones((100, 2), device=W0)).device.startswith(W0)
+    weights, batch = xp.ones((2, 3)), xp.ones((100, 2), device=W0)
+    assert counted(lambda x: x @ weights, ROWS)[0](batch).device == batch.device
 
 
 def test_lengths_that_disagree_are_refused_before_anything_runs():
@@ -113,6 +113,27 @@ def test_lengths_that_disagree_are_refused_before_anything_runs():
 def test_a_branch_that_is_not_taken_need_not_fit():
     pick, _ = counted(lambda x, y: eg.cond(x[0] > 0, lambda: x, lambda: x + y), VECTOR, VECTOR)
     assert pick(xp.ones(3), xp.ones(4)).shape == (3,)
+    assert pick(-xp.ones(1), xp.ones(4)).shape == (4,)
+
+
+def test_a_training_step_with_an_embedding_is_traced_once(ctx):
+    def train(traced):
+        with eg.device(W0):
+            table = eg.Variable(random(6, 3))
+        optimizer = eg.optimizers.Adam([table], learning_rate=0.1)
+
+        def step(ids, labels):
+            with eg.device(W1), eg.GradientTape() as tape:
+                loss = nn.cross_entropy(table[ids].mean(1), labels)
+            optimizer.apply(tape.gradient(loss, [table]))
+
+        run, traces = counted(step, eg.TensorSpec((None, None), int), eg.TensorSpec((None,), int))
+        for batch, length in [(3, 2), (1, 4), (5, 1)]:
+            (run if traced else step)(np.arange(batch * length).reshape(batch, length), np.arange(batch) % 3)
+        assert len(traces) == traced
+        return table
+
+    assert_same(train(traced=True), train(traced=False))
 
 
 def assigned(x, y):
@@ -222,8 +243,9 @@ def test_a_variable_or_a_parallel_tensor_can_be_a_declared_argument(ctx):
     assert (double(variable).item(), variable.tolist()) == (6, [2, 4])
     parallel = eg.ParallelDevice([W0, W1])
     total, _ = counted(lambda x, y: x.sum() + y.sum(), VECTOR, VECTOR)
-    with parallel:
-        result = total(parallel.pack([xp.ones(2), xp.zeros(2)]), [1, 2, 3])
+    packed = parallel.pack([xp.ones(2), xp.zeros(2)])
+    with eg.device(parallel):
+        result = total(packed, [1, 2, 3])
     assert [component.item() for component in parallel.unpack(result)] == [8, 6]
 
 

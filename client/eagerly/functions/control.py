@@ -20,7 +20,7 @@ from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol
 from eagerly.functions.tracing import Recorder
 from eagerly.gradients.recording import Recording
 from eagerly.runtime.cancellation import raise_if_cancelled
-from eagerly.runtime.dispatch import dispatch, resolve
+from eagerly.runtime.dispatch import dispatch, resolve, unpack_tuple
 from eagerly.runtime.handles import HostArray
 from eagerly.runtime.limits import MAX_DEPTH
 from eagerly.runtime.operations import ALIAS, operation
@@ -170,7 +170,10 @@ def _replay_node(node: Node, inputs: list[Any], values: dict[Symbol, Any]) -> Se
         )[1:]
     if node.op == "read" and not tensor_meta(inputs[0]).is_resource:  # The input is already the variable's value.
         return inputs
-    return [Tensor(dispatch(node.operation, *inputs))]
+    result = dispatch(node.operation, *inputs)
+    if TAPES.get() and node.outputs and node.outputs[0].meta.spec.parts:
+        unpack_tuple(result)  # The op's gradient rule needs all of its results, and the graph takes only the used ones.
+    return [Tensor(result)]
 
 
 def _scope_of(node: Node, value_of: Callable[[Any], Any]) -> Any:

@@ -34,7 +34,7 @@ class CallShapes(NamedTuple):
     """What the shapes of a call's arguments imply.
 
     Attributes:
-        outputs: The dtype and shape of each output of the graph.
+        outputs: The dtype and shape of each output of the graph. It is empty if `needs_exact_trace` is true.
         needs_exact_trace: Whether the trace's gradients would be wrong for these shapes. A gradient is summed over each
             axis that was broadcast, and a trace takes it that an unknown length is not a 1 that gets broadcast.
     """
@@ -51,14 +51,21 @@ def infer_call(trace: Trace, arguments: tuple[Spec, ...]) -> CallShapes:
     """
     graph, inference = trace.graph, _Inference()
     inference.specs.update(zip(graph.inputs, arguments, strict=False))
-    outputs = inference.infer_graph(graph)
+    try:
+        outputs = inference.infer_graph(graph)
+    except InvalidArgumentError:
+        # A gradient that lacks its sum has the wrong shape, so the error may be the trace's and not the caller's.
+        if not (trace.used_tape and inference.broadcasts_unknown_length):
+            raise
+    if trace.used_tape and inference.broadcasts_unknown_length:
+        return CallShapes([], needs_exact_trace=True)
     for index, changed in zip(reversed(trace.changed_arguments), reversed(outputs), strict=False):
         if changed.is_known and changed != arguments[index]:
             raise InvalidArgumentError(
                 f"An in-place operator in {graph.name} cannot turn {arguments[index]} into {changed}. "
                 "Write `x = x + y` for `x += y`."
             )
-    return CallShapes(outputs, trace.used_tape and inference.broadcasts_unknown_length)
+    return CallShapes(outputs, needs_exact_trace=False)
 
 
 class _Inference:
@@ -137,6 +144,8 @@ class _Inference:
 def _broadcast_targets(node: Node, shapes: list[Shape], attributes: Attributes) -> list[Shape]:
     """Return the shape to which an op broadcasts each of its leading operands. The rest are not broadcast."""
     rule = node.operation.op.shape_rule
+    if rule is rules.update and node.colocate_with:  # A gradient rule wrote one value for each selected element.
+        return []
     if rule is rules.update:  # The second operand is written to the first, or to the selected part of it.
         pattern = attributes.get("pattern")
         return [shapes[0], shapes[0] if pattern is None else rules.selection(shapes[0], *shapes[2:], pattern=pattern)]

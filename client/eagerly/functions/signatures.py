@@ -24,7 +24,7 @@ from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.specs import SCALAR_TYPES, UNKNOWN, DType, Shape, Spec, category, checked_spec
 
 Conform = Callable[[Any, Any], tuple[Any, Any, Sequence[Spec | None]]]
-"""Takes a call's `args` and `kwargs`. Returns them converted, with the declared spec, or None, of each leading tensor."""
+"""Takes a call's `args` and `kwargs`. Returns them converted, with each leading tensor's declared spec or None."""
 
 _POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
 _CATEGORY_RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}  # A Python number converts to the same rank or a higher one.

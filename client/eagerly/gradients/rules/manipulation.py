@@ -29,8 +29,12 @@ def _reshape(g: Any, _: Any, x: Any, **__: Any) -> Any:
     """Give `g` the shape of `x`, which has as many elements."""
     if UNKNOWN not in x.shape or (x.shape.count(UNKNOWN) == 1 and 0 not in x.shape):
         return xp.reshape(g, [-1 if length is UNKNOWN else length for length in x.shape])
-    # `reshape` can infer only one length. A mask that selects every element is filled in row-major order too.
-    return _scatter_at_key(xp.reshape(g, -1), x, [xp.ones_like(x, dtype=xp.bool)])
+    return _arranged_like(xp.reshape(g, -1), x)
+
+
+def _arranged_like(vector: Any, x: Any) -> Any:
+    """Reshape a vector to the shape of `x`, however many of its lengths are unknown, by writing it through a mask."""
+    return _scatter_at_key(vector, x, [xp.ones_like(x, dtype=xp.bool)])
 
 
 def _positions(x: Any, axis: int) -> Any:
@@ -121,7 +125,7 @@ def _concat(g: Any, y: Any, *parts: Any, axis: int | None) -> Any:
     def masked_piece(position: int) -> Any:
         """Select with a mask, because a trace cannot slice an axis whose length is unknown."""
         masks = [xp.full_like(part, index == position, dtype=xp.bool) for index, part in enumerate(parts)]
-        return _reshape(g[xp.concat(masks, axis=axis)], None, parts[position])
+        return _arranged_like(g[xp.concat(masks, axis=axis)], parts[position])
 
     if y.shape[axis or 0] is UNKNOWN:
         return [functools.partial(masked_piece, position) for position in range(len(parts))]
