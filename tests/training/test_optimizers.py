@@ -253,3 +253,15 @@ def test_bad_gradients_are_refused_before_anything_is_updated(gradients, error, 
 def test_bad_variables_and_settings_are_refused(construct, error, message):
     with pytest.raises(error, match=message):
         construct(eg.Variable(0.0))
+
+
+@pytest.mark.parametrize("create", [eg.Variable, lambda value: eg.ShardedVariable(value, [W0, W1])])
+def test_one_trace_applies_sparse_gradients_of_any_length(ctx, create):
+    table, expected = create(TABLE), eg.Variable(TABLE)
+    optimizer, expected_optimizer = AdamW(table, 0.1), AdamW(expected, 0.1)
+    signature = [eg.TensorSpec((None,), xp.int64)]
+    step = eg.function(lambda ids: lookup_step(table, optimizer, ids), input_signature=signature)
+    for ids in ([4], [0, 4, 0], [5, 1]):
+        step(xp.asarray(ids))
+        lookup_step(expected, expected_optimizer, xp.asarray(ids))
+    np.testing.assert_allclose(table.numpy(), expected.numpy())
