@@ -1,5 +1,6 @@
 """The compiled modules are used only while they match their sources."""
 
+import ast
 import functools
 import os
 import shutil
@@ -94,3 +95,18 @@ def test_an_error_from_a_signal_handler_passes_unchanged_through_a_compiled_func
             xp.ones(2)[Interrupting() :]
     finally:
         signal.signal(signal.SIGUSR1, previous)
+
+
+def test_no_compiled_module_returns_a_value_from_inside_a_with_block():
+    """Cython leaks that value if `__exit__` raises, as it can after Ctrl-C. A leaked tensor stays on its worker."""
+    sources = compiled.read_sources([str(ROOT / folder) for folder in FOLDERS])
+    trees = {path: ast.parse(text) for path, text in sources.items() if path.endswith(".py")}
+    assert len(trees) == len(compiled.MODULES)
+    assert not [
+        f"{path}:{statement.lineno}"
+        for path, tree in trees.items()
+        for block in ast.walk(tree)
+        if isinstance(block, ast.With)
+        for statement in ast.walk(block)
+        if isinstance(statement, ast.Return) and statement.value
+    ]

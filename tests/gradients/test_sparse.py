@@ -203,3 +203,17 @@ def test_one_trace_looks_up_and_updates_any_number_of_rows():
     step(np.array([[0, 1], [-1, 3]]))
     step(np.array([[1, 1], [5, 1]]))
     assert table.numpy()[:, 0].tolist() == [1, 4, 0, 0, 0, 1]
+
+
+def test_a_loaded_function_that_looks_up_rows_has_its_gradient_inside_a_traced_branch():
+    table = eg.Variable(TABLE)
+    loaded = eg.Function.from_bytes(eg.function(lambda variable: xp.sum(variable[[1, 1]])).to_bytes(table))
+
+    @eg.function
+    def gradient(condition):
+        with eg.GradientTape() as tape:
+            total = eg.cond(condition, lambda: loaded(table), lambda: xp.sum(table))
+        return tape.gradient(total, table)
+
+    assert gradient(xp.asarray(True)).numpy()[:, 0].tolist() == [0, 2, 0, 0, 0, 0]
+    assert gradient(xp.asarray(False)).numpy()[:, 0].tolist() == [1] * 6

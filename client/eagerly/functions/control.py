@@ -169,7 +169,9 @@ def _replay_node(node: Node, inputs: list[Any], values: dict[Symbol, Any]) -> Se
             lambda should_continue, *_: should_continue, lambda _, *state: run(node.bodies[0], *state), inputs
         )[1:]
     if node.op == "read" and not tensor_meta(inputs[0]).is_resource:  # The input is already the variable's value.
-        return inputs
+        if not node.attributes:
+            return inputs
+        return [Tensor(dispatch(operation("gather", **node.attributes), *inputs))]  # The read has an index.
     result = dispatch(node.operation, *inputs)
     if TAPES.get() and node.outputs and node.outputs[0].meta.spec.parts:
         unpack_tuple(result)  # The op's gradient rule needs all of its results, and the graph takes only the used ones.

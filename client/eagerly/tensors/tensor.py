@@ -242,7 +242,8 @@ class Tensor(TensorBase, ArrayMethods["Tensor"]):
             A new tensor on that device.
         """
         with device_scope(device):
-            return Tensor(dispatch(COPY, self))
+            copy = Tensor(dispatch(COPY, self))
+        return copy  # noqa: RET504  Compiled, a `return` inside the block would leak the tensor if an interrupt came.
 
     def __getitem__(self, key: Any) -> Tensor:
         """Index as NumPy does. A basic slice is a view, and one element or an advanced index is a copy."""

@@ -248,11 +248,10 @@ class Variable(Tensor):
 
     def _look_up(self, index: Index) -> Any:
         """Issue the ops that read `self[index]` for a normalised index, and return the result's handle."""
-        scope = CURRENT.get()
-        if scope.custom_device or not index.operands or any(map(_is_on_custom_device, [self, *index.operands])):
+        is_custom = CURRENT.get().custom_device or any(map(_is_on_custom_device, [self, *index.operands]))
+        if is_custom or not index.operands:
             return select(self, index)
-        # The gradient of a traced branch replays its ops on the values of variables, which only a plain read allows.
-        if self._has_row_ops() and not getattr(scope.trace, "depth", 0):
+        if self._has_row_ops():
             return dispatch(operation("read", colocated=True, pattern=index.pattern), self._cell, *index.operands)
         name = "gather" if index.is_advanced else "getitem"
         return dispatch(operation(name, colocated=True, pattern=index.pattern), self, *index.operands)

@@ -84,7 +84,8 @@ def astype(x: Tensor, dtype: DType, /, *, copy: builtins.bool = True, device: st
         return x
     if device is not None:
         with scopes.device(device):
-            return astype(x, dtype)
+            cast = astype(x, dtype)
+        return cast  # noqa: RET504  Compiled, a `return` inside the block would leak the tensor if an interrupt came.
     return run_op("identity", x) if source == target else apply(_cast(name), (x,))
 
 
