@@ -46,10 +46,63 @@ def test_a_nested_structure_is_restored_in_place(ctx, tmp_path):
     assert_equals(total(), before)
 
 
-def test_a_list_of_numbers_or_arrays_is_one_tensor_and_a_list_of_tensors_is_several(tmp_path):
+def test_a_list_of_numbers_or_arrays_is_one_tensor_and_a_ragged_list_of_tensors_is_several(tmp_path):
     eg.save(tmp_path, {"numbers": [[1, 2]], "arrays": (M, M), "tensors": [xp.ones(1), xp.ones(2)]})
     shapes = {name: tensor.shape for name, tensor in eg.load(tmp_path).items()}
     assert shapes == {"numbers": (1, 2), "arrays": (2, 2, 2), "tensors/0": (1,), "tensors/1": (2,)}
+
+
+def test_a_dict_value_that_numpy_can_convert_is_saved_as_one_tensor(ctx, tmp_path):
+    class ArrayLike(Stateful):
+        def __array__(self, dtype=None, copy=None):
+            return M
+
+    tensor, variable = xp.asarray(M, device=W0), eg.Variable(xp.asarray(M + 1, device=W1))
+    values = {
+        "list": [tensor, variable],
+        "named": Pair(tensor, variable),
+        "nested": [[tensor], (variable,)],
+        "mixed": [tensor, M.astype(int), M.tolist()],
+        "scalars": [xp.asarray(1), 2.5],
+        "single": [eg.ParallelDevice([W0]).pack([tensor])],
+        "array_like": ArrayLike({"x": 1}),
+    }
+    eg.save(tmp_path, values | {"deeper": {"list": [tensor]}, "ragged": [[tensor], [tensor, tensor]]})
+    loaded = eg.load(tmp_path)
+    assert loaded.keys() == {*values, "deeper/list/0", "ragged/0/0", "ragged/1/0", "ragged/1/1"}
+    for name, value in values.items():
+        np.testing.assert_array_equal(loaded[name].numpy(), np.array(value), strict=True)
+
+
+def test_a_stacked_list_is_restored_in_place_and_its_mismatches_are_listed(ctx, tmp_path):
+    arrays = [M, M + 1, M.astype(np.int32) + 2, M + 3j, np.float32(4), np.float32(5)]
+    variables = [eg.Variable(xp.asarray(array, device=[W0, W1][index % 2])) for index, array in enumerate(arrays)]
+    state = {"grid": [variables[:2], tuple(variables[2:4])], "scalars": variables[4:]}
+    eg.save(tmp_path, state)
+    for variable in variables:
+        variable.assign(0)
+    with pytest.raises(errors.InvalidArgumentError, match=r"(?s)'grid' is .* stacked list.*'scalars' is .* stacked"):
+        eg.restore(tmp_path, {"grid": variables[:2], "scalars": variables[5:]})
+    with pytest.raises(errors.InvalidArgumentError, match="'scalars' contains a float"):
+        eg.restore(tmp_path, state | {"scalars": [variables[4], 1.0]})
+    assert not any(variable.numpy().any() for variable in variables)
+    eg.restore(tmp_path, state)
+    for variable, array in zip(variables, arrays, strict=True):
+        np.testing.assert_array_equal(variable.numpy(), array, strict=True)
+
+
+def test_a_list_restores_whether_or_not_it_was_stacked(ctx, tmp_path):
+    replicas, plain = eg.ParallelDevice([W0, W1]), [eg.Variable(TABLE), eg.Variable(TABLE + 1)]
+    with eg.device(replicas):
+        mirrored = eg.Variable(0 * TABLE)
+    distributed = [mirrored, eg.ShardedVariable(0 * TABLE, [W0, W1])]
+    eg.save(tmp_path, {"list": plain})
+    eg.restore(tmp_path, {"list": distributed})
+    eg.save(tmp_path, {"list": distributed, "mirrored": [mirrored]})
+    assert eg.CheckpointReader(tmp_path).names() == ["list/0", "list/1", "mirrored/0"]
+    eg.restore(tmp_path, {"list": plain[::-1]}, allow_unused=True)
+    assert_equals(plain[0], TABLE + 1)
+    assert_equals(plain[1], TABLE)
 
 
 def test_every_mismatch_is_listed_and_nothing_changes(tmp_path):
@@ -155,11 +208,12 @@ def test_a_variable_on_a_custom_device_that_is_not_mirrored_is_refused(tmp_path,
 
 def test_variables_of_a_closed_context_are_created_in_the_current_one(cluster, tmp_path):
     with eg.connect(cluster):
-        state = [eg.Variable(xp.asarray(M, device=W1))]
+        state = {"plain": eg.Variable(xp.asarray(M, device=W1)), "stacked": [eg.Variable(xp.asarray(M, device=W1))]}
         eg.save(tmp_path, state)
     with eg.connect(cluster):
         eg.restore(tmp_path, state)
-        assert_equals(state[0], M)
+        assert_equals(state["plain"], M)
+        assert_equals(state["stacked"][0], M)
 
 
 def test_variables_that_were_lost_with_a_task_are_created_again(tmp_path):

@@ -2,25 +2,36 @@
 
 A value's name is its path in the structure, with the steps joined by "/", such as "layers/0/weights". The checkpoint
 stores only these names, and not the containers.
+
+A list that is directly a value of the outermost dict is *stacked* if NumPy can make one array of it. It is then stored
+as one tensor under its key. Existing checkpoints and the programs that load them rely on those names.
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from eagerly.checkpoints import safetensors
 from eagerly.devices.parallel import ParallelDevice
-from eagerly.runtime.handles import CustomHandle
+from eagerly.runtime.handles import CustomHandle, HostArray
 from eagerly.tensors.row_shards import RowShards
 from eagerly.tensors.structures import MAX_DEPTH
 from eagerly.tensors.tensor import Tensor, stored_handle
 from eagerly_core import errors
-from eagerly_core.ops.specs import SCALAR_TYPES
+from eagerly_core.ops.specs import SCALAR_TYPES, Spec
 
 
-def values_by_name(structure: Any) -> dict[str, Any]:
-    """Return the values in a structure that are not containers, by name.
+def values_by_name(structure: Any, is_stored: Callable[[str], bool] | None = None) -> dict[str, Any]:
+    """Return the values in a structure that are stored as one tensor each, by name.
+
+    Args:
+        structure: What was passed to `save` or `restore`.
+        is_stored: Tells whether an existing checkpoint has a name. With it, a list is stacked only if that
+            checkpoint stacked it, since its variables may have been sharded or mirrored differently then.
 
     Raises:
         InvalidArgumentError: The structure is not a container, is too deep, has a key that is not printable text, or
@@ -32,8 +43,15 @@ def values_by_name(structure: Any) -> dict[str, Any]:
         )
     values: dict[str, Any] = {}
 
+    def is_stacked(name: str, value: Any) -> bool:
+        if is_stored is not None and not is_stored(name):
+            return False
+        return stacked_spec(value, allow_distributed=is_stored is not None) is not None
+
     def visit(value: Any, path: tuple[str, ...]) -> None:
         children = _children(value, len(path))
+        if children is not None and len(path) == 1 and isinstance(structure, Mapping) and is_stacked(path[0], value):
+            children = None
         if children is None:
             add_unique(values, "/".join(path), value)
         for key, child in children or ():
@@ -47,6 +65,47 @@ def values_by_name(structure: Any) -> dict[str, Any]:
     if safetensors.METADATA in values:
         raise errors.InvalidArgumentError(f"A tensor cannot be saved as {safetensors.METADATA!r}, which is reserved.")
     return values
+
+
+def stacked_spec(value: Any, *, allow_distributed: bool = True, depth: int = 0) -> Spec | None:
+    """Return the dtype and shape of the array that NumPy would make of a value, or None. No tensor's data is read.
+
+    Args:
+        value: A tensor, anything that NumPy converts, or nested lists of those.
+        allow_distributed: Whether to accept sharded variables and tensors with several components, which NumPy cannot
+            read.
+        depth: The number of lists around `value`.
+    """
+    if isinstance(value, Tensor | RowShards):
+        is_accepted = allow_distributed or (isinstance(value, Tensor) and not _has_several_components(value))
+        return Spec(value.dtype, value.shape) if is_accepted else None
+    if not isinstance(value, list | tuple) or not value:
+        try:
+            return HostArray(value).meta.spec
+        except errors.InvalidArgumentError:
+            return None
+    if depth > MAX_DEPTH:
+        return None
+    specs: list[Spec] = []
+    for item in value:
+        spec = stacked_spec(item, allow_distributed=allow_distributed, depth=depth + 1)
+        if spec is None or (specs and spec.shape != specs[0].shape):
+            return None
+        specs.append(spec)
+    try:
+        dtype = functools.reduce(np.promote_types, [spec.dtype for spec in specs])
+    except TypeError:  # The dtypes have no common one.
+        return None
+    return Spec(dtype, (len(specs), *specs[0].shape))
+
+
+def _has_several_components(tensor: Tensor) -> bool:
+    """Return whether a tensor is on a parallel device of more than one device, or wraps a tensor that is."""
+    handle = stored_handle(tensor)
+    if type(handle) is not CustomHandle:
+        return False
+    parts = handle.payload if isinstance(handle.owner, ParallelDevice) else [handle.payload]
+    return len(parts) > 1 or (isinstance(parts[0], Tensor) and _has_several_components(parts[0]))
 
 
 def add_unique(values: dict[str, Any], name: str, value: Any) -> None:

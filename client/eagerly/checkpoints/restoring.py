@@ -8,7 +8,8 @@ Restoring has three phases, so that an error in the checkpoint leaves every vari
    user's `Variable` object is pointed at the new one.
 
 The last two phases work on *targets*, which are ordinary variables on one device each. A sharded variable has one
-target for each shard, and a mirrored variable has one for each component.
+target for each shard, and a mirrored variable has one for each component. A stacked list has the targets of all its
+variables.
 """
 
 from __future__ import annotations
@@ -17,10 +18,11 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from eagerly import xp
 from eagerly.checkpoints.catalogue import StoredTensor
 from eagerly.checkpoints.file_ops import refuse_tracing
 from eagerly.checkpoints.loading import CheckpointReader, load_stored, read_with_retries, stored_tensor
-from eagerly.checkpoints.naming import is_replicated, values_by_name
+from eagerly.checkpoints.naming import is_replicated, stacked_spec, values_by_name
 from eagerly.runtime.dispatch import dispatch, drain
 from eagerly.runtime.operations import DEEP_COPY, operation
 from eagerly.runtime.scopes import Device, device, set_temporarily
@@ -39,10 +41,18 @@ _CHECK = operation("check", colocated=True)  # Its result exists once the variab
 
 
 class _Target(NamedTuple):
-    """An ordinary variable to restore, the name of its tensor in the checkpoint and, for a shard, its rows of that."""
+    """An ordinary variable to restore, and where its value is in the checkpoint.
+
+    Attributes:
+        variable: The variable.
+        name: The name of the stored tensor.
+        position: For a variable in a stacked list, its index in each level of the list.
+        rows: For a shard, its rows of the sharded variable.
+    """
 
     variable: Variable
     name: str
+    position: tuple[int, ...]
     rows: range | None = None
 
 
@@ -57,6 +67,7 @@ def restore(url: PathOrUrl, structure: Any, *, allow_unused: bool = False) -> di
         url: A checkpoint in any format that `load` reads.
         structure: Variables, sharded variables and optimisers, nested as they were for `save`. A sharded variable may
             have another number of shards than the saved one, and a mirrored variable another number of components.
+            Each variable in a list that `save` stacked gets its own part of the stacked tensor.
         allow_unused: Whether the checkpoint may have tensors that `structure` has no variable for.
 
     Returns:
@@ -81,16 +92,18 @@ def restore(url: PathOrUrl, structure: Any, *, allow_unused: bool = False) -> di
         ```
     """
     refuse_tracing("restore")
-    values = values_by_name(structure)
-    targets = [target for name, value in values.items() for target in _targets_of(name, value)]
+    for name, value in values_by_name(structure).items():
+        _targets_of(name, value)  # This refuses a value that is not a variable before any file is opened.
 
-    def read(reader: CheckpointReader) -> tuple[list[bool], list[Tensor], dict[str, Any]]:
+    def read(reader: CheckpointReader) -> tuple[list[_Target], list[bool], list[Tensor], dict[str, Any]]:
+        values = values_by_name(structure, is_stored=lambda name: name in reader)
+        targets = [target for name, value in values.items() for target in _targets_of(name, value)]
         _check_matches(url, reader, values, allow_unused)
-        return _find_lost([target.variable for target in targets]), _load(reader, targets), reader.metadata
+        return targets, _find_lost([target.variable for target in targets]), _load(reader, targets), reader.metadata
 
     with set_temporarily(TAPES, ()):  # This hides the ops from gradient tapes.
-        are_lost, loaded, metadata = read_with_retries(url, read)
-        for (variable, _, _), is_lost, value in zip(targets, are_lost, loaded, strict=True):
+        targets, are_lost, loaded, metadata = read_with_retries(url, read)
+        for (variable, *_), is_lost, value in zip(targets, are_lost, loaded, strict=True):
             if is_lost:
                 with value.device:
                     # A named variable outlives a lost connection, and another client may have created it again.
@@ -102,20 +115,23 @@ def restore(url: PathOrUrl, structure: Any, *, allow_unused: bool = False) -> di
     return metadata
 
 
-def _targets_of(name: str, value: Any) -> list[_Target]:
+def _targets_of(name: str, value: Any, position: tuple[int, ...] = ()) -> list[_Target]:
     if isinstance(value, RowShards):
-        return [_Target(shard, name, rows) for shard, rows in zip(value.shards, row_ranges(value), strict=True)]
+        return [
+            _Target(shard, name, position, rows) for shard, rows in zip(value.shards, row_ranges(value), strict=True)
+        ]
     if isinstance(value, Variable):
         if not is_replicated(value):
             raise errors.InvalidArgumentError(
                 f"{name!r} is on a custom device, and is not mirrored. Restore the variables that are its components."
             )
-        return [_Target(variable_from_cell(cell, value.name), name) for cell in components(value)]
-    if _is_empty_list(value):
-        return []
+        return [_Target(variable_from_cell(cell, value.name), name, position) for cell in components(value)]
+    if isinstance(value, list | tuple):
+        return [target for index, item in enumerate(value) for target in _targets_of(name, item, (*position, index))]
+    verb = "contains" if position else "is"
     raise errors.InvalidTypeError(
-        f"restore changes variables in place, and {name!r} is a {type(value).__name__}. Make it a Variable, or leave "
-        "it out with allow_unused=True and read it with eg.load."
+        f"restore changes variables in place, and {name!r} {verb} a {type(value).__name__}. Make it a Variable, or "
+        "leave it out with allow_unused=True and read it with eg.load."
     )
 
 
@@ -132,8 +148,9 @@ def _check_matches(url: PathOrUrl, reader: CheckpointReader, values: Mapping[str
             continue
         if name not in reader:
             problems.append(f"{name!r} is not in the checkpoint.")
-        elif (saved := stored_tensor(reader, name).spec) != (spec := Spec(value.dtype, value.shape)):
-            problems.append(f"{name!r} is {saved} in the checkpoint, and the variable is {spec}.")
+        elif (saved := stored_tensor(reader, name).spec) != (spec := stacked_spec(value)):
+            subject = "the stacked list" if isinstance(value, list | tuple) else "the variable"
+            problems.append(f"{name!r} is {saved} in the checkpoint, and {subject} is {spec}.")
     unused = [] if allow_unused else [name for name in reader if name not in values]
     problems += [f"{name!r} is in the checkpoint, and has no variable." for name in unused]
     if problems:
@@ -168,21 +185,35 @@ def _is_lost(check: Tensor) -> bool:
 
 def _load(reader: CheckpointReader, targets: list[_Target]) -> list[Tensor]:
     """Load each target's value onto its device, and wait for all of them."""
-    stored, devices, offsets = {}, {}, {}
-    for variable, name, rows in targets:
+    stored, devices, parts = {}, {}, []
+    stack_labels: dict[tuple[Any, ...], str] = {}
+    for variable, name, position, rows in targets:
         label = name  # This identifies the load, and appears in its errors.
         while label in stored:
             label += "'"
-        whole = stored_tensor(reader, name)
-        stored[label], offsets[label] = (whole, 0) if rows is None else _covering(whole, rows)
-        devices[label] = _device_of(variable)
+        whole, home = stored_tensor(reader, name), _device_of(variable)
+        if position:  # The variables of a stacked list that are on one device share one load.
+            label = stack_labels.setdefault((name, stored_handle(variable).stream, home), label)
+        if rows is None or position:
+            stored[label], offset = whole, 0 if rows is None else rows.start
+        else:
+            stored[label], offset = _covering(whole, rows)
+        devices[label] = home
+        parts.append((label, position if rows is None else (*position, slice(offset, offset + len(rows)))))
     loaded = load_stored(stored, devices)
-    for (label, offset), (variable, _, _) in zip(offsets.items(), targets, strict=True):
-        if loaded[label].shape != variable.shape:
-            with loaded[label].device:
-                # Without the copy, a new variable would keep the extra rows alive.
-                loaded[label] = Tensor(dispatch(DEEP_COPY, loaded[label][offset : offset + len(variable)]))
-    return [loaded[label] for label in offsets]
+    return [_extract(loaded[label], key, target.variable) for (label, key), target in zip(parts, targets, strict=True)]
+
+
+def _extract(loaded: Tensor, key: tuple[int | slice, ...], variable: Variable) -> Tensor:
+    """Return a variable's part of a loaded tensor, in the variable's dtype, which stacking may have promoted."""
+    if loaded.shape == variable.shape:
+        return loaded
+    with loaded.device:
+        part = loaded[key]
+        if loaded.dtype.kind == "c" and variable.dtype.kind != "c":
+            part = xp.real(part)
+        # Without the copy, a new variable would keep the rest of the loaded tensor alive.
+        return Tensor(dispatch(DEEP_COPY, xp.astype(part, variable.dtype, copy=False)))
 
 
 def _device_of(variable: Variable) -> Device:

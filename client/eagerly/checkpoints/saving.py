@@ -55,7 +55,9 @@ def save(url: PathOrUrl, tensors: Any, *, metadata: Mapping[str, Any] | None = N
             those tasks must see the same files there.
         tensors: The tensors, arrays, variables, sharded variables and optimisers to save. They may be nested in dicts,
             lists, tuples and dataclasses, and each is named by its path, such as "layers/0/weights". A list of only
-            numbers and NumPy arrays is one array. For a variable on a `ParallelDevice`, one component is saved.
+            numbers and NumPy arrays is one array. A list of tensors or variables of one shape that is directly a value
+            of the outermost dict is stacked on the client, and saved as one tensor. For a variable on a
+            `ParallelDevice`, one component is saved.
         metadata: JSON values to store with them, nested at most 256 levels deep.
 
     Raises:
