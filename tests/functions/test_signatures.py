@@ -41,6 +41,7 @@ def gradient_of(fn):
 EXPRESSIONS = [
     "x - x.mean(0)",
     "x @ x.T",
+    "x.prod(-1)",
     "x[:, 1] * x[-1, 0]",
     "x[None, ..., ::-1]",
     "x[:, [1, 1, 0]]",
@@ -214,6 +215,7 @@ def test_an_argument_that_does_not_fit_is_refused_by_name(arguments, message):
         (lambda: eg.function(lambda x: x, input_signature=[ROWS, ROWS]), "has 2 entries"),
         (lambda: eg.function(lambda x: x, input_signature=[ROWS])(), "x of <lambda> is missing"),
         (lambda: eg.function(lambda x: len(x), input_signature=[ROWS])(xp.ones((1, 2))), "None in an input_signature"),
+        (lambda: eg.function(lambda x: x / x.shape[0], input_signature=[ROWS])([[1, 2]]), "leaves a length unknown"),
     ],
 )
 def test_a_mistake_in_a_signature_is_explained(mistake, message):

@@ -124,6 +124,13 @@ def trace(
                     "so only a Python value can end the recursion. Use eg.while_loop to repeat until a tensor meets "
                     "a condition."
                 ) from error
+            except (TypeError, ValueError) as error:
+                if "None" in str(error) and not all(meta.spec.is_known for meta in metas):
+                    error.add_note(
+                        f"The input_signature of {name} leaves a length unknown, so it is None in `.shape`, and cannot "
+                        "be computed with. Use -1 in reshape or a function like xp.zeros_like, or declare the length."
+                    )
+                raise
             result = flatten(returned, results, Mode.READ)
         _check_containers((args, kwargs), structure, passed)
         changed = [index for index, argument in enumerate(arguments) if handle_of(argument) is not symbols[index]]

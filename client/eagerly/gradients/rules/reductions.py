@@ -62,6 +62,8 @@ def products_of_others(x: Any, axis: int) -> Any:
 def _product(g: Any, _: Any, x: Any, *, axis: Axes, keepdims: bool, dtype: Any) -> Any:
     """Return the gradient of `prod`, by flattening the reduced axes into one for `products_of_others`."""
     axes = tuple(range(x.ndim)) if axis is None else axis
+    if len(axes) == 1:  # This needs no reshape, so the other lengths may be unknown.
+        return _with_kept_dims(g, axis, keepdims) * products_of_others(x, axes[0] % x.ndim)
     front = tuple(range(len(axes)))
     moved = xp.moveaxis(x, axes, front)
     rows = xp.reshape(moved, (_count(x, axis), *moved.shape[len(axes) :]))
