@@ -185,7 +185,8 @@ def _is_lost(check: Tensor) -> bool:
 
 def _load(reader: CheckpointReader, targets: list[_Target]) -> list[Tensor]:
     """Load each target's value onto its device, and wait for all of them."""
-    stored, devices, parts = {}, {}, []
+    stored, devices = {}, {}
+    parts: list[tuple[str, tuple[int | slice, ...]]] = []
     stack_labels: dict[tuple[Any, ...], str] = {}
     for variable, name, position, rows in targets:
         label = name  # This identifies the load, and appears in its errors.
