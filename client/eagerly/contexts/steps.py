@@ -4,6 +4,8 @@ A *step* is a function with its arguments. It is issued in *stages*, for the rea
 stage the client calls a *completion check*, which is a small function that gives one value on each
 task, once that task has finished its part of the stage and has received the values that later stages need there. The
 usual way to wait for a task, a SYNC instruction, would also wait for the unfinished steps of all other workers.
+
+A *shared task* is any task of the step but its worker, such as a parameter server.
 """
 
 import dataclasses
@@ -42,7 +44,7 @@ from eagerly_protos.worker_pb2 import Failure
 _FLAG = Spec(DTYPES["bool"], ())
 _FULL = operation("full", shape=(), dtype="bool")
 _VARIABLE = operation("variable", returns_resource=True, name=None, exist_ok=False)
-_CHECK = operation("check", colocated=True)
+_CHECK = operation("check", colocated=True)  # Gives a value once earlier side effects are done, if its variable exists.
 _AFTER = operation("after")  # Returns its first operand once all operands exist, or the failure of any of them.
 
 
@@ -122,6 +124,7 @@ class StepRunner:
             traced, _ = self._traces.pop(signature, (None, None))  # Inserting it again marks it as recently used.
             if traced is None:
                 self._count_signature(getattr(step.fn, "__qualname__", "A function"))
+            # A trace is not reused if the function read a device's name, or if its captures have changed or been lost.
             if traced is None or traced.saw_devices or traced.is_stale or traced.is_orphaned:
                 traced = trace(step.fn, None, step.structure, metas, scope)
             self._traces[signature] = traced, step.fn
@@ -180,7 +183,7 @@ class _StagedFunction:
         divided = divide_into_stages(graph, placer, worker, thread_tag())
         stages = [self._place(stage.graph) for stage in divided]
         # Each round is the calls to issue, and then the values to wait for. The first round has no stage. It waits for
-        # any input that a shared task must get from another worker.
+        # any input that a shared task must get from some other task.
         remote_inputs = [symbol for symbol in graph.inputs if _is_remote(placer.metas[symbol])]
         check = self._completion_check(self._arrivals(remote_inputs, stages), tasks_with_effects=set())
         self._rounds = [([check], list(check.outputs))] if check.outputs else []
@@ -245,7 +248,8 @@ class _StagedFunction:
         for device, symbols in awaited.items():
             flag = add(_FULL, device, True)
             if device.stream in tasks_with_effects:
-                # An update has no result to wait for. An op on a new variable has one, and runs after the update.
+                # An update has no result to wait for. A task runs all ops on variables in the order in which they were
+                # issued, so an op on a new variable, which does have a result, ends after the update.
                 flag = add(_CHECK, device, add(_VARIABLE, device, flag))
             outputs.append(add(_AFTER, device, flag, *symbols) if symbols else flag)
         inputs = dict.fromkeys(symbol for symbols in awaited.values() for symbol in symbols)

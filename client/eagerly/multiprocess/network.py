@@ -85,9 +85,9 @@ class Network:
             self._opened = opened.pop_all()
 
     def command_prefix(self, task: str) -> list[str]:
-        """Return the words that make a command run on a task's host. The command keeps their process id."""
-        network, host_name = self._namespaces[task]
-        prefix = [*self._enter(network), f"--uts={_path_of(host_name)}"]
+        """Return arguments to put before a command to run it on a task's host. They exec it, and start no child."""
+        network, uts_namespace = self._namespaces[task]
+        prefix = [*self._enter(network), f"--uts={_path_of(uts_namespace)}"]
         if self._user is None:
             return prefix
         # The user is root in the network's user namespace. A second one inside it gives the task the user's own ids.
@@ -163,7 +163,7 @@ class Network:
 
 
 class IsolatedResources(LaunchResources):
-    """The coordinator, run and addresses of a group of tasks that are hosts of a `Network`.
+    """The coordinator, key namespace and addresses of a group of tasks that are hosts of a `Network`.
 
     Args:
         jobs: The number of tasks in each job.
@@ -177,7 +177,8 @@ class IsolatedResources(LaunchResources):
             self.network = opened.enter_context(contextlib.closing(Network(tasks_by_rank(jobs))))
             super().__init__(jobs)
             opened.callback(super().close)
-            # A Unix socket is reachable from every network namespace, so no partition would cut JAX's link to it.
+            # A Unix socket is reachable from every network namespace, so no partition would cut JAX's connection to it.
+            # The socket's path is therefore deleted, and a relay reaches the socket through this descriptor.
             jax_socket = self.unlink_jax_socket()
             opened.callback(os.close, jax_socket)
             opened.callback(Relay(self.network.listeners[_AGENT_PORT], Address.parse(self.address)).close)

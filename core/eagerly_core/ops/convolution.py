@@ -43,8 +43,8 @@ def conv_input_gradient(gradient: Array, weight: Array, x: Array, *, groups: int
         target = result[block].swapaxes(0, 1)
         product = multiply(filters.mT, _as_matrices(gradient[block].swapaxes(0, 1), groups, 1))
         columns = product.reshape(_columns_shape(result[block].shape, window))
-        for offset, outputs, inputs in window.slices(x.shape):
-            target[inputs] += columns[_at(offset, outputs)]
+        for offset, output_index, input_index in window.slices(x.shape):
+            target[input_index] += columns[_at(offset, output_index)]
     return result
 
 
@@ -69,16 +69,16 @@ def _columns_shape(x: Shape, window: Window) -> Shape:
     return (x[1], *window.size, x[0], *window.output_lengths(x))
 
 
-def _at(offset: tuple[int, ...], outputs: Index) -> Index:
-    """Return the index of one offset of some windows, in columns that are not flattened."""
-    return (slice(None), *offset, *outputs)
+def _at(offset: tuple[int, ...], output_index: Index) -> Index:
+    """Index unflattened columns at one offset, for the examples and windows that `output_index` selects."""
+    return (slice(None), *offset, *output_index)
 
 
 def _columns(x: Array, window: Window, groups: int, dtype: DType) -> Array:
     """Return the columns of `x`, as one matrix for each group."""
     columns, source = np.zeros(_columns_shape(x.shape, window), dtype), x.swapaxes(0, 1)
-    for offset, outputs, inputs in window.slices(x.shape):
-        columns[_at(offset, outputs)] = source[inputs]
+    for offset, output_index, input_index in window.slices(x.shape):
+        columns[_at(offset, output_index)] = source[input_index]
     return _as_matrices(columns, groups, 1 + len(window.size))
 
 

@@ -1,4 +1,7 @@
-"""Sends what happens in a task's pytest session to the parent, which writes all reports."""
+"""Sends what happens in a task's pytest session to the parent, which writes all reports.
+
+A *request* is the parent's order to run one test. A pooled task serves many requests.
+"""
 
 import contextlib
 import io
@@ -26,7 +29,8 @@ class Reporter:
 
     Attributes:
         summary: The first exception of the current request, including a skip, or None if there has been none.
-        exit: The `SystemExit` that ended the test, if any. It is not a failure if the test signalled this task.
+        exit: The `SystemExit` that ended the test, if any. It is not a failure if another task sent this one a signal
+            with `task.runner.kill`.
     """
 
     def __init__(self, config: pytest.Config) -> None:
@@ -142,7 +146,8 @@ class Reporter:
         self.exit = error if isinstance(error, SystemExit) and self.summary is None else None
         self.summary = self.summary or summary
         self._unannounced = summary
-        # An InternalError names the tasks that a wait was missing, which tells the parent that it is a consequence.
+        # A barrier that fails because another task failed raises an InternalError that names that task. The parent
+        # needs this error itself in order to report the other task's failure as the first cause.
         pickled = dumps(error if type(error) is InternalError else protocol.TaskFailedError(summary))
         raised = Raised(pickled, summary, details, self._raised_at, is_exit=isinstance(error, SystemExit))
         ParentChannel.send(protocol.PhaseEnded(phase, raised, xfail_reason=xfail_reason))
