@@ -287,3 +287,20 @@ def test_overlapping_steps_do_not_interleave_an_optimisers_updates(own_cluster, 
         results([executor.submit(scheduled, ids) for _ in range(20)])
         for variable, reference in zip(actual, expected, strict=True):
             np.testing.assert_allclose(variable.numpy(), reference.numpy())
+
+
+def test_failures_in_a_step_with_sharded_variables_do_not_reach_later_steps(own_cluster):
+    with eg.connect(own_cluster) as ctx:
+        tables = [eg.ShardedVariable(np.ones((4, 2)), [PS, PS]) for _ in range(2)]
+        optimizer = eg.optimizers.SGD(tables)
+
+        def step(users, items):
+            with eg.GradientTape() as tape:
+                loss = xp.sum(tables[0][users] * tables[1][items])
+            optimizer.apply(tape.gradient(loss, tables))
+
+        with ctx.executor("worker") as executor:
+            for row in (9, 1, 1, 9):
+                error = executor.submit(step, np.array([row]), np.array([row])).exception(TEST_TIMEOUT_S)
+                assert isinstance(error, errors.OutOfRangeError) if row == 9 else error is None
+        ctx.sync()

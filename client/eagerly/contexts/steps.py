@@ -26,7 +26,7 @@ from eagerly.functions.tracing import Trace, trace
 from eagerly.runtime import caches
 from eagerly.runtime.copies import ensure_on_device
 from eagerly.runtime.dispatch import refuse_symbols, unshared
-from eagerly.runtime.handles import HostArray, TensorMeta
+from eagerly.runtime.handles import Handle, HostArray, TensorMeta, meta_of
 from eagerly.runtime.operations import Operation, operation
 from eagerly.runtime.state import CURRENT, Scope
 from eagerly.runtime.topology import PhysicalDevice, Topology
@@ -148,6 +148,20 @@ class StepRunner:
             )
 
 
+class _PlacedStage(PlacedFunction):
+    """A placed function whose call does not raise if an output whose shape depends on data has failed.
+
+    The completion check gets the same failure once the whole stage has finished. Raising it any earlier would leave the
+    stage's other failures to the worker's next step, and would not retry a step whose link broke.
+    """
+
+    def _fetch_shape(self, output: Handle) -> None:
+        try:
+            super()._fetch_shape(output)
+        except errors.EagerlyError:
+            output.meta = meta_of(_FLAG, output.meta.device)  # Copying the failure to another task needs a known size.
+
+
 class _Call(NamedTuple):
     """A stage or a check, with the symbols of its inputs and outputs."""
 
@@ -216,7 +230,7 @@ class _StagedFunction:
         """Register a stage or a completion check with its tasks."""
         part = dataclasses.replace(self.trace, graph=graph, captures=[])
         metas = [self._placer.metas[symbol] for symbol in graph.inputs]
-        return _Call(PlacedFunction(part, metas, self._scope), graph.inputs, graph.outputs)
+        return _Call(_PlacedStage(part, metas, self._scope), graph.inputs, graph.outputs)
 
     def _arrivals(self, symbols: Sequence[Symbol], stages: Sequence[_Call]) -> dict[PhysicalDevice, list[Symbol]]:
         """Return those of the symbols that each shared task must receive from another task for these stages."""

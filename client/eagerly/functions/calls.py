@@ -168,5 +168,9 @@ class PlacedFunction:
             if output_specs and output_specs[index].is_known:
                 results[index].meta = meta_of(output_specs[index], results[index].meta.device)
             else:
-                fetch_shape(results[index])
+                self._fetch_shape(results[index])
         return results
+
+    def _fetch_shape(self, output: Handle) -> None:
+        """Wait for an output whose shape depends on data, and store that shape. Raises if the output failed."""
+        fetch_shape(output)
