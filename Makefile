@@ -9,7 +9,10 @@ unexport PYTHONDONTWRITEBYTECODE
 QUICK := -n 3 --dist loadgroup
 SLOW := -o addopts=--strict-markers --timeout 900
 
-# `make test` runs every quick test once. Each variation repeats only the tests that it can affect.
+# These tests spend their time starting processes. `make test` leaves them to `make test-processes`.
+MANY_PROCESSES := $(addprefix tests/,servers multiprocess test_examples.py test_tutorial.py)
+
+# Each variation repeats only the tests that it can affect.
 ON_THE_WIRE := $(addprefix tests/,failures servers coordination execution/test_errors.py execution/test_placement.py \
 	functions/test_control.py)
 ON_LIBRARIES := $(addprefix tests/,ops execution functions checkpoints transport test_compiled.py \
@@ -20,7 +23,7 @@ ON_THE_INTERPRETER := $(addprefix tests/,execution functions transport gradients
 SLOW_FAULTS := $(addprefix tests/slow/,test_coordinator_faults.py test_etcd.py test_namespaces.py)
 CROWD := tests/slow/test_concurrent_runs.py
 
-.PHONY: compile demo test test-grpc test-oldest test-newest test-etcd test-slow lint docs bench protos check-protos
+.PHONY: compile demo test test-processes test-grpc test-oldest test-newest test-etcd test-slow lint docs bench protos check-protos
 
 # Installing compiles the per-op modules. After an edit to one of them, they run uncompiled until this has run.
 compile: .venv/installed
@@ -30,7 +33,10 @@ demo: compile
 	$(BIN)/python examples/digits.py
 
 test: compile
-	$(BIN)/pytest $(QUICK)
+	$(BIN)/pytest $(QUICK) $(addprefix --ignore ,$(MANY_PROCESSES))
+
+test-processes: compile
+	$(BIN)/pytest $(QUICK) $(MANY_PROCESSES)
 
 test-grpc: compile
 	$(BIN)/pytest $(QUICK) --no-direct $(ON_THE_WIRE)
