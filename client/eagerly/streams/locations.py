@@ -40,6 +40,8 @@ def caller_location() -> int:
         return 0
     while frame is not None:
         code = frame.f_code
+        if code is None:  # In the same case, Python 3.15 gives a frame that has no code.
+            break
         latest_code, base = _latest
         if code is not latest_code:
             base = _bases[id(code)] if id(code) in _bases else _register_code(code)
