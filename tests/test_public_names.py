@@ -167,10 +167,10 @@ def test_a_public_module_exports_exactly_the_listed_names(module_name):
     assert [name for name in module.__all__ if not hasattr(module, name)] == []
 
 
-def test_the_torch_module_exports_only_its_store():
+def test_the_torch_module_exports_only_the_documented_names():
     # The source is parsed, because importing this module needs torch.
     source = (Path(eg.__file__).parent / "torch" / "__init__.py").read_text()
-    assert "__all__ = ['Store']" in map(ast.unparse, ast.parse(source).body)
+    assert "__all__ = ['ConvertedModel', 'Store', 'convert']" in map(ast.unparse, ast.parse(source).body)
 
 
 def test_every_exported_module_is_listed():

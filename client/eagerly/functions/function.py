@@ -79,6 +79,7 @@ class Function(Generic[P, R]):
         # the same first call share one trace. A call that finds its placed function takes no lock.
         self._lock = threading.RLock()
         self._trace_count = 0
+        self._warns_of_retracing = True
         self._traces: dict[Hashable, Trace] = {}
         self._placed: caches.Cache[Hashable, PlacedFunction] = caches.Cache(MAX_PLACEMENTS)
         self._methods: dict[int, Function[..., R]] = {}  # The bound copy of this function for each instance's id.
@@ -251,7 +252,7 @@ class Function(Generic[P, R]):
 
     def _count_trace(self) -> None:
         self._trace_count += 1
-        if self._trace_count == TRACES_BEFORE_WARNING:
+        if self._trace_count == TRACES_BEFORE_WARNING and self._warns_of_retracing:
             warnings.warn(
                 f"{getattr(self, '__name__', 'A function')} has been traced {TRACES_BEFORE_WARNING} times, which is "
                 "slow. Every new shape, dtype or Python value traces it again: pass a changing number as a tensor, "
@@ -301,6 +302,11 @@ def function(fn: Any = _OMITTED, *, input_signature: Sequence[Any] | None = None
     if not callable(fn):
         raise InvalidTypeError(f"function() takes a callable, not {fn!r}. Use it as a decorator.")
     return Function(fn, input_signature)
+
+
+def trace_for_each_shape(traced_function: Function[..., Any], conform: Conform) -> None:
+    """Make a function convert its arguments with `conform`, and not warn when it is traced for many shapes."""
+    traced_function._conform, traced_function._warns_of_retracing = conform, False
 
 
 def count_registered_partitions() -> dict[str, int]:

@@ -152,7 +152,8 @@ def _rebuild_sequence(container: Any, _: Any, items: list[Any]) -> Any:
 def _rebuild_mapping(constructor: Any, keys: Any, items: list[Any]) -> Any:
     """Rebuild a dict. `constructor` holds its class, followed by the default factory if it is a `defaultdict`."""
     mapping = constructor[0](*constructor[1:])
-    mapping.update({key.value: item for key, item in zip(keys, items, strict=True)})
+    for key, item in zip(keys, items, strict=True):  # The outputs of Hugging Face's models forbid `update`.
+        mapping[key.value] = item
     return mapping
 
 

@@ -1,0 +1,120 @@
+"""Exports a torch module, decomposes it into the operators of our table, and translates the graph into a `Program`."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from eagerly.tensors.tensor import Tensor
+from eagerly.torch.arguments import ArgumentChecker
+from eagerly.torch.arrays import to_torch
+from eagerly.torch.operators.table import OPERATORS
+from eagerly.torch.program import Program
+from eagerly.torch.translating import translate
+from eagerly.torch.weights import Weight
+from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.interrupts import reraise_if_from_signal_handler
+
+
+class Export(NamedTuple):
+    """An exported module.
+
+    Attributes:
+        program: The graph. Its inputs are the weights and constants, and then the leaves of the arguments. Its outputs
+            are the new values of the updated inputs, and then the leaves of the result.
+        weights: The weight for each input that is one.
+        constants: The torch tensor for each input that the module's code created or holds as a plain attribute.
+        updated_inputs: The inputs that are weights which the module changes, such as running statistics.
+        arguments: What the graph requires of its arguments.
+        result_structure: torch's description of the containers in the module's result.
+    """
+
+    program: Program
+    weights: dict[str, Weight]
+    constants: dict[str, Any]
+    updated_inputs: list[str]
+    arguments: ArgumentChecker
+    result_structure: Any
+
+
+def export(
+    module: Any, weights: Sequence[Weight], args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
+) -> Export:
+    """Export a module for these example arguments.
+
+    Raises:
+        InvalidArgumentError: torch cannot export the module.
+        UnimplementedError: The graph has operators that eagerly lacks.
+    """
+    args, kwargs = pytree.tree_map(_example_tensor, (tuple(args), dict(kwargs)))
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch warns about its own code.
+            exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+            arguments = ArgumentChecker(module, args, kwargs, exported)
+            _detach_inputs_of_no_grad_blocks(exported.graph_module)
+            exported = exported.run_decompositions(_decompositions())
+    except Exception as error:
+        reraise_if_from_signal_handler(error)
+        hint = " Pass use_cache=False in example_kwargs." if "Cache" in str(error) else ""
+        raise InvalidArgumentError(f"torch.export cannot export the {type(module).__name__}.{hint}\n{error}") from error
+    by_name = {name: weight for weight in weights for name in weight.names}
+    targets = {spec.arg.name: spec.target for spec in exported.graph_signature.input_specs if spec.target}
+    weight_inputs = {name: by_name[target] for name, target in targets.items() if target in by_name}
+    constants = {name: exported.constants[target] for name, target in targets.items() if target not in by_name}
+    input_names = {target: name for name, target in targets.items()}
+    # The outputs that are left out are the new values of arguments that the module changed in place.
+    specs = list(enumerate(exported.graph_signature.output_specs))
+    updates = {position: input_names[spec.target] for position, spec in specs if spec.target in by_name}
+    results = [position for position, spec in specs if spec.kind.name == "USER_OUTPUT"]
+    program = translate(exported.graph_module, [*updates, *results])
+    return Export(program, weight_inputs, constants, list(updates.values()), arguments, exported.call_spec.out_spec)
+
+
+def _example_tensor(value: Any) -> Any:
+    """Return a new CPU tensor for an example array, and any other value unchanged.
+
+    torch would take one tensor that is passed twice for one input, and would rely on an example's strides.
+    """
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return to_torch(np.asarray(value.numpy() if isinstance(value, Tensor) else value))
+    if isinstance(value, torch.Tensor):
+        return torch.zeros(value.shape, dtype=value.dtype)
+    return value
+
+
+def _detach_inputs_of_no_grad_blocks(graph_module: Any) -> None:
+    """Make each `torch.no_grad()` block read detached values, because decomposing inlines it and forgets its mode."""
+    for owner in graph_module.modules():
+        for node in owner.graph.nodes:
+            if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not node.args[0]:
+                block = getattr(owner, node.args[1].target)
+                for placeholder in block.graph.find_nodes(op="placeholder"):
+                    if isinstance(placeholder.meta.get("val"), torch.Tensor):
+                        _detach_for_readers(placeholder)
+                block.recompile()
+
+
+def _detach_for_readers(node: Any) -> None:
+    """Detach a value for each of its users, except one that changes it in place, which keeps its gradient."""
+    for user in list(node.users):
+        schema = getattr(user.target, "_schema", None)
+        if not (schema and schema.is_mutable and user.args[0] is node):
+            with node.graph.inserting_before(user):
+                detached = node.graph.call_function(torch.ops.aten.detach.default, (node,))
+            detached.meta.update(user.meta | {"val": node.meta["val"]})
+            user.replace_input_with(node, detached)
+
+
+def _decompositions() -> Any:
+    """Return torch's decompositions into the core ATen operators, without those of the operators in our table."""
+    table = torch.export.default_decompositions()
+    for name in OPERATORS:
+        packet, _, overload = name.partition(".")
+        operator = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+        if operator is not None and operator in table:
+            del table[operator]
+    return table

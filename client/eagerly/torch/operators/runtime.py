@@ -1,0 +1,65 @@
+"""Lowerings of control flow, and of the operators that give a tensor's lengths and values to Python."""
+
+import math
+from typing import Any
+
+from eagerly import xp
+from eagerly.functions.control import cond, while_loop
+from eagerly.gradients.tape import stop_gradient
+from eagerly.tensors.tensor import Tensor
+from eagerly.torch.operators.table import lowers
+from eagerly.torch.program import Program
+from eagerly_core.errors import UnimplementedError
+from eagerly_core.ops.specs import UNKNOWN
+
+lowers("detach")(stop_gradient)
+
+
+@lowers("cond")
+def _cond(condition: Tensor | bool, if_true: Program, if_false: Program, operands: list[Any]) -> list[Any]:
+    return cond(condition, lambda: if_true.run(operands), lambda: if_false.run(operands))
+
+
+@lowers("while_loop")
+def _while_loop(condition: Program, body: Program, state: list[Any], constants: list[Any]) -> list[Any]:
+    return while_loop(
+        lambda *values: condition.run([*values, *constants])[0], lambda *values: body.run([*values, *constants]), state
+    )
+
+
+@lowers("_local_scalar_dense", "item")
+def _item(x: Tensor) -> Tensor:
+    """Return the value as a tensor with no axes, since a trace cannot read it. Later operators take it for a scalar."""
+    return xp.reshape(x, ())
+
+
+@lowers("sym_size.int")
+def _length(x: Tensor, dim: int) -> int:
+    return _known([x.shape[dim]])[0]
+
+
+@lowers("sym_numel")
+def _element_count(x: Tensor) -> int:
+    return math.prod(_known(x.shape))
+
+
+@lowers("sym_stride.int")
+def _stride(x: Tensor, dim: int) -> int:
+    """Return a stride of the tensor in row-major order, which is how every lowering takes a tensor to be stored."""
+    return math.prod(_known(x.shape[dim % x.ndim + 1 :]))
+
+
+@lowers("sym_storage_offset")
+def _storage_offset(_x: Tensor) -> int:
+    return 0
+
+
+@lowers("sym_is_contiguous")
+def _is_contiguous(_x: Tensor, *_memory_format: Any) -> bool:
+    return True
+
+
+def _known(lengths: Any) -> list[int]:
+    if UNKNOWN in lengths:
+        raise UnimplementedError("the module computes with a length that depends on data.")
+    return list(lengths)
