@@ -1,5 +1,5 @@
 """The lowerings of ATen operators to eagerly's ops. Importing this package fills the table in `table.py`."""
 
-from eagerly.torch.operators import fused, runtime
+from eagerly.torch.operators import creation, fused, indexing, runtime, views
 
-__all__ = ["fused", "runtime"]
+__all__ = ["creation", "fused", "indexing", "runtime", "views"]
