@@ -43,14 +43,14 @@ def avg_pool(x: Array, *, count_include_pad: bool, **geometry: Any) -> Array:
     window, result = Window(**geometry), np.zeros(pooling_shape(x.shape, **geometry), x.dtype)
     for _, output_index, input_index in window.slices(x.shape):
         result[output_index] += x[input_index]
-    result /= _divisors(x.shape, window, count_include_pad).astype(x.dtype)
+    result /= window_areas(x.shape, window, count_include_pad).astype(x.dtype)
     return result
 
 
 def avg_pool_gradient(gradient: Array, x: Array, *, count_include_pad: bool, **geometry: Any) -> Array:
     """Return the gradient of `avg_pool`. Only the shape and dtype of `x` are read."""
     window, result = Window(**geometry), np.zeros(x.shape, np.result_type(gradient, x))
-    shares = gradient / _divisors(x.shape, window, count_include_pad).astype(result.dtype)
+    shares = gradient / window_areas(x.shape, window, count_include_pad).astype(result.dtype)
     for _, output_index, input_index in window.slices(x.shape):
         result[input_index] += shares[output_index]
     return result
@@ -69,7 +69,7 @@ def _maxima(x: Array, geometry: dict[str, Any]) -> Iterator[tuple[Index, Index, 
         yield output_index, input_index, is_maximum
 
 
-def _divisors(input_shape: Shape, window: Window, count_include_pad: bool) -> Array:
+def window_areas(input_shape: Shape, window: Window, count_include_pad: bool) -> Array:
     """Return the number of elements that each window averages. The overhang that `ceil_mode` allows never counts."""
     counts = []
     for axis, windows in enumerate(window.output_lengths(input_shape)):

@@ -1,0 +1,146 @@
+"""Lowerings of batch normalisation and group normalisation, and of the gradients of normalisation.
+
+Statistics of half-precision tensors are computed in float32, and the result is rounded once at the end.
+"""
+
+import math
+
+from eagerly import xp
+from eagerly.tensors.tensor import Tensor
+from eagerly.torch.operators.spatial import all_but_channels, as_floating, per_channel
+from eagerly.torch.operators.table import lowers
+from eagerly.xp.arguments import run_op
+
+
+@lowers("_native_batch_norm_legit_no_training")
+def _batch_norm_in_evaluation(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    # The four vectors are combined first, so that only two ops read the large tensor.
+    scale = (1 if weight is None else as_floating(weight)) / xp.sqrt(as_floating(variance) + eps)
+    shift = (0 if bias is None else as_floating(bias)) - as_floating(mean) * scale
+    no_statistics = xp.zeros(0, dtype=x.dtype)
+    return x * per_channel(scale, x) + per_channel(shift, x), no_statistics, no_statistics
+
+
+@lowers("_native_batch_norm_legit.no_stats")
+def _batch_norm_without_running_statistics(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, momentum: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    result, mean, variance = _normalise_batch(x, weight, bias, eps)
+    return result, mean, 1 / xp.sqrt(variance + eps)
+
+
+@lowers("_native_batch_norm_legit_functional")
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor,
+    running_variance: Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    """Return the result, the batch's mean and reciprocal standard deviation, and the new running statistics."""
+    running = running_mean, running_variance
+    if not training:
+        return *_batch_norm_in_evaluation(x, weight, bias, *running, momentum, eps), *running
+    result, mean, variance = _normalise_batch(x, weight, bias, eps)
+    if count := math.prod(x.shape[axis] for axis in all_but_channels(x)):
+        unbiased = variance * (count / (count - 1) if count > 1 else math.nan)
+        running = _moving_average(running_mean, mean, momentum), _moving_average(running_variance, unbiased, momentum)
+    return result, mean, 1 / xp.sqrt(variance + eps), *running
+
+
+@lowers("native_group_norm")
+def _group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    grouped = xp.reshape(as_floating(x), (batch, groups, channels // groups * area))
+    result = xp.reshape(run_op("standardise", grouped, axis=(2,), eps=float(eps)), x.shape)
+    result = result if weight is None else result * per_channel(weight, x)
+    result = result if bias is None else result + per_channel(bias, x)
+    return result, xp.mean(grouped, axis=2), 1 / xp.sqrt(xp.var(grouped, axis=2) + eps)
+
+
+@lowers("native_group_norm_backward")
+def _group_norm_backward(
+    gradient: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    inverse_deviation: Tensor,
+    weight: Tensor | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    output_mask: list[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    shape = (batch, groups, channels // groups, area)
+    of_x, of_weight, of_bias = _gradients(
+        xp.reshape(gradient, shape),
+        xp.reshape(x, shape),
+        xp.reshape(mean, (batch, groups, 1, 1)),
+        xp.reshape(inverse_deviation, (batch, groups, 1, 1)),
+        None if weight is None else xp.reshape(weight, (*shape[1:3], 1)),
+        normalised_axes=(2, 3),
+        shared_axes=(0, 3),
+    )
+    return xp.reshape(of_x, x.shape), xp.reshape(of_weight, channels), xp.reshape(of_bias, channels)
+
+
+@lowers("native_layer_norm_backward")
+def _layer_norm_backward(
+    gradient: Tensor,
+    x: Tensor,
+    normalised_shape: list[int],
+    mean: Tensor,
+    inverse_deviation: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    output_mask: list[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    axes, leading = tuple(range(x.ndim)), x.ndim - len(normalised_shape)
+    shape = (*x.shape[:leading], *[1] * len(normalised_shape))
+    statistics = xp.reshape(mean, shape), xp.reshape(inverse_deviation, shape)
+    return _gradients(gradient, x, *statistics, weight, normalised_axes=axes[leading:], shared_axes=axes[:leading])
+
+
+def _normalise_batch(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Normalise each channel by its own statistics. Return the result, the means and the biased variances."""
+    x, axes = as_floating(x), all_but_channels(x)
+    mean = xp.mean(x, axis=axes)
+    centred = x - per_channel(mean, x)
+    variance = xp.mean(xp.square(centred), axis=axes)
+    result = centred * per_channel((1 if weight is None else weight) / xp.sqrt(variance + eps), x)
+    return result if bias is None else result + per_channel(bias, x), mean, variance
+
+
+def _moving_average(average: Tensor, value: Tensor, momentum: float) -> Tensor:
+    return run_op("stop_gradient", as_floating(average) * (1 - momentum) + value * momentum)
+
+
+def _gradients(
+    gradient: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    inverse_deviation: Tensor,
+    weight: Tensor | None,
+    *,
+    normalised_axes: tuple[int, ...],
+    shared_axes: tuple[int, ...],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of `(x - mean) * inverse_deviation * weight + bias` for `x`, the weight and the bias.
+
+    The statistics are those of `x` over `normalised_axes`. The weight and the bias are the same along `shared_axes`.
+    """
+    gradient = as_floating(gradient)
+    normalised = (as_floating(x) - mean) * inverse_deviation
+    scaled = gradient if weight is None else gradient * weight
+    through_mean = xp.mean(scaled, axis=normalised_axes, keepdims=True)
+    through_variance = normalised * xp.mean(scaled * normalised, axis=normalised_axes, keepdims=True)
+    of_x = (scaled - through_mean - through_variance) * inverse_deviation
+    return of_x, xp.sum(gradient * normalised, axis=shared_axes), xp.sum(gradient, axis=shared_axes)

@@ -1,0 +1,33 @@
+"""What the lowerings of convolution, pooling, normalisation and resampling share.
+
+Their tensors have the shape `(batch, channels, *spatial)`. Some operators also take a tensor without the batch axis.
+"""
+
+from collections.abc import Sequence
+
+from eagerly import xp
+from eagerly.tensors.tensor import Tensor
+from eagerly_core.ops.specs import is_half
+
+
+def per_axis(values: int | Sequence[int], axes: int) -> tuple[int, ...]:
+    """Return an option with one integer for each spatial axis. torch lets a single integer stand for all of them."""
+    given = tuple(values) if isinstance(values, Sequence) else (values,)
+    return given * axes if len(given) == 1 else given
+
+
+def per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    """Reshape a vector so that it broadcasts along the channels of `x`."""
+    return xp.reshape(vector, (vector.shape[0], *[1] * (x.ndim - 2)))
+
+
+def all_but_channels(x: Tensor) -> tuple[int, ...]:
+    """Return the batch axis and the spatial axes."""
+    return (0, *range(2, x.ndim))
+
+
+def as_floating(x: Tensor) -> Tensor:
+    """Return `x` in the dtype for sums and statistics: float32 for half precision, and float64 for integers."""
+    if is_half(x.dtype):
+        return xp.astype(x, xp.float32)
+    return xp.astype(x, xp.float64) if xp.isdtype(x.dtype, ("integral", "bool")) else x
