@@ -14,6 +14,7 @@ nav:
       - Launching jobs: launching.md
       - Frameworks: frameworks.md
   - Computing:
+      - Running PyTorch models: torch.md
       - Tensors: tensors.md
       - Ops: ops.md
       - Functions: functions.md

@@ -8,15 +8,20 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from eagerly.functions.tracing import trace
+from eagerly.runtime.handles import meta_of
+from eagerly.runtime.state import CURRENT
+from eagerly.tensors.structures import flatten
 from eagerly.tensors.tensor import Tensor
 from eagerly.torch.arguments import ArgumentChecker
-from eagerly.torch.arrays import to_torch
+from eagerly.torch.arrays import numpy_dtype, to_torch
 from eagerly.torch.operators.table import OPERATORS
 from eagerly.torch.program import Program
 from eagerly.torch.translating import translate
 from eagerly.torch.weights import Weight
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.interrupts import reraise_if_from_signal_handler
+from eagerly_core.ops.specs import Spec
 
 
 class Export(NamedTuple):
@@ -47,7 +52,7 @@ def export(
 
     Raises:
         InvalidArgumentError: torch cannot export the module.
-        UnimplementedError: The graph has operators that eagerly lacks.
+        UnimplementedError: The graph has operators that eagerly lacks, or uses one in a way that eagerly cannot run.
     """
     args, kwargs = pytree.tree_map(_example_tensor, (tuple(args), dict(kwargs)))
     try:
@@ -71,7 +76,25 @@ def export(
     updates = {position: input_names[spec.target] for position, spec in specs if spec.target in by_name}
     results = [position for position, spec in specs if spec.kind.name == "USER_OUTPUT"]
     program = translate(exported.graph_module, [*updates, *results])
+    _trace_on_trial(program, [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")])
     return Export(program, weight_inputs, constants, list(updates.values()), arguments, exported.call_spec.out_spec)
+
+
+def _trace_on_trial(program: Program, placeholders: list[Any]) -> None:
+    """Trace a program for its example shapes and discard the trace, so that a lowering refuses its arguments now."""
+    arrays: list[Any] = []
+    structure = flatten(((list(map(_example_input, placeholders)),), {}), arrays)
+    metas = [meta_of(Spec(array.dtype, array.shape), None) for array in arrays]
+    trace(program.run, None, structure, metas, CURRENT.get().without_custom_device)
+
+
+def _example_input(placeholder: Any) -> Any:
+    """Return an array that uses no memory, or a constant, for the value that stood for an input during the export."""
+    if isinstance(placeholder, torch.Tensor):
+        return np.broadcast_to(
+            np.empty((), numpy_dtype(placeholder.dtype)), list(map(_example_input, placeholder.shape))
+        )
+    return placeholder.node.hint if isinstance(placeholder, torch.SymInt) else placeholder
 
 
 def _example_tensor(value: Any) -> Any:
