@@ -1,4 +1,4 @@
-"""Serve a Hugging Face classifier from two workers. Each loads its own half of the weights, and neither imports torch."""
+"""Serve a Hugging Face model from two workers. Each loads its own half of the weights, and neither imports torch."""
 
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
