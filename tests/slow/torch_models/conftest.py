@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 import eagerly as eg
@@ -10,3 +12,9 @@ def clusters():
     definition = eg.ServerDef({"worker": {0: "127.0.0.1:0"}}, "worker", 0)
     with eg.Server(definition) as numpy_worker, eg.Server(definition, backend="torch") as torch_worker:
         yield {"numpy": cluster_of(numpy_worker), "torch": cluster_of(torch_worker)}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call():
+    """Remove pytest's handlers from torch's trace log, because torch writes that log, slowly, if it has any."""
+    logging.getLogger("torch.__trace").handlers.clear()
