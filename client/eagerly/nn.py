@@ -370,18 +370,32 @@ def attention(
     query, key, value = (_in_dtype(operand, working_dtype) for operand in (query, key, value))
     if enable_gqa:
         key, value = _repeat_heads(key, query.shape[-3]), _repeat_heads(value, query.shape[-3])
-    scores = (query * (max(query.shape[-1], 1) ** -0.5 if scale is None else float(scale))) @ key.mT
+    masks = [] if mask is None else [_additive_mask(as_tensor(mask), working_dtype)]
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else float(scale)
+    if dropout_p == 0:
+        return _in_dtype(run_op("attention", query, key, value, *masks, scale=scale, is_causal=bool(is_causal)), dtype)
+    weights = attention_weights(query, key, *masks, scale=scale, is_causal=is_causal)
+    return _in_dtype(dropout(weights, dropout_p, seed=seed) @ value, dtype)
+
+
+def attention_weights(
+    query: Tensor, key: Tensor, mask: Tensor | None = None, *, scale: float, is_causal: bool
+) -> Tensor:
+    """Return `softmax(query @ key.mT * scale + mask)`, with zeros for a query whose keys are all masked.
+
+    The op "attention" never holds all of these weights at once, but dropout and the op's gradient need them.
+    """
+    scores = (query * scale) @ key.mT
     if mask is not None:
-        scores = _apply_mask(scores, as_tensor(mask))
+        scores = scores + mask
     if is_causal:
         scores = xp.where(xp.tril(xp.ones_like(scores, dtype=xp.bool)), scores, -xp.inf)
     if mask is None:
-        return _in_dtype(dropout(softmax(scores), dropout_p, seed=seed) @ value, dtype)
+        return softmax(scores)
     # The softmax of a row that is all -inf is NaN, which would spread to the gradients. Such rows are replaced before
-    # the softmax, and their results afterwards.
+    # the softmax, and their weights afterwards.
     is_empty = xp.all(scores == -xp.inf, axis=-1, keepdims=True)
-    weights = dropout(softmax(xp.where(is_empty, 0, scores)), dropout_p, seed=seed)
-    return _in_dtype(xp.where(is_empty, 0, weights @ value), dtype)
+    return xp.where(is_empty, 0, softmax(xp.where(is_empty, 0, scores)))
 
 
 def _with_spatial_axes(x: TensorLike, function: str) -> Tensor:
@@ -447,12 +461,12 @@ def _repeat_heads(x: Tensor, heads: int) -> Tensor:
     return x if x.shape[-3] in (1, heads) else xp.repeat(x, heads // x.shape[-3], axis=-3)
 
 
-def _apply_mask(scores: Tensor, mask: Tensor) -> Tensor:
-    """Return the attention scores after a boolean or additive mask."""
+def _additive_mask(mask: Tensor, dtype: DType) -> Tensor:
+    """Convert a boolean or floating-point attention mask to the numbers that are added to the scores."""
     if mask.dtype == xp.bool:
-        return xp.where(mask, scores, -xp.inf)
+        return xp.where(mask, xp.zeros_like(mask, dtype=dtype), -xp.inf)
     if not xp.isdtype(mask.dtype, "real floating"):
         raise InvalidTypeError(
             f"An attention mask must be boolean or floating-point, not {mask.dtype}. For zeros and ones, use mask == 1."
         )
-    return scores + _in_dtype(mask, scores.dtype)
+    return _in_dtype(mask, dtype)

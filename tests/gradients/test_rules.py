@@ -9,6 +9,7 @@ import eagerly as eg
 from eagerly import nn, xp
 from eagerly.gradients.registry import RULES
 from eagerly.xp import linalg
+from eagerly.xp.arguments import run_op
 from eagerly_core.ops.table import OPS
 from tests.support.arrays import assert_close
 
@@ -93,6 +94,11 @@ CASES = {
     "identity": [(lambda x: xp.asarray(x, copy=True), ONE)],
     "gelu": [(lambda x: [nn.gelu(x * 4 - 2), nn.gelu(x * 4 - 2, approximate=True)], ONE)],
     "standardise": [(nn.layer_norm, [BLOCK, (3,), (3,)]), (lambda x: nn.cross_entropy(x, [2, 0]), ONE)],
+    "linear": [(lambda *args: run_op("linear", *args), shapes) for shapes in ([(2, 1, 3), BLOCK, (2,)], [(3,), BLOCK])],
+    "attention": [
+        (lambda *args: nn.attention(*args, is_causal=True), [(2, 2, 1), (3, 1), (3, 2)]),
+        (nn.attention, [(2, 2), (2, 2), (2, 2, 1), (2,)]),
+    ],
     "conv": [
         (lambda x, weight, bias: nn.conv(x, weight, bias, stride=2, padding=1, groups=2), [(1, 2, 3), (2, 1, 2), (2,)])
     ],

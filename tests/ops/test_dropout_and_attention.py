@@ -47,6 +47,26 @@ def test_attention_agrees_with_its_formula():
     assert_equals(nn.attention(QUERY, KEY, VALUE, dropout_p=1), np.zeros((4, 3, 2)))
 
 
+@pytest.mark.parametrize(("is_causal", "scale"), [(False, 0.5), (True, 0.5), (True, -0.5), (True, 0)])
+@pytest.mark.parametrize("mask_shape", [None, (), (700,), (2, 1, 800, 700)])
+def test_attention_over_long_sequences_agrees_with_its_formula(is_causal, scale, mask_shape):
+    random = np.random.default_rng(0)
+    query, key, value = (random.normal(size=(2, 1, length, 4)) for length in (800, 700, 700))
+    mask = None if mask_shape is None else random.normal(size=mask_shape)
+    weights = np.exp(query @ key.mT * scale + (0 if mask is None else mask))
+    weights = np.tril(weights) if is_causal else weights
+    result = nn.attention(query, key, value, mask, is_causal=is_causal, scale=scale)
+    assert_close(result, weights / weights.sum(-1, keepdims=True) @ value)
+
+
+def test_attention_takes_empty_sequences_and_a_mask_with_the_axes_of_the_values():
+    assert_equals(nn.attention(QUERY, KEY[:, :0], VALUE[:, :0]), np.zeros((4, 3, 2)))
+    assert_equals(nn.attention(QUERY[:, :0], KEY, VALUE), np.zeros((4, 0, 2)))
+    assert_close(
+        nn.attention(QUERY[0, :1], KEY[0], VALUE, np.eye(4, 6, dtype=bool)[:, None]), VALUE[range(4), range(4), None]
+    )
+
+
 def test_grouped_queries_share_consecutive_heads():
     expected = nn.attention(QUERY, KEY[[0, 0, 1, 1]], VALUE[[0, 0, 1, 1]]).numpy()
     assert_close(nn.attention(QUERY, KEY[:2], VALUE[:2], enable_gqa=True), expected)
@@ -77,6 +97,7 @@ def test_half_precision_scores_do_not_overflow():
         (lambda: nn.attention(QUERY[0, 0], KEY, VALUE), "attention takes the shapes"),
         (lambda: nn.attention([[1]], [[1]], [[1]]), "floating-point"),
         (lambda: nn.attention(QUERY, KEY, VALUE, np.ones(6, int)), "boolean or floating-point"),
+        (lambda: nn.attention(QUERY, KEY, VALUE, np.ones(5)), "does not broadcast"),
         (lambda: nn.attention(QUERY, KEY[:3], VALUE[:3], enable_gqa=True), "multiple of the 3 heads"),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 
 import eagerly as eg
 from eagerly import xp
+from eagerly.xp.arguments import run_op
 
 pytestmark = pytest.mark.usefixtures("on_a_worker")
 
@@ -35,6 +36,8 @@ FUNCTIONS = {
     "log_softmax": (lambda x: eg.nn.log_softmax(x, 1), lambda x: log_softmax(x, 1)),
     "layer_norm": (eg.nn.layer_norm, lambda x: layer_norm(x, -1)),
     "layer_norm of two axes": (lambda x: eg.nn.layer_norm(x, axis=(1, 2)), lambda x: layer_norm(x, (1, 2))),
+    "layer_norm of inner axes": (lambda x: eg.nn.layer_norm(x, axis=(0, 2)), lambda x: layer_norm(x, (0, 2))),
+    "linear": (lambda x: run_op("linear", x, x[0] / 130, x[1, :, 0]), lambda x: x @ x[0].T / 130 + x[1, :, 0]),
     "mean": (lambda x: xp.mean(x, axis=(0, 2)), lambda x: x.mean((0, 2))),
 }
 

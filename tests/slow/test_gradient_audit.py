@@ -260,4 +260,5 @@ def test_every_rule_is_audited():
     audited = {name.split()[0] for name in ELEMENTWISE | GENERAL} | {*LINEAR.split(), "normal_cdf"}  # Part of gelu.
     # test_nn.py compares these with torch, including the ties of max_pool.
     audited |= {name for name in OPS if name.startswith(("conv", "max_pool", "avg_pool"))} | {"contract", "crop", "pad"}
+    audited |= {"attention", "linear"}  # torch_models/test_fused_operators.py compares these with torch.
     assert {name for name, rule in RULES.items() if rule and name in OPS} <= audited

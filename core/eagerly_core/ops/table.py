@@ -23,6 +23,7 @@ from eagerly_core.ops import (
     kernel_factories,
     kernels,
     keys,
+    layers,
     neural,
     padding,
     pooling,
@@ -216,6 +217,8 @@ _NEURAL = [
     _neural_op(neural.standardise, "axis eps", shapes.along),
     *_ops_from(neural, "check_labels", ONE, "classes", shapes.first, dtypes.fixed("int64")),
 ]
+_LINEAR = Op("linear", layers.linear, range(2, 4), "", layers.linear_shape, promoted)
+_ATTENTION = Op("attention", layers.attention, range(3, 5), "scale is_causal", layers.attention_shape, dtypes.floating)
 _CONV, _MAX_POOL = "stride padding dilation groups", "size stride padding dilation ceil_mode"
 _AVG_POOL = f"{_MAX_POOL} count_include_pad"
 _WINDOWED = [
@@ -297,13 +300,14 @@ OPS = {
         _SEARCHING,
         _LINEAR_ALGEBRA,
         _NEURAL,
+        [_LINEAR, _ATTENTION],
         _WINDOWED,
         _RUNTIME,
     )
     for op in group
 }
 
-OP_TABLE_VERSION = 1
+OP_TABLE_VERSION = 2
 """A worker reports this to its clients. Increase it whenever an op is added."""
 
 SUBSTITUTES = {
@@ -312,8 +316,9 @@ SUBSTITUTES = {
 }
 """For each op that older workers lack: the table version that added it, and the op and attributes to send instead."""
 
-CUBIC_OPS = frozenset(op.name for op in _LINEAR_ALGEBRA + _WINDOWED) - {"contract", "matmul", "vecdot", "vector_norm"}
-"""The decompositions, transforms and windowed ops, which take far longer for each element than other ops do."""
+_PRODUCTS = {"contract", "matmul", "vecdot", "vector_norm"}
+CUBIC_OPS = frozenset(op.name for op in [*_LINEAR_ALGEBRA, *_WINDOWED, _ATTENTION]) - _PRODUCTS
+"""The decompositions, transforms, windowed ops and attention, which take far longer for each element than others do."""
 
 
 def checked_op(name: str, attributes: Attributes) -> Op:

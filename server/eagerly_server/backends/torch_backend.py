@@ -3,13 +3,16 @@
 Each op first tries torch's kernel. If torch has none, or raises an error, as it does for arithmetic on uint32 or a
 slice with a negative step, the op's NumPy kernel runs on the CPU. So the user sees only NumPy's errors, apart from
 running out of GPU memory.
+
+Inferring an op's result and promoting its operands by NumPy's rules take longer than most small kernels do. So each op
+does that once for each combination of operand dtypes and shapes, and keeps the outcome as a `_Plan`.
 """
 
 import functools
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +25,7 @@ from eagerly_core.ops.specs import (
     DTYPES,
     SCALAR_TYPES,
     Array,
+    DType,
     Operand,
     Spec,
     TupleValue,
@@ -36,7 +40,22 @@ _FROM_TORCH: dict[Any, Any] = {torch_dtype: dtype for dtype, torch_dtype in _TO_
 
 _TORCH_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, OverflowError)
 
+_KEPT_PLANS = 64  # For each op.
+
 _log = logging.getLogger("eagerly.worker")
+
+
+class _Plan(NamedTuple):
+    """How an op runs on operands of certain dtypes and shapes.
+
+    Attributes:
+        result: The dtype and shape of the result.
+        operand_dtypes: The dtype to which each operand is converted, or None for an operand that is left as it is. The
+            whole list is None if torch cannot compute the op on these dtypes.
+    """
+
+    result: Spec
+    operand_dtypes: list[DType | None] | None
 
 
 class TorchBackend(Backend):
@@ -86,13 +105,13 @@ class TorchBackend(Backend):
         in_place = IN_PLACE_KERNELS.get(op.name)
         if in_place is None:
             return None
-        infer = self.inference(op, attributes)
+        plan_for = self._planner(op, attributes)
 
         def overwrite(operands: list[Any]) -> Any:
             if not _is_first_exclusively_owned(operands):
                 return None
             try:
-                moved = self._prepare_operands(op, operands, infer(operands), operands[0].device)
+                moved = self._prepare_operands(operands, plan_for(operands), operands[0].device)
                 return in_place(*moved, **attributes)
             except _TORCH_ERRORS:  # The ordinary kernel falls back to NumPy, or reports the error.
                 return None
@@ -105,7 +124,7 @@ class TorchBackend(Backend):
         if op.name in ("pick", "measure"):
             shape_options: Attributes = {"name_of": lambda dtype: str(dtype).removeprefix("torch.")}
             return functools.partial(op.kernel, **(shape_options if op.kernel is kernels.fetch_shape else attributes))
-        target, infer = self._device(device), self.inference(op, attributes)
+        target, plan_for = self._device(device), self._planner(op, attributes)
         numpy_kernel, torch_kernel = super().kernel(op, attributes, device, widens), KERNELS.get(op.name)
         options = {
             name: _TO_TORCH[DTYPES[value]] if name == "dtype" and value else value
@@ -117,11 +136,10 @@ class TorchBackend(Backend):
 
         def kernel(*operands: Any) -> Any:
             if torch_kernel is not None:
-                spec = infer(operands)
+                plan = plan_for(operands)
                 try:
-                    return _conform_to_spec(
-                        torch_kernel(*self._prepare_operands(op, operands, spec, target), **options), spec
-                    )
+                    result = torch_kernel(*self._prepare_operands(operands, plan, target), **options)
+                    return _conform_to_spec(result, plan.result)
                 except torch.OutOfMemoryError as error:
                     raise MemoryError(str(error)) from None
                 except _TORCH_ERRORS as error:
@@ -156,28 +174,51 @@ class TorchBackend(Backend):
             mirrors[target] = tensor.to(target)
         return mirrors[target]
 
-    def _prepare_operands(self, op: Op, operands: Sequence[Any], result: Spec, target: Any) -> list[Any]:
-        """Move the operands to the device, and promote them by NumPy's rules, which differ from torch's."""
-        moved = [operand if type(operand) in SCALAR_TYPES else self._to_device(operand, target) for operand in operands]
-        if op.dtype_rule in dtypes.NON_PROMOTING_RULES:
-            return moved
-        conditions = moved[:1] if op.name == "where" else []  # The condition of `where` stays boolean.
-        values = moved[len(conditions) :]
-        common = dtypes.promote(list(map(self.describe, values)))
-        if category(common) not in "fc" and category(result.dtype) in "fc":
-            common = result.dtype  # The operands are not floats but the result is, as when integers are divided.
-        elif category(common) == "f" and all(
-            category(dtypes.promote([self.describe(operand)])) in "iu" for operand in values
-        ):
+    def _planner(self, op: Op, attributes: Attributes) -> Callable[[Sequence[Any]], _Plan]:
+        """Return a function from the op's operands to its plan, which remembers the most recent plans."""
+        plans: dict[tuple[Any, ...], _Plan] = {}
+
+        def plan_for(operands: Sequence[Any]) -> _Plan:
+            # torch's own dtype and shape are several times cheaper to get than a `Spec` is.
+            key = tuple([(x.dtype, x.shape) if type(x) is torch.Tensor else self.describe(x) for x in operands])
+            if (plan := plans.get(key)) is None:
+                described = list(map(self.describe, operands))
+                result = op.infer(described, attributes)
+                if len(plans) >= _KEPT_PLANS:
+                    del plans[next(iter(plans))]
+                plan = plans[key] = _Plan(result, _operand_dtypes(op, described, result))
+            return plan
+
+        return plan_for
+
+    def _prepare_operands(self, operands: Sequence[Any], plan: _Plan, target: Any) -> list[Any]:
+        """Move the operands to the device, and convert them to the plan's dtypes."""
+        if plan.operand_dtypes is None:
             raise TypeError("torch has no exact way to mix uint64 with signed integers")
-        elif common.kind == "b" and result.dtype.kind != "b" and not result.parts:
-            common = result.dtype  # The operands are boolean but the result is a number, as in a sum.
-        return conditions + [
-            self._to_device(np.asarray(operand, common), target)
-            if type(operand) in SCALAR_TYPES
-            else operand.to(_TO_TORCH[common])
-            for operand in values
-        ]
+        prepared = []
+        for operand, dtype in zip(operands, plan.operand_dtypes, strict=True):
+            if type(operand) in SCALAR_TYPES:
+                prepared.append(operand if dtype is None else self._to_device(np.asarray(operand, dtype), target))
+            else:
+                tensor = self._to_device(operand, target)
+                prepared.append(tensor if dtype is None else tensor.to(_TO_TORCH[dtype]))
+        return prepared
+
+
+def _operand_dtypes(op: Op, operands: Sequence[Operand], result: Spec) -> list[DType | None] | None:
+    """Promote the operands by NumPy's rules, which differ from torch's. Return the value of `_Plan.operand_dtypes`."""
+    if op.dtype_rule in dtypes.NON_PROMOTING_RULES:
+        return [None] * len(operands)
+    conditions: list[DType | None] = [None] if op.name == "where" else []  # The condition of `where` stays boolean.
+    values = operands[len(conditions) :]
+    common = dtypes.promote(values)
+    if category(common) not in "fc" and category(result.dtype) in "fc":
+        common = result.dtype  # The operands are not floats but the result is, as when integers are divided.
+    elif category(common) == "f" and all(category(dtypes.promote([value])) in "iu" for value in values):
+        return None
+    elif common.kind == "b" and result.dtype.kind != "b" and not result.parts:
+        common = result.dtype  # The operands are boolean but the result is a number, as in a sum.
+    return conditions + [None if isinstance(value, Spec) and value.dtype == common else common for value in values]
 
 
 def _is_first_exclusively_owned(operands: list[Any]) -> bool:
@@ -202,6 +243,7 @@ def _conform_to_spec(result: Any, spec: Spec) -> Any:
     """Convert torch's result to the inferred dtype. A wrong shape raises ValueError, so that NumPy takes over."""
     if spec.parts:
         return TupleValue(_conform_to_spec(*pair) for pair in zip(result, spec.parts, strict=True))
-    if spec.is_known and result.shape != spec.shape:
+    if result.shape != spec.shape and spec.is_known:
         raise ValueError(f"torch gives the shape {result.shape}")
-    return result.to(_TO_TORCH[spec.dtype])
+    dtype = _TO_TORCH[spec.dtype]
+    return result if result.dtype is dtype else result.to(dtype)

@@ -115,8 +115,18 @@ def _take(x: Any, indices: Any, *, axis: int) -> Any:
 
 
 def _standardise(x: Any, *, axis: tuple[int, ...], eps: float) -> Any:
+    if axis and sorted(position % x.ndim for position in axis) == list(range(x.ndim - len(axis), x.ndim)):
+        return torch.layer_norm(x, x.shape[-len(axis) :], eps=eps)  # It takes only the last axes.
     variance, mean = torch.var_mean(x, axis, correction=0, keepdim=True)
     return (x - mean) * torch.rsqrt(variance + eps)
+
+
+def _attention(query: Any, key: Any, value: Any, mask: Any = None, *, scale: float, is_causal: bool) -> Any:
+    if is_causal and (mask is not None or scale <= 0):  # torch refuses the first case, and gives NaN in the second.
+        causal = query.new_full((query.shape[-2], key.shape[-2]), -torch.inf).triu(1)
+        mask, is_causal = causal if mask is None else mask + causal, False
+    mask = None if mask is None else torch.atleast_2d(mask)
+    return functional.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale)
 
 
 def _pow(base: Any, exponent: Any) -> Any:
@@ -208,6 +218,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "softmax": lambda x, axis: torch.softmax(x, axis),
     "log_softmax": lambda x, axis: torch.log_softmax(x, axis),
     "standardise": _standardise,
+    "linear": functional.linear,
+    "attention": _attention,
     "conv": lambda x, weight, **window: _by_rank(functional, "conv{}d", x)(x, weight, **window),
     "conv_input_gradient": lambda g, w, x, **window: _by_rank(grad, "conv{}d_input", x)(x.shape, w, g, **window),
     "conv_weight_gradient": lambda g, x, w, **window: _by_rank(grad, "conv{}d_weight", x)(x, w.shape, g, **window),

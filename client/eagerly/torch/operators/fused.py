@@ -6,11 +6,15 @@ from eagerly import nn, xp
 from eagerly.gradients.tape import stop_gradient
 from eagerly.tensors.tensor import Tensor
 from eagerly.torch.operators.table import lowers
+from eagerly.xp.arguments import run_op
 
 
 @lowers("linear")
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = x @ (weight.mT if weight.ndim > 1 else weight)
+    if weight.ndim == 2 and bias is not None and bias.shape == weight.shape[:1]:
+        return run_op("linear", x, weight, bias)
+    # torch also accepts a vector as the weight, and any bias that broadcasts.
+    product = run_op("linear", x, weight) if weight.ndim == 2 else x @ weight
     return product if bias is None else product + bias
 
 
