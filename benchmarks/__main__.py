@@ -11,6 +11,7 @@ DEFAULT_SUITES = [
     "transfers",
     "scaling",
     "large_ops",
+    "torch_models",
     "small_tensors",
     "training",
     "memory",
