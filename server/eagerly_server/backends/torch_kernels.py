@@ -114,6 +114,12 @@ def _take(x: Any, indices: Any, *, axis: int) -> Any:
     return x[(*[slice(None)] * (axis % x.ndim), _checked_indices(torch.as_tensor(indices), x.shape[axis]))]
 
 
+def _gelu(x: Any, *, approximate: bool) -> Any:
+    if x.is_cpu and x.numel() and not float(x.max()) < torch.finfo(x.dtype).max / 2:
+        raise OverflowError("torch's CPU kernel doubles its result before it halves it")
+    return functional.gelu(x, approximate="tanh" if approximate else "none")
+
+
 def _standardise(x: Any, *, axis: tuple[int, ...], eps: float) -> Any:
     if axis and sorted(position % x.ndim for position in axis) == list(range(x.ndim - len(axis), x.ndim)):
         return torch.layer_norm(x, x.shape[-len(axis) :], eps=eps)  # It takes only the last axes.
@@ -214,7 +220,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "assign_add": lambda x, value: _add_signed(x, value, 1),
     "assign_sub": lambda x, value: _add_signed(x, value, -1),
     "pinv": lambda x, rtol: torch.linalg.pinv(x, rtol=rtol.real),
-    "gelu": lambda x, approximate: functional.gelu(x, approximate="tanh" if approximate else "none"),
+    "gelu": _gelu,
     "softmax": lambda x, axis: torch.softmax(x, axis),
     "log_softmax": lambda x, axis: torch.log_softmax(x, axis),
     "standardise": _standardise,
