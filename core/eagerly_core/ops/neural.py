@@ -44,6 +44,24 @@ def normal_cdf(x: Array) -> Any:
     return _in_blocks(lambda block, out: np.reciprocal(_reciprocal_cdf(block, _NORMAL), out=out), x, None)
 
 
+def erf(x: Array) -> Any:
+    """Return the error function. As in `normal_cdf`, float64 uses `math.erf`, and other dtypes an approximation."""
+    if x.dtype == np.float64:
+        return np.fromiter(map(math.erf, x.flat), float, x.size).reshape(x.shape)
+    # This is `2 * normal_cdf(x * sqrt(2)) - 1`, in a form that stays accurate near 0.
+    return _in_blocks(lambda block, out: np.tanh(_odd_polynomial(block * math.sqrt(2), _NORMAL) / -2, out=out), x, None)
+
+
+def silu(x: Array, *, out: Array | None = None) -> Any:
+    """Return the sigmoid linear unit, `x * sigmoid(x)`."""
+    return _in_blocks(lambda block, out: np.divide(block, 1 + np.exp(-block), out=out), x, out)
+
+
+def hardtanh(x: Array, low: Array | float, high: Array | float) -> Any:
+    """Limit each element to a range. The op differs from `xp.clip` in its gradient, which is 0 at the bounds."""
+    return np.clip(x, low, high)
+
+
 def gelu(x: Array, *, approximate: bool, out: Array | None = None) -> Any:
     """Return the Gaussian error linear unit of `x`, or its tanh approximation."""
     if x.dtype == np.float64 and not approximate:
@@ -97,6 +115,14 @@ def _minus_maximum(x: Array, axis: int, out: Array | None) -> Array:
 
 def _reciprocal_cdf(x: Array, coefficients: tuple[float, ...]) -> Any:
     """Return `1 + exp(x * p(x**2))` for the polynomial p. It overflows to infinity where `x` is very negative."""
+    total = _odd_polynomial(x, coefficients)
+    np.exp(total, out=total)
+    total += 1
+    return total
+
+
+def _odd_polynomial(x: Array, coefficients: tuple[float, ...]) -> Any:
+    """Return `x * p(x**2)` for the polynomial p, as a new array."""
     square = x * x
     total = square * coefficients[0]
     for coefficient in coefficients[1:-1]:
@@ -104,8 +130,6 @@ def _reciprocal_cdf(x: Array, coefficients: tuple[float, ...]) -> Any:
         total *= square
     total += coefficients[-1]
     total *= x
-    np.exp(total, out=total)
-    total += 1
     return total
 
 

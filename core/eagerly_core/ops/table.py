@@ -210,7 +210,9 @@ _LINEAR_ALGEBRA = [
 ]
 _NEURAL = [
     *_ops_from(neural, "relu", ONE, "", shapes.first, of_reals(dtypes.probed)),
-    *_ops_from(neural, "sigmoid normal_cdf", ONE, "", shapes.first, dtypes.floating),
+    *_ops_from(neural, "sigmoid normal_cdf erf", ONE, "", shapes.first, dtypes.floating),
+    *_ops_from(neural, "hardtanh", THREE, "", shapes.broadcast, of_reals(promoted)),
+    _neural_op(neural.silu, "", shapes.first),
     _neural_op(neural.gelu, "approximate", shapes.first),
     _neural_op(neural.softmax, "axis", shapes.along),
     _neural_op(neural.log_softmax, "axis", shapes.along),

@@ -85,6 +85,11 @@ def _gelu(g: Any, _: Any, x: Any, *, approximate: bool) -> Any:
     return g * 0.5 * (1 + t + x * (1 - t * t) * _GELU_SCALE * (1 + 3 * _GELU_CUBE * x * x))
 
 
+def _silu(g: Any, y: Any, x: Any) -> Any:
+    weight = nn.sigmoid(x)
+    return g * (weight + y * (1 - weight))
+
+
 def _standardise(g: Any, y: Any, x: Any, *, axis: tuple[int, ...], eps: float) -> Any:
     """Return the gradient of `(x - mean) / sqrt(variance + eps)`, the normalisation in `layer_norm`."""
     centred = g - xp.mean(g, axis=axis, keepdims=True) - y * xp.mean(g * y, axis=axis, keepdims=True)
@@ -119,11 +124,13 @@ _UNARY: dict[str, GradientRule] = {
     "square": lambda g, y, x: g * 2 * x,
     "tan": lambda g, y, x: g * (1 + y * y),
     "tanh": lambda g, y, x: g * (1 - y * y),
+    "erf": lambda g, y, x: g * xp.exp(-x * x) * (2 / math.sqrt(math.pi)),
     "gelu": _gelu,
     "log_softmax": lambda g, y, x, axis: g - xp.exp(y) * xp.sum(g, axis=axis, keepdims=True),
     "normal_cdf": lambda g, y, x: g * _normal_density(x),
     "relu": lambda g, y, x: xp.where(y > 0, g, 0),
     "sigmoid": lambda g, y, x: g * y * (1 - y),
+    "silu": _silu,
     "softmax": lambda g, y, x, axis: y * (g - xp.sum(g * y, axis=axis, keepdims=True)),
     "standardise": _standardise,
 }
@@ -138,6 +145,7 @@ RULES: dict[str, GradientRule | None] = {
     ),
     "copysign": per_input(lambda g, y, a, b: g * xp.sign(a) * xp.sign(y)),
     "divide": per_input(lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b),
+    "hardtanh": per_input(lambda g, y, x, low, high: xp.where((x <= low) | (x >= high), 0, g)),
     "hypot": per_input(lambda g, y, a, b: g * divide_or_zero(a, y), lambda g, y, a, b: g * divide_or_zero(b, y)),
     "logaddexp": per_input(lambda g, y, a, b: g * _softmax_weight(a, b), lambda g, y, a, b: g * _softmax_weight(b, a)),
     "maximum": per_input(
