@@ -176,7 +176,7 @@ def test_a_rule_holds_for_complex_numbers(name):
 
 def test_every_rule_has_a_test_case():
     in_second_derivatives, in_other_tests = {"add_at", "normal_cdf"}, {"copy", "read"}
-    in_other_tests |= {"erf", "hardtanh", "silu"}  # tests/slow/torch_models compares these with torch.
+    in_other_tests |= {"erf", "hardtanh", "reduce_at", "silu"}  # tests/slow/torch_models compares these with torch.
     in_second_derivatives |= {"conv_input_gradient", "conv_weight_gradient", "crop"}
     in_second_derivatives |= {"avg_pool_gradient", "max_pool_gradient", "max_pool_select"}
     assert {name for name, rule in RULES.items() if rule and name in OPS} == {

@@ -79,7 +79,9 @@ def _translate_node(node: Any, convert: Callable[[Any], Any]) -> Step:
             raise UnimplementedError("")
         if hasattr(target, "_schema"):
             args, kwargs = _with_defaults(target._schema, args, kwargs)
-        if _takes_dtype(function):
+        if _takes_keyword(function, "dim_order"):
+            kwargs = {**kwargs, **_storage_of(args[0].meta["val"])}
+        if _takes_keyword(function, "dtype"):
             kwargs = {**kwargs, "dtype": pytree.tree_leaves(value)[0].dtype}
     options = {key: convert(option) for key, option in kwargs.items()}
     return Step(node.name, name, function, convert(args), options, _submodule_of(node), expected, _size_bytes(value))
@@ -110,9 +112,21 @@ def _with_defaults(schema: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 
 @functools.cache
-def _takes_dtype(lowering: Callable[..., Any]) -> bool:
-    parameter = inspect.signature(lowering).parameters.get("dtype")
+def _takes_keyword(lowering: Callable[..., Any], name: str) -> bool:
+    parameter = inspect.signature(lowering).parameters.get(name)
     return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
+
+
+def _storage_of(value: Any) -> dict[str, Any]:
+    """Return the arguments `dim_order` and `offset`, which say how torch would store a tensor."""
+    lengths, strides = ([n if type(n) is int else n.node.hint for n in each] for each in (value.shape, value.stride()))
+    if None in lengths or None in strides or type(value.storage_offset()) is not int:
+        raise UnimplementedError("its input's place in memory is not known before the model runs")
+    order = sorted(range(value.ndim), key=lambda axis: -strides[axis])
+    dense_strides = {axis: math.prod(lengths[inner] for inner in order[rank + 1 :]) for rank, axis in enumerate(order)}
+    if 0 not in lengths and any(lengths[axis] > 1 and strides[axis] != dense_strides[axis] for axis in order):
+        raise UnimplementedError("its input is a view with gaps or overlaps, so call contiguous() on it first")
+    return {"dim_order": order, "offset": value.storage_offset()}
 
 
 def _spec_of(value: Any) -> Spec | None:

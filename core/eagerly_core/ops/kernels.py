@@ -2,7 +2,8 @@
 
 A kernel is the function that computes an op. It takes the op's operands by position, and by keyword its attributes,
 which are constants such as an axis. It must not modify an operand. The exceptions are the in-place kernels (`set_item`,
-`add_at`, `fill`, `add_to` and `subtract_from`), which are called only on an array that nothing else refers to.
+`add_at`, `reduce_at`, `fill`, `add_to` and `subtract_from`), which are called only on an array that nothing else
+refers to.
 """
 
 import json
@@ -175,6 +176,17 @@ def add_at(x: Array, value: Array, *operands: Any, pattern: Pattern) -> Array:
     """Add `value` to `x[index]` in place, and return `x`. An element that is selected twice is added to twice."""
     np.add.at(x, join(pattern, operands), value)
     return x
+
+
+def reduce_at(x: Array, value: Array, *operands: Any, pattern: Pattern, reduction: str) -> Array:
+    """Do what `add_at` does, but with the reduction "max", "min" or "prod" in place of the sum."""
+    {"max": np.maximum, "min": np.minimum, "prod": np.multiply}[reduction].at(x, join(pattern, operands), value)
+    return x
+
+
+def bitcast(x: Array, *, shape: Shape, dtype: str) -> Array:
+    """Return a copy of the bytes of `x`, in row-major order, as an array of another dtype and shape."""
+    return x.flatten().view(dtype).reshape(shape)
 
 
 def first(x: Array, *_: Any) -> Array:

@@ -151,6 +151,8 @@ _MANIPULATION = [
     Op("gather", kernel_factories.getitem, TWO_OR_MORE, "pattern", shapes.selection, same_as_first),
     _write_op("setitem", kernels.set_item, TWO_OR_MORE, "pattern", dtype_rule=dtypes.stored),
     _write_op("add_at", kernels.add_at, TWO_OR_MORE, "pattern", dtype_rule=dtypes.stored),
+    _write_op("reduce_at", kernels.reduce_at, TWO_OR_MORE, "pattern reduction", dtype_rule=dtypes.stored),
+    *_ops_from(kernels, "bitcast", ONE, "shape dtype", shapes.given, from_attribute),
     *_ops_from(kernels, "copy", ONE, "", shapes.first, same_as_first, in_place=kernels.compact),
     *_ops_from(np, "broadcast_to", ONE, "shape", shapes.broadcast_to, same_as_first),
     *_ops_from(np, "roll", ONE, "shift axis", shapes.along, same_as_first),

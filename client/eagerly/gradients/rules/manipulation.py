@@ -77,6 +77,29 @@ def _setitem_wrt_value(g: Any, _: Any, x: Any, value: Any, *index: Any, pattern:
     return xp.where(_select(last, index, pattern) == numbers, selected, 0)
 
 
+def _reduce_at(g: Any, y: Any, x: Any, value: Any, *index: Any, pattern: Pattern, reduction: str) -> Any:
+    """Return the gradients for `x` and the value. Elements that tie for a maximum or a minimum share equally."""
+
+    def count(in_x: Any, in_value: Any) -> Any:
+        return run_op("add_at", xp.astype(in_x, g.dtype), xp.astype(in_value, g.dtype), *index, pattern=pattern)
+
+    def at_index(tensor: Any) -> Any:
+        return _select(tensor, index, pattern)
+
+    if reduction == "prod":
+        # A factor's derivative is the product of the other factors. Zeros are counted apart, to avoid dividing by them.
+        x_factor, value_factor = xp.where(x == 0, 1, x), xp.where(value == 0, 1, value)
+        product = g * run_op("reduce_at", x_factor, value_factor, *index, pattern=pattern, reduction=reduction)
+        zeros = count(x == 0, value == 0)
+        for_x = xp.where(zeros == (x == 0), product / x_factor, 0)
+        for_value = xp.where(at_index(zeros) == (value == 0), at_index(product) / value_factor, 0)
+    else:
+        x_is_chosen, value_is_chosen = x == y, value == at_index(y)
+        share = g / count(x_is_chosen, value_is_chosen)
+        for_x, for_value = xp.where(x_is_chosen, share, 0), xp.where(value_is_chosen, at_index(share), 0)
+    return [for_x, for_value, *[None] * len(index)]
+
+
 def _take(g: Any, _: Any, x: Any, positions: Any, *, axis: int) -> Any:
     return _scatter_at_key(g, x, [*[slice(None)] * axis, positions])
 
@@ -140,6 +163,7 @@ def _stack(g: Any, _: Any, *parts: Any, axis: int) -> Any:
 
 RULES: dict[str, GradientRule | None] = {
     "add_at": per_input(lambda g, *_, pattern: g, lambda g, y, x, value, *index, pattern: _select(g, index, pattern)),
+    "bitcast": None,
     "broadcast_to": lambda g, y, x, shape: g,
     "concat": _concat,
     "crop": lambda g, y, x, widths: run_op("pad", g, 0, widths=widths),
@@ -154,6 +178,7 @@ RULES: dict[str, GradientRule | None] = {
     "permute_dims": lambda g, y, x, axes: xp.permute_dims(
         g, np.argsort([forward_axis % x.ndim for forward_axis in axes])
     ),
+    "reduce_at": _reduce_at,
     "repeat": per_input(_repeat),
     "reshape": _reshape,
     "roll": lambda g, y, x, shift, axis: xp.roll(g, [-distance for distance in shift], axis=axis),

@@ -6,6 +6,7 @@ from eagerly.torch.operators import (
     creation,
     dropout,
     elementwise,
+    embeddings,
     fourier,
     fused,
     indexing,
@@ -14,7 +15,10 @@ from eagerly.torch.operators import (
     pooling,
     reductions,
     runtime,
+    sampling,
+    scattering,
     sorting,
+    strides,
     views,
 )
 
@@ -24,6 +28,7 @@ __all__ = [
     "creation",
     "dropout",
     "elementwise",
+    "embeddings",
     "fourier",
     "fused",
     "indexing",
@@ -32,6 +37,9 @@ __all__ = [
     "pooling",
     "reductions",
     "runtime",
+    "sampling",
+    "scattering",
     "sorting",
+    "strides",
     "views",
 ]

@@ -7,17 +7,9 @@ import numpy as np
 
 from eagerly import xp
 from eagerly.tensors.tensor import Tensor
+from eagerly.torch.operators.indices import scalar_of, static_shape
 from eagerly.torch.operators.table import lowers
-from eagerly.torch.operators.views import static_shape
 from eagerly_core.ops.specs import DType
-
-
-def scalar_of(value: Any, dtype: DType) -> Any:
-    """Convert a Python number as torch does when it stores one in this dtype. A tensor is cast to the dtype."""
-    if isinstance(value, Tensor):
-        return xp.astype(value, dtype, copy=False)
-    with np.errstate(all="ignore"):
-        return np.asarray(value).astype(dtype).item()
 
 
 @lowers("full")
@@ -45,12 +37,16 @@ def _empty(size: Sequence[int], *_layout: Any, dtype: DType) -> Tensor:
 
 @lowers("arange.start_step")
 def _arange(start: Any, end: Any, step: Any, *, dtype: DType) -> Tensor:
-    static_shape([start, end, step])
-    if dtype == xp.int64:  # torch truncates the bounds and the step for this dtype alone.
-        start, end, step = int(start), int(end), int(step)
-    return xp.arange(
-        start,
-        end,
-        step,
-        dtype=dtype if all(type(n) is int for n in (start, end, step)) and np.dtype(dtype).kind in "iu" else xp.float64,
-    )
+    are_integers = all(type(number) is int for number in static_shape([start, end, step]))
+    # A range of floats is computed in double precision, as in torch, so that rounding errors do not add up.
+    return xp.arange(start, end, step, dtype=dtype if are_integers and xp.isdtype(dtype, "integral") else xp.float64)
+
+
+@lowers("tril_indices")
+def _lower_triangle_indices(rows: int, columns: int, offset: int) -> Tensor:
+    return xp.asarray(np.stack(np.tril_indices(rows, offset, columns)))
+
+
+@lowers("triu_indices")
+def _upper_triangle_indices(rows: int, columns: int, offset: int) -> Tensor:
+    return xp.asarray(np.stack(np.triu_indices(rows, offset, columns)))

@@ -1,27 +1,15 @@
-"""Lowerings of the operators that select elements by tensors of indices or by masks."""
+"""Lowerings of the operators that select elements by tensors of indices or by masks, and that find such indices."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from eagerly import xp
-from eagerly.gradients.tape import stop_gradient
 from eagerly.tensors.tensor import Tensor
+from eagerly.torch.operators.indices import index_key, leading_part, static_shape, without_wrapping
 from eagerly.torch.operators.table import lowers
 from eagerly.torch.operators.views import reshape
-from eagerly.xp.manipulation import slice_along_axis
+from eagerly.xp.arguments import run_op
+from eagerly_core.errors import UnimplementedError
 from eagerly_core.ops.specs import UNKNOWN
-
-
-def index_key(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    """Return the NumPy index for torch's list of indices, in which None takes a whole axis and uint8 is a mask."""
-    return tuple(
-        slice(None) if index is None else index != 0 if index.dtype == xp.uint8 else index for index in indices
-    )
-
-
-def without_wrapping(index: Tensor) -> Tensor:
-    """Return indices in which a negative one is too large for any axis, so that it fails as it does in torch."""
-    return xp.astype(index, xp.uint32)
 
 
 @lowers("index.Tensor", "_unsafe_index.Tensor")
@@ -31,9 +19,7 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 @lowers("index_select")
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    if not x.ndim:
-        return x
-    return xp.take(x, index if index.ndim else reshape(index, [1]), axis=dim)
+    return xp.take(x, without_wrapping(index if index.ndim else reshape(index, [1])), axis=dim) if x.ndim else x
 
 
 @lowers("gather")
@@ -41,16 +27,39 @@ def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool) -> Tensor:
     if index.size == 0:
         return xp.zeros(index.shape, dtype=x.dtype)
     if not x.ndim or not index.ndim:
-        return reshape(xp.take(reshape(x, [-1]), index, axis=0), index.shape)
-    for axis, length in enumerate(index.shape):  # The index may be shorter than `x` on the other axes.
-        if axis != dim % x.ndim and UNKNOWN not in (length, x.shape[axis]) and length != x.shape[axis]:
-            x = slice_along_axis(x, axis, slice(length))
-    return xp.take_along_axis(x, index, axis=dim % x.ndim)
+        return xp.take(reshape(x, [-1]), without_wrapping(index), axis=0)
+    axis = dim % x.ndim
+    x = leading_part(x, (*index.shape[:axis], UNKNOWN, *index.shape[axis + 1 :]))
+    return xp.take_along_axis(x, without_wrapping(index), axis=axis)
 
 
-@lowers("embedding")
-def _embedding(weight: Tensor, ids: Tensor, padding_idx: int, scale_grad_by_freq: bool, _sparse: bool) -> Tensor:
-    rows = xp.take(weight, without_wrapping(ids), axis=0)
-    if padding_idx >= 0:
-        rows = xp.where(xp.expand_dims(ids == padding_idx, -1), stop_gradient(rows), rows)
-    return rows
+@lowers("masked_select")
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = (x, mask) if x.shape == mask.shape else xp.broadcast_arrays(x, mask)
+    return x[mask]
+
+
+@lowers("nonzero")
+def _nonzero(x: Tensor) -> Tensor:
+    coordinates = xp.stack(xp.nonzero(x if x.ndim else reshape(x, [1])), axis=1)
+    return leading_part(coordinates, (UNKNOWN, x.ndim))
+
+
+@lowers("repeat_interleave.Tensor")
+def _repeated_positions(repeats: Tensor, *, output_size: int | None) -> Tensor:
+    if output_size is None:
+        raise UnimplementedError("with a tensor of repeats, it needs the argument output_size.")
+    (length,) = static_shape([output_size])
+    return run_op("repeat", xp.arange(*static_shape(repeats.shape)), repeats, axis=0, length=length)
+
+
+@lowers("isin.Tensor_Tensor")
+def _is_in(x: Tensor, candidates: Tensor, *, assume_unique: bool, invert: bool) -> Tensor:
+    return xp.isin(x, candidates, invert=invert)
+
+
+@lowers("_unique2")
+def _unique(x: Tensor, _sorted: bool, return_inverse: bool, return_counts: bool) -> list[Tensor]:
+    found, omitted = xp.unique_all(x), xp.zeros(0, dtype=xp.int64)
+    inverse = found.inverse_indices if return_inverse or return_counts else omitted
+    return [found.values, inverse, found.counts if return_counts else omitted]

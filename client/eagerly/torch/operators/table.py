@@ -8,6 +8,8 @@ they depend on data. It needs no gradient of its own, because the ops that it is
 - It does not receive the keyword-only arguments in `IGNORED_ARGUMENTS`, which do not affect values.
 - If it has a keyword-only parameter called `dtype`, that is the dtype of the operator's first result. torch promotes
   dtypes by other rules than NumPy does, so a lowering converts its operands to this dtype where that matters.
+- If it has keyword-only parameters called `dim_order` and `offset`, they say how torch would store its first operand:
+  with the axes in this order, outermost first, and beginning at this element of the storage.
 - It returns a tensor, or a sequence of them, and each is then converted to the dtype that torch gives. Results that the
   model does not use are pruned from the trace, so they cost nothing.
 - It never changes a tensor in place. It raises `UnimplementedError` for arguments that it cannot handle.

@@ -9,26 +9,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from eagerly import xp
 from eagerly.tensors.tensor import Tensor
+from eagerly.torch.operators.indices import along, scalar_of, slice_key, static_shape
 from eagerly.torch.operators.table import lowers
 from eagerly.xp.arguments import run_op
 from eagerly.xp.manipulation import slice_along_axis
-from eagerly_core.errors import UnimplementedError
-from eagerly_core.ops.indexing import WHOLE_AXIS
-from eagerly_core.ops.specs import UNKNOWN, DType
-
-
-def static_shape(lengths: Sequence[Any]) -> tuple[int, ...]:
-    """Return lengths as a tuple of integers, or raise `UnimplementedError` if one of them depends on data."""
-    if any(length is UNKNOWN or isinstance(length, Tensor) for length in lengths):
-        raise UnimplementedError("it needs a length that depends on data, which is unknown while the model is traced.")
-    return tuple(lengths)
-
-
-def along(dim: int, entry: Any) -> tuple[Any, ...]:
-    """Return the index that applies `entry` to a non-negative axis, and takes all of the other axes."""
-    return (*[slice(None)] * dim, entry)
+from eagerly_core.ops.specs import UNKNOWN, DType, dtype_name
 
 
 @lowers("alias", "clone", "lift_fresh_copy")
@@ -51,8 +40,19 @@ def reshape(x: Tensor, size: Sequence[Any]) -> Tensor:
     return x if shape == x.shape else xp.reshape(x, shape)
 
 
+@lowers("view.dtype")
+def _view_as_dtype(x: Tensor, dtype: DType) -> Tensor:
+    shape = static_shape(x.shape)
+    if x.dtype == dtype:
+        return x
+    if shape:
+        shape = (*shape[:-1], shape[-1] * x.dtype.itemsize // np.dtype(dtype).itemsize)
+    return run_op("bitcast", x, shape=shape, dtype=dtype_name(dtype))
+
+
 @lowers("permute")
-def _permute(x: Tensor, dims: Sequence[int]) -> Tensor:
+def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """Reorder the axes of a tensor."""
     axes = [dim % x.ndim for dim in dims]
     return x if axes == sorted(axes) else xp.permute_dims(x, axes)
 
@@ -60,10 +60,8 @@ def _permute(x: Tensor, dims: Sequence[int]) -> Tensor:
 @lowers("expand")
 def _expand(x: Tensor, size: Sequence[Any], *, implicit: bool = False) -> Tensor:
     lengths = (1,) * (len(size) - x.ndim) + x.shape
-    shape = tuple(
-        [old if old != 1 or (type(new) is int and new == -1) else new for old, new in zip(lengths, size, strict=True)]
-    )
-    static_shape([new for old, new in zip(lengths, shape, strict=True) if old == 1])
+    counts = static_shape([new if old == 1 else 1 for old, new in zip(lengths, size, strict=True)])
+    shape = tuple([old if count in (1, -1) else count for old, count in zip(lengths, counts, strict=True)])
     if shape == lengths:
         return reshape(x, shape)
     if UNKNOWN not in shape:
@@ -95,39 +93,9 @@ def _select(x: Tensor, dim: int, index: int | Tensor) -> Tensor:
 def _slice(x: Tensor, dim: int, start: Any, end: Any, step: int) -> Tensor:
     axis = dim % x.ndim
     key = slice_key(x, axis, start, end, step)
-    return x if key is None else slice_along_axis(x, axis, key) if isinstance(key, slice) else x[along(axis, key)]
-
-
-def slice_key(x: Tensor, axis: int, start: Any, end: Any, step: int) -> slice | Tensor | None:
-    """Return the index entry that selects `start:end:step` on an axis, or None if that is the whole axis.
-
-    The entry is a mask if a bound or the axis's length depends on data, because a trace cannot slice there.
-    """
-    start, end, length = 0 if start is None else start, WHOLE_AXIS if end is None else end, x.shape[axis]
-    if not isinstance(start, Tensor) and not isinstance(end, Tensor):
-        if length is not UNKNOWN:
-            return None if len(range(length)[start:end:step]) == length else slice(start, end, step)
-        if (start, end, step) == (0, WHOLE_AXIS, 1):
-            return None
-    numbers = positions(x, axis)
-    count = xp.sum(xp.ones_like(numbers))
-    first, stop = (
-        xp.where(
-            xp.asarray(bound < 0),
-            xp.maximum(xp.minimum(count, WHOLE_AXIS) + xp.minimum(xp.asarray(bound), 0), 0),
-            bound,
-        )
-        for bound in (start, end)
-    )
-    return (numbers >= first) & (numbers < stop) & ((numbers - first) % step == 0)
-
-
-def positions(x: Tensor, axis: int) -> Tensor:
-    """Return the vector 0, 1, 2, ... with the length of a non-negative axis, even if that depends on data."""
-    if x.shape[axis] is not UNKNOWN:
-        return xp.arange(x.shape[axis])
-    one_per_position = xp.any(x, axis=tuple([other for other in range(x.ndim) if other != axis]))
-    return xp.cumulative_sum(xp.ones_like(one_per_position, dtype=xp.int64)) - 1
+    if isinstance(key, slice):
+        return slice_along_axis(x, axis, key)
+    return x if key is None else x[along(axis, key)]
 
 
 @lowers("split_with_sizes")
@@ -186,7 +154,7 @@ def _pad_with_constant(x: Tensor, pad: Sequence[int], value: Any) -> Tensor:
     removed = tuple([(max(-before, 0), max(-after, 0)) for before, after in widths])
     added = [(max(before, 0), max(after, 0)) for before, after in widths]
     x = run_op("crop", x, widths=removed) if any(map(any, removed)) else x
-    return xp.pad(x, added, constant_values=value) if any(map(any, added)) else x
+    return xp.pad(x, added, constant_values=scalar_of(value, x.dtype)) if any(map(any, added)) else x
 
 
 @lowers("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
