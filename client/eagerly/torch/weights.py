@@ -90,7 +90,7 @@ def create_variables(
     stored = {} if checkpoint is None else _stored_names(weights, CheckpointReader(checkpoint), prefix)
     _check_sources(weights, stored, checkpoint)
     stored_devices = {name: devices[weight.name] for weight, name in stored.items()}
-    loaded = {} if checkpoint is None else load(checkpoint, stored_devices, stored_devices)
+    loaded = {} if checkpoint is None else load(checkpoint, names=stored_devices, devices=stored_devices)
     variables = {}
     for weight in weights:
         with device(devices[weight.name]):
