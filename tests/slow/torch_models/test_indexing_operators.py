@@ -34,7 +34,7 @@ SAMPLES = {
     "nonzero": [sample(booleans(3, 4)), sample(floats())],
     "repeat_interleave.self_Tensor": [sample(floats(5, 2), IDS, 0, output_size=7)],
     "isin.Tensor_Tensor": [sample(integers(3, 4), IDS, invert=True)],
-    "_unique2": [sample(integers(3, 4), True, True, True), sample(IDS)],
+    "_unique2": [sample(integers(3, 4), True, True, True), sample(IDS, True, False, True)],
     "one_hot": [sample(IDS, 4)],
     "cross_entropy_loss": [sample(floats(5, 3), IDS, floats(3, low=1), 1, 0).without_gradient()],
     "embedding": [sample(floats(4, 2), REPEATED), sample(floats(4, 2), IDS, 1, True), sample(floats(4, 2), IDS[0])],

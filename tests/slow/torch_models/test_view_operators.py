@@ -58,7 +58,13 @@ SAMPLES = {
     "fill.Scalar": [sample(floats(2), 3)],
     "fill.Tensor": [sample(floats(2, 3), floats())],
     "scalar_tensor": [sample(2), sample(torch.finfo(torch.float32).min)],
-    "arange.start_step": [sample(5, -3, -2), sample(0, 1, 0.1), sample(0, 3, dtype=torch.float16), sample(2, 2)],
+    "arange.start_step": [
+        sample(5, -3, -2),
+        sample(0, 1, 0.1),
+        sample(0, 3, dtype=torch.float16),
+        sample(2, 2),
+        sample(-0.9, 2.1, 2.0, dtype=torch.int32),
+    ],
     "tril_indices": [sample(3, 4, -1)],
     "triu_indices": [sample(3, 4, 1)],
 }

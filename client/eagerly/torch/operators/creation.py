@@ -9,6 +9,7 @@ from eagerly import xp
 from eagerly.tensors.tensor import Tensor
 from eagerly.torch.operators.indices import scalar_of, static_shape
 from eagerly.torch.operators.table import lowers
+from eagerly_core.ops.kernels import range_length
 from eagerly_core.ops.specs import DType
 
 
@@ -37,9 +38,11 @@ def _empty(size: Sequence[int], *_layout: Any, dtype: DType) -> Tensor:
 
 @lowers("arange.start_step")
 def _arange(start: Any, end: Any, step: Any, *, dtype: DType) -> Tensor:
-    are_integers = all(type(number) is int for number in static_shape([start, end, step]))
-    # A range of floats is computed in double precision, as in torch, so that rounding errors do not add up.
-    return xp.arange(start, end, step, dtype=dtype if are_integers and xp.isdtype(dtype, "integral") else xp.float64)
+    length = range_length(*static_shape([start, end, step]))
+    if not xp.isdtype(dtype, "integral"):  # Double precision keeps rounding errors from adding up, as in torch.
+        return xp.arange(start, end, step, dtype=xp.float64)
+    start, step = int(start), int(step)  # torch truncates these two after it has computed the length.
+    return xp.arange(start, start + length * step, step, dtype=dtype) if step else _full([length], start, dtype=dtype)
 
 
 @lowers("tril_indices")

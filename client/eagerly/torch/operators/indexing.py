@@ -61,5 +61,5 @@ def _is_in(x: Tensor, candidates: Tensor, *, assume_unique: bool, invert: bool) 
 @lowers("_unique2")
 def _unique(x: Tensor, _sorted: bool, return_inverse: bool, return_counts: bool) -> list[Tensor]:
     found, omitted = xp.unique_all(x), xp.zeros(0, dtype=xp.int64)
-    inverse = found.inverse_indices if return_inverse or return_counts else omitted
+    inverse = found.inverse_indices if return_inverse else omitted
     return [found.values, inverse, found.counts if return_counts else omitted]

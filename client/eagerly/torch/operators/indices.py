@@ -42,7 +42,8 @@ def slice_key(x: Tensor, axis: int, start: Any, end: Any, step: int) -> slice | 
     numbers = positions(x, axis)
     count = xp.sum(xp.ones_like(numbers))
     first, stop = (xp.maximum(bound + (bound < 0) * count, 0) for bound in (start, end))
-    return (numbers >= first) & (numbers < stop) & ((numbers - first) % step == 0)
+    mask: Tensor = (numbers >= first) & (numbers < stop) & ((numbers - first) % step == 0)
+    return mask
 
 
 def positions(x: Tensor, axis: int) -> Tensor:
