@@ -58,6 +58,7 @@ def export(
     try:
         with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch warns about its own code.
+            warnings.filterwarnings("ignore", r"The tensor attributes \S*_flat_weights", UserWarning)
             exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
             arguments = ArgumentChecker(module, args, kwargs, exported)
             _detach_inputs_of_no_grad_blocks(exported.graph_module)

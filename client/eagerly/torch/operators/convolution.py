@@ -8,6 +8,7 @@ import numpy as np
 
 from eagerly import xp
 from eagerly.tensors.tensor import Tensor
+from eagerly.torch.operators.indices import static_shape
 from eagerly.torch.operators.spatial import all_but_channels, as_floating, per_axis, per_channel
 from eagerly.torch.operators.table import lowers
 from eagerly.xp.arguments import run_op
@@ -99,7 +100,7 @@ def _transposed(
     window = Window(weight.shape[2:], **geometry)
     axes = zip(x.shape[2:], window.stride, window.padding, window.dilation, window.size, output_padding, strict=True)
     lengths = [(n - 1) * step - 2 * width + gap * (size - 1) + 1 + extra for n, step, width, gap, size, extra in axes]
-    shape = (x.shape[0], weight.shape[1] * groups, *lengths)
+    shape = static_shape((x.shape[0], weight.shape[1] * groups, *lengths))
     x = _extended(x, window.output_lengths(shape))
     return run_op("conv_input_gradient", x, weight, xp.zeros(shape, dtype=x.dtype), groups=groups, **geometry)
 

@@ -4,10 +4,13 @@ Statistics of half-precision tensors are computed in float32, and the result is 
 """
 
 import math
+from typing import Any
 
 from eagerly import xp
 from eagerly.tensors.tensor import Tensor
-from eagerly.torch.operators.spatial import all_but_channels, as_floating, per_channel
+from eagerly.torch.operators.indices import static_shape
+from eagerly.torch.operators.promotion import widen
+from eagerly.torch.operators.spatial import all_but_channels, per_channel
 from eagerly.torch.operators.table import lowers
 from eagerly.xp.arguments import run_op
 
@@ -17,8 +20,8 @@ def _batch_norm_in_evaluation(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     # The four vectors are combined first, so that only two ops read the large tensor.
-    scale = (1 if weight is None else as_floating(weight)) / xp.sqrt(as_floating(variance) + eps)
-    shift = (0 if bias is None else as_floating(bias)) - as_floating(mean) * scale
+    scale = (1 if weight is None else widen(weight)) / xp.sqrt(widen(variance) + eps)
+    shift = (0 if bias is None else widen(bias)) - widen(mean) * scale
     no_statistics = xp.zeros(0, dtype=x.dtype)
     return x * per_channel(scale, x) + per_channel(shift, x), no_statistics, no_statistics
 
@@ -47,17 +50,23 @@ def _batch_norm(
     if not training:
         return *_batch_norm_in_evaluation(x, weight, bias, *running, momentum, eps), *running
     result, mean, variance = _normalise_batch(x, weight, bias, eps)
-    if count := math.prod(x.shape[axis] for axis in all_but_channels(x)):
+    if count := math.prod(static_shape((x.shape[0], *x.shape[2:]))):
         unbiased = variance * (count / (count - 1) if count > 1 else math.nan)
         running = _moving_average(running_mean, mean, momentum), _moving_average(running_variance, unbiased, momentum)
     return result, mean, 1 / xp.sqrt(variance + eps), *running
+
+
+@lowers("_native_batch_norm_legit")
+def _batch_norm_without_updates(*arguments: Any) -> tuple[Tensor, ...]:
+    """Return the first three results. Export replaces a call that changes the statistics with the functional form."""
+    return _batch_norm(*arguments)[:3]
 
 
 @lowers("native_group_norm")
 def _group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grouped = xp.reshape(as_floating(x), (batch, groups, channels // groups * area))
+    grouped = xp.reshape(widen(x), (batch, groups, channels // groups * area))
     result = xp.reshape(run_op("standardise", grouped, axis=(2,), eps=float(eps)), x.shape)
     result = result if weight is None else result * per_channel(weight, x)
     result = result if bias is None else result + per_channel(bias, x)
@@ -111,7 +120,7 @@ def _normalise_batch(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Normalise each channel by its own statistics. Return the result, the means and the biased variances."""
-    x, axes = as_floating(x), all_but_channels(x)
+    x, axes = widen(x), all_but_channels(x)
     mean = xp.mean(x, axis=axes)
     centred = x - per_channel(mean, x)
     variance = xp.mean(xp.square(centred), axis=axes)
@@ -120,7 +129,7 @@ def _normalise_batch(
 
 
 def _moving_average(average: Tensor, value: Tensor, momentum: float) -> Tensor:
-    return run_op("stop_gradient", as_floating(average) * (1 - momentum) + value * momentum)
+    return run_op("stop_gradient", widen(average) * (1 - momentum) + value * momentum)
 
 
 def _gradients(
@@ -137,8 +146,8 @@ def _gradients(
 
     The statistics are those of `x` over `normalised_axes`. The weight and the bias are the same along `shared_axes`.
     """
-    gradient = as_floating(gradient)
-    normalised = (as_floating(x) - mean) * inverse_deviation
+    gradient = widen(gradient)
+    normalised = (widen(x) - mean) * inverse_deviation
     scaled = gradient if weight is None else gradient * weight
     through_mean = xp.mean(scaled, axis=normalised_axes, keepdims=True)
     through_variance = normalised * xp.mean(scaled * normalised, axis=normalised_axes, keepdims=True)

@@ -6,16 +6,16 @@ an element among the flattened spatial axes of its channel.
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from eagerly import xp
-from eagerly.tensors import indices
 from eagerly.tensors.tensor import Tensor
+from eagerly.torch.operators.indices import static_shape
+from eagerly.torch.operators.scattering import add_at
 from eagerly.torch.operators.spatial import as_floating, per_axis
-from eagerly.torch.operators.table import lowers
+from eagerly.torch.operators.table import Lowering, lowers
 from eagerly.xp.arguments import run_op
 from eagerly_core.ops.pooling import window_areas
 from eagerly_core.ops.specs import Array
@@ -26,10 +26,12 @@ def _max_pool(axes: int, x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     window = _window(axes, *options)
     x = as_floating(x) if xp.isdtype(x.dtype, "integral") else x
     maxima = _pool("max_pool", x, **window)
-    positions = xp.reshape(xp.arange(math.prod(x.shape[-axes:]), dtype=xp.float64), x.shape[-axes:])
-    first_maximum = _pool("max_pool_select", xp.broadcast_to(positions, x.shape), x, **window)
+    # The pooling ops take only floating-point numbers. In a window that has several NaNs, torch chooses the last.
+    lengths = static_shape(x.shape[-axes:])
+    positions = xp.zeros_like(x, dtype=xp.float64) + xp.reshape(xp.arange(math.prod(lengths)), lengths)
+    first_maximum = _pool("max_pool_select", positions, x, **window)
     last_nan = _pool("max_pool", xp.where(xp.isnan(x), positions, -1), **window)
-    return maxima, xp.where(last_nan >= 0, last_nan, first_maximum)
+    return maxima, xp.astype(xp.where(last_nan >= 0, last_nan, first_maximum), xp.int64)
 
 
 def _avg_pool(
@@ -89,7 +91,7 @@ def _adaptive_avg_pool_backward(axes: int, gradient: Tensor, x: Tensor) -> Tenso
         areas = is_inside.sum(1).reshape(-1, *[1] * (x.ndim - axis - 1)).astype(gradient.dtype)
         shape = (*x.shape[: axis + 1], *gradient.shape[axis + 1 :])
         key = (*[slice(None)] * axis, positions[is_inside])
-        gradient = _sum_at(shape, key, xp.take(gradient / areas, windows, axis=axis))
+        gradient = add_at(xp.zeros(shape, dtype=gradient.dtype), key, xp.take(gradient / areas, windows, axis=axis))
     return gradient
 
 
@@ -103,7 +105,28 @@ def _adaptive_max_pool(axes: int, x: Tensor, output_size: list[int]) -> tuple[Te
         if windows.size != x.shape[axis]:
             x, positions = xp.take(x, windows.ravel(), axis=axis), positions.take(windows.ravel(), axis)
     maxima, chosen = _max_pool(axes, x, size, size, [0], [1], False)
-    return maxima, xp.take(xp.asarray(positions.ravel()), xp.astype(chosen, xp.int64))
+    return maxima, xp.take(xp.asarray(positions.ravel()), chosen)
+
+
+def _fractional_max_pool(
+    axes: int, x: Tensor, size: list[int], output_size: list[int], samples: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Pool windows whose spacing depends on `samples`, which has a random number for each channel and axis."""
+    leading, lengths = x.shape[:-axes], x.shape[-axes:]
+    shifts = xp.unstack(xp.reshape(samples, (*leading, 1, axes)), axis=-1)
+    shifts = shifts[::-1] if axes == 2 else shifts  # With two axes, torch's first number is for the last axis.
+    positions = xp.zeros((*leading, *[1] * axes), dtype=xp.int64)
+    for axis, (length, width, count, shift) in enumerate(zip(lengths, size, output_size, shifts, strict=True)):
+        step, windows = (length - width) / max(count - 1, 1), xp.arange(count, dtype=shift.dtype)
+        starts = xp.where(
+            windows < count - 1, xp.floor((windows + shift) * step) - xp.floor(shift * step), length - width
+        )
+        along_axis = xp.astype(starts, xp.int64)[..., None] + xp.arange(width)
+        shape = [count * width if other == axis else 1 for other in range(axes)]
+        positions = positions * length + xp.reshape(along_axis, (*leading, *shape))
+    elements = _take_in_channels(axes, x, positions)
+    maxima, chosen = _max_pool(axes, elements, size, size, [0], [1], False)
+    return maxima, _take_in_channels(axes, positions, chosen)
 
 
 def _max_pool_backward(axes: int, gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
@@ -111,22 +134,25 @@ def _max_pool_backward(axes: int, gradient: Tensor, x: Tensor, *options: Any) ->
     channels = math.prod(x.shape[:-axes])
     shape = (channels, math.prod(gradient.shape[-axes:]))
     key = (xp.arange(channels)[:, None], xp.reshape(options[-1], shape))
-    sums = _sum_at((channels, math.prod(x.shape[-axes:])), key, xp.reshape(as_floating(gradient), shape))
-    return xp.reshape(sums, x.shape)
+    gradient = xp.reshape(as_floating(gradient), shape)
+    zeros = xp.zeros((channels, math.prod(x.shape[-axes:])), dtype=gradient.dtype)
+    return xp.reshape(add_at(zeros, key, gradient), x.shape)
 
 
 for _axes in (1, 2, 3):
     lowers(f"avg_pool{_axes}d")(functools.partial(_avg_pool, _axes))
 lowers("adaptive_avg_pool1d")(functools.partial(_adaptive_avg_pool, 1))
-for _axes in (2, 3):
-    for _name, _lowering in {
-        "max_pool{}d_with_indices": _max_pool,
-        "max_pool{}d_with_indices_backward": _max_pool_backward,
-        "adaptive_max_pool{}d": _adaptive_max_pool,
-        "avg_pool{}d_backward": _avg_pool_backward,
-        "_adaptive_avg_pool{}d": _adaptive_avg_pool,
-        "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
-    }.items():
+_FOR_TWO_AND_THREE_AXES: dict[str, Lowering] = {
+    "max_pool{}d_with_indices": _max_pool,
+    "max_pool{}d_with_indices_backward": _max_pool_backward,
+    "adaptive_max_pool{}d": _adaptive_max_pool,
+    "fractional_max_pool{}d": _fractional_max_pool,
+    "avg_pool{}d_backward": _avg_pool_backward,
+    "_adaptive_avg_pool{}d": _adaptive_avg_pool,
+    "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
+}
+for _name, _lowering in _FOR_TWO_AND_THREE_AXES.items():
+    for _axes in (2, 3):
         lowers(_name.format(_axes))(functools.partial(_lowering, _axes))
 
 
@@ -161,7 +187,7 @@ def _adaptive_windows(length: int, count: int) -> tuple[Array, Array]:
     return np.minimum(positions, stops - 1), positions < stops
 
 
-def _sum_at(shape: Sequence[int], key: tuple[Any, ...], values: Tensor) -> Tensor:
-    """Return zeros to which the values are added at an index, which may repeat positions."""
-    index = indices.normalise(key, tuple(shape))
-    return run_op("add_at", xp.zeros(shape, dtype=values.dtype), values, *index.operands, pattern=index.pattern)
+def _take_in_channels(axes: int, x: Tensor, positions: Tensor) -> Tensor:
+    """Return the elements at these positions among the flattened spatial axes of each channel."""
+    flattened = [xp.reshape(each, (*each.shape[:-axes], math.prod(each.shape[-axes:]))) for each in (x, positions)]
+    return xp.reshape(xp.take_along_axis(*flattened), positions.shape)

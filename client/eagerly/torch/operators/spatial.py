@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from eagerly import xp
 from eagerly.tensors.tensor import Tensor
-from eagerly_core.ops.specs import is_half
+from eagerly.torch.operators.promotion import widen
 
 
 def per_axis(values: int | Sequence[int], axes: int) -> tuple[int, ...]:
@@ -28,6 +28,4 @@ def all_but_channels(x: Tensor) -> tuple[int, ...]:
 
 def as_floating(x: Tensor) -> Tensor:
     """Return `x` in the dtype for sums and statistics: float32 for half precision, and float64 for integers."""
-    if is_half(x.dtype):
-        return xp.astype(x, xp.float32)
-    return xp.astype(x, xp.float64) if xp.isdtype(x.dtype, ("integral", "bool")) else x
+    return xp.astype(x, xp.float64) if xp.isdtype(x.dtype, ("integral", "bool")) else widen(x)
