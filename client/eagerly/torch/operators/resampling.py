@@ -86,7 +86,7 @@ def _triangle(distance: Array) -> Array:
     return 1 - distance
 
 
-def _catmull_rom(distance: Array) -> Array:
+def _catmull_rom(distance: Array) -> Any:
     return np.where(distance < 1, _cubic_near(distance, -0.5), _cubic_far(distance, -0.5))
 
 
