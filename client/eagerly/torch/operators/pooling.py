@@ -119,7 +119,7 @@ def _fractional_max_pool(
     for axis, (length, width, count, shift) in enumerate(zip(lengths, size, output_size, shifts, strict=True)):
         step, windows = (length - width) / max(count - 1, 1), xp.arange(count, dtype=shift.dtype)
         starts = xp.where(
-            windows < count - 1, xp.floor((windows + shift) * step) - xp.floor(shift * step), length - width
+            windows < count - 1, xp.trunc((windows + shift) * step) - xp.trunc(shift * step), length - width
         )
         along_axis = xp.astype(starts, xp.int64)[..., None] + xp.arange(width)
         shape = [count * width if other == axis else 1 for other in range(axes)]
