@@ -68,6 +68,11 @@ def cumulative(name):
     return [(lambda x: [total(x, axis=-1), total(x * (x > 0.5), axis=0, include_initial=True)], [(5, 2)])]
 
 
+def transforms(name):
+    transform = getattr(xp.fft, name)
+    return [(lambda x: [transform(x, norm="ortho"), transform(x, s=(2, 5), axes=(1, 0))], ONE)]
+
+
 CASES = {
     **{
         name: [(getattr(xp, name), ONE if op.operand_counts[0] == 1 else PAIR)]
@@ -81,6 +86,7 @@ CASES = {
     },
     **{name: reductions(name) for name in ("sum", "mean", "prod", "max", "min")},
     **{name: reductions(name, correction=1) for name in ("var", "std")},
+    **{name: transforms(name) for name in ("fftn", "ifftn", "rfftn", "irfftn")},
     **{name: cumulative(name) for name in ("cumulative_sum", "cumulative_prod")},
     **{
         name: [(lambda x, name=name: getattr(linalg, name)(x + xp.eye(2) * 2), [SQUARES])]
@@ -145,8 +151,8 @@ CASES = {
     ],
 }
 ALSO_COMPLEX = """
-    abs acos acosh add asin asinh atan atanh conj contract cos det divide exp imag inv log matmul matrix_power mean
-    multiply pow prod real sign solve sqrt tanh var vecdot vector_norm
+    abs acos acosh add asin asinh atan atanh conj contract cos det divide exp fftn ifftn imag inv irfftn log matmul
+    matrix_power mean multiply pow prod real sign solve sqrt tanh var vecdot vector_norm
 """
 
 

@@ -69,7 +69,11 @@ CASES = {
     "det of zeros, twice": (partial(linalg.det, (0, 1)), np.zeros((2, 2)), [[0, 0], [-1, 0]]),
     "cross_entropy by a probability of 0": (lambda x: nn.cross_entropy(xp.zeros(2), x), [0.0, 1.0], np.log(2)),
     "cross_entropy with a masked class": (lambda x: nn.cross_entropy(x, [0.0, 0, 1]), [-INF, 1, 1], [0, 0.5, -0.5]),
-    "an op without a rule after stop_gradient": (lambda x: x * abs(xp.fft.fft(eg.stop_gradient(x))), [2.0], [2]),
+    "an op without a rule after stop_gradient": (
+        lambda x: x * abs(xp.linalg.eigvals(eg.stop_gradient(x)[None])),
+        [2.0],
+        [2],
+    ),
 }
 
 

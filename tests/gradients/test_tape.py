@@ -57,10 +57,15 @@ def test_two_copies_of_a_tensor_are_two_sources(ctx):
     assert float(gradient(lambda x: x * second, first)[0]) == 3
 
 
+def magnitudes(x):
+    """Return `abs(x)`, computed with an op that has no gradient rule."""
+    return abs(xp.linalg.eigvals(x[..., None, None])[..., 0])
+
+
 def test_an_op_without_a_rule_is_named_in_the_error_unless_it_is_off_the_gradient_path():
-    with pytest.raises(eg.errors.InvalidArgumentError, match="no gradient for fftn"):
-        gradient(lambda x: abs(xp.fft.fft(x)), M)
-    assert_close(gradient(lambda x: x * eg.stop_gradient(abs(xp.fft.fft(x))) + xp.floor(x), M)[0], abs(np.fft.fft(M)))
+    with pytest.raises(eg.errors.InvalidArgumentError, match="no gradient for eigvals"):
+        gradient(magnitudes, M)
+    assert_close(gradient(lambda x: x * eg.stop_gradient(magnitudes(x)) + xp.floor(x), M)[0], abs(M))
 
 
 def test_a_users_op_accepts_one_gradient_rule_which_receives_its_keywords():
@@ -220,6 +225,6 @@ def test_a_tape_that_recorded_eagerly_cannot_be_differentiated_in_a_trace():
 
 def test_a_branch_differentiates_only_what_is_watched():
     def step(x, data):
-        return gradient(lambda x: eg.cond(x > 0, lambda: x * xp.sum(abs(xp.fft.rfft(data))), lambda: x), x)[0]
+        return gradient(lambda x: eg.cond(x > 0, lambda: x * xp.sum(magnitudes(data)), lambda: x), x)[0]
 
     assert float(eg.function(step)(xp.asarray(1.0), xp.ones(4))) == 4

@@ -64,15 +64,9 @@ def test_an_op_agrees_with_an_independent_implementation(name):
 def test_every_array_op_has_a_test_case():
     # No public function consists of one of these ops alone.
     internal = {"add_at", "after", "check_labels", "copy", "measure", "normal_cdf", "pick", "stop_gradient"}
+    # tests/slow/torch_models compares these with torch.
+    internal |= {"bitcast", "erf", "hardtanh", "reduce_at", "silu"}
     # The standard lacks these. The other files in this folder check them.
-    internal |= {
-        "bitcast",
-        "erf",
-        "hardtanh",
-        "reduce_at",
-        "silu",
-    }  # tests/slow/torch_models compares these with torch.
-    # The standard lacks these. test_windows.py and test_extensions.py check them.
     internal |= {name for name in OPS if name.startswith(("conv", "max_pool", "avg_pool"))} | {
         "attention",
         "contract",

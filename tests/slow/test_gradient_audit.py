@@ -258,7 +258,8 @@ def test_derivatives_at_special_points_agree_with_a_peer(name):
 
 def test_every_rule_is_audited():
     audited = {name.split()[0] for name in ELEMENTWISE | GENERAL} | {*LINEAR.split(), "normal_cdf"}  # Part of gelu.
-    audited |= {"erf", "hardtanh", "reduce_at", "silu"}  # tests/slow/torch_models compares these with torch.
+    # tests/slow/torch_models compares these with torch.
+    audited |= {"erf", "fftn", "hardtanh", "ifftn", "irfftn", "reduce_at", "rfftn", "silu"}
     # test_nn.py compares these with torch, including the ties of max_pool.
     audited |= {name for name in OPS if name.startswith(("conv", "max_pool", "avg_pool"))} | {"contract", "crop", "pad"}
     audited |= {"attention", "linear"}  # torch_models/test_fused_operators.py compares these with torch.

@@ -4,7 +4,7 @@
 """
 
 from eagerly.gradients.registry import RULES
-from eagerly.gradients.rules import elementwise, layers, linalg, manipulation, reductions, windows
+from eagerly.gradients.rules import elementwise, fourier, layers, linalg, manipulation, reductions, windows
 
-for _module in (elementwise, layers, linalg, manipulation, reductions, windows):
+for _module in (elementwise, fourier, layers, linalg, manipulation, reductions, windows):
     RULES.update(_module.RULES)
