@@ -18,7 +18,7 @@ SAMPLES = {
         sample(FLAGS, []),
         sample(SCALAR, [0]),
         sample(LONG, [0]),
-        sample(X, None, dtype=torch.int32),
+        sample(X, None, dtype=torch.int32).without_gradient(),
     ],
     "mean": [sample(X), sample(integers(3), dtype=torch.float32)],
     "mean.dim": [sample(X, [-1], True), sample(LONG, [0]), sample(EMPTY, [1])],
