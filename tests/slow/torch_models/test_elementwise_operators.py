@@ -5,7 +5,16 @@ from math import inf, nan
 import torch
 from torch import bfloat16, float16, float32, int32, uint8
 
-from tests.slow.torch_models.operators import booleans, check_operators, floats, in_groups, integers, sample
+import eagerly as eg
+from tests.slow.torch_models.operators import (
+    assert_same,
+    booleans,
+    check_operators,
+    floats,
+    in_groups,
+    integers,
+    sample,
+)
 
 X, ROW, UNIT = floats(2, 3), floats(3), floats(4, low=0.1, high=0.9)
 SINGLE, HALF, BRAIN = (floats(3, dtype=dtype) for dtype in (float32, float16, bfloat16))
@@ -78,3 +87,15 @@ SAMPLES = {
 @in_groups(SAMPLES)
 def test_an_operator_agrees_with_torch(samples, clusters):
     check_operators(samples, clusters)
+
+
+class ScalarsFromData(torch.nn.Module):
+    def forward(self, x, scale):
+        number = scale.item()
+        return [x * number, torch.add(x, x, alpha=number), x.clamp(max=number), x.abs() ** number, x > number]
+
+
+def test_a_scalar_that_is_read_from_a_tensor_does_not_widen_the_result():
+    module, arguments = ScalarsFromData(), (SINGLE, torch.tensor(0.3, dtype=torch.float64))
+    for ours, theirs in zip(eg.torch.convert(module, arguments)(*arguments), module(*arguments), strict=True):
+        assert_same(ours, theirs)
