@@ -1,5 +1,6 @@
 """Exports a torch module, decomposes it into the operators of our table, and translates the graph into a `Program`."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -77,7 +78,10 @@ def export(
     updates = {position: input_names[spec.target] for position, spec in specs if spec.target in by_name}
     results = [position for position, spec in specs if spec.kind.name == "USER_OUTPUT"]
     program = translate(exported.graph_module, [*updates, *results])
-    _trace_on_trial(program, [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")])
+    # The leading inputs may be tokens, which only order side effects such as torch's check for a singular matrix.
+    tokens = len(exported.graph_signature.input_tokens)
+    program = dataclasses.replace(program, inputs=program.inputs[tokens:])
+    _trace_on_trial(program, [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")[tokens:]])
     return Export(program, weight_inputs, constants, list(updates.values()), arguments, exported.call_spec.out_spec)
 
 

@@ -98,9 +98,9 @@ def _arithmetic_operands(dtype: DType, *operands: Operand) -> list[Operand]:
     return cast_all(dtype, *operands)
 
 
-def scaled(x: Operand, factor: Operand) -> Operand:
+def scaled(x: Tensor, factor: Operand) -> Tensor:
     """Return `x * factor`, with no op if the factor is the number 1."""
-    return x if not isinstance(factor, Tensor) and factor == 1 else x * factor
+    return x if not isinstance(factor, Tensor) and factor == 1 else xp.multiply(x, factor)
 
 
 def _terms(a: Operand, b: Operand, alpha: Operand, dtype: DType) -> list[Operand]:
@@ -122,8 +122,9 @@ def _subtract(a: Operand, b: Operand, alpha: Operand, *, dtype: DType) -> Tensor
 
 
 @lowers(*_overloads("mul"))
-def _multiply(a: Operand, b: Operand, *, dtype: DType) -> Operand:
-    return scaled(*_arithmetic_operands(dtype, a, b))
+def _multiply(a: Operand, b: Operand, *, dtype: DType) -> Tensor:
+    a, b = _arithmetic_operands(dtype, a, b)
+    return scaled(a, b)
 
 
 @lowers(*_overloads("div", "Tensor Scalar Tensor_mode Scalar_mode"))

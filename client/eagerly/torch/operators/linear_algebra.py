@@ -102,7 +102,7 @@ def _solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool, unitrian
 
 @lowers("linalg_qr")
 def _qr(x: Tensor, mode: str) -> list[Tensor]:
-    q, r = xp.linalg.qr(x, mode="reduced" if mode == "r" else mode)
+    q, r = xp.linalg.qr(x, mode="complete" if mode == "complete" else "reduced")
     return [xp.zeros((0,), dtype=x.dtype) if mode == "r" else q, r]
 
 
