@@ -114,7 +114,8 @@ class ArgumentChecker:
 
 def without_torch_tensors(args: Any, kwargs: Any) -> tuple[Any, Any, Sequence[None]]:
     """Replace the torch tensors among a call's arguments with NumPy arrays. This is a traced function's `Conform`."""
-    return *pytree.tree_map_only(torch.Tensor, to_numpy, (args, kwargs)), ()
+    args, kwargs = pytree.tree_map_only(torch.Tensor, to_numpy, (args, kwargs))
+    return args, kwargs, ()
 
 
 def _expectation(example: Any, placeholder: Any) -> Any:

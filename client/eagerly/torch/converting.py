@@ -12,7 +12,7 @@ import torch
 from eagerly import xp
 from eagerly.tensors.tensor import Tensor
 from eagerly.tensors.variable import Variable
-from eagerly.torch import meta, stages
+from eagerly.torch import stages
 from eagerly.torch.arrays import to_numpy
 from eagerly.torch.exporting import Export, export
 from eagerly.torch.model import ConvertedModel
@@ -80,18 +80,16 @@ def convert(
             f"example_args is a {type(example_args).__name__}. Give a tuple, such as (x,), and pass keyword arguments "
             "as example_kwargs."
         )
-    weights = [meta.with_computed_value(module, weight) for weight in find_weights(module)]
+    weights = find_weights(module)
     shared = existing_variables(weights, variables or {})
     layout = _resolve_devices(devices, module, weights, shared)
-    exported = export(
-        meta.exportable_copy(module, weights), weights, example_args, example_kwargs or {}, dynamic_shapes
-    )
+    exported = export(module, weights, example_args, example_kwargs or {}, dynamic_shapes)
     updated = [exported.weights[name] for name in exported.updated_inputs]
     stateful = [weight for weight in weights if weight.is_persistent or weight in updated]
     constants = _create_constants(exported, stateful)
     placement = _place(exported, stateful, layout)
     missing = [weight for weight in stateful if weight not in shared]
-    created = create_variables(missing, placement.weights, checkpoint, getattr(module, "base_model_prefix", ""))
+    created = create_variables(module, missing, placement.weights, checkpoint)
     ordered = {weight: shared[weight] if weight in shared else created[weight] for weight in stateful}
     return ConvertedModel(type(module).__name__, exported, ordered, constants, placement.steps)
 
@@ -121,7 +119,7 @@ def _full_name(name: Any) -> str:
         return str(xp.zeros(()).device)
 
 
-def _place(exported: Export, stateful: Sequence[Weight], layout: list[str] | dict[str, str]) -> stages.Placement:
+def _place(exported: Export, stateful: Sequence[Weight], layout: list[str] | dict[str, str]) -> stages.ModelPlacement:
     inputs = {name: weight for name, weight in exported.weights.items() if weight in stateful}
     if isinstance(layout, dict):
         return stages.place_by_name(exported.program, inputs, stateful, layout)

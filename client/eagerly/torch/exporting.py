@@ -1,5 +1,6 @@
-"""Exports a torch module, decomposes it into the operators of our table, and translates the graph into a `Program`."""
+"""Exports a torch module, decomposes it into the operators of our table, and translates the resulting graph."""
 
+import copy
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
@@ -16,8 +17,9 @@ from eagerly.tensors.structures import flatten
 from eagerly.tensors.tensor import Tensor
 from eagerly.torch.arguments import ArgumentChecker
 from eagerly.torch.arrays import numpy_dtype, to_torch
+from eagerly.torch.hugging_face import configurations_with_a_cache
 from eagerly.torch.operators.table import OPERATORS
-from eagerly.torch.program import Program
+from eagerly.torch.program import AtenProgram
 from eagerly.torch.translating import translate
 from eagerly.torch.weights import Weight
 from eagerly_core.errors import InvalidArgumentError
@@ -38,7 +40,7 @@ class Export(NamedTuple):
         result_structure: torch's description of the containers in the module's result.
     """
 
-    program: Program
+    program: AtenProgram
     weights: dict[str, Weight]
     constants: dict[str, Any]
     updated_inputs: list[str]
@@ -60,13 +62,15 @@ def export(
         with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch warns about its own code.
             warnings.filterwarnings("ignore", r"The tensor attributes \S*_flat_weights", UserWarning)
-            exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+            exported = torch.export.export(
+                _exportable(module), args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
+            )
             arguments = ArgumentChecker(module, args, kwargs, exported)
             _detach_inputs_of_no_grad_blocks(exported.graph_module)
             exported = exported.run_decompositions(_decompositions())
     except Exception as error:
         reraise_if_from_signal_handler(error)
-        hint = " Pass use_cache=False in example_kwargs." if "Cache" in str(error) else ""
+        hint = " A key-value cache cannot be exported, so use use_cache=False." if "Cache'>" in str(error) else ""
         raise InvalidArgumentError(f"torch.export cannot export the {type(module).__name__}.{hint}\n{error}") from error
     by_name = {name: weight for weight in weights for name in weight.names}
     targets = {spec.arg.name: spec.target for spec in exported.graph_signature.input_specs if spec.target}
@@ -85,7 +89,32 @@ def export(
     return Export(program, weight_inputs, constants, list(updates.values()), arguments, exported.call_spec.out_spec)
 
 
-def _trace_on_trial(program: Program, placeholders: list[Any]) -> None:
+def _exportable(module: Any) -> Any:
+    """Return the module itself if torch can export it as it is, and otherwise an adjusted copy that shares its weights.
+
+    Exporting needs no values, but it refuses to combine tensors of different devices, and a module's code may take
+    other paths on the `meta` device. So in the copy, CPU tensors stand in for those on that device.
+    """
+    tensors = [*module.parameters(), *module.buffers()]
+    if not (any(tensor.is_meta for tensor in tensors) or configurations_with_a_cache(module)):
+        return module
+    # `deepcopy` takes each object in its memo as already copied, which keeps weights tied and copies no values.
+    adjusted = copy.deepcopy(
+        module, {id(tensor): _stand_in(tensor) if tensor.is_meta else tensor for tensor in tensors}
+    )
+    for configuration in configurations_with_a_cache(adjusted):
+        configuration.use_cache = False
+    return adjusted
+
+
+def _stand_in(tensor: Any) -> Any:
+    """Return a CPU tensor like one on the `meta` device. A parameter's elements all share one place in memory."""
+    if isinstance(tensor, torch.nn.Parameter):
+        return torch.nn.Parameter(torch.zeros((), dtype=tensor.dtype).expand(tensor.shape), tensor.requires_grad)
+    return torch.empty_like(tensor, device="cpu")  # A module may write to a buffer, which an expanded tensor forbids.
+
+
+def _trace_on_trial(program: AtenProgram, placeholders: list[Any]) -> None:
     """Trace a program for its example shapes and discard the trace, so that a lowering refuses its arguments now."""
     arrays: list[Any] = []
     structure = flatten(((list(map(_example_input, placeholders)),), {}), arrays)

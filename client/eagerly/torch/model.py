@@ -22,7 +22,7 @@ from eagerly.torch.stages import outermost_submodules
 from eagerly.torch.weights import Weight, list_names
 
 
-class Stage(NamedTuple):
+class ModelStage(NamedTuple):
     """The part of a converted model that is on one device.
 
     Attributes:
@@ -41,11 +41,11 @@ class ModelExplanation:
     """A description of one call of a converted model. Print it to see the stages and the bytes that cross.
 
     Attributes:
-        stages: A `Stage` for each device that holds weights.
+        stages: A `ModelStage` for each device that holds weights.
         ops: The `Explanation` that any traced function gives, which lists the ops of each task.
     """
 
-    stages: list[Stage]
+    stages: list[ModelStage]
     ops: Explanation
 
     @property
@@ -151,9 +151,9 @@ class ConvertedModel(Function[..., Any]):
         return ModelExplanation(self._stages, super().explain(*args, **kwargs))
 
 
-def _stages_of(variables: Mapping[Weight, Variable]) -> list[Stage]:
+def _stages_of(variables: Mapping[Weight, Variable]) -> list[ModelStage]:
     devices = {weight.name: str(variable.device) for weight, variable in variables.items()}
     sizes = Counter[str]()
     for weight in variables:
         sizes[devices[weight.name]] += weight.spec.size_bytes
-    return [Stage(name, outermost_submodules(devices, name), size_bytes) for name, size_bytes in sizes.items()]
+    return [ModelStage(name, outermost_submodules(devices, name), size_bytes) for name, size_bytes in sizes.items()]

@@ -1,6 +1,6 @@
 """The form in which a converted model keeps its exported graph, and the interpreter that issues the graph's ops.
 
-`torch.export` gives an FX graph, which refers to the module's weights and to much of torch's compiler. A `Program`
+`torch.export` gives an FX graph, which refers to the module's weights and to much of torch's compiler. An `AtenProgram`
 holds only what is needed to run that graph. Running it inside a trace records eagerly's ops. A dynamic length is a
 symbol in the FX graph, but here it is an ordinary integer, on which the graph's arithmetic runs in Python.
 """
@@ -27,7 +27,7 @@ class Reference:
     name: str
 
 
-class Step(NamedTuple):
+class AtenCall(NamedTuple):
     """One node of the exported graph.
 
     Attributes:
@@ -58,7 +58,7 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Program:
+class AtenProgram:
     """A graph of steps. The branches and loop bodies among a step's arguments are programs too.
 
     Attributes:
@@ -68,7 +68,7 @@ class Program:
     """
 
     inputs: list[str]
-    steps: list[Step]
+    steps: list[AtenCall]
     outputs: list[Any]
 
     def run(self, inputs: Sequence[Any], devices: Mapping[str, str] | None = None) -> list[Any]:
@@ -89,7 +89,7 @@ def describe_submodule(name: str) -> str:
     return name or "the root module"
 
 
-def _run_step(step: Step, values: dict[str, Any]) -> Any:
+def _run_step(step: AtenCall, values: dict[str, Any]) -> Any:
     kwargs = {name: _resolve(value, values) for name, value in step.kwargs.items()}
     try:
         return _conform(step.function(*_resolve(step.args, values), **kwargs), step.expected)

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from eagerly.torch.program import Program, Step
+from eagerly.torch.program import AtenCall, AtenProgram
 from eagerly.torch.weights import Weight, list_names
 from eagerly_core.errors import InvalidArgumentError, suggest
 
@@ -21,7 +21,7 @@ BALANCE_TOLERANCE = 0.15
 """A cut may miss its ideal position by this fraction of one stage's weights, to fall between larger submodules."""
 
 
-class Placement(NamedTuple):
+class ModelPlacement(NamedTuple):
     """The device of each weight, by the weight's first name, and of each step, by the step's name."""
 
     weights: dict[str, str]
@@ -45,8 +45,8 @@ class _Cut(NamedTuple):
 
 
 def place_in_stages(
-    program: Program, inputs: Mapping[str, Weight], weights: Sequence[Weight], devices: Sequence[str]
-) -> Placement:
+    program: AtenProgram, inputs: Mapping[str, Weight], weights: Sequence[Weight], devices: Sequence[str]
+) -> ModelPlacement:
     """Divide the steps into consecutive stages with about equal bytes of weights, one stage for each device.
 
     `inputs` gives the weight for each input of the program that is a variable. A weight that no step uses goes to
@@ -58,12 +58,12 @@ def place_in_stages(
     weight_devices, device = {}, devices[0]
     for weight in weights:
         device = weight_devices[weight.name] = planned[first_uses[weight]] if weight in first_uses else device
-    return Placement(weight_devices, _follow_parameters(program, inputs, weight_devices, planned, devices[0]))
+    return ModelPlacement(weight_devices, _follow_parameters(program, inputs, weight_devices, planned, devices[0]))
 
 
 def place_by_name(
-    program: Program, inputs: Mapping[str, Weight], weights: Sequence[Weight], devices: Mapping[str, str]
-) -> Placement:
+    program: AtenProgram, inputs: Mapping[str, Weight], weights: Sequence[Weight], devices: Mapping[str, str]
+) -> ModelPlacement:
     """Put each weight and each step on the device that the dict gives for the innermost name that contains it."""
     weight_devices, unplaced = {}, []
     for weight in weights:
@@ -85,7 +85,7 @@ def place_by_name(
         for step in program.steps
     ]
     first_device = next(filter(None, [*planned, *weight_devices.values(), *devices.values()]))
-    return Placement(weight_devices, _follow_parameters(program, inputs, weight_devices, planned, first_device))
+    return ModelPlacement(weight_devices, _follow_parameters(program, inputs, weight_devices, planned, first_device))
 
 
 def check_names(devices: Collection[str], known: Collection[str]) -> None:
@@ -104,7 +104,7 @@ def outermost_submodules(weight_devices: Mapping[str, str], device: str) -> list
     return list(dict.fromkeys(next(key for key in reversed(_ancestors(name)) if key not in shared) for name in names))
 
 
-def _first_uses(program: Program, inputs: Mapping[str, Weight]) -> dict[Weight, int]:
+def _first_uses(program: AtenProgram, inputs: Mapping[str, Weight]) -> dict[Weight, int]:
     """Return the position of the first step that uses each weight."""
     positions: dict[Weight, int] = {}
     for position, step in enumerate(program.steps):
@@ -113,7 +113,7 @@ def _first_uses(program: Program, inputs: Mapping[str, Weight]) -> dict[Weight, 
     return positions
 
 
-def _choose_cuts(program: Program, first_uses: Mapping[Weight, int], stage_count: int) -> list[int]:
+def _choose_cuts(program: AtenProgram, first_uses: Mapping[Weight, int], stage_count: int) -> list[int]:
     """Return the positions at which the stages after the first begin. Every stage gets some weights."""
     total_bytes = sum(weight.spec.size_bytes for weight in first_uses)
     best_cuts: dict[int, _Cut] = {}  # Of the cuts that divide the weights in the same way, only the best matters.
@@ -138,7 +138,7 @@ def _choose_cuts(program: Program, first_uses: Mapping[Weight, int], stage_count
     return positions
 
 
-def _possible_cuts(program: Program, first_uses: Mapping[Weight, int]) -> list[_Cut]:
+def _possible_cuts(program: AtenProgram, first_uses: Mapping[Weight, int]) -> list[_Cut]:
     """Return a cut for each place where one step and the next belong to different submodules."""
     last_uses = {name: position for position, step in enumerate(program.steps) for name in step.operands}
     new_weight_bytes, freed_bytes = Counter[int](), Counter[int]()
@@ -156,7 +156,7 @@ def _possible_cuts(program: Program, first_uses: Mapping[Weight, int]) -> list[_
 
 
 def _follow_parameters(
-    program: Program,
+    program: AtenProgram,
     inputs: Mapping[str, Weight],
     weight_devices: Mapping[str, str],
     planned: Sequence[str | None],
@@ -180,7 +180,7 @@ def _follow_parameters(
     return {step.name: device for step, device in zip(program.steps, devices, strict=True)}
 
 
-def _largest_parameter(step: Step, parameters: Mapping[str, Weight]) -> Weight | None:
+def _largest_parameter(step: AtenCall, parameters: Mapping[str, Weight]) -> Weight | None:
     used = [parameters[name] for name in step.operands if name in parameters]
     return max(used, key=lambda weight: weight.spec.size_bytes, default=None)
 

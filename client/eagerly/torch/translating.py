@@ -1,4 +1,4 @@
-"""Translates an exported FX graph into a `Program`, and reports every operator that has no lowering."""
+"""Translates an exported FX graph into an `AtenProgram`, and reports every operator that has no lowering."""
 
 import functools
 import inspect
@@ -12,13 +12,13 @@ from torch.utils import _pytree as pytree
 
 from eagerly.torch.arrays import numpy_dtype
 from eagerly.torch.operators.table import IGNORED_ARGUMENTS, OPERATORS
-from eagerly.torch.program import Program, Reference, Step, describe_submodule
+from eagerly.torch.program import AtenCall, AtenProgram, Reference, describe_submodule
 from eagerly.torch.weights import list_names
 from eagerly_core.errors import UnimplementedError
 from eagerly_core.ops.specs import UNKNOWN, Spec
 
 
-def translate(graph_module: Any, positions: Sequence[int]) -> Program:
+def translate(graph_module: Any, positions: Sequence[int]) -> AtenProgram:
     """Return the program that computes the graph's outputs at these positions.
 
     Raises:
@@ -35,7 +35,7 @@ def translate(graph_module: Any, positions: Sequence[int]) -> Program:
 
 def _translate_graph(
     graph_module: Any, positions: Sequence[int] | None, unsupported: dict[str, dict[str, None]]
-) -> Program:
+) -> AtenProgram:
     """Translate the nodes that the outputs depend on, which leaves out torch's assertions.
 
     `unsupported` gains an entry for each operator that cannot be translated, with the submodules that use it.
@@ -65,10 +65,10 @@ def _translate_graph(
             except UnimplementedError as error:
                 problem = f"{_operator_name(node.target)} ({error})" if str(error) else _operator_name(node.target)
                 unsupported[problem][describe_submodule(_submodule_of(node))] = None
-    return Program([node.name for node in graph.find_nodes(op="placeholder")], steps, convert(outputs))
+    return AtenProgram([node.name for node in graph.find_nodes(op="placeholder")], steps, convert(outputs))
 
 
-def _translate_node(node: Any, convert: Callable[[Any], Any]) -> Step:
+def _translate_node(node: Any, convert: Callable[[Any], Any]) -> AtenCall:
     target, value = node.target, node.meta.get("val")
     name, function = _operator_name(target), target
     args, kwargs = node.args, node.kwargs
@@ -84,7 +84,9 @@ def _translate_node(node: Any, convert: Callable[[Any], Any]) -> Step:
         if _takes_keyword(function, "dtype"):
             kwargs = {**kwargs, "dtype": pytree.tree_leaves(value)[0].dtype}
     options = {key: convert(option) for key, option in kwargs.items()}
-    return Step(node.name, name, function, convert(args), options, _submodule_of(node), expected, _size_bytes(value))
+    return AtenCall(
+        node.name, name, function, convert(args), options, _submodule_of(node), expected, _size_bytes(value)
+    )
 
 
 def _operator_name(target: Any) -> str:

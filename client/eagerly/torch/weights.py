@@ -1,7 +1,7 @@
 """Finds a torch module's weights, and turns them into variables, from the module's own values or from a checkpoint."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +14,12 @@ from eagerly.tensors.structures import components
 from eagerly.tensors.tensor import Tensor
 from eagerly.tensors.variable import Variable
 from eagerly.torch.arrays import numpy_dtype, to_numpy
+from eagerly.torch.hugging_face import compute_buffer, name_translator
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from eagerly_core.files.urls import PathOrUrl
 from eagerly_core.ops.specs import Spec
 
 MAX_LISTED_NAMES = 10
-
-_LEGACY_SUFFIXES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
-"""The names that the original BERT checkpoints use."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +54,9 @@ def find_weights(module: Any) -> list[Weight]:
     weights: dict[int, Weight] = {}
     for name, tensor in (persistent | tensors).items():
         spec = Spec(numpy_dtype(tensor.dtype), tuple(tensor.shape))
-        weights.setdefault(id(tensor), Weight([], spec, tensor, name in parameters, name in persistent))
+        computed = compute_buffer(module, name) if tensor.is_meta and name not in persistent else None
+        value = tensor if computed is None else computed
+        weights.setdefault(id(tensor), Weight([], spec, value, name in parameters, name in persistent))
         weights[id(tensor)].names.append(name)
     return list(weights.values())
 
@@ -77,27 +77,27 @@ def existing_variables(weights: Sequence[Weight], variables: Mapping[str, Variab
 
 
 def create_variables(
-    weights: Sequence[Weight], devices: Mapping[str, str], checkpoint: PathOrUrl | None, prefix: str
+    module: Any, weights: Sequence[Weight], devices: Mapping[str, str], checkpoint: PathOrUrl | None
 ) -> dict[Weight, Variable]:
     """Create each weight's variable on its device, and wait until all of them exist.
 
     Args:
-        weights: The weights.
+        module: The module.
+        weights: Those of its weights that need variables.
         devices: The device for each weight's first name.
         checkpoint: The checkpoint from which each device's task reads the values, or None to send the module's own.
-        prefix: The attribute under which Hugging Face keeps a base model inside a model with a head, or "".
     """
-    stored = {} if checkpoint is None else _stored_names(weights, CheckpointReader(checkpoint), prefix)
+    stored = {} if checkpoint is None else _stored_names(weights, CheckpointReader(checkpoint), module)
     _check_sources(weights, stored, checkpoint)
     stored_devices = {name: devices[weight.name] for weight, name in stored.items()}
     loaded = {} if checkpoint is None else load(checkpoint, names=stored_devices, devices=stored_devices)
     variables = {}
     for weight in weights:
         with device(devices[weight.name]):
-            value = loaded.pop(stored[weight]) if weight in stored else to_numpy(weight.tensor)
-            variables[weight] = Variable(
-                value if value.dtype == weight.spec.dtype else xp.astype(value, weight.spec.dtype)
-            )
+            if weight in stored:
+                variables[weight] = Variable(xp.astype(loaded.pop(stored[weight]), weight.spec.dtype, copy=False))
+            else:
+                variables[weight] = Variable(to_numpy(weight.tensor))
     # Fetching a shape moves no data. It reports a failure, such as a worker's memory limit, now and not in a later
     # call.
     shapes = [dispatch(FETCH_SHAPE, part) for variable in variables.values() for part in components(variable.read())]
@@ -112,31 +112,26 @@ def list_names(names: Sequence[str]) -> str:
     return ", ".join(names[:MAX_LISTED_NAMES]) + (f" and {further} more" if further > 0 else "")
 
 
-def _stored_names(weights: Sequence[Weight], reader: CheckpointReader, prefix: str) -> dict[Weight, str]:
+def _stored_names(weights: Sequence[Weight], reader: CheckpointReader, module: Any) -> dict[Weight, str]:
     """Return the name in the checkpoint of each weight that it holds, after checking the shapes."""
-    stored, unclaimed = {}, set(reader.names())
-    for weight in weights:
-        if name := next((name for name in _possible_names(weight, prefix) if name in unclaimed), None):
-            stored[weight] = name
-            unclaimed.remove(name)
-            if reader.shape(name) != weight.spec.shape:
-                raise InvalidArgumentError(
-                    f"{weight.name} has the shape {weight.spec.shape} in the module, but {reader.shape(name)} in the "
-                    "checkpoint. Build the module with the configuration that the checkpoint was made with."
-                )
+    by_name, translate = {name: weight for weight in weights for name in weight.names}, name_translator(module)
+    stored: dict[Weight, str] = {}
+    for stored_name in reader.names():
+        weight = next(filter(None, map(by_name.get, translate(stored_name))), None)
+        if weight is not None and (weight not in stored or stored_name == weight.name):
+            stored[weight] = stored_name
+    for weight, name in stored.items():
+        if reader.shape(name) != weight.spec.shape:
+            raise InvalidArgumentError(
+                f"{weight.name} has the shape {weight.spec.shape} in the module, but {reader.shape(name)} in the "
+                "checkpoint. Build the module with the configuration that the checkpoint was made with."
+            )
     if weights and not stored:
         raise NotFoundError(
             f"The checkpoint has none of the module's weights. It has {list_names(reader.names())}, and the module has "
             f"{list_names([weight.name for weight in weights])}."
         )
     return stored
-
-
-def _possible_names(weight: Weight, prefix: str) -> Iterator[str]:
-    for name in weight.names:
-        for spelling in [name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")] if prefix else [name]:
-            yield spelling
-            yield from (spelling.replace(new, old) for new, old in _LEGACY_SUFFIXES.items() if spelling.endswith(new))
 
 
 def _check_sources(weights: Sequence[Weight], stored: Mapping[Weight, str], checkpoint: PathOrUrl | None) -> None:

@@ -52,7 +52,7 @@ def test_a_text_encoder_serves_every_shape_from_workers_that_have_no_torch():
 def test_a_causal_language_model_on_the_meta_device_loads_its_weights_on_the_workers(ctx):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     # The first layers show everything that all 30 would, and are much quicker to export.
-    options = {"num_hidden_layers": 4, "use_cache": False}
+    options = {"num_hidden_layers": 4}
     reference = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
     with torch.device("meta"):
         module = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name, **options), dtype=torch.float32)
@@ -72,6 +72,15 @@ def test_a_convolutional_net(ctx):
     images = torch.randn(2, 3, 96, 96, generator=torch.Generator().manual_seed(0))
     model = eg.torch.convert(module, (images,), devices=[W0, W1])
     assert_near(model(pixel_values=images).logits, module(images).logits)
+
+
+def test_a_checkpoint_whose_weights_transformers_renames(ctx):
+    name, images = "facebook/dinov2-small", torch.randn(1, 3, 56, 56, generator=torch.Generator().manual_seed(0))
+    reference = AutoModel.from_pretrained(name, num_hidden_layers=1)
+    with torch.device("meta"):
+        module = AutoModel.from_config(reference.config).eval()
+    model = eg.torch.convert(module, (images,), W0, checkpoint=hf_hub_download(name, "model.safetensors"))
+    assert_near(model(images).last_hidden_state, reference(images).last_hidden_state)
 
 
 def test_fine_tuning_gives_torchs_losses(ctx):

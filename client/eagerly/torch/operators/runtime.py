@@ -8,7 +8,7 @@ from eagerly.functions.control import cond, while_loop
 from eagerly.gradients.tape import stop_gradient
 from eagerly.tensors.tensor import Tensor
 from eagerly.torch.operators.table import lowers
-from eagerly.torch.program import Program
+from eagerly.torch.program import AtenProgram
 from eagerly_core.errors import UnimplementedError
 from eagerly_core.ops.specs import UNKNOWN
 
@@ -16,12 +16,12 @@ lowers("detach")(stop_gradient)
 
 
 @lowers("cond")
-def _cond(condition: Tensor | bool, if_true: Program, if_false: Program, operands: list[Any]) -> list[Any]:
+def _cond(condition: Tensor | bool, if_true: AtenProgram, if_false: AtenProgram, operands: list[Any]) -> list[Any]:
     return cond(condition, lambda: if_true.run(operands), lambda: if_false.run(operands))
 
 
 @lowers("while_loop")
-def _while_loop(condition: Program, body: Program, state: list[Any], constants: list[Any]) -> list[Any]:
+def _while_loop(condition: AtenProgram, body: AtenProgram, state: list[Any], constants: list[Any]) -> list[Any]:
     return while_loop(
         lambda *values: condition.run([*values, *constants])[0], lambda *values: body.run([*values, *constants]), state
     )
