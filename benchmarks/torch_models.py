@@ -7,14 +7,14 @@ from benchmarks.report import millis, row, verdict, within
 ON_TORCH, ON_NUMPY, LOCAL = "eagerly, torch backend", "eagerly, NumPy backend", "local torch"
 MODES = {ON_TORCH: "torch", ON_NUMPY: "numpy", LOCAL: "local"}
 # Each case has a batch size, a sequence length, the calls in one sample, and the target as a multiple of torch's time.
-CASES = [(16, 64, 1, 1.15), (1, 16, 15, 1.5)]
+CASES = [(16, 64, 1, 1.15), (1, 16, 10, 1.5)]
 IN_FLIGHT = 12
 
 
 def encoder():
     with contestants({name: f"{ONE_THREAD} converted_encoder {mode}" for name, mode in MODES.items()}) as systems:
         for batch, length, calls, factor in CASES:
-            seconds = measure_interleaved(systems, "latency_s", batch, length, calls, rounds=7)
+            seconds = measure_interleaved(systems, "latency_s", batch, length, calls, rounds=5)
             target = within(factor, seconds[ON_TORCH], seconds[LOCAL], "torch's time")
             yield row(f"a batch of {batch} x {length} tokens", seconds, millis, target)
         one_s, two_s = medians(

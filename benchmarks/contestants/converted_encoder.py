@@ -31,17 +31,16 @@ def example(module, batch, length):
 
 
 def converter(stack, module, backend):
-    """Start workers, and return a function that gives the converted model for a number of stages."""
+    """Start workers, and return a function that gives the converted model for a number of stages and a shape."""
     import eagerly as eg
 
     cluster = stack.enter_context(eg.LocalCluster({"worker": 2}, backend=backend))
     stack.enter_context(eg.connect(cluster))
-    inputs, _ = example(module, 16, 64)
-    shapes = {name: dict.fromkeys([0, 1], torch.export.Dim.DYNAMIC) for name in inputs}
 
     @functools.cache
-    def convert(stages):
-        model = eg.torch.convert(module, devices=DEVICES[stages], example_kwargs=inputs, dynamic_shapes=shapes)
+    def convert(stages, batch, length):
+        inputs, _ = example(module, batch, length)
+        model = eg.torch.convert(module, devices=DEVICES[stages], example_kwargs=inputs)
         model(**inputs).last_hidden_state.numpy()  # The first call traces the model, and waits for its weights.
         return model
 
@@ -52,19 +51,20 @@ def main():
     torch.manual_seed(0)
     module = BertModel(CONFIG).eval()
 
-    def seconds_for_each(run, model, batch, length, calls):
-        inputs, expected = example(module, batch, length)
-        with torch.inference_mode():
-            seconds, results = timed(run, lambda: model(**inputs).last_hidden_state, calls)
-        require(all(np.allclose(result, expected, atol=1e-4) for result in results), "the encodings differ")
-        return seconds / calls
-
     with contextlib.ExitStack() as stack:
-        model_for = (lambda _: module) if sys.argv[1] == "local" else converter(stack, module, sys.argv[1])
-        model_for(1)
+        model_for = (lambda *_: module) if sys.argv[1] == "local" else converter(stack, module, sys.argv[1])
+
+        def seconds_for_each(run, stages, batch, length, calls):
+            model, (inputs, expected) = model_for(stages, batch, length), example(module, batch, length)
+            with torch.inference_mode():
+                seconds, results = timed(run, lambda: model(**inputs).last_hidden_state, calls)
+            require(all(np.allclose(result, expected, atol=1e-4) for result in results), "the encodings differ")
+            return seconds / calls
+
+        model_for(1, 16, 64)  # The contestants start together, so converting now saves time.
         serve(
-            latency_s=lambda *case: seconds_for_each(one_at_a_time, model_for(1), *case),
-            in_flight_s=lambda stages, *case: seconds_for_each(all_in_flight, model_for(stages), *case),
+            latency_s=functools.partial(seconds_for_each, one_at_a_time, 1),
+            in_flight_s=functools.partial(seconds_for_each, all_in_flight),
         )
 
 

@@ -101,6 +101,7 @@ CASES = {
     "gelu": [(lambda x: [nn.gelu(x * 4 - 2), nn.gelu(x * 4 - 2, approximate=True)], ONE)],
     "standardise": [(nn.layer_norm, [BLOCK, (3,), (3,)]), (lambda x: nn.cross_entropy(x, [2, 0]), ONE)],
     "linear": [(lambda *args: run_op("linear", *args), shapes) for shapes in ([(2, 1, 3), BLOCK, (2,)], [(3,), BLOCK])],
+    "layer_norm": [(lambda *args: run_op("layer_norm", *args, eps=0.1), [BLOCK, (3,), (3,)])],
     "attention": [
         (lambda *args: nn.attention(*args, is_causal=True), [(2, 2, 1), (3, 1), (3, 2)]),
         (nn.attention, [(2, 2), (2, 2), (2, 2, 1), (2,)]),

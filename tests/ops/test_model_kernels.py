@@ -37,6 +37,10 @@ FUNCTIONS = {
     "layer_norm": (eg.nn.layer_norm, lambda x: layer_norm(x, -1)),
     "layer_norm of two axes": (lambda x: eg.nn.layer_norm(x, axis=(1, 2)), lambda x: layer_norm(x, (1, 2))),
     "layer_norm of inner axes": (lambda x: eg.nn.layer_norm(x, axis=(0, 2)), lambda x: layer_norm(x, (0, 2))),
+    "layer_norm with a weight and a bias": (
+        lambda x: run_op("layer_norm", x, x[0, 0] / 10, x[1, 0], eps=1e-5),
+        lambda x: layer_norm(x, -1) * x[0, 0] / 10 + x[1, 0],
+    ),
     "linear": (lambda x: run_op("linear", x, x[0] / 130, x[1, :, 0]), lambda x: x @ x[0].T / 130 + x[1, :, 0]),
     "mean": (lambda x: xp.mean(x, axis=(0, 2)), lambda x: x.mean((0, 2))),
 }

@@ -70,6 +70,7 @@ def test_every_array_op_has_a_test_case():
     internal |= {name for name in OPS if name.startswith(("conv", "max_pool", "avg_pool"))} | {
         "attention",
         "contract",
+        "layer_norm",
         "linear",
         "crop",
         "pad",

@@ -1,6 +1,6 @@
-"""The kernels and shape rules of `linear` and `attention`.
+"""The kernels and shape rules of `linear`, `layer_norm` and `attention`.
 
-Other ops could compute both. As single ops, they need fewer temporary arrays, and torch has a fast kernel for each.
+Other ops could compute them. As single ops, they need fewer temporary arrays, and torch has a fast kernel for each.
 """
 
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from eagerly_core.ops import kernels, shapes
+from eagerly_core.ops import kernels, neural, shapes
 from eagerly_core.ops.specs import Array, Shape
 
 SCORE_ELEMENTS = 1 << 20
@@ -29,6 +29,22 @@ def linear_shape(x: Shape, weight: Shape, bias: Shape | None = None) -> Shape:
     if len(weight) != 2 or bias not in (None, weight[:1]):
         raise ValueError("the weight must be a matrix, and the bias must have a number for each of its rows")
     return shapes.matmul(x, weight[::-1])
+
+
+def layer_norm(x: Array, weight: Array, bias: Array, *, eps: float) -> Any:
+    """Standardise `x` over as many last axes as the weight has, and then scale and shift it."""
+    widened = x.astype(np.result_type(x, weight, bias), copy=False)
+    result = neural.standardise(widened, axis=tuple(range(-weight.ndim, 0)), eps=eps)
+    result *= weight
+    result += bias
+    return result
+
+
+def layer_norm_shape(x: Shape, weight: Shape, bias: Shape, **_: Any) -> Shape:
+    """Return the shape of `layer_norm`, which is that of its input."""
+    if not weight or bias != weight or x[-len(weight) :] != weight:
+        raise ValueError("the weight and the bias must have the shape of the input's last axes")
+    return x
 
 
 def attention(query: Array, key: Array, value: Array, mask: Any = None, *, scale: float, is_causal: bool) -> Array:

@@ -219,10 +219,11 @@ _NEURAL = [
     _neural_op(neural.softmax, "axis", shapes.along),
     _neural_op(neural.log_softmax, "axis", shapes.along),
     _neural_op(neural.standardise, "axis eps", shapes.along),
+    *_ops_from(layers, "linear", range(2, 4), "", layers.linear_shape, promoted),
+    *_ops_from(layers, "layer_norm", THREE, "eps", layers.layer_norm_shape, dtypes.floating),
+    *_ops_from(layers, "attention", range(3, 5), "scale is_causal", layers.attention_shape, dtypes.floating),
     *_ops_from(neural, "check_labels", ONE, "classes", shapes.first, dtypes.fixed("int64")),
 ]
-_LINEAR = Op("linear", layers.linear, range(2, 4), "", layers.linear_shape, promoted)
-_ATTENTION = Op("attention", layers.attention, range(3, 5), "scale is_causal", layers.attention_shape, dtypes.floating)
 _CONV, _MAX_POOL = "stride padding dilation groups", "size stride padding dilation ceil_mode"
 _AVG_POOL = f"{_MAX_POOL} count_include_pad"
 _WINDOWED = [
@@ -304,7 +305,6 @@ OPS = {
         _SEARCHING,
         _LINEAR_ALGEBRA,
         _NEURAL,
-        [_LINEAR, _ATTENTION],
         _WINDOWED,
         _RUNTIME,
     )
@@ -321,7 +321,7 @@ SUBSTITUTES = {
 """For each op that older workers lack: the table version that added it, and the op and attributes to send instead."""
 
 _PRODUCTS = {"contract", "matmul", "vecdot", "vector_norm"}
-CUBIC_OPS = frozenset(op.name for op in [*_LINEAR_ALGEBRA, *_WINDOWED, _ATTENTION]) - _PRODUCTS
+CUBIC_OPS = frozenset(op.name for op in _LINEAR_ALGEBRA + _WINDOWED) - _PRODUCTS | {"attention"}
 """The decompositions, transforms, windowed ops and attention, which take far longer for each element than others do."""
 
 

@@ -228,6 +228,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "log_softmax": lambda x, axis: torch.log_softmax(x, axis),
     "standardise": _standardise,
     "linear": functional.linear,
+    "layer_norm": lambda x, weight, bias, eps: torch.layer_norm(x, weight.shape, weight, bias, eps),
     "attention": _attention,
     "conv": lambda x, weight, **window: _by_rank(functional, "conv{}d", x)(x, weight, **window),
     "conv_input_gradient": lambda g, w, x, **window: _by_rank(grad, "conv{}d_input", x)(x.shape, w, g, **window),

@@ -90,7 +90,7 @@ def _silu(g: Any, y: Any, x: Any) -> Any:
     return g * (weight + y * (1 - weight))
 
 
-def _standardise(g: Any, y: Any, x: Any, *, axis: tuple[int, ...], eps: float) -> Any:
+def standardise_gradient(g: Any, y: Any, x: Any, *, axis: tuple[int, ...], eps: float) -> Any:
     """Return the gradient of `(x - mean) / sqrt(variance + eps)`, the normalisation in `layer_norm`."""
     centred = g - xp.mean(g, axis=axis, keepdims=True) - y * xp.mean(g * y, axis=axis, keepdims=True)
     return centred / xp.sqrt(xp.var(x, axis=axis, keepdims=True) + eps)
@@ -132,7 +132,7 @@ _UNARY: dict[str, GradientRule] = {
     "sigmoid": lambda g, y, x: g * y * (1 - y),
     "silu": _silu,
     "softmax": lambda g, y, x, axis: y * (g - xp.sum(g * y, axis=axis, keepdims=True)),
-    "standardise": _standardise,
+    "standardise": standardise_gradient,
 }
 
 RULES: dict[str, GradientRule | None] = {

@@ -1,9 +1,13 @@
-"""Gradient rules for `linear` and `attention`. In each rule, `y` is the op's result and `g` is the gradient of `y`."""
+"""Gradient rules for `linear`, `layer_norm` and `attention`.
+
+In each rule, `y` is the op's result and `g` is the gradient of `y`.
+"""
 
 from typing import Any
 
 from eagerly import nn, xp
 from eagerly.gradients.registry import GradientRule
+from eagerly.gradients.rules.elementwise import standardise_gradient
 from eagerly.xp.arguments import run_op
 
 
@@ -12,6 +16,13 @@ def _linear(g: Any, _: Any, x: Any, weight: Any, *bias: Any) -> Any:
     *batch, inputs, outputs = range(x.ndim + 1)
     labels = {"left": (*batch, outputs), "right": (*batch, inputs), "output": (outputs, inputs)}
     return [lambda: g @ weight, lambda: run_op("contract", g, x, **labels), *[g for _ in bias]]
+
+
+def _layer_norm(g: Any, _: Any, x: Any, weight: Any, bias: Any, *, eps: float) -> Any:
+    """Return the gradients of `standardise(x) * weight + bias`."""
+    axis = tuple(range(-weight.ndim, 0))
+    normalised = nn.layer_norm(x, axis=axis, eps=eps)
+    return lambda: standardise_gradient(g * weight, normalised, x, axis=axis, eps=eps), lambda: g * normalised, g
 
 
 def _attention(g: Any, y: Any, query: Any, key: Any, value: Any, *mask: Any, scale: float, is_causal: bool) -> Any:
@@ -26,4 +37,4 @@ def _attention(g: Any, y: Any, query: Any, key: Any, value: Any, *mask: Any, sca
     ]
 
 
-RULES: dict[str, GradientRule | None] = {"attention": _attention, "linear": _linear}
+RULES: dict[str, GradientRule | None] = {"attention": _attention, "layer_norm": _layer_norm, "linear": _linear}

@@ -43,7 +43,11 @@ def _layer_norm(
     x = xp.astype(x, xp.result_type(x, xp.float32), copy=False)  # torch rounds half precision only at the end.
     detached = stop_gradient(x)  # The statistics have no gradient in torch.
     mean, variance = xp.mean(detached, axis=axes, keepdims=True), xp.var(detached, axis=axes, keepdims=True)
-    return nn.layer_norm(x, weight, bias, axis=axes, eps=eps), mean, 1 / xp.sqrt(variance + eps)
+    if weight is None or bias is None:
+        result = nn.layer_norm(x, weight, bias, axis=axes, eps=eps)
+    else:  # `nn.layer_norm` does not use this op, because the workers of the first release lack it.
+        result = run_op("layer_norm", x, weight, bias, eps=float(eps))
+    return result, mean, 1 / xp.sqrt(variance + eps)
 
 
 @lowers("gelu")
