@@ -151,5 +151,5 @@ def _tensors_in(value):
 
 
 def _as_array(tensor):
-    plain = tensor.detach().resolve_conj()
+    plain = tensor.detach().resolve_conj().resolve_neg()
     return (plain.float() if plain.dtype is torch.bfloat16 else plain).numpy()

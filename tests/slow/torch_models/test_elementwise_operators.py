@@ -81,6 +81,14 @@ SAMPLES = {
     "clamp.Tensor": [sample(X, ROW, floats(2, 1)), values(SPECIAL, None, SPECIAL.flip(0))],
     "where.self": [sample(FLAGS, HALF, floats()), sample(FLAGS, integers(3), SINGLE)],
     "_to_copy": [sample(X, dtype=dtype) for dtype in (bfloat16, int32, torch.bool, None)],
+    **each("__lshift__.Tensor __rshift__.Tensor bitwise_left_shift.Tensor", sample(WHOLE, DIVISORS.abs())),
+    **each("__rshift__.Scalar bitwise_left_shift.Tensor_Scalar bitwise_right_shift.Tensor_Scalar", sample(WHOLE, 2)),
+    **each("bitwise_left_shift.Scalar_Tensor bitwise_right_shift.Scalar_Tensor", sample(90, DIVISORS.abs())),
+    **each("bitwise_and.Scalar_Tensor bitwise_or.Scalar_Tensor bitwise_xor.Scalar_Tensor", sample(5, WHOLE)),
+    **each("_conj _conj_physical", values(torch.complex(X, X.flip(0)))),
+    "_neg_view": [values(X)],
+    "remainder.Scalar_Tensor": [sample(7, DIVISORS)],
+    "copysign.Scalar": [sample(X, -1)],
 }
 
 

@@ -23,6 +23,10 @@ WITH_ZEROS = torch.tensor([[0.0, 0.0], [2.0, 3.0], [2.0, 3.0]], dtype=torch.floa
 REDUCTIONS = ("sum", "prod", "mean", "amax", "amin")
 
 SAMPLES = {
+    "scatter.reduce": [sample(floats(3, 4), 0, REPEATED, floats(3, 2), reduce="add").without_gradient()],
+    "scatter.value_reduce": [sample(floats(3, 4), 0, REPEATED, 2.5, reduce="multiply").without_gradient()],
+    "_unsafe_index_put": [sample(floats(3, 2), [IDS], floats(5, 2), True)],
+    "repeat_interleave.Tensor": [sample(IDS, output_size=7)],
     "index.Tensor": [
         sample(floats(3, 4, 3), [REPEATED - 1, None, torch.tensor([1, -1])]),
         sample(floats(2, 3, 4), [None, booleans(3, 4)]),

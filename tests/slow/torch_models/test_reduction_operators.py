@@ -13,6 +13,11 @@ LONG = torch.ones(3000, 2, dtype=torch.float16)  # A running sum in float16 woul
 BOUNDARIES = torch.tensor([0.0, 1.0, 1.0, 2.5])
 
 SAMPLES = {
+    "all": [sample(TIES)],
+    "all.dims": [sample(TIES, [0, 1], True)],
+    "sum": [sample(TIES)],
+    "searchsorted.Scalar": [sample(BOUNDARIES, 1)],
+    "bucketize.Scalar": [sample(1, BOUNDARIES, right=True)],
     "sum.dim_IntList": [
         sample(X, [0, -1], True),
         sample(FLAGS, []),

@@ -26,6 +26,16 @@ SAMPLES = {
         for mode, padding_mode in [(0, 0), (0, 1), (0, 2), (1, 0), (1, 2), (2, 2)]
     ],
     "grid_sampler_3d": [sample(VOLUMES, floats(1, 2, 3, 2, 3, low=-1.3, high=1.3), 0, 0, False)],
+    **{f"{name}1d.vec": [sample(SIGNALS, [11], None)] for name in ("upsample_nearest", "_upsample_nearest_exact")},
+    **{name: [sample(IMAGES, [3, 8])] for name in ("upsample_nearest2d", "_upsample_nearest_exact2d")},
+    **{name: [sample(VOLUMES, [5, 3, 7])] for name in ("upsample_nearest3d", "_upsample_nearest_exact3d")},
+    **{f"upsample_{mode}2d": [sample(IMAGES, [3, 8], False)] for mode in ("bilinear", "bicubic")},
+    **{f"_upsample_{mode}2d_aa": [sample(IMAGES, [3, 8], False)] for mode in ("bilinear", "bicubic", "lanczos")},
+    "_upsample_nearest_exact1d": [sample(SIGNALS, [4])],
+    "_upsample_nearest_exact2d.vec": [sample(IMAGES, None, [1.5, 0.7])],
+    "upsample_linear1d": [sample(SIGNALS, [10], False)],
+    "upsample_nearest3d.vec": [sample(VOLUMES, None, [2.0, 0.5, 1.5])],
+    "upsample_trilinear3d.vec": [sample(VOLUMES, [4, 2, 7], True, None)],
 }
 
 

@@ -10,6 +10,8 @@ NANS = floats(2, 4, 4).masked_fill(torch.eye(4, dtype=torch.bool), torch.nan)
 MAX_WINDOW = ([3, 2], [2, 1], [1, 0], [1, 2], True)
 MAXIMA, INDICES = torch.ops.aten.max_pool2d_with_indices(IMAGES, *MAX_WINDOW)
 TRANSPOSED = ([2, 1], [1, 0], [1, 3], True, [1, 2], 2)  # The second output padding is more than a stride.
+CUBE = ([2, 2, 2], [2, 2, 2], [0, 0, 0], [1, 1, 1], False)
+MAXIMA_3D, INDICES_3D = torch.ops.aten.max_pool3d_with_indices(IMAGES, *CUBE)
 ALL = [True] * 3
 
 SAMPLES = {
@@ -44,6 +46,10 @@ SAMPLES = {
     "_adaptive_avg_pool2d": [sample(IMAGES, [1, 1]), sample(IMAGES.bfloat16(), [7, 3]), sample(IMAGES[0], [9, 4])],
     "_adaptive_avg_pool3d": [sample(IMAGES, [3, 2, 4])],
     "_adaptive_avg_pool2d_backward": [sample(floats(2, 4, 3, 8), IMAGES)],
+    "_adaptive_avg_pool3d_backward": [sample(floats(2, 3, 2, 4), IMAGES)],
+    "avg_pool3d_backward": [sample(floats(2, 2, 3, 3), IMAGES, [2, 2, 2], [2, 2, 2], [0, 0, 0], False, True, None)],
+    "adaptive_max_pool3d": [sample(IMAGES, [3, 2, 4])],
+    "max_pool3d_with_indices_backward": [sample(MAXIMA_3D, IMAGES, *CUBE, INDICES_3D)],
 }
 
 
