@@ -63,12 +63,17 @@ class ArgumentChecker:
         self._ranges = exported.range_constraints
         self._guards = _guards_of(placeholders)
 
+    @property
+    def names(self) -> list[str]:
+        """The names of the example arguments."""
+        return list(self._expected)
+
     def inputs_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Check a call's arguments, and return the graph's inputs. An omitted constant takes the example's value."""
         given, inputs = self._by_name(args, kwargs), []
         if unknown := [name for name in given if name not in self._expected and given[name] is not None]:
             raise InvalidArgumentError(
-                f"The model was converted with the arguments {list(self._expected)}, so it cannot take {unknown}. "
+                f"The model was converted with the arguments {self.names}, so it cannot take {unknown}. "
                 "Leave them out, or add them to the example arguments of convert."
             )
         dynamic_lengths: list[tuple[str, Any, int]] = []
@@ -113,7 +118,10 @@ class ArgumentChecker:
 
 
 def without_torch_tensors(args: Any, kwargs: Any) -> tuple[Any, Any, Sequence[None]]:
-    """Replace the torch tensors among a call's arguments with NumPy arrays. This is a traced function's `Conform`."""
+    """Replace the torch tensors among a call's arguments with NumPy arrays, before a model looks for a cached trace.
+
+    The third result is empty, which tells `Function` that no `input_signature` declares any shapes.
+    """
     args, kwargs = pytree.tree_map_only(torch.Tensor, to_numpy, (args, kwargs))
     return args, kwargs, ()
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from eagerly import xp
+from eagerly.runtime.state import CURRENT
 from eagerly.tensors.tensor import Tensor
 from eagerly.tensors.variable import Variable
 from eagerly.torch import stages
@@ -59,7 +60,8 @@ def convert(
     Raises:
         UnimplementedError: The module uses operators or dtypes that eagerly lacks. The message lists them all.
         InvalidArgumentError: torch cannot export the module, or `devices` does not fit it.
-        FailedPreconditionError: A weight is on the `meta` device, and there is no checkpoint.
+        FailedPreconditionError: A weight is on the `meta` device, and there is no checkpoint. Or a lazy module has
+            never been called, or `convert` is called inside a traced function.
         NotFoundError: The checkpoint does not exist, or lacks a weight that is on the `meta` device.
 
     Example:
@@ -73,13 +75,7 @@ def convert(
             assert model(torch.ones(8, 4)).shape == (8, 2)
         ```
     """
-    if not isinstance(module, torch.nn.Module):
-        raise InvalidTypeError(f"convert takes a torch.nn.Module, not a {type(module).__name__}.")
-    if not isinstance(example_args, tuple | list):
-        raise InvalidTypeError(
-            f"example_args is a {type(example_args).__name__}. Give a tuple, such as (x,), and pass keyword arguments "
-            "as example_kwargs."
-        )
+    _check_call(module, example_args, example_kwargs, variables)
     weights = find_weights(module)
     shared = existing_variables(weights, variables or {})
     layout = _resolve_devices(devices, module, weights, shared)
@@ -92,6 +88,27 @@ def convert(
     created = create_variables(module, missing, placement.weights, checkpoint)
     ordered = {weight: shared[weight] if weight in shared else created[weight] for weight in stateful}
     return ConvertedModel(type(module).__name__, exported, ordered, constants, placement.steps)
+
+
+def _check_call(module: Any, example_args: Any, example_kwargs: Any, variables: Any) -> None:
+    """Refuse arguments of the wrong type, and a call of `convert` while a function is being traced."""
+    if CURRENT.get().trace is not None:
+        raise FailedPreconditionError(
+            "convert cannot run inside a traced function. Convert the module outside, and call the model inside."
+        )
+    if isinstance(module, type):
+        raise InvalidTypeError(f"convert takes a torch.nn.Module, not the class {module.__name__}. Give an instance.")
+    if not isinstance(module, torch.nn.Module):
+        raise InvalidTypeError(f"convert takes a torch.nn.Module, not a {type(module).__name__}.")
+    if not isinstance(example_args, tuple | list):
+        raise InvalidTypeError(
+            f"example_args is a {type(example_args).__name__}. Give a tuple, such as (x,), and pass keyword arguments "
+            "as example_kwargs."
+        )
+    if not isinstance(example_kwargs, Mapping | None):
+        raise InvalidTypeError(f"example_kwargs is a {type(example_kwargs).__name__}. Give a dict from name to value.")
+    if not isinstance(variables, Mapping | None):
+        raise InvalidTypeError(f"variables is a {type(variables).__name__}. Give a dict, such as model.variables.")
 
 
 def _resolve_devices(

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,9 +23,15 @@ from eagerly.torch.operators.table import OPERATORS
 from eagerly.torch.program import AtenProgram
 from eagerly.torch.translating import translate
 from eagerly.torch.weights import Weight
-from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.errors import InvalidArgumentError, InvalidTypeError
 from eagerly_core.interrupts import reraise_if_from_signal_handler
 from eagerly_core.ops.specs import Spec
+
+_ADVICE = {
+    "Cache'>": "A key-value cache cannot be exported, so pass use_cache=False.",
+    "BatchEncoding'>": "Pass a tokenizer's output as example_kwargs, and call the model with model(**inputs).",
+}
+"""What to tell the user when torch's error message contains each key."""
 
 
 class Export(NamedTuple):
@@ -57,7 +64,9 @@ def export(
         InvalidArgumentError: torch cannot export the module.
         UnimplementedError: The graph has operators that eagerly lacks, or uses one in a way that eagerly cannot run.
     """
-    args, kwargs = pytree.tree_map(_example_tensor, (tuple(args), dict(kwargs)))
+    _check_examples(module, args, kwargs)
+    with torch.inference_mode(False):
+        args, kwargs = pytree.tree_map(_example_tensor, (tuple(args), dict(kwargs)))
     try:
         with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch warns about its own code.
@@ -70,7 +79,7 @@ def export(
             exported = exported.run_decompositions(_decompositions())
     except Exception as error:
         reraise_if_from_signal_handler(error)
-        hint = " A key-value cache cannot be exported, so use use_cache=False." if "Cache'>" in str(error) else ""
+        hint = "".join(f" {advice}" for symptom, advice in _ADVICE.items() if symptom in str(error))
         raise InvalidArgumentError(f"torch.export cannot export the {type(module).__name__}.{hint}\n{error}") from error
     by_name = {name: weight for weight in weights for name in weight.names}
     targets = {spec.arg.name: spec.target for spec in exported.graph_signature.input_specs if spec.target}
@@ -85,37 +94,52 @@ def export(
     # The leading inputs may be tokens, which only order side effects such as torch's check for a singular matrix.
     tokens = len(exported.graph_signature.input_tokens)
     program = dataclasses.replace(program, inputs=program.inputs[tokens:])
-    _trace_on_trial(program, [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")[tokens:]])
+    _check_lowerings(program, [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")[tokens:]])
     return Export(program, weight_inputs, constants, list(updates.values()), arguments, exported.call_spec.out_spec)
+
+
+def _check_examples(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Raise InvalidTypeError unless the module's `forward` can be called with the example arguments."""
+    try:
+        inspect.signature(module.forward).bind(*args, **kwargs)
+    except TypeError as error:
+        raise InvalidTypeError(
+            f"The example arguments do not fit {type(module).__name__}.forward: {error}. Call convert(module, (x,), "
+            "devices), where x is an input like those that the model will get."
+        ) from None
 
 
 def _exportable(module: Any) -> Any:
     """Return the module itself if torch can export it as it is, and otherwise an adjusted copy that shares its weights.
 
     Exporting needs no values, but it refuses to combine tensors of different devices, and a module's code may take
-    other paths on the `meta` device. So in the copy, CPU tensors stand in for those on that device.
+    other paths on the `meta` device. So in the copy, CPU tensors stand in for those on that device. They also stand in
+    for weights that were created under `torch.inference_mode`, which torch cannot export.
     """
     tensors = [*module.parameters(), *module.buffers()]
-    if not (any(tensor.is_meta for tensor in tensors) or configurations_with_a_cache(module)):
+    stand_ins = {id(tensor): _stand_in(tensor) for tensor in tensors if tensor.is_meta or tensor.is_inference()}
+    if not (stand_ins or configurations_with_a_cache(module)):
         return module
     # `deepcopy` takes each object in its memo as already copied, which keeps weights tied and copies no values.
-    adjusted = copy.deepcopy(
-        module, {id(tensor): _stand_in(tensor) if tensor.is_meta else tensor for tensor in tensors}
-    )
+    adjusted = copy.deepcopy(module, {id(tensor): tensor for tensor in tensors} | stand_ins)
     for configuration in configurations_with_a_cache(adjusted):
         configuration.use_cache = False
     return adjusted
 
 
 def _stand_in(tensor: Any) -> Any:
-    """Return a CPU tensor like one on the `meta` device. A parameter's elements all share one place in memory."""
+    """Return a CPU tensor with a weight's dtype and shape. A parameter's elements all share one place in memory."""
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(torch.zeros((), dtype=tensor.dtype).expand(tensor.shape), tensor.requires_grad)
     return torch.empty_like(tensor, device="cpu")  # A module may write to a buffer, which an expanded tensor forbids.
 
 
-def _trace_on_trial(program: AtenProgram, placeholders: list[Any]) -> None:
-    """Trace a program for its example shapes and discard the trace, so that a lowering refuses its arguments now."""
+def _check_lowerings(program: AtenProgram, placeholders: list[Any]) -> None:
+    """Trace a program for its example shapes, and discard the trace.
+
+    A lowering, which is the function that implements an ATen operator with our ops, may support only some arguments.
+    Tracing raises its error now, before any weight is sent, and not in the model's first call.
+    """
     arrays: list[Any] = []
     structure = flatten(((list(map(_example_input, placeholders)),), {}), arrays)
     metas = [meta_of(Spec(array.dtype, array.shape), None) for array in arrays]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch.utils import _pytree as pytree
 
@@ -20,6 +20,20 @@ from eagerly.torch.arrays import to_torch
 from eagerly.torch.exporting import Export
 from eagerly.torch.stages import outermost_submodules
 from eagerly.torch.weights import Weight, list_names
+
+_HELP = """The torch module {name}, converted into a traced function. Its arguments are: {arguments}.
+
+It takes eagerly's tensors, NumPy arrays and torch tensors, and returns eagerly's tensors without waiting for them.
+See `help(eagerly.torch.ConvertedModel)` for `variables`, `trainable_variables`, `state_dict` and `explain`.
+"""
+
+_REPLACEMENTS = {
+    **dict.fromkeys(["eval", "train"], "Set the module's mode, and convert it again with variables=model.variables."),
+    **dict.fromkeys(["to", "cpu", "cuda"], "Pass devices to convert."),
+    **dict.fromkeys(["parameters", "named_parameters"], "Use trainable_variables."),
+    "load_state_dict": "Assign to the variables, or use eagerly.restore(url, model.variables).",
+    "generate": "Call the model in a loop, with the whole sequence for each token.",
+}
 
 
 class ModelStage(NamedTuple):
@@ -124,8 +138,17 @@ class ConvertedModel(Function[..., Any]):
             return pytree.tree_unflatten(outputs[len(updated) :], result_structure)
 
         forward.__name__ = forward.__qualname__ = name
+        forward.__doc__ = _HELP.format(name=name, arguments=", ".join(arguments.names) or "none")
         super().__init__(forward)
         trace_for_each_shape(self, without_torch_tensors)
+
+    def __repr__(self) -> str:
+        stages = [f"{stage.weight_bytes:,} bytes on {stage.device}" for stage in self._stages]
+        return f"<ConvertedModel {self._fn.__name__}: {', '.join(stages) or 'no weights'}>"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        """Raise AttributeError, and name the replacement if the attribute is a common one of torch modules."""
+        raise AttributeError(f"A ConvertedModel has no attribute {name!r}. {_REPLACEMENTS.get(name, '')}".rstrip())
 
     def state_dict(self) -> dict[str, Any]:
         """Fetch the current weights, and wait for them.

@@ -1,5 +1,7 @@
 """Assigns the weights and the steps of a converted model to devices.
 
+A *step* is one operator call in the exported graph (an `AtenCall`).
+
 First, each step gets a *planned* device: from its position in the graph if `devices` is a list, or from its submodule
 if `devices` is a dict. A weight goes to the device that the dict names for it, or else to that of its first step.
 
@@ -123,8 +125,8 @@ def _choose_cuts(program: AtenProgram, first_uses: Mapping[Weight, int], stage_c
     cuts = [best_cuts[weight_bytes] for weight_bytes in sorted(best_cuts)]
     if len(cuts) < stage_count - 1:
         raise InvalidArgumentError(
-            f"The module can be divided into at most {len(cuts) + 1} stages between submodules that have weights, but "
-            f"devices lists {stage_count}. Give fewer devices."
+            f"devices lists {stage_count} devices, but the module has enough submodules with weights for only "
+            f"{len(cuts) + 1}. Give fewer devices."
         )
     positions, assigned_bytes = [], 0
     for stages_left in range(stage_count, 1, -1):

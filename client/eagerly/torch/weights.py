@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch.nn.parameter import is_lazy
+
 from eagerly import xp
 from eagerly.checkpoints.loading import CheckpointReader, load
 from eagerly.runtime.dispatch import dispatch
@@ -53,6 +55,8 @@ def find_weights(module: Any) -> list[Weight]:
     persistent = {name: tensors[name] for name in module.state_dict(keep_vars=True) if name in tensors}
     weights: dict[int, Weight] = {}
     for name, tensor in (persistent | tensors).items():
+        if is_lazy(tensor):
+            raise FailedPreconditionError(f"{name} has no shape yet. Call the lazy module once before you convert it.")
         spec = Spec(numpy_dtype(tensor.dtype), tuple(tensor.shape))
         computed = compute_buffer(module, name) if tensor.is_meta and name not in persistent else None
         value = tensor if computed is None else computed

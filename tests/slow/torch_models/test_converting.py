@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import pydoc
 import re
 import weakref
 from pathlib import Path
@@ -117,7 +118,7 @@ def test_in_a_dict_the_innermost_name_applies():
         ({"block": W0}, "not a submodule or a weight.*blocks"),
         ({"blocks": W0}, "no device for embedding.weight"),
         ([], "devices is empty"),
-        ([W0] * 9, "at most 4 stages"),
+        ([W0] * 9, "lists 9 devices.*only 4"),
         ("/job:wroker", "Unknown device"),
     ],
 )
@@ -358,6 +359,32 @@ def test_what_cannot_be_exported_is_refused():
         eg.torch.convert(nn.ReLU(), torch.ones(3))
     with pytest.raises(InvalidArgumentError, match="not a function"):
         eg.torch.convert(lambda x: x, (torch.ones(3),))
+
+
+def test_common_mistakes_are_explained():
+    module, x = nn.Linear(3, 2), torch.ones(3)
+    model = eg.torch.convert(module, (x,), W0)
+    for mistake, error_class, message in [
+        (lambda: eg.torch.convert(module), InvalidArgumentError, "do not fit Linear.forward: missing"),
+        (lambda: eg.torch.convert(module, [W0, W1]), InvalidArgumentError, r"convert\(module, \(x,\), devices\)"),
+        (lambda: eg.torch.convert(nn.ReLU, (x,)), InvalidArgumentError, "not the class ReLU"),
+        (lambda: eg.torch.convert(module, example_kwargs=[x]), InvalidArgumentError, "example_kwargs is a list"),
+        (lambda: eg.torch.convert(module, (x,), variables=model), InvalidArgumentError, "such as model.variables"),
+        (lambda: eg.torch.convert(nn.LazyLinear(2), (x,)), FailedPreconditionError, "Call the lazy module once"),
+        (eg.function(lambda: eg.torch.convert(module, (x,))), FailedPreconditionError, "Convert the module outside"),
+        (lambda: model.eval(), AttributeError, "convert it again"),
+    ]:
+        with pytest.raises(error_class, match=message):
+            mistake()
+
+
+def test_a_module_that_was_created_in_inference_mode_converts_and_describes_itself():
+    with torch.inference_mode():
+        module, x = nn.Linear(3, 2), torch.ones(3)
+        model = eg.torch.convert(module, (x,), W0)
+        assert_same(model(x), module(x))
+    assert repr(model) == f"<ConvertedModel Linear: 32 bytes on {cpu(W0)}>"
+    assert "Its arguments are: input." in pydoc.render_doc(model)
 
 
 def test_the_manuals_examples_run(tmp_path, monkeypatch, capsys):
