@@ -169,6 +169,7 @@ class Request(google.protobuf.message.Message):
 
     NUMBER_FIELD_NUMBER: builtins.int
     TIMEOUT_FIELD_NUMBER: builtins.int
+    WAITED_FIELD_NUMBER: builtins.int
     INSERT_FIELD_NUMBER: builtins.int
     GET_FIELD_NUMBER: builtins.int
     TRY_GET_FIELD_NUMBER: builtins.int
@@ -195,6 +196,8 @@ class Request(google.protobuf.message.Message):
     """Each agent numbers its requests in increasing order, from 1."""
     timeout: builtins.float
     """The seconds that remain, for a request that waits."""
+    waited: builtins.float
+    """The seconds for which a resent request has waited already. It is used only for display."""
     end: builtins.int
     """Ends the wait, watch or held lock that the request with this number began."""
     advertise: builtins.str
@@ -244,6 +247,7 @@ class Request(google.protobuf.message.Message):
         *,
         number: builtins.int = ...,
         timeout: builtins.float | None = ...,
+        waited: builtins.float = ...,
         insert: global___Insert | None = ...,
         get: global___Key | None = ...,
         try_get: global___Key | None = ...,
@@ -268,7 +272,7 @@ class Request(google.protobuf.message.Message):
         forget: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "increment", b"increment", "insert", b"insert", "leave", b"leave", "list", b"list", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "increment", b"increment", "insert", b"insert", "leave", b"leave", "list", b"list", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "number", b"number", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "watch", b"watch"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "increment", b"increment", "insert", b"insert", "leave", b"leave", "list", b"list", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "number", b"number", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "waited", b"waited", "watch", b"watch"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_timeout", b"_timeout"]) -> typing.Literal["timeout"] | None: ...
     @typing.overload
@@ -657,11 +661,29 @@ class RunStatus(google.protobuf.message.Message):
         HOLDER_FIELD_NUMBER: builtins.int
         FENCE_FIELD_NUMBER: builtins.int
         WAITERS_FIELD_NUMBER: builtins.int
+        WAITED_FIELD_NUMBER: builtins.int
+        HELD_FIELD_NUMBER: builtins.int
+        HOST_FIELD_NUMBER: builtins.int
+        PID_FIELD_NUMBER: builtins.int
+        ACTIVITY_FIELD_NUMBER: builtins.int
         name: builtins.str
         holder: builtins.str
         fence: builtins.int
+        held: builtins.float
+        """The seconds since the lock was granted, if that time was stored."""
+        host: builtins.str
+        """The holder's host and process id, if it has reported them."""
+        pid: builtins.int
+        activity: builtins.str
+        """What the holder itself is waiting for, if anything."""
         @property
-        def waiters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+        def waiters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """In the order in which they will get the lock."""
+
+        @property
+        def waited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+            """The seconds for which each of `waiters` has waited."""
+
         def __init__(
             self,
             *,
@@ -669,8 +691,31 @@ class RunStatus(google.protobuf.message.Message):
             holder: builtins.str = ...,
             fence: builtins.int = ...,
             waiters: collections.abc.Iterable[builtins.str] | None = ...,
+            waited: collections.abc.Iterable[builtins.float] | None = ...,
+            held: builtins.float | None = ...,
+            host: builtins.str = ...,
+            pid: builtins.int = ...,
+            activity: builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["fence", b"fence", "holder", b"holder", "name", b"name", "waiters", b"waiters"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["_held", b"_held", "held", b"held"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_held", b"_held", "activity", b"activity", "fence", b"fence", "held", b"held", "holder", b"holder", "host", b"host", "name", b"name", "pid", b"pid", "waited", b"waited", "waiters", b"waiters"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing.Literal["_held", b"_held"]) -> typing.Literal["held"] | None: ...
+
+    @typing.final
+    class OmittedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     RUN_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
@@ -684,6 +729,7 @@ class RunStatus(google.protobuf.message.Message):
     BARRIERS_FIELD_NUMBER: builtins.int
     GETS_FIELD_NUMBER: builtins.int
     LOCKS_FIELD_NUMBER: builtins.int
+    OMITTED_FIELD_NUMBER: builtins.int
     run: builtins.str
     version: builtins.str
     now: builtins.float
@@ -702,6 +748,10 @@ class RunStatus(google.protobuf.message.Message):
     def gets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RunStatus.Wait]: ...
     @property
     def locks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RunStatus.Lock]: ...
+    @property
+    def omitted(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """For each list that was cut, keyed by its field's name, the items left out."""
+
     def __init__(
         self,
         *,
@@ -717,7 +767,8 @@ class RunStatus(google.protobuf.message.Message):
         barriers: collections.abc.Iterable[global___RunStatus.Wait] | None = ...,
         gets: collections.abc.Iterable[global___RunStatus.Wait] | None = ...,
         locks: collections.abc.Iterable[global___RunStatus.Lock] | None = ...,
+        omitted: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["barriers", b"barriers", "deaths", b"deaths", "error", b"error", "gets", b"gets", "keys", b"keys", "locks", b"locks", "members", b"members", "now", b"now", "run", b"run", "strict", b"strict", "unregistered", b"unregistered", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["barriers", b"barriers", "deaths", b"deaths", "error", b"error", "gets", b"gets", "keys", b"keys", "locks", b"locks", "members", b"members", "now", b"now", "omitted", b"omitted", "run", b"run", "strict", b"strict", "unregistered", b"unregistered", "version", b"version"]) -> None: ...
 
 global___RunStatus = RunStatus

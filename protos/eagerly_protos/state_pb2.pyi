@@ -152,17 +152,23 @@ class Lock(google.protobuf.message.Message):
     AGENT_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     FENCE_FIELD_NUMBER: builtins.int
+    GRANTED_FIELD_NUMBER: builtins.int
     agent: builtins.str
     request: builtins.int
     fence: builtins.int
+    granted: builtins.float
+    """When the lock was granted, in seconds since 1970."""
     def __init__(
         self,
         *,
         agent: builtins.str = ...,
         request: builtins.int = ...,
         fence: builtins.int = ...,
+        granted: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "fence", b"fence", "request", b"request"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_granted", b"_granted", "granted", b"granted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_granted", b"_granted", "agent", b"agent", "fence", b"fence", "granted", b"granted", "request", b"request"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_granted", b"_granted"]) -> typing.Literal["granted"] | None: ...
 
 global___Lock = Lock
 
