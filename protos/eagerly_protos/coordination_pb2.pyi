@@ -116,6 +116,8 @@ class Hello(google.protobuf.message.Message):
     STRICT_FIELD_NUMBER: builtins.int
     ISSUED_FIELD_NUMBER: builtins.int
     INFERRED_JOBS_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     version: builtins.str
     """The version of the eagerly package, for display."""
@@ -132,6 +134,10 @@ class Hello(google.protobuf.message.Message):
     strict: builtins.bool
     issued: builtins.int
     """The number of the agent's latest request. `unanswered` does not cover later requests."""
+    host: builtins.str
+    """The name of the machine on which the agent runs, for display."""
+    pid: builtins.int
+    """The id of the agent's process on that machine."""
     @property
     def unanswered(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The numbers of the requests for which the agent has no reply yet."""
@@ -158,8 +164,10 @@ class Hello(google.protobuf.message.Message):
         strict: builtins.bool = ...,
         issued: builtins.int = ...,
         inferred_jobs: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        host: builtins.str = ...,
+        pid: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "agent", b"agent", "attempt", b"attempt", "inferred_jobs", b"inferred_jobs", "issued", b"issued", "jobs", b"jobs", "protocol", b"protocol", "run", b"run", "strict", b"strict", "task", b"task", "unanswered", b"unanswered", "version", b"version", "welcomed", b"welcomed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "agent", b"agent", "attempt", b"attempt", "host", b"host", "inferred_jobs", b"inferred_jobs", "issued", b"issued", "jobs", b"jobs", "pid", b"pid", "protocol", b"protocol", "run", b"run", "strict", b"strict", "task", b"task", "unanswered", b"unanswered", "version", b"version", "welcomed", b"welcomed"]) -> None: ...
 
 global___Hello = Hello
 
@@ -570,6 +578,8 @@ class Member(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     SINCE_FIELD_NUMBER: builtins.int
     ERROR_CODE_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
     task: builtins.str
     state: global___Member.State.ValueType
     incarnation: builtins.int
@@ -579,6 +589,9 @@ class Member(google.protobuf.message.Message):
     since: builtins.float
     """When the member entered its state, in seconds since 1970."""
     error_code: builtins.int
+    host: builtins.str
+    """As in `Hello`. It is empty, and `pid` is 0, if the agent did not report them."""
+    pid: builtins.int
     def __init__(
         self,
         *,
@@ -590,8 +603,10 @@ class Member(google.protobuf.message.Message):
         version: builtins.str = ...,
         since: builtins.float = ...,
         error_code: builtins.int = ...,
+        host: builtins.str = ...,
+        pid: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "error", b"error", "error_code", b"error_code", "incarnation", b"incarnation", "since", b"since", "state", b"state", "task", b"task", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "error", b"error", "error_code", b"error_code", "host", b"host", "incarnation", b"incarnation", "pid", b"pid", "since", b"since", "state", b"state", "task", b"task", "version", b"version"]) -> None: ...
 
 global___Member = Member
 

@@ -16,7 +16,7 @@ from eagerly_protos import coordination_pb2 as eagerly__protos_dot_coordination_
 from eagerly_protos import errors_pb2 as eagerly__protos_dot_errors__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65\x61gerly_protos/state.proto\x12\reagerly.state\x1a!eagerly_protos/coordination.proto\x1a\x1b\x65\x61gerly_protos/errors.proto\"\xdd\x01\n\x03Run\x12*\n\x04jobs\x18\x01 \x03(\x0b\x32\x1c.eagerly.state.Run.JobsEntry\x12\x0e\n\x06strict\x18\x02 \x01(\x08\x12$\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x15.eagerly.errors.Error\x12,\n\x06\x64\x65\x61ths\x18\x04 \x03(\x0b\x32\x1c.eagerly.coordination.Member\x12\x19\n\x11jobs_are_inferred\x18\x05 \x01(\x08\x1a+\n\tJobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\",\n\x07Journal\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07watched\x18\x02 \x01(\x08\"\'\n\x05\x41gent\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x10\n\x08welcomed\x18\x02 \x01(\x04\"k\n\x06Member\x12,\n\x06member\x18\x01 \x01(\x0b\x32\x1c.eagerly.coordination.Member\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12$\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x15.eagerly.errors.Error\"5\n\x03Key\x12\r\n\x05value\x18\x01 \x01(\x0c\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\r\n\x05owner\x18\x03 \x01(\t\"W\n\x04Lock\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07request\x18\x02 \x01(\x04\x12\r\n\x05\x66\x65nce\x18\x03 \x01(\x04\x12\x14\n\x07granted\x18P \x01(\x01H\x00\x88\x01\x01\x42\n\n\x08_granted\"U\n\x07\x42\x61rrier\x12\r\n\x05order\x18\x01 \x01(\x04\x12\x0e\n\x06passed\x18\x02 \x01(\x08\x12+\n\x0clast_failure\x18\x03 \x01(\x0b\x32\x15.eagerly.errors.Error\"\x1d\n\x0cMissedRounds\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\"\x9c\x01\n\x06\x43ommit\x12\x14\n\x0c\x64ropped_runs\x18\x01 \x03(\t\x12-\n\x07records\x18\x02 \x03(\x0b\x32\x1c.eagerly.state.Commit.Record\x1aM\n\x06Record\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\x04\x64\x61ta\x18\x04 \x01(\x0cH\x00\x88\x01\x01\x42\x07\n\x05_datab\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65\x61gerly_protos/state.proto\x12\reagerly.state\x1a!eagerly_protos/coordination.proto\x1a\x1b\x65\x61gerly_protos/errors.proto\"\xdd\x01\n\x03Run\x12*\n\x04jobs\x18\x01 \x03(\x0b\x32\x1c.eagerly.state.Run.JobsEntry\x12\x0e\n\x06strict\x18\x02 \x01(\x08\x12$\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x15.eagerly.errors.Error\x12,\n\x06\x64\x65\x61ths\x18\x04 \x03(\x0b\x32\x1c.eagerly.coordination.Member\x12\x19\n\x11jobs_are_inferred\x18\x05 \x01(\x08\x1a+\n\tJobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\",\n\x07Journal\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07watched\x18\x02 \x01(\x08\"B\n\x05\x41gent\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x10\n\x08welcomed\x18\x02 \x01(\x04\x12\x0c\n\x04host\x18\x32 \x01(\t\x12\x0b\n\x03pid\x18\x33 \x01(\r\"k\n\x06Member\x12,\n\x06member\x18\x01 \x01(\x0b\x32\x1c.eagerly.coordination.Member\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12$\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x15.eagerly.errors.Error\"5\n\x03Key\x12\r\n\x05value\x18\x01 \x01(\x0c\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\r\n\x05owner\x18\x03 \x01(\t\"W\n\x04Lock\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07request\x18\x02 \x01(\x04\x12\r\n\x05\x66\x65nce\x18\x03 \x01(\x04\x12\x14\n\x07granted\x18P \x01(\x01H\x00\x88\x01\x01\x42\n\n\x08_granted\"U\n\x07\x42\x61rrier\x12\r\n\x05order\x18\x01 \x01(\x04\x12\x0e\n\x06passed\x18\x02 \x01(\x08\x12+\n\x0clast_failure\x18\x03 \x01(\x0b\x32\x15.eagerly.errors.Error\"\x1d\n\x0cMissedRounds\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\"\x9c\x01\n\x06\x43ommit\x12\x14\n\x0c\x64ropped_runs\x18\x01 \x03(\t\x12-\n\x07records\x18\x02 \x03(\x0b\x32\x1c.eagerly.state.Commit.Record\x1aM\n\x06Record\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\x04\x64\x61ta\x18\x04 \x01(\x0cH\x00\x88\x01\x01\x42\x07\n\x05_datab\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,19 +32,19 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_JOURNAL']._serialized_start=333
   _globals['_JOURNAL']._serialized_end=377
   _globals['_AGENT']._serialized_start=379
-  _globals['_AGENT']._serialized_end=418
-  _globals['_MEMBER']._serialized_start=420
-  _globals['_MEMBER']._serialized_end=527
-  _globals['_KEY']._serialized_start=529
-  _globals['_KEY']._serialized_end=582
-  _globals['_LOCK']._serialized_start=584
-  _globals['_LOCK']._serialized_end=671
-  _globals['_BARRIER']._serialized_start=673
-  _globals['_BARRIER']._serialized_end=758
-  _globals['_MISSEDROUNDS']._serialized_start=760
-  _globals['_MISSEDROUNDS']._serialized_end=789
-  _globals['_COMMIT']._serialized_start=792
-  _globals['_COMMIT']._serialized_end=948
-  _globals['_COMMIT_RECORD']._serialized_start=871
-  _globals['_COMMIT_RECORD']._serialized_end=948
+  _globals['_AGENT']._serialized_end=445
+  _globals['_MEMBER']._serialized_start=447
+  _globals['_MEMBER']._serialized_end=554
+  _globals['_KEY']._serialized_start=556
+  _globals['_KEY']._serialized_end=609
+  _globals['_LOCK']._serialized_start=611
+  _globals['_LOCK']._serialized_end=698
+  _globals['_BARRIER']._serialized_start=700
+  _globals['_BARRIER']._serialized_end=785
+  _globals['_MISSEDROUNDS']._serialized_start=787
+  _globals['_MISSEDROUNDS']._serialized_end=816
+  _globals['_COMMIT']._serialized_start=819
+  _globals['_COMMIT']._serialized_end=975
+  _globals['_COMMIT_RECORD']._serialized_start=898
+  _globals['_COMMIT_RECORD']._serialized_end=975
 # @@protoc_insertion_point(module_scope)

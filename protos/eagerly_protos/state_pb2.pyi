@@ -86,16 +86,22 @@ class Agent(google.protobuf.message.Message):
 
     TASK_FIELD_NUMBER: builtins.int
     WELCOMED_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
     task: builtins.str
     welcomed: builtins.int
     """The attempt on which the coordinator accepted the agent. See `Hello.welcomed`."""
+    host: builtins.str
+    pid: builtins.int
     def __init__(
         self,
         *,
         task: builtins.str = ...,
         welcomed: builtins.int = ...,
+        host: builtins.str = ...,
+        pid: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["task", b"task", "welcomed", b"welcomed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "pid", b"pid", "task", b"task", "welcomed", b"welcomed"]) -> None: ...
 
 global___Agent = Agent
 

@@ -262,7 +262,8 @@ class AsyncAgent(AgentBase):
         """List the tasks that have registered in the run, including those that have since left, failed or died.
 
         Returns:
-            A dict from each task's name to a record with its `task`, `state`, `incarnation`, `address` and `error`.
+            A dict from each task's name to a record with its `task`, `state`, `incarnation`, `address`, `error`,
+            `host` and `pid`.
         """
         return await self._ask(requests.members())
 

@@ -246,7 +246,8 @@ class Agent(AgentBase):
         """List the tasks that have registered in the run, including those that have since left, failed or died.
 
         Returns:
-            A dict from each task's name to a record with its `task`, `state`, `incarnation`, `address` and `error`.
+            A dict from each task's name to a record with its `task`, `state`, `incarnation`, `address`, `error`,
+            `host` and `pid`.
         """
         return self._connection.ask(requests.members())
 

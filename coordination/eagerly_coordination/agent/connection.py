@@ -15,7 +15,9 @@ import asyncio
 import atexit
 import contextlib
 import math
+import os
 import secrets
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -71,6 +73,8 @@ class Connection:
         forks.claim_grpc()
         credentials.for_channel()  # Raises now if a TLS file is unusable.
         hello.protocol, hello.version, hello.agent = PROTOCOL, VERSION, secrets.token_hex(16)
+        # Protobuf refuses the lone surrogates that stand for undecodable bytes in a host name.
+        hello.host, hello.pid = socket.gethostname().encode(errors="backslashreplace").decode(), os.getpid()
         self.addresses, self.hello, self.credentials = addresses, hello, credentials
         self.session = AgentSession(hello, self._on_end)
         self._unreachable_timeout_s = Deadline(unreachable_timeout_s).timeout

@@ -19,6 +19,8 @@ class Member:
         incarnation: The number of the task's latest registration, starting at 1.
         address: The "host:port" at which the task serves as a worker, or None.
         error: Why this incarnation or an earlier one last died or failed, or None.
+        host: The name of the machine on which the task runs or last ran, or None if the task did not report it.
+        pid: The id of the task's process on that machine, or None if the task did not report it.
     """
 
     task: str
@@ -26,6 +28,8 @@ class Member:
     incarnation: int
     address: str | None
     error: str | None
+    host: str | None = None
+    pid: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +50,15 @@ class Event:
 def read_member(event: pb.Event) -> Member:
     """Convert an event from a watch or a listing of members to a `Member`."""
     member = event.member
-    return Member(member.task, state_of(member), member.incarnation, member.address or None, member.error or None)
+    return Member(
+        task=member.task,
+        state=state_of(member),
+        incarnation=member.incarnation,
+        address=member.address or None,
+        error=member.error or None,
+        host=member.host or None,
+        pid=member.pid or None,
+    )
 
 
 def state_of(member: pb.Member) -> MemberState:

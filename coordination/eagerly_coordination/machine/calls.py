@@ -23,6 +23,8 @@ class RemoteAgent:
         id: The random id that the agent chose.
         run: The name of the agent's run.
         task: The agent's task, or the empty string if the agent is not a member.
+        host: The name of the agent's machine, or the empty string if the agent did not report it.
+        pid: The id of the agent's process, or 0 if the agent did not report it.
         stream: The current stream, or None while the agent is disconnected.
         welcomed: The attempt number of the stream on which the agent was admitted.
         last_attempt: The highest attempt number that has been accepted.
@@ -36,6 +38,8 @@ class RemoteAgent:
         self.id = agent_id
         self.run = run
         self.task = task
+        self.host = ""
+        self.pid = 0
         self.effects = effects
         self.clock = clock
         self.stream: StreamId | None = None
@@ -59,7 +63,8 @@ class RemoteAgent:
     def welcome(self, attempt: int) -> None:
         """Record and store that the agent was admitted on the stream with this attempt number."""
         self.welcomed = attempt
-        self.effects.store(self.run, RecordKind.AGENT, self.id, state_pb2.Agent(task=self.task, welcomed=attempt))
+        record = state_pb2.Agent(task=self.task, welcomed=attempt, host=self.host, pid=self.pid)
+        self.effects.store(self.run, RecordKind.AGENT, self.id, record)
 
     def require_member(self, action: str) -> None:
         """Raise FailedPreconditionError if the agent has no task. `action` completes "Only a member can ..."."""

@@ -218,7 +218,7 @@ class Machine:
             raise self._unknown_agent(hello)
         checked_name(hello.agent, "agent's id")
         checked_name(hello.run, "run's name")
-        checked_name(f"{hello.task} {hello.address} {hello.version}", "agent's description")
+        checked_name(f"{hello.task} {hello.address} {hello.version} {hello.host}", "agent's description")
         if hello.task and hello.task != canonical_task(hello.task):
             raise errors.InvalidArgumentError(f"Spell the task {hello.task!r} as {canonical_task(hello.task)!r}.")
         is_new_run = hello.run not in self.runs and hello.run != ADMINISTRATIVE_RUN

@@ -104,6 +104,8 @@ class Registry:
             address=hello.address,
             error=previous.member.error if previous else "",
             version=hello.version,
+            host=hello.host,
+            pid=hello.pid,
         )
         self._publish(state_pb2.Member(member=member, agent=hello.agent))
         self._effects.log_entries.append((self._run, f"{hello.task} joined as incarnation {member.incarnation}"))

@@ -85,6 +85,7 @@ class Run:
             record = state_pb2.Agent.FromString(data)
             agent = self.agents[agent_id] = RemoteAgent(agent_id, self.name, record.task, self._effects, self._clock)
             agent.welcomed = agent.last_attempt = record.welcomed
+            agent.host, agent.pid = record.host, record.pid
         for name, data in records[RecordKind.REPLY].items():
             reply = pb.Reply.FromString(data)
             agent_id, _, _ = name.rpartition("/")  # A reply's record is named AGENT_ID/REQUEST_NUMBER.
@@ -137,6 +138,7 @@ class Run:
     def admit(self, hello: pb.Hello) -> RemoteAgent:
         """Add an agent that has passed `check_admission`, and register its task if it has one."""
         agent = self.agents[hello.agent] = RemoteAgent(hello.agent, self.name, hello.task, self._effects, self._clock)
+        agent.host, agent.pid = hello.host, hello.pid
         if agent.task:
             self.registry.register(hello)
             self.barriers.on_joined([agent.task])
