@@ -7,6 +7,7 @@ MAX_NAME_BYTES = 4096
 MAX_VALUE_BYTES = 32 << 20
 MAX_SWAP_BYTES = 48 << 20  # The total for both values of a compare-and-swap, which must fit in one message.
 MAX_ERROR_CHARACTERS = 1 << 20
+MAX_HISTORY_DETAIL_CHARACTERS = 1000  # A longer reason is cut.
 MAX_KEYS_PER_RUN = 5_000_000
 MAX_BYTES_PER_RUN = 8 << 30
 MAX_TASKS_PER_RUN = 100_000
@@ -21,6 +22,7 @@ KEPT_FINISHED_BARRIERS = 10_000
 KEPT_MISSED_ROUNDS = 200_000  # Pairs of a barrier and a task that has yet to learn that the barrier failed.
 KEPT_DEPARTED_MEMBERS = 10_000
 KEPT_DEATHS = 20
+KEPT_HISTORY_ENTRIES = 1000  # Of joins and normal departures, and as many again of all other entries.
 KEPT_EVENTS = 10_000  # Past changes from which a watch can resume, counted by `event_cost`.
 
 # Limits on the events that wait for a slow watcher: unread in its agent, and unsent in the coordinator.

@@ -198,6 +198,7 @@ class Request(google.protobuf.message.Message):
     STATUS_FIELD_NUMBER: builtins.int
     LIST_RUNS_FIELD_NUMBER: builtins.int
     REMOVE_RUN_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
     ADVERTISE_FIELD_NUMBER: builtins.int
     FORGET_FIELD_NUMBER: builtins.int
     number: builtins.int
@@ -250,6 +251,8 @@ class Request(google.protobuf.message.Message):
     def list_runs(self) -> global___Nothing: ...
     @property
     def remove_run(self) -> global___RemoveRun: ...
+    @property
+    def history(self) -> global___Nothing: ...
     def __init__(
         self,
         *,
@@ -276,15 +279,16 @@ class Request(google.protobuf.message.Message):
         status: global___Nothing | None = ...,
         list_runs: global___Nothing | None = ...,
         remove_run: global___RemoveRun | None = ...,
+        history: global___Nothing | None = ...,
         advertise: builtins.str = ...,
         forget: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "increment", b"increment", "insert", b"insert", "leave", b"leave", "list", b"list", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "increment", b"increment", "insert", b"insert", "leave", b"leave", "list", b"list", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "number", b"number", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "waited", b"waited", "watch", b"watch"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "history", b"history", "increment", b"increment", "insert", b"insert", "leave", b"leave", "list", b"list", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "history", b"history", "increment", b"increment", "insert", b"insert", "leave", b"leave", "list", b"list", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "number", b"number", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "waited", b"waited", "watch", b"watch"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_timeout", b"_timeout"]) -> typing.Literal["timeout"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["command", b"command"]) -> typing.Literal["insert", "get", "try_get", "list", "delete", "increment", "compare_and_swap", "watch", "lock", "barrier", "cancel_barrier", "wait_for_all", "members", "alive_tasks", "report_error", "leave", "end", "status", "list_runs", "remove_run", "advertise", "forget"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["command", b"command"]) -> typing.Literal["insert", "get", "try_get", "list", "delete", "increment", "compare_and_swap", "watch", "lock", "barrier", "cancel_barrier", "wait_for_all", "members", "alive_tasks", "report_error", "leave", "end", "status", "list_runs", "remove_run", "history", "advertise", "forget"] | None: ...
 
 global___Request = Request
 
@@ -476,6 +480,7 @@ class Reply(google.protobuf.message.Message):
     EVENTS_FIELD_NUMBER: builtins.int
     TASKS_FIELD_NUMBER: builtins.int
     STATUS_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
     RUNS_FIELD_NUMBER: builtins.int
     number: builtins.int
     """The request's number. A reply with 0 answers the hello or, if it has an error, disconnects the agent."""
@@ -497,6 +502,8 @@ class Reply(google.protobuf.message.Message):
     @property
     def status(self) -> global___RunStatus: ...
     @property
+    def history(self) -> global___RunHistory: ...
+    @property
     def runs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RunSummary]: ...
     def __init__(
         self,
@@ -510,10 +517,11 @@ class Reply(google.protobuf.message.Message):
         events: collections.abc.Iterable[global___Event] | None = ...,
         tasks: collections.abc.Iterable[eagerly_protos.errors_pb2.Absence] | None = ...,
         status: global___RunStatus | None = ...,
+        history: global___RunHistory | None = ...,
         runs: collections.abc.Iterable[global___RunSummary] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_value", b"_value", "error", b"error", "status", b"status", "value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_value", b"_value", "error", b"error", "events", b"events", "integer", b"integer", "number", b"number", "partial", b"partial", "remembered", b"remembered", "runs", b"runs", "status", b"status", "tasks", b"tasks", "value", b"value"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_value", b"_value", "error", b"error", "history", b"history", "status", b"status", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_value", b"_value", "error", b"error", "events", b"events", "history", b"history", "integer", b"integer", "number", b"number", "partial", b"partial", "remembered", b"remembered", "runs", b"runs", "status", b"status", "tasks", b"tasks", "value", b"value"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_value", b"_value"]) -> typing.Literal["value"] | None: ...
 
 global___Reply = Reply
@@ -609,6 +617,107 @@ class Member(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["address", b"address", "error", b"error", "error_code", b"error_code", "host", b"host", "incarnation", b"incarnation", "pid", b"pid", "since", b"since", "state", b"state", "task", b"task", "version", b"version"]) -> None: ...
 
 global___Member = Member
+
+@typing.final
+class HistoryEntry(google.protobuf.message.Message):
+    """One thing that happened in a run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Kind:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[HistoryEntry._Kind.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        UNSPECIFIED: HistoryEntry._Kind.ValueType  # 0
+        JOINED: HistoryEntry._Kind.ValueType  # 1
+        LEFT: HistoryEntry._Kind.ValueType  # 2
+        DIED: HistoryEntry._Kind.ValueType  # 3
+        FAILED: HistoryEntry._Kind.ValueType  # 4
+        """The member reported an error."""
+        BARRIER_FAILED: HistoryEntry._Kind.ValueType  # 5
+        BARRIER_CANCELLED: HistoryEntry._Kind.ValueType  # 6
+        RUN_FAILED: HistoryEntry._Kind.ValueType  # 7
+        PREEMPTION: HistoryEntry._Kind.ValueType  # 8
+        RESTORED: HistoryEntry._Kind.ValueType  # 9
+        """The coordinator started from a backup."""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    UNSPECIFIED: HistoryEntry.Kind.ValueType  # 0
+    JOINED: HistoryEntry.Kind.ValueType  # 1
+    LEFT: HistoryEntry.Kind.ValueType  # 2
+    DIED: HistoryEntry.Kind.ValueType  # 3
+    FAILED: HistoryEntry.Kind.ValueType  # 4
+    """The member reported an error."""
+    BARRIER_FAILED: HistoryEntry.Kind.ValueType  # 5
+    BARRIER_CANCELLED: HistoryEntry.Kind.ValueType  # 6
+    RUN_FAILED: HistoryEntry.Kind.ValueType  # 7
+    PREEMPTION: HistoryEntry.Kind.ValueType  # 8
+    RESTORED: HistoryEntry.Kind.ValueType  # 9
+    """The coordinator started from a backup."""
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    TASK_FIELD_NUMBER: builtins.int
+    INCARNATION_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """A run numbers its entries from 1, so a gap shows where entries were dropped."""
+    time: builtins.float
+    """In seconds since 1970."""
+    kind: global___HistoryEntry.Kind.ValueType
+    task: builtins.str
+    """It is empty for an entry about a barrier or the whole run."""
+    incarnation: builtins.int
+    host: builtins.str
+    detail: builtins.str
+    """The reason for a failure, or a description of what happened."""
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        time: builtins.float = ...,
+        kind: global___HistoryEntry.Kind.ValueType = ...,
+        task: builtins.str = ...,
+        incarnation: builtins.int = ...,
+        host: builtins.str = ...,
+        detail: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "host", b"host", "incarnation", b"incarnation", "kind", b"kind", "number", b"number", "task", b"task", "time", b"time"]) -> None: ...
+
+global___HistoryEntry = HistoryEntry
+
+@typing.final
+class RunHistory(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: builtins.int
+    DROPPED_FIELD_NUMBER: builtins.int
+    FIRST_FAILURE_FIELD_NUMBER: builtins.int
+    dropped: builtins.int
+    """The number of entries that are no longer kept."""
+    @property
+    def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HistoryEntry]:
+        """From the oldest to the newest."""
+
+    @property
+    def first_failure(self) -> global___HistoryEntry:
+        """It is also one of `entries`."""
+
+    def __init__(
+        self,
+        *,
+        entries: collections.abc.Iterable[global___HistoryEntry] | None = ...,
+        dropped: builtins.int = ...,
+        first_failure: global___HistoryEntry | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["first_failure", b"first_failure"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["dropped", b"dropped", "entries", b"entries", "first_failure", b"first_failure"]) -> None: ...
+
+global___RunHistory = RunHistory
 
 @typing.final
 class RunSummary(google.protobuf.message.Message):
@@ -741,6 +850,7 @@ class RunStatus(google.protobuf.message.Message):
     MEMBERS_FIELD_NUMBER: builtins.int
     UNREGISTERED_FIELD_NUMBER: builtins.int
     DEATHS_FIELD_NUMBER: builtins.int
+    FIRST_FAILURE_FIELD_NUMBER: builtins.int
     BARRIERS_FIELD_NUMBER: builtins.int
     GETS_FIELD_NUMBER: builtins.int
     LOCKS_FIELD_NUMBER: builtins.int
@@ -757,6 +867,8 @@ class RunStatus(google.protobuf.message.Message):
     def unregistered(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[eagerly_protos.errors_pb2.Absence]: ...
     @property
     def deaths(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]: ...
+    @property
+    def first_failure(self) -> global___HistoryEntry: ...
     @property
     def barriers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RunStatus.Wait]: ...
     @property
@@ -779,11 +891,13 @@ class RunStatus(google.protobuf.message.Message):
         members: collections.abc.Iterable[global___Member] | None = ...,
         unregistered: collections.abc.Iterable[eagerly_protos.errors_pb2.Absence] | None = ...,
         deaths: collections.abc.Iterable[global___Member] | None = ...,
+        first_failure: global___HistoryEntry | None = ...,
         barriers: collections.abc.Iterable[global___RunStatus.Wait] | None = ...,
         gets: collections.abc.Iterable[global___RunStatus.Wait] | None = ...,
         locks: collections.abc.Iterable[global___RunStatus.Lock] | None = ...,
         omitted: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["barriers", b"barriers", "deaths", b"deaths", "error", b"error", "gets", b"gets", "keys", b"keys", "locks", b"locks", "members", b"members", "now", b"now", "omitted", b"omitted", "run", b"run", "strict", b"strict", "unregistered", b"unregistered", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["first_failure", b"first_failure"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barriers", b"barriers", "deaths", b"deaths", "error", b"error", "first_failure", b"first_failure", "gets", b"gets", "keys", b"keys", "locks", b"locks", "members", b"members", "now", b"now", "omitted", b"omitted", "run", b"run", "strict", b"strict", "unregistered", b"unregistered", "version", b"version"]) -> None: ...
 
 global___RunStatus = RunStatus

@@ -52,7 +52,7 @@ def _durable_part(records):
         elif kind == "reply":
             if not pb.Reply.FromString(data).HasField("error"):
                 successes.add(record)
-        elif kind not in ("agent", "missed"):
+        elif kind not in ("agent", "missed", "history"):
             state.add(record)
     return state, successes
 

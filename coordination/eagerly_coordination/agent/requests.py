@@ -238,6 +238,11 @@ def status() -> AgentRequest[pb.RunStatus]:
     return AgentRequest(pb.Request(status=_NOTHING), "the run's status", lambda reply: reply.status)
 
 
+def history() -> AgentRequest[pb.RunHistory]:
+    """Build a request that returns the run's history, for `eagerly events`."""
+    return AgentRequest(pb.Request(history=_NOTHING), "the run's history", lambda reply: reply.history)
+
+
 def list_runs() -> AgentRequest[list[pb.RunSummary]]:
     """Build a request that returns a summary of each run on the coordinator."""
     return AgentRequest(pb.Request(list_runs=_NOTHING), "the list of runs", lambda reply: list(reply.runs))

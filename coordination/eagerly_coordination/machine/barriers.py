@@ -21,6 +21,7 @@ from eagerly_coordination.machine import absences
 from eagerly_coordination.machine.calls import Call
 from eagerly_coordination.machine.clock import Clock, Timer
 from eagerly_coordination.machine.effects import EffectCollector, RecordKind
+from eagerly_coordination.machine.history import History
 from eagerly_coordination.machine.registry import Registry
 from eagerly_core import errors
 from eagerly_core.cluster.names import canonical_task, fold_tasks, is_evaluator
@@ -63,11 +64,12 @@ class Round:
 class Barriers:
     """The open rounds, latest outcomes and missed rounds of one run's barriers."""
 
-    def __init__(self, run: str, effects: EffectCollector, clock: Clock, registry: Registry) -> None:
+    def __init__(self, run: str, effects: EffectCollector, clock: Clock, registry: Registry, history: History) -> None:
         self._run = run
         self._effects = effects
         self._clock = clock
         self._registry = registry
+        self._history = history
         self.open: dict[str, Round] = {}
         self._finished: OrderedDict[str, state_pb2.Barrier] = OrderedDict()
         self._missed: dict[str, dict[str, int]] = {}  # The number of missed rounds, keyed by barrier and then by task.
@@ -225,6 +227,9 @@ class Barriers:
             self._set_missed(current.name, task, self._missed.get(current.name, {}).get(task, 0) + 1)
         self._finish(current, error := self._error(current, error_class, outcome, absent))
         self._effects.log_entries.append((self._run, error.message))
+        is_cancelled = error_class is errors.CancelledError
+        kind = pb.HistoryEntry.BARRIER_CANCELLED if is_cancelled else pb.HistoryEntry.BARRIER_FAILED
+        self._history.record(kind, error.message)
 
     def _error(self, current: Round, error_class: type[errors.EagerlyError], outcome: str, absent: set[str]) -> Error:
         missing = self._registry.explain(absent, len(current.participants))

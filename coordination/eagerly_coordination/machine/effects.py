@@ -34,6 +34,7 @@ class RecordKind(StrEnum):
     LOCK = "lock"
     BARRIER = "barrier"
     MISSED = "missed"
+    HISTORY = "history"
 
 
 Record = tuple[str, str, str, bytes]
@@ -42,7 +43,9 @@ Record = tuple[str, str, str, bytes]
 FinalRequest = tuple[str, Request]
 """An agent's id and its `report_error` or `leave` request. A closing agent does not send either request again."""
 
-_DEFERRABLE_KINDS = frozenset({RecordKind.AGENT, RecordKind.BARRIER, RecordKind.MISSED, RecordKind.JOURNAL})
+_DEFERRABLE_KINDS = frozenset(
+    {RecordKind.AGENT, RecordKind.BARRIER, RecordKind.MISSED, RecordKind.JOURNAL, RecordKind.HISTORY}
+)
 """Records that may wait in the backlog while storage is full, as may error replies and the removal of an empty run.
 
 A commit is deferred only if all of its writes may wait. A new revision (JOURNAL) is always committed with a key, a lock

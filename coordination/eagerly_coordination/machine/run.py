@@ -14,6 +14,7 @@ from eagerly_coordination.machine.barriers import Barriers
 from eagerly_coordination.machine.calls import Call, RemoteAgent
 from eagerly_coordination.machine.clock import Clock, Timer
 from eagerly_coordination.machine.effects import EffectCollector, RecordKind
+from eagerly_coordination.machine.history import History
 from eagerly_coordination.machine.journal import MEMBERS, Journal
 from eagerly_coordination.machine.keys import Keys
 from eagerly_coordination.machine.liveness_rounds import LivenessRounds
@@ -46,10 +47,11 @@ class Run:
         self.idle_since: float | None = None
         self.expiry: Timer | None = None
         self.journal = Journal(name, effects)
+        self.history = History(name, effects, clock)
         self.keys = Keys(name, effects, self.journal)
         self.locks = Locks(name, effects, self.journal, self.agents)
         self.registry = Registry(name, effects, clock, self.journal, self.agents)
-        self.barriers = Barriers(name, effects, clock, self.registry)
+        self.barriers = Barriers(name, effects, clock, self.registry, self.history)
         self.liveness_rounds = LivenessRounds(self.registry)
         # A member cannot make these requests once it has failed, or once its strict run has failed.
         self._health_checked_handlers: dict[str, Handler] = {
@@ -69,6 +71,7 @@ class Run:
         self._unchecked_handlers: dict[str, Handler] = {
             "watch": self._watch,
             "members": self._members,
+            "history": self._history,
             "report_error": self._report_error,
             "advertise": self._advertise,
             "end": self._end,
@@ -96,6 +99,8 @@ class Run:
         self.locks.restore(records[RecordKind.LOCK])
         self.registry.restore(records[RecordKind.RUN].get(""), records[RecordKind.MEMBER].values())
         self.barriers.restore(records[RecordKind.BARRIER], records[RecordKind.MISSED])
+        members = [record.member for record in self.registry.records.values()]
+        self.history.restore(records[RecordKind.HISTORY], [*members, *self.registry.settings.deaths])
 
     def handle(self, call: Call, command: str, argument: Any) -> None:
         """Pass a request to the handler of its command."""
@@ -141,6 +146,7 @@ class Run:
         agent.host, agent.pid = hello.host, hello.pid
         if agent.task:
             self.registry.register(hello)
+            self.history.record_member(self.registry.records[agent.task].member)
             self.barriers.on_joined([agent.task])
             self.liveness_rounds.reevaluate()
         return agent
@@ -177,6 +183,7 @@ class Run:
     ) -> None:
         """Record a member's departure, and fail the barriers, or the strict run, that depended on the member."""
         self.registry.depart(task, state, encode_error(cause) if cause else None)
+        self.history.record_member(self.registry.records[task].member)
         self.barriers.forget_missed_rounds(task)
         if replaced:  # A new agent is joining as this task, so calls that wait for the task go on waiting.
             return
@@ -190,6 +197,7 @@ class Run:
         """Mark a strict run as failed, and fail the waits of all its members."""
         self.registry.settings.error.CopyFrom(encode_error(error))
         self.registry.store_settings()
+        self.history.record(pb.HistoryEntry.RUN_FAILED, str(error))
         for agent in self.agents.values():
             if agent.task:
                 _fail_waits(agent, error)
@@ -226,6 +234,9 @@ class Run:
 
     def _members(self, call: Call, _: pb.Nothing) -> None:
         call.send_events(self.registry.snapshot(), self.journal.revision)
+
+    def _history(self, call: Call, _: pb.Nothing) -> None:
+        call.answer(pb.Reply(history=self.history.describe()))
 
     def _end(self, call: Call, number: int) -> None:
         """Handle an `end` request, which ends the wait, watch or held lock that request `number` began."""

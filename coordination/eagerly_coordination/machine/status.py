@@ -65,6 +65,7 @@ def describe(run: Run, now: float) -> RunStatus:
         ],
         unregistered=registry.explain(liveness_rounds.unregistered()),
         deaths=registry.settings.deaths,
+        first_failure=run.history.first_failure,
         barriers=barriers,
         gets=[wait(key, calls) for key, calls in list(run.keys.waiting.queues.items())[:MAX_ROWS]],
         locks=[
