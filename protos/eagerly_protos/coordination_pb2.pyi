@@ -201,6 +201,9 @@ class Request(google.protobuf.message.Message):
     HISTORY_FIELD_NUMBER: builtins.int
     ADVERTISE_FIELD_NUMBER: builtins.int
     FORGET_FIELD_NUMBER: builtins.int
+    TRANSACTION_FIELD_NUMBER: builtins.int
+    INSERT_WITH_TTL_FIELD_NUMBER: builtins.int
+    LIST_PAGE_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Each agent numbers its requests in increasing order, from 1."""
     timeout: builtins.float
@@ -253,6 +256,14 @@ class Request(google.protobuf.message.Message):
     def remove_run(self) -> global___RemoveRun: ...
     @property
     def history(self) -> global___Nothing: ...
+    @property
+    def transaction(self) -> global___Transaction: ...
+    @property
+    def insert_with_ttl(self) -> global___InsertWithTtl:
+        """These two are commands of their own because an older coordinator would ignore new fields of `insert` and `list`."""
+
+    @property
+    def list_page(self) -> global___ListPage: ...
     def __init__(
         self,
         *,
@@ -282,13 +293,16 @@ class Request(google.protobuf.message.Message):
         history: global___Nothing | None = ...,
         advertise: builtins.str = ...,
         forget: builtins.str = ...,
+        transaction: global___Transaction | None = ...,
+        insert_with_ttl: global___InsertWithTtl | None = ...,
+        list_page: global___ListPage | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "history", b"history", "increment", b"increment", "insert", b"insert", "leave", b"leave", "list", b"list", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "history", b"history", "increment", b"increment", "insert", b"insert", "leave", b"leave", "list", b"list", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "number", b"number", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "waited", b"waited", "watch", b"watch"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "history", b"history", "increment", b"increment", "insert", b"insert", "insert_with_ttl", b"insert_with_ttl", "leave", b"leave", "list", b"list", "list_page", b"list_page", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "transaction", b"transaction", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "history", b"history", "increment", b"increment", "insert", b"insert", "insert_with_ttl", b"insert_with_ttl", "leave", b"leave", "list", b"list", "list_page", b"list_page", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "number", b"number", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "transaction", b"transaction", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "waited", b"waited", "watch", b"watch"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_timeout", b"_timeout"]) -> typing.Literal["timeout"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["command", b"command"]) -> typing.Literal["insert", "get", "try_get", "list", "delete", "increment", "compare_and_swap", "watch", "lock", "barrier", "cancel_barrier", "wait_for_all", "members", "alive_tasks", "report_error", "leave", "end", "status", "list_runs", "remove_run", "history", "advertise", "forget"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["command", b"command"]) -> typing.Literal["insert", "get", "try_get", "list", "delete", "increment", "compare_and_swap", "watch", "lock", "barrier", "cancel_barrier", "wait_for_all", "members", "alive_tasks", "report_error", "leave", "end", "status", "list_runs", "remove_run", "history", "advertise", "forget", "transaction", "insert_with_ttl", "list_page"] | None: ...
 
 global___Request = Request
 
@@ -358,6 +372,92 @@ class Insert(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["ephemeral", b"ephemeral", "key", b"key", "overwrite", b"overwrite", "value", b"value"]) -> None: ...
 
 global___Insert = Insert
+
+@typing.final
+class InsertWithTtl(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INSERT_FIELD_NUMBER: builtins.int
+    TTL_FIELD_NUMBER: builtins.int
+    ttl: builtins.float
+    """The seconds after its latest write at which the key is deleted."""
+    @property
+    def insert(self) -> global___Insert: ...
+    def __init__(
+        self,
+        *,
+        insert: global___Insert | None = ...,
+        ttl: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["insert", b"insert"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["insert", b"insert", "ttl", b"ttl"]) -> None: ...
+
+global___InsertWithTtl = InsertWithTtl
+
+@typing.final
+class ListPage(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIRECTORY_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    directory: builtins.str
+    after: builtins.str
+    """The page starts after this key. If it is empty, the page starts at the directory's first key."""
+    limit: builtins.int
+    def __init__(
+        self,
+        *,
+        directory: builtins.str = ...,
+        after: builtins.str = ...,
+        limit: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_limit", b"_limit", "limit", b"limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_limit", b"_limit", "after", b"after", "directory", b"directory", "limit", b"limit"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_limit", b"_limit"]) -> typing.Literal["limit"] | None: ...
+
+global___ListPage = ListPage
+
+@typing.final
+class Transaction(google.protobuf.message.Message):
+    """Makes all of the writes if every expectation holds, and otherwise none."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Entry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.bytes
+        """If it is unset, the key is expected to be absent, or is deleted."""
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.bytes | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["_value", b"_value", "value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_value", b"_value", "key", b"key", "value", b"value"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing.Literal["_value", b"_value"]) -> typing.Literal["value"] | None: ...
+
+    EXPECT_FIELD_NUMBER: builtins.int
+    WRITE_FIELD_NUMBER: builtins.int
+    @property
+    def expect(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Transaction.Entry]: ...
+    @property
+    def write(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Transaction.Entry]: ...
+    def __init__(
+        self,
+        *,
+        expect: collections.abc.Iterable[global___Transaction.Entry] | None = ...,
+        write: collections.abc.Iterable[global___Transaction.Entry] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["expect", b"expect", "write", b"write"]) -> None: ...
+
+global___Transaction = Transaction
 
 @typing.final
 class Increment(google.protobuf.message.Message):

@@ -136,18 +136,22 @@ class Key(google.protobuf.message.Message):
     VALUE_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
+    TTL_FIELD_NUMBER: builtins.int
     value: builtins.bytes
     revision: builtins.int
     owner: builtins.str
     """For an ephemeral key, the agent whose departure deletes it."""
+    ttl: builtins.float
+    """The key's time to live in seconds, or 0 if it does not expire."""
     def __init__(
         self,
         *,
         value: builtins.bytes = ...,
         revision: builtins.int = ...,
         owner: builtins.str = ...,
+        ttl: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["owner", b"owner", "revision", b"revision", "value", b"value"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["owner", b"owner", "revision", b"revision", "ttl", b"ttl", "value", b"value"]) -> None: ...
 
 global___Key = Key
 
