@@ -204,6 +204,10 @@ class Request(google.protobuf.message.Message):
     TRANSACTION_FIELD_NUMBER: builtins.int
     INSERT_WITH_TTL_FIELD_NUMBER: builtins.int
     LIST_PAGE_FIELD_NUMBER: builtins.int
+    PUT_FIELD_NUMBER: builtins.int
+    TAKE_FIELD_NUMBER: builtins.int
+    SETTLE_FIELD_NUMBER: builtins.int
+    QUEUE_LENGTH_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Each agent numbers its requests in increasing order, from 1."""
     timeout: builtins.float
@@ -264,6 +268,16 @@ class Request(google.protobuf.message.Message):
 
     @property
     def list_page(self) -> global___ListPage: ...
+    @property
+    def put(self) -> global___Put: ...
+    @property
+    def take(self) -> global___Take:
+        """An `end` of this request returns its item to the queue, and the delivery does not count."""
+
+    @property
+    def settle(self) -> global___Settle: ...
+    @property
+    def queue_length(self) -> global___Key: ...
     def __init__(
         self,
         *,
@@ -296,13 +310,17 @@ class Request(google.protobuf.message.Message):
         transaction: global___Transaction | None = ...,
         insert_with_ttl: global___InsertWithTtl | None = ...,
         list_page: global___ListPage | None = ...,
+        put: global___Put | None = ...,
+        take: global___Take | None = ...,
+        settle: global___Settle | None = ...,
+        queue_length: global___Key | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "history", b"history", "increment", b"increment", "insert", b"insert", "insert_with_ttl", b"insert_with_ttl", "leave", b"leave", "list", b"list", "list_page", b"list_page", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "transaction", b"transaction", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "history", b"history", "increment", b"increment", "insert", b"insert", "insert_with_ttl", b"insert_with_ttl", "leave", b"leave", "list", b"list", "list_page", b"list_page", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "number", b"number", "remove_run", b"remove_run", "report_error", b"report_error", "status", b"status", "timeout", b"timeout", "transaction", b"transaction", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "waited", b"waited", "watch", b"watch"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "history", b"history", "increment", b"increment", "insert", b"insert", "insert_with_ttl", b"insert_with_ttl", "leave", b"leave", "list", b"list", "list_page", b"list_page", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "put", b"put", "queue_length", b"queue_length", "remove_run", b"remove_run", "report_error", b"report_error", "settle", b"settle", "status", b"status", "take", b"take", "timeout", b"timeout", "transaction", b"transaction", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "history", b"history", "increment", b"increment", "insert", b"insert", "insert_with_ttl", b"insert_with_ttl", "leave", b"leave", "list", b"list", "list_page", b"list_page", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "number", b"number", "put", b"put", "queue_length", b"queue_length", "remove_run", b"remove_run", "report_error", b"report_error", "settle", b"settle", "status", b"status", "take", b"take", "timeout", b"timeout", "transaction", b"transaction", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "waited", b"waited", "watch", b"watch"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_timeout", b"_timeout"]) -> typing.Literal["timeout"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["command", b"command"]) -> typing.Literal["insert", "get", "try_get", "list", "delete", "increment", "compare_and_swap", "watch", "lock", "barrier", "cancel_barrier", "wait_for_all", "members", "alive_tasks", "report_error", "leave", "end", "status", "list_runs", "remove_run", "history", "advertise", "forget", "transaction", "insert_with_ttl", "list_page"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["command", b"command"]) -> typing.Literal["insert", "get", "try_get", "list", "delete", "increment", "compare_and_swap", "watch", "lock", "barrier", "cancel_barrier", "wait_for_all", "members", "alive_tasks", "report_error", "leave", "end", "status", "list_runs", "remove_run", "history", "advertise", "forget", "transaction", "insert_with_ttl", "list_page", "put", "take", "settle", "queue_length"] | None: ...
 
 global___Request = Request
 
@@ -527,6 +545,71 @@ class Watch(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["subject", b"subject"]) -> typing.Literal["directory", "members"] | None: ...
 
 global___Watch = Watch
+
+@typing.final
+class Put(google.protobuf.message.Message):
+    """Adds an item to the back of a work queue."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUEUE_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    queue: builtins.str
+    value: builtins.bytes
+    def __init__(
+        self,
+        *,
+        queue: builtins.str = ...,
+        value: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["queue", b"queue", "value", b"value"]) -> None: ...
+
+global___Put = Put
+
+@typing.final
+class Take(google.protobuf.message.Message):
+    """Waits for the first item of a work queue. The reply has the item's value, and its delivery count as `integer`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUEUE_FIELD_NUMBER: builtins.int
+    LEASE_FIELD_NUMBER: builtins.int
+    queue: builtins.str
+    lease: builtins.float
+    """The seconds for which the agent may hold the item. If it is unset, there is no limit."""
+    def __init__(
+        self,
+        *,
+        queue: builtins.str = ...,
+        lease: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_lease", b"_lease", "lease", b"lease"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_lease", b"_lease", "lease", b"lease", "queue", b"queue"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_lease", b"_lease"]) -> typing.Literal["lease"] | None: ...
+
+global___Take = Take
+
+@typing.final
+class Settle(google.protobuf.message.Message):
+    """Gives up a held item. The reply's `integer` is 1 if the agent still held the item, and 0 if its lease had expired."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TAKE_FIELD_NUMBER: builtins.int
+    ACKNOWLEDGE_FIELD_NUMBER: builtins.int
+    take: builtins.int
+    """The number of the request that took the item."""
+    acknowledge: builtins.bool
+    """Whether to delete the item. Otherwise it returns to its queue."""
+    def __init__(
+        self,
+        *,
+        take: builtins.int = ...,
+        acknowledge: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["acknowledge", b"acknowledge", "take", b"take"]) -> None: ...
+
+global___Settle = Settle
 
 @typing.final
 class Arrival(google.protobuf.message.Message):
@@ -926,6 +1009,72 @@ class RunStatus(google.protobuf.message.Message):
         def WhichOneof(self, oneof_group: typing.Literal["_held", b"_held"]) -> typing.Literal["held"] | None: ...
 
     @typing.final
+    class Queue(google.protobuf.message.Message):
+        """A work queue that has items or waiting takers."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        @typing.final
+        class HeldItem(google.protobuf.message.Message):
+            DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+            HOLDER_FIELD_NUMBER: builtins.int
+            HELD_FOR_FIELD_NUMBER: builtins.int
+            DELIVERIES_FIELD_NUMBER: builtins.int
+            LEASE_LEFT_FIELD_NUMBER: builtins.int
+            holder: builtins.str
+            held_for: builtins.float
+            """The seconds since the holder took the item."""
+            deliveries: builtins.int
+            """How often the item has been delivered, including this time."""
+            lease_left: builtins.float
+            """The seconds until the lease expires, if there is one."""
+            def __init__(
+                self,
+                *,
+                holder: builtins.str = ...,
+                held_for: builtins.float = ...,
+                deliveries: builtins.int = ...,
+                lease_left: builtins.float | None = ...,
+            ) -> None: ...
+            def HasField(self, field_name: typing.Literal["_lease_left", b"_lease_left", "lease_left", b"lease_left"]) -> builtins.bool: ...
+            def ClearField(self, field_name: typing.Literal["_lease_left", b"_lease_left", "deliveries", b"deliveries", "held_for", b"held_for", "holder", b"holder", "lease_left", b"lease_left"]) -> None: ...
+            def WhichOneof(self, oneof_group: typing.Literal["_lease_left", b"_lease_left"]) -> typing.Literal["lease_left"] | None: ...
+
+        NAME_FIELD_NUMBER: builtins.int
+        WAITING_FIELD_NUMBER: builtins.int
+        HELD_FIELD_NUMBER: builtins.int
+        HELD_ITEMS_FIELD_NUMBER: builtins.int
+        TAKERS_FIELD_NUMBER: builtins.int
+        WAITED_FIELD_NUMBER: builtins.int
+        name: builtins.str
+        waiting: builtins.int
+        """The number of items that wait for a taker."""
+        held: builtins.int
+        """The number of items that are taken and not yet acknowledged."""
+        waited: builtins.float
+        """The seconds for which the first taker has waited."""
+        @property
+        def held_items(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RunStatus.Queue.HeldItem]:
+            """The 100 items that have been held for longest, in that order."""
+
+        @property
+        def takers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """The agents that wait for an item, in the order in which they will get one."""
+
+        def __init__(
+            self,
+            *,
+            name: builtins.str = ...,
+            waiting: builtins.int = ...,
+            held: builtins.int = ...,
+            held_items: collections.abc.Iterable[global___RunStatus.Queue.HeldItem] | None = ...,
+            takers: collections.abc.Iterable[builtins.str] | None = ...,
+            waited: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["held", b"held", "held_items", b"held_items", "name", b"name", "takers", b"takers", "waited", b"waited", "waiting", b"waiting"]) -> None: ...
+
+    @typing.final
     class OmittedEntry(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -954,6 +1103,7 @@ class RunStatus(google.protobuf.message.Message):
     BARRIERS_FIELD_NUMBER: builtins.int
     GETS_FIELD_NUMBER: builtins.int
     LOCKS_FIELD_NUMBER: builtins.int
+    QUEUES_FIELD_NUMBER: builtins.int
     OMITTED_FIELD_NUMBER: builtins.int
     run: builtins.str
     version: builtins.str
@@ -976,6 +1126,8 @@ class RunStatus(google.protobuf.message.Message):
     @property
     def locks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RunStatus.Lock]: ...
     @property
+    def queues(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RunStatus.Queue]: ...
+    @property
     def omitted(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """For each list that was cut, keyed by its field's name, the items left out."""
 
@@ -995,9 +1147,10 @@ class RunStatus(google.protobuf.message.Message):
         barriers: collections.abc.Iterable[global___RunStatus.Wait] | None = ...,
         gets: collections.abc.Iterable[global___RunStatus.Wait] | None = ...,
         locks: collections.abc.Iterable[global___RunStatus.Lock] | None = ...,
+        queues: collections.abc.Iterable[global___RunStatus.Queue] | None = ...,
         omitted: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["first_failure", b"first_failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barriers", b"barriers", "deaths", b"deaths", "error", b"error", "first_failure", b"first_failure", "gets", b"gets", "keys", b"keys", "locks", b"locks", "members", b"members", "now", b"now", "omitted", b"omitted", "run", b"run", "strict", b"strict", "unregistered", b"unregistered", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["barriers", b"barriers", "deaths", b"deaths", "error", b"error", "first_failure", b"first_failure", "gets", b"gets", "keys", b"keys", "locks", b"locks", "members", b"members", "now", b"now", "omitted", b"omitted", "queues", b"queues", "run", b"run", "strict", b"strict", "unregistered", b"unregistered", "version", b"version"]) -> None: ...
 
 global___RunStatus = RunStatus

@@ -183,6 +183,60 @@ class Lock(google.protobuf.message.Message):
 global___Lock = Lock
 
 @typing.final
+class Item(google.protobuf.message.Message):
+    """An item of a work queue. The record's name is the revision at which the item was put."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUEUE_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    queue: builtins.str
+    value: builtins.bytes
+    def __init__(
+        self,
+        *,
+        queue: builtins.str = ...,
+        value: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["queue", b"queue", "value", b"value"]) -> None: ...
+
+global___Item = Item
+
+@typing.final
+class Delivery(google.protobuf.message.Message):
+    """The deliveries of the item that has the same name. It is a separate record, so that a value is written only once."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
+    LEASE_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    agent: builtins.str
+    """The holder. This and the following fields are unset while the item waits in its queue."""
+    request: builtins.int
+    lease: builtins.float
+    """The length of the lease, in seconds."""
+    since: builtins.float
+    """When the holder took the item, in seconds since 1970."""
+    def __init__(
+        self,
+        *,
+        count: builtins.int = ...,
+        agent: builtins.str = ...,
+        request: builtins.int = ...,
+        lease: builtins.float | None = ...,
+        since: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_lease", b"_lease", "lease", b"lease"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_lease", b"_lease", "agent", b"agent", "count", b"count", "lease", b"lease", "request", b"request", "since", b"since"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_lease", b"_lease"]) -> typing.Literal["lease"] | None: ...
+
+global___Delivery = Delivery
+
+@typing.final
 class Barrier(google.protobuf.message.Message):
     """The outcome of a barrier's latest round."""
 
