@@ -216,8 +216,11 @@ class _RequestSender(CommHandler):
             self._last_queued = last_number
         while unsent and size < MERGE_BYTES:
             if (call := session.unanswered.get(unsent.popleft())) is not None:
-                if call.deadline is not None and call.deadline.is_finite:
-                    call.request.timeout = call.deadline.remaining
+                if call.deadline is not None:
+                    if call.deadline.is_finite:
+                        call.request.timeout = call.deadline.remaining
+                    if call.request.number <= session.hello.issued:  # The request is older than this connection.
+                        call.request.waited = call.deadline.elapsed
                 message = Requests()
                 message.requests.append(call.request)
                 while self._unacknowledged:

@@ -103,9 +103,20 @@ class Call:
         number: The request's number, which its replies carry.
         started: When the machine received the request.
         timeout: The seconds that the call may wait, or None for no limit.
+        waited_before: The seconds for which a resent request had waited before `started`, as its agent reports.
     """
 
-    __slots__ = ("_on_withdraw", "_timer", "activity", "agent", "command", "number", "started", "timeout")
+    __slots__ = (
+        "_on_withdraw",
+        "_timer",
+        "activity",
+        "agent",
+        "command",
+        "number",
+        "started",
+        "timeout",
+        "waited_before",
+    )
 
     def __init__(self, agent: RemoteAgent, number: int, command: str, timeout: float | None) -> None:
         self.agent = agent
@@ -113,6 +124,7 @@ class Call:
         self.number = number
         self.timeout = timeout
         self.started = agent.clock.now
+        self.waited_before = 0.0
         self.activity = ""
         self._on_withdraw: Callable[[], object] | None = None
         self._timer: Timer | None = None
@@ -121,6 +133,11 @@ class Call:
     def is_resent(self) -> bool:
         """Whether the agent issued this request before its current stream, and so may have sent it already."""
         return self.number <= self.agent.issued_before
+
+    @property
+    def issued(self) -> float:
+        """When the agent first made the request. Unlike `started`, this survives reconnects and restarts."""
+        return self.started - self.waited_before
 
     def check_wait_limit(self) -> None:
         """Raise ResourceExhaustedError if the agent may not have another held call."""

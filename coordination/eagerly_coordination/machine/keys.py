@@ -6,6 +6,7 @@ request gets it again and has no second effect.
 """
 
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -116,6 +117,16 @@ class Keys:
         for key in self._keys_below(directory):
             entry = self._entries[key]
             yield pb.Event(revision=entry.revision, key=key, value=entry.value)
+
+    def positions(self, prefix: str) -> range:
+        """Return the positions, in the sorted order of all keys, of the keys that start with the prefix."""
+        last_possible_key = prefix + chr(sys.maxunicode) * limits.MAX_NAME_BYTES
+        return range(self._entries.bisect_left(prefix), self._entries.bisect_left(last_possible_key))
+
+    def size_at(self, position: int) -> tuple[str, int]:
+        """Return the key at this position in the sorted order, and the number of bytes in its value."""
+        key, entry = self._entries.peekitem(position)
+        return key, len(entry.value)
 
     def drop_ephemeral(self, agent_id: str) -> None:
         """Delete the ephemeral keys that this agent owns."""

@@ -71,7 +71,8 @@ class Locks:
 
     def _grant(self, name: str, call: Call) -> None:
         """Give the lock to the call. The fencing number is the run's next revision, which an empty event takes."""
-        lock = state_pb2.Lock(agent=call.agent.id, request=call.number, fence=self._journal.record(pb.Event()))
+        fence = self._journal.record(pb.Event())
+        lock = state_pb2.Lock(agent=call.agent.id, request=call.number, fence=fence, granted=call.agent.clock.now)
         self._index_lock(name, lock)
         self._effects.store(self._run, RecordKind.LOCK, name, lock)
         call.answer(pb.Reply(integer=lock.fence), remember=True)

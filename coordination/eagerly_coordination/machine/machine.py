@@ -15,6 +15,7 @@ The new machine never declares such an agent dead, and lets it leave when the dr
 storage accepts writes again.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -196,6 +197,8 @@ class Machine:
             return
         command = request.WhichOneof("command") or ""
         call = Call(agent, request.number, command, request.timeout if request.HasField("timeout") else None)
+        if request.number <= agent.issued_before and 0 < request.waited < math.inf:
+            call.waited_before = request.waited
         self._effects.commands.append(command or "unknown")
         argument = getattr(request, command, None)
         if command == "report_error":

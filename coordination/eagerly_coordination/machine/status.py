@@ -4,6 +4,7 @@ A *run* is one namespace of keys, locks, members and barriers. An *agent* is a c
 is an agent that has registered as a task.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Set
@@ -39,7 +40,7 @@ def describe(run: Run, now: float) -> RunStatus:
         return RunStatus.Wait(
             name=name,
             waiters=_labels(calls),
-            waited=now - min(call.started for call in calls),
+            waited=now - min(call.issued for call in calls),
             missing=registry.explain(absent, copies=MAX_ROWS),
         )
 
@@ -53,6 +54,9 @@ def describe(run: Run, now: float) -> RunStatus:
         barriers.append(
             wait("alive_tasks()", [calls[0] for calls in arrivals.values()], liveness_rounds.absent_from_round(among))
         )
+    # The locks that have waiters come first, so that a list that is cut still has them.
+    lock_names = dict.fromkeys([*run.locks.waiting.queues, *run.locks.held])
+    lengths = {"barriers": len(run.barriers.open), "gets": len(run.keys.waiting.queues), "locks": len(lock_names)}
     return RunStatus(
         run=run.name,
         version=VERSION,
@@ -68,15 +72,28 @@ def describe(run: Run, now: float) -> RunStatus:
         first_failure=run.history.first_failure,
         barriers=barriers,
         gets=[wait(key, calls) for key, calls in list(run.keys.waiting.queues.items())[:MAX_ROWS]],
-        locks=[
-            RunStatus.Lock(
-                name=name,
-                holder=run.locks.holder(name),
-                fence=lock.fence,
-                waiters=_labels(run.locks.waiting.calls(name)),
-            )
-            for name, lock in list(run.locks.held.items())[:MAX_ROWS]
-        ],
+        locks=[_describe_lock(run, name, now) for name in itertools.islice(lock_names, MAX_ROWS)],
+        omitted={name: length - MAX_ROWS for name, length in lengths.items() if length > MAX_ROWS},
+    )
+
+
+def _describe_lock(run: Run, name: str, now: float) -> RunStatus.Lock:
+    lock = run.locks.held[name]
+    holder = run.agents[lock.agent]
+    waited_by_label: dict[str, float] = {}
+    for call in run.locks.waiting.calls(name):
+        waited_by_label.setdefault(call.agent.label, now - call.issued)
+    activities = (call.activity for call in holder.waits.values() if call.activity)
+    return RunStatus.Lock(
+        name=name,
+        holder=holder.label,
+        fence=lock.fence,
+        waiters=list(waited_by_label),
+        waited=waited_by_label.values(),
+        held=now - lock.granted if lock.HasField("granted") else None,
+        host=holder.host,
+        pid=holder.pid,
+        activity="disconnected, and may yet come back" if holder.stream is None else next(activities, ""),
     )
 
 
@@ -109,5 +126,5 @@ def totals(runs: Collection[Run]) -> Totals:
         key_bytes=sum(run.keys.size_bytes for run in runs),
         members={name.lower(): states[state] for name, state in Member.State.items() if state != Member.UNSPECIFIED},
         waits={command: commands[command] for command in WAITING_COMMANDS},
-        oldest_wait=min((call.started for call in calls), default=math.inf),
+        oldest_wait=min((call.issued for call in calls), default=math.inf),
     )
