@@ -8,6 +8,7 @@ MAX_VALUE_BYTES = 32 << 20
 MAX_SWAP_BYTES = 48 << 20  # The total for both values of a compare-and-swap, which must fit in one message.
 MAX_TRANSACTION_KEYS = 1000  # This applies to a transaction's expectations, and again to its writes.
 MAX_TRANSACTION_BYTES = 48 << 20  # The total for a transaction's keys and values, which must fit in one message.
+MAX_TTL_S = 1_000_000_000
 MAX_ERROR_CHARACTERS = 1 << 20
 MAX_HISTORY_DETAIL_CHARACTERS = 1000  # A longer reason is cut.
 MAX_KEYS_PER_RUN = 5_000_000

@@ -30,11 +30,14 @@ def put(
     key: str,
     value: Annotated[str, typer.Argument(help="The value, or - to read it from standard input.")],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the key if it exists.")] = False,
+    ttl: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Delete the key once nobody has written it for this long.")
+    ] = None,
 ) -> None:
     """Insert a key."""
     # One byte more than the limit is read, so that a value that is too large is refused instead of truncated.
     data = sys.stdin.buffer.read(MAX_VALUE_BYTES + 1) if value == "-" else os.fsencode(value)
-    connection.ask(requests.insert(key, data, overwrite, ephemeral=False))
+    connection.ask(requests.insert(key, data, overwrite, ephemeral=False, ttl=ttl))
 
 
 @app.command()
@@ -60,9 +63,16 @@ def get(
 
 @app.command()
 @options.with_connection
-def ls(connection: Connection, directory: Directory = "") -> None:
-    """List the keys below a directory. Each line has a key, a tab and the value."""
-    for key, value in connection.ask(requests.list_keys(directory)).items():
+def ls(
+    connection: Connection,
+    directory: Directory = "",
+    limit: Annotated[int | None, typer.Option(metavar="COUNT", help="List at most this many keys.")] = None,
+    after: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Start after this key, such as the last one of the previous page.")
+    ] = None,
+) -> None:
+    """List the keys below a directory, in order. Each line has a key, a tab and the value."""
+    for key, value in connection.ask(requests.list_keys(directory, limit, after)).items():
         print(f"{printable(key)}\t{printable(value)}")
 
 

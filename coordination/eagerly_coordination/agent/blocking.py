@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Self
 
@@ -56,7 +56,15 @@ class Agent(AgentBase):
         UnavailableError: The coordinator could not be reached in time.
     """
 
-    def insert(self, key: str, value: bytes | str, *, overwrite: bool = False, ephemeral: bool = False) -> None:
+    def insert(
+        self,
+        key: str,
+        value: bytes | str,
+        *,
+        overwrite: bool = False,
+        ephemeral: bool = False,
+        ttl: float | None = None,
+    ) -> None:
         """Store a value under a key.
 
         Args:
@@ -64,12 +72,15 @@ class Agent(AgentBase):
             value: The value, of at most 32 MiB. A string is stored as UTF-8.
             overwrite: Whether to replace the value if the key exists.
             ephemeral: Whether the key is deleted when this agent closes, dies or is replaced.
+            ttl: If given, the key is deleted once nobody has written it for this many seconds. A later `insert`
+                replaces both `ephemeral` and `ttl`, and other writes keep them. An outage of the coordinator delays the
+                deletion.
 
         Raises:
             AlreadyExistsError: The key exists and `overwrite` is false.
             ResourceExhaustedError: The value is too large, or the run or the coordinator's storage is full.
         """
-        self._connection.ask(requests.insert(key, value, overwrite, ephemeral))
+        self._connection.ask(requests.insert(key, value, overwrite, ephemeral, ttl))
 
     def get(self, key: str, timeout: float | None = DEFAULT_WAIT_S) -> bytes:
         """Wait until a key exists, and return its value.
@@ -97,16 +108,19 @@ class Agent(AgentBase):
         """
         return self._connection.ask(requests.try_get(key))
 
-    def list(self, directory: str = "") -> dict[str, bytes]:
-        """Read all keys below a directory, at any depth.
+    def list(self, directory: str = "", *, limit: int | None = None, after: str | None = None) -> dict[str, bytes]:
+        """Read the keys below a directory, at any depth: all of them, or one page.
 
         Args:
             directory: A key prefix that ends at a slash. The default selects all keys.
+            limit: The most keys to return. A page with fewer keys is the last one.
+            after: Return only keys that sort after this full key, which does not have to exist. To read the next page,
+                pass the last key of the previous page.
 
         Returns:
             A dict from each full key to its value, sorted by key.
         """
-        return self._connection.ask(requests.list_keys(directory))
+        return self._connection.ask(requests.list_keys(directory, limit, after))
 
     def delete(self, key: str) -> int:
         """Delete a key and all keys below it.
@@ -146,6 +160,33 @@ class Agent(AgentBase):
             ResourceExhaustedError: A value exceeds 32 MiB, or the two together exceed 48 MiB.
         """
         return self._connection.ask(requests.compare_and_swap(key, expected, value))
+
+    def transaction(
+        self,
+        *,
+        expect: Mapping[str, bytes | str | None] | None = None,
+        write: Mapping[str, bytes | str | None] | None = None,
+    ) -> bool:
+        """Atomically check several keys, and write several keys if all of the checks pass.
+
+        ```python
+        is_claimed = agent.transaction(expect={"todo/7": "shard"}, write={"todo/7": None, "doing/7": "shard"})
+        ```
+
+        Args:
+            expect: The value that each key must have, or None if the key must not exist.
+            write: The new value of each key, or None to delete that key, but not the keys below it. A key that exists
+                keeps its `ephemeral` and `ttl` settings.
+
+        Returns:
+            Whether every key was as expected, and so all writes were made. If false, nothing was written.
+
+        Raises:
+            InvalidArgumentError: Two spellings of one key, such as "a/b" and "/a/b", have different values.
+            ResourceExhaustedError: `expect` or `write` has over 1,000 keys, all keys and values together exceed 48 MiB,
+                or the run or the coordinator's storage is full.
+        """
+        return self._connection.ask(requests.transaction(expect, write))
 
     def watch(self, directory: str = "", *, timeout: float | None = None) -> Watch[Event]:
         """Iterate over the current keys below a directory, and then over every change to them.

@@ -8,15 +8,24 @@ An agent is a client of the coordinator. It belongs to a *run*, which is one nam
 *member* of that run if it has registered as a task.
 """
 
+import numbers
 import operator
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from eagerly_coordination import limits
 from eagerly_coordination.agent.results import Member, read_member
-from eagerly_coordination.checks import checked_name, checked_value, normal_directory, normal_key
+from eagerly_coordination.checks import (
+    checked_name,
+    checked_page_start,
+    checked_transaction,
+    checked_ttl,
+    checked_value,
+    normal_directory,
+    normal_key,
+)
 from eagerly_core import errors
 from eagerly_core.cluster.names import TaskName, canonical_task
 from eagerly_core.error_wire import decode_missing
@@ -73,12 +82,18 @@ def welcome() -> AgentRequest[None]:
     return AgentRequest(pb.Request(end=0), "a connection", _no_result)
 
 
-def insert(key: str, value: bytes | str, overwrite: bool, ephemeral: bool) -> AgentRequest[None]:
-    """Build a request that stores a value under a key."""
+def insert(
+    key: str, value: bytes | str, overwrite: bool, ephemeral: bool, ttl: float | None = None
+) -> AgentRequest[None]:
+    """Build a request that stores a value under a key. With a `ttl`, the key expires unless it is written again."""
     command = pb.Insert(
         key=normal_key(key), value=checked_value(value), overwrite=bool(overwrite), ephemeral=bool(ephemeral)
     )
-    return AgentRequest(pb.Request(insert=command), _describe_write("insert", key), _no_result)
+    if ttl is None:
+        request = pb.Request(insert=command)
+    else:
+        request = pb.Request(insert_with_ttl=pb.InsertWithTtl(insert=command, ttl=checked_ttl(ttl)))
+    return AgentRequest(request, _describe_write("insert", key), _no_result)
 
 
 def get(key: str, timeout: float | None) -> AgentRequest[bytes]:
@@ -93,9 +108,18 @@ def try_get(key: str) -> AgentRequest[bytes | None]:
     return AgentRequest(request, f"the key {key!r}", lambda reply: reply.value if reply.HasField("value") else None)
 
 
-def list_keys(directory: str) -> AgentRequest[dict[str, bytes]]:
-    """Build a request that returns all keys below a directory, with their values."""
-    request = pb.Request(list=pb.Key(name=normal_directory(directory)))
+def list_keys(directory: str, limit: int | None = None, after: str | None = None) -> AgentRequest[dict[str, bytes]]:
+    """Build a request that returns the keys below a directory with their values: all of them, or one page."""
+    path = normal_directory(directory)
+    if limit is None and after is None:
+        request = pb.Request(list=pb.Key(name=path))
+    else:
+        page = pb.ListPage(directory=path, after="" if after is None else checked_page_start(path, after))
+        if limit is not None:
+            if isinstance(limit, bool) or not isinstance(limit, int | numbers.Integral) or limit < 1:
+                raise errors.InvalidArgumentError(f"limit is {limit!r}. Give a whole number above 0, or no limit.")
+            page.limit = min(int(limit), limits.MAX_KEYS_PER_RUN)
+        request = pb.Request(list_page=page)
     return AgentRequest(
         request, f"the keys in {directory!r}", lambda reply: {event.key: event.value for event in reply.events}
     )
@@ -135,6 +159,24 @@ def compare_and_swap(key: str, expected: bytes | str | None, value: bytes | str)
     return AgentRequest(
         pb.Request(compare_and_swap=command), _describe_write("swap", key), lambda reply: bool(reply.integer)
     )
+
+
+def transaction(
+    expect: Mapping[str, bytes | str | None] | None, write: Mapping[str, bytes | str | None] | None
+) -> AgentRequest[bool]:
+    """Build a request that makes several writes if several keys have the expected values, and returns if it did."""
+    for name, argument in (("expect", expect), ("write", write)):
+        if not isinstance(argument, Mapping | None):
+            raise errors.InvalidTypeError(
+                f"`{name}` is a dict from keys to values or None, not {type(argument).__name__}."
+            )
+    expected, written = checked_transaction((expect or {}).items(), (write or {}).items())
+    command = pb.Transaction(
+        expect=[pb.Transaction.Entry(key=key, value=value) for key, value in expected.items()],
+        write=[pb.Transaction.Entry(key=key, value=value) for key, value in written.items()],
+    )
+    description = "a transaction, which may or may not take effect"
+    return AgentRequest(pb.Request(transaction=command), description, lambda reply: bool(reply.integer))
 
 
 def lock(name: str, timeout: float | None) -> AgentRequest[int]:

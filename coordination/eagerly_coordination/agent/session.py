@@ -18,6 +18,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from eagerly_coordination.agent.unsupported import unsupported_error
 from eagerly_core import errors
 from eagerly_core.error_wire import decode_error
 from eagerly_core.interrupts import OptimisticLock
@@ -186,12 +187,18 @@ class AgentSession:
             unacknowledged.append(reply.number)
         if has_failed and call.request.end:  # The coordinator could not store a lock's release.
             asyncio.get_running_loop().call_later(_END_RETRY_S, self._submit_end, call.request.end)
-        call.deliver(decode_error(reply.error) if has_failed else reply)
+        call.deliver(_read_error(call.request, reply) if has_failed else reply)
 
     def _submit_end(self, number: int) -> None:
         """Ask the coordinator to end the wait, watch or lock of request `number`, without waiting for the answer."""
         with contextlib.suppress(errors.EagerlyError):
             self.submit(PendingCall(Request(end=number), deadline=None, deliver=lambda _: None))
+
+
+def _read_error(request: Request, reply: Reply) -> errors.EagerlyError:
+    """Return a reply's error. The coordinator uses UnimplementedError only for a command that it does not know."""
+    error = decode_error(reply.error)
+    return unsupported_error(request) if isinstance(error, errors.UnimplementedError) else error
 
 
 class _RequestSender(CommHandler):

@@ -6,6 +6,9 @@ from collections.abc import Callable
 
 from sortedcontainers import SortedDict
 
+RECOVERY_GRACE_S = 60.0
+"""How long agents have to reconnect after the coordinator itself has restarted, reloaded its state or stalled."""
+
 Timer = tuple[float, int]  # The deadline and a sequence number.
 
 
@@ -14,6 +17,7 @@ class Clock:
 
     def __init__(self, now: float) -> None:
         self.now = now
+        self.paused_s = 0.0  # The total time in which clients could not be served, which `Countdowns` does not count.
         self._timers: SortedDict[Timer, Callable[[], None]] = SortedDict()
         self._order = itertools.count()
         self._none_due_before = math.inf  # This spares nearly every `advance` a look into the sorted timers.

@@ -6,8 +6,8 @@ task. Every change to a key or a member, and every grant of a lock, gets the nex
 revision after a reconnect.
 """
 
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
 
 from eagerly_coordination import limits
 from eagerly_coordination.machine.calls import Call, WaitQueues
@@ -56,6 +56,25 @@ class Journal:
                 self._push(self._watches.calls(topic), [event])
             self._report_progress(_cost(event))
         return event.revision
+
+    def record_together(self, events: Sequence[Event]) -> None:
+        """Give the events consecutive revisions, and send each watch its share of them in one reply.
+
+        A connection that breaks therefore never leaves a watcher with only some of the events.
+        """
+        state = self._state
+        for event in events:
+            state.revision = event.revision = state.revision + 1
+            self._effects.store(self._run, RecordKind.JOURNAL, name="", record=state)
+        if state.watched:
+            by_topic = defaultdict[str, list[Event]](list)
+            for event in events:
+                self._keep(event)
+                for topic in filter(self._watches.queues.__contains__, _topics(event)):
+                    by_topic[topic].append(event)
+            for topic, topic_events in by_topic.items():
+                self._push(self._watches.calls(topic), topic_events)
+            self._report_progress(sum(map(_cost, events)))
 
     def watch(self, call: Call, topic: str, after: int | None, snapshot: Iterable[Event]) -> None:
         """Start a watch with the events after revision `after`, or with `snapshot` if `after` is None.

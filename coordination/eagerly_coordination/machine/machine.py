@@ -24,16 +24,13 @@ from eagerly_coordination import ADMINISTRATIVE_RUN, limits
 from eagerly_coordination.checks import checked_name
 from eagerly_coordination.machine import status
 from eagerly_coordination.machine.calls import Call, RemoteAgent
-from eagerly_coordination.machine.clock import Clock
+from eagerly_coordination.machine.clock import RECOVERY_GRACE_S, Clock
 from eagerly_coordination.machine.effects import EffectCollector, Effects, FinalRequest, Record, StreamId
 from eagerly_coordination.machine.run import Handler, Run
 from eagerly_core import errors
 from eagerly_core.cluster.names import canonical_task
 from eagerly_core.error_wire import encode_error
 from eagerly_protos import coordination_pb2 as pb
-
-RECOVERY_GRACE_S = 60.0
-"""How long agents have to reconnect after the coordinator itself has restarted, reloaded its state or stalled."""
 
 _HELLO_NUMBER = 0  # Requests are numbered from 1, and a reply with the number 0 answers the hello.
 
@@ -66,14 +63,20 @@ class Machine:
         }
         self._restore(records)
 
-    def advance(self, now: float, *, after_stall: bool = False) -> None:
+    def advance(self, now: float, *, after_pause: bool = False, after_stall: bool = False) -> None:
         """Move the time forward, and fire the timers that are due.
 
         Args:
             now: The current time, in seconds.
-            after_stall: Whether the coordinator's process was paused since the previous call. Agents could not
-                reconnect during the pause, so they get a new and longer grace period.
+            after_pause: Whether agents could not be served since the previous call, because the coordinator's process
+                or its storage was slow. That time does not count towards a key's time to live.
+            after_stall: Whether the coordinator's process did not run for so long that agents may have disconnected,
+                and could not reconnect. They get a new and longer grace period. A stall is also a pause.
         """
+        if after_pause or after_stall:
+            pause_s = max(now - self._clock.now, 0.0)
+            time_to_reconnect_s = min(pause_s, RECOVERY_GRACE_S) if after_stall else 0.0
+            self._clock.paused_s += pause_s + time_to_reconnect_s
         if after_stall:
             self._clock.now = max(self._clock.now, now)
             self._recovering_until = now + self._grace_s
@@ -296,6 +299,7 @@ class Machine:
             del self._agents[agent.id]
             self._leaving.pop(agent.id, None)
         self._clock.cancel(run.expiry)
+        run.keys.cancel_timers()
         del self.runs[run.name]
         self._effects.drop_run(run.name, run.is_empty)
         if not run.is_empty:

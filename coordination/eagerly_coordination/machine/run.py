@@ -48,7 +48,7 @@ class Run:
         self.expiry: Timer | None = None
         self.journal = Journal(name, effects)
         self.history = History(name, effects, clock)
-        self.keys = Keys(name, effects, self.journal)
+        self.keys = Keys(name, effects, clock, self.journal)
         self.locks = Locks(name, effects, self.journal, self.agents)
         self.registry = Registry(name, effects, clock, self.journal, self.agents)
         self.barriers = Barriers(name, effects, clock, self.registry, self.history)
@@ -62,6 +62,9 @@ class Run:
             "delete": self.keys.delete,
             "increment": self.keys.increment,
             "compare_and_swap": self.keys.compare_and_swap,
+            "transaction": self.keys.transaction,
+            "insert_with_ttl": self.keys.insert_with_ttl,
+            "list_page": self.keys.list_page,
             "lock": self.locks.acquire,
             "barrier": self.barriers.arrive,
             "cancel_barrier": self.barriers.cancel,

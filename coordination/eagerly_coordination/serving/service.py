@@ -11,6 +11,7 @@ describes the *backlog*: the few *deferrable* changes that are acknowledged, and
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -30,6 +31,8 @@ from eagerly_core.text import printable
 from eagerly_protos.coordination_pb2 import Hello, Reply, Requests
 
 TICK_S = 0.05
+PAUSE_S = 0.2
+"""A commit, or a gap between two ticks, that lasts longer than this is a pause, in which agents are not served."""
 RELOAD_EVERY_S = 1.0
 PROBE_EVERY_S = 1.0
 """How often a commit is retried on full storage, while the backlog or agents' leave requests wait to be stored."""
@@ -65,12 +68,13 @@ class CoordinatorService:
         self.log_entries = deque[tuple[float, str, str]](maxlen=KEPT_LOG_ENTRIES)
         self._storage = storage
         self._grace_s = grace_s
-        self._stall_s = max(grace_s, 4 * TICK_S)
+        self._stall_s = max(grace_s, PAUSE_S)
         self._run_ttl_s = run_ttl_s
         # With this offset, the monotonic clock reads like Unix time but never jumps.
         self._epoch = time.time() - time.monotonic()
         self._sinks: dict[StreamId, ReplySink] = {}
         self._committer: asyncio.Task[None] | None = None
+        self._commit_began = math.inf  # When the commit that is in progress began, or infinity if there is none.
         self._ticker: asyncio.TimerHandle | None = None
         self._is_loaded = self._stopping = False
         self._backlog = Backlog()
@@ -163,7 +167,9 @@ class CoordinatorService:
     def _advance(self) -> None:
         """Advance the machine's clock. A long gap since the previous call means that this process was paused."""
         now = self.now
-        self._machine.advance(now, after_stall=now - self._last_advance > self._stall_s)
+        gap_s = now - self._last_advance
+        is_paused = gap_s > PAUSE_S or now - self._commit_began > PAUSE_S
+        self._machine.advance(now, after_pause=is_paused, after_stall=gap_s > self._stall_s)
         self._last_advance = now
 
     def _flush_effects(self) -> None:
@@ -199,7 +205,7 @@ class CoordinatorService:
 
     async def _store(self, changes: Changes, is_deferrable: bool) -> None:
         """Commit the backlog and the changes. If storage is full, add deferrable changes to the backlog instead."""
-        began, snapshot = time.monotonic(), changes.snapshot() if is_deferrable else None
+        self._commit_began, snapshot = self.now, changes.snapshot() if is_deferrable else None
         try:
             await self._storage.commit(self._backlog.followed_by(changes))
         except errors.ResourceExhaustedError as error:
@@ -210,9 +216,11 @@ class CoordinatorService:
                 _log.error("%s", error)
         else:
             if self.observer is not None:
-                self.observer.observe_commit(time.monotonic() - began)
+                self.observer.observe_commit(self.now - self._commit_began)
             self._backlog = Backlog()
             self._machine.complete_departures()
+        finally:
+            self._commit_began = math.inf
 
     def _deliver(self, effects: Effects) -> None:
         # Log first, so that a user who sees a reply also finds its cause in the log.

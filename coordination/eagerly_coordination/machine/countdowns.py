@@ -1,0 +1,60 @@
+"""Timers for things that expire unless a client renews them, such as keys with a time to live.
+
+An ordinary timer would punish a client for the coordinator's faults: while the coordinator is down, stalled or waiting
+for slow storage, no client can renew anything. A *countdown* therefore measures only the time for which the coordinator
+was serving, so it may end late, but not early.
+
+- A pause adds its length to `Clock.paused_s`, and touches no timer, so its cost does not depend on the number of
+  countdowns. When a countdown's timer fires, it is set again for the pauses that have occurred since it was set.
+- A restart or a failover loses the time that remained. A stored deadline would not help, because the next coordinator's
+  clock may differ, and the length of the outage is unknown. The owner calls `restore`, which starts the countdown again
+  from its full length, as etcd does with its leases.
+"""
+
+import functools
+from collections.abc import Callable
+
+from eagerly_coordination.machine.clock import RECOVERY_GRACE_S, Clock, Timer
+
+
+class Countdowns:
+    """Named countdowns. Each name has at most one timer, however often its countdown is restarted.
+
+    Args:
+        clock: The machine's clock.
+        on_expiry: Called with the name of each countdown that ends.
+    """
+
+    def __init__(self, clock: Clock, on_expiry: Callable[[str], None]) -> None:
+        self._clock = clock
+        self._on_expiry = on_expiry
+        self._timers: dict[str, Timer] = {}
+
+    def start(self, name: str, seconds: float) -> None:
+        """Start a countdown, replacing any earlier one of that name."""
+        self.cancel(name)
+        self._set_timer(name, self._clock.now + seconds)
+
+    def restore(self, name: str, seconds: float) -> None:
+        """Start a countdown that was loaded from storage. It lasts at least as long as clients have to reconnect."""
+        self.start(name, max(seconds, RECOVERY_GRACE_S))
+
+    def cancel(self, name: str) -> None:
+        """Stop a countdown. This does nothing if there is none of that name."""
+        self._clock.cancel(self._timers.pop(name, None))
+
+    def cancel_all(self) -> None:
+        """Stop every countdown."""
+        for name in list(self._timers):
+            self.cancel(name)
+
+    def _set_timer(self, name: str, deadline: float) -> None:
+        action = functools.partial(self._expire_or_extend, name, deadline, self._clock.paused_s)
+        self._timers[name] = self._clock.after(deadline - self._clock.now, action)
+
+    def _expire_or_extend(self, name: str, deadline: float, paused_before_s: float) -> None:
+        if extension_s := self._clock.paused_s - paused_before_s:
+            self._set_timer(name, deadline + extension_s)
+        else:
+            del self._timers[name]
+            self._on_expiry(name)
