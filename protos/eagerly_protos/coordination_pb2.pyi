@@ -118,6 +118,7 @@ class Hello(google.protobuf.message.Message):
     INFERRED_JOBS_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
+    CAN_STOP_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     version: builtins.str
     """The version of the eagerly package, for display."""
@@ -138,6 +139,8 @@ class Hello(google.protobuf.message.Message):
     """The name of the machine on which the agent runs, for display."""
     pid: builtins.int
     """The id of the agent's process on that machine."""
+    can_stop: builtins.bool
+    """The agent has `should_stop`, so a preemption notice applies to it."""
     @property
     def unanswered(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The numbers of the requests for which the agent has no reply yet."""
@@ -166,8 +169,9 @@ class Hello(google.protobuf.message.Message):
         inferred_jobs: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         host: builtins.str = ...,
         pid: builtins.int = ...,
+        can_stop: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "agent", b"agent", "attempt", b"attempt", "host", b"host", "inferred_jobs", b"inferred_jobs", "issued", b"issued", "jobs", b"jobs", "pid", b"pid", "protocol", b"protocol", "run", b"run", "strict", b"strict", "task", b"task", "unanswered", b"unanswered", "version", b"version", "welcomed", b"welcomed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "agent", b"agent", "attempt", b"attempt", "can_stop", b"can_stop", "host", b"host", "inferred_jobs", b"inferred_jobs", "issued", b"issued", "jobs", b"jobs", "pid", b"pid", "protocol", b"protocol", "run", b"run", "strict", b"strict", "task", b"task", "unanswered", b"unanswered", "version", b"version", "welcomed", b"welcomed"]) -> None: ...
 
 global___Hello = Hello
 
@@ -208,6 +212,11 @@ class Request(google.protobuf.message.Message):
     TAKE_FIELD_NUMBER: builtins.int
     SETTLE_FIELD_NUMBER: builtins.int
     QUEUE_LENGTH_FIELD_NUMBER: builtins.int
+    PREEMPT_FIELD_NUMBER: builtins.int
+    AWAIT_NOTICE_FIELD_NUMBER: builtins.int
+    REPORT_STEP_FIELD_NUMBER: builtins.int
+    GET_STACKS_FIELD_NUMBER: builtins.int
+    REPORT_STACKS_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Each agent numbers its requests in increasing order, from 1."""
     timeout: builtins.float
@@ -220,6 +229,16 @@ class Request(google.protobuf.message.Message):
     """Sets the member's address. An empty string withdraws it."""
     forget: builtins.str
     """Disconnects the other agents whose ids have this prefix, and forgets that they were members."""
+    preempt: builtins.str
+    """Gives a preemption notice for this task or, if the string is empty, for the run."""
+    report_step: builtins.int
+    """Enrols the member in agreements on a stop step. If a notice applies to the member, the request also reports the
+    last step that the member passed, and waits for `Reply.stop_step`.
+    """
+    get_stacks: builtins.str
+    """Waits for this task's stacks. The reply has them in `value`, and the member in `events`."""
+    report_stacks: builtins.bytes
+    """Answers `Reply.wants_stacks`, with text in UTF-8."""
     @property
     def insert(self) -> global___Insert: ...
     @property
@@ -278,6 +297,10 @@ class Request(google.protobuf.message.Message):
     def settle(self) -> global___Settle: ...
     @property
     def queue_length(self) -> global___Key: ...
+    @property
+    def await_notice(self) -> global___Nothing:
+        """Waits until a preemption notice applies to this member."""
+
     def __init__(
         self,
         *,
@@ -314,13 +337,18 @@ class Request(google.protobuf.message.Message):
         take: global___Take | None = ...,
         settle: global___Settle | None = ...,
         queue_length: global___Key | None = ...,
+        preempt: builtins.str = ...,
+        await_notice: global___Nothing | None = ...,
+        report_step: builtins.int = ...,
+        get_stacks: builtins.str = ...,
+        report_stacks: builtins.bytes = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "history", b"history", "increment", b"increment", "insert", b"insert", "insert_with_ttl", b"insert_with_ttl", "leave", b"leave", "list", b"list", "list_page", b"list_page", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "put", b"put", "queue_length", b"queue_length", "remove_run", b"remove_run", "report_error", b"report_error", "settle", b"settle", "status", b"status", "take", b"take", "timeout", b"timeout", "transaction", b"transaction", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "history", b"history", "increment", b"increment", "insert", b"insert", "insert_with_ttl", b"insert_with_ttl", "leave", b"leave", "list", b"list", "list_page", b"list_page", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "number", b"number", "put", b"put", "queue_length", b"queue_length", "remove_run", b"remove_run", "report_error", b"report_error", "settle", b"settle", "status", b"status", "take", b"take", "timeout", b"timeout", "transaction", b"transaction", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "waited", b"waited", "watch", b"watch"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "await_notice", b"await_notice", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "get_stacks", b"get_stacks", "history", b"history", "increment", b"increment", "insert", b"insert", "insert_with_ttl", b"insert_with_ttl", "leave", b"leave", "list", b"list", "list_page", b"list_page", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "preempt", b"preempt", "put", b"put", "queue_length", b"queue_length", "remove_run", b"remove_run", "report_error", b"report_error", "report_stacks", b"report_stacks", "report_step", b"report_step", "settle", b"settle", "status", b"status", "take", b"take", "timeout", b"timeout", "transaction", b"transaction", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "await_notice", b"await_notice", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "get_stacks", b"get_stacks", "history", b"history", "increment", b"increment", "insert", b"insert", "insert_with_ttl", b"insert_with_ttl", "leave", b"leave", "list", b"list", "list_page", b"list_page", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "number", b"number", "preempt", b"preempt", "put", b"put", "queue_length", b"queue_length", "remove_run", b"remove_run", "report_error", b"report_error", "report_stacks", b"report_stacks", "report_step", b"report_step", "settle", b"settle", "status", b"status", "take", b"take", "timeout", b"timeout", "transaction", b"transaction", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "waited", b"waited", "watch", b"watch"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_timeout", b"_timeout"]) -> typing.Literal["timeout"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["command", b"command"]) -> typing.Literal["insert", "get", "try_get", "list", "delete", "increment", "compare_and_swap", "watch", "lock", "barrier", "cancel_barrier", "wait_for_all", "members", "alive_tasks", "report_error", "leave", "end", "status", "list_runs", "remove_run", "history", "advertise", "forget", "transaction", "insert_with_ttl", "list_page", "put", "take", "settle", "queue_length"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["command", b"command"]) -> typing.Literal["insert", "get", "try_get", "list", "delete", "increment", "compare_and_swap", "watch", "lock", "barrier", "cancel_barrier", "wait_for_all", "members", "alive_tasks", "report_error", "leave", "end", "status", "list_runs", "remove_run", "history", "advertise", "forget", "transaction", "insert_with_ttl", "list_page", "put", "take", "settle", "queue_length", "preempt", "await_notice", "report_step", "get_stacks", "report_stacks"] | None: ...
 
 global___Request = Request
 
@@ -665,6 +693,8 @@ class Reply(google.protobuf.message.Message):
     STATUS_FIELD_NUMBER: builtins.int
     HISTORY_FIELD_NUMBER: builtins.int
     RUNS_FIELD_NUMBER: builtins.int
+    STOP_STEP_FIELD_NUMBER: builtins.int
+    WANTS_STACKS_FIELD_NUMBER: builtins.int
     number: builtins.int
     """The request's number. A reply with 0 answers the hello or, if it has an error, disconnects the agent."""
     remembered: builtins.bool
@@ -674,6 +704,10 @@ class Reply(google.protobuf.message.Message):
     value: builtins.bytes
     integer: builtins.int
     """Depending on the request: a count, a fencing number, an incarnation, a boolean or a watch's revision."""
+    stop_step: builtins.int
+    """The step from which `should_stop` is true."""
+    wants_stacks: builtins.bool
+    """Asks the agent to send `report_stacks`. The reply's number is 0, and only an agent that reported a pid gets it."""
     @property
     def error(self) -> eagerly_protos.errors_pb2.Error: ...
     @property
@@ -702,9 +736,14 @@ class Reply(google.protobuf.message.Message):
         status: global___RunStatus | None = ...,
         history: global___RunHistory | None = ...,
         runs: collections.abc.Iterable[global___RunSummary] | None = ...,
+        stop_step: builtins.int | None = ...,
+        wants_stacks: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_value", b"_value", "error", b"error", "history", b"history", "status", b"status", "value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_value", b"_value", "error", b"error", "events", b"events", "history", b"history", "integer", b"integer", "number", b"number", "partial", b"partial", "remembered", b"remembered", "runs", b"runs", "status", b"status", "tasks", b"tasks", "value", b"value"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_stop_step", b"_stop_step", "_value", b"_value", "error", b"error", "history", b"history", "status", b"status", "stop_step", b"stop_step", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_stop_step", b"_stop_step", "_value", b"_value", "error", b"error", "events", b"events", "history", b"history", "integer", b"integer", "number", b"number", "partial", b"partial", "remembered", b"remembered", "runs", b"runs", "status", b"status", "stop_step", b"stop_step", "tasks", b"tasks", "value", b"value", "wants_stacks", b"wants_stacks"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_stop_step", b"_stop_step"]) -> typing.Literal["stop_step"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_value", b"_value"]) -> typing.Literal["value"] | None: ...
 
 global___Reply = Reply
@@ -937,6 +976,36 @@ class RunStatus(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
+    class Preemption(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        TASK_FIELD_NUMBER: builtins.int
+        SINCE_FIELD_NUMBER: builtins.int
+        STOP_STEP_FIELD_NUMBER: builtins.int
+        MISSING_FIELD_NUMBER: builtins.int
+        task: builtins.str
+        """The task that got the notice, or empty if the notice was for the run."""
+        since: builtins.float
+        """When the notice came, in seconds since 1970."""
+        stop_step: builtins.int
+        """It is unset until the members have agreed."""
+        @property
+        def missing(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[eagerly_protos.errors_pb2.Absence]:
+            """The members whose reports the agreement waits for."""
+
+        def __init__(
+            self,
+            *,
+            task: builtins.str = ...,
+            since: builtins.float = ...,
+            stop_step: builtins.int | None = ...,
+            missing: collections.abc.Iterable[eagerly_protos.errors_pb2.Absence] | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["_stop_step", b"_stop_step", "stop_step", b"stop_step"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_stop_step", b"_stop_step", "missing", b"missing", "since", b"since", "stop_step", b"stop_step", "task", b"task"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing.Literal["_stop_step", b"_stop_step"]) -> typing.Literal["stop_step"] | None: ...
+
+    @typing.final
     class Wait(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1105,6 +1174,7 @@ class RunStatus(google.protobuf.message.Message):
     LOCKS_FIELD_NUMBER: builtins.int
     QUEUES_FIELD_NUMBER: builtins.int
     OMITTED_FIELD_NUMBER: builtins.int
+    PREEMPTIONS_FIELD_NUMBER: builtins.int
     run: builtins.str
     version: builtins.str
     now: builtins.float
@@ -1131,6 +1201,8 @@ class RunStatus(google.protobuf.message.Message):
     def omitted(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """For each list that was cut, keyed by its field's name, the items left out."""
 
+    @property
+    def preemptions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RunStatus.Preemption]: ...
     def __init__(
         self,
         *,
@@ -1149,8 +1221,9 @@ class RunStatus(google.protobuf.message.Message):
         locks: collections.abc.Iterable[global___RunStatus.Lock] | None = ...,
         queues: collections.abc.Iterable[global___RunStatus.Queue] | None = ...,
         omitted: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        preemptions: collections.abc.Iterable[global___RunStatus.Preemption] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["first_failure", b"first_failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barriers", b"barriers", "deaths", b"deaths", "error", b"error", "first_failure", b"first_failure", "gets", b"gets", "keys", b"keys", "locks", b"locks", "members", b"members", "now", b"now", "omitted", b"omitted", "queues", b"queues", "run", b"run", "strict", b"strict", "unregistered", b"unregistered", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["barriers", b"barriers", "deaths", b"deaths", "error", b"error", "first_failure", b"first_failure", "gets", b"gets", "keys", b"keys", "locks", b"locks", "members", b"members", "now", b"now", "omitted", b"omitted", "preemptions", b"preemptions", "queues", b"queues", "run", b"run", "strict", b"strict", "unregistered", b"unregistered", "version", b"version"]) -> None: ...
 
 global___RunStatus = RunStatus

@@ -16,7 +16,7 @@ from eagerly_protos import coordination_pb2 as eagerly__protos_dot_coordination_
 from eagerly_protos import errors_pb2 as eagerly__protos_dot_errors__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65\x61gerly_protos/state.proto\x12\reagerly.state\x1a!eagerly_protos/coordination.proto\x1a\x1b\x65\x61gerly_protos/errors.proto\"\xdd\x01\n\x03Run\x12*\n\x04jobs\x18\x01 \x03(\x0b\x32\x1c.eagerly.state.Run.JobsEntry\x12\x0e\n\x06strict\x18\x02 \x01(\x08\x12$\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x15.eagerly.errors.Error\x12,\n\x06\x64\x65\x61ths\x18\x04 \x03(\x0b\x32\x1c.eagerly.coordination.Member\x12\x19\n\x11jobs_are_inferred\x18\x05 \x01(\x08\x1a+\n\tJobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\",\n\x07Journal\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07watched\x18\x02 \x01(\x08\"B\n\x05\x41gent\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x10\n\x08welcomed\x18\x02 \x01(\x04\x12\x0c\n\x04host\x18\x32 \x01(\t\x12\x0b\n\x03pid\x18\x33 \x01(\r\"k\n\x06Member\x12,\n\x06member\x18\x01 \x01(\x0b\x32\x1c.eagerly.coordination.Member\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12$\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x15.eagerly.errors.Error\"B\n\x03Key\x12\r\n\x05value\x18\x01 \x01(\x0c\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x0b\n\x03ttl\x18\x1e \x01(\x01\"W\n\x04Lock\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07request\x18\x02 \x01(\x04\x12\r\n\x05\x66\x65nce\x18\x03 \x01(\x04\x12\x14\n\x07granted\x18P \x01(\x01H\x00\x88\x01\x01\x42\n\n\x08_granted\"$\n\x04Item\x12\r\n\x05queue\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"f\n\x08\x44\x65livery\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0f\n\x07request\x18\x03 \x01(\x04\x12\x12\n\x05lease\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05since\x18\x05 \x01(\x01\x42\x08\n\x06_lease\"U\n\x07\x42\x61rrier\x12\r\n\x05order\x18\x01 \x01(\x04\x12\x0e\n\x06passed\x18\x02 \x01(\x08\x12+\n\x0clast_failure\x18\x03 \x01(\x0b\x32\x15.eagerly.errors.Error\"\x1d\n\x0cMissedRounds\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\"\x9c\x01\n\x06\x43ommit\x12\x14\n\x0c\x64ropped_runs\x18\x01 \x03(\t\x12-\n\x07records\x18\x02 \x03(\x0b\x32\x1c.eagerly.state.Commit.Record\x1aM\n\x06Record\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\x04\x64\x61ta\x18\x04 \x01(\x0cH\x00\x88\x01\x01\x42\x07\n\x05_datab\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65\x61gerly_protos/state.proto\x12\reagerly.state\x1a!eagerly_protos/coordination.proto\x1a\x1b\x65\x61gerly_protos/errors.proto\"\xdd\x01\n\x03Run\x12*\n\x04jobs\x18\x01 \x03(\x0b\x32\x1c.eagerly.state.Run.JobsEntry\x12\x0e\n\x06strict\x18\x02 \x01(\x08\x12$\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x15.eagerly.errors.Error\x12,\n\x06\x64\x65\x61ths\x18\x04 \x03(\x0b\x32\x1c.eagerly.coordination.Member\x12\x19\n\x11jobs_are_inferred\x18\x05 \x01(\x08\x1a+\n\tJobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\",\n\x07Journal\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07watched\x18\x02 \x01(\x08\"T\n\x05\x41gent\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x10\n\x08welcomed\x18\x02 \x01(\x04\x12\x0c\n\x04host\x18\x32 \x01(\t\x12\x0b\n\x03pid\x18\x33 \x01(\r\x12\x10\n\x08\x63\x61n_stop\x18\x34 \x01(\x08\"k\n\x06Member\x12,\n\x06member\x18\x01 \x01(\x0b\x32\x1c.eagerly.coordination.Member\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12$\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x15.eagerly.errors.Error\"B\n\x03Key\x12\r\n\x05value\x18\x01 \x01(\x0c\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x0b\n\x03ttl\x18\x1e \x01(\x01\"W\n\x04Lock\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07request\x18\x02 \x01(\x04\x12\r\n\x05\x66\x65nce\x18\x03 \x01(\x04\x12\x14\n\x07granted\x18P \x01(\x01H\x00\x88\x01\x01\x42\n\n\x08_granted\"$\n\x04Item\x12\r\n\x05queue\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"f\n\x08\x44\x65livery\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0f\n\x07request\x18\x03 \x01(\x04\x12\x12\n\x05lease\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05since\x18\x05 \x01(\x01\x42\x08\n\x06_lease\"U\n\x07\x42\x61rrier\x12\r\n\x05order\x18\x01 \x01(\x04\x12\x0e\n\x06passed\x18\x02 \x01(\x08\x12+\n\x0clast_failure\x18\x03 \x01(\x0b\x32\x15.eagerly.errors.Error\"\x1d\n\x0cMissedRounds\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\"^\n\x06Notice\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\r\n\x05since\x18\x02 \x01(\x01\x12\x16\n\tstop_step\x18\x03 \x01(\x12H\x00\x88\x01\x01\x12\x11\n\tis_closed\x18\x04 \x01(\x08\x42\x0c\n\n_stop_step\"2\n\x0bParticipant\x12\x13\n\x0bis_enrolled\x18\x01 \x01(\x08\x12\x0e\n\x06notice\x18\x02 \x01(\x04\"\x9c\x01\n\x06\x43ommit\x12\x14\n\x0c\x64ropped_runs\x18\x01 \x03(\t\x12-\n\x07records\x18\x02 \x03(\x0b\x32\x1c.eagerly.state.Commit.Record\x1aM\n\x06Record\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\x04\x64\x61ta\x18\x04 \x01(\x0cH\x00\x88\x01\x01\x42\x07\n\x05_datab\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,23 +32,27 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_JOURNAL']._serialized_start=333
   _globals['_JOURNAL']._serialized_end=377
   _globals['_AGENT']._serialized_start=379
-  _globals['_AGENT']._serialized_end=445
-  _globals['_MEMBER']._serialized_start=447
-  _globals['_MEMBER']._serialized_end=554
-  _globals['_KEY']._serialized_start=556
-  _globals['_KEY']._serialized_end=622
-  _globals['_LOCK']._serialized_start=624
-  _globals['_LOCK']._serialized_end=711
-  _globals['_ITEM']._serialized_start=713
-  _globals['_ITEM']._serialized_end=749
-  _globals['_DELIVERY']._serialized_start=751
-  _globals['_DELIVERY']._serialized_end=853
-  _globals['_BARRIER']._serialized_start=855
-  _globals['_BARRIER']._serialized_end=940
-  _globals['_MISSEDROUNDS']._serialized_start=942
-  _globals['_MISSEDROUNDS']._serialized_end=971
-  _globals['_COMMIT']._serialized_start=974
-  _globals['_COMMIT']._serialized_end=1130
-  _globals['_COMMIT_RECORD']._serialized_start=1053
-  _globals['_COMMIT_RECORD']._serialized_end=1130
+  _globals['_AGENT']._serialized_end=463
+  _globals['_MEMBER']._serialized_start=465
+  _globals['_MEMBER']._serialized_end=572
+  _globals['_KEY']._serialized_start=574
+  _globals['_KEY']._serialized_end=640
+  _globals['_LOCK']._serialized_start=642
+  _globals['_LOCK']._serialized_end=729
+  _globals['_ITEM']._serialized_start=731
+  _globals['_ITEM']._serialized_end=767
+  _globals['_DELIVERY']._serialized_start=769
+  _globals['_DELIVERY']._serialized_end=871
+  _globals['_BARRIER']._serialized_start=873
+  _globals['_BARRIER']._serialized_end=958
+  _globals['_MISSEDROUNDS']._serialized_start=960
+  _globals['_MISSEDROUNDS']._serialized_end=989
+  _globals['_NOTICE']._serialized_start=991
+  _globals['_NOTICE']._serialized_end=1085
+  _globals['_PARTICIPANT']._serialized_start=1087
+  _globals['_PARTICIPANT']._serialized_end=1137
+  _globals['_COMMIT']._serialized_start=1140
+  _globals['_COMMIT']._serialized_end=1296
+  _globals['_COMMIT_RECORD']._serialized_start=1219
+  _globals['_COMMIT_RECORD']._serialized_end=1296
 # @@protoc_insertion_point(module_scope)

@@ -88,11 +88,13 @@ class Agent(google.protobuf.message.Message):
     WELCOMED_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
+    CAN_STOP_FIELD_NUMBER: builtins.int
     task: builtins.str
     welcomed: builtins.int
     """The attempt on which the coordinator accepted the agent. See `Hello.welcomed`."""
     host: builtins.str
     pid: builtins.int
+    can_stop: builtins.bool
     def __init__(
         self,
         *,
@@ -100,8 +102,9 @@ class Agent(google.protobuf.message.Message):
         welcomed: builtins.int = ...,
         host: builtins.str = ...,
         pid: builtins.int = ...,
+        can_stop: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "pid", b"pid", "task", b"task", "welcomed", b"welcomed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["can_stop", b"can_stop", "host", b"host", "pid", b"pid", "task", b"task", "welcomed", b"welcomed"]) -> None: ...
 
 global___Agent = Agent
 
@@ -278,6 +281,56 @@ class MissedRounds(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["count", b"count"]) -> None: ...
 
 global___MissedRounds = MissedRounds
+
+@typing.final
+class Notice(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TASK_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    STOP_STEP_FIELD_NUMBER: builtins.int
+    IS_CLOSED_FIELD_NUMBER: builtins.int
+    task: builtins.str
+    """The task that got the preemption notice, or empty if the notice was for the run."""
+    since: builtins.float
+    stop_step: builtins.int
+    is_closed: builtins.bool
+    """The notice does not apply to tasks that join from now on."""
+    def __init__(
+        self,
+        *,
+        task: builtins.str = ...,
+        since: builtins.float = ...,
+        stop_step: builtins.int | None = ...,
+        is_closed: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_stop_step", b"_stop_step", "stop_step", b"stop_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_stop_step", b"_stop_step", "is_closed", b"is_closed", "since", b"since", "stop_step", b"stop_step", "task", b"task"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_stop_step", b"_stop_step"]) -> typing.Literal["stop_step"] | None: ...
+
+global___Notice = Notice
+
+@typing.final
+class Participant(google.protobuf.message.Message):
+    """A task's part in preemption."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IS_ENROLLED_FIELD_NUMBER: builtins.int
+    NOTICE_FIELD_NUMBER: builtins.int
+    is_enrolled: builtins.bool
+    """The task is alive and has called `should_stop`."""
+    notice: builtins.int
+    """The number of the notice that applies to the task, or 0."""
+    def __init__(
+        self,
+        *,
+        is_enrolled: builtins.bool = ...,
+        notice: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_enrolled", b"is_enrolled", "notice", b"notice"]) -> None: ...
+
+global___Participant = Participant
 
 @typing.final
 class Commit(google.protobuf.message.Message):
