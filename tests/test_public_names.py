@@ -83,6 +83,9 @@ RETURNED_CLASSES = """
     eagerly.xp.searching.UniqueCounts
     eagerly.xp.searching.UniqueInverse
     eagerly_coordination.agent.asynchronous.AsyncWatch
+    eagerly_coordination.agent.queues.AsyncQueue
+    eagerly_coordination.agent.queues.Item
+    eagerly_coordination.agent.queues.Queue
     eagerly_coordination.agent.results.Event
     eagerly_coordination.agent.results.Member
     eagerly_coordination.agent.watches.Watch

@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 
 from eagerly_coordination.agent import requests
 from eagerly_coordination.agent.joining import DEFAULT_WAIT_S, AgentBase
+from eagerly_coordination.agent.queues import AsyncQueue
 from eagerly_coordination.agent.results import Event, Member, read_event, read_member
 from eagerly_coordination.agent.session import Outcome, PendingCall
 from eagerly_coordination.agent.watches import WatchBase
@@ -259,6 +260,24 @@ class AsyncAgent(AgentBase):
                 await self._ask(requests.unlock(lock_request))
             raise
         await self._ask(requests.unlock(lock_request))
+
+    def queue(self, name: str) -> AsyncQueue:
+        """Return a work queue, whose items are delivered again until a consumer has finished them.
+
+        ```python
+        queue = agent.queue("shards")
+        await queue.put("shard-0")
+        async with queue.take(timeout=60) as item:
+            print(item.value)
+        ```
+
+        Args:
+            name: Identifies the queue within the run. A queue does not have to be created, and starts empty.
+
+        Returns:
+            The queue, which has the methods `put`, `take` and `length`.
+        """
+        return AsyncQueue(self._connection, self._ask, name)
 
     async def barrier(
         self, name: str, *, tasks: Iterable[str] | None = None, timeout: float | None = DEFAULT_WAIT_S

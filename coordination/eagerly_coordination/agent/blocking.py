@@ -9,6 +9,7 @@ from typing import Self
 
 from eagerly_coordination.agent import requests
 from eagerly_coordination.agent.joining import DEFAULT_WAIT_S, AgentBase, wait_until_connected
+from eagerly_coordination.agent.queues import Queue
 from eagerly_coordination.agent.results import Event, Member, read_event, read_member
 from eagerly_coordination.agent.watches import Watch
 from eagerly_core.errors import EagerlyError
@@ -243,6 +244,24 @@ class Agent(AgentBase):
                 self._connection.ask(requests.unlock(lock_request))
             raise
         self._connection.ask(requests.unlock(lock_request))
+
+    def queue(self, name: str) -> Queue:
+        """Return a work queue, whose items are delivered again until a consumer has finished them.
+
+        ```python
+        queue = agent.queue("shards")
+        queue.put("shard-0")
+        with queue.take(timeout=60) as item:
+            print(item.value)
+        ```
+
+        Args:
+            name: Identifies the queue within the run. A queue does not have to be created, and starts empty.
+
+        Returns:
+            The queue, which has the methods `put`, `take` and `length`.
+        """
+        return Queue(self._connection, name)
 
     def barrier(self, name: str, *, tasks: Iterable[str] | None = None, timeout: float | None = DEFAULT_WAIT_S) -> None:
         """Wait until every participating task has called `barrier` with this name.

@@ -7,13 +7,14 @@ unanswered for as long as it is open, and records the last revision that it saw,
 Each connection begins with a *hello*, the message in which the agent (the client) identifies itself. The coordinator
 answers with a reply whose number is 0: either a welcome or an error. If the agent registers as a task, the welcome
 carries its *incarnation*, which counts that task's registrations. An `end` request cancels the wait, watch or lock that
-an earlier request began.
+an earlier request began, and a `settle` request gives up an item of a work queue. Both are called *releases*.
 
 Users' threads only add and remove entries of the table of unanswered requests. The I/O thread owns everything else.
 """
 
 import asyncio
 import contextlib
+import copy
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -30,8 +31,8 @@ from eagerly_protos.coordination_pb2 import Hello, Replies, Reply, Request, Requ
 
 Outcome = Reply | errors.EagerlyError
 
-_END_RETRY_S = 1.0
-"""The delay before an `end` request that failed, as when the coordinator's storage is full, is sent again."""
+_RELEASE_RETRY_S = 1.0
+"""The delay before a release that failed, as when the coordinator's storage is full, is sent again."""
 
 
 class PendingCall:
@@ -104,10 +105,14 @@ class AgentSession:
     def withdraw(self, call: PendingCall) -> None:
         """Give up on a request, and end any wait, watch or lock that it began. Any thread may call this."""
         number = call.request.number
-        # An `end` is never withdrawn, or a lock whose release was interrupted would stay held.
-        if number and not call.request.HasField("end") and not forks.is_forked():
+        # A release is never withdrawn, or a lock or an item whose release was interrupted would stay held.
+        if number and not _is_release(call.request) and not forks.is_forked():
             self.unanswered.pop(number, None)
-            self._submit_end(number)
+            self.submit_end(number)
+
+    def submit_end(self, number: int) -> None:
+        """Ask the coordinator to end the wait, watch, lock or delivery of request `number`. This does not wait."""
+        self._submit_release(Request(end=number))
 
     def fail_all(self, error: errors.EagerlyError) -> None:
         """End the session, and fail the unanswered calls and all later ones."""
@@ -185,14 +190,19 @@ class AgentSession:
             self.unanswered.pop(reply.number, None)
         if reply.remembered and unacknowledged is not None:
             unacknowledged.append(reply.number)
-        if has_failed and call.request.end:  # The coordinator could not store a lock's release.
-            asyncio.get_running_loop().call_later(_END_RETRY_S, self._submit_end, call.request.end)
+        if has_failed and _is_release(call.request):  # The coordinator could not store the release.
+            asyncio.get_running_loop().call_later(_RELEASE_RETRY_S, self._submit_release, copy.copy(call.request))
         call.deliver(_read_error(call.request, reply) if has_failed else reply)
 
-    def _submit_end(self, number: int) -> None:
-        """Ask the coordinator to end the wait, watch or lock of request `number`, without waiting for the answer."""
+    def _submit_release(self, request: Request) -> None:
+        """Send a release without waiting for the answer. If the session has ended, there is nothing to release."""
         with contextlib.suppress(errors.EagerlyError):
-            self.submit(PendingCall(Request(end=number), deadline=None, deliver=lambda _: None))
+            self.submit(PendingCall(request, deadline=None, deliver=lambda _: None))
+
+
+def _is_release(request: Request) -> bool:
+    """Return whether the request gives up something that an earlier request began or acquired."""
+    return request.HasField("end") or request.HasField("settle")
 
 
 def _read_error(request: Request, reply: Reply) -> errors.EagerlyError:

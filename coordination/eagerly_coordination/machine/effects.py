@@ -32,6 +32,8 @@ class RecordKind(StrEnum):
     MEMBER = "member"
     KEY = "key"
     LOCK = "lock"
+    ITEM = "item"
+    DELIVERY = "delivery"
     BARRIER = "barrier"
     MISSED = "missed"
     HISTORY = "history"

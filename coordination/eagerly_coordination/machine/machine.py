@@ -300,6 +300,7 @@ class Machine:
             self._leaving.pop(agent.id, None)
         self._clock.cancel(run.expiry)
         run.keys.cancel_timers()
+        run.queues.cancel_timers()
         del self.runs[run.name]
         self._effects.drop_run(run.name, run.is_empty)
         if not run.is_empty:

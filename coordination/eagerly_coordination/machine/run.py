@@ -19,6 +19,8 @@ from eagerly_coordination.machine.journal import MEMBERS, Journal
 from eagerly_coordination.machine.keys import Keys
 from eagerly_coordination.machine.liveness_rounds import LivenessRounds
 from eagerly_coordination.machine.locks import Locks
+from eagerly_coordination.machine.queues import Queues
+from eagerly_coordination.machine.quota import Quota
 from eagerly_coordination.machine.registry import Registry
 from eagerly_core import errors
 from eagerly_core.cluster.addresses import Address
@@ -48,8 +50,10 @@ class Run:
         self.expiry: Timer | None = None
         self.journal = Journal(name, effects)
         self.history = History(name, effects, clock)
+        quota = Quota(name)
         self.keys = Keys(name, effects, clock, self.journal)
         self.locks = Locks(name, effects, self.journal, self.agents)
+        self.queues = Queues(name, effects, clock, self.journal, quota)
         self.registry = Registry(name, effects, clock, self.journal, self.agents)
         self.barriers = Barriers(name, effects, clock, self.registry, self.history)
         self.liveness_rounds = LivenessRounds(self.registry)
@@ -66,6 +70,9 @@ class Run:
             "insert_with_ttl": self.keys.insert_with_ttl,
             "list_page": self.keys.list_page,
             "lock": self.locks.acquire,
+            "put": self.queues.put,
+            "take": self.queues.take,
+            "queue_length": self.queues.length,
             "barrier": self.barriers.arrive,
             "cancel_barrier": self.barriers.cancel,
             "wait_for_all": self.liveness_rounds.wait_for_all,
@@ -78,11 +85,12 @@ class Run:
             "report_error": self._report_error,
             "advertise": self._advertise,
             "end": self._end,
+            "settle": self.queues.settle,
         }
 
     @property
     def is_empty(self) -> bool:
-        """Whether the run has never had a key, lock, member or setting. It is then unlisted, and dropped when idle."""
+        """Whether the run has never had a key, item, lock, member or setting. It is then unlisted and not kept."""
         return not (self.journal.revision or self.registry.settings.ByteSize())
 
     def restore(self, records: Mapping[str, Mapping[str, bytes]]) -> None:
@@ -100,6 +108,7 @@ class Run:
         self.journal.restore(records[RecordKind.JOURNAL].get(""), records[RecordKind.EVENT].values())
         self.keys.restore(records[RecordKind.KEY])
         self.locks.restore(records[RecordKind.LOCK])
+        self.queues.restore(records[RecordKind.ITEM], records[RecordKind.DELIVERY])
         self.registry.restore(records[RecordKind.RUN].get(""), records[RecordKind.MEMBER].values())
         self.barriers.restore(records[RecordKind.BARRIER], records[RecordKind.MISSED])
         members = [record.member for record in self.registry.records.values()]
@@ -155,7 +164,7 @@ class Run:
         return agent
 
     def remove(self, agent: RemoteAgent, death: errors.EagerlyError | None, replaced: bool = False) -> None:
-        """Remove an agent together with its waits, remembered replies, locks and ephemeral keys.
+        """Remove an agent together with its waits, remembered replies, locks and ephemeral keys, and return its items.
 
         Args:
             agent: The agent to remove.
@@ -168,6 +177,8 @@ class Run:
         self.keys.drop_ephemeral(agent.id)
         if agent.task in self.registry.alive:
             self._depart(agent.task, pb.Member.DEAD if death else pb.Member.LEFT, death, replaced)
+        # This follows the departure, so that a member whose strict run has just failed does not get an item.
+        self.queues.release_all(agent.id)
         del self.agents[agent.id]
         self._effects.store(self.name, RecordKind.AGENT, agent.id, record=None)
 
@@ -242,12 +253,13 @@ class Run:
         call.answer(pb.Reply(history=self.history.describe()))
 
     def _end(self, call: Call, number: int) -> None:
-        """Handle an `end` request, which ends the wait, watch or held lock that request `number` began."""
+        """Handle an `end` request, which ends the wait, watch, lock or delivery that request `number` began."""
         agent = call.agent
         if number in agent.waits:
             agent.waits[number].withdraw()
         agent.forget([number])
         self.locks.release(agent.id, number)
+        self.queues.withdraw(agent.id, number)
         call.answer(pb.Reply())
 
 

@@ -11,6 +11,7 @@ from collections.abc import Collection, Set
 from typing import NamedTuple
 
 from eagerly_coordination.machine.calls import Call
+from eagerly_coordination.machine.queues import QueueItems
 from eagerly_coordination.machine.registry import with_truncated_error
 from eagerly_coordination.machine.run import Run
 from eagerly_core import VERSION
@@ -18,7 +19,8 @@ from eagerly_core.cluster.names import TaskName
 from eagerly_protos.coordination_pb2 import Member, RunStatus, RunSummary
 
 MAX_ROWS = 1000
-WAITING_COMMANDS = ("get", "lock", "barrier", "wait_for_all", "alive_tasks")
+MAX_ROWS_PER_QUEUE = 100
+WAITING_COMMANDS = ("get", "lock", "take", "barrier", "wait_for_all", "alive_tasks")
 
 
 def summarize(run: Run, now: float) -> RunSummary:
@@ -56,7 +58,13 @@ def describe(run: Run, now: float) -> RunStatus:
         )
     # The locks that have waiters come first, so that a list that is cut still has them.
     lock_names = dict.fromkeys([*run.locks.waiting.queues, *run.locks.held])
-    lengths = {"barriers": len(run.barriers.open), "gets": len(run.keys.waiting.queues), "locks": len(lock_names)}
+    queue_names = dict.fromkeys([*run.queues.by_name, *run.queues.takers])
+    lengths = {
+        "barriers": len(run.barriers.open),
+        "gets": len(run.keys.waiting.queues),
+        "locks": len(lock_names),
+        "queues": len(queue_names),
+    }
     return RunStatus(
         run=run.name,
         version=VERSION,
@@ -73,6 +81,7 @@ def describe(run: Run, now: float) -> RunStatus:
         barriers=barriers,
         gets=[wait(key, calls) for key, calls in list(run.keys.waiting.queues.items())[:MAX_ROWS]],
         locks=[_describe_lock(run, name, now) for name in itertools.islice(lock_names, MAX_ROWS)],
+        queues=[_describe_queue(run, name, now) for name in itertools.islice(queue_names, MAX_ROWS)],
         omitted={name: length - MAX_ROWS for name, length in lengths.items() if length > MAX_ROWS},
     )
 
@@ -97,6 +106,29 @@ def _describe_lock(run: Run, name: str, now: float) -> RunStatus.Lock:
     )
 
 
+def _describe_queue(run: Run, name: str, now: float) -> RunStatus.Queue:
+    items, takers = run.queues.by_name.get(name, QueueItems()), run.queues.takers.get(name, ())
+    held_items = []
+    for item in itertools.islice(items.held.values(), MAX_ROWS_PER_QUEUE):
+        assert item.holding is not None
+        held_items.append(
+            RunStatus.Queue.HeldItem(
+                holder=run.agents[item.holding.agent].label,
+                held_for=now - item.holding.since,
+                deliveries=item.deliveries,
+                lease_left=item.expiry[0] - now if item.expiry else None,
+            )
+        )
+    return RunStatus.Queue(
+        name=name,
+        waiting=len(items.waiting),
+        held=len(items.held),
+        held_items=held_items,
+        takers=_labels(takers),
+        waited=next((now - call.issued for call in takers), 0.0),
+    )
+
+
 def _labels(calls: Collection[Call]) -> list[str]:
     """Return the labels of the agents that made these calls, in order and without duplicates."""
     return list(dict.fromkeys(call.agent.label for call in calls))
@@ -109,22 +141,31 @@ class Totals(NamedTuple):
     agents: int
     keys: int
     key_bytes: int
+    queue_items: dict[str, int]  # The number of items that are "waiting", and of those that are "held".
+    queue_bytes: int
     members: dict[str, int]  # The number of members in each state.
     waits: dict[str, int]  # The number of waiting calls for each command.
     oldest_wait: float  # When the oldest waiting call started, or infinity if no call is waiting.
 
 
 def totals(runs: Collection[Run]) -> Totals:
-    """Count the agents, keys, members and waiting calls of these runs. Watches do not count as waiting calls."""
+    """Count the agents, keys, items, members and waiting calls of these runs. Watches do not count as waiting calls."""
     states = Counter(record.member.state for run in runs for record in run.registry.records.values())
     calls = [call for run in runs for agent in run.agents.values() for call in agent.waits.values() if call.activity]
     commands = Counter(call.command for call in calls)
+    queues = [items for run in runs for items in run.queues.by_name.values()]
     return Totals(
         runs=sum(not run.is_empty for run in runs),
         agents=sum(len(run.agents) for run in runs),
         keys=sum(len(run.keys) for run in runs),
         key_bytes=sum(run.keys.size_bytes for run in runs),
+        queue_items={
+            "waiting": sum(len(items.waiting) for items in queues),
+            "held": sum(len(items.held) for items in queues),
+        },
+        queue_bytes=sum(run.queues.size_bytes for run in runs),
         members={name.lower(): states[state] for name, state in Member.State.items() if state != Member.UNSPECIFIED},
         waits={command: commands[command] for command in WAITING_COMMANDS},
-        oldest_wait=min((call.issued for call in calls), default=math.inf),
+        # A consumer that waits for work is idle, not stuck.
+        oldest_wait=min((call.issued for call in calls if call.command != "take"), default=math.inf),
     )

@@ -98,6 +98,8 @@ def _metrics(service: CoordinatorService, measurements: _Measurements) -> Iterab
     yield gauge("agents", "Agents in all runs, including those that are not members.", totals.agents)
     yield gauge("keys", "Keys in all runs.", totals.keys)
     yield gauge("key_bytes", "The size of all keys and values.", totals.key_bytes)
+    yield gauge("queue_items", "Items in the work queues of all runs.", totals.queue_items, "state")
+    yield gauge("queue_bytes", "The size of all items in work queues.", totals.queue_bytes)
     yield gauge("members", "Members of all runs.", totals.members, "state")
     yield gauge("open_waits", "Requests that are waiting.", totals.waits, "command")
     yield gauge(

@@ -5,7 +5,7 @@ which is one namespace of keys, locks, members and barriers.
 
 SQLite appends commits to a write-ahead log, and can empty that log only by copying it into the database. A log that has
 filled the disk can therefore never be emptied. So when space is low, the log is emptied before every commit. A commit
-that writes users' keys (`RecordKind.KEY`) is then refused unless there is space for a copy of its data in the log, a
+that writes users' keys or queued items is then refused unless there is space for a copy of its data in the log, a
 copy in the database, and a reserve.
 """
 
@@ -81,7 +81,7 @@ class SqliteStorage:
         deleted = [record_id for record_id, record in records.items() if record is None]
 
         size_bytes = sum(len(run) + len(name) + len(data) for run, _, name, data in written)
-        has_keys = any(kind == RecordKind.KEY for _, kind, _, _ in written)
+        has_keys = any(kind in (RecordKind.KEY, RecordKind.ITEM) for _, kind, _, _ in written)
 
         def write() -> None:
             with self._connection() as database:
