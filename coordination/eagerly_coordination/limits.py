@@ -15,6 +15,7 @@ MAX_KEYS_PER_RUN = 5_000_000  # Each queued item counts as a key, here and in th
 MAX_BYTES_PER_RUN = 8 << 30
 MAX_ITEMS_PER_QUEUE = 1_000_000
 MAX_QUEUES_PER_RUN = 10_000  # Only a queue that has items counts.
+MAX_STEP = 1 << 62  # The highest step that `should_stop` accepts.
 MAX_TASKS_PER_RUN = 100_000
 MAX_RUNS = 100_000
 MAX_AGENTS = 100_000

@@ -2,8 +2,9 @@
 
 Python runs signal handlers on the main thread, between two of that thread's bytecode instructions. A handler can raise
 any exception, such as KeyboardInterrupt or a TimeoutError of the user's. It can also call this library and wait, for
-example to save a checkpoint on SIGTERM. The library never replaces or delays a handler, because other code may have
-hooked the same signal below Python. Instead, code that can run on a user's thread follows these rules:
+example to save a checkpoint on SIGTERM. The library never delays a handler, and replaces one only on request
+(`Agent.preempt_on_sigterm`), because other code may have hooked the same signal below Python. Instead, code that can
+run on a user's thread follows these rules:
 
 1. Work with many steps belongs to a library thread. A user's thread never reads a socket, changes the state of a
    connection, or advances an engine (the state machine that runs ops). It posts such work to a library thread.

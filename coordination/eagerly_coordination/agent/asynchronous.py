@@ -12,7 +12,7 @@ import contextlib
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
-from eagerly_coordination.agent import requests
+from eagerly_coordination.agent import preemption, requests
 from eagerly_coordination.agent.joining import DEFAULT_WAIT_S, AgentBase
 from eagerly_coordination.agent.queues import AsyncQueue
 from eagerly_coordination.agent.results import Event, Member, read_event, read_member
@@ -357,6 +357,47 @@ class AsyncAgent(AgentBase):
             DeadlineExceededError: A live member did not call `alive_tasks` in time.
         """
         return await self._ask(requests.alive_tasks(timeout))
+
+    async def preempt(self) -> None:
+        """Give a preemption notice, so that `should_stop` turns true at the same step in all members.
+
+        The call does not wait for the members to agree on the step. A second notice does not change the step.
+
+        Raises:
+            FailedPreconditionError: The run has no live member that can call `should_stop`.
+        """
+        await self._ask(preemption.notice_request(self.task or ""))
+
+    async def should_stop(self, step: int, *, timeout: float | None = DEFAULT_WAIT_S) -> bool:
+        """Return whether this member must stop at this step because of a preemption notice.
+
+        After a notice, the result turns true at the same step in all members, and stays true. Call this once in each
+        step, from one loop. Only the first call, and a call while the members agree on the step, wait for the
+        coordinator.
+
+        ```python
+        for step in range(first_step, last_step):
+            if await agent.should_stop(step):
+                save_checkpoint(step)
+                break
+            train(step)
+        ```
+
+        Args:
+            step: The number of the step, from 0. It must count on across epochs, and may advance by more than one.
+            timeout: Seconds to wait for the agreement, or None for no limit.
+
+        Returns:
+            Whether the step is later than every step that a member had passed when the notice reached it.
+
+        Raises:
+            DeadlineExceededError: A member did not report its step in time. `.missing` names it.
+            FailedPreconditionError: This agent is not a member.
+        """
+        step = preemption.checked_step(step)
+        while (answer := self._steps.try_answer(step)) is None:
+            await self._ask(self._steps.request(step, timeout))
+        return answer
 
     async def report_error(self, error: BaseException | str) -> None:
         """Mark this member as failed, so that tasks that wait for it get an error with the cause.

@@ -24,7 +24,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from eagerly_coordination import ATTACH
-from eagerly_coordination.agent import requests
+from eagerly_coordination.agent import requests, sigterm
 from eagerly_coordination.agent.requests import AgentRequest
 from eagerly_coordination.agent.session import AgentSession, Outcome, PendingCall
 from eagerly_core import VERSION, errors
@@ -169,6 +169,7 @@ class Connection:
         if forks.is_forked():
             on_closed()
             return
+        sigterm.unsubscribe(self.session)
         is_clean = isinstance(failure, SystemExit) and not failure.code
         report = requests.report_error(failure).request if failure is not None and not is_clean else None
         io_loop.call_soon(lambda: io_loop.spawn(self._close(report)).add_done_callback(lambda _: on_closed()))

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from eagerly_coordination.agent import requests
+from eagerly_coordination.agent import requests, sigterm
 from eagerly_coordination.agent.connection import Connection
+from eagerly_coordination.agent.preemption import StepTracker
 from eagerly_coordination.checks import check_jobs, checked_name
 from eagerly_core import environment
 from eagerly_core.cluster import identity
@@ -76,10 +77,11 @@ class AgentBase:
     ) -> None:
         check_jobs({} if jobs is None else jobs)
         declaration = {"inferred_jobs" if isinstance(jobs, _InferredJobs) else "jobs": jobs}
-        greeting = hello(run, task, strict=not recoverable, **declaration)
+        greeting = hello(run, task, strict=not recoverable, can_stop=True, **declaration)
         self._connection = Connection(
             parse_addresses(address), greeting, Credentials.resolve(token, tls, direct), timeout
         )
+        self._steps = StepTracker(self._connection.session)
         self._on_start()
 
     @classmethod
@@ -137,6 +139,17 @@ class AgentBase:
     def incarnation(self) -> int | None:
         """The number of this registration of the task, starting at 1, or None if the agent is not a member."""
         return self._connection.session.incarnation or None
+
+    def preempt_on_sigterm(self) -> None:
+        """Make SIGTERM give a preemption notice, as `preempt` does, instead of ending this process.
+
+        This replaces the signal's handler until the agent is closed. Any number of agents in a process can opt in. A
+        forked child keeps the previous handler.
+
+        Raises:
+            FailedPreconditionError: This is not the main thread, or the agent is not a member.
+        """
+        sigterm.subscribe(self._connection.session, self._steps.give_notice_soon)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.task or 'observer'} in the run {self.run!r}>"

@@ -25,6 +25,7 @@ class RemoteAgent:
         task: The agent's task, or the empty string if the agent is not a member.
         host: The name of the agent's machine, or the empty string if the agent did not report it.
         pid: The id of the agent's process, or 0 if the agent did not report it.
+        can_stop: Whether the agent has `should_stop`. Workers and the agents of older releases do not.
         stream: The current stream, or None while the agent is disconnected.
         welcomed: The attempt number of the stream on which the agent was admitted.
         last_attempt: The highest attempt number that has been accepted.
@@ -40,6 +41,7 @@ class RemoteAgent:
         self.task = task
         self.host = ""
         self.pid = 0
+        self.can_stop = False
         self.effects = effects
         self.clock = clock
         self.stream: StreamId | None = None
@@ -63,7 +65,7 @@ class RemoteAgent:
     def welcome(self, attempt: int) -> None:
         """Record and store that the agent was admitted on the stream with this attempt number."""
         self.welcomed = attempt
-        record = state_pb2.Agent(task=self.task, welcomed=attempt, host=self.host, pid=self.pid)
+        record = state_pb2.Agent(task=self.task, welcomed=attempt, host=self.host, pid=self.pid, can_stop=self.can_stop)
         self.effects.store(self.run, RecordKind.AGENT, self.id, record)
 
     def require_member(self, action: str) -> None:

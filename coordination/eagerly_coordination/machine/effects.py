@@ -36,6 +36,8 @@ class RecordKind(StrEnum):
     DELIVERY = "delivery"
     BARRIER = "barrier"
     MISSED = "missed"
+    NOTICE = "notice"
+    PARTICIPANT = "participant"
     HISTORY = "history"
 
 

@@ -19,6 +19,7 @@ from eagerly_coordination.machine.journal import MEMBERS, Journal
 from eagerly_coordination.machine.keys import Keys
 from eagerly_coordination.machine.liveness_rounds import LivenessRounds
 from eagerly_coordination.machine.locks import Locks
+from eagerly_coordination.machine.preemption import Preemptions
 from eagerly_coordination.machine.queues import Queues
 from eagerly_coordination.machine.quota import Quota
 from eagerly_coordination.machine.registry import Registry
@@ -57,6 +58,7 @@ class Run:
         self.registry = Registry(name, effects, clock, self.journal, self.agents)
         self.barriers = Barriers(name, effects, clock, self.registry, self.history)
         self.liveness_rounds = LivenessRounds(self.registry)
+        self.preemptions = Preemptions(name, effects, clock, self.registry, self.agents)
         # A member cannot make these requests once it has failed, or once its strict run has failed.
         self._health_checked_handlers: dict[str, Handler] = {
             "insert": self.keys.insert,
@@ -77,6 +79,8 @@ class Run:
             "cancel_barrier": self.barriers.cancel,
             "wait_for_all": self.liveness_rounds.wait_for_all,
             "alive_tasks": self.liveness_rounds.alive_tasks,
+            "preempt": self.preemptions.preempt,
+            "report_step": self.preemptions.report_step,
         }
         self._unchecked_handlers: dict[str, Handler] = {
             "watch": self._watch,
@@ -84,6 +88,7 @@ class Run:
             "history": self._history,
             "report_error": self._report_error,
             "advertise": self._advertise,
+            "await_notice": self.preemptions.await_notice,
             "end": self._end,
             "settle": self.queues.settle,
         }
@@ -99,7 +104,7 @@ class Run:
             record = state_pb2.Agent.FromString(data)
             agent = self.agents[agent_id] = RemoteAgent(agent_id, self.name, record.task, self._effects, self._clock)
             agent.welcomed = agent.last_attempt = record.welcomed
-            agent.host, agent.pid = record.host, record.pid
+            agent.host, agent.pid, agent.can_stop = record.host, record.pid, record.can_stop
         for name, data in records[RecordKind.REPLY].items():
             reply = pb.Reply.FromString(data)
             agent_id, _, _ = name.rpartition("/")  # A reply's record is named AGENT_ID/REQUEST_NUMBER.
@@ -111,6 +116,7 @@ class Run:
         self.queues.restore(records[RecordKind.ITEM], records[RecordKind.DELIVERY])
         self.registry.restore(records[RecordKind.RUN].get(""), records[RecordKind.MEMBER].values())
         self.barriers.restore(records[RecordKind.BARRIER], records[RecordKind.MISSED])
+        self.preemptions.restore(records[RecordKind.NOTICE], records[RecordKind.PARTICIPANT])
         members = [record.member for record in self.registry.records.values()]
         self.history.restore(records[RecordKind.HISTORY], [*members, *self.registry.settings.deaths])
 
@@ -155,11 +161,12 @@ class Run:
     def admit(self, hello: pb.Hello) -> RemoteAgent:
         """Add an agent that has passed `check_admission`, and register its task if it has one."""
         agent = self.agents[hello.agent] = RemoteAgent(hello.agent, self.name, hello.task, self._effects, self._clock)
-        agent.host, agent.pid = hello.host, hello.pid
+        agent.host, agent.pid, agent.can_stop = hello.host, hello.pid, hello.can_stop
         if agent.task:
             self.registry.register(hello)
             self.history.record_member(self.registry.records[agent.task].member)
             self.barriers.on_joined([agent.task])
+            self.preemptions.on_joined(agent)
             self.liveness_rounds.reevaluate()
         return agent
 
@@ -199,6 +206,7 @@ class Run:
         self.registry.depart(task, state, encode_error(cause) if cause else None)
         self.history.record_member(self.registry.records[task].member)
         self.barriers.forget_missed_rounds(task)
+        self.preemptions.on_departed(task)
         if replaced:  # A new agent is joining as this task, so calls that wait for the task go on waiting.
             return
         self.barriers.on_departed(task)
@@ -215,6 +223,7 @@ class Run:
         for agent in self.agents.values():
             if agent.task:
                 _fail_waits(agent, error)
+                self.preemptions.request_report(agent.task)
 
     def _check_health(self, agent: RemoteAgent) -> None:
         """Raise the stored error if the agent is a member, and it or its strict run has failed."""

@@ -78,6 +78,7 @@ def describe(run: Run, now: float) -> RunStatus:
         unregistered=registry.explain(liveness_rounds.unregistered()),
         deaths=registry.settings.deaths,
         first_failure=run.history.first_failure,
+        preemptions=itertools.islice(run.preemptions.describe(copies=MAX_ROWS), MAX_ROWS),
         barriers=barriers,
         gets=[wait(key, calls) for key, calls in list(run.keys.waiting.queues.items())[:MAX_ROWS]],
         locks=[_describe_lock(run, name, now) for name in itertools.islice(lock_names, MAX_ROWS)],
