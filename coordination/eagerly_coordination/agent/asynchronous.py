@@ -366,7 +366,7 @@ class AsyncAgent(AgentBase):
         Raises:
             FailedPreconditionError: The run has no live member that can call `should_stop`.
         """
-        await self._ask(preemption.notice_request(self.task or ""))
+        await self._ask(requests.preempt(self.task or ""))
 
     async def should_stop(self, step: int, *, timeout: float | None = DEFAULT_WAIT_S) -> bool:
         """Return whether this member must stop at this step because of a preemption notice.

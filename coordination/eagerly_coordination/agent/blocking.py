@@ -348,7 +348,7 @@ class Agent(AgentBase):
         Raises:
             FailedPreconditionError: The run has no live member that can call `should_stop`.
         """
-        self._connection.ask(preemption.notice_request(self.task or ""))
+        self._connection.ask(requests.preempt(self.task or ""))
 
     def should_stop(self, step: int, *, timeout: float | None = DEFAULT_WAIT_S) -> bool:
         """Return whether this member must stop at this step because of a preemption notice.

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from functools import partial
 
 from eagerly_coordination import limits
+from eagerly_coordination.agent import requests
 from eagerly_coordination.agent.requests import AgentRequest
 from eagerly_coordination.agent.session import AgentSession, Outcome, PendingCall
 from eagerly_core import errors
@@ -30,13 +31,6 @@ _RETRY_S = 1.0
 """The delay before a background request that was refused, as when the coordinator's storage is full, is sent again."""
 
 _log = logging.getLogger("eagerly")
-
-
-def notice_request(task: str) -> AgentRequest[None]:
-    """Build a request that gives a preemption notice for a task, or for the run if `task` is empty."""
-    return AgentRequest(
-        Request(preempt=task), "the preemption notice, which may or may not take effect", lambda _: None
-    )
 
 
 def checked_step(step: int) -> int:
@@ -128,7 +122,7 @@ class StepTracker:
             if isinstance(outcome, errors.EagerlyError):
                 _log.warning("The preemption notice for SIGTERM failed: %s", outcome)
 
-        self._send(notice_request(self._session.hello.task).request, log_failure)
+        self._send(requests.preempt(self._session.hello.task).request, log_failure)
 
     def _send(self, request: Request, on_outcome: Callable[[Outcome], None]) -> None:
         """Submit a request without waiting, and repeat it for as long as the coordinator lacks the resources for it."""

@@ -250,6 +250,21 @@ def report_error(error: BaseException | str) -> AgentRequest[None]:
     return AgentRequest(request, "the report of an error", _no_result)
 
 
+def preempt(task: str) -> AgentRequest[None]:
+    """Build a request that gives a preemption notice for a task, or for the run if `task` is empty."""
+    return AgentRequest(pb.Request(preempt=task), "the preemption notice, which may or may not take effect", _no_result)
+
+
+def get_stacks(task: str, timeout: float) -> AgentRequest[tuple[pb.Member, str]]:
+    """Build a request that returns a task's record, and the Python stacks of its process as text."""
+    return AgentRequest(
+        pb.Request(get_stacks=task),
+        f"the stacks of {task}",
+        lambda reply: (reply.events[0].member, reply.value.decode(errors="replace")),
+        Deadline(timeout),
+    )
+
+
 def advertise(address: str) -> AgentRequest[None]:
     """Build a request that sets the address at which the member serves. An empty string clears the address."""
     return AgentRequest(pb.Request(advertise=address), "the registration of an address", _no_result)

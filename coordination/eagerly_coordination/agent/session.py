@@ -76,6 +76,7 @@ class AgentSession:
         # `begin` returns this lock's version. `commit` runs its steps and adds 1, unless the version has changed.
         self._numbering = OptimisticLock()
         self._comm: Comm | None = None
+        self._stack_reporter: asyncio.Task[None] | None = None  # One report answers all requests that wait for it.
 
     @property
     def last_number(self) -> int:
@@ -166,6 +167,8 @@ class AgentSession:
             elif reply.HasField("error"):
                 error = decode_error(reply.error)
                 raise ConnectionFailedError(str(error)) if isinstance(error, errors.UnavailableError) else error
+            elif reply.wants_stacks:
+                self._stack_reporter = self._stack_reporter or io_loop.spawn(self._report_stacks())
             else:
                 # This is a welcome. Later hellos name the attempt on which the agent was first accepted.
                 self.hello.welcomed = self.hello.welcomed or self.hello.attempt

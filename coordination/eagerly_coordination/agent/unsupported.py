@@ -5,6 +5,9 @@ from eagerly_protos.coordination_pb2 import Request
 
 _FEATURES = {
     "transaction": "transactions",
+    "preempt": "preemption",
+    "report_step": "preemption",
+    "get_stacks": "`eagerly stack`",
     "insert_with_ttl": "keys with a ttl",
     "list_page": "listing keys with `limit` or `after`",
 }

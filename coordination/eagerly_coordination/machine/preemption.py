@@ -27,12 +27,13 @@ from eagerly_coordination.checks import checked_name
 from eagerly_coordination.machine.calls import Call, RemoteAgent, WaitQueues
 from eagerly_coordination.machine.clock import Clock
 from eagerly_coordination.machine.effects import EffectCollector, RecordKind
+from eagerly_coordination.machine.history import History
 from eagerly_coordination.machine.registry import Registry
 from eagerly_core import errors
 from eagerly_core.cluster.names import fold_tasks
 from eagerly_core.error_wire import decode_missing
 from eagerly_protos import state_pb2
-from eagerly_protos.coordination_pb2 import Nothing, Reply, RunStatus
+from eagerly_protos.coordination_pb2 import HistoryEntry, Nothing, Reply, RunStatus
 
 
 @dataclass(slots=True)
@@ -64,12 +65,19 @@ class Preemptions:
     """The notices of one run. Each has a live member of its own, so the limit on agents also bounds their number."""
 
     def __init__(
-        self, run: str, effects: EffectCollector, clock: Clock, registry: Registry, agents: Mapping[str, RemoteAgent]
+        self,
+        run: str,
+        effects: EffectCollector,
+        clock: Clock,
+        registry: Registry,
+        history: History,
+        agents: Mapping[str, RemoteAgent],
     ) -> None:
         self._run = run
         self._effects = effects
         self._clock = clock
         self._registry = registry
+        self._history = history
         self._agents = agents
         self._agreements: dict[int, _Agreement] = {}  # Keyed by number, with the oldest first.
         self._agreement_of: dict[str, _Agreement] = {}  # Keyed by the tasks in `alive` and `departed`.
@@ -188,7 +196,7 @@ class Preemptions:
         number = latest.number + 1 if latest else 1
         agreement = self._agreements[number] = _Agreement(number, state_pb2.Notice(task=source, since=self._clock.now))
         self._store_notice(agreement)
-        self._effects.log_entries.append((self._run, f"{source or 'the run'} got a preemption notice"))
+        self._record(f"{source or 'the run'} got a preemption notice")
         for task in tasks:
             self._include(agreement, task)
             self._store_participant(task)
@@ -205,7 +213,7 @@ class Preemptions:
             return
         stop_step = agreement.notice.stop_step = agreement.highest_step + 1
         self._store_notice(agreement)
-        self._effects.log_entries.append((self._run, f"the members agreed to stop at step {stop_step}"))
+        self._record(f"the members agreed to stop at step {stop_step}")
         for task in sorted(agreement.alive):
             for call in self._awaiting_decision.calls(task):
                 call.answer(Reply(stop_step=stop_step))
@@ -232,6 +240,10 @@ class Preemptions:
     def _agent(self, task: str) -> RemoteAgent:
         """Return the agent of a live member."""
         return self._agents[self._registry.records[task].agent]
+
+    def _record(self, text: str) -> None:
+        self._effects.log_entries.append((self._run, text))
+        self._history.record(HistoryEntry.PREEMPTION, text)
 
     def _store_notice(self, agreement: _Agreement) -> None:
         self._effects.store(self._run, RecordKind.NOTICE, str(agreement.number), agreement.notice)

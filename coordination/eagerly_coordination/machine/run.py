@@ -23,6 +23,7 @@ from eagerly_coordination.machine.preemption import Preemptions
 from eagerly_coordination.machine.queues import Queues
 from eagerly_coordination.machine.quota import Quota
 from eagerly_coordination.machine.registry import Registry
+from eagerly_coordination.machine.stacks import StackRequests
 from eagerly_core import errors
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.error_wire import decode_error, decode_missing, encode_error
@@ -58,7 +59,8 @@ class Run:
         self.registry = Registry(name, effects, clock, self.journal, self.agents)
         self.barriers = Barriers(name, effects, clock, self.registry, self.history)
         self.liveness_rounds = LivenessRounds(self.registry)
-        self.preemptions = Preemptions(name, effects, clock, self.registry, self.agents)
+        self.preemptions = Preemptions(name, effects, clock, self.registry, self.history, self.agents)
+        self.stacks = StackRequests(name, self.registry, self.agents)
         # A member cannot make these requests once it has failed, or once its strict run has failed.
         self._health_checked_handlers: dict[str, Handler] = {
             "insert": self.keys.insert,
@@ -89,6 +91,8 @@ class Run:
             "report_error": self._report_error,
             "advertise": self._advertise,
             "await_notice": self.preemptions.await_notice,
+            "get_stacks": self.stacks.get,
+            "report_stacks": self.stacks.report,
             "end": self._end,
             "settle": self.queues.settle,
         }
@@ -186,6 +190,7 @@ class Run:
             self._depart(agent.task, pb.Member.DEAD if death else pb.Member.LEFT, death, replaced)
         # This follows the departure, so that a member whose strict run has just failed does not get an item.
         self.queues.release_all(agent.id)
+        self.stacks.on_removed(agent)
         del self.agents[agent.id]
         self._effects.store(self.name, RecordKind.AGENT, agent.id, record=None)
 

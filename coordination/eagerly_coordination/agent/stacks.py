@@ -1,0 +1,37 @@
+"""The Python stacks of this process as text, which a member sends when the coordinator asks for them."""
+
+import sys
+import threading
+import traceback
+from types import FrameType
+
+from eagerly_coordination import limits
+
+_TRUNCATED = b"\n\n[The remaining threads are omitted, because the text has reached its size limit.]"
+
+
+def format_stacks() -> bytes:
+    """Return the stacks of all other threads in UTF-8: the main thread's first, and eagerly's own threads' last.
+
+    This reads source files, so it must not run on the I/O thread. The text has no values of variables.
+    """
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    main = threading.main_thread().ident
+    sections, size = [], 0
+    for ident in sorted(frames, key=lambda ident: (ident != main, names.get(ident, "").startswith("eagerly-"))):
+        section = f"Thread {names.get(ident, ident)!r} (most recent call last):\n{_format_stack(frames[ident])}"
+        sections.append(section.encode(errors="backslashreplace"))
+        size += len(sections[-1]) + 2
+        if size > limits.MAX_STACKS_BYTES:
+            return b"\n\n".join(sections)[: limits.MAX_STACKS_BYTES - len(_TRUNCATED)] + _TRUNCATED
+    return b"\n\n".join(sections)
+
+
+def _format_stack(innermost: FrameType) -> str:
+    """Format the innermost frames of one thread as a traceback does."""
+    frames = list(traceback.walk_stack(innermost))
+    omitted = len(frames) - limits.MAX_STACK_FRAMES
+    lines = traceback.StackSummary.extract(reversed(frames[: limits.MAX_STACK_FRAMES])).format()
+    return (f"  [{omitted:,} outer frames are omitted.]\n" if omitted > 0 else "") + "".join(lines).rstrip()
