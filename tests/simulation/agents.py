@@ -7,6 +7,7 @@ from grpc import StatusCode
 
 from eagerly_coordination.machine.effects import StreamId
 from eagerly_protos import coordination_pb2 as pb
+from tests.simulation.keys import random_key_requests
 
 KEYS = ["a", "a/x", "a/y", "a/y/z", "a0"]
 WATCHED = "a"
@@ -75,6 +76,7 @@ class SimulatedAgent:
             {"delete": pb.Key(name=key)},
             {"try_get": pb.Key(name=key)},
             {"list": pb.Key(name=key)},
+            *random_key_requests(random, KEYS),
             {"members": pb.Nothing()},
             {"get": pb.Key(name=key), "timeout": timeout},
             {"lock": pb.Key(name="lock"), "timeout": timeout},

@@ -10,6 +10,7 @@ from collections import defaultdict
 from grpc import StatusCode
 
 from eagerly_protos import coordination_pb2 as pb
+from tests.simulation.keys import KeyModel
 
 ALREADY_EXISTS, DEADLINE_EXCEEDED = StatusCode.ALREADY_EXISTS.value[0], StatusCode.DEADLINE_EXCEEDED.value[0]
 
@@ -23,10 +24,11 @@ def tasks_in(absences):
     return {f"/job:{job}/task:{index}" for job, span in spans for index in range(span.first, span.last + 1)}
 
 
-class Model:
+class Model(KeyModel):
     """The expected state of one run. `seen` counts the outcomes that were checked."""
 
     def __init__(self, tasks, seen):
+        super().__init__()
         self.tasks = set(tasks)
         self.keys, self.owners = {}, {}
         self.history = []  # Every change of a key, in order.
@@ -81,6 +83,7 @@ class Model:
 
     def _set(self, key, value, owner=None):
         self.history.append((key, value))
+        self._set_ttl(key, None if value is None else self._ttls.get(key))
         if value is None:
             del self.keys[key], self.owners[key]
         else:
@@ -94,6 +97,7 @@ class Model:
         assert reply.error.code == (ALREADY_EXISTS if is_taken else 0)
         if not is_taken:
             self._set(command.key, command.value, call[0] if command.ephemeral else None)
+            self._set_ttl(command.key, None)
         return not is_taken
 
     def _increment(self, command, reply, _):

@@ -5,6 +5,7 @@ from tests.simulation.world import simulate
 FAULTS = {"broken stream", "crash", "failed commit", "killed agent", "late hello", "repeated message", "evicted"}
 FAULTS |= {"failed but applied commit", "deferred commit", "late departure"}
 OUTCOMES = {"barrier", "failed barrier", "lock", "alive_tasks", "watched event", "answered again"}
+OUTCOMES |= {"transaction", "expired key", "pause"}
 
 
 def test_the_machine_agrees_with_the_model_under_faults_and_makes_progress_once_healed():

@@ -11,11 +11,13 @@ from collections import Counter
 from grpc import StatusCode
 
 from eagerly_coordination.machine.backlog import Backlog
+from eagerly_coordination.machine.clock import RECOVERY_GRACE_S
 from eagerly_coordination.machine.effects import Changes
-from eagerly_coordination.machine.machine import RECOVERY_GRACE_S, Machine
+from eagerly_coordination.machine.machine import Machine
 from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos import state_pb2
 from tests.simulation.agents import WATCHED, SimulatedAgent
+from tests.simulation.keys import check_pushed_together, expiring_keys
 from tests.simulation.model import Model, below
 
 GRACE_S = 2.0
@@ -82,6 +84,7 @@ class World:
         """Take random steps. Each seed omits some types of fault, so that no fault always masks another."""
         faults = [self._break, self._break, self._repeat, self._kill, self._leave, self._crash, self._fail_commit]
         faults += [self._deliver_late_hello, self._deliver_late_hello, self._fail_commit, self._fail_applied_commit]
+        faults += [self._pause]
         weights = [self._random.choice([0, 0.1, 0.5, 1.5]) for _ in faults]
         work = {
             self._send_random_request: 12,
@@ -261,12 +264,20 @@ class World:
             self._away_since[connection.stream.agent] = self._now
         self._input(lambda: self._machine.disconnect(connection.stream), None)
 
-    def _wait(self, seconds=None):
+    def _wait(self, seconds=None, **pause):
         end = self._now + (seconds or self._random.choice([0.01, 0.1, 0.1, 1]))
         # The model treats one input's replies as simultaneous, so time stops at each of the machine's timers.
         while self._now < end:
+            began = self._now
             self._now = min(end, max(self._now, next(iter(self._machine._clock._timers), (end,))[0]))
-            self._input(lambda: self._machine.advance(self._now), None)
+            if pause:  # After a stall, agents have as long again to reconnect.
+                extension_s = (self._now - began) * (2 if pause["after_stall"] else 1)
+                self._uncommitted.append(functools.partial(self._model.extend_countdowns, extension_s))
+            self._input(lambda: self._machine.advance(self._now, **pause), None)
+
+    def _pause(self):
+        self._record("pause")
+        self._wait(self._random.uniform(0.1, 1), after_pause=True, after_stall=self._random.random() < 0.3)
 
     # The coordinator.
 
@@ -276,6 +287,7 @@ class World:
         self._machine = Machine(records, self._now, GRACE_S, None)
         self._machine.inherit_final_requests(final_requests)
         self._leaving = {agent for agent, request in final_requests if request.HasField("leave")}
+        self._model.restart_countdowns(self._now)
         self._uncommitted = []
         self._attached, self._away_since = {}, dict.fromkeys(self._model.present, self._now)
         for connection in self._connections.values():
@@ -285,7 +297,9 @@ class World:
         """Apply one input to the machine, and save its replies for the model to check if they are committed."""
         machine = self._machine
         start, before = len(machine._effects.outgoing), set(machine._agents)
+        expiring = expiring_keys(machine) if message is None else []
         apply_input()
+        vanished = [key for key in expiring if key not in expiring_keys(machine)]
         gone, outgoing = sorted(before - machine._agents.keys()), machine._effects.outgoing[start:]
         for agent in gone if message is None else ():
             assert agent not in self._leaving, "an agent whose leave was not stored was declared dead"
@@ -298,6 +312,7 @@ class World:
                 self._attached[stream.agent] = stream
         if self._trace:
             self._record("input", " ".join(f"{message} -> {outgoing}, gone: {gone}".split()))
+        self._uncommitted.append(functools.partial(self._model.expire, self._now, vanished, gone))
         self._uncommitted.append(functools.partial(self._check, gone, outgoing, self._now))
 
     def _check(self, gone, outgoing, now):
@@ -320,6 +335,8 @@ class World:
                     self._watch_starts[name] = snapshot, len(model.history)
             elif not request.HasField("leave"):
                 answers.append((name, request, reply, now + 1e-9 >= agent.deadlines.get(reply.number, now + 1)))
+        if any(request.HasField("transaction") for _, request, *_ in answers):
+            check_pushed_together(outgoing)
         model.check(answers)
 
     def _commit(self):
