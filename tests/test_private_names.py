@@ -16,7 +16,7 @@ PACKAGES = ["eagerly", "eagerly_server", "eagerly_coordination", "eagerly_core"]
 FOREIGN_NAMES = {
     *("_asdict", "_fields", "_make", "_replace"),  # The public interface of a named tuple.
     "_exit",  # os
-    "_getframe",  # sys
+    *("_current_frames", "_getframe"),  # sys
     "_parent",  # fsspec
     "_strip_protocol",  # fsspec
     *("_fixtureinfo", "_reprcompare", "_request", "_setupstate", "_tmp_path_factory"),  # pytest

@@ -19,11 +19,13 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from eagerly_coordination.agent.stacks import format_stacks
 from eagerly_coordination.agent.unsupported import unsupported_error
 from eagerly_core import errors
 from eagerly_core.error_wire import decode_error
 from eagerly_core.interrupts import OptimisticLock
 from eagerly_core.network import forks
+from eagerly_core.transport import io_loop
 from eagerly_core.transport.comm import MERGE_BYTES, Comm, CommHandler
 from eagerly_core.transport.states import ConnectionFailedError
 from eagerly_core.waiting import Deadline
@@ -201,6 +203,15 @@ class AgentSession:
         """Send a release without waiting for the answer. If the session has ended, there is nothing to release."""
         with contextlib.suppress(errors.EagerlyError):
             self.submit(PendingCall(request, deadline=None, deliver=lambda _: None))
+
+    async def _report_stacks(self) -> None:
+        """Send this process's stacks. If that fails, the coordinator tells the requester that no answer came."""
+        try:
+            with contextlib.suppress(errors.EagerlyError, OSError):
+                request = Request(report_stacks=await io_loop.run_blocking(format_stacks))
+                self.submit(PendingCall(request, deadline=None, deliver=lambda _: None))
+        finally:
+            self._stack_reporter = None
 
 
 def _is_release(request: Request) -> bool:
