@@ -11,7 +11,7 @@ from typing import Self
 
 import grpc
 
-from eagerly_coordination import SERVICE
+from eagerly_coordination import ATTACH, SERVICE
 from eagerly_coordination.checks import check_jobs, checked_name
 from eagerly_coordination.serving.service import CoordinatorService
 from eagerly_coordination.serving.streams import serve_agent
@@ -20,6 +20,7 @@ from eagerly_core import environment
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 from eagerly_core.network.security import TLS, Credentials
+from eagerly_core.network.tokens import Token
 from eagerly_core.transport import io_loop
 from eagerly_core.transport.listener import Listener
 from eagerly_core.waiting import MAX_TIMEOUT_S
@@ -46,7 +47,9 @@ class Coordinator:
             `"memory"` keeps the state in memory only.
         run_ttl: A run that has had no agent for this many seconds is removed. By default, runs are kept.
         heartbeat_timeout: The seconds of silence after which a member is declared dead, from 0.1 to 86,400.
-        token: The shared secret that agents must present. By default, it is `EAGERLY_TOKEN`, if that is set.
+        token: The secret that callers must present, or the `pathlib.Path` of a file with one on each line, which is
+            read again every second. The default comes from EAGERLY_TOKEN_FILE or EAGERLY_TOKEN, if one is set.
+        read_only_token: A secret, or the `pathlib.Path` of a file of them, that opens only the status and the metrics.
         tls: The certificates for TLS. By default, connections are not encrypted.
         insecure: Whether to allow listening beyond loopback without TLS and authentication.
         direct: Whether to offer agents the direct link, a plain socket that is faster than gRPC. By default, the link
@@ -80,7 +83,8 @@ class Coordinator:
         state: str | os.PathLike[str] | None = None,
         run_ttl: float | None = None,
         heartbeat_timeout: float = 10,
-        token: str | None = None,
+        token: Token | None = None,
+        read_only_token: Token | None = None,
         tls: TLS | None = None,
         insecure: bool = False,
         direct: bool | None = None,
@@ -92,7 +96,7 @@ class Coordinator:
         stock_grace: float | None = None,
     ) -> None:
         self._address = Address.parse(address, "The coordinator's address")
-        self._credentials = Credentials.resolve(token, tls, direct)
+        self._credentials = Credentials.resolve(token, tls, direct, read_only_token)
         self._credentials.check_exposure(self._address, insecure)
         self._heartbeat_timeout_s = _checked_seconds("heartbeat_timeout", heartbeat_timeout, least=0.1, most=86400)
         self._http = self._credentials.checked_http(http, insecure)
@@ -146,6 +150,14 @@ class Coordinator:
         if running and not io_loop.is_gone():
             io_loop.run(running.aclose)
 
+    def reload_credentials(self) -> None:
+        """Read the token files and TLS files now, and log what is in use to the logger "eagerly.credentials".
+
+        A running server does this by itself every second, and then logs only changes. If a file is unusable, the
+        previous credentials stay in use.
+        """
+        self._credentials.reload_and_log()
+
     def __enter__(self) -> Self:
         """Start the coordinator unless it is already running, and return it."""
         return self if self._running else self.start()
@@ -166,6 +178,7 @@ class Coordinator:
             # A direct link's socket can be dropped while its gRPC call still answers pings. TCP's own probes find that.
             socket_silence_s=self._heartbeat_timeout_s,
             has_fixed_window=True,
+            read_only_methods=[ATTACH],
         )
         servers: list[Listener | grpc.aio.Server] = [listener]
         async with AsyncExitStack() as started:

@@ -6,6 +6,7 @@ name its run, which is its program's namespace in that server, and its task, suc
 
 import os
 import re
+from pathlib import Path
 
 from eagerly_core.errors import InvalidArgumentError
 
@@ -13,6 +14,7 @@ COORDINATOR = "EAGERLY_COORDINATOR"
 RUN = "EAGERLY_RUN"
 TASK = "EAGERLY_TASK"
 TOKEN = "EAGERLY_TOKEN"
+TOKEN_FILE = "EAGERLY_TOKEN_FILE"
 TLS_CA = "EAGERLY_TLS_CA"
 TLS_CERT = "EAGERLY_TLS_CERT"
 TLS_KEY = "EAGERLY_TLS_KEY"
@@ -40,9 +42,14 @@ def task() -> str | None:
     return os.environ.get(TASK) or None
 
 
-def token(explicit: str | None = None) -> str | None:
-    """Return the secret that clients present to servers: the explicit token, or else EAGERLY_TOKEN."""
-    return explicit or os.environ.get(TOKEN) or None
+def token() -> str | None:
+    """Return the secret in EAGERLY_TOKEN, which clients present to servers."""
+    return os.environ.get(TOKEN) or None
+
+
+def token_file() -> Path | None:
+    """Return the path in EAGERLY_TOKEN_FILE, which names a file of tokens."""
+    return Path(path) if (path := os.environ.get(TOKEN_FILE)) else None
 
 
 def tls_files() -> tuple[str | None, str | None, str | None]:

@@ -275,13 +275,13 @@ def test_a_connection_that_once_worked_survives_a_tls_fault(kind, tls, untrusted
     assert (int(one + 1) if kind == "worker" else agent.increment("count")) == 2
 
 
-def test_an_agent_survives_the_replacement_of_its_tls_files(tls, untrusted_tls, keep):
+def test_an_agent_survives_the_replacement_of_its_tls_files(tls, untrusted_tls, keep, caplog):
     relay = keep(Relay(keep(eg.Coordinator(tls=tls)).address))
-    agent, key = keep(eg.Agent(relay.address, tls=tls, direct=False, timeout=1)), tls.key.read_bytes()
+    agent, key = keep(eg.Agent(relay.address, tls=tls, direct=False)), tls.key.read_bytes()
     tls.key.write_bytes(untrusted_tls.key.read_bytes())
     relay.cut()
-    with pytest.raises(errors.UnavailableError, match="does not go with the certificate"):
-        agent.try_get("key")
+    assert agent.try_get("key") is None
+    assert "does not go with the certificate" in caplog.text
     tls.key.write_bytes(key)
     assert agent.try_get("key") is None
 

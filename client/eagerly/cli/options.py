@@ -16,6 +16,7 @@ from eagerly_coordination.agent import joining
 from eagerly_coordination.agent.connection import Connection
 from eagerly_core import environment
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.network import tokens
 from eagerly_core.network.security import TLS, Credentials
 
 # The first connection has a short timeout, so that a wrong address is reported quickly. Later requests have the
@@ -32,7 +33,13 @@ CoordinatorFlag = Annotated[
 RunFlag = Annotated[
     str | None, typer.Option(metavar="NAME", help=f"The run's name. Default: ${environment.RUN}, or 'default'.")
 ]
-TokenFile = Annotated[Path | None, typer.Option(help=f"A file that holds the token. Default: ${environment.TOKEN}.")]
+TokenFile = Annotated[
+    Path | None,
+    typer.Option(
+        help=f"A file with one token on each line. Default: ${environment.TOKEN_FILE}, or ${environment.TOKEN}."
+    ),
+]
+ReadOnlyTokenFile = Annotated[Path | None, typer.Option(help="A file of tokens that open only status and metrics.")]
 TlsCa = Annotated[
     Path | None,
     typer.Option(envvar=environment.TLS_CA, help="The PEM file of the CA that signed the peers' certificates."),
@@ -58,7 +65,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 class Security(TypedDict):
     """The `token` and `tls` keyword arguments of a server or a client."""
 
-    token: str | None
+    token: tokens.Tokens
     tls: TLS | None
 
 
@@ -67,20 +74,7 @@ def security(
 ) -> Security:
     """Turn the security flags into the `token` and `tls` arguments of a server or a client."""
     tls = TLS(ca, cert, key, client_auth=client_auth) if ca or cert or key else None
-    return {"token": read_token(token_file), "tls": tls}
-
-
-def read_token(path: Path | None) -> str | None:
-    """Return the token in the file of --token-file, or the value of $EAGERLY_TOKEN if there is no file."""
-    if path is None:
-        return environment.token()
-    try:
-        token = path.read_text("utf-8-sig", errors="replace").strip()
-    except OSError as error:
-        raise InvalidArgumentError(f"Cannot read the token file {path}: {error.strerror}.") from None
-    if not token:
-        raise InvalidArgumentError(f"The token file {path} is empty. Write the token in it.")
-    return token
+    return {"token": tokens.resolve_with_default(token_file), "tls": tls}
 
 
 def job_sizes(flags: list[str]) -> dict[str, int]:

@@ -19,6 +19,7 @@ from eagerly.cli.worker_task import choose_task
 from eagerly.processes.foreground import run_until_signalled
 from eagerly_core import environment
 from eagerly_core.cluster import server_def as server_defs
+from eagerly_core.network import tokens
 
 DEFAULT_STATE = "eagerly-state.db"
 
@@ -52,6 +53,7 @@ def coordinator(
         typer.Option(metavar="SECONDS", help="After a stock task dies, the time that others have to reach a barrier."),
     ] = None,
     token_file: options.TokenFile = None,
+    read_only_token_file: options.ReadOnlyTokenFile = None,
     tls_ca: options.TlsCa = None,
     tls_cert: options.TlsCert = None,
     tls_key: options.TlsKey = None,
@@ -62,6 +64,8 @@ def coordinator(
     """Run a coordinator, which serves keys, locks, membership and barriers.
 
     The --stock flags serve "stock" clients: unmodified JAX and TensorFlow jobs, which use their own protocols.
+
+    The token files and TLS files are read again every second, and on SIGHUP.
     """
     log_to_stderr()
     security = options.security(token_file, tls_ca, tls_cert, tls_key, client_auth=not no_tls_client_auth)
@@ -91,9 +95,11 @@ def coordinator(
             stock_run=stock_run,
             stock_strict=stock_strict,
             stock_grace=stock_grace,
+            read_only_token=read_only_token_file,
             **security,
         ),
         announce,
+        on_hangup=lambda started: started.reload_credentials(),
     )
 
 
@@ -124,6 +130,7 @@ def worker(
         str | None, typer.Option(metavar="HOST[:PORT]", help="The address to register with the coordinator.")
     ] = None,
     token_file: options.TokenFile = None,
+    read_only_token_file: options.ReadOnlyTokenFile = None,
     tls_ca: options.TlsCa = None,
     tls_cert: options.TlsCert = None,
     tls_key: options.TlsKey = None,
@@ -135,6 +142,8 @@ def worker(
 
     With no flags, the worker's task comes from $TF_CONFIG, $EAGERLY_TASK, a launcher or a scheduler. With --server-def,
     the flags --job and --task can select any task in the file, so one file serves a whole cluster.
+
+    The token files and TLS files are read again every second, and on SIGHUP.
     """
     log_to_stderr()
     if imports:
@@ -163,9 +172,11 @@ def worker(
             memory_limit=memory_limit,
             insecure=insecure,
             direct=False if no_direct else None,
+            read_only_token=read_only_token_file,
             **security,
         ),
         announce,
+        on_hangup=lambda started: started.reload_credentials(),
     )
 
 
@@ -179,7 +190,7 @@ def cluster(
 ) -> None:
     """Run a coordinator and workers on this machine, and print how to connect."""
     log_to_stderr()
-    jobs, token = options.job_sizes(job or ["worker=2"]), options.read_token(token_file)
+    jobs, token = options.job_sizes(job or ["worker=2"]), tokens.resolve_with_default(token_file)
 
     def announce(started: eagerly.LocalCluster) -> None:
         settings = {environment.COORDINATOR: started.coordinator_address, environment.RUN: started.run}

@@ -13,7 +13,7 @@ from typing import Literal
 from eagerly.contexts.context import Context, open_context
 from eagerly.contexts.discovery import await_workers, live_workers
 from eagerly.contexts.targets import Cluster, ClusterView
-from eagerly.processes.local_cluster import LocalCluster
+from eagerly.processes.local_cluster import LocalCluster, tokens_of
 from eagerly.runtime.state import CURRENT
 from eagerly_coordination.agent.blocking import Agent
 from eagerly_coordination.checks import checked_name
@@ -22,6 +22,7 @@ from eagerly_core.cluster.names import check_job_sizes
 from eagerly_core.cluster.spec import cluster_of
 from eagerly_core.network import forks
 from eagerly_core.network.security import TLS, Credentials
+from eagerly_core.network.tokens import Token
 from eagerly_core.waiting import Deadline
 from eagerly_protos.worker_pb2 import Settings
 
@@ -37,7 +38,7 @@ _REGISTRY_TIMEOUT_S = 2.0
 def connect(
     target: Target | None = None,
     *,
-    token: str | None = None,
+    token: Token | None = None,
     tls: TLS | None = None,
     run: str | None = None,
     sync: bool = False,
@@ -57,7 +58,8 @@ def connect(
         target: What to connect to. A `ClusterSpec`, a `ServerDef` or a dict of job names to addresses is a fixed list
             of workers. A coordinator's address or a `LocalCluster` means the workers that are registered with that
             coordinator, now or later. The default is the address in EAGERLY_COORDINATOR, or else 127.0.0.1:7411.
-        token: The shared secret that the servers require. The default is a `LocalCluster`'s, or else EAGERLY_TOKEN.
+        token: The shared secret that the servers require, or the `pathlib.Path` of a token file, which is read again
+            for each connection. The default is a `LocalCluster`'s, or else EAGERLY_TOKEN_FILE or EAGERLY_TOKEN.
         tls: The certificates to use, if the servers use TLS. The default is a `LocalCluster`'s.
         run: The name of the run, which separates its keys, workers and named variables from those of other runs. The
             default is a `LocalCluster`'s, or else EAGERLY_RUN, or else "default".
@@ -98,7 +100,7 @@ def connect(
     check_job_sizes(wait_for or {})
     deadline, coordinator = Deadline(timeout), environment.coordinator()
     if isinstance(target, LocalCluster):
-        token, tls, run = token or target.token, tls or target.tls, run or target.run
+        token, tls, run = token or tokens_of(target), tls or target.tls, run or target.run
         target = target.coordinator_address
     credentials, run = Credentials.resolve(token, tls, direct), checked_name(environment.run(run), "run's name")
     credentials.for_channel()  # Raises now if a TLS file is unusable.

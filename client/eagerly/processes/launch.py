@@ -23,6 +23,7 @@ from eagerly_core.cluster.names import TaskName, check_job_sizes, tasks_of
 from eagerly_core.cluster.ports import PortReservation
 from eagerly_core.cluster.spec import ClusterSpec
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.network import tokens
 
 CHIEF = "/job:chief/task:0"
 MAX_SOCKET_PARENT_BYTES = 80
@@ -57,7 +58,7 @@ class LaunchResources:
         agent: The launcher's own agent, which tells the coordinator the job sizes and is not a member.
     """
 
-    def __init__(self, jobs: Mapping[str, int], coordinator: str | None = None, token: str | None = None) -> None:
+    def __init__(self, jobs: Mapping[str, int], coordinator: str | None = None, token: tokens.Tokens = None) -> None:
         self.tasks = tasks_by_rank(jobs)
         self._jobs = dict(jobs)
         self.cluster = ClusterSpec.local(jobs)
@@ -96,7 +97,7 @@ class LaunchResources:
             environment.COORDINATOR: self.address,
             environment.RUN: self.agent.run,
             environment.TASK: task,
-            environment.TOKEN: self.token or "",
+            **tokens.child_environment(self.token),
             "TF_CONFIG": json.dumps({**tf_config, "rpc_layer": "grpc"}),
             "RANK": rank,
             "LOCAL_RANK": rank,

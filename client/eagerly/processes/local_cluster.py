@@ -27,6 +27,7 @@ from eagerly_core.cluster import server_def as server_defs
 from eagerly_core.cluster.names import TaskName, canonical_task, check_job_name, check_job_sizes, fold_tasks, tasks_of
 from eagerly_core.cluster.server_def import ServerDef
 from eagerly_core.cluster.spec import ClusterSpec, addresses, cluster_of
+from eagerly_core.network import tokens
 from eagerly_core.network.security import TLS
 
 START_TIMEOUT_S = 120.0
@@ -63,7 +64,9 @@ class LocalCluster:
     def __init__(self, jobs: Mapping[str, int] | ServerDef, **server_options: Any) -> None:
         self._template = jobs if isinstance(jobs, ServerDef) else None  # Each worker copies its session config.
         self._bind_addresses = _bind_addresses_of(jobs)
-        self._token: str = server_options.pop("token", None) or secrets.token_urlsafe(24)
+        if "read_only_token" in server_options:
+            raise errors.InvalidArgumentError("A LocalCluster has no read-only token. Use a Coordinator and Servers.")
+        self._token = tokens.resolve(server_options.pop("token", None) or secrets.token_urlsafe(24))
         self._run = environment.run(server_options.pop("run", None))
         self._tls: TLS | None = server_options.get("tls")
         self._options = {"allow_python": True, "data_roots": ["*"], **server_options}
@@ -97,8 +100,8 @@ class LocalCluster:
 
     @property
     def token(self) -> str:
-        """The token that the coordinator and the workers require."""
-        return self._token
+        """The token that the coordinator and the workers require. With a token file, it is the file's first token."""
+        return tokens.reload(self._token)[0]
 
     @property
     def tls(self) -> TLS | None:
@@ -243,13 +246,18 @@ class LocalCluster:
             **python_environment(),
             environment.COORDINATOR: self.coordinator_address,
             environment.RUN: self._run,
-            environment.TOKEN: self._token,
+            **tokens.child_environment(self._token),
         }
         options = json.dumps(
             self._options, default=lambda value: vars(value) if isinstance(value, TLS) else os.fspath(value)
         )
         command = python_command("eagerly.processes.worker_main", server_def.to_text(), options)
         return Child(command, env, lambda line: sys.stderr.write(f"[{task}] {line}"), on_exit)
+
+
+def tokens_of(cluster: LocalCluster) -> tokens.Tokens:
+    """Return the cluster's token or, unlike its `token` property, its token file if it has one."""
+    return cluster._token
 
 
 def _bind_addresses_of(jobs: Mapping[str, int] | ServerDef) -> dict[str, str]:

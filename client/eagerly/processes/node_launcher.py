@@ -30,6 +30,7 @@ from eagerly_coordination.agent.joining import parse_addresses
 from eagerly_core import environment, errors
 from eagerly_core.cluster.names import fold_tasks
 from eagerly_core.cluster.ports import PortReservation
+from eagerly_core.network import tokens
 from eagerly_core.text import printable
 
 STANDBY_DELAY_S = 3.0
@@ -294,7 +295,7 @@ def _meeting_environment(meeting: Meeting) -> dict[str, str]:
     """Return the variables with which a task reaches the coordinator."""
     variables = {
         environment.COORDINATOR: meeting.address,
-        environment.TOKEN: meeting.token or "",
+        **tokens.child_environment(meeting.token),
         "EAGERLY_PARENT_RUN": meeting.run,
     }
     if tls := meeting.tls:

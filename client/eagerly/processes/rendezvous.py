@@ -27,6 +27,7 @@ from eagerly_coordination.agent.joining import connection_of
 from eagerly_coordination.agent.results import Event
 from eagerly_core import errors
 from eagerly_core.network.security import TLS
+from eagerly_core.network.tokens import Tokens
 
 SETTLE_S = 3.0
 """How long after a node's arrival an elastic job waits for further nodes, so that it does not restart for each one."""
@@ -42,7 +43,7 @@ class Meeting(NamedTuple):
 
     address: str
     run: str
-    token: str | None
+    token: Tokens
     tls: TLS | None
 
     def connect(self, run: str, jobs: dict[str, int] | None = None) -> Agent:

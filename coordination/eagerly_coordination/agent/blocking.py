@@ -45,7 +45,8 @@ class Agent(AgentBase):
         jobs: The number of tasks that the run expects in each job, such as `{"worker": 4}`.
         recoverable: Whether the run continues when a member dies. If false, one death or reported error fails every
             member.
-        token: The coordinator's token. The default is $EAGERLY_TOKEN.
+        token: The coordinator's token, or the `pathlib.Path` of a token file, which is read again for each connection.
+            The default comes from $EAGERLY_TOKEN_FILE or $EAGERLY_TOKEN.
         tls: The certificates for an encrypted connection.
         timeout: Seconds for which a call waits for an unreachable coordinator, or None for no limit.
         direct: If False, use gRPC only. By default, the agent uses the faster direct link (a plain socket) if the

@@ -19,6 +19,7 @@ from eagerly_core.cluster.addresses import Address
 from eagerly_core.cluster.names import canonical_task
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 from eagerly_core.network.security import TLS, Credentials
+from eagerly_core.network.tokens import Token
 from eagerly_protos.coordination_pb2 import Hello
 
 UNREACHABLE_TIMEOUT_S = 60.0
@@ -70,7 +71,7 @@ class AgentBase:
         task: str | None = None,
         jobs: Mapping[str, int] | None = None,
         recoverable: bool = True,
-        token: str | None = None,
+        token: Token | None = None,
         tls: TLS | None = None,
         timeout: float | None = UNREACHABLE_TIMEOUT_S,
         direct: bool | None = None,

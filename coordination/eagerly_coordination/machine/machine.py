@@ -22,7 +22,7 @@ from typing import Any
 
 from eagerly_coordination import ADMINISTRATIVE_RUN, limits
 from eagerly_coordination.checks import checked_name
-from eagerly_coordination.machine import status
+from eagerly_coordination.machine import read_only, status
 from eagerly_coordination.machine.calls import Call, RemoteAgent
 from eagerly_coordination.machine.clock import RECOVERY_GRACE_S, Clock
 from eagerly_coordination.machine.effects import EffectCollector, Effects, FinalRequest, Record, StreamId
@@ -127,12 +127,16 @@ class Machine:
                 self._handle(agent, request)
                 self._effects.attribute_writes(stream, request.number, writes)
 
-    def disconnect(self, stream: StreamId, death: errors.EagerlyError | None = None) -> None:
+    def disconnect(
+        self, stream: StreamId, death: errors.EagerlyError | None = None, *, is_forced: bool = False
+    ) -> None:
         """Withdraw the waits of a stream that has closed, and start its agent's grace period.
 
         Args:
             stream: The stream that has closed.
             death: The cause, if the agent is known never to reconnect. The agent is then evicted at once.
+            is_forced: Whether the coordinator closed the stream to make the agent present a new token. The agent may be
+                too busy to reconnect at once, so it gets the longer grace period.
         """
         agent = self._agents.get(stream.agent)
         if agent is None or agent.stream != stream:
@@ -142,9 +146,29 @@ class Machine:
         if death is not None:
             self._remove_agent(agent, death)
         else:
-            self._start_grace_period(
-                agent, RECOVERY_GRACE_S if self._clock.now < self._recovering_until else self._grace_s
-            )
+            is_blameless = is_forced or self._clock.now < self._recovering_until
+            self._start_grace_period(agent, RECOVERY_GRACE_S if is_blameless else self._grace_s)
+
+    def answer_read_only(self, stream: StreamId, hello: pb.Hello, requests: Iterable[pb.Request]) -> None:
+        """Answer the requests of an agent with a read-only token, of which the machine keeps nothing."""
+        if hello.agent in self._agents:  # Otherwise that agent would believe that it still holds its locks.
+            raise errors.PermissionDeniedError("The token is read-only, so it cannot resume an agent with full access.")
+        agent = RemoteAgent(stream.agent, hello.run, "", self._effects, self._clock)
+        agent.stream = stream
+        is_absent = hello.run not in self.runs
+        if is_absent:  # The handlers describe a run that does not exist as an empty one.
+            self.runs[hello.run] = Run(hello.run, self._effects, self._clock)
+        try:
+            for request in requests:
+                if request.WhichOneof("command") in ("end", "leave"):  # The agent has nothing to end or to leave.
+                    agent.send(pb.Reply(number=request.number))
+                elif refusal := read_only.refusal(request):
+                    agent.send(pb.Reply(number=request.number, error=encode_error(refusal)))
+                else:
+                    self._handle(agent, request)
+        finally:
+            if is_absent:
+                del self.runs[hello.run]
 
     def take_effects(self) -> Effects:
         """Return the changes and replies that have accumulated since the previous call."""

@@ -12,6 +12,7 @@ describes the *backlog*: the few *deferrable* changes that are acknowledged, and
 import asyncio
 import logging
 import math
+import secrets
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -19,6 +20,8 @@ from typing import Protocol
 
 from google.protobuf.message import DecodeError
 
+from eagerly_coordination import limits
+from eagerly_coordination.machine import read_only
 from eagerly_coordination.machine.backlog import Backlog
 from eagerly_coordination.machine.effects import Changes, Effects, FinalRequest, Record, StreamId
 from eagerly_coordination.machine.machine import Machine
@@ -73,6 +76,7 @@ class CoordinatorService:
         # With this offset, the monotonic clock reads like Unix time but never jumps.
         self._epoch = time.time() - time.monotonic()
         self._sinks: dict[StreamId, ReplySink] = {}
+        self._read_only_streams: set[StreamId] = set()
         self._committer: asyncio.Task[None] | None = None
         self._commit_began = math.inf  # When the commit that is in progress began, or infinity if there is none.
         self._ticker: asyncio.TimerHandle | None = None
@@ -139,11 +143,39 @@ class CoordinatorService:
         self._machine.receive(stream, message)
         self._flush_effects()
 
-    def disconnect(self, stream: StreamId, death: errors.EagerlyError | None = None) -> None:
-        """Close a stream. `death` is the cause, if the agent is known never to reconnect."""
+    def connect_read_only(self, hello: Hello, sink: ReplySink) -> StreamId:
+        """Open a stream for an agent with a read-only token, and welcome the agent."""
+        check_protocol(hello.protocol)
+        read_only.check_hello(hello)
+        if len(self._read_only_streams) >= limits.MAX_READ_ONLY_AGENTS:
+            raise errors.ResourceExhaustedError(
+                f"This coordinator is at its limit of {limits.MAX_READ_ONLY_AGENTS} read-only agents. Close some."
+            )
+        self._prepare_for_input()
+        stream = StreamId(secrets.token_hex(16), 0)  # The id that the agent chose could be that of another agent.
+        self._sinks[stream] = sink
+        self._read_only_streams.add(stream)
+        sink.put(Reply())
+        return stream
+
+    def receive_read_only(self, stream: StreamId, hello: Hello, message: Requests) -> None:
+        """Do the same as `receive`, for a stream that `connect_read_only` opened with this hello."""
+        if len(message.requests) > limits.MAX_READ_ONLY_REQUESTS:
+            raise errors.ResourceExhaustedError(
+                f"A read-only agent may send {limits.MAX_READ_ONLY_REQUESTS} requests at once. Wait for their replies."
+            )
+        self._prepare_for_input()
+        self._machine.answer_read_only(stream, hello, message.requests)
+        self._flush_effects()
+
+    def disconnect(
+        self, stream: StreamId, death: errors.EagerlyError | None = None, *, is_forced: bool = False
+    ) -> None:
+        """Close a stream. `Machine.disconnect` describes the arguments."""
+        self._read_only_streams.discard(stream)
         if self._sinks.pop(stream, None) is not None:
             self._advance()
-            self._machine.disconnect(stream, death)
+            self._machine.disconnect(stream, death, is_forced=is_forced)
             if death is not None and not self._stopping:
                 self._flush_effects()
 

@@ -12,7 +12,7 @@ from eagerly_coordination.serving.reply_queue import ReplyQueue
 from eagerly_coordination.serving.service import CoordinatorService
 from eagerly_core import errors
 from eagerly_core.transport.comm import Comm, CommHandler
-from eagerly_protos.coordination_pb2 import Requests
+from eagerly_protos.coordination_pb2 import Hello, Requests
 
 
 async def serve_agent(service: CoordinatorService, comm: Comm) -> None:
@@ -35,8 +35,11 @@ class _AgentHandler(CommHandler):
             return
         try:
             message = Requests.FromString(frame)
-            self._stream = self._stream or self._service.connect(message.hello, self._replies)
-            self._service.receive(self._stream, message)
+            if self._comm.is_read_only:
+                self._receive_read_only(message)
+            else:
+                self._stream = self._stream or self._service.connect(message.hello, self._replies)
+                self._service.receive(self._stream, message)
         except DecodeError:
             self._replies.end_with_error(
                 errors.InvalidArgumentError("The coordinator cannot decode this agent's message.")
@@ -59,4 +62,10 @@ class _AgentHandler(CommHandler):
     def close(self) -> None:
         self._replies.close()
         if self._stream is not None:
-            self._service.disconnect(self._stream)
+            self._service.disconnect(self._stream, is_forced=self._comm.is_token_withdrawn)
+
+    def _receive_read_only(self, message: Requests) -> None:
+        if self._stream is None:
+            self._stream = self._service.connect_read_only(message.hello, self._replies)
+            self._read_only_hello = Hello(agent=message.hello.agent, run=message.hello.run)
+        self._service.receive_read_only(self._stream, self._read_only_hello, message)

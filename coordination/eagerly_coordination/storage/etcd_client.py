@@ -19,7 +19,7 @@ from google.protobuf.message import Message
 from eagerly_core import errors
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.network import options
-from eagerly_core.network.security import TLS, Credentials
+from eagerly_core.network.security import Credentials, ReloadingTLS
 from eagerly_protos import etcd_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -71,8 +71,8 @@ class EtcdClient:
                 f"state is {url!r}. Write etcd://HOST:PORT,.../PREFIX, and for TLS add ?ca=FILE&cert=FILE&key=FILE."
             )
         self.label, self.prefix = f"etcd://{location}", f"/{prefix.strip('/')}/".encode()
-        tls = TLS(files.get("ca"), files.get("cert"), files.get("key")) if files else None
-        self._tls = Credentials(token=None, tls=tls).for_channel()
+        tls = ReloadingTLS(files.get("ca"), files.get("cert"), files.get("key")) if files else None
+        self._credentials = Credentials(token=None, tls=tls)
         members = [Address.parse(host, "An address of etcd") for host in hosts.split(",")]
         self._member_count, self._members = len(members), itertools.cycle(members)
         self._connection = self._connect_to_next_member()
@@ -164,8 +164,8 @@ class EtcdClient:
 
     def _connect_to_next_member(self) -> _MemberChannel:
         target, settings = f"dns:///{next(self._members)}", options.for_channel(_SILENCE_S)
-        if self._tls:
-            return _MemberChannel(grpc.aio.secure_channel(target, self._tls, settings))
+        if tls := self._credentials.for_channel():
+            return _MemberChannel(grpc.aio.secure_channel(target, tls, settings))
         return _MemberChannel(grpc.aio.insecure_channel(target, settings))
 
     def _as_refusal(self, error: grpc.aio.AioRpcError) -> errors.EagerlyError | None:

@@ -1,11 +1,13 @@
-"""Authentication and encryption: the shared token, TLS, and the rule that an exposed server must use them."""
+"""Authentication and encryption: tokens, TLS, and the rule that an exposed server must use them.
 
-import codecs
-import hmac
+Credentials that come from files can change while a process runs. A caller reads its files before each connection, and a
+server reads them periodically (`transport/authentication.py`). `reloading.py` says what happens to unusable files.
+"""
+
+import functools
+import logging
 import os
-import re
 import ssl
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,14 +17,21 @@ from eagerly_core import environment
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.interrupts import reraise_if_from_signal_handler
-from eagerly_core.network.certificates import VerifyCode, describe_fault, verify_own
+from eagerly_core.network import tokens
+from eagerly_core.network.certificates import load_pair
+from eagerly_core.network.tls_files import TlsContents, TlsFiles
+from eagerly_core.network.tokens import Access, Token, TokenFile, Tokens
 
 PemFile = str | os.PathLike[str] | None
+
+_log = logging.getLogger("eagerly.credentials")
 
 
 @dataclass(frozen=True)
 class TLS:
     """The TLS settings of a client or a server.
+
+    The files can be replaced while the process runs. New connections then use the new contents.
 
     Args:
         ca: The PEM file of the CAs that sign the certificates of the servers that this process connects to.
@@ -49,35 +58,79 @@ class TLS:
 
 
 @dataclass(frozen=True)
+class ReloadingTLS(TLS):
+    """TLS settings with the last usable contents of their files. Passing it on as a `tls` argument shares those."""
+
+    @functools.cached_property
+    def files(self) -> TlsFiles:
+        """The files, which are first read when they are needed."""
+        return TlsFiles("TLS file", self.ca, self.cert, self.key)
+
+
+@dataclass(frozen=True)
 class Credentials:
-    """The token and TLS settings with which a process authenticates itself and checks its peers.
+    """The tokens and TLS settings with which a process authenticates itself and checks its peers.
 
     Attributes:
-        token: The cluster's shared secret, if it has one.
+        token: The cluster's shared secret, or a file of them, if it has any.
         tls: The TLS settings, or None for plaintext connections.
         direct: Whether the process offers and uses the direct link, a plain socket that replaces a gRPC stream.
         fallback_ca: PEM certificates that verify servers if `tls` has no `ca`. A worker gets them from its client.
+        read_only_token: The secret, or a file of them, for which a server shows only its status and metrics.
     """
 
-    token: str | None = field(repr=False)
-    tls: TLS | None
+    token: Tokens = field(repr=False)
+    tls: ReloadingTLS | None
     direct: bool = True
     fallback_ca: bytes = b""
+    read_only_token: Tokens = field(default=None, repr=False)
 
     @staticmethod
-    def resolve(token: str | None, tls: TLS | None, direct: bool | None = None) -> "Credentials":
+    def resolve(
+        token: Token | None, tls: TLS | None, direct: bool | None = None, read_only_token: Token | None = None
+    ) -> "Credentials":
         """Validate a user's arguments, and take an omitted token or `direct` from the environment."""
-        token = environment.token(token)
-        if token is not None and not re.fullmatch(r"[!-~]{1,1024}", token):
-            raise InvalidArgumentError("A token is 1 to 1,024 printable ASCII characters, with no spaces.")
+        full = tokens.resolve_with_default(token)
+        read_only = tokens.resolve(read_only_token, "read-only token file")
+        if read_only and not full:
+            raise InvalidArgumentError(
+                "A read-only token needs a token too, or callers without one would have full access. "
+                "Pass token= or --token-file."
+            )
+        if set(tokens.current(full)) & set(tokens.current(read_only)):
+            raise InvalidArgumentError("A read-only token is also a token with full access. Use different tokens.")
         if not isinstance(tls, TLS | None):
             raise InvalidArgumentError(f"tls is {tls!r}. Give eagerly.TLS(ca=..., cert=..., key=...), or None.")
-        return Credentials(token, tls, environment.direct(direct))
+        if not isinstance(tls, ReloadingTLS | None):
+            tls = ReloadingTLS(tls.ca, tls.cert, tls.key, client_auth=tls.client_auth)
+        return Credentials(full, tls, environment.direct(direct), read_only_token=read_only)
 
     @property
-    def metadata(self) -> tuple[tuple[str, str], ...]:
-        """The gRPC metadata that presents the token to a server."""
-        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+    def token_files(self) -> list[TokenFile]:
+        """The files of the tokens and the read-only tokens, where those come from files."""
+        return [source for source in (self.token, self.read_only_token) if isinstance(source, TokenFile)]
+
+    @property
+    def files(self) -> list[TokenFile | TlsFiles]:
+        """All the files that `reload` reads."""
+        return [*self.token_files, *([self.tls.files] if self.tls else [])]
+
+    def reload(self) -> None:
+        """Read the token files and the TLS files again, and log any change."""
+        for files in self.files:
+            files.reload()
+
+    def reload_tokens(self) -> None:
+        """Read only the token files again."""
+        for file in self.token_files:
+            file.reload()
+
+    def reload_and_log(self) -> None:
+        """Read all the files again, and log what is in use even if nothing has changed."""
+        for files in self.files:
+            files.reload(is_verbose=True)
+        if not self.files:
+            _log.info("There are no token files or TLS files to reload.")
 
     @property
     def client_ca(self) -> PemFile:
@@ -89,19 +142,19 @@ class Credentials:
         """Whether a server with these credentials demands a token or a client certificate."""
         return bool(self.token or self.client_ca)
 
-    def admits(self, metadata: Iterable[tuple[str, str | bytes]]) -> bool:
-        """Return whether a call's metadata holds the right token, or no token is required."""
-        presented = str(dict(metadata).get("authorization", ""))
-        return not self.token or hmac.compare_digest(presented.encode(), f"Bearer {self.token}".encode())
+    def access(self, authorization: str) -> Access | None:
+        """Return what the value of a caller's authorization header allows on this server, or None for nothing."""
+        if not self.token or tokens.accepts(self.token, authorization):
+            return Access.FULL
+        return Access.READ_ONLY if tokens.accepts(self.read_only_token, authorization) else None
 
     def for_channel(self) -> grpc.ChannelCredentials | None:
-        """Return the credentials for a gRPC client channel, or None without TLS."""
+        """Read the TLS files, and return the credentials for a gRPC client channel, or None without TLS."""
         if self.tls is None:
             return None
-        roots, cert = self._roots(self.tls), _read_certificates(self.tls.cert)
-        key = _read_key(self.tls.key)
-        _check_pair(self.tls)
-        return grpc.ssl_channel_credentials(roots or None, key, cert)
+        contents = self.tls.files.reload()
+        self.tls.files.check_pair(contents)
+        return grpc.ssl_channel_credentials(self._roots(contents) or None, contents.key, contents.cert)
 
     def for_ssl_client(self) -> ssl.SSLContext | None:
         """Return a client's SSL context that verifies like `for_channel`, or None without TLS."""
@@ -111,54 +164,27 @@ class Credentials:
         # rejects a CA without the key usage extension, which is what `openssl req -x509` makes.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Like gRPC, trust a configured non-root certificate.
-        if roots := self._roots(self.tls):
+        contents = self.tls.files.current
+        if roots := self._roots(contents):
             context.load_verify_locations(cadata=roots.decode("ascii", "ignore"))
         else:
             context.load_default_certs()
-        if self.tls.cert is not None:
-            # Without a password, OpenSSL would prompt on the terminal if the key is encrypted.
-            context.load_cert_chain(self.tls.cert, self.tls.key, password="")
+        if contents.cert and contents.key:
+            load_pair(context, contents.cert, contents.key)
         return context
 
-    def _roots(self, tls: TLS) -> bytes:
+    def _roots(self, contents: TlsContents) -> bytes:
         """Return the root certificates for verifying servers. gRPC and the ssl module must get the same ones."""
-        if roots := self.trusted_ca():
+        if roots := contents.ca or self.fallback_ca:
             return roots
         system_file = ssl.get_default_verify_paths().cafile
-        if cert := _read(tls.cert):  # The peers may use the same self-signed certificate as this process.
-            return cert + b"\n" + (_read(system_file) or b"")
-        return _read(os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH") or system_file) or b""
+        if contents.cert:  # The peers may use the same self-signed certificate as this process.
+            return contents.cert + b"\n" + _read_roots(system_file)
+        return _read_roots(os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH") or system_file)
 
     def trusted_ca(self) -> bytes:
         """Return the PEM certificates of the configured CA, or else of the fallback CA. They may be empty."""
-        return (self.tls and _read_certificates(self.tls.ca)) or self.fallback_ca
-
-    def for_server(self) -> grpc.ServerCredentials | None:
-        """Return the credentials for a gRPC server, or None without TLS."""
-        if self.tls is None:
-            return None
-        key, cert, ca = _read_key(self.tls.key), _read_certificates(self.tls.cert), _read_certificates(self.tls.ca)
-        if key is None or cert is None:
-            raise InvalidArgumentError("A server's TLS needs cert and key (--tls-cert and --tls-key).")
-        # A wrong key usage is not an error here, since gRPC accepts it in a certificate that a client trusts directly.
-        verify_code = verify_own(self.tls.cert or "", self.tls.key or "", "server")
-        if verify_code in (VerifyCode.EXPIRED, VerifyCode.NOT_YET_VALID):
-            fault = describe_fault(verify_code, "server")
-            raise InvalidArgumentError(f"The TLS certificate {self.tls.cert} {fault}.")
-        client_ca = ca if self.client_ca else None
-        return grpc.ssl_server_credentials([(key, cert)], client_ca, require_client_auth=client_ca is not None)
-
-    def for_ssl_server(self, verify_mode: ssl.VerifyMode) -> ssl.SSLContext | None:
-        """Return a server's SSL context, or None without TLS. `verify_mode` applies if there is a client CA."""
-        if self.tls is None:
-            return None
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(self.tls.cert or "", self.tls.key)
-        if ca := _read(self.client_ca):
-            context.load_verify_locations(cadata=ca.decode("ascii", "ignore"))
-            context.verify_mode = verify_mode
-            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        return context
+        return (self.tls and self.tls.files.current.ca) or self.fallback_ca
 
     def checked_http(self, text: str | None, insecure: bool) -> Address | None:
         """Parse a server's optional HTTP address, and apply `check_exposure` to it."""
@@ -177,40 +203,9 @@ class Credentials:
             )
 
 
-def _check_pair(tls: TLS) -> None:
-    """Raise InvalidArgumentError if the private key does not belong to the certificate."""
+def _read_roots(path: str | None) -> bytes:
     try:
-        if tls.cert is not None:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(tls.cert, tls.key, password="")
-    except OSError as error:
-        reraise_if_from_signal_handler(error)
-        raise InvalidArgumentError(
-            f"The TLS key {tls.key} does not go with the certificate {tls.cert}: {error}."
-        ) from None
-
-
-def _read_certificates(path: PemFile) -> bytes | None:
-    pem = _read(path)
-    if pem is not None and b"CERTIFICATE-----" not in pem:
-        raise InvalidArgumentError(f"The TLS file {path} holds no certificate. Give one with 'BEGIN CERTIFICATE'.")
-    return pem
-
-
-def _read_key(path: PemFile) -> bytes | None:
-    pem = _read(path)
-    if pem is not None and b"PRIVATE KEY-----" not in pem:
-        raise InvalidArgumentError(f"The TLS file {path} holds no private key. Give the certificate's key file.")
-    if pem is not None and re.search(rb"BEGIN ENCRYPTED |Proc-Type: 4,ENCRYPTED", pem):
-        raise InvalidArgumentError(f"The TLS key {path} is encrypted. Decrypt it with `openssl pkey`.")
-    return pem
-
-
-def _read(path: PemFile) -> bytes | None:
-    try:
-        pem = None if path is None else Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
+        return Path(path).read_bytes() if path else b""
     except OSError as error:
         reraise_if_from_signal_handler(error)
         raise InvalidArgumentError(f"Cannot read the TLS file {path}: {error.strerror}.") from None
-    if pem is not None and b"-----BEGIN " not in pem:
-        raise InvalidArgumentError(f"The TLS file {path} is not PEM. Give the file that has a '-----BEGIN' line.")
-    return pem

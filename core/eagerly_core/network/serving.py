@@ -10,12 +10,13 @@ from google.protobuf import descriptor_pool
 
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import UnavailableError
+from eagerly_core.network import server_tls
 from eagerly_core.network.security import Credentials
 
 
 def bind(server: grpc.aio.Server, address: Address, credentials: Credentials) -> Address:
     """Bind the server to an address, and return the address with the port that was actually bound."""
-    tls = credentials.for_server()
+    tls = credentials.tls and server_tls.for_grpc(credentials.tls)
     try:
         _try_binding(address)
         port = server.add_secure_port(str(address), tls) if tls else server.add_insecure_port(str(address))

@@ -12,7 +12,7 @@ import ssl
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.network.certificates import VerifyCode, describe_fault, verify_own
-from eagerly_core.network.security import TLS, Credentials
+from eagerly_core.network.security import Credentials, ReloadingTLS
 
 PROBE_TIMEOUT_S = 2.0
 """The limit on each probe's connect, and on its handshake. A diagnosis makes at most three probes."""
@@ -112,9 +112,10 @@ def _describe_server_certificate(
     )
 
 
-def _describe_client_certificate(tls: TLS) -> str:
-    if tls.cert is None or tls.key is None:
+def _describe_client_certificate(tls: ReloadingTLS) -> str:
+    contents = tls.files.current
+    if contents.cert is None or contents.key is None:
         return "the server demands a TLS client certificate. Pass TLS(cert=..., key=...), or --tls-cert and --tls-key"
-    if fault := describe_fault(verify_own(tls.cert, tls.key, "client"), "client"):
+    if fault := describe_fault(verify_own(contents.cert, contents.key, "client"), "client"):
         return f"the server rejected the TLS client certificate {tls.cert}, which {fault}"
     return f"the server rejected the TLS client certificate {tls.cert}. Use one that is signed by the server's CA"

@@ -22,6 +22,7 @@ from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from eagerly_core import VERSION, errors
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.network.security import Credentials
+from eagerly_core.network.server_tls import SocketTls
 
 MAX_CONNECTIONS = 64
 REQUEST_TIMEOUT_S = 10.0
@@ -62,7 +63,9 @@ class HttpServer:
         self._registry.register(self)
         prometheus_client.ProcessCollector(registry=self._registry)
         try:
-            self._server = _Server(address, self, credentials.for_ssl_server(ssl.CERT_OPTIONAL))
+            self._server = _Server(
+                address, self, SocketTls(credentials.tls, ssl.CERT_OPTIONAL) if credentials.tls else None
+            )
         except OSError as error:
             raise errors.UnavailableError(
                 f"Cannot serve HTTP on {address}: {error.strerror}. Choose another address."
@@ -88,9 +91,7 @@ class HttpServer:
         url = urlsplit(target)
         if url.path == "/healthz":
             return HTTPStatus.OK, _TEXT, f"{self._health()}\n".encode()
-        if not self._credentials.admits([("authorization", _as_bearer(authorization))]) or (
-            self._credentials.client_ca and not has_certificate
-        ):
+        if not self._admits(_as_bearer(authorization)) or (self._credentials.client_ca and not has_certificate):
             return HTTPStatus.UNAUTHORIZED, _TEXT, b"Give the token as the password, and any client certificate.\n"
         if url.path == "/metrics":
             return (
@@ -101,6 +102,12 @@ class HttpServer:
         if url.path == "/" and self._page is not None:
             return HTTPStatus.OK, "text/html; charset=utf-8", self._page(dict(parse_qsl(url.query))).encode()
         return HTTPStatus.NOT_FOUND, _TEXT, b"Try /healthz or /metrics.\n"
+
+    def _admits(self, authorization: str) -> bool:
+        """Return whether a token has any access. A read-only one is enough, so no page may show a key's value."""
+        if self._credentials.access(authorization) is None:
+            self._credentials.reload_tokens()  # The caller may have read a new token first.
+        return self._credentials.access(authorization) is not None
 
 
 def metric_family(
@@ -132,7 +139,7 @@ class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     block_on_close = False
 
-    def __init__(self, address: Address, website: HttpServer, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, address: Address, website: HttpServer, tls: SocketTls | None) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         self.website, self._tls, self._connection_slots = website, tls, threading.Semaphore(MAX_CONNECTIONS)
         super().__init__((address.host, address.port), _Handler)
@@ -145,7 +152,7 @@ class _Server(socketserver.ThreadingTCPServer):
             request.settimeout(REQUEST_TIMEOUT_S)
             with (
                 contextlib.suppress(OSError),
-                self._tls.wrap_socket(request, server_side=True) if self._tls else request as connection,
+                self._tls.context().wrap_socket(request, server_side=True) if self._tls else request as connection,
             ):
                 _Handler(connection, client_address, self)
         finally:

@@ -12,10 +12,11 @@ from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.network import options, tls_diagnosis
 from eagerly_core.network.security import Credentials
+from eagerly_core.network.tls_files import TlsContents
 from eagerly_core.transport import io_loop, sockets
 from eagerly_core.transport.states import ConnectionFailedError, FailureReason
 
-_open_to_new_users: dict[tuple[str, Address, Credentials, float], "SharedChannel"] = {}
+_open_to_new_users: dict[tuple[str, Address, Credentials, TlsContents | None, float], "SharedChannel"] = {}
 
 
 @functools.cache
@@ -29,10 +30,7 @@ class SharedChannel:
 
     def __init__(self, address: Address, credentials: Credentials, silence_s: float) -> None:
         start_grpc()
-        try:
-            tls = credentials.for_channel()
-        except InvalidArgumentError as error:  # The TLS files may be in the middle of being replaced.
-            raise ConnectionFailedError(str(error).rstrip("."), FailureReason.TLS) from None
+        tls = credentials.for_channel()
         target, settings = f"dns:///{address}", options.for_channel(silence_s)
         self.grpc = (
             grpc.aio.secure_channel(target, tls, settings) if tls else grpc.aio.insecure_channel(target, settings)
@@ -81,10 +79,15 @@ def borrow(method: str, address: Address, credentials: Credentials, silence_s: f
     """Lend a channel for calls of one method, for the duration of a `with` block.
 
     A channel gets no new users once any user has left it, since that user may have left because of a failure. A new
-    channel resolves the server's name afresh, rereads the TLS files and inherits no back-off.
+    channel resolves the server's name afresh and inherits no back-off. A change of the TLS files also makes a new one.
     """
-    key = method, address, credentials, silence_s
-    channel = _open_to_new_users[key] = _open_to_new_users.get(key) or SharedChannel(address, credentials, silence_s)
+    try:
+        tls_contents = credentials.tls.files.reload() if credentials.tls else None
+        key = method, address, credentials, tls_contents, silence_s
+        channel = _open_to_new_users.get(key) or SharedChannel(address, credentials, silence_s)
+    except InvalidArgumentError as error:
+        raise ConnectionFailedError(str(error).rstrip("."), FailureReason.TLS) from None
+    _open_to_new_users[key] = channel
     channel.users += 1
     try:
         yield channel

@@ -58,11 +58,14 @@ class Comm(abc.ABC):
     Attributes:
         peer: Names the other end, for people to read.
         resources: What `close` releases.
+        is_read_only: On a server, whether the caller presented a read-only token.
+        is_token_withdrawn: On a server, whether the comm was stopped because its token is no longer accepted.
     """
 
     def __init__(self, peer: str) -> None:
         self.peer = peer
         self.resources = contextlib.ExitStack()
+        self.is_read_only = self.is_token_withdrawn = False
 
     @abc.abstractmethod
     async def read(self) -> bytes:

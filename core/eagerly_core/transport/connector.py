@@ -14,12 +14,15 @@ import hmac
 import logging
 import ssl
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import grpc
 
 from eagerly_core.cluster.addresses import Address
-from eagerly_core.errors import EagerlyError, UnavailableError, UnimplementedError
+from eagerly_core.errors import EagerlyError, UnauthenticatedError, UnavailableError, UnimplementedError
+from eagerly_core.network import tokens
 from eagerly_core.network.security import Credentials
 from eagerly_core.transport import channels, sockets
 from eagerly_core.transport.cipher import Cipher
@@ -28,6 +31,9 @@ from eagerly_core.transport.grpc_comm import GRPC_ERRORS, GrpcComm, translate
 from eagerly_core.transport.socket_comm import HANDSHAKE_S, SocketComm
 from eagerly_core.transport.states import ConnectionFailedError
 from eagerly_protos.link_pb2 import Ask, Offer
+
+T = TypeVar("T")
+_Metadata = tuple[tuple[str, str], ...]
 
 NEGOTIATE = "/eagerly.link.Link/Negotiate"
 DIRECT_CONNECT_S = 0.5
@@ -60,10 +66,26 @@ class Connector:
             ConnectionFailedError: The server cannot be reached. The error has a typed reason.
             EagerlyError: The server refused the call, for example because of the token.
         """
+        return await self._with_each_token(lambda metadata: self._connect(address, greeting, metadata))
+
+    async def call(self, address: Address, request: bytes, timeout_s: float) -> bytes:
+        """Call a unary method once, and return its response. Raises an `EagerlyError` if the call fails."""
+        return await self._with_each_token(lambda metadata: self._call(address, request, timeout_s, metadata))
+
+    async def _with_each_token(self, attempt: Callable[[_Metadata], Awaitable[T]]) -> T:
+        """Make an attempt with each of this process's tokens in turn, until the server does not refuse the token."""
+        choices = [(("authorization", f"Bearer {token}"),) for token in tokens.reload(self.credentials.token)]
+        for metadata in choices[:-1]:
+            with contextlib.suppress(UnauthenticatedError):
+                return await attempt(metadata)
+        return await attempt(choices[-1] if choices else ())
+
+    async def _connect(self, address: Address, greeting: bytes, metadata: _Metadata) -> tuple[Comm, bytes]:
         with contextlib.ExitStack() as resources:
             channel = resources.enter_context(channels.borrow(self.method, address, self.credentials, self.silence_s))
             try:
-                comm = await self._open_direct(channel, address) or self._open_grpc(channel.grpc, address)
+                comm = await self._open_direct(channel, address, metadata)
+                comm = comm or self._open_grpc(channel.grpc, address, metadata)
                 resources.enter_context(comm.resources)
                 await comm.write(greeting)
                 answer = await comm.read()
@@ -72,13 +94,12 @@ class Connector:
             comm.resources = resources.pop_all()
             return comm, answer
 
-    async def call(self, address: Address, request: bytes, timeout_s: float) -> bytes:
-        """Call a unary method once, and return its response. Raises an `EagerlyError` if the call fails."""
+    async def _call(self, address: Address, request: bytes, timeout_s: float, metadata: _Metadata) -> bytes:
         try:
             with channels.borrow(self.method, address, self.credentials, self.silence_s) as channel:
                 method: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.grpc.unary_unary(self.method)
                 try:
-                    return await method(request, timeout=timeout_s, metadata=self.credentials.metadata)
+                    return await method(request, timeout=timeout_s, metadata=metadata)
                 except GRPC_ERRORS as error:
                     failure = translate(error)
                 diagnosis = await channel.diagnose() if isinstance(failure, ConnectionFailedError) else None
@@ -86,18 +107,18 @@ class Connector:
         except ConnectionFailedError as error:
             raise UnavailableError(str(error)) from None
 
-    def _open_grpc(self, channel: grpc.aio.Channel, address: Address) -> Comm:
+    def _open_grpc(self, channel: grpc.aio.Channel, address: Address, metadata: _Metadata) -> Comm:
         call: grpc.aio.StreamStreamCall[bytes, bytes]
-        call = channel.stream_stream(self.method)(metadata=self.credentials.metadata)
+        call = channel.stream_stream(self.method)(metadata=metadata)
         comm = GrpcComm(call, str(address), is_server=False)
         comm.resources.callback(call.cancel)
         return comm
 
-    async def _open_direct(self, channel: channels.SharedChannel, address: Address) -> Comm | None:
+    async def _open_direct(self, channel: channels.SharedChannel, address: Address, metadata: _Metadata) -> Comm | None:
         if not (self.credentials.direct and sockets.has_spare_descriptors(len(_negotiating))):
             return None
         negotiate = channel.grpc.unary_stream(NEGOTIATE, Ask.SerializeToString, Offer.FromString)
-        call = negotiate(Ask(method=self.method), metadata=self.credentials.metadata)
+        call = negotiate(Ask(method=self.method), metadata=metadata)
         _negotiating.add(call)
         with contextlib.ExitStack() as unless_opened, contextlib.ExitStack() as always:
             always.callback(_negotiating.remove, call)

@@ -9,12 +9,12 @@ import asyncio
 import contextlib
 import secrets
 import socket
-import ssl
 from collections.abc import Awaitable, Callable, Mapping
 
 import grpc
 
 from eagerly_core.errors import EagerlyError
+from eagerly_core.network.server_tls import SocketTls
 from eagerly_core.transport import io_loop, sockets
 from eagerly_core.transport.cipher import Cipher
 from eagerly_core.transport.comm import Comm
@@ -34,8 +34,8 @@ The caller shuts its socket down when the call ends, so without this delay it co
 
 _ACCEPT_RETRY_S = 0.1
 
-CommServer = Callable[[Comm], Awaitable[None]]
-"""Serves one comm, and returns when it is done with it."""
+CallServer = Callable[[Comm, grpc.aio.ServicerContext[bytes, bytes]], Awaitable[None]]
+"""Serves one comm, given the gRPC call that opened it, and returns when it is done with the comm."""
 
 
 class DirectPort:
@@ -53,8 +53,8 @@ class DirectPort:
         self,
         listener: socket.socket,
         grpc_port: int,
-        servers: Mapping[str, CommServer],
-        tls: ssl.SSLContext | None,
+        servers: Mapping[str, CallServer],
+        tls: SocketTls | None,
         silence_s: float,
     ) -> None:
         self._listener, self._grpc_port, self._servers = listener, grpc_port, servers
@@ -78,7 +78,7 @@ class DirectPort:
             comm = await redeemed
             comm.trust(call.peer())
             await comm.write(nonce)
-            await serve(comm)
+            await serve(comm, call)
         finally:
             self._tickets.pop(ticket, None)
             if redeemed.done() and not redeemed.cancelled():
@@ -109,7 +109,7 @@ class DirectPort:
             if len(self._handshakes) >= MAX_HANDSHAKES:
                 connection.close()
                 continue
-            cipher = None if self._tls is None else Cipher(self._tls, server_name=None)
+            cipher = None if self._tls is None else Cipher(self._tls.context(), server_name=None)
             self._handshakes.add(comm := SocketComm(connection, self._silence_s, cipher, is_server=True))
             io_loop.spawn(self._admit(comm))
 

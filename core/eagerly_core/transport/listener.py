@@ -3,10 +3,10 @@
 A comm is a gRPC streaming call, or a direct link: a plain socket, on a second port, that replaces such a call.
 """
 
+import asyncio
 import functools
 import ssl
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Collection, Mapping
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -15,12 +15,11 @@ from grpc_reflection.v1alpha import reflection
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.network import options, serving
 from eagerly_core.network.security import Credentials
-from eagerly_core.transport import channels, direct_port, sockets
-from eagerly_core.transport.direct_port import CommServer, DirectPort
+from eagerly_core.network.server_tls import SocketTls
+from eagerly_core.transport import channels, direct_port, io_loop, sockets
+from eagerly_core.transport.authentication import HEALTH_SERVICE, Authenticator, CommServer
+from eagerly_core.transport.direct_port import CallServer, DirectPort
 from eagerly_core.transport.grpc_comm import GrpcComm
-
-HEALTH_SERVICE = "grpc.health.v1.Health"
-BAD_TOKEN = "The token is missing or wrong. Pass the server's token as token=, --token-file or EAGERLY_TOKEN"
 
 # These sizes are the ones that gRPC's measurements start from.
 _FIXED_WINDOW = [
@@ -42,6 +41,7 @@ class Listener:
         max_calls: The limit on concurrent gRPC calls, or None.
         has_fixed_window: Whether gRPC's flow-control window has a fixed size. This suits many callers that each send
             little, because gRPC otherwise follows most of their messages with a ping to measure the bandwidth.
+        read_only_methods: The full names of the methods that a read-only token may call.
     """
 
     def __init__(
@@ -52,12 +52,15 @@ class Listener:
         max_calls: int | None = None,
         *,
         has_fixed_window: bool = False,
+        read_only_methods: Collection[str] = (),
     ) -> None:
         channels.start_grpc()
         self._credentials, self._socket_silence_s = credentials, socket_silence_s
         self._direct_port: DirectPort | None = None
+        self._authenticator = Authenticator(credentials, read_only_methods)
+        self._following_files: asyncio.Task[None] | None = None
         self._server = grpc.aio.server(
-            interceptors=[_TokenCheck(credentials)] if credentials.token else [],
+            interceptors=[self._authenticator] if credentials.token else [],
             options=options.for_server(ping_silence_s) + (_FIXED_WINDOW if has_fixed_window else []),
             maximum_concurrent_rpcs=max_calls,
         )
@@ -78,7 +81,11 @@ class Listener:
             unary: The handler of each unary method, keyed by the method's short name.
         """
         server = self._server
-        on_grpc = {name: functools.partial(_serve_on_grpc, serve) for name, serve in streams.items()}
+        checked = {
+            name: functools.partial(self._authenticator.serve, f"/{service}/{name}", serve)
+            for name, serve in streams.items()
+        }
+        on_grpc = {name: functools.partial(_serve_on_grpc, serve) for name, serve in checked.items()}
         serving.add_service(server, service, **on_grpc, **(unary or {}))
         reflection.enable_server_reflection([service, HEALTH_SERVICE, reflection.SERVICE_NAME], server)
         health_service = health.aio.HealthServicer()
@@ -86,37 +93,24 @@ class Listener:
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         address = serving.bind(server, address, self._credentials)
         if self._credentials.direct:
-            servers = {f"/{service}/{name}": serve for name, serve in streams.items()}
-            tls = self._credentials.for_ssl_server(ssl.CERT_REQUIRED)
+            servers = {f"/{service}/{name}": serve for name, serve in checked.items()}
+            tls = SocketTls(self._credentials.tls, ssl.CERT_REQUIRED) if self._credentials.tls else None
             listener = await sockets.listen(address)
             self._direct_port = DirectPort(listener, address.port, servers, tls, self._socket_silence_s)
             serving.add_service(server, direct_port.SERVICE, Negotiate=self._direct_port.negotiate)
         await server.start()
+        if self._credentials.files:
+            self._following_files = io_loop.spawn(self._authenticator.follow_files())
         return address
 
     async def stop(self, grace_s: float) -> None:
         """Refuse new calls, give open calls `grace_s` seconds to end, and then cancel them."""
+        if self._following_files is not None:
+            self._following_files.cancel()
         await self._server.stop(grace_s)
         if self._direct_port is not None:
             self._direct_port.close()
 
 
-async def _serve_on_grpc(serve: CommServer, _requests: object, call: _Call) -> None:
-    await serve(GrpcComm(call, call.peer(), is_server=True))
-
-
-class _TokenCheck(grpc.aio.ServerInterceptor):
-    def __init__(self, credentials: Credentials) -> None:
-        self._credentials = credentials
-
-    async def intercept_service(
-        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
-    ) -> Any:
-        is_health_check = details.method.startswith(f"/{HEALTH_SERVICE}/")  # Health probes carry no token.
-        if is_health_check or self._credentials.admits(details.invocation_metadata):
-            return await continuation(details)
-        return grpc.stream_stream_rpc_method_handler(_refuse)
-
-
-async def _refuse(_requests: object, call: _Call) -> None:
-    await call.abort(grpc.StatusCode.UNAUTHENTICATED, BAD_TOKEN)
+async def _serve_on_grpc(serve: CallServer, _requests: object, call: _Call) -> None:
+    await serve(GrpcComm(call, call.peer(), is_server=True), call)

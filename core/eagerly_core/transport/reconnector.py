@@ -105,6 +105,12 @@ class Reconnector:
                 return
             except ConnectionFailedError as failure:
                 self.status.record_failure(self.address, failure, monotonic())
+            except errors.UnauthenticatedError:
+                # A session that once worked waits for its token file, which may be updated later than the server's.
+                if not (self.status.state is ConnectionState.RECONNECTING and self._connector.credentials.token_files):
+                    raise
+                cause = ConnectionFailedError("it no longer accepts any token in this process's token file")
+                self.status.record_failure(self.address, cause, monotonic())
             if self.status.state is ConnectionState.CLOSED:
                 return
             self._session.status_changed()

@@ -18,7 +18,9 @@ from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError, I
 from eagerly_core.files.urls import PathOrUrl, Roots
 from eagerly_core.network import forks, options
 from eagerly_core.network.security import TLS, Credentials
+from eagerly_core.network.tokens import Token
 from eagerly_core.transport import io_loop
+from eagerly_core.transport.describe import DESCRIBE
 from eagerly_core.transport.listener import Listener
 from eagerly_core.waiting import MAX_TIMEOUT_S
 from eagerly_server.backends import open_backend
@@ -58,7 +60,9 @@ class Server:
         allow_python: Whether clients may run arbitrary Python code on the worker with `eagerly.call`. This requires a
             token or client certificates.
         memory_limit: A limit on the tensors of all clients together, in bytes or as a string such as "8GiB".
-        token: The secret that clients must present. The default is EAGERLY_TOKEN, if that is set.
+        token: The secret that callers must present, or the `pathlib.Path` of a file with one on each line, which is
+            read again every second. The default comes from EAGERLY_TOKEN_FILE or EAGERLY_TOKEN, if one is set.
+        read_only_token: A secret, or the `pathlib.Path` of a file of them, that opens only the status and the metrics.
         tls: The worker's certificate and key, and the CA that verifies its peers.
         insecure: Whether to allow listening beyond loopback without both TLS and authentication.
         direct: Whether to use the direct link, a socket that is faster than a gRPC stream. By default it is used unless
@@ -92,7 +96,8 @@ class Server:
         data_roots: Sequence[PathOrUrl] = (),
         allow_python: bool = False,
         memory_limit: int | str | None = None,
-        token: str | None = None,
+        token: Token | None = None,
+        read_only_token: Token | None = None,
         tls: TLS | None = None,
         insecure: bool = False,
         direct: bool | None = None,
@@ -108,7 +113,7 @@ class Server:
         self._coordinator = environment.coordinator(coordinator)
         self._run = run
         self._limit_bytes = None if memory_limit is None else parse_size(memory_limit)
-        self._credentials = Credentials.resolve(token, tls, direct)
+        self._credentials = Credentials.resolve(token, tls, direct, read_only_token)
         self._credentials.check_exposure(self._address, insecure)
         self._http = self._credentials.checked_http(http, insecure)
         self._website: HttpServer | None = None
@@ -211,6 +216,14 @@ class Server:
         """
         return self._stopped.wait(None if timeout is None else min(timeout, MAX_TIMEOUT_S))
 
+    def reload_credentials(self) -> None:
+        """Read the token files and TLS files now, and log what is in use to the logger "eagerly.credentials".
+
+        A running server does this by itself every second, and then logs only changes. If a file is unusable, the
+        previous credentials stay in use.
+        """
+        self._credentials.reload_and_log()
+
     def __enter__(self) -> Self:
         return self if self._listener else self.start()
 
@@ -218,7 +231,13 @@ class Server:
         self.stop()
 
     async def _listen(self) -> None:
-        self._listener = Listener(self._credentials, options.CLIENT_SILENCE_S, options.WORKER_SILENCE_S, MAX_STREAMS)
+        self._listener = Listener(
+            self._credentials,
+            options.CLIENT_SILENCE_S,
+            options.WORKER_SILENCE_S,
+            MAX_STREAMS,
+            read_only_methods=[DESCRIBE],
+        )
         streams = {
             "Execute": functools.partial(self._service.serve, is_client=True),
             "Deliver": functools.partial(self._service.serve, is_client=False),
