@@ -9,6 +9,7 @@ nav:
   - Clusters and coordination:
       - Clusters: clusters.md
       - Coordination: coordination.md
+      - Transactions and expiring keys: keys.md
       - Work queues: queues.md
       - Testing: testing.md
       - Injecting faults: faults.md
