@@ -25,6 +25,8 @@ MAX_READ_ONLY_AGENTS = 256
 MAX_READ_ONLY_REQUESTS = 64  # In one message of a read-only agent.
 MAX_WAITS_PER_AGENT = 10_000
 MAX_REMEMBERED_REPLIES_PER_AGENT = 100_000  # Replies that are stored until the agent acknowledges them.
+MAX_BACKUPS = 2  # That are being taken at the same time.
+MAX_BACKUP_LAG_BYTES = 128 << 20  # Committed changes that wait to be sent to one backup.
 MAX_DEFERRED_RECORDS = 100_000  # Records that are held in memory while storage is full.
 
 # When a run exceeds one of these limits, the coordinator forgets the oldest item.

@@ -1,10 +1,17 @@
 """Formats text and durations for logs, terminals and status pages."""
 
+from datetime import UTC, datetime
+
 
 def printable(text: str | bytes) -> str:
     """Escape control characters and invalid UTF-8, so that a user's text cannot control a terminal or forge a log."""
     decoded = text.decode(errors="backslashreplace") if isinstance(text, bytes) else text
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in decoded)
+
+
+def timestamp(seconds: float) -> str:
+    """Format seconds since 1970 as local time in ISO 8601, such as "2025-03-01T14:05:09.250+01:00"."""
+    return datetime.fromtimestamp(seconds, UTC).astimezone().isoformat(timespec="milliseconds")
 
 
 def duration(seconds: float) -> str:

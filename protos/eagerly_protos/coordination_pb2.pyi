@@ -203,6 +203,7 @@ class Request(google.protobuf.message.Message):
     LIST_RUNS_FIELD_NUMBER: builtins.int
     REMOVE_RUN_FIELD_NUMBER: builtins.int
     HISTORY_FIELD_NUMBER: builtins.int
+    BACKUP_FIELD_NUMBER: builtins.int
     ADVERTISE_FIELD_NUMBER: builtins.int
     FORGET_FIELD_NUMBER: builtins.int
     TRANSACTION_FIELD_NUMBER: builtins.int
@@ -225,6 +226,8 @@ class Request(google.protobuf.message.Message):
     """The seconds for which a resent request has waited already. It is used only for display."""
     end: builtins.int
     """Ends the wait, watch or held lock that the request with this number began."""
+    backup: builtins.int
+    """Asks for the part of a backup with this number. Part 0 starts a backup on this stream."""
     advertise: builtins.str
     """Sets the member's address. An empty string withdraws it."""
     forget: builtins.str
@@ -328,6 +331,7 @@ class Request(google.protobuf.message.Message):
         list_runs: global___Nothing | None = ...,
         remove_run: global___RemoveRun | None = ...,
         history: global___Nothing | None = ...,
+        backup: builtins.int = ...,
         advertise: builtins.str = ...,
         forget: builtins.str = ...,
         transaction: global___Transaction | None = ...,
@@ -343,12 +347,12 @@ class Request(google.protobuf.message.Message):
         get_stacks: builtins.str = ...,
         report_stacks: builtins.bytes = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "await_notice", b"await_notice", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "get_stacks", b"get_stacks", "history", b"history", "increment", b"increment", "insert", b"insert", "insert_with_ttl", b"insert_with_ttl", "leave", b"leave", "list", b"list", "list_page", b"list_page", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "preempt", b"preempt", "put", b"put", "queue_length", b"queue_length", "remove_run", b"remove_run", "report_error", b"report_error", "report_stacks", b"report_stacks", "report_step", b"report_step", "settle", b"settle", "status", b"status", "take", b"take", "timeout", b"timeout", "transaction", b"transaction", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "await_notice", b"await_notice", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "get_stacks", b"get_stacks", "history", b"history", "increment", b"increment", "insert", b"insert", "insert_with_ttl", b"insert_with_ttl", "leave", b"leave", "list", b"list", "list_page", b"list_page", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "number", b"number", "preempt", b"preempt", "put", b"put", "queue_length", b"queue_length", "remove_run", b"remove_run", "report_error", b"report_error", "report_stacks", b"report_stacks", "report_step", b"report_step", "settle", b"settle", "status", b"status", "take", b"take", "timeout", b"timeout", "transaction", b"transaction", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "waited", b"waited", "watch", b"watch"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "await_notice", b"await_notice", "backup", b"backup", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "get_stacks", b"get_stacks", "history", b"history", "increment", b"increment", "insert", b"insert", "insert_with_ttl", b"insert_with_ttl", "leave", b"leave", "list", b"list", "list_page", b"list_page", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "preempt", b"preempt", "put", b"put", "queue_length", b"queue_length", "remove_run", b"remove_run", "report_error", b"report_error", "report_stacks", b"report_stacks", "report_step", b"report_step", "settle", b"settle", "status", b"status", "take", b"take", "timeout", b"timeout", "transaction", b"transaction", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_timeout", b"_timeout", "advertise", b"advertise", "alive_tasks", b"alive_tasks", "await_notice", b"await_notice", "backup", b"backup", "barrier", b"barrier", "cancel_barrier", b"cancel_barrier", "command", b"command", "compare_and_swap", b"compare_and_swap", "delete", b"delete", "end", b"end", "forget", b"forget", "get", b"get", "get_stacks", b"get_stacks", "history", b"history", "increment", b"increment", "insert", b"insert", "insert_with_ttl", b"insert_with_ttl", "leave", b"leave", "list", b"list", "list_page", b"list_page", "list_runs", b"list_runs", "lock", b"lock", "members", b"members", "number", b"number", "preempt", b"preempt", "put", b"put", "queue_length", b"queue_length", "remove_run", b"remove_run", "report_error", b"report_error", "report_stacks", b"report_stacks", "report_step", b"report_step", "settle", b"settle", "status", b"status", "take", b"take", "timeout", b"timeout", "transaction", b"transaction", "try_get", b"try_get", "wait_for_all", b"wait_for_all", "waited", b"waited", "watch", b"watch"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_timeout", b"_timeout"]) -> typing.Literal["timeout"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["command", b"command"]) -> typing.Literal["insert", "get", "try_get", "list", "delete", "increment", "compare_and_swap", "watch", "lock", "barrier", "cancel_barrier", "wait_for_all", "members", "alive_tasks", "report_error", "leave", "end", "status", "list_runs", "remove_run", "history", "advertise", "forget", "transaction", "insert_with_ttl", "list_page", "put", "take", "settle", "queue_length", "preempt", "await_notice", "report_step", "get_stacks", "report_stacks"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["command", b"command"]) -> typing.Literal["insert", "get", "try_get", "list", "delete", "increment", "compare_and_swap", "watch", "lock", "barrier", "cancel_barrier", "wait_for_all", "members", "alive_tasks", "report_error", "leave", "end", "status", "list_runs", "remove_run", "history", "backup", "advertise", "forget", "transaction", "insert_with_ttl", "list_page", "put", "take", "settle", "queue_length", "preempt", "await_notice", "report_step", "get_stacks", "report_stacks"] | None: ...
 
 global___Request = Request
 
@@ -692,6 +696,7 @@ class Reply(google.protobuf.message.Message):
     TASKS_FIELD_NUMBER: builtins.int
     STATUS_FIELD_NUMBER: builtins.int
     HISTORY_FIELD_NUMBER: builtins.int
+    BACKUP_FIELD_NUMBER: builtins.int
     RUNS_FIELD_NUMBER: builtins.int
     STOP_STEP_FIELD_NUMBER: builtins.int
     WANTS_STACKS_FIELD_NUMBER: builtins.int
@@ -721,6 +726,8 @@ class Reply(google.protobuf.message.Message):
     @property
     def history(self) -> global___RunHistory: ...
     @property
+    def backup(self) -> global___BackupPart: ...
+    @property
     def runs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RunSummary]: ...
     def __init__(
         self,
@@ -735,12 +742,13 @@ class Reply(google.protobuf.message.Message):
         tasks: collections.abc.Iterable[eagerly_protos.errors_pb2.Absence] | None = ...,
         status: global___RunStatus | None = ...,
         history: global___RunHistory | None = ...,
+        backup: global___BackupPart | None = ...,
         runs: collections.abc.Iterable[global___RunSummary] | None = ...,
         stop_step: builtins.int | None = ...,
         wants_stacks: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_stop_step", b"_stop_step", "_value", b"_value", "error", b"error", "history", b"history", "status", b"status", "stop_step", b"stop_step", "value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stop_step", b"_stop_step", "_value", b"_value", "error", b"error", "events", b"events", "history", b"history", "integer", b"integer", "number", b"number", "partial", b"partial", "remembered", b"remembered", "runs", b"runs", "status", b"status", "stop_step", b"stop_step", "tasks", b"tasks", "value", b"value", "wants_stacks", b"wants_stacks"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_stop_step", b"_stop_step", "_value", b"_value", "backup", b"backup", "error", b"error", "history", b"history", "status", b"status", "stop_step", b"stop_step", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_stop_step", b"_stop_step", "_value", b"_value", "backup", b"backup", "error", b"error", "events", b"events", "history", b"history", "integer", b"integer", "number", b"number", "partial", b"partial", "remembered", b"remembered", "runs", b"runs", "status", b"status", "stop_step", b"stop_step", "tasks", b"tasks", "value", b"value", "wants_stacks", b"wants_stacks"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_stop_step", b"_stop_step"]) -> typing.Literal["stop_step"] | None: ...
     @typing.overload
@@ -839,6 +847,31 @@ class Member(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["address", b"address", "error", b"error", "error_code", b"error_code", "host", b"host", "incarnation", b"incarnation", "pid", b"pid", "since", b"since", "state", b"state", "task", b"task", "version", b"version"]) -> None: ...
 
 global___Member = Member
+
+@typing.final
+class BackupPart(google.protobuf.message.Message):
+    """The parts of a backup, applied in order to an empty store, give the coordinator's state at one moment."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COMMIT_FIELD_NUMBER: builtins.int
+    FORMAT_VERSION_FIELD_NUMBER: builtins.int
+    IS_LAST_FIELD_NUMBER: builtins.int
+    commit: builtins.bytes
+    """A serialised `Commit` of state.proto."""
+    format_version: builtins.int
+    """The version of the stored format that the records have."""
+    is_last: builtins.bool
+    def __init__(
+        self,
+        *,
+        commit: builtins.bytes = ...,
+        format_version: builtins.int = ...,
+        is_last: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["commit", b"commit", "format_version", b"format_version", "is_last", b"is_last"]) -> None: ...
+
+global___BackupPart = BackupPart
 
 @typing.final
 class HistoryEntry(google.protobuf.message.Message):

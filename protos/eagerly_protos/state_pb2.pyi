@@ -333,8 +333,45 @@ class Participant(google.protobuf.message.Message):
 global___Participant = Participant
 
 @typing.final
+class Backup(google.protobuf.message.Message):
+    """Marks the state as a backup that has not been restored. This record belongs to no run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TAKEN_FIELD_NUMBER: builtins.int
+    taken: builtins.float
+    """In seconds since 1970."""
+    def __init__(
+        self,
+        *,
+        taken: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["taken", b"taken"]) -> None: ...
+
+global___Backup = Backup
+
+@typing.final
+class Floor(google.protobuf.message.Message):
+    """Set by a restore: every run's new revisions and incarnations are above this number. This record belongs to no run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["number", b"number"]) -> None: ...
+
+global___Floor = Floor
+
+@typing.final
 class Commit(google.protobuf.message.Message):
-    """One entry of the log in etcd: runs to drop, and then records to write. A record without data is a deletion."""
+    """One entry of the log in etcd, or one part of a backup:
+    runs to drop, and then records to write. A record without data is a deletion.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

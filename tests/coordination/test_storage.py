@@ -71,7 +71,7 @@ def test_an_unrecognised_file_is_refused_and_left_untouched(state, make):
 @pytest.mark.parametrize(
     ("script", "error_class", "expected_message"),
     [
-        ("PRAGMA user_version = 2", errors.FailedPreconditionError, r"format version 2.*up to version 1"),
+        ("PRAGMA user_version = 3", errors.FailedPreconditionError, r"format version 3.*up to version 2"),
         ("INSERT INTO records VALUES ('r', 'key', 'k', x'ffff')", errors.DataLossError, "damaged"),
     ],
     ids=["newer", "damaged"],
@@ -131,6 +131,7 @@ def test_a_full_disk_refuses_writes_serves_reads_and_loses_nothing(processes, fi
 def test_what_is_stored_does_not_grow_with_requests_barriers_events_or_departures(deploy, state, monkeypatch):
     for name in ("KEPT_FINISHED_BARRIERS", "KEPT_MISSED_ROUNDS", "KEPT_DEPARTED_MEMBERS", "KEPT_EVENTS"):
         monkeypatch.setattr(limits, name, 5)
+    monkeypatch.setattr(limits, "KEPT_HISTORY_ENTRIES", 5)
     deployment = deploy(state=state)
     agents = [deployment.join(0), deployment.join(1)]
     agents[0].watch().close()
@@ -147,7 +148,7 @@ def test_what_is_stored_does_not_grow_with_requests_barriers_events_or_departure
     deployment.coordinator.stop()
     kinds = stored_kinds(state)
     deployment.coordinator.start()
-    bounds = {"agent": 3, "reply": 3, "barrier": 5, "missed": 5, "member": 7, "event": 5}
+    bounds = {"agent": 3, "reply": 3, "barrier": 5, "missed": 5, "member": 7, "event": 5, "history": 11}
     assert {kind: count for kind, count in kinds.items() if count > bounds.get(kind, 1)} == {}
 
 

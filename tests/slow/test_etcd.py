@@ -59,7 +59,7 @@ def test_large_values_and_commits_survive_a_restart_and_the_log_stays_short(depl
     ("key", "value", "error_class", "expected_message"),
     [
         ("thesis", "mine", errors.InvalidArgumentError, "something else"),
-        ("format", "eagerly 2", errors.FailedPreconditionError, "version 2"),
+        ("format", "eagerly 3", errors.FailedPreconditionError, "version 3"),
     ],
 )
 def test_an_unrecognised_prefix_is_refused_and_left_untouched(etcd, key, value, error_class, expected_message):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from eagerly.cli import check, keys, launcher, members, runs, servers, status
+from eagerly.cli import backup, check, events, keys, launcher, members, runs, servers, status
 from eagerly_core import VERSION, compiled
 from eagerly_core.errors import EagerlyError
 from eagerly_core.text import printable
@@ -18,6 +18,8 @@ app.command(context_settings={"allow_interspersed_args": False})(launcher.run)
 app.add_typer(keys.app, name="kv")
 app.add_typer(runs.app, name="runs")
 app.command()(status.status)
+app.command()(events.events)
+app.command()(backup.backup)
 app.command()(members.stack)
 app.command()(members.preempt)
 app.command()(check.check)

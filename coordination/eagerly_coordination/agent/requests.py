@@ -300,6 +300,11 @@ def history() -> AgentRequest[pb.RunHistory]:
     return AgentRequest(pb.Request(history=_NOTHING), "the run's history", lambda reply: reply.history)
 
 
+def backup_part(number: int) -> AgentRequest[pb.BackupPart]:
+    """Build a request that returns the next part of a backup of all runs. Part 0 starts the backup."""
+    return AgentRequest(pb.Request(backup=number), "the backup", lambda reply: reply.backup)
+
+
 def list_runs() -> AgentRequest[list[pb.RunSummary]]:
     """Build a request that returns a summary of each run on the coordinator."""
     return AgentRequest(pb.Request(list_runs=_NOTHING), "the list of runs", lambda reply: list(reply.runs))

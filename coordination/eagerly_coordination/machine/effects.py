@@ -21,6 +21,14 @@ class StreamId(NamedTuple):
     attempt: int
 
 
+class BackupRequest(NamedTuple):
+    """A request for one part of a backup. The machine cannot read storage, so its driver answers the request."""
+
+    stream: StreamId
+    number: int
+    part: int
+
+
 class RecordKind(StrEnum):
     """The types of stored record. These strings are stored, so they must never change."""
 
@@ -39,7 +47,12 @@ class RecordKind(StrEnum):
     NOTICE = "notice"
     PARTICIPANT = "participant"
     HISTORY = "history"
+    BACKUP = "backup"
+    FLOOR = "floor"
 
+
+NO_RUN = ""
+"""The run's name in the BACKUP and FLOOR records, which describe the whole state. No run has an empty name."""
 
 Record = tuple[str, str, str, bytes]
 """A stored record: its run's name, its `RecordKind`, its own name and its serialized message."""
@@ -91,6 +104,7 @@ class Effects:
         waits: The command and the duration in seconds of each wait that ended, for metrics.
         is_deferrable: Whether the replies may be sent even if storage has no space for the changes.
         final_requests: The requests to pass to the machine that is rebuilt from storage if the commit fails.
+        backup_requests: The requests that the driver must answer after the commit.
     """
 
     changes: Changes | None
@@ -101,6 +115,7 @@ class Effects:
     waits: list[tuple[str, float]]
     is_deferrable: bool
     final_requests: list[FinalRequest]
+    backup_requests: list[BackupRequest]
 
 
 class EffectCollector:
@@ -137,6 +152,10 @@ class EffectCollector:
         """Delete a record that is harmless if it stays. The deletion causes no commit, but joins the next one."""
         self._changes.records[run, kind, name] = None
 
+    def store_with_next_commit(self, run: str, kind: RecordKind, name: str, record: Message) -> None:
+        """Write a record that the stored records imply. The write causes no commit, but joins the next one."""
+        self._changes.records[run, kind, name] = record
+
     def drop_run(self, run: str, is_empty: bool) -> None:
         """Delete all of a run's records. The deletion is deferrable only if the run is empty."""
         changes = self._changes
@@ -159,6 +178,7 @@ class EffectCollector:
             self.waits,
             is_deferrable,
             self.final_requests,
+            self.backup_requests,
         )
         if self._writes:
             self._changes = Changes()
@@ -174,3 +194,4 @@ class EffectCollector:
         self.commands: list[str] = []
         self.waits: list[tuple[str, float]] = []
         self.final_requests: list[FinalRequest] = []
+        self.backup_requests: list[BackupRequest] = []

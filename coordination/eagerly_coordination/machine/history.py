@@ -71,18 +71,16 @@ class History:
                 if member.state in (Member.DEAD, Member.FAILED)
             }
             for key in sorted(failures):
-                self.record_member(failures[key])
+                self._effects.store_with_next_commit(self._run, RecordKind.HISTORY, *self._add(_about(failures[key])))
 
     def record(self, kind: HistoryEntry.Kind.ValueType, detail: str, task: str = "") -> None:
         """Add an entry with the current time. `detail` says what happened, and `task` to whom, if to one task."""
-        self._add(HistoryEntry(time=self._clock.now, kind=kind, task=task), detail)
+        entry = HistoryEntry(time=self._clock.now, kind=kind, task=task, detail=_shortened(detail))
+        self._effects.store(self._run, RecordKind.HISTORY, *self._add(entry))
 
     def record_member(self, member: Member) -> None:
         """Add an entry which says that the member has entered its current state."""
-        kind = _KIND_OF_STATE[member.state]
-        entry = HistoryEntry(time=member.since, kind=kind, task=member.task, incarnation=member.incarnation)
-        # A member that joins or leaves may still carry the error of an earlier incarnation.
-        self._add(entry, member.error if kind in _FAILURE_KINDS else "")
+        self._effects.store(self._run, RecordKind.HISTORY, *self._add(_about(member)))
 
     def describe(self) -> RunHistory:
         """Return the kept entries from the oldest to the newest, and the number of entries that were dropped."""
@@ -95,17 +93,27 @@ class History:
     def _queue_for(self, entry: HistoryEntry) -> _Queue:
         return self._routine if entry.kind in _ROUTINE_KINDS else self._notable
 
-    def _add(self, entry: HistoryEntry, detail: str) -> None:
-        """Number an entry and store it, in place of its queue's oldest entry if that queue is full."""
+    def _add(self, entry: HistoryEntry) -> tuple[str, HistoryEntry]:
+        """Number and keep an entry, and return it with the name under which the caller must store it."""
         self._last_number = entry.number = self._last_number + 1
-        entry.detail = _shortened(detail)
         if self.first_failure is None and entry.kind in _FAILURE_KINDS:
             self.first_failure, name = entry, _FIRST_FAILURE
         else:
             queue = self._queue_for(entry)
             name = queue.popleft()[0] if len(queue) >= limits.KEPT_HISTORY_ENTRIES else str(entry.number)
             queue.append((name, entry))
-        self._effects.store(self._run, RecordKind.HISTORY, name, entry)
+        return name, entry
+
+
+def _about(member: Member) -> HistoryEntry:
+    """Return the entry which says that the member has entered its current state."""
+    kind = _KIND_OF_STATE[member.state]
+    entry = HistoryEntry(
+        time=member.since, kind=kind, task=member.task, incarnation=member.incarnation, host=member.host
+    )
+    if kind in _FAILURE_KINDS:  # A member that joins or leaves may still carry the error of an earlier incarnation.
+        entry.detail = _shortened(member.error)
+    return entry
 
 
 def _shortened(detail: str) -> str:

@@ -21,12 +21,18 @@ MEMBERS = "/members"
 
 
 class Journal:
-    """Numbers the changes of one run, and sends them to its watches."""
+    """Numbers the changes of one run, and sends them to its watches.
 
-    def __init__(self, run: str, effects: EffectCollector) -> None:
+    Attributes:
+        floor: The number after which the run's revisions and incarnations start. It is 0 unless the coordinator has
+            started from a backup (`restoring.py`).
+    """
+
+    def __init__(self, run: str, effects: EffectCollector, floor: int) -> None:
+        self.floor = floor
         self._run = run
         self._effects = effects
-        self._state = state_pb2.Journal()
+        self._state = state_pb2.Journal(revision=floor)
         self._events: deque[Event] = deque()
         # Both costs are numbers of events, in which a large event counts as several (`limits.event_cost`).
         self._kept_cost = 0
@@ -35,14 +41,23 @@ class Journal:
 
     @property
     def revision(self) -> int:
-        """The revision of the run's latest change, or 0 if nothing has changed."""
+        """The revision of the run's latest change, or `floor` if nothing has changed."""
         return self._state.revision
 
     def restore(self, state: bytes | None, events: Iterable[bytes]) -> None:
         """Load the stored revision counter and the stored events."""
-        self._state.ParseFromString(state or b"")
+        self._state.MergeFromString(state or b"")
         self._events.extend(sorted(map(Event.FromString, events), key=lambda event: event.revision))
         self._kept_cost = sum(map(_cost, self._events))
+
+    def raise_floor(self, floor: int) -> None:
+        """Skip to the revision after a higher floor. No watch can resume across the gap, so the kept events go."""
+        for event in self._events:
+            self._effects.store(self._run, RecordKind.EVENT, str(event.revision), record=None)
+        self._events.clear()
+        self.floor, self._kept_cost = floor, 0
+        self._state.revision, self._state.watched = floor + 1, False
+        self._effects.store(self._run, RecordKind.JOURNAL, name="", record=self._state)
 
     def record(self, event: Event) -> int:
         """Give an event the next revision, send it to the watches of its topics, and return the revision."""

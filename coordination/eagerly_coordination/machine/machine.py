@@ -25,13 +25,26 @@ from eagerly_coordination.checks import checked_name
 from eagerly_coordination.machine import read_only, status
 from eagerly_coordination.machine.calls import Call, RemoteAgent
 from eagerly_coordination.machine.clock import RECOVERY_GRACE_S, Clock
-from eagerly_coordination.machine.effects import EffectCollector, Effects, FinalRequest, Record, StreamId
+from eagerly_coordination.machine.effects import (
+    NO_RUN,
+    BackupRequest,
+    EffectCollector,
+    Effects,
+    FinalRequest,
+    Record,
+    RecordKind,
+    StreamId,
+)
+from eagerly_coordination.machine.restoring import floor_after_restore
 from eagerly_coordination.machine.run import Handler, Run
 from eagerly_core import errors
 from eagerly_core.cluster.names import canonical_task
 from eagerly_core.error_wire import encode_error
+from eagerly_core.text import timestamp
 from eagerly_protos import coordination_pb2 as pb
+from eagerly_protos import state_pb2
 
+_RESTORED = "the coordinator was restored from a backup"
 _HELLO_NUMBER = 0  # Requests are numbered from 1, and a reply with the number 0 answers the hello.
 
 
@@ -54,12 +67,15 @@ class Machine:
         self.runs: dict[str, Run] = {}
         self._agents: dict[str, RemoteAgent] = {}
         self._leaving: dict[str, RemoteAgent] = {}  # The agents that have an `unstored_leave`.
+        self._floor = state_pb2.Floor()
+        self._backup: state_pb2.Backup | None = None  # Set while the state is a backup that has not been restored.
         self._handlers: dict[str, Handler] = {
             "leave": self._leave,
             "forget": self._forget,
             "status": self._status,
             "list_runs": self._list_runs,
             "remove_run": self._remove_run,
+            "backup": self._pass_on_backup_request,
         }
         self._restore(records)
 
@@ -205,12 +221,45 @@ class Machine:
         for agent in list(self._leaving.values()):
             self._complete_departure(agent)
 
+    @property
+    def is_backup(self) -> bool:
+        """Whether the records are a backup. The driver must then commit `restore_backup` before it gives any input."""
+        return self._backup is not None
+
+    def restore_backup(self) -> None:
+        """Raise the floor as `restoring.py` describes, and evict every agent, since each may have seen a later state.
+
+        Raises:
+            FailedPreconditionError: The clock is behind the backup.
+        """
+        assert self._backup is not None
+        highest_number = max([self._floor.number, *(run.journal.revision for run in self.runs.values())])
+        self._floor.number = floor_after_restore(self._clock.now, self._backup.taken, highest_number)
+        description = f"{_RESTORED} that was taken at {timestamp(self._backup.taken)}"
+        for run in list(self.runs.values()):
+            if run.is_empty:
+                self._drop(run)
+                continue
+            run.journal.raise_floor(self._floor.number)
+            run.history.record(pb.HistoryEntry.RESTORED, description)
+            self._effects.log_entries.append((run.name, description))
+            for agent in list(run.agents.values()):
+                self._remove_agent(agent, errors.AbortedError(_RESTORED))
+        self._backup = None
+        self._effects.store(NO_RUN, RecordKind.BACKUP, name="", record=None)
+        self._effects.store(NO_RUN, RecordKind.FLOOR, name="", record=self._floor)
+
     def _restore(self, records: Iterable[Record]) -> None:
         by_run = defaultdict[str, dict[str, dict[str, bytes]]](lambda: defaultdict(dict))
         for run_name, kind, name, data in records:
             by_run[run_name][kind][name] = data
+        for kind, named in by_run.pop(NO_RUN, {}).items():
+            if kind == RecordKind.FLOOR:
+                self._floor.ParseFromString(named[""])
+            elif kind == RecordKind.BACKUP:
+                self._backup = state_pb2.Backup.FromString(named[""])
         for run_name, run_records in by_run.items():
-            run = self.runs[run_name] = Run(run_name, self._effects, self._clock)
+            run = self.runs[run_name] = Run(run_name, self._effects, self._clock, self._floor.number)
             run.restore(run_records)
             self._agents |= run.agents
             self._expire_if_idle(run)
@@ -261,7 +310,7 @@ class Machine:
         record = self.runs[hello.run].registry.records.get(hello.task) if hello.run in self.runs else None
         if record and record.agent in self._leaving:
             self._complete_departure(self._leaving[record.agent])
-        run = self.runs.get(hello.run) or Run(hello.run, self._effects, self._clock)
+        run = self.runs.get(hello.run) or Run(hello.run, self._effects, self._clock, self._floor.number)
         if predecessor := run.check_admission(hello):
             self._remove_agent(predecessor, errors.AbortedError("replaced by a new incarnation"), replaced=True)
         self.runs[run.name] = run
@@ -274,7 +323,10 @@ class Machine:
         """Return the error for an agent that was connected before, but of which the machine has no record."""
         record = self.runs[hello.run].registry.records.get(hello.task) if hello.run in self.runs else None
         if record is None:
-            reason = "it was away too long, its run was removed, or the coordinator restarted without its state"
+            state_loss = _RESTORED if self._floor.number else "the coordinator restarted without its state"
+            reason = f"it was away too long, its run was removed, or {state_loss}"
+        elif record.member.incarnation <= self._floor.number:  # The task has not registered since the restore.
+            reason = _RESTORED
         elif record.agent != hello.agent:
             reason = "replaced by a new incarnation"
         else:
@@ -358,6 +410,10 @@ class Machine:
 
     def _status(self, call: Call, _: Any) -> None:
         call.answer(pb.Reply(status=status.describe(self.runs[call.agent.run], self._clock.now)))
+
+    def _pass_on_backup_request(self, call: Call, part: int) -> None:
+        assert call.agent.stream is not None
+        self._effects.backup_requests.append(BackupRequest(call.agent.stream, call.number, part))
 
     def _list_runs(self, call: Call, _: Any) -> None:
         runs = [run for _, run in sorted(self.runs.items()) if not run.is_empty]

@@ -100,7 +100,7 @@ class Registry:
         member = Member(
             task=hello.task,
             state=Member.ALIVE,
-            incarnation=previous.member.incarnation + 1 if previous else 1,
+            incarnation=max(previous.member.incarnation if previous else 0, self._journal.floor) + 1,
             address=hello.address,
             error=previous.member.error if previous else "",
             version=hello.version,

@@ -43,14 +43,14 @@ class Run:
         expiry: The timer that removes an idle run.
     """
 
-    def __init__(self, name: str, effects: EffectCollector, clock: Clock) -> None:
+    def __init__(self, name: str, effects: EffectCollector, clock: Clock, floor: int) -> None:
         self.name = name
         self._effects = effects
         self._clock = clock
         self.agents: dict[str, RemoteAgent] = {}
         self.idle_since: float | None = None
         self.expiry: Timer | None = None
-        self.journal = Journal(name, effects)
+        self.journal = Journal(name, effects, floor)
         self.history = History(name, effects, clock)
         quota = Quota(name)
         self.keys = Keys(name, effects, clock, self.journal)
@@ -100,7 +100,7 @@ class Run:
     @property
     def is_empty(self) -> bool:
         """Whether the run has never had a key, item, lock, member or setting. It is then unlisted and not kept."""
-        return not (self.journal.revision or self.registry.settings.ByteSize())
+        return not (self.journal.revision > self.journal.floor or self.registry.settings.ByteSize())
 
     def restore(self, records: Mapping[str, Mapping[str, bytes]]) -> None:
         """Load the run's records, keyed by `RecordKind` and then by name. Every `RecordKind` must have an entry."""

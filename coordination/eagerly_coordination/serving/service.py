@@ -26,6 +26,7 @@ from eagerly_coordination.machine.backlog import Backlog
 from eagerly_coordination.machine.effects import Changes, Effects, FinalRequest, Record, StreamId
 from eagerly_coordination.machine.machine import Machine
 from eagerly_coordination.machine.run import Run
+from eagerly_coordination.serving.backups import Backups
 from eagerly_coordination.storage import Storage
 from eagerly_core import errors
 from eagerly_core.error_wire import encode_error
@@ -82,6 +83,7 @@ class CoordinatorService:
         self._ticker: asyncio.TimerHandle | None = None
         self._is_loaded = self._stopping = False
         self._backlog = Backlog()
+        self._backups = Backups(storage, self._send, lambda: self.now)
         # The storage's generation rises when it may hold changes other than this service's successful commits.
         self._generation = storage.generation
         self._next_probe = self._last_advance = self.now
@@ -124,6 +126,7 @@ class CoordinatorService:
                 committer.cancel()
             await asyncio.wait([committer])
         self._close_streams(self._stopped_error())
+        await self._backups.close()
         await self._storage.close()
 
     def connect(self, hello: Hello, sink: ReplySink) -> StreamId:
@@ -174,6 +177,7 @@ class CoordinatorService:
         """Close a stream. `Machine.disconnect` describes the arguments."""
         self._read_only_streams.discard(stream)
         if self._sinks.pop(stream, None) is not None:
+            self._backups.cancel(stream)
             self._advance()
             self._machine.disconnect(stream, death, is_forced=is_forced)
             if death is not None and not self._stopping:
@@ -186,6 +190,10 @@ class CoordinatorService:
         if self._storage.is_shared and not self.is_leading:
             raise errors.UnavailableError("that coordinator is standing by")
         self._advance()
+
+    def _send(self, stream: StreamId, reply: Reply) -> None:
+        if sink := self._sinks.get(stream):
+            sink.put(reply)
 
     def _close_streams(self, error: errors.EagerlyError) -> None:
         for sink in list(self._sinks.values()):
@@ -264,6 +272,9 @@ class CoordinatorService:
         for stream, reply, pushed in effects.outgoing:
             if sink := self._sinks.get(stream):
                 sink.put(reply, pushed)
+        for request in effects.backup_requests:
+            if request.stream in self._sinks:
+                self._backups.handle(request)
         if self.observer is not None:
             self.observer.observe_effects(effects)
 
@@ -278,8 +289,7 @@ class CoordinatorService:
         # learn the outcome when they resend them.
         refused = [] if isinstance(error, errors.UnavailableError) else lost.writers
         for stream, number in refused:
-            if sink := self._sinks.get(stream):
-                sink.put(Reply(number=number, error=encode_error(error)))
+            self._send(stream, Reply(number=number, error=encode_error(error)))
         self._is_loaded = False
         reload_error = errors.UnavailableError(f"the coordinator went back to its stored state: {error}")
         self._close_streams(reload_error)
@@ -308,6 +318,11 @@ class CoordinatorService:
             self._backlog, self._generation = Backlog(), self._storage.generation
         # A large state takes seconds to build, and this event loop must go on renewing the etcd lease meanwhile.
         machine = await asyncio.to_thread(self._build_machine, self._backlog.applied_to(records))
+        if machine.is_backup:
+            await asyncio.to_thread(machine.restore_backup)
+            effects = machine.take_effects()
+            await self._storage.commit(effects.changes or Changes())
+            self._deliver(effects)
         machine.inherit_final_requests([*final_requests, *self._machine.take_final_requests()])
         self._machine, self._is_loaded = machine, True
         self._advance()

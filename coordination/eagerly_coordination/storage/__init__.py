@@ -5,12 +5,20 @@ which is one namespace of keys, locks, members and barriers.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, Iterable
 from typing import Protocol
 
 from eagerly_coordination.machine.effects import Changes, Record
 from eagerly_coordination.storage.memory import MemoryStorage
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_protos.state_pb2 import Commit
+
+FORMAT_VERSION = 2
+"""The version of the format in SQLite and in etcd. It must rise whenever an older coordinator would ignore a record.
+
+Every record of version 1 is valid in version 2. So a store migrates by raising its version together with its first
+commit, and an older coordinator can use it until then.
+"""
 
 
 class Storage(Protocol):
@@ -50,6 +58,12 @@ class Storage(Protocol):
 
         The caller may modify the messages in `changes` as soon as this coroutine first yields, so an implementation
         must serialize them before that.
+        """
+
+    def copy(self) -> AsyncGenerator[Commit, None]:
+        """Return the parts of a consistent copy, as `copying.py` describes. Commits may continue meanwhile.
+
+        The copy is valid only if the store stays current and keeps its generation until the last part.
         """
 
     async def close(self) -> None:

@@ -16,24 +16,28 @@ consistent:
 - After etcd has answered a write with an error, the version of `head` is read back to learn what happened.
 - If the outcome is still unknown, this coordinator ends its term as leader (`etcd_lease.py`). The leader's key
   changes before the next term reads the log again, so the write cannot be applied after that read.
+
+The key `format` is raised by the leader, in the transaction of its first write. A standby checks that key again each
+time it wins the lease, so it never reads a log that is too new for it.
 """
 
 import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 
 from google.protobuf.message import DecodeError
 
 from eagerly_coordination.machine.effects import Changes, Record
+from eagerly_coordination.storage import FORMAT_VERSION
+from eagerly_coordination.storage.copying import Copies, pages, writes_of
 from eagerly_coordination.storage.etcd_client import EtcdClient
 from eagerly_coordination.storage.etcd_lease import Term
 from eagerly_core import VERSION, errors
 from eagerly_protos import etcd_pb2 as pb
 from eagerly_protos.state_pb2 import Commit
 
-FORMAT_VERSION = 1
 CHUNK_BYTES = 1 << 20
 MIN_LOG_BYTES = 4 << 20  # A log is not compacted into a new base until it has this size.
 ENTRY_OVERHEAD_BYTES = 1 << 10  # Added to each entry's size, so that the number of entries is bounded too.
@@ -53,6 +57,10 @@ class EtcdStorage:
         self._etcd = EtcdClient(url)
         self._term = Term(self._etcd)
         self._head_key = self._etcd.prefix + b"head"
+        self._format_key = self._etcd.prefix + b"format"
+        self._set_format = _put(self._format_key, _FORMAT + b"%d" % FORMAT_VERSION)
+        self._has_old_format = False
+        self._copies = Copies()
         self._runs = defaultdict[str, dict[tuple[str, str], bytes]](dict)  # Keyed by run, and then by kind and name.
         # `_base` and `_last` are the entry numbers in `head`. `_log_bytes` counts the entries after the base.
         self._base = self._last = self._base_bytes = self._log_bytes = self._head_version = 0
@@ -64,7 +72,7 @@ class EtcdStorage:
 
     async def check(self) -> None:
         """Initialize an unused prefix, and raise if the prefix holds other data or a newer format."""
-        deadline, prefix, key = time.monotonic() + FIRST_CONTACT_S, self._etcd.prefix, self._etcd.prefix + b"format"
+        deadline, prefix, key = time.monotonic() + FIRST_CONTACT_S, self._etcd.prefix, self._format_key
 
         def has_time() -> bool:
             return time.monotonic() < deadline
@@ -72,7 +80,7 @@ class EtcdStorage:
         # The prefix ends in "/", and "0" is the next character, so this span covers every key under the prefix.
         first_key = pb.Span(key=prefix, end=prefix[:-1] + b"0", limit=1)
         if not (await self._etcd.call("KV/Range", first_key, pb.Pairs, has_time)).pairs:
-            puts = [_put(key, _FORMAT + b"%d" % FORMAT_VERSION), _put(self._head_key, b"0 0")]
+            puts = [self._set_format, _put(self._head_key, b"0 0")]
             # In etcd, a creation revision of 0 means that the key does not exist.
             start = pb.Transaction(conditions=[_Equals(target=_Equals.CREATED, key=key, created=0)], then=puts)
             await self._etcd.call("KV/Txn", start, pb.Outcome, has_time)
@@ -86,6 +94,7 @@ class EtcdStorage:
                 f"{self._etcd.label} has format version {int(version)}, and eagerly {VERSION} reads up to version "
                 f"{FORMAT_VERSION}. Upgrade eagerly."
             )
+        self._has_old_format = int(version) < FORMAT_VERSION
 
     async def load(self) -> Iterable[Record]:
         """Return all records. Unless this coordinator still leads, first wait to lead and then read the log."""
@@ -118,11 +127,27 @@ class EtcdStorage:
             self._term.invalidate()  # This write may still arrive, and only a new term makes etcd reject it.
             raise
         self._apply(entry)
+        self._copies.forward(entry.dropped_runs, writes_of(entry))
+
+    def copy(self) -> AsyncGenerator[Commit, None]:
+        """Return the parts of a consistent copy, as `Storage.copy` specifies. This sends no request to etcd."""
+        return self._copies.copy(self._scan())
 
     async def close(self) -> None:
         """Give up the leadership and close the connection to etcd."""
         await self._term.end()
         await self._etcd.close()
+
+    async def _scan(self) -> AsyncIterator[list[Record]]:
+        """Yield the records in pages. Commits change the dicts between pages, so this walks lists of their keys."""
+        records = (
+            (run, *key, data)
+            for run in list(self._runs)
+            for key in list(self._runs.get(run, ()))
+            if (data := self._runs.get(run, {}).get(key)) is not None
+        )
+        for page in pages(records):
+            yield page
 
     def _records(self) -> list[Record]:
         return [(run, *key, data) for run, records in self._runs.items() for key, data in records.items()]
@@ -196,6 +221,8 @@ class EtcdStorage:
             UnavailableError: The outcome is unknown, and the caller must end the term.
             EagerlyError: Any other class means that the steps were not applied, and never will be.
         """
+        if self._has_old_format:
+            steps = [*steps, self._set_format]
         unchanged = _Equals(target=_Equals.VERSION, key=self._head_key, version=self._head_version)
         request = pb.Transaction(
             conditions=[self._term.fence, unchanged], then=[*steps, _put(self._head_key, b"%d %d" % (base, last))]
@@ -210,6 +237,7 @@ class EtcdStorage:
             if not outcome.held and not await self._was_applied():
                 raise self._lost_leadership_error()
         self._head_version += 1
+        self._has_old_format = False
 
     async def _was_applied(self) -> bool:
         """Read back whether the last write was applied. Raise UnavailableError if that cannot be known."""

@@ -15,32 +15,24 @@ import math
 import os
 import shutil
 import sqlite3
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TypeVar
 
 from eagerly_coordination.machine.effects import Changes, Record, RecordKind
+from eagerly_coordination.storage import FORMAT_VERSION, sqlite_format
+from eagerly_coordination.storage.copying import Copies, pages
 from eagerly_core import VERSION, errors
+from eagerly_protos.state_pb2 import Commit
 
 T = TypeVar("T")
 
-APPLICATION_ID = int.from_bytes(b"eagr")
-FORMAT_VERSION = 1
 LOW_SPACE_BYTES = 32 << 20
 RESERVE_BYTES = 256 << 10
 """Space that users' keys may not use, which is kept for deletions, members, locks and barriers."""
 
-_SCHEMA = f"""
-    BEGIN;
-    CREATE TABLE records (
-        run TEXT NOT NULL, kind TEXT NOT NULL, name TEXT NOT NULL, data BLOB NOT NULL, PRIMARY KEY (run, kind, name)
-    );
-    PRAGMA application_id = {APPLICATION_ID};
-    PRAGMA user_version = {FORMAT_VERSION};
-    COMMIT;
-"""
-_WRITE = "INSERT INTO records VALUES (?, ?, ?, ?) ON CONFLICT (run, kind, name) DO UPDATE SET data = excluded.data"
-_DELETE = "DELETE FROM records WHERE run = ? AND kind = ? AND name = ?"
+_SCAN = "SELECT rowid, run, kind, name, data FROM records WHERE rowid > ? AND rowid <= ? ORDER BY rowid"
 # This is long enough for a coordinator that was just killed to release its lock on the file.
 _LOCK_WAIT_S = 1.0
 # After these errors, the failed transaction is certain not to be committed. An exceeded disk quota gives IOERR_WRITE.
@@ -55,6 +47,8 @@ class SqliteStorage:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.path.abspath(os.path.expanduser(path))
         self._database: sqlite3.Connection | None = None
+        self._has_old_format = False
+        self._copies = Copies()  # Unlike the two attributes above, this belongs to the event loop.
         self._thread = ThreadPoolExecutor(1, "eagerly-storage")
         self.generation = 0  # Rises when a commit's outcome is unknown, so that the caller trusts only a new `load`.
 
@@ -73,33 +67,55 @@ class SqliteStorage:
 
     async def commit(self, changes: Changes) -> None:
         """Write the changes in one transaction, as `Storage.commit` specifies."""
-        records = changes.records
         # A record's id is its run, kind and name. A record of None is a deletion.
-        written = [
-            (*record_id, record.SerializeToString()) for record_id, record in records.items() if record is not None
+        writes = [
+            (*record_id, None if record is None else record.SerializeToString())
+            for record_id, record in changes.records.items()
         ]
-        deleted = [record_id for record_id, record in records.items() if record is None]
-
-        size_bytes = sum(len(run) + len(name) + len(data) for run, _, name, data in written)
-        has_keys = any(kind in (RecordKind.KEY, RecordKind.ITEM) for _, kind, _, _ in written)
+        size_bytes = sum(len(run) + len(name) + len(data) for run, _, name, data in writes if data is not None)
+        has_keys = any(kind in (RecordKind.KEY, RecordKind.ITEM) and data is not None for _, kind, _, data in writes)
 
         def write() -> None:
             with self._connection() as database:
-                database.executemany("DELETE FROM records WHERE run = ?", [(run,) for run in changes.dropped_runs])
-                database.executemany(_DELETE, deleted)
-                database.executemany(_WRITE, written)
-                if not (records or changes.dropped_runs):
-                    # An empty commit is a test for free space, so it must write something. Setting the version writes
-                    # a page even though the value is unchanged.
-                    database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+                database.execute("BEGIN")
+                sqlite_format.apply_changes(database, changes.dropped_runs, writes)
+                # An empty commit is a test for free space, so it must write something. Setting the version writes a
+                # page even if the value is unchanged.
+                if self._has_old_format or not (writes or changes.dropped_runs):
+                    database.execute(sqlite_format.SET_VERSION)
+            self._has_old_format = False
 
         await self._run(lambda: self._write_within_space(write, size_bytes, has_keys))
+        # The storage thread's results reach the event loop in order, so this precedes any page that has these changes.
+        self._copies.forward(changes.dropped_runs, writes)
+
+    def copy(self) -> AsyncGenerator[Commit, None]:
+        """Return the parts of a consistent copy, as `Storage.copy` specifies. This needs no disk space."""
+        return self._copies.copy(self._scan())
 
     async def close(self) -> None:
         """Close the file, which releases its lock, and stop the storage thread."""
         if self._database is not None:
             await self._run(self._database.close)
         self._thread.shutdown()
+
+    async def _scan(self) -> AsyncIterator[list[Record]]:
+        """Yield the rows that exist now, in pages. A row keeps its id until it is deleted."""
+        (last_id,) = await self._run(lambda: self._connection().execute("SELECT max(rowid) FROM records").fetchone())
+        previous_id = 0
+
+        def unread_records(cursor: sqlite3.Cursor) -> Iterator[Record]:
+            nonlocal previous_id
+            for row_id, run, kind, name, data in cursor:
+                previous_id = row_id
+                yield run, kind, name, data
+
+        def read_page() -> list[Record]:
+            with contextlib.closing(self._connection().execute(_SCAN, (previous_id, last_id or 0))) as cursor:
+                return next(pages(unread_records(cursor)), [])
+
+        while page := await self._run(read_page):
+            yield page
 
     async def _run(self, action: Callable[[], T]) -> T:
         """Run an action on the storage thread, and translate SQLite's errors."""
@@ -163,19 +179,34 @@ class SqliteStorage:
         if self._database is None:
             with contextlib.suppress(OSError):  # Keys may hold secrets, so a new file is private.
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+            self._check_log_belongs_to_file()
             with contextlib.ExitStack() as cleanup:
                 database = sqlite3.connect(self._path, timeout=_LOCK_WAIT_S)
                 cleanup.callback(database.close)
                 database.execute("PRAGMA locking_mode = EXCLUSIVE")
                 is_new = self._check_format(database)
+                database.execute(f"DROP TABLE IF EXISTS {sqlite_format.UNOPENED_TABLE}")
                 # The empty transaction takes the file's lock, which the EXCLUSIVE mode then holds until `close`.
                 database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; BEGIN EXCLUSIVE; COMMIT;")
                 database.execute("PRAGMA journal_size_limit = 16777216")
                 if is_new:
-                    database.executescript(_SCHEMA)
+                    database.executescript(sqlite_format.SCHEMA)
                 cleanup.pop_all()
             self._database = database
         return self._database
+
+    def _check_log_belongs_to_file(self) -> None:
+        """Refuse a backup that was copied over a crashed coordinator's file, whose log SQLite would apply to it."""
+        if not os.path.exists(log := sqlite_format.log_path(self._path)):
+            return
+        uri = f"{Path(self._path).as_uri()}?immutable=1"  # Such a connection takes no lock and ignores the log.
+        # Any other file may be unreadable without its log, and is validated when it is opened with the log.
+        with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(uri, uri=True)) as database:
+            database.execute(f"SELECT * FROM {sqlite_format.UNOPENED_TABLE}")
+            raise errors.FailedPreconditionError(
+                f"{self._path} is a backup, but {log} belongs to the state file that had this name before. "
+                "Delete that log, or give the backup another name."
+            )
 
     def _check_format(self, database: sqlite3.Connection) -> bool:
         """Validate the file's format, and return whether it is empty. A refused file is left unmodified."""
@@ -185,13 +216,14 @@ class SqliteStorage:
         # SQLite treats a file of one byte as empty, but such a file belongs to something else.
         if not (application or version or tables) and os.path.getsize(self._path) != 1:
             return True
-        if application != APPLICATION_ID:
+        if application != sqlite_format.APPLICATION_ID:
             raise self._foreign_file_error()
         if version > FORMAT_VERSION:
             raise errors.FailedPreconditionError(
                 f"The state file {self._path} has format version {version}, and eagerly {VERSION} reads up to version "
                 f"{FORMAT_VERSION}. Upgrade eagerly."
             )
+        self._has_old_format = version < FORMAT_VERSION
         return False
 
     def _translate_error(self, error: sqlite3.Error) -> errors.EagerlyError:
