@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedDict
 
-from eagerly_coordination import limits
 from eagerly_coordination.checks import (
     checked_page_start,
     checked_transaction,
@@ -30,6 +29,7 @@ from eagerly_coordination.machine.clock import Clock
 from eagerly_coordination.machine.countdowns import Countdowns
 from eagerly_coordination.machine.effects import EffectCollector, RecordKind
 from eagerly_coordination.machine.journal import Journal
+from eagerly_coordination.machine.quota import Quota
 from eagerly_core import errors
 from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos import state_pb2
@@ -51,10 +51,11 @@ _NEW_KEY = _StoredKey(value=b"0", revision=0, owner="", ttl=0.0)
 class Keys:
     """The keys of one run. Each method that takes a `Call` handles the request of the same name."""
 
-    def __init__(self, run: str, effects: EffectCollector, clock: Clock, journal: Journal) -> None:
+    def __init__(self, run: str, effects: EffectCollector, clock: Clock, journal: Journal, quota: Quota) -> None:
         self._run = run
         self._effects = effects
         self._journal = journal
+        self._quota = quota
         self._entries: SortedDict[str, _StoredKey] = SortedDict()
         self.size_bytes = 0
         self._ephemeral = defaultdict[str, set[str]](set)  # The ephemeral keys, keyed by the id of their owner.
@@ -182,7 +183,7 @@ class Keys:
         """Set a key within the run's limits, and notify its watches and waiting `get` calls."""
         old = self._entries.get(key)
         growth = len(checked_value(value)) + (-len(old.value) if old else len(key))
-        self._check_limits(0 if old else 1, growth)
+        self._quota.check(0 if old else 1, growth)
         revision = self._journal.record(pb.Event(key=key, value=value))
         self._put(key, old, _StoredKey(value, revision, owner, ttl))
 
@@ -190,7 +191,7 @@ class Keys:
         """Set or delete several keys. The limits apply to the end result, and are checked before anything changes."""
         old_sizes = [len(key) + len(self._entries[key].value) for key in write if key in self._entries]
         new_sizes = [len(key) + len(value) for key, value in write.items() if value is not None]
-        self._check_limits(len(new_sizes) - len(old_sizes), sum(new_sizes) - sum(old_sizes))
+        self._quota.check(len(new_sizes) - len(old_sizes), sum(new_sizes) - sum(old_sizes))
         # Deleting a key that does not exist is no change, so it has no event.
         events = [
             pb.Event(key=key, value=value) for key, value in write.items() if value is not None or key in self._entries
@@ -202,17 +203,6 @@ class Keys:
             else:
                 old = self._entries.get(event.key)
                 self._put(event.key, old, (old or _NEW_KEY)._replace(value=value, revision=event.revision))
-
-    def _check_limits(self, more_keys: int, more_bytes: int) -> None:
-        """Raise ResourceExhaustedError if the run cannot grow by this much. Either number may be negative."""
-        if (
-            self.size_bytes + more_bytes > limits.MAX_BYTES_PER_RUN
-            or len(self._entries) + more_keys > limits.MAX_KEYS_PER_RUN
-        ):
-            raise errors.ResourceExhaustedError(
-                f"The run {self._run!r} is at its limit of {limits.MAX_KEYS_PER_RUN:,} keys or "
-                f"{limits.MAX_BYTES_PER_RUN >> 30} GiB. Delete the keys that are no longer needed."
-            )
 
     def _put(self, key: str, old: _StoredKey | None, entry: _StoredKey) -> None:
         """Store an entry whose event is in the journal already, and answer the `get` calls that wait for it."""
@@ -241,13 +231,15 @@ class Keys:
 
     def _add(self, key: str, entry: _StoredKey) -> None:
         self._entries[key] = entry
-        self.size_bytes += len(key) + len(entry.value)
+        self.size_bytes += (size_bytes := len(key) + len(entry.value))
+        self._quota.add(1, size_bytes)
         if entry.owner:
             self._ephemeral[entry.owner].add(key)
 
     def _remove_accounting(self, key: str, entry: _StoredKey) -> None:
         """Remove an entry from the run's size and from its owner's ephemeral keys, and stop its countdown."""
-        self.size_bytes -= len(key) + len(entry.value)
+        self.size_bytes -= (size_bytes := len(key) + len(entry.value))
+        self._quota.add(-1, -size_bytes)
         if entry.owner:
             self._ephemeral[entry.owner].remove(key)
         if entry.ttl:

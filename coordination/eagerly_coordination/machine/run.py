@@ -53,7 +53,7 @@ class Run:
         self.journal = Journal(name, effects, floor)
         self.history = History(name, effects, clock)
         quota = Quota(name)
-        self.keys = Keys(name, effects, clock, self.journal)
+        self.keys = Keys(name, effects, clock, self.journal, quota)
         self.locks = Locks(name, effects, self.journal, self.agents)
         self.queues = Queues(name, effects, clock, self.journal, quota)
         self.registry = Registry(name, effects, clock, self.journal, self.agents)
