@@ -10,6 +10,11 @@ _FEATURES = {
     "get_stacks": "`eagerly stack`",
     "insert_with_ttl": "keys with a ttl",
     "list_page": "listing keys with `limit` or `after`",
+    "put": "work queues",
+    "take": "work queues",
+    "settle": "work queues",
+    "queue_length": "work queues",
+    "history": "`eagerly events`",
 }
 """The name that users know for each command that was added after the first release."""
 
