@@ -11,6 +11,11 @@ import eagerly as eg
 from eagerly import errors
 from tests.coordination.conftest import deploy, durable  # noqa: F401
 from tests.coordination.staging import arrive, task
+from tests.coordination.test_backups import (  # noqa: F401
+    backup,
+    test_a_copy_equals_the_store_at_one_moment_whatever_is_committed_meanwhile,
+    test_a_restore_keeps_the_data_and_evicts_every_agent,
+)
 from tests.coordination.test_restarts import (  # noqa: F401
     lossy,
     test_a_lock_whose_grant_is_lost_is_held_once,
