@@ -11,6 +11,7 @@ nav:
       - Coordination: coordination.md
       - Transactions and expiring keys: keys.md
       - Work queues: queues.md
+      - Preemption: preemption.md
       - Recipes: recipes.md
       - Testing: testing.md
       - Injecting faults: faults.md
