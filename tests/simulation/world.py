@@ -25,14 +25,16 @@ STEPS = 600
 DISK_FULL = {"code": StatusCode.RESOURCE_EXHAUSTED.value[0]}
 
 
-def simulate(seed, trace=None):
+def simulate(seed, trace=None, world_class=None):
     """Run one seed, and return how often each fault and outcome occurred. `trace` is called with each step."""
+    world_class = world_class or World
     try:
-        world = World(random.Random(seed), trace)
+        world = world_class(random.Random(seed), trace)
         world.run_with_faults()
         world.run_without_faults()
     except Exception as error:
-        error.add_note(f"Seed {seed}. To see it: python -m tests.simulation --first {seed} --seeds 1 --trace")
+        flags = f"--world {world_class.__name__} --first {seed} --seeds 1 --trace"
+        error.add_note(f"Seed {seed}. To see it: python -m tests.simulation {flags}")
         raise
     return world.seen
 
