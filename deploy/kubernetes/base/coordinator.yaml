@@ -36,6 +36,8 @@ spec:
             - --token-file=/run/secrets/token/token
             - --tls-cert=/run/secrets/tls/tls.crt
             - --tls-key=/run/secrets/tls/tls.key
+            - --tls-ca=/run/secrets/tls/ca.crt
+            - --no-tls-client-auth
           ports:
             - {name: grpc, containerPort: 7411}
             - {name: http, containerPort: 9411}
