@@ -9,10 +9,10 @@ import eagerly as eg
 from eagerly import errors
 from eagerly.processes import job_state
 from eagerly_coordination import ATTACH, limits
+from eagerly_coordination.agent.joining import connection_of
 from eagerly_coordination.machine import read_only
 from eagerly_coordination.monitoring import torchrun
 from eagerly_core.transport import io_loop
-from eagerly_coordination.agent.joining import connection_of
 from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos import worker_pb2
 from tests.support.metrics import http_status
@@ -44,7 +44,10 @@ def exchange(coordinator, hello, requests=()):
 
 def test_it_opens_status_runs_events_and_the_http_port(coordinator, serve, processes):
     worker = serve(coordinator=coordinator.address, http="127.0.0.1:0", **TOKENS)
-    assert [http_status(server, token) for server in (coordinator, worker) for token in ("viewer", "")] == [200, 401] * 2
+    assert [http_status(server, token) for server in (coordinator, worker) for token in ("viewer", "")] == [
+        200,
+        401,
+    ] * 2
 
     def output(*command):
         result = processes.eagerly(*command, "--coordinator", coordinator.address, EAGERLY_TOKEN="viewer")
@@ -55,7 +58,7 @@ def test_it_opens_status_runs_events_and_the_http_port(coordinator, serve, proce
     assert W0 in output("status")
     assert "default" in output("runs", "ls")
     assert W0 in output("events")
-    assert read_only.STATUS_KEYS == {("list", torchrun.DIRECTORY), ("try_get", job_state.STATE_KEY)}
+    assert {("list", torchrun.DIRECTORY), ("try_get", job_state.STATE_KEY)} == read_only.STATUS_KEYS
 
 
 def test_every_command_outside_the_allow_list_is_refused_and_nothing_is_stored(coordinator, tmp_path):
