@@ -109,7 +109,7 @@ def test_it_runs_nothing_on_a_worker(serve):
         with pytest.raises(errors.PermissionDeniedError, match="read-only"):
             eg.connect({"worker": [worker.address]}, token="viewer", direct=direct)
     with grpc.insecure_channel(worker.address) as channel:
-        for method in worker_pb2.DESCRIPTOR.services_by_name["Worker"].methods_by_name.keys() - {"Describe"}:
+        for method in set(worker_pb2.DESCRIPTOR.services_by_name["Worker"].methods_by_name) - {"Describe"}:
             with pytest.raises(grpc.RpcError, match="PERMISSION_DENIED"):
                 channel.unary_unary(f"/eagerly.worker.Worker/{method}")(b"", metadata=VIEWER)
 

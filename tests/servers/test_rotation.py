@@ -161,7 +161,7 @@ def test_token_files_as_people_save_them(tmp_path, keep, monkeypatch):
     path.write_text(NEW, "utf-16")
     with pytest.raises(errors.InvalidArgumentError, match="UTF-16"):
         eg.Agent(coordinator.address, token=path)
-    with pytest.raises(errors.InvalidTypeError, match=r"pathlib\.Path"):
+    with pytest.raises(TypeError, match=r"pathlib\.Path"):
         eg.Agent(coordinator.address, token=NEW.encode())
 
 

@@ -173,7 +173,7 @@ class Machine:
         agent.stream = stream
         is_absent = hello.run not in self.runs
         if is_absent:  # The handlers describe a run that does not exist as an empty one.
-            self.runs[hello.run] = Run(hello.run, self._effects, self._clock)
+            self.runs[hello.run] = Run(hello.run, self._effects, self._clock, self._floor.number)
         try:
             for request in requests:
                 if request.WhichOneof("command") in ("end", "leave"):  # The agent has nothing to end or to leave.
