@@ -1,7 +1,7 @@
 """Timers for things that expire unless a client renews them, such as keys with a time to live.
 
-An ordinary timer would punish a client for the coordinator's faults: while the coordinator is down, stalled or waiting
-for slow storage, no client can renew anything. A *countdown* therefore measures only the time for which the coordinator
+An ordinary timer would end too early, because no client can renew anything while the coordinator is down, stalled or
+waiting for slow storage. A *countdown* therefore measures only the time for which the coordinator
 was serving, so it may end late, but not early.
 
 - A pause adds its length to `Clock.paused_s`, and touches no timer, so its cost does not depend on the number of
