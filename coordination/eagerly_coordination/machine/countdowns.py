@@ -12,12 +12,15 @@ was serving, so it may end late, but not early.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
 
 from eagerly_coordination.machine.clock import RECOVERY_GRACE_S, Clock, Timer
 
+Name = TypeVar("Name", bound=Hashable)
 
-class Countdowns:
+
+class Countdowns(Generic[Name]):
     """Named countdowns. Each name has at most one timer, however often its countdown is restarted.
 
     Args:
@@ -25,21 +28,25 @@ class Countdowns:
         on_expiry: Called with the name of each countdown that ends.
     """
 
-    def __init__(self, clock: Clock, on_expiry: Callable[[str], None]) -> None:
+    def __init__(self, clock: Clock, on_expiry: Callable[[Name], None]) -> None:
         self._clock = clock
         self._on_expiry = on_expiry
-        self._timers: dict[str, Timer] = {}
+        self._timers: dict[Name, Timer] = {}
 
-    def start(self, name: str, seconds: float) -> None:
+    def start(self, name: Name, seconds: float) -> None:
         """Start a countdown, replacing any earlier one of that name."""
         self.cancel(name)
         self._set_timer(name, self._clock.now + seconds)
 
-    def restore(self, name: str, seconds: float) -> None:
+    def restore(self, name: Name, seconds: float) -> None:
         """Start a countdown that was loaded from storage. It lasts at least as long as clients have to reconnect."""
         self.start(name, max(seconds, RECOVERY_GRACE_S))
 
-    def cancel(self, name: str) -> None:
+    def remaining(self, name: Name) -> float | None:
+        """Return the seconds that a countdown has left at least, or None if there is none of that name."""
+        return self._timers[name][0] - self._clock.now if name in self._timers else None
+
+    def cancel(self, name: Name) -> None:
         """Stop a countdown. This does nothing if there is none of that name."""
         self._clock.cancel(self._timers.pop(name, None))
 
@@ -48,11 +55,11 @@ class Countdowns:
         for name in list(self._timers):
             self.cancel(name)
 
-    def _set_timer(self, name: str, deadline: float) -> None:
+    def _set_timer(self, name: Name, deadline: float) -> None:
         action = functools.partial(self._expire_or_extend, name, deadline, self._clock.paused_s)
         self._timers[name] = self._clock.after(deadline - self._clock.now, action)
 
-    def _expire_or_extend(self, name: str, deadline: float, paused_before_s: float) -> None:
+    def _expire_or_extend(self, name: Name, deadline: float, paused_before_s: float) -> None:
         if extension_s := self._clock.paused_s - paused_before_s:
             self._set_timer(name, deadline + extension_s)
         else:

@@ -24,7 +24,8 @@ from dataclasses import dataclass, field
 from eagerly_coordination import limits
 from eagerly_coordination.checks import checked_name, checked_value
 from eagerly_coordination.machine.calls import Call
-from eagerly_coordination.machine.clock import Clock, Timer
+from eagerly_coordination.machine.clock import Clock
+from eagerly_coordination.machine.countdowns import Countdowns
 from eagerly_coordination.machine.effects import EffectCollector, RecordKind
 from eagerly_coordination.machine.journal import Journal
 from eagerly_coordination.machine.quota import Quota
@@ -35,11 +36,12 @@ from eagerly_protos import state_pb2
 MIN_RESTORED_LEASE_S = 2.0
 """A lease starts again when the state is loaded, and then lasts at least this long, so that its holder can reconnect.
 
-This also limits how often an expiry that full storage refuses makes the coordinator load its state again.
+It is shorter than the minimum of `Countdowns.restore`, because an early expiry only repeats one item's work, and a late
+one delays the item. It also limits how often an expiry that full storage refuses makes the coordinator load its state.
 """
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Item:
     """One item of a queue.
 
@@ -47,7 +49,6 @@ class Item:
         number: The revision at which the item was put.
         deliveries: How often the item has been delivered.
         holding: The stored record of who holds the item, or None while the item waits.
-        expiry: The timer that ends the holder's lease, if there is one.
     """
 
     number: int
@@ -55,7 +56,6 @@ class Item:
     value: bytes
     deliveries: int = 0
     holding: state_pb2.Delivery | None = None
-    expiry: Timer | None = None
 
     @property
     def size_bytes(self) -> int:
@@ -85,6 +85,7 @@ class Queues:
     Attributes:
         by_name: The queues that have items.
         takers: By queue, the calls that wait for an item, in order of arrival, each with the lease that it asks for.
+        leases: The countdowns of the held items that have a lease.
         size_bytes: The size of all items.
     """
 
@@ -98,6 +99,7 @@ class Queues:
         self._held_by_agent = defaultdict[str, dict[int, Item]](dict)
         self.by_name: dict[str, QueueItems] = {}
         self.takers: dict[str, OrderedDict[Call, float | None]] = {}
+        self.leases = Countdowns[Item](clock, on_expiry=lambda item: self._requeue([item]))
         self.size_bytes = 0
 
     def restore(self, items: Mapping[str, bytes], deliveries: Mapping[str, bytes]) -> None:
@@ -176,9 +178,7 @@ class Queues:
 
     def cancel_timers(self) -> None:
         """Stop all leases from expiring. Call this when the run is removed."""
-        for held in self._held_by_agent.values():
-            for item in held.values():
-                self._clock.cancel(item.expiry)
+        self.leases.cancel_all()
 
     def _check_limits(self, name: str, value: bytes) -> None:
         if len(self.by_name.get(name, ())) >= limits.MAX_ITEMS_PER_QUEUE:
@@ -256,15 +256,14 @@ class Queues:
     def _unhold(self, item: Item) -> None:
         assert item.holding is not None
         del self.by_name[item.queue].held[item.number], self._held_by_agent[item.holding.agent][item.holding.request]
-        self._clock.cancel(item.expiry)
-        item.holding = item.expiry = None
+        self.leases.cancel(item)
+        item.holding = None
 
     def _start_lease(self, item: Item, at_least_s: float = 0.0) -> None:
         """Start a held item's lease from its beginning, if the holder asked for one."""
         assert item.holding is not None
         if item.holding.HasField("lease"):
-            self._clock.cancel(item.expiry)
-            item.expiry = self._clock.after(max(item.holding.lease, at_least_s), lambda: self._requeue([item]))
+            self.leases.start(item, max(item.holding.lease, at_least_s))
 
     def _timeout_error(self, name: str) -> errors.EagerlyError:
         held = len(self.by_name.get(name, ()))

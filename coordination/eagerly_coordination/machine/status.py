@@ -117,7 +117,7 @@ def _describe_queue(run: Run, name: str, now: float) -> RunStatus.Queue:
                 holder=run.agents[item.holding.agent].label,
                 held_for=now - item.holding.since,
                 deliveries=item.deliveries,
-                lease_left=item.expiry[0] - now if item.expiry else None,
+                lease_left=run.queues.leases.remaining(item),
             )
         )
     return RunStatus.Queue(
