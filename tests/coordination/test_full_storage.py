@@ -161,3 +161,22 @@ def test_a_full_backlog_refuses_records_but_accepts_an_empty_commit():
     assert not backlog.try_add(Changes(records={("run", "agent", "one more"): None}))
     assert backlog.try_add(Changes())
     assert len(backlog) == limits.MAX_DEFERRED_RECORDS
+
+
+def test_a_queue_loses_nothing_while_storage_is_full(storage):
+    with join(storage, 0) as agent:
+        queue = agent.queue("q")
+        queue.put("a")
+        queue.put("b")
+        with pytest.raises(errors.ResourceExhaustedError), queue.take():
+            storage.fill()
+        assert queue.length() == 2
+        storage.free_space()
+        eventually(lambda: queue.length() == 1)  # The agent has sent the refused acknowledgement again.
+        storage.fill()
+        for call in [lambda: queue.put("c"), queue.take().__enter__]:
+            with pytest.raises(errors.ResourceExhaustedError):
+                call()
+        storage.free_space()
+        with queue.take() as item:
+            assert (item.value, item.deliveries, queue.length()) == (b"b", 1, 1)

@@ -224,6 +224,7 @@ def test_a_removed_run_loses_its_queues_and_its_leases(deploy, state):
         other._connection.ask(requests.remove_run("removed", force=True))
     with pytest.raises(errors.DeadlineExceededError):
         other.get("never", timeout=0.3)  # This timer fires after the lease's timer would have fired.
+    other.close()
     deployment.coordinator.stop()
     assert not stored_kinds(state).keys() & {"item", "delivery"}
 

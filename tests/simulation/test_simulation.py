@@ -1,5 +1,6 @@
 from collections import Counter
 
+from tests.simulation import queues
 from tests.simulation.preemption import PreemptionWorld
 from tests.simulation.world import simulate
 
@@ -11,7 +12,7 @@ OUTCOMES |= {"transaction", "expired key", "pause"}
 
 def test_the_machine_agrees_with_the_model_under_faults_and_makes_progress_once_healed():
     seen = sum(map(simulate, range(120)), Counter())
-    assert seen.keys() >= FAULTS | OUTCOMES
+    assert seen.keys() >= FAULTS | OUTCOMES | queues.OUTCOMES
 
 
 def test_members_agree_on_a_stop_step_under_faults():

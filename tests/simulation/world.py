@@ -16,6 +16,7 @@ from eagerly_coordination.machine.effects import Changes
 from eagerly_coordination.machine.machine import Machine
 from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos import state_pb2
+from tests.simulation import queues
 from tests.simulation.agents import WATCHED, SimulatedAgent
 from tests.simulation.keys import check_pushed_together, expiring_keys
 from tests.simulation.model import Model, below
@@ -71,6 +72,7 @@ class World:
         self._now = 0.0
         self._tasks = [f"/job:worker/task:{index}" for index in range(rng.randint(1, 4))]
         self._model = Model(self._tasks, self.seen)
+        self._queues = queues.QueueModel(self.seen)
         self._agents = {}
         self._current = {}  # The latest agent of each task.
         self._connections = {}
@@ -90,6 +92,7 @@ class World:
         weights = [self._random.choice([0, 0.1, 0.5, 1.5]) for _ in faults]
         work = {
             self._send_random_request: 12,
+            self._send_queue_request: self._random.choice([0, 2, 10]),
             self._deliver_to_coordinator: 25,
             self._deliver_to_agent: 25,
             self._commit: 12,
@@ -130,6 +133,8 @@ class World:
             number, reply = outcome(agent, lock=pb.Key(name="lock"))
             assert reply and not reply.error.code, "a free lock was not granted"
             outcome(agent, end=number)
+        queues.drain(agents, outcome)
+        assert not self._queues.items and not {kind for _, kind, _ in self._disk} & {"item", "delivery"}
         calls = [(agent, outcome(agent, alive_tasks=pb.Tasks())[0]) for agent in agents]
         for name in "bc":
             for agent in agents:
@@ -192,6 +197,10 @@ class World:
     def _send_random_request(self):
         if not (agent := self._any_agent()).has_ended:
             agent.send_random_request(self._now, self._random)
+
+    def _send_queue_request(self):
+        if not (agent := self._any_agent()).has_ended:
+            queues.send_random_request(agent, self._now, self._random)
 
     def _reconnect_or_relaunch(self, task=None):
         agent = self._current[task] if task else self._any_agent()
@@ -275,6 +284,7 @@ class World:
             if pause:  # After a stall, agents have as long again to reconnect.
                 extension_s = (self._now - began) * (2 if pause["after_stall"] else 1)
                 self._uncommitted.append(functools.partial(self._model.extend_countdowns, extension_s))
+                self._uncommitted.append(functools.partial(self._queues.extend_leases, extension_s))
             self._input(lambda: self._machine.advance(self._now, **pause), None)
 
     def _pause(self):
@@ -290,6 +300,7 @@ class World:
         self._machine.inherit_final_requests(final_requests)
         self._leaving = {agent for agent, request in final_requests if request.HasField("leave")}
         self._model.restart_countdowns(self._now)
+        self._queues.restart(self._now)
         self._uncommitted = []
         self._attached, self._away_since = {}, dict.fromkeys(self._model.present, self._now)
         for connection in self._connections.values():
@@ -318,7 +329,8 @@ class World:
         self._uncommitted.append(functools.partial(self._check, gone, outgoing, self._now))
 
     def _check(self, gone, outgoing, now):
-        model, answers = self._model, []
+        model, answers, queue_answers = self._model, [], []
+        self._queues.begin_input(now, gone)
         for agent in gone:
             model.remove(agent)
         for (name, _), reply, is_pushed in outgoing:
@@ -329,6 +341,9 @@ class World:
                     model.admit(name, agent.hello.task, reply.integer)
             elif request.HasField("end"):
                 model.release(name, request.end)
+                self._queues.withdraw((name, request.end))
+            elif request.WhichOneof("command") in queues.COMMANDS:
+                queue_answers.append((name, request, reply, now + 1e-9 >= agent.deadlines.get(reply.number, now + 1)))
             elif request.HasField("watch"):
                 # If a watch is sent again, the agent receives only the last snapshot.
                 if not (is_pushed or request.watch.HasField("after")):
@@ -340,6 +355,8 @@ class World:
         if any(request.HasField("transaction") for _, request, *_ in answers):
             check_pushed_together(outgoing)
         model.check(answers)
+        for answer in queue_answers:
+            self._queues.check(*answer)
 
     def _commit(self):
         effects = self._machine.take_effects()

@@ -16,6 +16,10 @@ from tests.coordination.test_backups import (  # noqa: F401
     test_a_copy_equals_the_store_at_one_moment_whatever_is_committed_meanwhile,
     test_a_restore_keeps_the_data_and_evicts_every_agent,
 )
+from tests.coordination.test_queues import (  # noqa: F401
+    test_a_put_a_take_and_an_acknowledgement_whose_replies_are_lost_take_effect_once,
+    test_items_holders_leases_and_counts_survive_a_restart,
+)
 from tests.coordination.test_restarts import (  # noqa: F401
     lossy,
     test_a_lock_whose_grant_is_lost_is_held_once,
