@@ -8,7 +8,7 @@ from eagerly_coordination.checks import checked_name
 from eagerly_core.errors import PermissionDeniedError
 from eagerly_protos.coordination_pb2 import Hello, Request
 
-COMMANDS = frozenset({"status", "list_runs", "members", "history"})
+COMMANDS = frozenset({"status", "list_runs", "members", "history", "queue_length"})
 """The commands that a read-only token may send. Each must answer at once, change nothing and reveal no key's value."""
 
 STATUS_KEYS = frozenset({("list", "torchrun-nodes"), ("try_get", "eagerly-run/state")})
