@@ -22,7 +22,8 @@ FOREIGN_NAMES = {
     *("_fixtureinfo", "_reprcompare", "_request", "_setupstate", "_tmp_path_factory"),  # pytest
     *("_prepareconfig", "_do_configure", "_ensure_unconfigure"),  # The steps of `pytest.main`.
     "_context_handle",  # TensorFlow
-    *("_base", "_C", "_cdata"),  # torch
+    *("_base", "_C", "_cdata", "_pytree", "_schema"),  # torch
+    "_init_weights",  # transformers
 }
 
 
