@@ -31,6 +31,7 @@ nav:
       - Failures: failures.md
       - Security: security.md
       - Deploying: deploying.md
+      - Backups and upgrades: backups.md
       - Monitoring: monitoring.md
       - Troubleshooting: troubleshooting.md
   - Performance: performance.md

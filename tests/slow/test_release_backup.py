@@ -60,7 +60,7 @@ def test_a_released_standby_never_leads_once_a_current_leader_has_written(releas
         agent.increment("n")
         current = keep(eg.Coordinator(state=etcd.url("mixed"), token=TOKEN))
         agent.increment("n")
-    assert stored_format() == "eagerly 1"  # A current standby leaves the format alone.
+    assert stored_format() == "eagerly 1"  # A current standby leaves the format and the released leader alone.
 
     old_leader.signal(signal.SIGTERM)
     old_leader.finish()
@@ -71,6 +71,6 @@ def test_a_released_standby_never_leads_once_a_current_leader_has_written(releas
 
     current.stop()
     old_standby.expect(TOO_NEW)
-    current.start()  # The released standby gives up the lease each time that it wins it.
+    current.start()  # The released standby keeps the lease although it cannot lead, so this must take it away.
     assert agent.increment("n") == 4
     assert "Leading" not in old_standby.output

@@ -16,7 +16,7 @@ class Member:
         task: The task's name, such as "/job:worker/task:0".
         state: "alive"; "left" after a clean close; "failed" after a reported error; or "dead" if the coordinator lost
             contact with the task.
-        incarnation: The number of the task's latest registration, starting at 1.
+        incarnation: The number of the task's latest registration. It starts at 1, or higher after a restore.
         address: The "host:port" at which the task serves as a worker, or None.
         error: Why this incarnation or an earlier one last died or failed, or None.
         host: The name of the machine on which the task runs or last ran, or None if the task did not report it.

@@ -44,6 +44,7 @@ ENTRY_OVERHEAD_BYTES = 1 << 10  # Added to each entry's size, so that the number
 FIRST_CONTACT_S = 10.0
 
 _FORMAT = b"eagerly "
+_CURRENT_FORMAT = _FORMAT + b"%d" % FORMAT_VERSION
 _Equals, _Step = pb.Transaction.Equals, pb.Transaction.Step
 _log = logging.getLogger("eagerly.coordinator")
 
@@ -58,7 +59,7 @@ class EtcdStorage:
         self._term = Term(self._etcd)
         self._head_key = self._etcd.prefix + b"head"
         self._format_key = self._etcd.prefix + b"format"
-        self._set_format = _put(self._format_key, _FORMAT + b"%d" % FORMAT_VERSION)
+        self._set_format = _put(self._format_key, _CURRENT_FORMAT)
         self._has_old_format = False
         self._copies = Copies()
         self._runs = defaultdict[str, dict[tuple[str, str], bytes]](dict)  # Keyed by run, and then by kind and name.
@@ -103,7 +104,7 @@ class EtcdStorage:
             self._term = Term(self._etcd)
             self.generation += 1
             try:
-                await self._term.campaign()
+                await self._term.campaign(_Equals(target=_Equals.VALUE, key=self._format_key, value=_CURRENT_FORMAT))
                 _log.info("Won the lease, and loading the state from %s", self._etcd.label)
                 await self.check()
                 await self._read_log()

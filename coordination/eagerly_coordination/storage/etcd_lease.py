@@ -1,4 +1,10 @@
-"""Leader election: the coordinator that holds the key `leader` under an etcd lease is the leader."""
+"""Leader election: the coordinator that holds the key `leader` under an etcd lease is the leader.
+
+A coordinator of the first release cannot read the current format. It finds that out only after it has won the key, and
+then it keeps the key until just before it claims it again, which would shut out every other standby. So a candidate
+takes the key from such a holder if the stored format is current. That is safe, because the format rises only under a
+current leader or in an empty prefix: the holder won the key after that, and so it has never served or written.
+"""
 
 import asyncio
 import contextlib
@@ -6,6 +12,7 @@ import secrets
 import socket
 import time
 
+from eagerly_coordination.storage import FORMAT_VERSION
 from eagerly_coordination.storage.etcd_client import EtcdClient
 from eagerly_core import errors
 from eagerly_protos import etcd_pb2 as pb
@@ -19,6 +26,7 @@ MARGIN_S = 0.5
 The lease's time is counted from before the request that granted or renewed it.
 """
 
+_NAME_SUFFIX = b" format %d" % FORMAT_VERSION  # The names of the first release's terms have no such suffix.
 _Equals, _Step = pb.Transaction.Equals, pb.Transaction.Step
 
 
@@ -31,7 +39,7 @@ class Term:
     def __init__(self, etcd: EtcdClient) -> None:
         self._etcd = etcd
         self._key = etcd.prefix + b"leader"
-        self._name = f"{socket.gethostname()} {secrets.token_hex(8)}".encode()
+        self._name = f"{socket.gethostname()} {secrets.token_hex(8)}".encode() + _NAME_SUFFIX
         self._lease = 0
         self._valid_until = 0.0
         self._renewer: asyncio.Task[None] | None = None
@@ -42,8 +50,11 @@ class Term:
         """Return whether the lease is certain not to have expired. The term leads only once `campaign` returns."""
         return time.monotonic() < self._valid_until
 
-    async def campaign(self) -> None:
+    async def campaign(self, has_current_format: pb.Transaction.Equals) -> None:
         """Obtain a lease, and wait until this term holds the leader's key.
+
+        Args:
+            has_current_format: The condition that the stored format is this version's.
 
         Raises:
             UnavailableError: etcd cannot be reached, or the lease expired during the wait.
@@ -63,8 +74,13 @@ class Term:
         while self.is_valid():
             outcome = await self._etcd.call("KV/Txn", claim, pb.Outcome, self.is_valid)
             # The key already names this term if an earlier attempt succeeded and its answer was lost.
-            if outcome.held or outcome.results[0].found.pairs[0].value == self._name:
+            if outcome.held or (holder := outcome.results[0].found.pairs[0].value) == self._name:
                 return
+            if b" format " not in holder:
+                is_same_holder = _Equals(target=_Equals.VALUE, key=self._key, value=holder)
+                takeover = pb.Transaction(conditions=[has_current_format, is_same_holder], then=claim.then)
+                if (await self._etcd.call("KV/Txn", takeover, pb.Outcome, self.is_valid)).held:
+                    return
             await asyncio.sleep(CAMPAIGN_EVERY_S)
         raise errors.UnavailableError(f"Cannot keep a lease in {self._etcd.label}")
 
