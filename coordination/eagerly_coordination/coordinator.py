@@ -111,6 +111,7 @@ class Coordinator:
         )
         self._compat_grace_s = None if stock_grace is None else _checked_seconds("stock_grace", stock_grace, least=0)
         self._running: AsyncExitStack | None = None
+        self._listener: Listener | None = None
 
     @property
     def address(self) -> str:
@@ -157,6 +158,8 @@ class Coordinator:
         previous credentials stay in use.
         """
         self._credentials.reload_and_log()
+        if listener := self._listener:
+            io_loop.run(listener.apply_tls)
 
     def __enter__(self) -> Self:
         """Start the coordinator unless it is already running, and return it."""
@@ -172,7 +175,7 @@ class Coordinator:
         # usual grace period in which to reconnect.
         grace_s = min(CLOSED_STREAM_GRACE_S, self._heartbeat_timeout_s / 2)
         service = CoordinatorService(open_storage(self._state), grace_s, self._run_ttl_s)
-        listener = Listener(
+        listener = self._listener = Listener(
             self._credentials,
             ping_silence_s=self._heartbeat_timeout_s - grace_s,
             # A direct link's socket can be dropped while its gRPC call still answers pings. TCP's own probes find that.

@@ -15,6 +15,7 @@ import trustme
 
 import eagerly as eg
 from eagerly import errors, xp
+from eagerly_coordination.agent.joining import connection_of
 from eagerly_core.transport import authentication
 from tests.support.certificates import issue
 from tests.support.metrics import http_status
@@ -202,6 +203,25 @@ def test_a_cluster_survives_the_rotation_of_its_ca(direct, tmp_path, keep, serve
         eg.Agent(coordinator.address, tls=revoked)
     with pytest.raises((urllib.error.URLError, ssl.SSLError, ConnectionError)):
         http_status(coordinator, tls=revoked)
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_open_connections_outlive_a_certificate_and_still_detect_a_frozen_member(direct, tmp_path, keep, processes):
+    authority = trustme.CA()
+    secret = Secret(tmp_path / "secret", ca=authority.cert_pem.bytes(), **signed(authority))
+    tls = eg.TLS(*(secret.folder / name for name in ("ca", "cert", "key")))
+    coordinator = keep(eg.Coordinator(tls=tls, heartbeat_timeout=2, direct=direct))
+    source = f"agent = eg.Agent(sys.argv[1], task={W0!r}, tls=eg.TLS(*sys.argv[2:])); print('joined'); time.sleep(60)"
+    member = processes.script(source, coordinator.address, tls.ca, tls.cert, tls.key)
+    observer = keep(eg.Agent(coordinator.address, tls=tls))
+    member.expect("joined")
+    for _ in range(3):
+        secret.update(**signed(authority))
+        coordinator.reload_credentials()
+    assert observer.members()[W0].state == "alive"
+    os.kill(member.pid, signal.SIGSTOP)
+    eventually(lambda: observer.members()[W0].state == "dead")
+    assert connection_of(observer).hello.attempt == 1
 
 
 def test_unusable_tls_files_keep_the_previous_ones_and_are_logged_once(tmp_path, keep, caplog):

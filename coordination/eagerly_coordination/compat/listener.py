@@ -18,7 +18,6 @@ from eagerly_coordination.serving.service import CoordinatorService
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import EagerlyError, UnavailableError
 from eagerly_core.network import options, serving
-from eagerly_core.network.security import Credentials
 from eagerly_protos import stock_pb2
 
 MAX_ERROR_CHARACTERS = 2000  # An error travels in a header, which clients cap at 8 KiB.
@@ -47,7 +46,7 @@ async def listen(
     if isinstance(address, str):
         server.add_insecure_port(address)
     else:
-        address = serving.bind(server, address, Credentials(token=None, tls=None))
+        address = serving.bind(server, address)
     await server.start()
     return server, str(address)
 

@@ -1,11 +1,7 @@
-"""A server's TLS settings for gRPC and for plain sockets, which follow the server's reloaded files.
-
-Nothing here reads a file while it accepts a connection. Each handshake uses the contents that were loaded last.
-"""
+"""A server's TLS settings for gRPC and for plain sockets. No handshake reads a file."""
 
 import contextlib
 import ssl
-from typing import Any
 
 import grpc
 
@@ -15,28 +11,20 @@ from eagerly_core.network.security import ReloadingTLS
 from eagerly_core.network.tls_files import TlsContents
 
 
-def for_grpc(tls: ReloadingTLS) -> grpc.ServerCredentials:
-    """Return the credentials for a gRPC server. Raises InvalidArgumentError if the files are unusable."""
-    served = tls.files.reload()
-    if served.cert is None:
+def load(tls: ReloadingTLS) -> TlsContents:
+    """Read the files of a server that is starting. Raises InvalidArgumentError if they are unusable."""
+    contents = tls.files.reload()
+    if contents.cert is None:
         raise InvalidArgumentError("A server's TLS needs cert and key (--tls-cert and --tls-key).")
-    tls.files.check_dates(served)
-    demands_certificates = tls.client_auth and tls.ca is not None
+    tls.files.check_dates(contents)
+    return contents
 
-    def configuration() -> grpc.ServerCertificateConfiguration:
-        pair = served.key or b"", served.cert or b""
-        return grpc.ssl_server_certificate_configuration([pair], served.ca if demands_certificates else None)
 
-    def changed_configuration() -> grpc.ServerCertificateConfiguration | None:
-        """Return None if nothing has changed. gRPC calls this on its own threads, one at a time, for each handshake."""
-        nonlocal served
-        if tls.files.current is served:
-            return None
-        served = tls.files.current
-        return configuration()
-
-    fetcher: Any = changed_configuration  # gRPC documents the result None, which its type stubs leave out.
-    return grpc.dynamic_ssl_server_credentials(configuration(), fetcher, demands_certificates)
+def for_grpc(tls: ReloadingTLS, contents: TlsContents) -> grpc.ServerCredentials:
+    """Return the credentials with which a gRPC server presents these contents of its files."""
+    client_ca = contents.ca if tls.client_auth else None
+    pair = contents.key or b"", contents.cert or b""
+    return grpc.ssl_server_credentials([pair], client_ca, require_client_auth=client_ca is not None)
 
 
 class SocketTls:

@@ -11,28 +11,36 @@ from google.protobuf import descriptor_pool
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.errors import UnavailableError
 from eagerly_core.network import server_tls
-from eagerly_core.network.security import Credentials
+from eagerly_core.network.security import ReloadingTLS
+from eagerly_core.network.tls_files import TlsContents
 
 
-def bind(server: grpc.aio.Server, address: Address, credentials: Credentials) -> Address:
-    """Bind the server to an address, and return the address with the port that was actually bound."""
-    tls = credentials.tls and server_tls.for_grpc(credentials.tls)
+def bind(
+    server: grpc.aio.Server, address: Address, tls: ReloadingTLS | None = None, contents: TlsContents | None = None
+) -> Address:
+    """Bind the server to an address, and return the address with the port that was actually bound.
+
+    A server with TLS gives its settings, and the `contents` of their files that it is to present.
+    """
+    credentials = server_tls.for_grpc(tls, contents) if tls and contents else None
     try:
-        _try_binding(address)
-        port = server.add_secure_port(str(address), tls) if tls else server.add_insecure_port(str(address))
+        try_binding(address)
+        port = (
+            server.add_secure_port(str(address), credentials) if credentials else server.add_insecure_port(str(address))
+        )
     except OSError as error:
         raise UnavailableError(
             f"Cannot listen on {address}: {error.strerror}. Stop what is using it, or choose another address."
         ) from None
     except RuntimeError:
         advice = "Choose another address"
-        if files := credentials.tls:
-            advice = f"Check that the TLS key {files.key} and the certificate {files.cert} belong together"
+        if tls:
+            advice = f"Check that the TLS key {tls.key} and the certificate {tls.cert} belong together"
         raise UnavailableError(f"Cannot listen on {address}. {advice}.") from None
     return Address(address.host, port)
 
 
-def _try_binding(address: Address) -> None:
+def try_binding(address: Address) -> None:
     """Bind and release each IP address of the host, and raise OSError if the server could not listen there.
 
     gRPC reports no reason when it fails to bind, and reports success if it binds just one of a host's addresses.

@@ -88,12 +88,13 @@ class Authenticator(grpc.aio.ServerInterceptor):
             if not comms:
                 del self._comms[grant]
 
-    async def follow_files(self) -> None:
+    async def follow_files(self, after_reload: Callable[[], Awaitable[None]]) -> None:
         """Reload the credentials periodically, and end the comms whose token was withdrawn. This never returns."""
         missing_before: set[_Grant] = set()
         while True:
             await asyncio.sleep(RELOAD_EVERY_S)
             await self._reload(self._credentials.reload)
+            await after_reload()
             missing = set(filter(self._is_withdrawn, self._comms))
             # A token must be missing twice, because one reading may have seen only the first lines of the file.
             for grant in missing & missing_before:

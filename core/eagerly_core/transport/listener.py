@@ -20,6 +20,7 @@ from eagerly_core.transport import channels, direct_port, io_loop, sockets
 from eagerly_core.transport.authentication import HEALTH_SERVICE, Authenticator, CommServer
 from eagerly_core.transport.direct_port import CallServer, DirectPort
 from eagerly_core.transport.grpc_comm import GrpcComm
+from eagerly_core.transport.grpc_port import GrpcPort
 
 # These sizes are the ones that gRPC's measurements start from.
 _FIXED_WINDOW = [
@@ -59,7 +60,9 @@ class Listener:
         self._direct_port: DirectPort | None = None
         self._authenticator = Authenticator(credentials, read_only_methods)
         self._following_files: asyncio.Task[None] | None = None
-        self._server = grpc.aio.server(
+        self._grpc_port: GrpcPort | None = None
+        self._new_server = functools.partial(
+            grpc.aio.server,
             interceptors=[self._authenticator] if credentials.token else [],
             options=options.for_server(ping_silence_s) + (_FIXED_WINDOW if has_fixed_window else []),
             maximum_concurrent_rpcs=max_calls,
@@ -80,34 +83,44 @@ class Listener:
             streams: The function that serves each streaming method's comms, keyed by the method's short name.
             unary: The handler of each unary method, keyed by the method's short name.
         """
-        server = self._server
+        self._grpc_port = GrpcPort(self._new_server, self._credentials.tls, address)
+        address = self._grpc_port.address
         checked = {
             name: functools.partial(self._authenticator.serve, f"/{service}/{name}", serve)
             for name, serve in streams.items()
         }
         on_grpc = {name: functools.partial(_serve_on_grpc, serve) for name, serve in checked.items()}
-        serving.add_service(server, service, **on_grpc, **(unary or {}))
-        reflection.enable_server_reflection([service, HEALTH_SERVICE, reflection.SERVICE_NAME], server)
         health_service = health.aio.HealthServicer()
         await health_service.set(service, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-        address = serving.bind(server, address, self._credentials)
         if self._credentials.direct:
             servers = {f"/{service}/{name}": serve for name, serve in checked.items()}
             tls = SocketTls(self._credentials.tls, ssl.CERT_REQUIRED) if self._credentials.tls else None
             listener = await sockets.listen(address)
             self._direct_port = DirectPort(listener, address.port, servers, tls, self._socket_silence_s)
-            serving.add_service(server, direct_port.SERVICE, Negotiate=self._direct_port.negotiate)
-        await server.start()
+
+        def add_services(server: grpc.aio.Server) -> None:
+            serving.add_service(server, service, **on_grpc, **(unary or {}))
+            reflection.enable_server_reflection([service, HEALTH_SERVICE, reflection.SERVICE_NAME], server)
+            health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+            if self._direct_port is not None:
+                serving.add_service(server, direct_port.SERVICE, Negotiate=self._direct_port.negotiate)
+
+        await self._grpc_port.start(add_services)
         if self._credentials.files:
-            self._following_files = io_loop.spawn(self._authenticator.follow_files())
+            self._following_files = io_loop.spawn(self._authenticator.follow_files(self.apply_tls))
         return address
+
+    async def apply_tls(self) -> None:
+        """Make new gRPC connections use the TLS files that were loaded last. The other ports do that by themselves."""
+        if self._grpc_port is not None:
+            await self._grpc_port.apply_tls()
 
     async def stop(self, grace_s: float) -> None:
         """Refuse new calls, give open calls `grace_s` seconds to end, and then cancel them."""
+        if self._grpc_port is not None:
+            await self._grpc_port.stop(grace_s)
         if self._following_files is not None:
             self._following_files.cancel()
-        await self._server.stop(grace_s)
         if self._direct_port is not None:
             self._direct_port.close()
 

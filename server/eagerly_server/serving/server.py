@@ -223,6 +223,8 @@ class Server:
         previous credentials stay in use.
         """
         self._credentials.reload_and_log()
+        if listener := self._listener:
+            io_loop.run(listener.apply_tls)
 
     def __enter__(self) -> Self:
         return self if self._listener else self.start()
