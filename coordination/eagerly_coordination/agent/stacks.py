@@ -15,13 +15,14 @@ def format_stacks() -> bytes:
 
     This reads source files, so it must not run on the I/O thread. The text has no values of variables.
     """
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
+    # The threads go on running, so every stack is copied before the first read of a source file releases the GIL.
+    stacks = {ident: list(traceback.walk_stack(frame)) for ident, frame in sys._current_frames().items()}
+    del stacks[threading.get_ident()]
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     main = threading.main_thread().ident
     sections, size = [], 0
-    for ident in sorted(frames, key=lambda ident: (ident != main, names.get(ident, "").startswith("eagerly-"))):
-        section = f"Thread {names.get(ident, ident)!r} (most recent call last):\n{_format_stack(frames[ident])}"
+    for ident in sorted(stacks, key=lambda ident: (ident != main, names.get(ident, "").startswith("eagerly-"))):
+        section = f"Thread {names.get(ident, ident)!r} (most recent call last):\n{_format_stack(stacks[ident])}"
         sections.append(section.encode(errors="backslashreplace"))
         size += len(sections[-1]) + 2
         if size > limits.MAX_STACKS_BYTES:
@@ -29,9 +30,8 @@ def format_stacks() -> bytes:
     return b"\n\n".join(sections)
 
 
-def _format_stack(innermost: FrameType) -> str:
-    """Format the innermost frames of one thread as a traceback does."""
-    frames = list(traceback.walk_stack(innermost))
+def _format_stack(frames: list[tuple[FrameType, int]]) -> str:
+    """Format one thread's frames and line numbers, which are listed from the innermost, as a traceback does."""
     omitted = len(frames) - limits.MAX_STACK_FRAMES
     lines = traceback.StackSummary.extract(reversed(frames[: limits.MAX_STACK_FRAMES])).format()
     return (f"  [{omitted:,} outer frames are omitted.]\n" if omitted > 0 else "") + "".join(lines).rstrip()

@@ -77,8 +77,8 @@ def _silent_error(agent: RemoteAgent, member: Member) -> errors.EagerlyError:
             f"{describe_process(member)} cannot answer: it is disconnected, and may yet come back. {_advice(member)}"
         )
     return errors.DeadlineExceededError(
-        f"{describe_process(member)} did not answer in time. It may be stopped, which `ps -o stat {member.pid}` shows "
-        f"as T, or native code may be holding the GIL. {_advice(member)}"
+        f"{describe_process(member)} did not answer in time. It may be stopped, which `ps -o stat -p {member.pid}` "
+        f"shows as T, or native code may be holding the GIL. {_advice(member)}"
     )
 
 
