@@ -195,7 +195,7 @@ class Coordinator:
             if self._http is not None:
                 from eagerly_coordination.monitoring import endpoints
 
-                website = endpoints.serve(service, self._http, self._credentials)
+                website = endpoints.serve(service, self._http, self._credentials, self._address)
                 self._http = website.address
                 started.callback(website.close)
             self._running = started.pop_all()

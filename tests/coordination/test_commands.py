@@ -38,13 +38,14 @@ def test_status_shows_members_deaths_and_waiters(join, command):
         ("step", [task(0)], {task(1): "waiting for the key 'input'", task(4): "never registered"})
     ]
     assert [(get["name"], get["waiters"]) for get in document["gets"]] == [("input", [task(1)])]
-    assert document["locks"] == [{"name": "saving", "holder": task(2), "fence": fence, "waiters": []}]
+    (lock,) = document["locks"]
+    assert lock.items() >= {"name": "saving", "holder": task(2), "fence": fence, "waiters": []}.items()
     for line in [
-        "3 of 4 members alive",
+        "3 of 6 members alive",
         "Never registered: /job:worker/task:4-5",
         rf"task:0 +alive .*{eg.__version__}",
         r"task:3 +1 .*out of \\x1b\[31mmemory",
-        r"step .*task:0 .*task:1 \(waiting for the key 'input'\).*task:4 \(never registered\)",
+        r"step .*task:0 .*task:1 \(waiting for the key 'input'\)\n.*task:4 \(never registered\)",
         r"input .*task:1",
         rf"saving +{task(2)} +{fence}",
     ]:

@@ -26,7 +26,7 @@ def test_status_and_the_page_name_missing_nodes_and_a_restarted_launcher_keeps_i
     text = status()
     assert missing in text and "node 20 (never registered), and 979 more" in text and "0 of 0" not in text
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-        f"http://{coordinator.http_address}"
+        f"http://{coordinator.http_address}/?run=default"
     ) as page:
         assert missing in page.read().decode()
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import urllib.error
 import urllib.request
+from urllib.parse import quote
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -119,7 +120,7 @@ def test_every_route_except_health_needs_the_token_and_any_required_client_certi
     anonymous, known = (ssl.create_default_context(cafile=tls.ca) for _ in range(2))
     known.load_cert_chain(tls.cert, tls.key)
     assert get(coordinator, "/healthz", "https", anonymous) == "leading\n"
-    for path in ("/", "/metrics"):
+    for path in ("/", "/?run=default&view=keys", "/metrics"):
         for authorization in ("Bearer secret", f"Basic {base64.b64encode(b'anybody:secret').decode()}"):
             assert "eagerly" in get(coordinator, path, "https", known, Authorization=authorization)
         for context, authorization in [
@@ -144,11 +145,11 @@ def test_the_page_names_missing_tasks_shows_no_values_and_escapes_names(keep, pr
     first.insert("password", "hunter2")
     waits = arrive(first, HOSTILE), Background(second.get, HOSTILE.replace("/", ""))
     await_waiters(first, HOSTILE.replace("/", ""))
-    page = get(coordinator, "/")
+    page = get(coordinator, f"/?run={quote(HOSTILE)}")
     table = processes.eagerly("status", "--coordinator", coordinator.address, "--run", HOSTILE).stdout.decode()
     assert "/job:worker/task:2 (never registered)" in page and "/job:worker/task:2 (never registered)" in table
     assert "&lt;script&gt;" in page and "<script>alert" in table
-    assert not any(text in page for text in ("<script", "hunter2", "\x1b", "http:", "https:")) and "\x1b" not in table
+    assert not any(text in page for text in ("<script>", "hunter2", "\x1b", "http:", "https:")) and "\x1b" not in table
     second.report_error(HOSTILE + "\nforged line")
     assert all(wait.exception() for wait in waits)
     assert "task:1 is gone (failed: <script>" in caplog.text
@@ -192,6 +193,6 @@ def test_the_page_keeps_an_event_that_a_later_one_has_undone(keep):
     eg.Agent(coordinator.address, task=task(0)).close()
     eg.Agent(coordinator.address, task=task(7), run="other").close()
     keep(eg.Agent(coordinator.address, task=task(0)))
-    page = get(coordinator, "/")
-    assert page.index("joined as incarnation 2") < page.index("task:0 is gone") < page.index("joined as incarnation 1")
+    page = get(coordinator, "/?run=default")
+    assert page.index("joined as incarnation 2") < page.index("task:0 left") < page.index("joined as incarnation 1")
     assert "task:7" not in page

@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 
 
 def table(title: str | None, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
-    """Build a borderless table, with the control characters in its cells escaped."""
+    """Build a borderless table, with the control characters in its cells escaped. A rich `Text` is shown as it is."""
     from rich.table import Column, Table
     from rich.text import Text
 
     columns = [Column(heading, overflow="fold") for heading in headings]
     rich_table = Table(*columns, title=title, title_justify="left", title_style="bold", box=None, pad_edge=False)
     for row in rows:
-        rich_table.add_row(*[Text(printable(str(cell))) for cell in row])
+        rich_table.add_row(*[cell if isinstance(cell, Text) else Text(printable(str(cell))) for cell in row])
     return rich_table
 
 

@@ -19,6 +19,7 @@ from eagerly.cli.worker_task import choose_task
 from eagerly.processes.foreground import run_until_signalled
 from eagerly_core import environment
 from eagerly_core.cluster import server_def as server_defs
+from eagerly_core.cluster.addresses import Address
 from eagerly_core.network import tokens
 
 DEFAULT_STATE = "eagerly-state.db"
@@ -31,7 +32,9 @@ def coordinator(
     state: Annotated[
         str, typer.Option(metavar="FILE|memory|etcd://...", help="Where to store the state.")
     ] = DEFAULT_STATE,
-    http: options.Http = None,
+    http: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve the status page, /metrics and /healthz here.")
+    ] = None,
     run_ttl: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Remove a run that has had no agent for this long.")
     ] = None,
@@ -74,6 +77,7 @@ def coordinator(
     def announce(started: eagerly.Coordinator) -> None:
         print(f"Coordinator listening on {started.address} with its state in {state_location}", flush=True)
         _announce_http(started.http_address)
+        _announce_status_page(started.http_address, has_tls=security["tls"] is not None)
         if started.stock_address:
             run = environment.run(stock_run)
             print(
@@ -212,3 +216,11 @@ def cluster(
 def _announce_http(address: str | None) -> None:
     if address is not None:
         print(f"Serving HTTP on {address}", flush=True)
+
+
+def _announce_status_page(http_address: str | None, has_tls: bool) -> None:
+    if http_address is None:
+        print("To get a status page, add --http 127.0.0.1:9411", flush=True)
+    else:
+        address = Address.parse(http_address).for_display()
+        print(f"The status page is at {'https' if has_tls else 'http'}://{address}/", flush=True)

@@ -1,33 +1,24 @@
 """The coordinator's HTTP endpoints: the health check, the Prometheus metrics and the status page.
 
-Each request has a thread of its own. It reads the state machine through `_on_loop`, because the I/O thread owns the
-machine. It then queries workers and renders the page on its own thread, so that it does not delay agents.
+Each request has a thread of its own. It reads the state machine through `on_loop`, because the I/O thread owns the
+machine. `site.py` answers the requests for the status page.
 
 An *agent* is a client of the coordinator, a *run* is one namespace of keys and barriers, and a *member* is an agent
 that has registered as a task of its run.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Iterable, Mapping
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from eagerly_coordination.machine import status
 from eagerly_coordination.machine.effects import Effects
-from eagerly_coordination.monitoring import page, report, torchrun
+from eagerly_coordination.monitoring.site import Site, on_loop
 from eagerly_coordination.serving.service import CoordinatorService
 from eagerly_core.cluster.addresses import Address
 from eagerly_core.network.security import Credentials
 from eagerly_core.network.web import HttpServer, histogram, metric_family
-from eagerly_core.transport import io_loop
-from eagerly_protos.coordination_pb2 import RunStatus, RunSummary
-
-T = TypeVar("T")
-
-MAX_WORKERS_ASKED = 64
-
-_STANDING_BY = "This coordinator is standing by. The leading coordinator shows the runs."
 
 
 class _Measurements:
@@ -50,41 +41,21 @@ class _Measurements:
         self.commits.observe(seconds)
 
 
-def serve(service: CoordinatorService, address: Address, credentials: Credentials) -> HttpServer:
-    """Start measuring the service, and serve its health, metrics and status page. Call it on the I/O thread."""
+def serve(
+    service: CoordinatorService, address: Address, credentials: Credentials, agent_address: Address
+) -> HttpServer:
+    """Start measuring the service, and serve its health, metrics and status page. Call it on the I/O thread.
+
+    `address` is where to listen for HTTP, and `agent_address` is the address that agents connect to.
+    """
     measurements = service.observer = _Measurements()
-
-    def read_status(run_name: str | None) -> tuple[list[RunSummary], RunStatus | None]:
-        runs, now = service.runs(), service.now
-        summaries = sorted(
-            (status.summarize(run, now) for run in runs.values() if not run.is_empty),
-            key=lambda summary: (-summary.alive, summary.name),
-        )
-        run = runs.get(run_name or (summaries[0].name if summaries else ""))
-        return summaries, None if run is None else status.describe(run, now)
-
-    def list_keys(name: str, directory: str) -> dict[str, bytes]:
-        run = service.runs().get(name)
-        return {event.key: event.value for event in run.keys.snapshot(directory)} if run else {}
-
-    def render_page(query: Mapping[str, str]) -> str:
-        summaries, run = _on_loop(lambda: read_status(query.get("run")))
-        if run is None:
-            notice = "There is no such run." if "run" in query else "There are no runs yet."
-            return page.render(summaries, run=None, notice=notice if service.is_leading else _STANDING_BY)
-        document = report.document(run, _on_loop(lambda: list_keys(run.run, torchrun.DIRECTORY)))
-        workers = [member for member in document["members"] if member["address"] and member["state"] == "alive"]
-        document["workers"] = report.workers(workers[:MAX_WORKERS_ASKED], credentials)
-        events = _on_loop(
-            lambda: [(service.now - when, text) for when, name, text in service.log_entries if name == run.run]
-        )
-        return page.render(summaries, document, events=events)
+    site = Site(service, agent_address, credentials)
 
     def health() -> str:
-        return _on_loop(lambda: "leading" if service.is_leading else "standing by")
+        return on_loop(lambda: "leading" if service.is_leading else "standing by")
 
     return HttpServer(
-        address, credentials, health, lambda: _on_loop(lambda: list(_metrics(service, measurements))), render_page
+        address, credentials, health, lambda: on_loop(lambda: list(_metrics(service, measurements))), site.answer
     )
 
 
@@ -110,12 +81,3 @@ def _metrics(service: CoordinatorService, measurements: _Measurements) -> Iterab
     )
     yield from measurements.waits.collect()
     yield from measurements.commits.collect()
-
-
-def _on_loop(read: Callable[[], T]) -> T:
-    """Call a function on the I/O thread, and wait for its result."""
-
-    async def read_on_loop() -> T:
-        return read()
-
-    return io_loop.run(read_on_loop)

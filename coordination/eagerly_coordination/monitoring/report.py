@@ -1,82 +1,111 @@
-"""Converts a run's status into a JSON document and into tables, for `eagerly status` and the status page.
+"""Converts a run's status into the JSON document from which `eagerly status` and the status page are drawn.
 
 A *run* is one namespace of keys and barriers in the coordinator, and its *members* are the tasks that have registered
 in it. A member that has an address is a *worker*, which holds tensors in one *context* for each connected client.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
-
-from rich.filesize import decimal
+from typing import Any
 
 from eagerly_coordination.agent.results import state_of
 from eagerly_coordination.monitoring import torchrun
 from eagerly_core.cluster.addresses import Address
-from eagerly_core.cluster.names import describe_missing, fold_tasks
 from eagerly_core.error_wire import decode_missing
 from eagerly_core.errors import EagerlyError
 from eagerly_core.network.security import Credentials
-from eagerly_core.text import duration
 from eagerly_core.transport.describe import describe
-from eagerly_protos.coordination_pb2 import Member, RunStatus
+from eagerly_protos.coordination_pb2 import HistoryEntry, Member, RunHistory, RunStatus
 
-MAX_MEMBER_ROWS = 100
 MAX_CONCURRENT_QUERIES = 64
+MAX_EVENTS = 10
 
 Document = dict[str, Any]
 
 
-class Section(NamedTuple):
-    """One table of the report."""
+def document(run: RunStatus, history: RunHistory, torchrun_keys: Mapping[str, bytes]) -> Document:
+    """Describe a run as JSON values. Each "age", "waited" and "held_for" is in seconds.
 
-    title: str
-    headings: list[str]
-    rows: list[Any]
-
-
-def document(run: RunStatus, torchrun_keys: Mapping[str, bytes]) -> Document:
-    """Describe a run as JSON values. Each "age" and "waited" is in seconds.
+    The document's "workers" is empty until the caller sets it to the result of `workers`. Its "omitted" has the number
+    of items that each cut list leaves out.
 
     Args:
         run: The status that the coordinator reported.
+        history: The run's history, of which the document keeps the latest entries.
         torchrun_keys: The run's keys below `torchrun.DIRECTORY`, with their values. torchrun's launchers record
             themselves there, because they are not members.
     """
 
     def describe_member(member: Member) -> Document:
-        details = {name: getattr(member, name) or None for name in ("incarnation", "address", "version", "error")}
+        details = _optional_fields(member, "incarnation", "address", "version", "error", "host", "pid")
         return {"task": member.task, "state": state_of(member), **details, "age": run.now - member.since}
 
-    def describe_wait(wait: RunStatus.Wait) -> Document:
-        return {"name": wait.name, "waiters": list(wait.waiters), "waited": wait.waited}
+    def describe_event(entry: HistoryEntry) -> Document:
+        details = _optional_fields(entry, "task", "incarnation", "host", "detail")
+        return {"kind": HistoryEntry.Kind.Name(entry.kind).lower(), **details, "age": run.now - entry.time}
 
+    events = history.entries[-MAX_EVENTS:]
+    omitted = {**run.omitted, "events": history.dropped + len(history.entries) - len(events)}
     return {
         "run": run.run,
         "version": run.version,
         "recoverable": not run.strict,
         "error": run.error or None,
+        "first_failure": describe_event(run.first_failure) if run.HasField("first_failure") else None,
         "keys": run.keys,
         "members": list(map(describe_member, run.members)),
         "unregistered": list(decode_missing(run.unregistered)),
         "torchrun": torchrun.read_jobs(torchrun_keys),
         "deaths": list(map(describe_member, run.deaths)),
         "barriers": [
-            {**describe_wait(barrier), "missing": decode_missing(barrier.missing)} for barrier in run.barriers
+            {**_describe_wait(barrier), "missing": decode_missing(barrier.missing)} for barrier in run.barriers
         ],
-        "gets": list(map(describe_wait, run.gets)),
-        "locks": [
-            {"name": lock.name, "holder": lock.holder, "fence": lock.fence, "waiters": list(lock.waiters)}
-            for lock in run.locks
+        "gets": list(map(_describe_wait, run.gets)),
+        "locks": list(map(_describe_lock, run.locks)),
+        "queues": list(map(_describe_queue, run.queues)),
+        "preemptions": [
+            {
+                "task": notice.task or None,
+                "age": run.now - notice.since,
+                "stop_step": notice.stop_step if notice.HasField("stop_step") else None,
+                "missing": decode_missing(notice.missing),
+            }
+            for notice in run.preemptions
         ],
+        "events": list(map(describe_event, events)),
+        "workers": [],
+        "omitted": {name: number for name, number in omitted.items() if number},
     }
 
 
+def troubled_first(run: Document) -> list[Document]:
+    """Return copies of the run's members, with those that need attention first.
+
+    The members that died or failed come first, starting with the earliest. They are followed by the live members that a
+    barrier is waiting for, whose state is "late". The "reason" of both kinds says why, and that of the others is empty.
+    """
+    awaited = {task: reason for barrier in run["barriers"] for task, reason in barrier["missing"].items()}
+    lost, late, others = [], [], []
+    for member in run["members"]:
+        if member["state"] in ("dead", "failed"):
+            lost.append({**member, "reason": member["error"] or member["state"]})
+        elif member["state"] == "alive" and member["task"] in awaited:
+            late.append({**member, "state": "late", "reason": awaited[member["task"]]})
+        else:
+            others.append({**member, "reason": ""})
+    return [*sorted(lost, key=lambda member: -member["age"]), *late, *others]
+
+
+def live_workers(run: Document) -> list[Document]:
+    """Return the live members that have an address, starting with those that a barrier is waiting for."""
+    return [member for member in troubled_first(run) if member["state"] in ("alive", "late") and member["address"]]
+
+
 def workers(members: list[Document], credentials: Credentials) -> list[Document]:
-    """Query all live workers among `members` concurrently, for their contexts and their memory use.
+    """Query some of the `live_workers` concurrently, for their contexts and their memory use.
 
     Returns:
-        One document for each live worker. A worker that cannot be queried has the reason in its "error" field.
+        One document for each worker. A worker that cannot be queried has the reason in its "error" field.
     """
 
     def query_worker(member: Document) -> Document:
@@ -95,112 +124,45 @@ def workers(members: list[Document], credentials: Credentials) -> list[Document]
             "memory_limit": description.memory_limit or None,
         }
 
-    live_workers = [member for member in members if member["state"] == "alive" and member["address"]]
     with ThreadPoolExecutor(MAX_CONCURRENT_QUERIES) as pool:
-        return list(pool.map(query_worker, live_workers))
+        return list(pool.map(query_worker, members))
 
 
-def headlines(run: Document) -> Iterator[str]:
-    """Yield the summary lines that precede the tables of a run's document."""
-    alive = sum(member["state"] == "alive" for member in run["members"])
-    # A run that only torchrun's launchers use has no members, and "0 of 0 members alive" would mislead.
-    members = f"{alive:,} of {len(run['members']):,} members alive, " if run["members"] or not run["torchrun"] else ""
-    yield f"Run {run['run']!r} on eagerly {run['version']}: {members}{run['keys']:,} keys"
-    yield from map(torchrun.headline, run["torchrun"])
-    if run["error"]:
-        yield run["error"]
-    if run["unregistered"]:
-        yield f"Never registered: {fold_tasks(run['unregistered'])}"
+def _describe_wait(wait: RunStatus.Wait) -> Document:
+    return {"name": wait.name, "waiters": list(wait.waiters), "waited": wait.waited}
 
 
-def sections(run: Document) -> list[Section]:
-    """Return the non-empty tables of a run's document.
-
-    `document` does not query workers, so the caller must first set `run["workers"]` to the result of `workers()`.
-    """
-    # A "for" column holds a duration: how long the row's state, op or wait has lasted.
-    tables: dict[str, tuple[list[str], list[Any]]] = {
-        "Members": (
-            ["task", "state", "for", "incarnation", "address", "version"],
-            _member_rows(run["members"]),
-        ),
-        "torchrun nodes": (
-            ["job", "node", "state", "launcher"],
-            [
-                (job["id"], node["node"], node["state"], node["launcher"])
-                for job in run["torchrun"]
-                for node in job["nodes"][:MAX_MEMBER_ROWS]
-            ],
-        ),
-        "Workers": (["task", "contexts", "variables", "memory"], list(map(_worker_row, run["workers"]))),
-        "Contexts": (
-            ["task", "client", "run", "tensors", "memory", "op", "for"],
-            [_context_row(worker["task"], context) for worker in run["workers"] for context in worker["contexts"]],
-        ),
-        "Recent deaths": (
-            ["task", "incarnation", "ago", "reason"],
-            [(death["task"], death["incarnation"], duration(death["age"]), death["error"]) for death in run["deaths"]],
-        ),
-        "Open barriers": (
-            ["name", "for", "waiting", "missing"],
-            [
-                (
-                    barrier["name"],
-                    duration(barrier["waited"]),
-                    _waiters_text(barrier),
-                    describe_missing(barrier["missing"]),
-                )
-                for barrier in run["barriers"]
-            ],
-        ),
-        "Blocked gets": (
-            ["key", "for", "waiting"],
-            [(get["name"], duration(get["waited"]), _waiters_text(get)) for get in run["gets"]],
-        ),
-        "Locks": (
-            ["name", "holder", "fence", "waiting"],
-            [(lock["name"], lock["holder"], lock["fence"], _waiters_text(lock)) for lock in run["locks"]],
-        ),
+def _describe_lock(lock: RunStatus.Lock) -> Document:
+    return {
+        "name": lock.name,
+        "holder": lock.holder,
+        **_optional_fields(lock, "host", "pid", "activity"),
+        "held_for": lock.held if lock.HasField("held") else None,
+        "fence": lock.fence,
+        "waiters": list(lock.waiters),
+        "waited": list(lock.waited),  # An older coordinator reports no times, so this can be empty.
     }
-    return [Section(title, headings, rows) for title, (headings, rows) in tables.items() if rows]
 
 
-def _member_rows(members: list[Document]) -> list[tuple[Any, ...]]:
-    """Return a row for each member or, in a large run, a row for each combination of state and version."""
-    if len(members) <= MAX_MEMBER_ROWS:
-        return [
-            (
-                member["task"],
-                member["state"],
-                duration(member["age"]),
-                member["incarnation"],
-                member["address"] or "",
-                member["version"],
-            )
-            for member in members
-        ]
-    groups: dict[tuple[str, str], list[str]] = {}
-    for member in members:
-        groups.setdefault((member["state"], member["version"]), []).append(member["task"])
-    return [(fold_tasks(tasks), state, "", "", "", version) for (state, version), tasks in groups.items()]
+def _describe_queue(queue: RunStatus.Queue) -> Document:
+    return {
+        "name": queue.name,
+        "waiting": queue.waiting,
+        "held": queue.held,
+        "held_items": [
+            {
+                "holder": item.holder,
+                "held_for": item.held_for,
+                "deliveries": item.deliveries,
+                "lease_left": item.lease_left if item.HasField("lease_left") else None,
+            }
+            for item in queue.held_items
+        ],
+        "takers": list(queue.takers),
+        "waited": queue.waited,
+    }
 
 
-def _worker_row(worker: Document) -> tuple[Any, ...]:
-    if worker["error"]:
-        return worker["task"], "?", "?", f"does not answer: {worker['error']}"
-    limit = f" of {decimal(worker['memory_limit'])}" if worker["memory_limit"] else ""
-    return worker["task"], len(worker["contexts"]), worker["variables"], decimal(worker["bytes"]) + limit
-
-
-def _context_row(task: str, context: Document) -> tuple[Any, ...]:
-    client = context["client"] + ("" if context["connected"] else " (away)")
-    activity = (context["op"], duration(context["op_age"])) if context["op"] else ("idle", "")
-    return task, client, context["run"], context["tensors"], decimal(context["bytes"]), *activity
-
-
-def _waiters_text(wait: Document) -> str:
-    """List who waits for a barrier, key or lock: first the tasks, as ranges, and then the clients that have no task."""
-    # Only a task's name, such as "/job:worker/task:0", starts with a slash.
-    tasks = [name for name in wait["waiters"] if name.startswith("/")]
-    others = [name for name in wait["waiters"] if not name.startswith("/")]
-    return ", ".join(filter(None, [fold_tasks(tasks), *others]))
+def _optional_fields(message: object, *names: str) -> Document:
+    """Return these fields of a message, with None in place of an empty string or a zero."""
+    return {name: getattr(message, name) or None for name in names}

@@ -14,7 +14,6 @@ import logging
 import math
 import secrets
 import time
-from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
@@ -41,7 +40,6 @@ RELOAD_EVERY_S = 1.0
 PROBE_EVERY_S = 1.0
 """How often a commit is retried on full storage, while the backlog or agents' leave requests wait to be stored."""
 MAX_LOG_ENTRY_CHARACTERS = 1000
-KEPT_LOG_ENTRIES = 1000
 
 _log = logging.getLogger("eagerly.coordinator")
 
@@ -68,8 +66,6 @@ class CoordinatorService:
 
     def __init__(self, storage: Storage, grace_s: float, run_ttl_s: float | None) -> None:
         self.observer: Observer | None = None  # Set only if the coordinator serves metrics.
-        # The time, the run and the text of recent log lines, for the status page.
-        self.log_entries = deque[tuple[float, str, str]](maxlen=KEPT_LOG_ENTRIES)
         self._storage = storage
         self._grace_s = grace_s
         self._stall_s = max(grace_s, PAUSE_S)
@@ -267,7 +263,6 @@ class CoordinatorService:
         for run, entry in effects.log_entries:
             text = entry[:MAX_LOG_ENTRY_CHARACTERS]
             text = text if text.isprintable() else printable(text)
-            self.log_entries.append((self.now, run, text))
             _log.info("In the run %r: %s", run, text)
         for stream, reply, pushed in effects.outgoing:
             if sink := self._sinks.get(stream):

@@ -31,7 +31,11 @@ BUCKETS_S = (0.0001, 0.0004, 0.0016, 0.0064, 0.0256, 0.1024, 0.4096, 1.6384, 6.5
 
 _TEXT = "text/plain; charset=utf-8"
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'",
+    # A page can load only this server's own script and style sheet, and can send requests only to this server.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; form-action 'self'; "
+        "base-uri 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
@@ -47,7 +51,8 @@ class HttpServer:
         credentials: The token and the TLS settings.
         health: Returns the text of /healthz. If it raises an `EagerlyError`, the response is a 503.
         metrics: Returns the current metrics.
-        page: Returns the HTML of the status page for the query parameters, if the server has such a page.
+        page: If the server has a status page, this takes a path and its query parameters. It returns the media type and
+            the content of that resource, or None if there is none.
     """
 
     def __init__(
@@ -56,7 +61,7 @@ class HttpServer:
         credentials: Credentials,
         health: Callable[[], str],
         metrics: Callable[[], Iterable[Metric]],
-        page: Callable[[Mapping[str, str]], str] | None = None,
+        page: Callable[[str, Mapping[str, str]], tuple[str, str] | None] | None = None,
     ) -> None:
         self._credentials, self._health, self._metrics, self._page = credentials, health, metrics, page
         self._registry = prometheus_client.CollectorRegistry()
@@ -99,8 +104,9 @@ class HttpServer:
                 "text/plain; version=0.0.4; charset=utf-8",
                 prometheus_client.generate_latest(self._registry),
             )
-        if url.path == "/" and self._page is not None:
-            return HTTPStatus.OK, "text/html; charset=utf-8", self._page(dict(parse_qsl(url.query))).encode()
+        if self._page is not None and (resource := self._page(url.path, dict(parse_qsl(url.query)))):
+            media_type, content = resource
+            return HTTPStatus.OK, f"{media_type}; charset=utf-8", content.encode()
         return HTTPStatus.NOT_FOUND, _TEXT, b"Try /healthz or /metrics.\n"
 
     def _admits(self, authorization: str) -> bool:

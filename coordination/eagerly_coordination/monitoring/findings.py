@@ -1,0 +1,136 @@
+"""Says in a few sentences what is wrong with a run, and what it is waiting for.
+
+These *findings* open the status page and `eagerly status`. They name only the oldest few waits of each kind, and the
+tables that follow them list the rest. Each function takes a `report.document`.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+from eagerly_coordination.monitoring import phrases, torchrun
+from eagerly_coordination.monitoring.report import Document, troubled_first
+from eagerly_coordination.monitoring.text import Name, Text, count
+from eagerly_core.cluster.names import fold_tasks
+from eagerly_core.text import duration
+
+MAX_FINDINGS_OF_A_KIND = 3
+LONG_OP_S = 30.0
+
+
+class Finding(NamedTuple):
+    """One statement about a run."""
+
+    severity: Literal["failure", "wait", "note"]
+    text: Text
+
+
+def headline(run: Document) -> str:
+    """Count the run's live members and its keys. Declared tasks that have never registered count as members."""
+    alive = sum(member["state"] == "alive" for member in run["members"])
+    total, keys = len(run["members"]) + len(run["unregistered"]), count(run["keys"], "key")
+    # A run that only torchrun's launchers use has no members, and "0 of 0 members alive" would mislead.
+    return f"{alive:,} of {total:,} members alive, {keys}" if total or not run["torchrun"] else keys
+
+
+def findings(run: Document) -> list[Finding]:
+    """Return the run's failures, starting with the first, and then its waits."""
+    preemptions = _first_few(run["preemptions"], _preemption, "preemption notice", run["omitted"].get("preemptions", 0))
+    return [*_failures(run), *preemptions, *_absences(run), *_waits(run), *_worker_problems(run)]
+
+
+def _failures(run: Document) -> Iterator[Finding]:
+    first = run["first_failure"]
+    lost = [member for member in troubled_first(run) if member["state"] in ("dead", "failed")]
+    if first is not None:
+        severity: Literal["failure", "note"] = "failure" if lost or run["error"] else "note"
+        yield Finding(severity, f"First failure, {duration(first['age'])} ago: {phrases.event(first)}")
+    if run["error"]:
+        yield Finding("failure", run["error"])
+    for state in ("failed", "dead"):
+        members = [member for member in lost if member["state"] == state]
+        if len(members) == 1:
+            (member,) = members
+            is_first = first and (first["task"], first["incarnation"]) == (member["task"], member["incarnation"])
+            reason = "" if is_first else f": {member['reason']}"
+            yield Finding("failure", f"{state.capitalize()}: {phrases.located(member['task'], member)}{reason}")
+        elif members:
+            yield Finding("failure", f"{state.capitalize()}: {fold_tasks(member['task'] for member in members)}")
+
+
+def _absences(run: Document) -> Iterator[Finding]:
+    if run["unregistered"]:
+        yield Finding("wait", f"Never registered: {fold_tasks(run['unregistered'])}")
+    for job in run["torchrun"]:
+        is_complete = len(job["nodes"]) >= job["expected"] and all(node["state"] == "alive" for node in job["nodes"])
+        yield Finding("note" if is_complete else "wait", torchrun.headline(job))
+
+
+def _waits(run: Document) -> Iterator[Finding]:
+    def oldest_first(waits: list[Document]) -> list[Document]:
+        return sorted(waits, key=lambda wait: -wait["waited"])
+
+    contended = [lock for lock in run["locks"] if lock["waiters"]]
+    contended.sort(key=lambda lock: -max(lock["waited"], default=0))
+    yield from _first_few(oldest_first(run["barriers"]), _barrier, "open barrier", run["omitted"].get("barriers", 0))
+    yield from _first_few(contended, _lock, "contended lock")
+    yield from _first_few(oldest_first(run["gets"]), _get, "awaited key", run["omitted"].get("gets", 0))
+    unserved = [queue for queue in run["queues"] if queue["waiting"] and not queue["held"]]
+    yield from _first_few(unserved, _queue, "unserved queue")
+
+
+def _worker_problems(run: Document) -> Iterator[Finding]:
+    if silent := [worker["task"] for worker in run["workers"] if worker["error"]]:
+        yield Finding("wait", f"Registered, but not answering: {fold_tasks(silent)}")
+    ops = [{**context, "task": worker["task"]} for worker in run["workers"] for context in worker["contexts"]]
+    long_ops = sorted((op for op in ops if op["op"] and op["op_age"] >= LONG_OP_S), key=lambda op: -op["op_age"])
+    yield from _first_few(long_ops, _op, "long op")
+
+
+def _first_few(
+    waits: list[Document], describe: Callable[[Document], Text], noun: str, omitted: int = 0
+) -> Iterator[Finding]:
+    """Describe the first few waits of one kind, and count the rest together with those that the document omits."""
+    for wait in waits[:MAX_FINDINGS_OF_A_KIND]:
+        yield Finding("wait", describe(wait))
+    if (rest := len(waits) + omitted - MAX_FINDINGS_OF_A_KIND) > 0:
+        yield Finding("wait", f"And {count(rest, f'more {noun}')}.")
+
+
+def _preemption(notice: Document) -> Text:
+    given = f"Preemption: {notice['task'] or 'the run'} got a notice {duration(notice['age'])} ago."
+    if notice["stop_step"] is not None:
+        return f"{given} The members stop at step {notice['stop_step']}"
+    if not notice["missing"]:
+        return f"{given} No member has called should_stop yet"
+    return f"{given} The choice of a step to stop at waits for {phrases.missing(notice['missing'])}"
+
+
+def _barrier(barrier: Document) -> Text:
+    missing = phrases.missing(barrier["missing"])
+    separator = "\n" if "\n" in missing else " "
+    return "The barrier ", Name(barrier["name"]), f" has waited {duration(barrier['waited'])} for{separator}{missing}"
+
+
+def _lock(lock: Document) -> Text:
+    held_for = "" if lock["held_for"] is None else f" for {duration(lock['held_for'])}"
+    activity = f", which is {lock['activity']}" if lock["activity"] else ""
+    holder = phrases.located(lock["holder"], lock)
+    waiters = phrases.waiters(lock["waiters"])
+    return "The lock ", Name(lock["name"]), f" has been held{held_for} by {holder}{activity}. It blocks {waiters}"
+
+
+def _get(get: Document) -> Text:
+    waiters = phrases.waiters(get["waiters"])
+    return (
+        "Nobody has inserted the key ",
+        Name(get["name"]),
+        f". It has blocked {waiters} for {duration(get['waited'])}",
+    )
+
+
+def _queue(queue: Document) -> Text:
+    return "The queue ", Name(queue["name"]), f" has {count(queue['waiting'], 'item')}, and nobody is taking them"
+
+
+def _op(op: Document) -> Text:
+    return f"{op['task']} has been running the op ", Name(op["op"]), f" for {duration(op['op_age'])}"
