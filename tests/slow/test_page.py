@@ -214,7 +214,7 @@ def test_updates_keep_the_scroll_position_selection_focus_and_open_details(page,
 @pytest.mark.usefixtures("eagerly_on_path")
 def test_keys_are_paged_and_odd_names_stay_distinct_and_harmless(page, coordinator, join, tmp_path):
     agent = join(run="it's mine")
-    readable = ["می\u200cخواهم", "👩\u200d🔬", "学習\u3000率", "a b", "<img src=x onerror=alert(1)>"]
+    readable = ["می\u200cروم", "👩\u200d🔬", "学習\u3000率", "a b", "<img src=x onerror=alert(1)>"]
     spaced, hidden = ["a  b", "a b ", " a b"], ["a\u00a0b", "a\u202eb", "a\nb", "a\0b"]
     quoted = ["-it's $(echo x) `y` !z", "-\\'\x1b[2J\u202e é\n"]
     for key in [*readable, *spaced, *hidden, *quoted]:
