@@ -1,6 +1,6 @@
 """The status page in a real browser, and the metrics under Prometheus's own checker.
 
-Tests save screenshots in their temporary folders. docs/status-page.png is the one of the training run.
+Tests save screenshots in their temporary folders. docs/status-page.png is from the training run.
 """
 
 import base64
@@ -291,6 +291,8 @@ def test_a_training_run_of_real_processes(page, processes, tmp_path):
         holder = agent.members()["/job:trainer/task:0"]
     refresh(page, until="Open barriers")
     check_layouts(page, tmp_path / "training")
+    page.set_viewport_size({**DESKTOP, "height": 945})
+    page.screenshot(path=tmp_path / "status-page.png")
     failure, barrier, lock, key = page.locator(".findings li").all_inner_texts()
     assert "First failure" in failure and "/job:trainer/task:2 died" in failure
     assert "/job:trainer/task:1 (waiting for the lock 'checkpoint')" in barrier

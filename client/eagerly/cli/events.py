@@ -7,6 +7,7 @@ from eagerly.cli import options, output
 from eagerly_coordination import limits
 from eagerly_coordination.agent import requests
 from eagerly_coordination.agent.connection import Connection
+from eagerly_coordination.monitoring.report import kind_of
 from eagerly_core.text import printable, timestamp
 from eagerly_protos.coordination_pb2 import HistoryEntry, RunHistory
 
@@ -31,18 +32,13 @@ def events(connection: Connection, as_json: options.Json = False) -> None:
         print(printable(f"The run {run!r} has no events. `eagerly runs ls` lists the runs, and --run selects one."))
 
 
-def _kind(entry: HistoryEntry) -> str:
-    """Return the name of the entry's kind. A newer coordinator may send a kind that this version does not know."""
-    return HistoryEntry.Kind.Name(entry.kind).lower() if entry.kind in HistoryEntry.Kind.values() else "unknown"
-
-
 def _describe(entry: HistoryEntry) -> dict[str, Any]:
     details = {name: getattr(entry, name) or None for name in ("task", "incarnation", "host", "detail")}
-    return {"number": entry.number, "time": entry.time, "kind": _kind(entry), **details}
+    return {"number": entry.number, "time": entry.time, "kind": kind_of(entry), **details}
 
 
 def _row(entry: HistoryEntry, history: RunHistory) -> list[object]:
-    event = _kind(entry).replace("_", " ") + (" (first failure)" if entry == history.first_failure else "")
+    event = kind_of(entry).replace("_", " ") + (" (first failure)" if entry == history.first_failure else "")
     detail = " ".join(line.strip() for line in entry.detail.splitlines())  # One line for each entry suits grep.
     return [timestamp(entry.time), event, entry.task, entry.incarnation or "", entry.host, detail]
 

@@ -10,12 +10,14 @@ the countdown ends. An insert sets the key's owner and ttl afresh. Every other w
 
 import itertools
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from sortedcontainers import SortedDict
 
+from eagerly_coordination import limits
 from eagerly_coordination.checks import (
     checked_page_start,
     checked_transaction,
@@ -162,6 +164,16 @@ class Keys:
         for key in self._keys_below(directory, after):
             entry = self._entries[key]
             yield pb.Event(revision=entry.revision, key=key, value=entry.value)
+
+    def positions(self, prefix: str) -> range:
+        """Return the positions, in the sorted order of all keys, of the keys that start with the prefix."""
+        beyond_last_key = prefix + chr(sys.maxunicode) * limits.MAX_NAME_BYTES
+        return range(self._entries.bisect_left(prefix), self._entries.bisect_left(beyond_last_key))
+
+    def size_at(self, position: int) -> tuple[str, int]:
+        """Return the key at this position in the sorted order, and the number of bytes in its value."""
+        key, entry = self._entries.peekitem(position)
+        return key, len(entry.value)
 
     def drop_ephemeral(self, agent_id: str) -> None:
         """Delete the ephemeral keys that this agent owns."""

@@ -46,15 +46,12 @@ def _failures(run: Document) -> Iterator[Finding]:
         yield Finding(severity, f"First failure, {duration(first['age'])} ago: {phrases.event(first)}")
     if run["error"]:
         yield Finding("failure", run["error"])
-    for state in ("failed", "dead"):
-        members = [member for member in lost if member["state"] == state]
-        if len(members) == 1:
-            (member,) = members
-            is_first = first and (first["task"], first["incarnation"]) == (member["task"], member["incarnation"])
-            reason = "" if is_first else f": {member['reason']}"
-            yield Finding("failure", f"{state.capitalize()}: {phrases.located(member['task'], member)}{reason}")
-        elif members:
-            yield Finding("failure", f"{state.capitalize()}: {fold_tasks(member['task'] for member in members)}")
+    if len(lost) > 1:
+        yield Finding("failure", f"Dead or failed: {fold_tasks(member['task'] for member in lost)}")
+    elif lost and not (first and (first["task"], first["incarnation"]) == (lost[0]["task"], lost[0]["incarnation"])):
+        (member,) = lost
+        verb = "died" if member["state"] == "dead" else "failed"
+        yield Finding("failure", f"{phrases.located(member['task'], member)} {verb}: {member['reason']}")
 
 
 def _absences(run: Document) -> Iterator[Finding]:
@@ -107,7 +104,7 @@ def _preemption(notice: Document) -> Text:
 
 def _barrier(barrier: Document) -> Text:
     missing = phrases.missing(barrier["missing"])
-    separator = "\n" if "\n" in missing else " "
+    separator = ":\n" if "\n" in missing else " "
     return "The barrier ", Name(barrier["name"]), f" has waited {duration(barrier['waited'])} for{separator}{missing}"
 
 

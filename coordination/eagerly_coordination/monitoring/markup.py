@@ -6,6 +6,7 @@ so that `status.js` can update it in place.
 
 import hashlib
 import html
+import re
 from collections.abc import Iterable, Sequence
 from urllib.parse import quote, urlencode
 
@@ -17,6 +18,7 @@ MAX_UNBROKEN_CHARACTERS = 28
 MAX_UNFOLDED_LINES = 4
 """An error with more lines than this is folded, and shows only its first line until the reader opens it."""
 
+_FLAG = re.compile(r"--[a-z]{0,20}")
 _ERROR_COLUMNS = ("reason", "event")
 _STATES = ("alive", "late", "dead", "failed", "left", "gone")
 
@@ -48,7 +50,9 @@ def command(line: str | None) -> str:
     """Return a shell command from `Commands.line`, which one click selects."""
     if line is None:
         return '<span class="notice">A command line cannot hold a NUL character. Use an Agent in Python.</span>'
-    return f'<code class="command">{html.escape(line)}</code>'
+    # A browser would break a line after a hyphen, which makes a flag hard to read.
+    unbroken = _FLAG.sub(r'<span class="short">\g<0></span>', html.escape(line))
+    return f'<code class="command">{unbroken}</code>'
 
 
 def key(identity: str) -> str:

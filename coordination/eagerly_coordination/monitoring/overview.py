@@ -62,6 +62,8 @@ def _summarize(run: Run, now: float) -> RunOverview:
     counts = {"failed": states[Member.FAILED], "dead": states[Member.DEAD], "never registered": unregistered}
     problems = ["run failed"] if registry.settings.HasField("error") else []
     problems += [f"{number:,} {state}" for state, number in counts.items() if number]
+    if next(run.preemptions.describe(copies=1), None) is not None:
+        problems.append("preemption notice")
     # A consumer that waits for a work queue's next item is idle, and not stuck.
     calls = (call for agent in run.agents.values() for call in agent.waits.values())
     blocked = (call for call in calls if call.command in WAITING_COMMANDS and call.command != "take")

@@ -87,7 +87,7 @@ def run_summary(run: report.Document, commands: Commands) -> str:
             markup.table(table, markup.link("List every member", run=name, view="members") if is_grouped else "")
         )
     lines = [commands.line("status", name), commands.line("events", name)]
-    if late := [member["task"] for member in members if member["state"] == "late"]:
+    if late := [member["task"] for member in members if member["state"] == "late" and member["pid"]]:
         lines.append(commands.line("stack", name, late[0]))
     shell = (f"<p>{markup.command(line)}</p>" for line in lines if line)
     parts.append(markup.section("From a shell", *shell, _authentication_notice(commands)))
@@ -160,7 +160,7 @@ def _authentication_notice(commands: Commands) -> str:
 
 def _run_cells(run: RunOverview) -> list[str]:
     unused = [] if run.idle is None else [f"unused for {duration(run.idle)}"]
-    state = ", ".join(f'<span class="short">{phrase}</span>' for phrase in [*run.problems, *unused] or ["running"])
+    state = ", ".join(f'<span class="short">{phrase}</span>' for phrase in [*run.problems, *unused] or ["in use"])
     colour = "dead" if run.is_troubled else "alive" if run.idle is None else "left"
     return [
         markup.link(markup.cell(Name(run.name)), run=run.name),

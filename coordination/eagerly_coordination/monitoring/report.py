@@ -42,7 +42,7 @@ def document(run: RunStatus, history: RunHistory, torchrun_keys: Mapping[str, by
 
     def describe_event(entry: HistoryEntry) -> Document:
         details = _optional_fields(entry, "task", "incarnation", "host", "detail")
-        return {"kind": HistoryEntry.Kind.Name(entry.kind).lower(), **details, "age": run.now - entry.time}
+        return {"kind": kind_of(entry), **details, "age": run.now - entry.time}
 
     events = history.entries[-MAX_EVENTS:]
     omitted = {**run.omitted, "events": history.dropped + len(history.entries) - len(events)}
@@ -76,6 +76,11 @@ def document(run: RunStatus, history: RunHistory, torchrun_keys: Mapping[str, by
         "workers": [],
         "omitted": {name: number for name, number in omitted.items() if number},
     }
+
+
+def kind_of(entry: HistoryEntry) -> str:
+    """Return the name of the entry's kind. A newer coordinator may send a kind that this version does not know."""
+    return HistoryEntry.Kind.Name(entry.kind).lower() if entry.kind in HistoryEntry.Kind.values() else "unknown"
 
 
 def troubled_first(run: Document) -> list[Document]:

@@ -19,6 +19,8 @@ _BLANKS = "\u034f\u115f\u1160\u2800\u3164\uffa0"
 # A browser can be newer than Python's Unicode tables, and these ranges are reserved for emoji and Han characters.
 _PICTOGRAPHS = re.compile("[\U0001f000-\U0001faff\U00020000-\U000323af]")
 _AMBIGUOUS_SPACES = re.compile(r"\A +| +\Z| {2,}|\u3000")
+# A message quotes a name with `repr`, which escapes the joiners and the ideographic space inside a word.
+_ESCAPED_BY_REPR = re.compile(r"(?<=[^\x00-\x7f])\\u(200c|200d|3000)(?=[^\x00-\x7f])")
 
 Kind = Literal["plain", "space", "escape"]
 
@@ -38,6 +40,7 @@ def segments(text: str) -> Iterator[tuple[Kind, str]]:
     is_name = isinstance(text, Name)
     if not is_name:
         text = _shortened(text).replace("\r\n", "\n").expandtabs(4)
+        text = _ESCAPED_BY_REPR.sub(lambda match: chr(int(match[1], 16)), text)
     kinds: list[Kind] = ["plain"] * len(text)
     if not (text.isascii() and text.isprintable()):
         for index, character in enumerate(text):
