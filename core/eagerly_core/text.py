@@ -20,3 +20,11 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length_s:
             return f"{seconds / length_s:.0f} {unit}"
     return f"{max(seconds, 0):.0f} s"
+
+
+def shortened(message: str, max_characters: int) -> str:
+    """Cut a long message in the middle, because a traceback names its error at the end."""
+    if len(message) <= max_characters:
+        return message
+    kept = max_characters // 2 - 3
+    return f"{message[:kept]} ... {message[-kept:]}"

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Mapping
 from eagerly_coordination import limits
 from eagerly_coordination.machine.clock import Clock
 from eagerly_coordination.machine.effects import EffectCollector, RecordKind
+from eagerly_core.text import shortened
 from eagerly_protos.coordination_pb2 import HistoryEntry, Member, RunHistory
 
 _ROUTINE_KINDS = frozenset({HistoryEntry.JOINED, HistoryEntry.LEFT})
@@ -75,7 +76,9 @@ class History:
 
     def record(self, kind: HistoryEntry.Kind.ValueType, detail: str, task: str = "") -> None:
         """Add an entry with the current time. `detail` says what happened, and `task` to whom, if to one task."""
-        entry = HistoryEntry(time=self._clock.now, kind=kind, task=task, detail=_shortened(detail))
+        entry = HistoryEntry(
+            time=self._clock.now, kind=kind, task=task, detail=shortened(detail, limits.MAX_HISTORY_DETAIL_CHARACTERS)
+        )
         self._effects.store(self._run, RecordKind.HISTORY, *self._add(entry))
 
     def record_member(self, member: Member) -> None:
@@ -112,13 +115,5 @@ def _about(member: Member) -> HistoryEntry:
         time=member.since, kind=kind, task=member.task, incarnation=member.incarnation, host=member.host
     )
     if kind in _FAILURE_KINDS:  # A member that joins or leaves may still carry the error of an earlier incarnation.
-        entry.detail = _shortened(member.error)
+        entry.detail = shortened(member.error, limits.MAX_HISTORY_DETAIL_CHARACTERS)
     return entry
-
-
-def _shortened(detail: str) -> str:
-    """Cut a long detail in the middle, because a traceback names its error at the end."""
-    if len(detail) <= limits.MAX_HISTORY_DETAIL_CHARACTERS:
-        return detail
-    kept = limits.MAX_HISTORY_DETAIL_CHARACTERS // 2 - 3
-    return f"{detail[:kept]} ... {detail[-kept:]}"

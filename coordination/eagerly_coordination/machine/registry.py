@@ -16,6 +16,7 @@ from eagerly_coordination.machine.effects import EffectCollector, RecordKind
 from eagerly_coordination.machine.journal import Journal
 from eagerly_core.cluster.names import EVALUATOR, fold_tasks, is_evaluator, tasks_of
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.text import shortened
 from eagerly_protos import state_pb2
 from eagerly_protos.coordination_pb2 import Event, Hello, Member
 from eagerly_protos.errors_pb2 import Absence, Error
@@ -255,5 +256,5 @@ def with_truncated_error(member: Member) -> Member:
     """Return a copy of the member for status reports, with its error cut to 1,000 characters."""
     short = Member()
     short.CopyFrom(member)
-    short.error = member.error[:1000]
+    short.error = shortened(member.error, 1000)
     return short

@@ -10,6 +10,8 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
+from eagerly_core.text import shortened
+
 MAX_MESSAGE_CHARACTERS = 4000
 
 # Persian, the Indic scripts and emoji use these two joiners in ordinary spelling.
@@ -39,7 +41,7 @@ def segments(text: str) -> Iterator[tuple[Kind, str]]:
     """Split a name or a message into plain text, spaces that a reader would overlook, and escaped characters."""
     is_name = isinstance(text, Name)
     if not is_name:
-        text = _shortened(text).replace("\r\n", "\n").expandtabs(4)
+        text = shortened(text, MAX_MESSAGE_CHARACTERS).replace("\r\n", "\n").expandtabs(4)
         text = _ESCAPED_BY_REPR.sub(lambda match: chr(int(match[1], 16)), text)
     kinds: list[Kind] = ["plain"] * len(text)
     if not (text.isascii() and text.isprintable()):
@@ -85,9 +87,3 @@ def _is_drawn(character: str) -> bool:
     if character.isprintable():
         return character not in _BLANKS
     return character == "\N{IDEOGRAPHIC SPACE}" or _PICTOGRAPHS.match(character) is not None
-
-
-def _shortened(message: str) -> str:
-    """Cut a long message in the middle, because a traceback names its error at the end."""
-    omitted, kept = len(message) - MAX_MESSAGE_CHARACTERS, MAX_MESSAGE_CHARACTERS // 2
-    return message if omitted <= 0 else f"{message[:kept]} [{count(omitted, 'character')} not shown] {message[-kept:]}"
