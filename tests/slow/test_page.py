@@ -223,7 +223,7 @@ def test_keys_are_paged_and_odd_names_stay_distinct_and_harmless(page, coordinat
     check_layouts(page, tmp_path / "keys")
     assert "secret" not in page.content() and page.locator("img").count() == 0
     assert {row[0] for row in rows(page)} >= {*readable, *spaced, "a\\xa0b", "a\\u202eb", "a\\nb", "a\\x00b"}
-    assert page.locator("td .space").count() == len(spaced) + 1
+    assert page.locator("td .space").count() == len(spaced)
     commands = [row[2] for row in rows(page) if row[0].startswith("-")]
     assert [run_in_shell(line).decode() for line in commands] == [f"secret of {key}" for key in sorted(quoted)]
 

@@ -20,7 +20,7 @@ _JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
 _BLANKS = "\u034f\u115f\u1160\u2800\u3164\uffa0"
 # A browser can be newer than Python's Unicode tables, and these ranges are reserved for emoji and Han characters.
 _PICTOGRAPHS = re.compile("[\U0001f000-\U0001faff\U00020000-\U000323af]")
-_AMBIGUOUS_SPACES = re.compile(r"\A +| +\Z| {2,}|\u3000")
+_AMBIGUOUS_SPACES = re.compile(r"\A[ \u3000]+|[ \u3000]{2,}|[ \u3000]\Z")
 # A message quotes a name with `repr`, which escapes the joiners and the ideographic space inside a word.
 _ESCAPED_BY_REPR = re.compile(r"(?<=[^\x00-\x7f])\\u(200c|200d|3000)(?=[^\x00-\x7f])")
 
