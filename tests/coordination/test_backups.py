@@ -175,6 +175,16 @@ def test_unusable_destinations_and_memory_storage_are_refused(durable, state, ba
     assert [path.read_bytes() for path in backup.parent.iterdir()] == [before]
 
 
+def test_a_read_only_token_shows_the_history_but_takes_no_backup(deploy, state, backup):
+    deployment = deploy(state=state, token="full", read_only_token="reader")
+    deployment.join(0, token="full")
+    reader = deployment.join(token="reader")
+    assert kinds(history_of(reader)) == ["joined"]
+    with pytest.raises(errors.PermissionDeniedError, match="read-only"):
+        take_backup(reader, backup)
+    assert not list(backup.parent.iterdir())
+
+
 def test_a_restore_refuses_another_files_log_and_a_clock_that_is_behind(durable, state, backup):
     agent = durable.join()
     agent.insert("key", "")

@@ -17,7 +17,7 @@ def load_fixture(state, version):
 
 
 def check_second_format(join):
-    """Check the run that both version 2 fixtures hold. `join` creates an agent in it, as the task with a given index."""
+    """Check the run that both version 2 fixtures hold. `join(index)` creates an agent in that run."""
     reader = join(None)
     assert reader.list() == {"config/rate": b"0.1", "expiring": b"1"}
     assert kinds(history_of(reader))[:6] == ["joined"] * 3 + ["failed", "barrier_cancelled", "preemption"]
