@@ -17,6 +17,7 @@ from eagerly.cli import options
 from eagerly.cli.output import log_to_stderr
 from eagerly.cli.worker_task import choose_task
 from eagerly.processes.foreground import run_until_signalled
+from eagerly_coordination.monitoring.commands import displayed_address
 from eagerly_core import environment
 from eagerly_core.cluster import server_def as server_defs
 from eagerly_core.cluster.addresses import Address
@@ -222,5 +223,5 @@ def _announce_status_page(http_address: str | None, has_tls: bool) -> None:
     if http_address is None:
         print("To get a status page, add --http 127.0.0.1:9411", flush=True)
     else:
-        address = Address.parse(http_address).for_display()
+        address = displayed_address(Address.parse(http_address))
         print(f"The status page is at {'https' if has_tls else 'http'}://{address}/", flush=True)

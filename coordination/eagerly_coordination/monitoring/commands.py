@@ -1,6 +1,7 @@
 """Builds the shell commands that the status page offers to copy."""
 
 import shlex
+import socket
 from typing import NamedTuple
 
 from eagerly_coordination.monitoring import text
@@ -28,7 +29,7 @@ class Commands(NamedTuple):
             variables.append(environment.TLS_CA)
         if credentials.client_ca:
             variables += [environment.TLS_CERT, environment.TLS_KEY]
-        return Commands(address.for_display(), variables)
+        return Commands(displayed_address(address), variables)
 
     def line(self, subcommand: str, run: str, *arguments: str) -> str | None:
         """Return the command line, or None if a name has a NUL character, which no argument of a process can hold."""
@@ -38,6 +39,11 @@ class Commands(NamedTuple):
         if any("\0" in word for word in words):
             return None
         return " ".join(["eagerly", subcommand, *map(_quoted, words)])
+
+
+def displayed_address(address: Address) -> str:
+    """Return a listening address as a user should type it, with this machine's name in place of a wildcard."""
+    return str(Address(socket.gethostname(), address.port) if address.is_wildcard else address)
 
 
 def _quoted(word: str) -> str:

@@ -16,7 +16,7 @@ from eagerly_coordination.monitoring.text import Name, Text, for_terminal, segme
 MAX_UNBROKEN_CHARACTERS = 28
 """A cell up to this long stays on one line, and a word up to this long is never broken. It fits a phone's screen."""
 MAX_UNFOLDED_LINES = 4
-"""An error with more lines than this is folded, and shows only its first line until the reader opens it."""
+"""An error with more lines than this is folded, and shows only its first and last lines until the reader opens it."""
 
 _FLAG = re.compile(r"--[a-z]{0,20}")
 _ERROR_COLUMNS = ("reason", "event")
@@ -100,8 +100,8 @@ def cell(content: str, heading: str = "") -> str:
     if heading == "state" and content in _STATES:
         return f'<span class="short"><i class="{content}"></i> {content}</span>'
     if heading in _ERROR_COLUMNS and len(lines) > MAX_UNFOLDED_LINES:
-        first, _, rest = content.partition("\n")
-        return f'<details class="long"><summary>{text(first)}</summary>{text(rest)}</details>'
+        summary = text(f"{lines[0]} ... {lines[-1]}")  # A traceback names its error on the last line.
+        return f'<details class="long"><summary>{summary}</summary>{text(content)}</details>'
     if len(content) <= MAX_UNBROKEN_CHARACTERS:
         return f'<span class="short">{text(content)}</span>'
     has_long_word = any(len(word) > MAX_UNBROKEN_CHARACTERS for word in content.split())

@@ -2,7 +2,6 @@
 
 import ipaddress
 import re
-import socket
 from typing import NamedTuple
 
 from eagerly_core.errors import InvalidArgumentError
@@ -38,10 +37,6 @@ class Address(NamedTuple):
         """Whether the host is 0.0.0.0 or `::`, which stand for all of a machine's addresses."""
         ip = _ip(self.host)
         return ip is not None and ip.is_unspecified
-
-    def for_display(self) -> str:
-        """Return this listening address as a user should type it, with this machine's name in place of a wildcard."""
-        return str(Address(socket.gethostname(), self.port) if self.is_wildcard else self)
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
