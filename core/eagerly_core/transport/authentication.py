@@ -91,14 +91,15 @@ class Authenticator(grpc.aio.ServerInterceptor):
     async def follow_files(self, after_reload: Callable[[], Awaitable[None]]) -> None:
         """Reload the credentials periodically, and end the comms whose token was withdrawn. This never returns."""
         missing_before: set[_Grant] = set()
+        disconnecting: asyncio.Task[None] | None = None  # It can take minutes, during which reloading must go on.
         while True:
             await asyncio.sleep(RELOAD_EVERY_S)
             await self._reload(self._credentials.reload)
             await after_reload()
             missing = set(filter(self._is_withdrawn, self._comms))
             # A token must be missing twice, because one reading may have seen only the first lines of the file.
-            for grant in missing & missing_before:
-                await self._disconnect(grant)
+            if (withdrawn := missing & missing_before) and (disconnecting is None or disconnecting.done()):
+                disconnecting = io_loop.spawn(self._disconnect(withdrawn))
             missing_before = missing
 
     def _allows(self, access: Access | None, method: str) -> bool:
@@ -113,11 +114,13 @@ class Authenticator(grpc.aio.ServerInterceptor):
             with contextlib.suppress(OSError):  # No thread could be started. The next period tries again.
                 await io_loop.run_blocking(reload)
 
-    async def _disconnect(self, grant: _Grant) -> None:
-        comms = [comm for comm in self._comms.get(grant, ()) if not comm.is_token_withdrawn]
+    async def _disconnect(self, grants: set[_Grant]) -> None:
+        comms = [
+            (grant, comm) for grant in grants for comm in self._comms.get(grant, ()) if not comm.is_token_withdrawn
+        ]
         if comms:
             _log.info("Closing %d connection(s) whose token was withdrawn, so that they present another.", len(comms))
-        for comm in comms:
+        for grant, comm in comms:
             if comm in self._comms.get(grant, ()) and self._is_withdrawn(grant):
                 comm.is_token_withdrawn = True
                 comm.stop()
