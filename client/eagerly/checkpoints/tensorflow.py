@@ -15,6 +15,7 @@ from eagerly.checkpoints.catalogue import MAX_INDEX_BYTES, Catalogue, StoredTens
 from eagerly.checkpoints.other_formats import TABLE_MAGIC
 from eagerly_core import errors
 from eagerly_core.files.access import File
+from eagerly_core.files.varints import read_varint
 from eagerly_core.ops.shards import TensorSlice, checksum
 from eagerly_core.ops.specs import Shape, Spec, checked_spec
 from eagerly_protos.bundle_pb2 import Entry, Header
@@ -115,8 +116,8 @@ def _read_table(index: File) -> Iterator[tuple[bytes, bytes]]:
         In the file, a block is followed by its compression type (one byte) and its checksum (four bytes).
         """
         nonlocal remaining_bytes
-        start = _read_varint(handle)
-        end = start + _read_varint(handle)
+        start = read_varint(handle)
+        end = start + read_varint(handle)
         if checksum(data[start : end + 1]) != _unmask_crc(int.from_bytes(data[end + 1 : end + 5], "little")):
             raise ValueError("a block fails its checksum")
         block, compression = data[start:end], data[end]
@@ -126,7 +127,7 @@ def _read_table(index: File) -> Iterator[tuple[bytes, bytes]]:
                 "Save the checkpoint again with TensorFlow."
             )
         # Snappy data begins with its uncompressed length.
-        remaining_bytes -= _read_varint(io.BytesIO(block)) if compression == _SNAPPY else len(block)
+        remaining_bytes -= read_varint(io.BytesIO(block)) if compression == _SNAPPY else len(block)
         if remaining_bytes < 0:
             raise ValueError(f"its blocks expand to more than the limit of {MAX_INDEX_BYTES >> 20} MiB")
         return _decompress(block) if compression == _SNAPPY else block
@@ -157,20 +158,9 @@ def _read_records(block: bytes) -> Iterator[tuple[bytes, bytes]]:
     length = len(block) - 4 * (restart_count + 1)
     records, key = io.BytesIO(block), b""
     while records.tell() < length:
-        shared, unshared, value_bytes = _read_varint(records), _read_varint(records), _read_varint(records)
+        shared, unshared, value_bytes = read_varint(records), read_varint(records), read_varint(records)
         key = key[:shared] + records.read(unshared)
         yield key, records.read(value_bytes)
-
-
-def _read_varint(stream: io.BytesIO) -> int:
-    """Read an unsigned integer that is stored in 7 bits for each byte, with the lowest bits first."""
-    value = 0
-    for shift in range(0, 70, 7):
-        (byte,) = stream.read(1)
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value
-    raise ValueError("a number is too long")
 
 
 def _unmask_crc(crc: int) -> int:

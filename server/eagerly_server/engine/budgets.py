@@ -80,6 +80,11 @@ class Budget:
         self._arriving.forget(id(array))
         self._stored.charge(self._backend.owners(adopted))
 
+    def check_room(self, size_bytes: int) -> None:
+        """Raise ResourceExhaustedError unless this many more bytes would fit in the limit now."""
+        self._stored.reserve(size_bytes)
+        self._stored.reserve(-size_bytes)
+
     def guard(self, op: Op, kernel: Kernel, attributes: Attributes) -> Kernel:
         """Return a kernel that refuses a result that would exceed the limit, before allocating any of it."""
         infer = self._backend.inference(op, attributes)

@@ -1,0 +1,5 @@
+"""The kernels of TensorFlow's ops. Importing this package fills the table in `table.py`."""
+
+from eagerly_server.tensorflow.kernels import basics
+
+__all__ = ["basics"]

@@ -1,0 +1,114 @@
+"""Converts between TensorFlow's tensor messages and NumPy arrays. A string tensor is an object array of `bytes`."""
+
+import io
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from eagerly_core.errors import InvalidArgumentError, UnimplementedError
+from eagerly_core.files.varints import encode_varint, read_varint
+from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, Array, DType, Shape
+from eagerly_protos import tensorflow_graph_pb2 as pb
+from eagerly_server.tensorflow.memory import reserve
+
+STRING: DType = np.dtype(object)
+MAX_MESSAGE_BYTES = 2**31 - 1
+"""TensorFlow sends a tensor as one message, and this is protobuf's limit on a message."""
+
+# For each number of TensorFlow's DataType enum: the dtype's name, and the list in which a message holds such elements.
+_DATA_TYPES = {
+    1: ("float32", "floats"),
+    2: ("float64", "doubles"),
+    3: ("int32", "small_integers"),
+    4: ("uint8", "small_integers"),
+    5: ("int16", "small_integers"),
+    6: ("int8", "small_integers"),
+    7: ("string", "strings"),
+    8: ("complex64", "complex64_parts"),
+    9: ("int64", "int64s"),
+    10: ("bool", "bools"),
+    14: ("bfloat16", "half_bits"),
+    17: ("uint16", "small_integers"),
+    18: ("complex128", "complex128_parts"),
+    19: ("float16", "half_bits"),
+    22: ("uint32", "uint32s"),
+    23: ("uint64", "uint64s"),
+}
+_NUMBERS = {name: number for number, (name, _) in _DATA_TYPES.items()}
+_OPAQUE_TYPES = {20: "resource", 21: "variant"}
+
+
+def decode_dtype(number: int) -> DType:
+    """Return the dtype for a number of TensorFlow's DataType enum."""
+    if number not in _DATA_TYPES:
+        raise UnimplementedError(f"eagerly has no tensors of TensorFlow's type {_OPAQUE_TYPES.get(number, number)}")
+    name, _ = _DATA_TYPES[number]
+    return STRING if name == "string" else DTYPES[name]
+
+
+def encode_dtype(dtype: DType) -> int:
+    """Return a dtype's number in TensorFlow's DataType enum."""
+    return _NUMBERS["string" if dtype == STRING else DTYPE_NAMES[dtype]]
+
+
+def decode_shape(message: pb.Shape) -> Shape | None:
+    """Return a shape, in which -1 is an unknown length, or None if even the rank is unknown."""
+    return None if message.unknown_rank else tuple([axis.length for axis in message.axes])
+
+
+def write_shape(message: pb.Shape, value: Any) -> None:
+    """Write a value's shape into an empty message. A value that is not an array, such as a variable, is a scalar."""
+    for length in value.shape if isinstance(value, np.ndarray) else ():
+        message.axes.add(length=length)
+
+
+def decode_tensor(message: pb.Tensor) -> Array:
+    """Return the array that a message holds. The array may be read-only."""
+    dtype, shape = decode_dtype(message.dtype), decode_shape(message.shape)
+    if shape is None or min(shape, default=0) < 0:
+        raise InvalidArgumentError("a tensor's shape is not fully known")
+    reserve(shape, dtype)
+    count, content = math.prod(shape), message.content
+    if content:
+        elements = _split_strings(content, count) if dtype == STRING else np.frombuffer(content, dtype)
+    else:
+        elements = _listed_elements(message, dtype)
+        if len(elements) < count:
+            filler = elements[-1] if len(elements) else b"" if dtype == STRING else 0
+            elements = np.concatenate([elements, np.full(count - len(elements), np.array(filler, dtype), dtype)])
+    if len(elements) != count:
+        raise InvalidArgumentError(f"a tensor of the shape {shape} came with {len(elements)} elements")
+    return elements.reshape(shape)
+
+
+def write_tensor(message: pb.Tensor, value: Any) -> None:
+    """Write an array into an empty message."""
+    if not isinstance(value, np.ndarray):
+        raise UnimplementedError(f"eagerly cannot send a {type(value).__name__} to another task, only a tensor")
+    if value.nbytes >= MAX_MESSAGE_BYTES:
+        raise InvalidArgumentError(f"TensorFlow's protocol cannot carry a tensor of {value.nbytes:,} bytes")
+    message.dtype = encode_dtype(value.dtype)
+    message.shape.SetInParent()
+    write_shape(message.shape, value)
+    if value.dtype == STRING:
+        message.content = b"".join([*(encode_varint(len(text)) for text in value.flat), *value.flat])
+    else:
+        message.content = value.tobytes()
+
+
+def _listed_elements(message: pb.Tensor, dtype: DType) -> Array:
+    _, field = _DATA_TYPES[message.dtype]
+    listed = getattr(message, field)[:]
+    if field == "half_bits":
+        return np.array(listed, np.uint16).view(dtype)
+    if dtype.kind == "c":
+        return np.array(listed, np.finfo(dtype).dtype).view(dtype)
+    return np.array(listed, dtype)
+
+
+def _split_strings(content: bytes, count: int) -> Array:
+    stream = io.BytesIO(content)
+    lengths = [read_varint(stream) for _ in itertools.repeat(None, count)]
+    return np.array([stream.read(length) for length in lengths], STRING)

@@ -1,0 +1,43 @@
+"""`ResourceVariable`, the value of a handle that `VarHandleOp` has made.
+
+A read returns the variable's own array, and does not copy it. So an update writes in place only if nothing else refers
+to that array, and otherwise replaces it with a copy first. `running.py` lets only one kernel at a time use variables.
+"""
+
+import sys
+
+from eagerly_core.errors import FailedPreconditionError
+from eagerly_core.ops.specs import Array
+from eagerly_server.tensorflow.memory import reserve
+
+
+class ResourceVariable:
+    """A mutable array, which has no value until it is first assigned.
+
+    Attributes:
+        name: The variable's name, for messages.
+        array: The current value, or None. Assign to this to replace the value, and use `writable` to change it.
+    """
+
+    __slots__ = ("array", "name")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.array: Array | None = None
+
+    def read(self) -> Array:
+        """Return the current value, which the caller must not change."""
+        if self.array is None:
+            raise FailedPreconditionError(f"Could not find variable {self.name}: it was never assigned, or was deleted")
+        return self.array
+
+    def writable(self) -> Array:
+        """Return the current value as an array that the caller may change, if it holds no result of `read`.
+
+        This can call `reserve`, so a kernel calls it for all of its variables before it changes any.
+        """
+        # The attribute and the argument of `getrefcount` are two references. A view of the array would be another.
+        if sys.getrefcount(self.array) > 2 or not (self.read().flags.owndata and self.read().flags.writeable):
+            reserve(self.read().shape, self.read().dtype)
+            self.array = self.read().copy()
+        return self.read()
