@@ -128,6 +128,9 @@ def worker(
     allow_python: Annotated[
         bool, typer.Option("--allow-python", help="Let clients run arbitrary Python code.")
     ] = False,
+    tensorflow: Annotated[
+        bool, typer.Option("--tensorflow", help="Also serve TensorFlow's clients, which need no token.")
+    ] = False,
     memory_limit: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The most memory for tensors, such as 8GiB.")
     ] = None,
@@ -174,6 +177,7 @@ def worker(
             imports=imports or (),
             data_roots=data_root or (),
             allow_python=allow_python,
+            tensorflow=tensorflow,
             memory_limit=memory_limit,
             insecure=insecure,
             direct=False if no_direct else None,

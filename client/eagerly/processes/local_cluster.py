@@ -27,6 +27,7 @@ from eagerly_core.cluster import server_def as server_defs
 from eagerly_core.cluster.names import TaskName, canonical_task, check_job_name, check_job_sizes, fold_tasks, tasks_of
 from eagerly_core.cluster.server_def import ServerDef
 from eagerly_core.cluster.spec import ClusterSpec, addresses, cluster_of
+from eagerly_core.files.urls import ANYWHERE_WITH_TOKEN
 from eagerly_core.network import tokens
 from eagerly_core.network.security import TLS
 
@@ -53,7 +54,7 @@ class LocalCluster:
             each task of its cluster is started at its listed address.
         **server_options: Arguments for each worker's `Server`. Unlike in `Server`, the defaults allow Python calls
             (`allow_python=True`) and access to all of this user's files (`data_roots=["*"]`), and `token` defaults to a
-            random one.
+            random one. With `tensorflow=True`, TensorFlow's clients can use only the `data_roots` that you name.
 
     Raises:
         UnavailableError: A worker exited while it was starting. The message includes its output.
@@ -69,7 +70,7 @@ class LocalCluster:
         self._token = tokens.resolve(server_options.pop("token", None) or secrets.token_urlsafe(24))
         self._run = environment.run(server_options.pop("run", None))
         self._tls: TLS | None = server_options.get("tls")
-        self._options = {"allow_python": True, "data_roots": ["*"], **server_options}
+        self._options = {"allow_python": True, "data_roots": [ANYWHERE_WITH_TOKEN], **server_options}
         self._members: dict[str, Member] = {}  # Written while holding the supervisor's `changed` condition.
         self._lock = threading.RLock()  # Serializes the starting of workers, and guards `_bind_addresses`.
         self._supervisor = Supervisor(self._spawn)

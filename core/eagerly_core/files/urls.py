@@ -11,6 +11,8 @@ from eagerly_core.errors import InvalidArgumentError, InvalidTypeError, Permissi
 PathOrUrl = str | os.PathLike[str]
 
 ANYWHERE = "*"
+ANYWHERE_WITH_TOKEN = "*with-token"
+"""The default root of a `LocalCluster`. It allows everything, but only to callers that have shown the token."""
 
 
 def normalise(location: PathOrUrl, *, allow_no_bucket: bool = False) -> str:
@@ -61,12 +63,14 @@ class Roots:
     Args:
         locations: One root or several. A scheme alone, such as `s3://`, allows every URL with that scheme, and
             `ANYWHERE` allows everything.
+        has_token: Whether the callers have shown the task's token, so that `ANYWHERE_WITH_TOKEN` applies to them.
     """
 
-    def __init__(self, locations: PathOrUrl | Iterable[PathOrUrl]) -> None:
+    def __init__(self, locations: PathOrUrl | Iterable[PathOrUrl], has_token: bool = True) -> None:
         listed = [locations] if isinstance(locations, str | os.PathLike) else list(locations)
-        self._is_unbounded = ANYWHERE in listed
-        self._roots = [normalise(location, allow_no_bucket=True) for location in listed if location != ANYWHERE]
+        self._is_unbounded = ANYWHERE in listed or (has_token and ANYWHERE_WITH_TOKEN in listed)
+        named = [location for location in listed if location not in (ANYWHERE, ANYWHERE_WITH_TOKEN)]
+        self._roots = [normalise(location, allow_no_bucket=True) for location in named]
 
     def admit(self, location: str) -> str:
         """Return the normalised URL of a location, after checking that it is under a root once symlinks are followed.

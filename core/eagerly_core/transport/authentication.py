@@ -41,10 +41,14 @@ class Authenticator(grpc.aio.ServerInterceptor):
     Args:
         credentials: The server's credentials.
         read_only_methods: The full names of the gRPC methods that a read-only token may call.
+        open_prefixes: A method whose full name begins with one of these needs no token.
     """
 
-    def __init__(self, credentials: Credentials, read_only_methods: Collection[str]) -> None:
+    def __init__(
+        self, credentials: Credentials, read_only_methods: Collection[str], open_prefixes: Collection[str]
+    ) -> None:
         self._credentials, self._read_only_methods = credentials, read_only_methods
+        self._open_prefixes = (f"/{HEALTH_SERVICE}/", *open_prefixes)  # Health probes carry no token.
         self._comms: dict[_Grant, set[Comm]] = {}
         self._reloading = asyncio.Lock()  # Callers with wrong tokens occupy at most one of the blocking threads.
 
@@ -52,7 +56,7 @@ class Authenticator(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
         """Return the handler of a call, or a handler that refuses the call."""
-        if details.method.startswith(f"/{HEALTH_SERVICE}/"):  # Health probes carry no token.
+        if details.method.startswith(self._open_prefixes):
             return await continuation(details)
         authorization = _authorization(details.invocation_metadata)
         if self._credentials.access(authorization) is None and self._credentials.token_files:

@@ -32,6 +32,18 @@ _FIXED_WINDOW = [
 _Call = grpc.aio.ServicerContext[bytes, bytes]
 
 
+class OpenService(grpc.GenericRpcHandler):
+    """Another system's gRPC methods, which share a listener's port and need no token.
+
+    Attributes:
+        prefix: The beginning of the full name of each of the methods.
+        max_message_bytes: The size of the largest request.
+    """
+
+    prefix: str
+    max_message_bytes: int
+
+
 class Listener:
     """A gRPC server with a token check, health checks, reflection and a direct port. Use it on the I/O thread.
 
@@ -43,6 +55,7 @@ class Listener:
         has_fixed_window: Whether gRPC's flow-control window has a fixed size. This suits many callers that each send
             little, because gRPC otherwise follows most of their messages with a ping to measure the bandwidth.
         read_only_methods: The full names of the methods that a read-only token may call.
+        open_service: Further methods to serve to any caller.
     """
 
     def __init__(
@@ -54,17 +67,24 @@ class Listener:
         *,
         has_fixed_window: bool = False,
         read_only_methods: Collection[str] = (),
+        open_service: OpenService | None = None,
     ) -> None:
         channels.start_grpc()
         self._credentials, self._socket_silence_s = credentials, socket_silence_s
         self._direct_port: DirectPort | None = None
-        self._authenticator = Authenticator(credentials, read_only_methods)
+        self._authenticator = Authenticator(
+            credentials, read_only_methods, [open_service.prefix] if open_service else []
+        )
         self._following_files: asyncio.Task[None] | None = None
         self._grpc_port: GrpcPort | None = None
+        settings = dict(options.for_server(ping_silence_s) + (_FIXED_WINDOW if has_fixed_window else []))
+        if open_service is not None:
+            settings["grpc.max_receive_message_length"] = open_service.max_message_bytes
         self._new_server = functools.partial(
             grpc.aio.server,
+            handlers=[open_service] if open_service else [],
             interceptors=[self._authenticator] if credentials.token else [],
-            options=options.for_server(ping_silence_s) + (_FIXED_WINDOW if has_fixed_window else []),
+            options=list(settings.items()),
             maximum_concurrent_rpcs=max_calls,
         )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import socket
 import threading
 from collections.abc import Sequence
@@ -59,6 +60,8 @@ class Server:
             By default none is allowed.
         allow_python: Whether clients may run arbitrary Python code on the worker with `eagerly.call`. This requires a
             token or client certificates.
+        tensorflow: Whether to also serve unmodified TensorFlow clients, on the same port. They present no token, so
+            anyone who can reach the port can run TensorFlow's ops and use `data_roots`. This rules out TLS.
         memory_limit: A limit on the tensors of all clients together, in bytes or as a string such as "8GiB".
         token: The secret that callers must present, or the `pathlib.Path` of a file with one on each line, which is
             read again every second. The default comes from EAGERLY_TOKEN_FILE or EAGERLY_TOKEN, if one is set.
@@ -95,6 +98,7 @@ class Server:
         imports: Sequence[str] = (),
         data_roots: Sequence[PathOrUrl] = (),
         allow_python: bool = False,
+        tensorflow: bool = False,
         memory_limit: int | str | None = None,
         token: Token | None = None,
         read_only_token: Token | None = None,
@@ -114,6 +118,8 @@ class Server:
         self._run = run
         self._limit_bytes = None if memory_limit is None else parse_size(memory_limit)
         self._credentials = Credentials.resolve(token, tls, direct, read_only_token)
+        if tensorflow:
+            _check_tensorflow_exposure(self._address, self._credentials, insecure)
         self._credentials.check_exposure(self._address, insecure)
         self._http = self._credentials.checked_http(http, insecure)
         self._website: HttpServer | None = None
@@ -122,7 +128,9 @@ class Server:
                 "allow_python lets clients run any code, so it needs a token or client certificates."
             )
         self._allows_python = bool(allow_python)
-        self._data_roots = Roots(data_roots)
+        locations = [data_roots] if isinstance(data_roots, str | os.PathLike) else list(data_roots)
+        self._data_roots = Roots(locations)
+        self._tensorflow_roots = Roots(locations, has_token=False) if tensorflow else None
         self._backend = open_backend(backend)
         _import_all([imports] if isinstance(imports, str) else imports)
         if self._coordinator is None:
@@ -162,23 +170,21 @@ class Server:
 
             threadpoolctl.threadpool_limits(config.intra_op_parallelism_threads)
         batch_seconds = None if self._http is None else _batch_histogram()
-        self._service = WorkerServicer(
-            Worker(
-                task=self._task,
-                devices=server_defs.device_names(config, self._backend.count_gpus()),
-                credentials=self._credentials,
-                coordinator=self._coordinator,
-                operation_timeout_s=config.operation_timeout_in_ms / 1000,
-                budget=None if self._limit_bytes is None else Budget(self._limit_bytes, self._backend),
-                backend=self._backend,
-                allows_python=self._allows_python,
-                data_roots=self._data_roots,
-                observe_batch_seconds=None if batch_seconds is None else batch_seconds.observe,
-            )
+        worker = Worker(
+            task=self._task,
+            devices=server_defs.device_names(config, self._backend.count_gpus()),
+            credentials=self._credentials,
+            coordinator=self._coordinator,
+            operation_timeout_s=config.operation_timeout_in_ms / 1000,
+            budget=None if self._limit_bytes is None else Budget(self._limit_bytes, self._backend),
+            backend=self._backend,
+            allows_python=self._allows_python,
+            data_roots=self._data_roots,
+            observe_batch_seconds=None if batch_seconds is None else batch_seconds.observe,
         )
         self._stopped.clear()
         try:
-            io_loop.run(self._listen)
+            io_loop.run(functools.partial(self._listen, worker))
             if self._http is not None and batch_seconds is not None:
                 self._serve_http(self._http, batch_seconds)
             if self._coordinator is not None:
@@ -232,13 +238,22 @@ class Server:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    async def _listen(self) -> None:
+    async def _listen(self, worker: Worker) -> None:
+        tensorflow = None
+        if self._tensorflow_roots is not None:
+            from eagerly_server.tensorflow.service import TensorFlowWorkerService
+
+            tensorflow = TensorFlowWorkerService(
+                worker.task, worker.devices, worker.budget, self._tensorflow_roots, worker.operation_timeout_s
+            )
+        self._service = WorkerServicer(worker, [tensorflow] if tensorflow else [])
         self._listener = Listener(
             self._credentials,
             options.CLIENT_SILENCE_S,
             options.WORKER_SILENCE_S,
             MAX_STREAMS,
             read_only_methods=[DESCRIBE],
+            open_service=tensorflow,
         )
         streams = {
             "Execute": functools.partial(self._service.serve, is_client=True),
@@ -273,6 +288,19 @@ def _batch_histogram() -> Histogram:
     from eagerly_server.serving import metrics  # This import is slow, so only a worker that serves HTTP makes it.
 
     return metrics.batch_histogram()
+
+
+def _check_tensorflow_exposure(address: Address, credentials: Credentials, insecure: bool) -> None:
+    if credentials.tls is not None:
+        raise InvalidArgumentError(
+            "TensorFlow's clients cannot use TLS, so tensorflow=True (--tensorflow) cannot be combined with it. Serve "
+            "them from a separate worker."
+        )
+    if not (address.is_loopback or insecure):
+        raise InvalidArgumentError(
+            f"Refusing to listen on {address}, beyond loopback, for TensorFlow's clients. They present no token, so "
+            "anyone who can reach the port could use it. On a network that you trust, pass insecure=True (--insecure)."
+        )
 
 
 def _import_all(modules: Sequence[str]) -> None:

@@ -8,6 +8,8 @@ import contextlib
 import functools
 import logging
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from eagerly_core import errors
 from eagerly_core.error_wire import encode_error
@@ -29,11 +31,24 @@ MAX_END_REASONS = 4096
 _log = logging.getLogger("eagerly.worker")
 
 
+class OtherContexts(Protocol):
+    """The contexts of the clients of another protocol, which the worker reports and stops together with its own."""
+
+    def counters(self) -> Counter[str]:
+        """Return the same counts as `WorkerServicer.counters` does."""
+
+    def describe(self, memory: MemoryCounter) -> Iterator[Description.Context]:
+        """Yield what each context holds and is doing. This is called off the I/O thread."""
+
+    def stop(self) -> None:
+        """End every context."""
+
+
 class WorkerServicer:
     """Serves the worker's protocol. The I/O thread owns it."""
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, worker: Worker, others: Sequence[OtherContexts]) -> None:
+        self._worker, self._others = worker, others
         self._contexts: dict[int, WorkerContext] = {}
         self._end_reasons: dict[int, errors.EagerlyError] = {}
         self._is_stopping = False
@@ -66,11 +81,14 @@ class WorkerServicer:
             await asyncio.wait_for(asyncio.gather(*(context.drain() for context in self._contexts.values())), drain_s)
         for context in list(self._contexts.values()):
             context.end(errors.UnavailableError("the worker was stopped"))
+        for other in self._others:
+            other.stop()
 
     async def counters(self) -> Counter[str]:
         """Return the totals of ops and bytes since the worker started, and the current sizes of its caches."""
         engines = [context.engine for context in self._contexts.values()]
-        return sum((engine.counters() + engine.cached() for engine in engines), self._past_counters.copy())
+        current = [engine.counters() + engine.cached() for engine in engines]
+        return sum([*current, *(other.counters() for other in self._others)], self._past_counters.copy())
 
     def description(self) -> Description:
         """Return what the worker holds and is doing. This visits every tensor, so call it off the I/O thread."""
@@ -78,9 +96,10 @@ class WorkerServicer:
         cells = list(worker.variables.cells.copy().values())
         memory = MemoryCounter(worker.backend)
         variable_bytes = memory.add(cells)  # Named variables go first, so that no context is charged for them.
+        contexts = [context.describe(memory) for context in list(self._contexts.values())]
         return Description(
             task=worker.task,
-            contexts=[context.describe(memory) for context in list(self._contexts.values())],
+            contexts=contexts + [context for other in self._others for context in other.describe(memory)],
             variables=len(cells),
             variable_bytes=variable_bytes,
             memory_limit=worker.budget.limit_bytes if worker.budget else 0,

@@ -126,7 +126,7 @@ class Peers:
         channel = self._channels.get(address) or self._channels.setdefault(address, _Channel(address))
         channel.calls += 1
         call, ended = channel.method(method)(request.SerializeToString()), asyncio.Future[None]()
-        call.add_done_callback(lambda _: ended.done() or ended.set_result(None))
+        call.add_done_callback(lambda _: None if ended.done() else ended.set_result(None))
         try:
             await self._watch.wait(ended, key)
             response: bytes = await call

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import grpc
+import numpy as np
 from google.protobuf.message import Message
 
 from eagerly_core import errors
@@ -17,6 +18,7 @@ from eagerly_core.cluster.names import TaskName
 from eagerly_core.files.urls import Roots
 from eagerly_core.text import printable
 from eagerly_core.transport import io_loop
+from eagerly_core.transport.listener import OpenService
 from eagerly_protos import tensorflow_eager_pb2 as pb
 from eagerly_protos.worker_pb2 import Description
 from eagerly_server.engine.budgets import Budget
@@ -35,14 +37,13 @@ MAX_ERROR_CHARACTERS = 2000  # An error travels in a header, which clients cap a
 
 _SWEEP_S = 1.0
 _DEVICE_MEMORY_BYTES = 256 << 20  # TensorFlow's own CPU devices report this, and nothing enforces it.
-_FLOAT32 = 1  # Its number in TensorFlow's DataType enum.
 
 _log = logging.getLogger("eagerly.worker")
 
 _Call = grpc.aio.ServicerContext[Any, Any]
 
 
-class TensorFlowWorkerService(grpc.GenericRpcHandler):
+class TensorFlowWorkerService(OpenService):
     """Serves TensorFlow's clients. Create and use it on the I/O thread.
 
     Args:
@@ -54,7 +55,6 @@ class TensorFlowWorkerService(grpc.GenericRpcHandler):
     """
 
     prefix = "/tensorflow."
-    """The full names of all the methods that this handles begin with this."""
     max_message_bytes = MAX_MESSAGE_BYTES
 
     def __init__(
@@ -175,7 +175,7 @@ class TensorFlowWorkerService(grpc.GenericRpcHandler):
 
     async def _stream(self, _requests: object, call: _Call) -> None:
         """Serve `StreamingEnqueue`. As in TensorFlow, the first error ends the stream, and the client opens another."""
-        while (data := await call.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+        while (data := await call.read()) is not grpc.aio.EOF:
             await call.write(await _answer(self._enqueue, pb.EnqueueRequest, data, call))
 
     async def _run_component(self, request: pb.RunComponentFunctionRequest, _call: _Call) -> Message:
@@ -187,11 +187,10 @@ class TensorFlowWorkerService(grpc.GenericRpcHandler):
         if request.key.split(";")[1:2] != [f"{self._incarnation:016x}"]:
             raise errors.AbortedError(f"{self._resources.task} has restarted, and lost {describe_key(request.key)}.")
         value = await self._resources.steps.receive(request.step_id, request.key)
-        if value is DEAD:
-            return pb.RecvTensorResponse(is_dead=True, tensor={"dtype": _FLOAT32, "shape": {"axes": [{"length": 0}]}})
-        response = pb.RecvTensorResponse()
-        write_tensor(response.tensor, value)
-        self._past_counters["sent"] += value.nbytes
+        response = pb.RecvTensorResponse(is_dead=value is DEAD)
+        array = np.empty(0, np.float32) if value is DEAD else value
+        write_tensor(response.tensor, array)
+        self._past_counters["sent"] += array.nbytes
         return response
 
     def _find(self, context_id: int) -> EagerContext:
