@@ -26,7 +26,7 @@ def _identities(*values: Any) -> tuple[Any, ...]:
     return values
 
 
-@implements("NoOp", "DisableCopyOnRead", is_cheap=True)
+@implements("NoOp", "DisableCopyOnRead", "SyncDevice", is_cheap=True)
 def _no_op(*_inputs: Any) -> None:
     return None
 
