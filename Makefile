@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS_BIN := .venv-peers/bin
 PROTOS_OUT ?= protos
+# If this is the path of uv, it installs the environments, which takes a tenth of pip's time.
+UV ?=
 
 # Modules are compiled at their first use. If that were not kept, each of thousands of processes would do it anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,6 +24,8 @@ ON_THE_INTERPRETER := $(addprefix tests/,execution functions transport gradients
 	test_public_names.py servers/test_interrupts.py coordination/test_asyncio.py multiprocess/test_runner.py)
 SLOW_FAULTS := $(addprefix tests/slow/,test_coordinator_faults.py test_etcd.py test_namespaces.py)
 CROWD := tests/slow/test_concurrent_runs.py
+# These connect their process's TensorFlow to a cluster, which cannot be undone.
+TENSORFLOW_OPS := tests/slow/tensorflow_ops
 
 .PHONY: compile demo test test-processes test-grpc test-oldest test-newest test-etcd test-slow lint docs bench protos check-protos
 
@@ -55,7 +59,8 @@ test-etcd: .venv/installed build/etcd
 
 # The crowd takes every core, and would starve a test beside it.
 test-slow: compile .venv-peers/installed
-	$(PEERS_BIN)/pytest $(SLOW) -n 3 --dist worksteal tests/slow --ignore $(CROWD)
+	$(PEERS_BIN)/pytest $(SLOW) -n 3 --dist worksteal tests/slow --ignore $(CROWD) --ignore $(TENSORFLOW_OPS)
+	$(PEERS_BIN)/pytest $(SLOW) -n 2 $(TENSORFLOW_OPS)
 	$(PEERS_BIN)/pytest $(SLOW) -n 4 --dist worksteal --no-direct $(SLOW_FAULTS) -k "not direct_link"
 	$(PEERS_BIN)/pytest $(SLOW) $(CROWD)
 	$(PEERS_BIN)/pytest -n 2 tests/ops --backend torch
@@ -98,5 +103,5 @@ build/python build/etcd:
 
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet --no-compile --editable ".[$(EXTRAS)]" $(MORE)
+	$(if $(UV),$(UV) pip install --python $*/bin/python,$*/bin/pip install --no-compile) --quiet --editable ".[$(EXTRAS)]" $(MORE)
 	touch $@
