@@ -7,10 +7,10 @@ import re
 from typing import NamedTuple
 
 from eagerly_core import errors
+from eagerly_core.bundles.tables import TABLE_MAGIC
 from eagerly_core.files import access
 from eagerly_core.files.access import File
 
-TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 """The last bytes of a LevelDB table, the container of TensorFlow's checkpoint indexes."""
 
 _SAMPLE_BYTES = 4096

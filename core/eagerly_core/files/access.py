@@ -159,6 +159,31 @@ def remove(url: str) -> None:
     _cache.remove(url)
 
 
+def move(source: str, target: str) -> None:
+    """Rename a file within one file system, replacing any file at the target, and return once that is durable."""
+    with (
+        _file_system(source, "move") as (source_system, source_path),
+        _file_system(target, f"move {source} to") as (system, path),
+    ):
+        if source_system != system:
+            raise errors.InvalidArgumentError(f"Cannot move {source} to {target}, which is on another file system.")
+        if is_local(target) and os.path.isdir(path):  # fsspec would move the file into the folder.
+            raise IsADirectoryError(errno.EISDIR, "Is a directory")
+        _make_folder(system, system._parent(path))
+        _rename(system, source_path, path)
+        if is_local(target):
+            _fsync(os.path.dirname(path))
+    _cache.remove(source)
+    _cache.remove(target)
+
+
+def remove_empty_folder(url: str) -> None:
+    """Delete a folder, which must be empty, unless the store has no folders."""
+    with _file_system(url, "remove") as (system, path):
+        if not system.async_impl:  # On an object store, `rmdir` deletes a bucket.
+            system.rmdir(path)
+
+
 def list_names(folder: str) -> list[str]:
     """Return the names of the entries in a folder, without the folder's path."""
     with _file_system(folder, "list") as (system, path):

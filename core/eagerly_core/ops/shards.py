@@ -40,7 +40,7 @@ def checksum(data: bytes | Array) -> int:
     """Return the CRC-32C of bytes or of a contiguous array."""
     import google_crc32c
 
-    return int(google_crc32c.value(data if isinstance(data, bytes) else _bytes_of(data)))
+    return int(google_crc32c.value(data if isinstance(data, bytes) else bytes_of(data)))
 
 
 def joined_checksum(first: int, second: int, second_size_bytes: int) -> int:
@@ -61,7 +61,7 @@ def write(context: KernelContext, header: Any, *values: Any, url: str, **_: Any)
         for value in values:
             array = np.asarray(context.backend.to_host(value), order="C")
             checksums.append(checksum(array))
-            yield _bytes_of(array).data
+            yield bytes_of(array).data
 
     access.write(context.data_roots.admit(url), pieces())
     return np.array(checksums, np.uint32)
@@ -79,7 +79,7 @@ def read(context: KernelContext, *, name: str, pieces: tuple[Any, ...], shape: S
         spans: Any = [slice(start, start + length) for start, length in zip(piece.start, piece.shape, strict=True)]
         destination = tensor[tuple(spans) or ...]  # For a 0-d tensor, `...` gives a view and `()` would give a copy.
         block = destination if destination.flags.c_contiguous else np.empty_like(destination, order="C")
-        access.read_into(file, piece.offset, _bytes_of(block).data)
+        access.read_into(file, piece.offset, bytes_of(block).data)
         if piece.crc32c is not None and piece.crc32c != checksum(block):
             raise errors.DataLossError(f"{piece.url} is damaged: the tensor {name!r} fails its checksum")
         if block is not destination:
@@ -87,5 +87,6 @@ def read(context: KernelContext, *, name: str, pieces: tuple[Any, ...], shape: S
     return tensor
 
 
-def _bytes_of(array: Array) -> Array:
+def bytes_of(array: Array) -> Array:
+    """Return a flat view of the bytes of a contiguous array."""
     return array.reshape(-1).view(np.uint8)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from eagerly_core.bundles.dtypes import DATA_TYPES
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError
 from eagerly_core.files.varints import encode_varint, read_varint
 from eagerly_core.ops.specs import DTYPE_NAMES, DTYPES, Array, DType, Shape
@@ -14,37 +15,33 @@ from eagerly_protos import tensorflow_graph_pb2 as pb
 from eagerly_server.tensorflow.memory import reserve
 
 STRING: DType = np.dtype(object)
+STRING_OVERHEAD_BYTES = 48
+"""Roughly the memory that an element of a string tensor takes beyond its text."""
 MAX_MESSAGE_BYTES = 2**31 - 1
 """TensorFlow sends a tensor as one message, and this is protobuf's limit on a message."""
 
-# For each number of TensorFlow's DataType enum: the dtype's name, and the list in which a message holds such elements.
-_DATA_TYPES = {
-    1: ("float32", "floats"),
-    2: ("float64", "doubles"),
-    3: ("int32", "small_integers"),
-    4: ("uint8", "small_integers"),
-    5: ("int16", "small_integers"),
-    6: ("int8", "small_integers"),
-    7: ("string", "strings"),
-    8: ("complex64", "complex64_parts"),
-    9: ("int64", "int64s"),
-    10: ("bool", "bools"),
-    14: ("bfloat16", "half_bits"),
-    17: ("uint16", "small_integers"),
-    18: ("complex128", "complex128_parts"),
-    19: ("float16", "half_bits"),
-    22: ("uint32", "uint32s"),
-    23: ("uint64", "uint64s"),
+# For each dtype that a task has tensors of, the list in which a message holds such elements.
+_ELEMENT_FIELDS = {
+    **dict.fromkeys(["int8", "int16", "int32", "uint8", "uint16"], "small_integers"),
+    **dict.fromkeys(["bfloat16", "float16"], "half_bits"),
+    "bool": "bools",
+    "complex64": "complex64_parts",
+    "complex128": "complex128_parts",
+    "float32": "floats",
+    "float64": "doubles",
+    "int64": "int64s",
+    "string": "strings",
+    "uint32": "uint32s",
+    "uint64": "uint64s",
 }
-_NUMBERS = {name: number for number, (name, _) in _DATA_TYPES.items()}
-_OPAQUE_TYPES = {20: "resource", 21: "variant"}
+_NUMBERS = {name: number for number, name in DATA_TYPES.items()}
 
 
 def decode_dtype(number: int) -> DType:
     """Return the dtype for a number of TensorFlow's DataType enum."""
-    if number not in _DATA_TYPES:
-        raise UnimplementedError(f"eagerly has no tensors of TensorFlow's type {_OPAQUE_TYPES.get(number, number)}")
-    name, _ = _DATA_TYPES[number]
+    name = DATA_TYPES.get(number, "")
+    if name not in _ELEMENT_FIELDS:
+        raise UnimplementedError(f"eagerly has no tensors of TensorFlow's type {name or number}")
     return STRING if name == "string" else DTYPES[name]
 
 
@@ -99,7 +96,7 @@ def write_tensor(message: pb.Tensor, value: Any) -> None:
 
 
 def _listed_elements(message: pb.Tensor, dtype: DType) -> Array:
-    _, field = _DATA_TYPES[message.dtype]
+    field = _ELEMENT_FIELDS[DATA_TYPES[message.dtype]]
     listed = getattr(message, field)[:]
     if field == "half_bits":
         return np.array(listed, np.uint16).view(dtype)

@@ -1,5 +1,14 @@
 """The kernels of TensorFlow's ops. Importing this package fills the table in `table.py`."""
 
-from eagerly_server.tensorflow.kernels import basics, elementwise, fused, matrices, neural, reductions
+from eagerly_server.tensorflow.kernels import (
+    basics,
+    checkpoints,
+    elementwise,
+    fused,
+    matrices,
+    neural,
+    reductions,
+    strings,
+)
 
-__all__ = ["basics", "elementwise", "fused", "matrices", "neural", "reductions"]
+__all__ = ["basics", "checkpoints", "elementwise", "fused", "matrices", "neural", "reductions", "strings"]
