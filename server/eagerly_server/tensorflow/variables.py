@@ -6,7 +6,7 @@ to that array, and otherwise replaces it with a copy first. `running.py` lets on
 
 import sys
 
-from eagerly_core.errors import FailedPreconditionError
+from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 from eagerly_core.ops.specs import Array
 from eagerly_server.tensorflow.memory import reserve
 
@@ -31,13 +31,26 @@ class ResourceVariable:
             raise FailedPreconditionError(f"Could not find variable {self.name}: it was never assigned, or was deleted")
         return self.array
 
+    def check_dtype(self, value: Array) -> None:
+        """Raise InvalidArgumentError unless the value has this variable's dtype."""
+        if value.dtype != self.read().dtype:
+            raise InvalidArgumentError(f"the variable {self.name} has the dtype {self.read().dtype}, not {value.dtype}")
+
+    def check_matches(self, value: Array) -> None:
+        """Raise InvalidArgumentError unless the value has this variable's dtype and shape."""
+        self.check_dtype(value)
+        if value.shape != self.read().shape:
+            raise InvalidArgumentError(
+                f"the variable {self.name} has the shape {list(self.read().shape)}, not {list(value.shape)}"
+            )
+
     def writable(self) -> Array:
-        """Return the current value as an array that the caller may change, if it holds no result of `read`.
+        """Return the current value as a contiguous array that the caller may change, if it holds no result of `read`.
 
         This can call `reserve`, so a kernel calls it for all of its variables before it changes any.
         """
         # The attribute and the argument of `getrefcount` are two references. A view of the array would be another.
-        if sys.getrefcount(self.array) > 2 or not (self.read().flags.owndata and self.read().flags.writeable):
+        if sys.getrefcount(self.array) > 2 or not (self.read().flags.owndata and self.read().flags.carray):
             reserve(self.read().shape, self.read().dtype)
             self.array = self.read().copy()
         return self.read()

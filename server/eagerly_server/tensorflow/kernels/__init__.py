@@ -7,8 +7,23 @@ from eagerly_server.tensorflow.kernels import (
     fused,
     matrices,
     neural,
+    optimisers,
+    random_numbers,
     reductions,
     strings,
+    variable_updates,
 )
 
-__all__ = ["basics", "checkpoints", "elementwise", "fused", "matrices", "neural", "reductions", "strings"]
+__all__ = [
+    "basics",
+    "checkpoints",
+    "elementwise",
+    "fused",
+    "matrices",
+    "neural",
+    "optimisers",
+    "random_numbers",
+    "reductions",
+    "strings",
+    "variable_updates",
+]

@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.ops.specs import Array
+import numpy as np
+
+from eagerly_core.errors import NotFoundError
+from eagerly_core.ops.specs import DTYPES, Array, DType
 from eagerly_server.tensorflow.kernels.table import KernelEnvironment, implements
 from eagerly_server.tensorflow.variables import ResourceVariable
 
@@ -40,16 +42,45 @@ def _variable(
     return environment.shared_variables.setdefault((container, shared_name), ResourceVariable(shared_name))
 
 
+@implements("_VarHandlesOp", is_cheap=True)
+def _variables(
+    *, environment: KernelEnvironment, containers: list[str], shared_names: list[str]
+) -> list[ResourceVariable]:
+    return [
+        _variable(environment=environment, container=container, shared_name=name)
+        for container, name in zip(containers, shared_names, strict=True)
+    ]
+
+
 @implements("ReadVariableOp", is_cheap=True)
 def _read(variable: ResourceVariable) -> Array:
     return variable.read()
 
 
+@implements("_ReadVariablesOp", is_cheap=True)
+def _read_several(*variables: ResourceVariable) -> list[Array]:
+    return [variable.read() for variable in variables]
+
+
 @implements("AssignVariableOp", is_cheap=True)
 def _assign(variable: ResourceVariable, value: Array, *, validate_shape: bool = False) -> None:
-    current = variable.array
-    if current is not None and (current.dtype != value.dtype or (validate_shape and current.shape != value.shape)):
-        raise InvalidArgumentError(
-            f"cannot assign {value.dtype}{list(value.shape)} to a variable of {current.dtype}{list(current.shape)}"
-        )
+    if variable.array is not None:
+        (variable.check_matches if validate_shape else variable.check_dtype)(value)
     variable.array = value
+
+
+@implements("VarIsInitializedOp", is_cheap=True)
+def _is_initialised(variable: ResourceVariable) -> Array:
+    return np.array(variable.array is not None)
+
+
+@implements("VariableShape", is_cheap=True)
+def _variable_shape(variable: ResourceVariable, *, out_type: DType = DTYPES["int32"]) -> Array:
+    return np.array(variable.read().shape, out_type)
+
+
+@implements("DestroyResourceOp", is_cheap=True)
+def _destroy(variable: ResourceVariable, *, ignore_lookup_error: bool = True) -> None:
+    if variable.array is None and not ignore_lookup_error:
+        raise NotFoundError(f"the variable {variable.name} was never assigned, or was deleted")
+    variable.array = None
