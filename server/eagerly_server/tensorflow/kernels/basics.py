@@ -7,6 +7,7 @@ import numpy as np
 from eagerly_core.errors import NotFoundError
 from eagerly_core.ops.specs import DTYPES, Array, DType
 from eagerly_server.tensorflow.kernels.table import KernelEnvironment, implements
+from eagerly_server.tensorflow.memory import reserve
 from eagerly_server.tensorflow.variables import ResourceVariable
 
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
@@ -66,6 +67,9 @@ def _read_several(*variables: ResourceVariable) -> list[Array]:
 def _assign(variable: ResourceVariable, value: Array, *, validate_shape: bool = False) -> None:
     if variable.array is not None:
         (variable.check_matches if validate_shape else variable.check_dtype)(value)
+    if not (value.flags.c_contiguous and value.flags.aligned):  # NumPy would copy all of it for each sparse read.
+        reserve(value.shape, value.dtype)
+        value = value.copy()
     variable.array = value
 
 

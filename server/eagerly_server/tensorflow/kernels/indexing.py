@@ -92,7 +92,7 @@ def _gather(params: Array, indices: Array, axis: Array | None = None, *, batch_d
 
 @implements("GatherNd", is_cheap=True)
 def _gather_nd(params: Array, indices: Array, *, bad_indices_policy: str = "") -> Array:
-    _refuse_ignoring(bad_indices_policy)
+    refuse_ignoring(bad_indices_policy)
     if not params.ndim:
         raise ValueError("params must have at least one axis")
     return gather_nd(params, indices)
@@ -100,7 +100,7 @@ def _gather_nd(params: Array, indices: Array, *, bad_indices_policy: str = "") -
 
 @implements("ScatterNd")
 def _scatter_nd(indices: Array, updates: Array, shape: Array, *, bad_indices_policy: str = "") -> Array:
-    _refuse_ignoring(bad_indices_policy)
+    refuse_ignoring(bad_indices_policy)
     result = zeros(vector(shape, "shape"), updates.dtype)
     scatter_nd(result, indices, updates, np.add)
     return result
@@ -109,23 +109,21 @@ def _scatter_nd(indices: Array, updates: Array, shape: Array, *, bad_indices_pol
 def _scatter_into_copy(
     combine: np.ufunc | None, x: Array, indices: Array, updates: Array, *, bad_indices_policy: str = ""
 ) -> Array:
-    _refuse_ignoring(bad_indices_policy)
+    refuse_ignoring(bad_indices_policy)
     result = filled(x.shape, x)
     scatter_nd(result, indices, updates, combine)
     return result
 
 
-for _name, _combine in {
-    "Update": None,
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Min": np.minimum,
-    "Max": np.maximum,
-}.items():
+SCATTER_COMBINERS = {"Update": None, "Add": np.add, "Sub": np.subtract, "Min": np.minimum, "Max": np.maximum}
+"""The last word of each scatter op's name, with the function that combines an element with its update."""
+
+for _name, _combine in SCATTER_COMBINERS.items():
     implements(f"TensorScatter{_name}")(functools.partial(_scatter_into_copy, _combine))
 
 
-def _refuse_ignoring(bad_indices_policy: str) -> None:
+def refuse_ignoring(bad_indices_policy: str) -> None:
+    """Raise UnimplementedError if an op asks that indices which are out of range be ignored."""
     if bad_indices_policy == "IGNORE":
         raise UnimplementedError(
             "eagerly lacks bad_indices_policy='IGNORE'. Leave out the indices that are out of range"

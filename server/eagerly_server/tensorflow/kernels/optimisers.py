@@ -15,8 +15,9 @@ import numpy as np
 
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.specs import Array
+from eagerly_server.tensorflow.indices import check_indices
 from eagerly_server.tensorflow.kernels.table import implements
-from eagerly_server.tensorflow.kernels.variable_updates import check_rows, distinct_batches
+from eagerly_server.tensorflow.kernels.variable_updates import distinct_batches
 
 Rule = Callable[..., None]
 
@@ -73,7 +74,7 @@ def _check_sparse_gradient(shape: tuple[int, ...], gradient: Array, rows: Array)
             f"a gradient of the shape {list(gradient.shape)} with indices of the shape {list(rows.shape)} does not "
             f"fit a variable of the shape {list(shape)}"
         )
-    check_rows(rows, shape[0])
+    check_indices(rows, shape[0])
 
 
 def _update_average(average: Array, value: Array, decay: Array) -> None:

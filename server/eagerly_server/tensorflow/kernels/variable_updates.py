@@ -6,26 +6,16 @@ inputs before it writes, so an op that fails leaves the variable as it was.
 """
 
 import functools
-import math
-from collections.abc import Callable
 
 import numpy as np
 
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.specs import Array
+from eagerly_server.tensorflow.indices import check_indices, gather, gather_nd, scatter, scatter_nd, strided_index
+from eagerly_server.tensorflow.kernels.indexing import SCATTER_COMBINERS, refuse_ignoring
 from eagerly_server.tensorflow.kernels.table import implements
-from eagerly_server.tensorflow.memory import reserve, reserve_bytes
+from eagerly_server.tensorflow.memory import reserve
 from eagerly_server.tensorflow.variables import ResourceVariable
-
-RowUpdate = Callable[[Array, Array, Array], None]
-"""A function that changes the given rows of a contiguous matrix in place. It is given one row of values for each."""
-
-
-def check_rows(rows: Array, row_count: int) -> None:
-    """Raise InvalidArgumentError unless every index names one of this many rows."""
-    for row in (rows.min(), rows.max()) if rows.size else ():
-        if not 0 <= row < row_count:
-            raise InvalidArgumentError(f"the index {row} is not in [0, {row_count})")
 
 
 def distinct_batches(rows: Array) -> list[Array | slice]:
@@ -58,75 +48,87 @@ def _assign_subtract(variable: ResourceVariable, value: Array) -> None:
 
 @implements("ResourceGather")
 def _gather(variable: ResourceVariable, indices: Array, *, batch_dims: int = 0) -> Array:
-    table = variable.read()
-    batch_shape = table.shape[:batch_dims]
-    if not 0 <= batch_dims < table.ndim or indices.shape[:batch_dims] != batch_shape:
-        raise InvalidArgumentError(
-            f"cannot gather from the shape {list(table.shape)} with indices of the shape {list(indices.shape)} and "
-            f"batch_dims={batch_dims}"
-        )
-    shape = indices.shape + table.shape[batch_dims + 1 :]
-    reserve(shape, table.dtype)
-    check_rows(indices, table.shape[batch_dims])
-    batches = np.indices((*batch_shape, 1), sparse=True)[:-1] if batch_dims else ()
-    rows = indices.reshape(*batch_shape, math.prod(indices.shape[batch_dims:]))
-    return table[(*batches, rows)].reshape(shape)  # `np.take` would copy the whole of a table that is not contiguous.
+    if batch_dims < 0:
+        raise InvalidArgumentError(f"batch_dims must not be negative, but it is {batch_dims}")
+    return gather(variable.read(), indices, axis=batch_dims, batch_dims=batch_dims)
 
 
-def _replace_rows(matrix: Array, rows: Array, values: Array) -> None:
-    matrix[rows] = values
+@implements("ResourceGatherNd")
+def _gather_nd(variable: ResourceVariable, indices: Array) -> Array:
+    return gather_nd(variable.read(), indices)
 
 
-def _combine_rows(function: np.ufunc, matrix: Array, rows: Array, values: Array) -> None:
-    # `ufunc.at` applies a repeated index each time. It is many times faster when all of its arguments have one axis.
-    width = matrix.shape[1]
-    elements = rows.astype(np.intp)[:, None] * width + np.arange(width)
-    function.at(matrix.reshape(-1), elements.reshape(-1), values.reshape(-1))
+def _scatter(combine: np.ufunc | None, variable: ResourceVariable, rows: Array, updates: Array) -> None:
+    _check_scatter(variable, rows, updates)
+    scatter(variable.writable(), rows, updates, combine)
 
 
-def _divide_rows(matrix: Array, rows: Array, values: Array) -> None:
-    if matrix.dtype.kind not in "iu":
-        _combine_rows(np.divide, matrix, rows, values)
+@implements("ResourceScatterDiv")
+def _scatter_divide(variable: ResourceVariable, rows: Array, updates: Array) -> None:
+    if updates.dtype.kind not in "iu":
+        _scatter(np.divide, variable, rows, updates)
         return
-    if not values.all():
+    _check_scatter(variable, rows, updates)
+    if not updates.all():
         raise InvalidArgumentError("integers cannot be divided by zero")
+    table, rows = variable.writable(), rows.reshape(-1)
+    divisors = (
+        updates.reshape(len(rows), *table.shape[1:]) if updates.ndim else np.broadcast_to(updates, table[rows].shape)
+    )
     for batch in distinct_batches(rows):  # TensorFlow rounds towards zero, for which NumPy has no single function.
-        dividends, divisors = matrix[rows[batch]], values[batch]
-        matrix[rows[batch]] = (dividends - np.fmod(dividends, divisors)) // divisors
+        dividends = table[rows[batch]]
+        table[rows[batch]] = (dividends - np.fmod(dividends, divisors[batch])) // divisors[batch]
 
 
-_ROW_UPDATES: dict[str, RowUpdate] = {
-    "Update": _replace_rows,
-    "Add": functools.partial(_combine_rows, np.add),
-    "Sub": functools.partial(_combine_rows, np.subtract),
-    "Mul": functools.partial(_combine_rows, np.multiply),
-    "Div": _divide_rows,
-    "Min": functools.partial(_combine_rows, np.minimum),
-    "Max": functools.partial(_combine_rows, np.maximum),
-}
-
-
-def _update_rows(update: RowUpdate, variable: ResourceVariable, axis_count: int, rows: Array, values: Array) -> None:
-    """Update a variable as a matrix whose rows are its first `axis_count` axes. The values may be one scalar."""
-    variable.check_dtype(values)
+def _check_scatter(variable: ResourceVariable, rows: Array, updates: Array) -> None:
+    """Check that the updates have a slice for each row or are one scalar, and reserve the rows."""
+    variable.check_dtype(updates)
     shape = variable.read().shape
-    height, width = math.prod(shape[:axis_count]), math.prod(shape[axis_count:])
-    if rows.size and width:
-        reserve_bytes(rows.size * width * np.dtype(np.intp).itemsize)
-        values = values.reshape(rows.size, width) if values.ndim else np.broadcast_to(values, (rows.size, width))
-        update(variable.writable().reshape(height, width), rows.reshape(-1), values)
-
-
-def _scatter(update: RowUpdate, variable: ResourceVariable, indices: Array, values: Array) -> None:
-    shape = variable.read().shape
-    if not shape or values.shape not in ((), indices.shape + shape[1:]):
+    if not shape or updates.shape not in ((), rows.shape + shape[1:]):
         raise InvalidArgumentError(
-            f"updates of the shape {list(values.shape)} do not fit indices of the shape {list(indices.shape)} and a "
+            f"updates of the shape {list(updates.shape)} do not fit indices of the shape {list(rows.shape)} and a "
             f"variable of the shape {list(shape)}"
         )
-    check_rows(indices, shape[0])
-    _update_rows(update, variable, 1, indices, values)
+    check_indices(rows, shape[0])
+    reserve(rows.shape + shape[1:], updates.dtype)
 
 
-for _name, _update in _ROW_UPDATES.items():
-    implements(f"ResourceScatter{_name}")(functools.partial(_scatter, _update))
+def _scatter_nd(
+    combine: np.ufunc | None,
+    variable: ResourceVariable,
+    indices: Array,
+    updates: Array,
+    *,
+    bad_indices_policy: str = "",
+) -> None:
+    refuse_ignoring(bad_indices_policy)
+    variable.check_dtype(updates)
+    scatter_nd(variable.writable(), indices, updates, combine)
+
+
+implements("ResourceScatterMul")(functools.partial(_scatter, np.multiply))
+for _name, _combine in SCATTER_COMBINERS.items():
+    implements(f"ResourceScatter{_name}")(functools.partial(_scatter, _combine))
+    implements(f"ResourceScatterNd{_name}")(functools.partial(_scatter_nd, _combine))
+
+
+@implements("ResourceStridedSliceAssign")
+def _assign_slice(
+    variable: ResourceVariable,
+    begin: Array,
+    end: Array,
+    strides: Array,
+    value: Array,
+    *,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> None:
+    variable.check_dtype(value)
+    index = strided_index(begin, end, strides, begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask)
+    shape = variable.read()[index].shape
+    reserve(shape, value.dtype)  # A small value may be broadcast over a slice that is too large for the I/O thread.
+    if 0 not in shape:
+        variable.writable()[index] = value
