@@ -17,6 +17,7 @@ from eagerly_server.tensorflow.kernels import (
     shapes,
     strings,
     variable_updates,
+    windowed,
 )
 
 __all__ = [
@@ -36,4 +37,5 @@ __all__ = [
     "shapes",
     "strings",
     "variable_updates",
+    "windowed",
 ]

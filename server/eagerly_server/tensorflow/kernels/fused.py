@@ -12,7 +12,8 @@ from typing import Any
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError
 from eagerly_core.ops.op import Kernel
 from eagerly_core.ops.specs import Array
-from eagerly_server.tensorflow.kernels import elementwise, matrices, neural  # noqa: F401
+from eagerly_server.tensorflow.kernels import basics, elementwise, matrices, neural, windowed  # noqa: F401 (They fill the table.)
+from eagerly_server.tensorflow.kernels.formulas import widening
 from eagerly_server.tensorflow.kernels.table import TENSORFLOW_OPS, compute, implements
 
 
@@ -28,8 +29,8 @@ def _mish(x: Array) -> Any:
 implements("_MklSwish")(functools.partial(compute, "silu"))
 
 _UNARY_NAMES = """
-    Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Exp Expm1 Floor Inv Log Log1p Neg Reciprocal Relu Relu6 Rint
-    Round Rsqrt Selu Sigmoid Sin Sinh Sqrt Square Tan Tanh _MklFusedMish _MklSwish
+    Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Exp Expm1 Floor Identity Inv Log Log1p Neg Reciprocal Relu
+    Relu6 Rint Round Rsqrt Selu Sigmoid Sin Sinh Sqrt Square Tan Tanh _MklFusedMish _MklSwish
 """
 _UNARY_STEPS: dict[str, Kernel] = {name: _kernel(name) for name in _UNARY_NAMES.split()} | {
     "GeluApproximate": functools.partial(compute, "gelu", approximate=True),
@@ -90,3 +91,97 @@ def _fused_batch_matmul(
     x: Array, y: Array, *arguments: Array, adj_x: bool = False, adj_y: bool = False, fused_ops: Sequence[str] = ()
 ) -> Array:
     return _apply_steps(matrices.batch_matmul(x, y, adj_x=adj_x, adj_y=adj_y), fused_ops, arguments)
+
+
+def _fused_convolution(name: str, *, has_pad: bool = False, fixed_steps: Sequence[str] = ()) -> Kernel:
+    """Return the kernel of a fused convolution.
+
+    Args:
+        name: The op that computes the convolution itself.
+        has_pad: Whether a `Pad` op came before the convolution. Its widths are then the last input.
+        fixed_steps: The steps that the op's name implies.
+    """
+
+    def kernel(
+        x: Array,
+        filters: Array,
+        *arguments: Array,
+        strides: Sequence[int],
+        padding: str,
+        explicit_paddings: Sequence[int] = (),
+        data_format: str = "NHWC",
+        dilations: Sequence[int] = (1, 1, 1, 1),
+        fused_ops: Sequence[str] = (),
+        epsilon: float = 1e-4,
+        leakyrelu_alpha: float = 0.2,
+    ) -> Array:
+        if has_pad:  # The op is only fused if the convolution has no padding of its own.
+            padding, explicit_paddings, arguments = "EXPLICIT", arguments[-1].ravel().tolist(), arguments[:-1]
+        window = {
+            "strides": strides,
+            "padding": padding,
+            "explicit_paddings": explicit_paddings,
+            "dilations": dilations,
+        }
+        result = _kernel(name)(x, filters, data_format=data_format, **window)
+        return _apply_steps(result, [*fixed_steps, *fused_ops], arguments, leakyrelu_alpha, epsilon, data_format)
+
+    return kernel
+
+
+implements("_FusedConv2D", "_MklNativeFusedConv2D")(_fused_convolution("Conv2D"))
+implements("_MklNativeConv2DWithBias")(_fused_convolution("Conv2D", fixed_steps=["BiasAdd"]))
+implements("_MklNativePadWithConv2D", "_MklNativePadWithFusedConv2D")(_fused_convolution("Conv2D", has_pad=True))
+implements("_FusedDepthwiseConv2dNative", "_MklNativeFusedDepthwiseConv2dNative")(
+    _fused_convolution("DepthwiseConv2dNative")
+)
+
+
+@implements("_MklNativeConv2DBackpropFilterWithBias", outputs="output bias_grad")
+@functools.wraps(_kernel("Conv2DBackpropFilter"))
+def _filter_and_bias_gradients(x: Array, shape: Array, gradient: Array, **attributes: Any) -> tuple[Array, Array]:
+    bias_gradient = neural.bias_gradient(gradient, data_format=attributes.get("data_format", "NHWC"))
+    return _kernel("Conv2DBackpropFilter")(x, shape, gradient, **attributes), bias_gradient
+
+
+@implements("_FusedBatchNormEx", "_MklNativeFusedBatchNormEx", outputs=neural.BATCH_NORM_OUTPUTS)
+def _fused_batch_norm(
+    *inputs: Array,
+    epsilon: float = 1e-4,
+    exponential_avg_factor: float = 1.0,
+    activation_mode: str = "Identity",
+    data_format: str = "NHWC",
+    is_training: bool = True,
+) -> tuple[Array, ...]:
+    """Normalise as `FusedBatchNormV3` does with the first five inputs, add any others, and apply an activation."""
+    y, *statistics = neural.batch_norm(
+        *inputs[:5],
+        epsilon=epsilon,
+        exponential_avg_factor=exponential_avg_factor,
+        data_format=data_format,
+        is_training=is_training,
+    )
+    return _apply_steps(y, [*["Add"] * len(inputs[5:]), activation_mode], inputs[5:]), *statistics
+
+
+@implements("_MklLayerNorm")
+@widening
+def _layer_norm(x: Array, scale: Array, offset: Array, *, epsilon: float = 1e-3) -> Any:
+    return compute("layer_norm", x, scale, offset, eps=epsilon)
+
+
+@implements("_MklFusedInstanceNorm")
+@widening
+def _instance_norm(
+    x: Array,
+    scale: Array,
+    offset: Array,
+    *,
+    reduction_axes: Sequence[int],
+    fused_ops: Sequence[str] = (),
+    epsilon: float = 1e-4,
+    leakyrelu_alpha: float = 0.2,
+) -> Array:
+    shape = [1 if axis == 0 or axis in reduction_axes else length for axis, length in enumerate(x.shape)]
+    normalised = compute("standardise", x, axis=tuple(reduction_axes), eps=epsilon)
+    return _apply_steps(normalised * scale.reshape(shape) + offset.reshape(shape), fused_ops, alpha=leakyrelu_alpha)

@@ -10,6 +10,8 @@ from eagerly_core.ops.specs import FLOAT32, Array
 from eagerly_server.tensorflow.kernels.formulas import same_shapes, widening
 from eagerly_server.tensorflow.kernels.table import compute, implements
 
+BATCH_NORM_OUTPUTS = "y batch_mean batch_variance reserve_space_1 reserve_space_2 reserve_space_3"
+
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 
@@ -100,11 +102,7 @@ def _sparse_cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
     return -log_probabilities[chosen], gradient
 
 
-@implements(
-    "FusedBatchNormV3",
-    "_MklNativeFusedBatchNormV3",
-    outputs="y batch_mean batch_variance reserve_space_1 reserve_space_2 reserve_space_3",
-)
+@implements("FusedBatchNormV3", "_MklNativeFusedBatchNormV3", outputs=BATCH_NORM_OUTPUTS)
 def batch_norm(
     x: Array,
     scale: Array,
