@@ -102,6 +102,7 @@ class EagerContext:
         self.counters = Counter[str]()
         self._functions: dict[str, _RegisteredFunction] = {}
         self._function_bytes = 0
+        self._end_reason: str | None = None
         self._kernels: dict[tuple[str, frozenset[tuple[str, bytes]]], BoundKernel] = {}
         # Single ops have no step of their own, and use the context's id as a signed number.
         self._own_step = _Step(context_id - 2**64 * (context_id >= 2**63), resources, self.peers)
@@ -113,6 +114,7 @@ class EagerContext:
 
     def close(self, reason: str) -> None:
         """Cancel the requests in progress, and free everything."""
+        self._end_reason = reason
         for task in filter(None, self.running):
             task.cancel()
         self._resources.steps.remove(self._own_step.step_id, reason)
@@ -151,6 +153,11 @@ class EagerContext:
                 response.devices.extend([""] * len(results))
             else:
                 results = await self._run_op(operation)
+        except asyncio.CancelledError:
+            if self._end_reason is None:
+                raise
+            # gRPC sends no status for a handler that ends as cancelled, so its caller would wait for ever.
+            raise errors.AbortedError(f"The context ended on {self._resources.task}: {self._end_reason}.") from None
         finally:
             del self.running[request]
             self.last_used = time.monotonic()

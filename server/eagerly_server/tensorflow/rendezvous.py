@@ -92,6 +92,8 @@ class StepTables:
     async def receive(self, step_id: int, key: str) -> Any:
         """Wait until a value has been sent, and take it. Raise the step's error if the step has failed."""
         with self.using(step_id) as table:
+            if key in table.transfers and not table.transfers[key].done():
+                raise errors.AbortedError(f"{describe_key(key)} was requested twice")
             transfer = table.transfers.setdefault(key, asyncio.Future())
             try:
                 return transfer.result() if transfer.done() else await self._watch.wait(transfer, key)
@@ -137,9 +139,17 @@ class StepTables:
         for step_id in [step_id for step_id, table in self._tables.items() if table.context_id == context_id]:
             self.remove(step_id, reason)
 
+    def remove_all(self, reason: str) -> None:
+        """Remove every table."""
+        for step_id in list(self._tables):
+            self.remove(step_id, reason)
+
     def remove_abandoned(self) -> None:
-        """Remove the tables that have been unused for as long as a transfer may wait, as when their caller died."""
-        oldest = time.monotonic() - self._watch.timeout_s
+        """Remove the tables that have long been unused, as when their caller died.
+
+        A short timeout does not shorten this time, because a slow receiver would then lose a value that was sent.
+        """
+        oldest = time.monotonic() - max(self._watch.timeout_s, DEFAULT_TIMEOUT_S)
         for step_id in [step_id for step_id, table in self._tables.items() if table.last_used < oldest]:
             if not self._tables[step_id].users:
                 self.remove(step_id, "it was abandoned")

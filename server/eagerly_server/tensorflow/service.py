@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import grpc
 import numpy as np
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
 from eagerly_core import errors
 from eagerly_core.cluster.names import TaskName
@@ -33,7 +33,7 @@ from eagerly_server.tensorflow.variables import ResourceVariable
 
 MAX_CONTEXTS = 1024
 DEFAULT_KEEP_ALIVE_S = 600.0
-MAX_ERROR_CHARACTERS = 2000  # An error travels in a header, which clients cap at 8 KiB.
+MAX_ERROR_BYTES = 2000  # An error travels in a header, where a byte can take three. Clients cap headers at 8 KiB.
 
 _SWEEP_S = 1.0
 _DEVICE_MEMORY_BYTES = 256 << 20  # TensorFlow's own CPU devices report this, and nothing enforces it.
@@ -76,6 +76,8 @@ class TensorFlowWorkerService(OpenService):
             if device.startswith("CPU:")
         ]
         self._contexts: dict[int, EagerContext] = {}
+        self._idle_streams: set[asyncio.Task[Any] | None] = set()  # The streams that are waiting for a request.
+        self._is_stopped = False
         self._past_counters = Counter[str]()  # The totals of the contexts that have ended, and the bytes sent.
         self._handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             f"/{WORKER_SERVICE}/GetStatus": _unary(self._get_status, pb.Empty),
@@ -99,10 +101,14 @@ class TensorFlowWorkerService(OpenService):
         return grpc.stream_stream_rpc_method_handler(functools.partial(_refuse, method))
 
     def stop(self) -> None:
-        """End every context."""
+        """End every context and every open call, so that the gRPC server has none to wait for."""
+        self._is_stopped = True
         self._sweeping.cancel()
+        for stream in filter(None, self._idle_streams):
+            stream.cancel()
         for context in list(self._contexts.values()):
             self._end(context, "the worker was stopped")
+        self._resources.steps.remove_all("the worker was stopped")
 
     def counters(self) -> Counter[str]:
         """Return the totals of ops and bytes since the worker started, and the current sizes of the caches."""
@@ -175,8 +181,20 @@ class TensorFlowWorkerService(OpenService):
 
     async def _stream(self, _requests: object, call: _Call) -> None:
         """Serve `StreamingEnqueue`. As in TensorFlow, the first error ends the stream, and the client opens another."""
-        while (data := await call.read()) is not grpc.aio.EOF:
+        while (data := await self._next_request(call)) is not grpc.aio.EOF:
             await call.write(await _answer(self._enqueue, pb.EnqueueRequest, data, call))
+
+    async def _next_request(self, call: _Call) -> Any:
+        """Read from a stream, or end the stream if the worker stops. A client never ends its stream by itself."""
+        self._idle_streams.add(stream := asyncio.current_task())
+        try:
+            return await call.read()
+        except asyncio.CancelledError:
+            if not self._is_stopped:
+                raise
+            await _abort(call, errors.UnavailableError(f"{self._resources.task} was stopped."))
+        finally:
+            self._idle_streams.remove(stream)
 
     async def _run_component(self, request: pb.RunComponentFunctionRequest, _call: _Call) -> Message:
         response = pb.Results()
@@ -234,12 +252,24 @@ async def _answer(
 ) -> bytes:
     """Return a method's serialised response to a serialised request, or end the call with the method's error."""
     try:
-        return (await method(request_type.FromString(data), call)).SerializeToString()
-    except errors.EagerlyError as error:
-        await _abort(call, error)
+        response = await method(request_type.FromString(data), call)
+        io_loop.event_loop().poller.note_request()
+        return response.SerializeToString()
     except Exception as error:
-        _log.debug("A request from TensorFlow failed", exc_info=True)
-        await _abort(call, errors.class_like(error, errors.InternalError)(f"The request failed with {error!r}."))
+        failure = _as_status(error)
+        # The traceback's frames hold tensors, and often the error too. Only a garbage collection would free them.
+        error.__traceback__ = error.__context__ = None
+    return await _abort(call, failure)
+
+
+def _as_status(error: Exception) -> errors.EagerlyError:
+    """Return the error to send to a caller, for an exception that its request raised."""
+    if isinstance(error, errors.EagerlyError):
+        return errors.copy(error)
+    if isinstance(error, DecodeError):
+        return errors.InvalidArgumentError(f"The request is malformed: {error}")
+    _log.debug("A request from TensorFlow failed", exc_info=error)
+    return errors.class_like(error, errors.InternalError)(f"The request failed with {error!r}.")
 
 
 async def _refuse(method: str, _requests: object, call: _Call) -> None:
@@ -247,7 +277,7 @@ async def _refuse(method: str, _requests: object, call: _Call) -> None:
 
 
 async def _abort(call: _Call, error: errors.EagerlyError) -> NoReturn:
-    message = printable(str(error)[:MAX_ERROR_CHARACTERS])
+    message = printable(str(error)[:MAX_ERROR_BYTES]).encode()[:MAX_ERROR_BYTES].decode(errors="ignore")
     if isinstance(error, errors.UnimplementedError):  # The client sometimes reports only that a handle is poisoned.
         _log.warning("Refused a request from TensorFlow: %s", message)
     await call.abort(error.code, message)
