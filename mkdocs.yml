@@ -19,6 +19,7 @@ nav:
       - Frameworks: frameworks.md
   - Computing:
       - Running PyTorch models: torch.md
+      - Serving TensorFlow clients: tensorflow-clients.md
       - Tensors: tensors.md
       - Ops: ops.md
       - Functions: functions.md

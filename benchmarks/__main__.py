@@ -14,6 +14,7 @@ DEFAULT_SUITES = [
     "torch_models",
     "small_tensors",
     "training",
+    "tensorflow_clients",
     "memory",
     "coordination",
     "testing",

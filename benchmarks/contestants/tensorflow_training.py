@@ -32,6 +32,8 @@ servers = [
 
 import tensorflow as tf  # noqa: E402
 
+from benchmarks.contestants.tensorflow_embedding import read_rows, training_function  # noqa: E402
+
 resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(tf.train.ClusterSpec(jobs), rpc_layer="grpc")
 strategy = tf.distribute.ParameterServerStrategy(resolver)
 coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
@@ -49,33 +51,13 @@ def program(rows, steps_per_call, source):
 
     With the `source` "dataset", each worker holds its own batches. With "arguments", the coordinator sends them.
     """
-    (table, hidden, output), data = variables(rows), model.batches(rows, steps_per_call)
-
-    @tf.function
-    def train(all_ids, all_labels):
-        for ids, labels in zip(tf.unstack(all_ids), tf.unstack(all_labels), strict=True):
-            with tf.GradientTape() as tape:
-                embedded = tf.nn.embedding_lookup(table, ids)
-                tape.watch(embedded)
-                scores = tf.nn.relu(embedded @ hidden) @ output
-                loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, scores))
-            row_gradients, hidden_gradient, output_gradient = tape.gradient(loss, [embedded, hidden, output])
-            table.scatter_add(tf.IndexedSlices(-model.RATE * row_gradients, ids))
-            hidden.assign_sub(model.RATE * hidden_gradient, read_value=False)
-            output.assign_sub(model.RATE * output_gradient, read_value=False)
-        return loss
-
+    train, data = training_function(*variables(rows)), model.batches(rows, steps_per_call)
     if source == "arguments":
         return train, [(tf.constant(ids), tf.constant(labels)) for ids, labels in zip(*data, strict=True)]
     dataset = coordinator.create_per_worker_dataset(
         lambda: tf.data.Dataset.from_tensor_slices(data).repeat().prefetch(2)
     )
     return tf.function(lambda iterator: train(*next(iterator))), [(iter(dataset),)]
-
-
-def read_rows(table, ids):
-    with tf.device(table.device):
-        return tf.nn.embedding_lookup(table, ids).numpy()
 
 
 def seconds_per_step(rows, steps, steps_per_call, source):
