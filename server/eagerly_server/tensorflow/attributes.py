@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from eagerly_core.bundles.dtypes import DATA_TYPES
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.op import Kernel
 from eagerly_protos.tensorflow_graph_pb2 import AttrValue
@@ -42,6 +43,8 @@ def attribute(attributes: SerialisedAttributes, name: str, default: Any = _REQUI
     message = AttrValue.FromString(attributes[name])
     if (kind := message.WhichOneof("value")) in (None, "list"):
         return [_DECODERS[field.name](item) for field, items in message.list.ListFields() for item in items]
+    if name == "element_dtype" and DATA_TYPES.get(message.type) == "variant":
+        return None  # The items of this tensor list are variant values, such as other lists.
     return _DECODERS[kind](getattr(message, kind))
 
 

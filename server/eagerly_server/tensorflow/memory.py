@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.ops.specs import DType
+from eagerly_core.ops.specs import Array, DType
 from eagerly_server.engine.budgets import Budget
 
 INLINE_BYTES = 256 << 10
@@ -57,3 +57,10 @@ def reserve_bytes(size_bytes: int) -> None:
         allowance.budget.check_room(size_bytes)
     if allowance.is_inline and size_bytes > INLINE_BYTES:
         raise TooLargeForInline
+
+
+def charge(array: Array) -> Array:
+    """Count a new array against the memory limit while it lives, and return it. Results are counted without this."""
+    if (budget := ALLOWANCE.get().budget) is not None:
+        budget.accept(array, array)
+    return array

@@ -3,6 +3,7 @@
 import io
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,12 @@ def decode_dtype(number: int) -> DType:
 def encode_dtype(dtype: DType) -> int:
     """Return a dtype's number in TensorFlow's DataType enum."""
     return _NUMBERS["string" if dtype == STRING else DTYPE_NAMES[dtype]]
+
+
+def zeros(shape: Sequence[int], dtype: DType) -> Array:
+    """Reserve and return an array of zeros, or of empty strings."""
+    reserve(shape, dtype)
+    return np.full(shape, b"", dtype) if dtype == STRING else np.zeros(shape, dtype)
 
 
 def decode_shape(message: pb.Shape) -> Shape | None:

@@ -6,17 +6,11 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.ops.kernels import range_length
-from eagerly_core.ops.specs import Array, DType, category
+from eagerly_core.ops.specs import Array, category
 from eagerly_server.tensorflow.indices import scalar, vector
 from eagerly_server.tensorflow.kernels.table import compute, implements
 from eagerly_server.tensorflow.memory import reserve
-from eagerly_server.tensorflow.tensors import STRING
-
-
-def zeros(shape: Sequence[int], dtype: DType) -> Array:
-    """Reserve and return an array of zeros, or of empty strings."""
-    reserve(shape, dtype)
-    return np.full(shape, b"", dtype) if dtype == STRING else np.zeros(shape, dtype)
+from eagerly_server.tensorflow.variants import zeros_like
 
 
 def filled(shape: Sequence[int], value: Array) -> Array:
@@ -34,10 +28,7 @@ def _fill(shape: Array, value: Array) -> Array:
     return filled(vector(shape if shape.ndim else shape[None], "dims"), value.reshape(()))
 
 
-@implements("ZerosLike")
-def zeros_like(value: Any) -> Any:
-    """Return zeros in the form of an array, or of a variant value such as a tensor list."""
-    return zeros(value.shape, value.dtype) if isinstance(value, np.ndarray) else value.zeros_like()
+implements("ZerosLike")(zeros_like)
 
 
 @implements("OnesLike")

@@ -10,6 +10,7 @@ import numpy as np
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.op import Kernel
 from eagerly_core.ops.specs import Array, DType, category
+from eagerly_server.tensorflow import variants
 from eagerly_server.tensorflow.kernels.formulas import broadcasting, same_shapes, widening
 from eagerly_server.tensorflow.kernels.table import compute, implements
 from eagerly_server.tensorflow.memory import reserve, reserve_bytes
@@ -70,8 +71,12 @@ def _add(x: Array, y: Array) -> Any:
 
 
 @implements("AddN")
+def _add_all(*terms: Any) -> Any:
+    return _add_arrays(*terms) if isinstance(terms[0], np.ndarray) else functools.reduce(variants.add, terms)
+
+
 @same_shapes
-def _add_all(*terms: Array) -> Any:
+def _add_arrays(*terms: Array) -> Any:
     return functools.reduce(np.add, terms)
 
 

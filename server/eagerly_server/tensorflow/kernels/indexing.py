@@ -7,9 +7,10 @@ import numpy as np
 from eagerly_core.errors import UnimplementedError
 from eagerly_core.ops.specs import Array
 from eagerly_server.tensorflow.indices import gather, gather_nd, scalar, scatter_nd, strided_index, vector
-from eagerly_server.tensorflow.kernels.creation import filled, zeros
+from eagerly_server.tensorflow.kernels.creation import filled
 from eagerly_server.tensorflow.kernels.table import implements
 from eagerly_server.tensorflow.memory import reserve
+from eagerly_server.tensorflow.tensors import zeros
 
 
 @implements("Slice", is_cheap=True)

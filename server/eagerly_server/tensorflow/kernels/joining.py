@@ -8,12 +8,11 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from eagerly_core.ops.specs import Array
 from eagerly_server.tensorflow.indices import scalar, vector
-from eagerly_server.tensorflow.kernels.creation import filled, zeros
+from eagerly_server.tensorflow.kernels.creation import filled
 from eagerly_server.tensorflow.kernels.table import implements
 from eagerly_server.tensorflow.memory import reserve, reserve_bytes
-
-VIEW_BYTES = 256
-"""The memory that one more result takes even if it is a view or is empty. A kernel with many results reserves this."""
+from eagerly_server.tensorflow.tensors import zeros
+from eagerly_server.tensorflow.variants import ITEM_BYTES
 
 
 @implements("Pack")
@@ -29,7 +28,7 @@ def unstack(x: Array, *, num: int, axis: int = 0) -> list[Array]:
     before = (slice(None),) * normalize_axis_index(axis, x.ndim)
     if x.shape[axis] != num:
         raise ValueError(f"axis {axis} of the shape {list(x.shape)} must have the length {num}")
-    reserve_bytes(num * VIEW_BYTES)
+    reserve_bytes(num * ITEM_BYTES)
     return [x[(*before, position, ...)] for position in range(num)]
 
 
@@ -61,7 +60,7 @@ def split(x: Array, lengths: Sequence[int], axis: int) -> list[Array]:
     before = (slice(None),) * normalize_axis_index(axis, x.ndim)
     if min(lengths, default=0) < 0 or sum(lengths) != x.shape[axis]:
         raise ValueError(f"cannot split an axis of the length {x.shape[axis]} into parts of the lengths {lengths[:20]}")
-    reserve_bytes(len(lengths) * VIEW_BYTES)
+    reserve_bytes(len(lengths) * ITEM_BYTES)
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
     return [x[(*before, slice(start, stop))] for start, stop in bounds]
 
@@ -70,7 +69,7 @@ def split(x: Array, lengths: Sequence[int], axis: int) -> list[Array]:
 def _split_evenly(axis: Array, x: Array, *, num_split: int) -> list[Array]:
     if num_split < 1:
         raise ValueError(f"num_split must be positive, not {num_split}")
-    reserve_bytes(num_split * VIEW_BYTES)
+    reserve_bytes(num_split * ITEM_BYTES)
     position = normalize_axis_index(scalar(axis, "axis"), x.ndim)
     return split(x, [x.shape[position] // num_split] * num_split, position)
 

@@ -7,11 +7,12 @@ import numpy as np
 
 from eagerly_core.ops.specs import Array, DType, category, is_bfloat16, is_half
 from eagerly_server.tensorflow.indices import check_indices, gather, scalar, scatter
-from eagerly_server.tensorflow.kernels.creation import filled, zeros
-from eagerly_server.tensorflow.kernels.joining import VIEW_BYTES
+from eagerly_server.tensorflow.kernels.creation import filled
 from eagerly_server.tensorflow.kernels.shapes import INT32
 from eagerly_server.tensorflow.kernels.table import implements
 from eagerly_server.tensorflow.memory import reserve_bytes
+from eagerly_server.tensorflow.tensors import zeros
+from eagerly_server.tensorflow.variants import ITEM_BYTES
 
 
 @implements("Unique", outputs="y idx")
@@ -125,7 +126,7 @@ def _scaled(reduction: str, rows: Array, sizes: Array) -> Array:
 def _partition(data: Array, partitions: Array, *, num_partitions: int) -> list[Array]:
     _check_prefix(partitions, data)
     check_indices(partitions, num_partitions)
-    reserve_bytes(data.nbytes + num_partitions * VIEW_BYTES)
+    reserve_bytes(data.nbytes + num_partitions * ITEM_BYTES)
     return [data[partitions == number] for number in range(num_partitions)]
 
 

@@ -10,17 +10,9 @@ from eagerly_core.ops.specs import Array, DType, Shape
 from eagerly_server.tensorflow.indices import scalar, vector
 from eagerly_server.tensorflow.kernels.table import compute, implements
 from eagerly_server.tensorflow.memory import reserve
+from eagerly_server.tensorflow.variants import merged_shape
 
 INT32: DType = np.dtype(np.int32)
-
-
-def is_compatible(shape: Shape, pattern: Shape | None) -> bool:
-    """Return whether a shape matches a pattern, in which -1 is any length. The pattern None matches every shape."""
-    if pattern is None:
-        return True
-    return len(shape) == len(pattern) and all(
-        wanted in (-1, length) for length, wanted in zip(shape, pattern, strict=True)
-    )
 
 
 def _shape_of(value: Any) -> Shape:
@@ -73,8 +65,7 @@ def _squeeze(x: Array, *, squeeze_dims: Shape = ()) -> Array:
 
 @implements("EnsureShape", is_cheap=True)
 def _ensure_shape(value: Any, *, shape: Shape | None) -> Any:
-    if not is_compatible(_shape_of(value), shape):
-        raise ValueError(f"the shape {list(_shape_of(value))} is not compatible with {list(shape or ())}")
+    merged_shape(_shape_of(value), shape)
     return value
 
 
