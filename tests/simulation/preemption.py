@@ -155,7 +155,7 @@ class PreemptionWorld(World):
 
     def _input(self, apply_input, message):
         """Also tell the model what no reply reveals: who is connected, and whose report the machine is holding."""
-        known = self._machine._agents
+        known = self._machine._lifecycle.agents
         connected = {self._agents[name] for name, remote in known.items() if remote.stream}
         self._uncommitted.append(functools.partial(setattr, self, "_connected", connected))
         super()._input(apply_input, message)

@@ -309,16 +309,16 @@ class World:
     def _input(self, apply_input, message):
         """Apply one input to the machine, and save its replies for the model to check if they are committed."""
         machine = self._machine
-        start, before = len(machine._effects.outgoing), set(machine._agents)
+        start, before = len(machine._effects.outgoing), set(machine._lifecycle.agents)
         expiring = expiring_keys(machine) if message is None else []
         apply_input()
         vanished = [key for key in expiring if key not in expiring_keys(machine)]
-        gone, outgoing = sorted(before - machine._agents.keys()), machine._effects.outgoing[start:]
+        gone, outgoing = sorted(before - machine._lifecycle.agents.keys()), machine._effects.outgoing[start:]
         for agent in gone if message is None else ():
             assert agent not in self._leaving, "an agent whose leave was not stored was declared dead"
             assert agent not in self._attached, "a connected agent was evicted"
             assert self._now >= self._away_since[agent] + GRACE_S, "an agent was evicted early"
-        if isinstance(message, pb.Hello) and message.agent in machine._agents.keys() - before:
+        if isinstance(message, pb.Hello) and message.agent in machine._lifecycle.agents.keys() - before:
             assert not message.welcomed, "an evicted agent was let back in"
         for stream, reply, _ in outgoing:
             if reply.number == 0 and not reply.error.code:

@@ -1,8 +1,9 @@
-"""The state machine's entry points, and the lifecycle of agents and runs.
+"""The state machine's entry points, which handle agents' streams and pass each request to its handler.
 
 A *run* is one namespace of keys, locks, members and barriers. An *agent* is a client of the coordinator, and a *member*
 is an agent that has registered as a task. A *stream* is one connection of an agent, and begins with a `Hello`. The
-machine's *effects* are the records to store and the replies to send.
+machine's *effects* are the records to store and the replies to send. `lifecycle.py` decides which runs and agents
+exist.
 
 The machine's driver (`serving/service.py`) calls `advance` with the time, then any of `connect`, `receive` and
 `disconnect`, then `take_effects`. It must commit the changes before it sends the replies. If a commit fails, it must
@@ -16,35 +17,21 @@ storage accepts writes again.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from eagerly_coordination import ADMINISTRATIVE_RUN, limits
+from eagerly_coordination import limits
 from eagerly_coordination.checks import checked_name
 from eagerly_coordination.machine import read_only, status
 from eagerly_coordination.machine.calls import Call, RemoteAgent
 from eagerly_coordination.machine.clock import RECOVERY_GRACE_S, Clock
-from eagerly_coordination.machine.effects import (
-    NO_RUN,
-    BackupRequest,
-    EffectCollector,
-    Effects,
-    FinalRequest,
-    Record,
-    RecordKind,
-    StreamId,
-)
-from eagerly_coordination.machine.restoring import floor_after_restore
-from eagerly_coordination.machine.run import Handler, Run
+from eagerly_coordination.machine.effects import BackupRequest, EffectCollector, Effects, FinalRequest, Record, StreamId
+from eagerly_coordination.machine.lifecycle import Lifecycle, evicted_error
+from eagerly_coordination.machine.run import Handler
 from eagerly_core import errors
-from eagerly_core.cluster.names import canonical_task
 from eagerly_core.error_wire import encode_error
-from eagerly_core.text import timestamp
 from eagerly_protos import coordination_pb2 as pb
-from eagerly_protos import state_pb2
 
-_RESTORED = "the coordinator was restored from a backup"
 _HELLO_NUMBER = 0  # Requests are numbered from 1, and a reply with the number 0 answers the hello.
 
 
@@ -62,13 +49,9 @@ class Machine:
         self._effects = EffectCollector()
         self._clock = Clock(now)
         self._grace_s = grace_s
-        self._run_ttl_s = run_ttl_s
         self._recovering_until = now  # An agent that disconnects before this time gets `RECOVERY_GRACE_S`.
-        self.runs: dict[str, Run] = {}
-        self._agents: dict[str, RemoteAgent] = {}
-        self._leaving: dict[str, RemoteAgent] = {}  # The agents that have an `unstored_leave`.
-        self._floor = state_pb2.Floor()
-        self._backup: state_pb2.Backup | None = None  # Set while the state is a backup that has not been restored.
+        self._lifecycle = Lifecycle(records, self._effects, self._clock, run_ttl_s)
+        self.runs = self._lifecycle.runs
         self._handlers: dict[str, Handler] = {
             "leave": self._leave,
             "forget": self._forget,
@@ -77,7 +60,6 @@ class Machine:
             "remove_run": self._remove_run,
             "backup": self._pass_on_backup_request,
         }
-        self._restore(records)
 
     def advance(self, now: float, *, after_pause: bool = False, after_stall: bool = False) -> None:
         """Move the time forward, and fire the timers that are due.
@@ -96,29 +78,29 @@ class Machine:
         if after_stall:
             self._clock.now = max(self._clock.now, now)
             self._recovering_until = now + self._grace_s
-            for agent in self._agents.values():
+            for agent in self._lifecycle.agents.values():
                 if agent.stream is None:
-                    self._start_grace_period(agent, RECOVERY_GRACE_S)
+                    self._lifecycle.start_grace_period(agent, RECOVERY_GRACE_S)
         self._clock.advance(now)
 
     def connect(self, hello: pb.Hello) -> None:
         """Accept a new stream from a new or returning agent, or reply with the reason for refusing it."""
         stream, writes = StreamId(hello.agent, hello.attempt), self._effects.write_counts
         try:
-            agent = self._agents.get(hello.agent) or self._admit(hello)
+            agent = self._lifecycle.agents.get(hello.agent) or self._lifecycle.admit(hello)
             if hello.attempt <= agent.last_attempt:
                 raise _superseded()
             # `welcomed` is the attempt number of the stream on which the agent was admitted, or 0 before that. A
             # delayed first hello can admit an evicted agent again, without the replies that were stored for it. The
             # agent's next hello reveals this, because its `welcomed` differs from the one recorded here.
             if hello.welcomed not in (0, agent.welcomed):
-                raise _evicted(hello.task, "it was evicted while it was away")
+                raise evicted_error(hello.task, "it was evicted while it was away")
         except errors.EagerlyError as error:
             self._effects.outgoing.append((stream, pb.Reply(error=encode_error(error)), False))
             self._effects.attribute_writes(stream, _HELLO_NUMBER, writes)
             return
         if agent.stream is not None:
-            self._close_stream(agent, _superseded())
+            self._lifecycle.close_stream(agent, _superseded())
         self._clock.cancel(agent.expiry)
         if not hello.welcomed:
             agent.welcome(hello.attempt)
@@ -133,7 +115,7 @@ class Machine:
 
     def receive(self, stream: StreamId, message: pb.Requests) -> None:
         """Handle a message's acknowledgements and requests. Superseded streams and repeated requests are ignored."""
-        agent = self._agents.get(stream.agent)
+        agent = self._lifecycle.agents.get(stream.agent)
         if agent is None or agent.stream != stream:
             return
         agent.forget(message.received[:])  # Slicing a protobuf field gives a list, which is faster to iterate.
@@ -154,26 +136,26 @@ class Machine:
             is_forced: Whether the coordinator closed the stream to make the agent present a new token. The agent may be
                 too busy to reconnect at once, so it gets the longer grace period.
         """
-        agent = self._agents.get(stream.agent)
+        agent = self._lifecycle.agents.get(stream.agent)
         if agent is None or agent.stream != stream:
             return
         agent.stream = None
         agent.withdraw_waits()
         if death is not None:
-            self._remove_agent(agent, death)
+            self._lifecycle.remove_agent(agent, death)
         else:
             is_blameless = is_forced or self._clock.now < self._recovering_until
-            self._start_grace_period(agent, RECOVERY_GRACE_S if is_blameless else self._grace_s)
+            self._lifecycle.start_grace_period(agent, RECOVERY_GRACE_S if is_blameless else self._grace_s)
 
     def answer_read_only(self, stream: StreamId, hello: pb.Hello, requests: Iterable[pb.Request]) -> None:
         """Answer the requests of an agent with a read-only token, of which the machine keeps nothing."""
-        if hello.agent in self._agents:  # Otherwise that agent would believe that it still holds its locks.
+        if hello.agent in self._lifecycle.agents:  # Otherwise that agent would believe that it still holds its locks.
             raise errors.PermissionDeniedError("The token is read-only, so it cannot resume an agent with full access.")
         agent = RemoteAgent(stream.agent, hello.run, "", self._effects, self._clock)
         agent.stream = stream
         is_absent = hello.run not in self.runs
         if is_absent:  # The handlers describe a run that does not exist as an empty one.
-            self.runs[hello.run] = Run(hello.run, self._effects, self._clock, self._floor.number)
+            self.runs[hello.run] = self._lifecycle.new_run(hello.run)
         try:
             for request in requests:
                 if request.WhichOneof("command") in ("end", "leave"):  # The agent has nothing to end or to leave.
@@ -194,7 +176,7 @@ class Machine:
         """Return the final requests that `take_effects` has not returned. Call this only to discard the machine."""
         inherited = [
             (agent.id, request)
-            for agent in self._agents.values()
+            for agent in self._lifecycle.agents.values()
             for request in (agent.unstored_report, agent.unstored_leave)
             if request is not None
         ]
@@ -203,10 +185,10 @@ class Machine:
     def inherit_final_requests(self, final_requests: Iterable[FinalRequest]) -> None:
         """Accept the final requests of an earlier machine whose commit failed. This changes no record."""
         for agent_id, request in final_requests:
-            if (agent := self._agents.get(agent_id)) is None:
+            if (agent := self._lifecycle.agents.get(agent_id)) is None:
                 continue
             if request.HasField("leave"):
-                agent.unstored_leave, self._leaving[agent_id] = request, agent
+                agent.unstored_leave, self._lifecycle.leaving[agent_id] = request, agent
                 self._clock.cancel(agent.expiry)
             else:
                 agent.unstored_report = request
@@ -214,57 +196,21 @@ class Machine:
     @property
     def has_departures(self) -> bool:
         """Whether any inherited `leave` request is waiting for `complete_departures`."""
-        return bool(self._leaving)
+        return bool(self._lifecycle.leaving)
 
     def complete_departures(self) -> None:
         """Remove every agent whose `leave` request was inherited from an earlier machine."""
-        for agent in list(self._leaving.values()):
-            self._complete_departure(agent)
+        for agent in list(self._lifecycle.leaving.values()):
+            self._lifecycle.complete_departure(agent)
 
     @property
     def is_backup(self) -> bool:
         """Whether the records are a backup. The driver must then commit `restore_backup` before it gives any input."""
-        return self._backup is not None
+        return self._lifecycle.backup is not None
 
     def restore_backup(self) -> None:
-        """Raise the floor as `restoring.py` describes, and evict every agent, since each may have seen a later state.
-
-        Raises:
-            FailedPreconditionError: The clock is behind the backup.
-        """
-        assert self._backup is not None
-        highest_number = max([self._floor.number, *(run.journal.revision for run in self.runs.values())])
-        self._floor.number = floor_after_restore(self._clock.now, self._backup.taken, highest_number)
-        description = f"{_RESTORED} that was taken at {timestamp(self._backup.taken)}"
-        for run in list(self.runs.values()):
-            if run.is_empty:
-                self._drop(run)
-                continue
-            run.journal.raise_floor(self._floor.number)
-            run.history.record(pb.HistoryEntry.RESTORED, description)
-            self._effects.log_entries.append((run.name, description))
-            for agent in list(run.agents.values()):
-                self._remove_agent(agent, errors.AbortedError(_RESTORED))
-        self._backup = None
-        self._effects.store(NO_RUN, RecordKind.BACKUP, name="", record=None)
-        self._effects.store(NO_RUN, RecordKind.FLOOR, name="", record=self._floor)
-
-    def _restore(self, records: Iterable[Record]) -> None:
-        by_run = defaultdict[str, dict[str, dict[str, bytes]]](lambda: defaultdict(dict))
-        for run_name, kind, name, data in records:
-            by_run[run_name][kind][name] = data
-        for kind, named in by_run.pop(NO_RUN, {}).items():
-            if kind == RecordKind.FLOOR:
-                self._floor.ParseFromString(named[""])
-            elif kind == RecordKind.BACKUP:
-                self._backup = state_pb2.Backup.FromString(named[""])
-        for run_name, run_records in by_run.items():
-            run = self.runs[run_name] = Run(run_name, self._effects, self._clock, self._floor.number)
-            run.restore(run_records)
-            self._agents |= run.agents
-            self._expire_if_idle(run)
-        for agent in self._agents.values():
-            self._start_grace_period(agent, RECOVERY_GRACE_S)
+        """Turn a backup into ordinary state, as `Lifecycle.restore_backup` describes."""
+        self._lifecycle.restore_backup()
 
     def _handle(self, agent: RemoteAgent, request: pb.Request) -> None:
         """Resend a request's stored reply, or run its handler. An error from the handler becomes the reply."""
@@ -291,111 +237,10 @@ class Machine:
         except errors.EagerlyError as error:
             call.fail(error)
 
-    def _admit(self, hello: pb.Hello) -> RemoteAgent:
-        """Validate the hello of an unknown agent and add it to its run, evicting any earlier agent of its task."""
-        if hello.welcomed:
-            raise self._unknown_agent(hello)
-        checked_name(hello.agent, "agent's id")
-        checked_name(hello.run, "run's name")
-        checked_name(f"{hello.task} {hello.address} {hello.version} {hello.host}", "agent's description")
-        if hello.task and hello.task != canonical_task(hello.task):
-            raise errors.InvalidArgumentError(f"Spell the task {hello.task!r} as {canonical_task(hello.task)!r}.")
-        is_new_run = hello.run not in self.runs and hello.run != ADMINISTRATIVE_RUN
-        if len(self._agents) >= limits.MAX_AGENTS or (is_new_run and len(self.runs) >= limits.MAX_RUNS):
-            raise errors.ResourceExhaustedError(
-                f"This coordinator is at its limit of {limits.MAX_AGENTS:,} agents or {limits.MAX_RUNS:,} runs. "
-                "Remove old runs with `eagerly runs rm`, or set --run-ttl."
-            )
-        # A predecessor that has left must not count as replaced, which would fail a strict run.
-        record = self.runs[hello.run].registry.records.get(hello.task) if hello.run in self.runs else None
-        if record and record.agent in self._leaving:
-            self._complete_departure(self._leaving[record.agent])
-        run = self.runs.get(hello.run) or Run(hello.run, self._effects, self._clock, self._floor.number)
-        if predecessor := run.check_admission(hello):
-            self._remove_agent(predecessor, errors.AbortedError("replaced by a new incarnation"), replaced=True)
-        self.runs[run.name] = run
-        self._clock.cancel(run.expiry)
-        run.idle_since = None
-        agent = self._agents[hello.agent] = run.admit(hello)
-        return agent
-
-    def _unknown_agent(self, hello: pb.Hello) -> errors.EagerlyError:
-        """Return the error for an agent that was connected before, but of which the machine has no record."""
-        record = self.runs[hello.run].registry.records.get(hello.task) if hello.run in self.runs else None
-        if record is None:
-            state_loss = _RESTORED if self._floor.number else "the coordinator restarted without its state"
-            reason = f"it was away too long, its run was removed, or {state_loss}"
-        elif record.member.incarnation <= self._floor.number:  # The task has not registered since the restore.
-            reason = _RESTORED
-        elif record.agent != hello.agent:
-            reason = "replaced by a new incarnation"
-        else:
-            reason = "it left" if record.member.state == pb.Member.LEFT else record.member.error
-        return _evicted(hello.task, reason)
-
-    def _start_grace_period(self, agent: RemoteAgent, grace_s: float) -> None:
-        """Schedule the eviction of a disconnected agent, unless it has already asked to leave."""
-        death = errors.UnavailableError(
-            f"its connection closed or went silent, and it was not back within {grace_s:g} s"
-        )
-        self._clock.cancel(agent.expiry)
-        if agent.unstored_leave is None:
-            agent.expiry = self._clock.after(grace_s, lambda: self._remove_agent(agent, death))
-
-    def _close_stream(self, agent: RemoteAgent, error: errors.EagerlyError) -> None:
-        """End the agent's current stream with an error, withdraw its waits and cancel its eviction."""
-        agent.send(pb.Reply(error=encode_error(error)))
-        agent.stream = None
-        agent.withdraw_waits()
-        self._clock.cancel(agent.expiry)
-
-    def _remove_agent(self, agent: RemoteAgent, death: errors.EagerlyError | None, replaced: bool = False) -> None:
-        """Remove an agent for good. `death` is the cause, or None if the agent left normally."""
-        self._close_stream(agent, _evicted(agent.task, str(death or "it left")))
-        del self._agents[agent.id]
-        self._leaving.pop(agent.id, None)
-        run = self.runs[agent.run]
-        run.remove(agent, death, replaced)
-        self._expire_if_idle(run)
-
-    def _expire_if_idle(self, run: Run) -> None:
-        """If the run has no agents, drop it now if it is empty, and otherwise when its time to live has passed."""
-        if run.agents:
-            return
-        run.idle_since = self._clock.now
-        if run.is_empty:
-            self._drop(run)
-        elif self._run_ttl_s is not None:
-            run.expiry = self._clock.after(self._run_ttl_s, lambda: self._drop(run))
-
-    def _drop(self, run: Run) -> None:
-        """Evict the run's agents, and delete the run and its records."""
-        for agent in run.agents.values():
-            self._close_stream(agent, _evicted(agent.task, f"the run {run.name!r} was removed"))
-            del self._agents[agent.id]
-            self._leaving.pop(agent.id, None)
-        self._clock.cancel(run.expiry)
-        run.keys.cancel_timers()
-        run.queues.cancel_timers()
-        del self.runs[run.name]
-        self._effects.drop_run(run.name, run.is_empty)
-        if not run.is_empty:
-            self._effects.log_entries.append((run.name, "it was removed"))
-
     def _leave(self, call: Call, _: Any) -> None:
         call.answer(pb.Reply())
         call.agent.unstored_leave = pb.Request(number=call.number, leave=pb.Nothing())
-        self._complete_departure(call.agent)
-
-    def _complete_departure(self, agent: RemoteAgent) -> None:
-        run, report, leave = self.runs[agent.run], agent.unstored_report, agent.unstored_leave
-        assert leave is not None
-        # An agent that closes after an exception sends `report_error` directly before `leave`, and counts as failed.
-        if report is not None and report.number == leave.number - 1 and agent.task in run.registry.alive:
-            self._effects.final_requests.append((agent.id, report))
-            run.fail_member(agent, report.report_error)
-        self._effects.final_requests.append((agent.id, leave))
-        self._remove_agent(agent, death=None)
+        self._lifecycle.complete_departure(call.agent)
 
     def _forget(self, call: Call, prefix: str) -> None:
         """Remove the run's other agents whose ids start with the prefix, and erase their member records."""
@@ -404,7 +249,7 @@ class Machine:
         for agent in [
             agent for agent in run.agents.values() if agent.id.startswith(prefix) and agent is not call.agent
         ]:
-            self._remove_agent(agent, death=None)
+            self._lifecycle.remove_agent(agent, death=None)
         run.registry.forget_departed(prefix)
         call.answer(pb.Reply(), remember=True)
 
@@ -430,12 +275,8 @@ class Machine:
                 f"The run {run.name!r} is in use by {others} agent(s). Stop them, or pass --force to evict them."
             )
         call.answer(pb.Reply(), remember=True)
-        self._drop(run)
+        self._lifecycle.drop_run(run)
 
 
 def _superseded() -> errors.EagerlyError:
     return errors.UnavailableError("a later connection of this agent has replaced this connection")
-
-
-def _evicted(task: str, reason: str) -> errors.EagerlyError:
-    return errors.AbortedError(f"The coordinator no longer knows {task or 'this agent'}: {reason}. Create a new Agent.")
