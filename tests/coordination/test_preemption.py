@@ -104,6 +104,20 @@ def test_the_agreement_waits_for_a_disconnected_member_across_restarts(durable):
         far.close()
 
 
+def test_a_task_that_joins_before_the_others_have_reconnected_stops_with_them(durable):
+    with Relay(durable.address) as relay:
+        [early] = at_steps([durable.join(0, relay.address)], [3])
+        relay.refuse_new()
+        durable.restart()
+        durable.join().preempt()
+        [late] = at_steps([durable.join(1)], [6])
+        durable.restart()
+        relay.accept_new()
+        assert stop_step(late) == 7
+        assert early.should_stop(7) and late.should_stop(7)
+        early.close()
+
+
 def test_the_agreement_ends_when_the_member_that_it_waits_for_is_gone(join, relay):
     survivor, lost = at_steps([join(0), join(1, relay.address)], [3, 50])
     relay.lose_replies()

@@ -82,18 +82,26 @@ class PreemptionModel:
             self._include(latest, agent)
             self._seen["late joiner"] += 1
 
+    def report(self, agent, agents):
+        """Enrol the agent, and extend its open, undecided notice to those that joined while nobody was connected."""
+        self.enrolled.add(agent)
+        notice = self._notice_of.get(agent)
+        if notice and notice is self._notices[-1] and notice.is_open and notice.stop_step is None:
+            for newcomer in self._without_notice(agents):
+                self._include(notice, newcomer)
+
     def check(self, agent, request, reply, agents):
         assert not reply.error.code
         if request.HasField("preempt") and (agent, request.number) not in self._answered:
             self._answered.add((agent, request.number))
             is_stopping = request.preempt and agent in self.enrolled and agent in self._notice_of
-            newcomers = [agents[name] for name in self._present if agents[name] not in self._notice_of]
+            newcomers = self._without_notice(agents)
             if newcomers and not is_stopping:
                 self._notices.append(Notice())
                 for newcomer in newcomers:
                     self._include(self._notices[-1], newcomer)
         elif request.HasField("report_step"):
-            self.enrolled.add(agent)
+            self.report(agent, agents)
             assert reply.HasField("stop_step") == (agent in self._notice_of), "the wrong members got a notice"
             if agent in self._notice_of:
                 self._check_decision(self._notice_of[agent], reply.stop_step)
@@ -102,6 +110,9 @@ class PreemptionModel:
         for agent, notice in self._notice_of.items():
             if notice.stop_step is not None and agent not in self._removed:
                 assert agent.passed < notice.stop_step, "a live member passed the stop step"
+
+    def _without_notice(self, agents):
+        return [agents[name] for name in self._present if agents[name] not in self._notice_of]
 
     def _include(self, notice, agent):
         notice.agents.append(agent)
@@ -164,7 +175,8 @@ class PreemptionWorld(World):
         self._uncommitted.append(functools.partial(self._after_input, reporting))
 
     def _after_input(self, reporting):
-        self._preemption.enrolled |= reporting
+        for agent in reporting:
+            self._preemption.report(agent, self._agents)
         self._preemption.check_nobody_has_passed_its_stop_step()
 
     def _check(self, gone, outgoing, now):

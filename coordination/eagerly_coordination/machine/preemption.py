@@ -17,6 +17,9 @@ A job may restart under the same run name while some of its old members still co
 not stop the new job. So a task that joins later gets the notice only while the notice is *open* and one of its members
 is connected. A notice closes when an enrolled member departs, when one of its tasks registers again, or when there is a
 newer notice. It is deleted when its last member departs.
+
+No member is connected just after the coordinator has restarted either. So a report for an open and undecided notice,
+which shows that the old job is still running, extends the notice to the tasks that joined in the meantime.
 """
 
 from collections.abc import Iterator, Mapping
@@ -47,6 +50,7 @@ class _Agreement:
         departed: The tasks to which the notice applied, and which have not registered again.
         unreported: The enrolled members whose reports the decision waits for.
         highest_step: The highest step that has been reported, or None before the first report.
+        may_omit_members: Whether a task may have joined while none of the notice's members was connected.
     """
 
     number: int
@@ -55,6 +59,7 @@ class _Agreement:
     departed: set[str] = field(default_factory=set)
     unreported: set[str] = field(default_factory=set)
     highest_step: int | None = None
+    may_omit_members: bool = False
 
     @property
     def is_decided(self) -> bool:
@@ -88,7 +93,8 @@ class Preemptions:
     def restore(self, notices: Mapping[str, bytes], participants: Mapping[str, bytes]) -> None:
         """Load the stored notices, keyed by number, and participants, keyed by task. The registry must be loaded."""
         for number in sorted(map(int, notices)):
-            self._agreements[number] = _Agreement(number, state_pb2.Notice.FromString(notices[str(number)]))
+            notice = state_pb2.Notice.FromString(notices[str(number)])
+            self._agreements[number] = _Agreement(number, notice, may_omit_members=True)
         for task, data in participants.items():
             record = state_pb2.Participant.FromString(data)
             if record.is_enrolled:
@@ -104,8 +110,7 @@ class Preemptions:
             )
         # A member that is stopping may get a second notice, which must not reach the tasks that have restarted since.
         is_stopping = task in self._enrolled and task in self._agreement_of
-        candidates = () if is_stopping else self._registry.alive - self._agreement_of.keys()
-        if tasks := sorted(candidate for candidate in candidates if self._agent(candidate).can_stop):
+        if not is_stopping and (tasks := self._members_without_notice()):
             self._begin(task, tasks)
         elif not self._agreements:
             raise errors.FailedPreconditionError(
@@ -139,6 +144,9 @@ class Preemptions:
         else:
             activity = "waiting in should_stop for the other members' steps"
             self._awaiting_decision.hold(task, call, activity, lambda: call.fail(self._timeout_error(agreement)))
+            if agreement.may_omit_members and not agreement.notice.is_closed:
+                agreement.may_omit_members = False
+                self._notify(agreement, self._members_without_notice())
             agreement.unreported.discard(task)
             agreement.highest_step = step if agreement.highest_step is None else max(step, agreement.highest_step)
             self._decide_if_complete(agreement)
@@ -151,8 +159,11 @@ class Preemptions:
             earlier.departed.remove(agent.task)
             self._close(earlier)
         latest = next(reversed(self._agreements.values()))
-        if agent.can_stop and not latest.notice.is_closed and any(self._agent(task).stream for task in latest.alive):
-            self._include(latest, agent.task)
+        if agent.can_stop and not latest.notice.is_closed:
+            if any(self._agent(task).stream for task in latest.alive):
+                self._include(latest, agent.task)
+            else:
+                latest.may_omit_members = True
         if earlier or agent.task in self._agreement_of:
             self._store_participant(agent.task)
 
@@ -197,6 +208,14 @@ class Preemptions:
         agreement = self._agreements[number] = _Agreement(number, state_pb2.Notice(task=source, since=self._clock.now))
         self._store_notice(agreement)
         self._record(f"{source or 'the run'} got a preemption notice")
+        self._notify(agreement, tasks)
+
+    def _members_without_notice(self) -> list[str]:
+        """Return the live members that have `should_stop` and no notice."""
+        return sorted(task for task in self._registry.alive - self._agreement_of.keys() if self._agent(task).can_stop)
+
+    def _notify(self, agreement: _Agreement, tasks: list[str]) -> None:
+        """Apply a notice to these live members, and ask them for their steps."""
         for task in tasks:
             self._include(agreement, task)
             self._store_participant(task)
