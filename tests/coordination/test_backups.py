@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import random
 import shutil
 import sqlite3
@@ -70,6 +71,34 @@ def test_a_restore_keeps_the_data_and_evicts_every_agent(durable, deploy, backup
         assert item.value == b"item"
     restored.restart()  # A restart is not another restore, so the agent carries on.
     assert kinds(history_of(agent)) == ["joined", "restored", "died"]
+
+
+def test_a_restore_keeps_items_ttls_and_history_and_drops_a_pending_notice(durable, deploy, backup, processes):
+    member = durable.join(0)
+    member.insert("expiring", "", ttl=600)
+    member.insert("both", "", ttl=600, ephemeral=True)
+    for value in "ab":
+        member.queue("q").put(value)
+    taking = member.queue("q").take(lease=600)
+    taking.__enter__()
+    member.preempt()
+    take_backup(member, backup)
+    durable.coordinator.stop()
+
+    restored = deploy(state=backup)
+    with pytest.raises(errors.AbortedError, match="restored from a backup"):
+        taking.__exit__(None, None, None)
+    agent = restored.join(0)
+    assert not agent.should_stop(0)
+    agent.queue("q").put("c")
+    restored.restart()
+    for expected in [(b"a", 2), (b"b", 1), (b"c", 1)]:
+        with agent.queue("q").take() as item:
+            assert (item.value, item.deliveries) == expected
+    assert list(agent.list()) == ["expiring"]
+    events = json.loads(processes.eagerly("events", "--json", "--coordinator", restored.address).stdout)["events"]
+    assert [event["kind"] for event in events] == ["joined", "preemption", "restored", "died", "joined"]
+    assert events[-1]["incarnation"] == agent.incarnation > 2**32
 
 
 def test_numbers_rise_past_all_that_were_issued_after_the_backup_or_by_another_restore(durable, deploy, backup):

@@ -11,6 +11,7 @@ import eagerly as eg
 from eagerly import errors
 from eagerly_coordination import limits
 from eagerly_coordination.agent import requests
+from eagerly_coordination.machine import countdowns
 from tests.coordination.staging import failure, member_process, status_of, stored_kinds, task
 from tests.coordination.test_restarts import lossy  # noqa: F401
 from tests.servers.test_monitoring import metrics
@@ -187,7 +188,15 @@ def test_a_put_a_take_and_an_acknowledgement_whose_replies_are_lost_take_effect_
     assert finish(other) == (b"b", 1)
 
 
-def test_items_holders_leases_and_counts_survive_a_restart(durable):
+def test_a_restart_gives_a_holder_time_to_reconnect_whatever_its_lease(durable):
+    agent = durable.join()
+    with filled(agent, "a").take(lease=5):
+        durable.restart()
+        assert status_of(agent).queues[0].held_items[0].lease_left > 5
+
+
+def test_items_holders_leases_and_counts_survive_a_restart(durable, monkeypatch):
+    monkeypatch.setattr(countdowns, "RECOVERY_GRACE_S", 0)
     holder, other = durable.join(0), durable.join(1)
     queue = filled(holder, *"abcdefghijkl")
     with queue.take(), pytest.raises(errors.FailedPreconditionError), queue.take(lease=1):

@@ -7,7 +7,7 @@ reply has the item that was due, with the right delivery count.
 import math
 from dataclasses import dataclass
 
-from eagerly_coordination.machine.queues import MIN_RESTORED_LEASE_S
+from eagerly_coordination.machine.clock import RECOVERY_GRACE_S
 from eagerly_protos import coordination_pb2 as pb
 from tests.simulation.keys import ROUNDING_S
 from tests.simulation.model import DEADLINE_EXCEEDED
@@ -74,7 +74,7 @@ class QueueModel:
     def restart(self, now):
         for item in self.items:
             if item.holder:
-                item.expires = now + max(item.lease, MIN_RESTORED_LEASE_S)
+                item.expires = now + max(item.lease, RECOVERY_GRACE_S)
 
     def extend_leases(self, seconds):
         for item in self.items:

@@ -48,6 +48,6 @@ def rm(
     name: str,
     force: Annotated[bool, typer.Option("--force", help="Evict the agents that are using the run.")] = False,
 ) -> None:
-    """Remove a run, with its keys, members and barriers."""
+    """Remove a run, with its keys, queues, members, barriers and history."""
     connection.ask(requests.remove_run(name, force))
     print(f"Removed the run {name!r}.")

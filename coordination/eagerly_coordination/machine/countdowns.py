@@ -1,6 +1,6 @@
-"""Timers for things that expire unless a client renews them, such as keys with a time to live.
+"""Timers for things that expire unless a client acts in time: keys with a time to live, and leases on queued items.
 
-An ordinary timer would end too early, because no client can renew anything while the coordinator is down, stalled or
+An ordinary timer would end too early, because no client can act while the coordinator is down, stalled or
 waiting for slow storage. A *countdown* therefore measures only the time for which the coordinator
 was serving, so it may end late, but not early.
 

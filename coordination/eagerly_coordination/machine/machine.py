@@ -67,7 +67,7 @@ class Machine:
         Args:
             now: The current time, in seconds.
             after_pause: Whether agents could not be served since the previous call, because the coordinator's process
-                or its storage was slow. That time does not count towards a key's time to live.
+                or its storage was slow. That time does not count towards a key's ttl or an item's lease.
             after_stall: Whether the coordinator's process did not run for so long that agents may have disconnected,
                 and could not reconnect. They get a new and longer grace period. A stall is also a pause.
         """

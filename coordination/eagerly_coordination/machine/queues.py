@@ -33,13 +33,6 @@ from eagerly_core import errors
 from eagerly_protos import coordination_pb2 as pb
 from eagerly_protos import state_pb2
 
-MIN_RESTORED_LEASE_S = 2.0
-"""A lease starts again when the state is loaded, and then lasts at least this long, so that its holder can reconnect.
-
-It is shorter than the minimum of `Countdowns.restore`, because an early expiry only repeats one item's work, and a late
-one delays the item. It also limits how often an expiry that full storage refuses makes the coordinator load its state.
-"""
-
 
 @dataclass(slots=True, eq=False)
 class Item:
@@ -115,7 +108,8 @@ class Queues:
                 self._enqueue(item)
         for item, delivery in sorted(held, key=lambda pair: pair[1].since):
             self._hold(item, delivery)
-            self._start_lease(item, at_least_s=MIN_RESTORED_LEASE_S)
+            if delivery.HasField("lease"):
+                self.leases.restore(item, delivery.lease)
 
     def put(self, call: Call, command: pb.Put) -> None:
         """Handle a `put` request: add an item to the back of its queue."""
@@ -246,7 +240,9 @@ class Queues:
 
     def _send(self, item: Item, call: Call) -> None:
         """Answer the call that holds the item. The lease starts now, because the consumer has not seen the item yet."""
-        self._start_lease(item)
+        assert item.holding is not None
+        if item.holding.HasField("lease"):
+            self.leases.start(item, item.holding.lease)
         call.answer(pb.Reply(value=item.value, integer=item.deliveries))
 
     def _hold(self, item: Item, delivery: state_pb2.Delivery) -> None:
@@ -258,12 +254,6 @@ class Queues:
         del self.by_name[item.queue].held[item.number], self._held_by_agent[item.holding.agent][item.holding.request]
         self.leases.cancel(item)
         item.holding = None
-
-    def _start_lease(self, item: Item, at_least_s: float = 0.0) -> None:
-        """Start a held item's lease from its beginning, if the holder asked for one."""
-        assert item.holding is not None
-        if item.holding.HasField("lease"):
-            self.leases.start(item, max(item.holding.lease, at_least_s))
 
     def _timeout_error(self, name: str) -> errors.EagerlyError:
         held = len(self.by_name.get(name, ()))
