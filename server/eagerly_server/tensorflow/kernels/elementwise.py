@@ -2,12 +2,11 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.errors import InvalidArgumentError, UnimplementedError
 from eagerly_core.ops.op import Kernel
 from eagerly_core.ops.specs import Array, DType, category
 from eagerly_server.tensorflow import variants
@@ -15,6 +14,9 @@ from eagerly_server.tensorflow.kernels.formulas import broadcasting, same_shapes
 from eagerly_server.tensorflow.kernels.table import compute, implements
 from eagerly_server.tensorflow.memory import reserve, reserve_bytes
 from eagerly_server.tensorflow.tensors import STRING
+
+MAX_SUMMARY_ELEMENTS = 100
+"""The message of a failed `Assert` shows at most this many elements of each tensor."""
 
 _BOOL = np.dtype(bool)
 
@@ -25,7 +27,7 @@ _EQUIVALENTS = """
     IsInf:isinf IsNan:isnan Log:log Log1p:log1p LogicalNot:logical_not Neg:negative Real:real Reciprocal:reciprocal
     Rint:round Round:round Sigmoid:sigmoid Sign:sign Sin:sin Sinh:sinh Sqrt:sqrt Square:square Tan:tan Tanh:tanh
     Atan2:atan2 BitwiseAnd:bitwise_and BitwiseOr:bitwise_or BitwiseXor:bitwise_xor LogicalAnd:logical_and
-    LogicalOr:logical_or Maximum:maximum Minimum:minimum Mul:multiply NextAfter:nextafter Sub:subtract
+    LogicalOr:logical_or Maximum:maximum Minimum:minimum Mul:multiply NextAfter:nextafter Pow:pow Sub:subtract
     Greater:greater GreaterEqual:greater_equal Less:less LessEqual:less_equal
 """
 _ORDERINGS = ("greater", "greater_equal", "less", "less_equal")
@@ -116,11 +118,6 @@ def _truncated_remainder(x: Array, y: Array) -> Any:
     return np.fmod(x, _checked_divisor(x, y))
 
 
-@implements("Pow")
-def _power(x: Array, y: Array) -> Any:
-    return compute("pow", x, y)
-
-
 def _shift(name: str, x: Array, y: Array) -> Any:
     """Shift bits. TensorFlow limits the distance to the width of the dtype."""
     return compute(name, x, np.clip(y, 0, 8 * y.itemsize - 1))
@@ -142,10 +139,10 @@ def _log_gamma(x: float) -> float:
         return math.inf
 
 
-implements("Erfc")(widening(_mapped(math.erfc)))
-implements("Lgamma")(widening(_mapped(_log_gamma)))
+implements("Erfc")(_mapped(math.erfc))
+implements("Lgamma")(_mapped(_log_gamma))
 implements("Rsqrt")(widening(lambda x: np.reciprocal(np.sqrt(x))))
-implements("Angle")(lambda x: np.angle(x))
+implements("Angle")(np.angle)
 
 implements("DivNoNan")(broadcasting(lambda x, y: np.where(y == 0, 0, x / y)))
 implements("MulNoNan")(broadcasting(lambda x, y: np.where(y == 0, 0, x * y)))
@@ -182,7 +179,7 @@ def _cast(x: Array, *, DstT: DType) -> Array:
     if x.dtype == DstT:
         return x
     if STRING in (x.dtype, DstT):
-        raise NotImplementedError("Cast does not convert strings. Use tf.strings.to_number or tf.strings.as_string")
+        raise UnimplementedError("Cast does not convert strings. Use tf.strings.to_number or tf.strings.as_string")
     reserve(x.shape, DstT)
     return (x.real if x.dtype.kind == "c" and DstT.kind != "c" else x).astype(DstT)
 
@@ -225,11 +222,8 @@ def _assert(condition: Array, *data: Array, summarize: int = 3) -> None:
         raise InvalidArgumentError("assertion failed: " + " ".join(f"[{_summary(x, summarize)}]" for x in data))
 
 
-MAX_SUMMARY_ELEMENTS = 100
-
-
 def _summary(x: Array, count: int) -> str:
     """Return the first elements of a tensor as text. A negative count asks for as many as are allowed."""
-    shown: Sequence[Any] = x.flat[: count if 0 <= count < MAX_SUMMARY_ELEMENTS else MAX_SUMMARY_ELEMENTS].tolist()
+    shown = x.flat[: count if 0 <= count < MAX_SUMMARY_ELEMENTS else MAX_SUMMARY_ELEMENTS].tolist()
     words = (item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in shown)
     return " ".join(words) + ("..." if len(shown) < x.size else "")

@@ -3,7 +3,6 @@
 A client with oneDNN renames some ops in the components that it sends, so `MatMul` may arrive as `_MklMatMul`.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -57,9 +56,23 @@ def _einsum(*operands: Array, equation: str) -> Any:
         for label, length in zip(before + after, x.shape[: len(before)] + x.shape[end:], strict=True):
             if lengths.setdefault(label, length) != length:
                 raise InvalidArgumentError(f"the label {label} has the lengths {lengths[label]} and {length}")
-    size = math.prod(lengths.get(label, 1) for label in output)
-    reserve((size, *np.broadcast_shapes(*batch_shapes)), operands[0].dtype)
-    return np.einsum(equation, *operands, optimize=len(operands) == 2).astype(operands[0].dtype, copy=False)
+    before, _, after = output.partition("...")
+    if not set(before + after) <= lengths.keys():
+        raise InvalidArgumentError(f"the output of {equation[:100]!r} has a label that no operand has")
+    shape = (
+        *(lengths[label] for label in before),
+        *np.broadcast_shapes(*batch_shapes),
+        *(lengths[label] for label in after),
+    )
+    reserve(shape, operands[0].dtype)
+    distinct = "".join(dict.fromkeys(output)).replace(".", "...")
+    product = np.einsum(f"{inputs}->{distinct}", *operands, optimize=len(operands) == 2)
+    if distinct == output:
+        return product.astype(operands[0].dtype, copy=False)
+    # A repeated output label, as in the gradient of a trace, puts the product on a diagonal. NumPy lacks this form.
+    result = np.zeros(shape, operands[0].dtype)
+    np.einsum(f"{output}->{distinct}", result)[...] = product
+    return result
 
 
 @implements("Qr", outputs="q r")

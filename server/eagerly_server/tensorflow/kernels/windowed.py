@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.errors import InvalidArgumentError, UnimplementedError
 from eagerly_core.ops.op import Kernel
 from eagerly_core.ops.specs import Array, Shape
 from eagerly_server.tensorflow.kernels.table import compute, implements
@@ -90,7 +90,7 @@ def _spatial(values: Sequence[int], order: tuple[int, ...], name: str) -> Shape:
     if len(values) != 4 or min(values) < 1:
         raise InvalidArgumentError(f"{name} must be four positive numbers")
     if (values[order[0]], values[order[1]]) != (1, 1):
-        raise NotImplementedError(f"{name} must be 1 for the batch and for the channels")
+        raise UnimplementedError(f"{name} must be 1 for the batch and for the channels")
     return values[order[2]], values[order[3]]
 
 
@@ -213,10 +213,16 @@ for _name in ("Conv2D", "DepthwiseConv2dNative"):
 
 
 def _pooling(
-    shape: Sequence[int], ksize: Sequence[int], *window: Any, data_format: str
+    shape: Sequence[int],
+    ksize: Sequence[int],
+    strides: Sequence[int],
+    padding: str,
+    explicit_paddings: Sequence[int],
+    data_format: str,
 ) -> tuple[_Layout, dict[str, Any]]:
     """Return the layout of a pooling op, and the attributes of eagerly's op."""
-    layout = _layout(shape, _spatial(ksize, _order(data_format), "ksize"), *window, data_format=data_format)
+    size = _spatial(ksize, _order(data_format), "ksize")
+    layout = _layout(shape, size, strides, padding, explicit_paddings, data_format)
     return layout, layout.geometry | {"size": layout.size, "ceil_mode": False}
 
 
@@ -230,7 +236,7 @@ def _max_pool(
     explicit_paddings: Sequence[int] = (),
     data_format: str = "NHWC",
 ) -> Array:
-    layout, geometry = _pooling(x.shape, ksize, strides, padding, explicit_paddings, data_format=data_format)
+    layout, geometry = _pooling(x.shape, ksize, strides, padding, explicit_paddings, data_format)
     if layout.is_empty:
         return layout.zero_result(layout.shape[1], x.dtype)
     return layout.restored(compute("max_pool", layout.padded(x, x.dtype, -math.inf), **geometry))
@@ -255,7 +261,7 @@ def _max_pool_gradient(
     explicit_paddings: Sequence[int] = (),
     data_format: str = "NHWC",
 ) -> Array:
-    layout, geometry = _pooling(x.shape, ksize, strides, padding, explicit_paddings, data_format=data_format)
+    layout, geometry = _pooling(x.shape, ksize, strides, padding, explicit_paddings, data_format)
     gradient = layout.checked_gradient(gradient, layout.shape[1])
     if layout.is_empty:
         return np.zeros_like(x)
@@ -268,14 +274,14 @@ def _coverage(layout: _Layout, dtype: Any) -> Array:
     for axis, step in enumerate(layout.geometry["stride"]):
         starts, size = np.arange(layout.lengths[axis]) * step - layout.widths[axis][0], layout.size[axis]
         fractions.append((np.minimum(starts + size, layout.shape[axis + 2]) - np.maximum(starts, 0)) / size)
-    return np.outer(*fractions).astype(dtype)
+    return np.outer(fractions[0], fractions[1]).astype(dtype)
 
 
 @implements("AvgPool", "_MklNativeAvgPool")
 def _average_pool(
     x: Array, *, ksize: Sequence[int], strides: Sequence[int], padding: str, data_format: str = "NHWC"
 ) -> Array:
-    layout, geometry = _pooling(x.shape, ksize, strides, padding, (), data_format=data_format)
+    layout, geometry = _pooling(x.shape, ksize, strides, padding, (), data_format)
     if layout.is_empty:
         return layout.zero_result(layout.shape[1], x.dtype)
     means = compute("avg_pool", layout.padded(x, x.dtype), count_include_pad=True, **geometry)
@@ -292,7 +298,7 @@ def _average_pool_gradient(
     padding: str,
     data_format: str = "NHWC",
 ) -> Array:
-    layout, geometry = _pooling(shape.tolist(), ksize, strides, padding, (), data_format=data_format)
+    layout, geometry = _pooling(shape.tolist(), ksize, strides, padding, (), data_format)
     gradient, result = layout.checked_gradient(gradient, layout.shape[1]), layout.padded(None, gradient.dtype)
     if not layout.is_empty:
         scaled = gradient / _coverage(layout, gradient.dtype)
