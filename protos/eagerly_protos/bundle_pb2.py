@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x65\x61gerly_protos/bundle.proto\x12\x0e\x65\x61gerly.bundle\"\x81\x01\n\x06Header\x12\x0e\n\x06shards\x18\x01 \x01(\x05\x12\x15\n\ris_big_endian\x18\x02 \x01(\x08\x12/\n\x07version\x18\x03 \x01(\x0b\x32\x1e.eagerly.bundle.Header.Version\x1a\x1f\n\x07Version\x12\x14\n\x0cmin_consumer\x18\x02 \x01(\x05\"\xfb\x02\n\x05\x45ntry\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12*\n\x05shape\x18\x02 \x01(\x0b\x32\x1b.eagerly.bundle.Entry.Shape\x12\r\n\x05shard\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x15\n\rmasked_crc32c\x18\x06 \x01(\x07\x12+\n\x06slices\x18\x07 \x03(\x0b\x32\x1b.eagerly.bundle.Entry.Slice\x1aO\n\x05Shape\x12.\n\x04\x61xes\x18\x02 \x03(\x0b\x32 .eagerly.bundle.Entry.Shape.Axis\x1a\x16\n\x04\x41xis\x12\x0e\n\x06length\x18\x01 \x01(\x03\x1au\n\x05Slice\x12\x33\n\x07\x65xtents\x18\x01 \x03(\x0b\x32\".eagerly.bundle.Entry.Slice.Extent\x1a\x37\n\x06\x45xtent\x12\r\n\x05start\x18\x01 \x01(\x03\x12\x13\n\x06length\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\t\n\x07_length\"0\n\x0f\x43heckpointState\x12\x1d\n\x15model_checkpoint_path\x18\x01 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x65\x61gerly_protos/bundle.proto\x12\x0e\x65\x61gerly.bundle\"\x93\x01\n\x06Header\x12\x0e\n\x06shards\x18\x01 \x01(\x05\x12\x15\n\ris_big_endian\x18\x02 \x01(\x08\x12/\n\x07version\x18\x03 \x01(\x0b\x32\x1e.eagerly.bundle.Header.Version\x1a\x31\n\x07Version\x12\x10\n\x08producer\x18\x01 \x01(\x05\x12\x14\n\x0cmin_consumer\x18\x02 \x01(\x05\"\xfb\x02\n\x05\x45ntry\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12*\n\x05shape\x18\x02 \x01(\x0b\x32\x1b.eagerly.bundle.Entry.Shape\x12\r\n\x05shard\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x15\n\rmasked_crc32c\x18\x06 \x01(\x07\x12+\n\x06slices\x18\x07 \x03(\x0b\x32\x1b.eagerly.bundle.Entry.Slice\x1aO\n\x05Shape\x12.\n\x04\x61xes\x18\x02 \x03(\x0b\x32 .eagerly.bundle.Entry.Shape.Axis\x1a\x16\n\x04\x41xis\x12\x0e\n\x06length\x18\x01 \x01(\x03\x1au\n\x05Slice\x12\x33\n\x07\x65xtents\x18\x01 \x03(\x0b\x32\".eagerly.bundle.Entry.Slice.Extent\x1a\x37\n\x06\x45xtent\x12\r\n\x05start\x18\x01 \x01(\x03\x12\x13\n\x06length\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\t\n\x07_length\"0\n\x0f\x43heckpointState\x12\x1d\n\x15model_checkpoint_path\x18\x01 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,19 +22,19 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'eagerly_protos.bundle_pb2',
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_HEADER']._serialized_start=48
-  _globals['_HEADER']._serialized_end=177
+  _globals['_HEADER']._serialized_end=195
   _globals['_HEADER_VERSION']._serialized_start=146
-  _globals['_HEADER_VERSION']._serialized_end=177
-  _globals['_ENTRY']._serialized_start=180
-  _globals['_ENTRY']._serialized_end=559
-  _globals['_ENTRY_SHAPE']._serialized_start=361
-  _globals['_ENTRY_SHAPE']._serialized_end=440
-  _globals['_ENTRY_SHAPE_AXIS']._serialized_start=418
-  _globals['_ENTRY_SHAPE_AXIS']._serialized_end=440
-  _globals['_ENTRY_SLICE']._serialized_start=442
-  _globals['_ENTRY_SLICE']._serialized_end=559
-  _globals['_ENTRY_SLICE_EXTENT']._serialized_start=504
-  _globals['_ENTRY_SLICE_EXTENT']._serialized_end=559
-  _globals['_CHECKPOINTSTATE']._serialized_start=561
-  _globals['_CHECKPOINTSTATE']._serialized_end=609
+  _globals['_HEADER_VERSION']._serialized_end=195
+  _globals['_ENTRY']._serialized_start=198
+  _globals['_ENTRY']._serialized_end=577
+  _globals['_ENTRY_SHAPE']._serialized_start=379
+  _globals['_ENTRY_SHAPE']._serialized_end=458
+  _globals['_ENTRY_SHAPE_AXIS']._serialized_start=436
+  _globals['_ENTRY_SHAPE_AXIS']._serialized_end=458
+  _globals['_ENTRY_SLICE']._serialized_start=460
+  _globals['_ENTRY_SLICE']._serialized_end=577
+  _globals['_ENTRY_SLICE_EXTENT']._serialized_start=522
+  _globals['_ENTRY_SLICE_EXTENT']._serialized_end=577
+  _globals['_CHECKPOINTSTATE']._serialized_start=579
+  _globals['_CHECKPOINTSTATE']._serialized_end=627
 # @@protoc_insertion_point(module_scope)

@@ -20,14 +20,17 @@ class Header(google.protobuf.message.Message):
     class Version(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+        PRODUCER_FIELD_NUMBER: builtins.int
         MIN_CONSUMER_FIELD_NUMBER: builtins.int
+        producer: builtins.int
         min_consumer: builtins.int
         def __init__(
             self,
             *,
+            producer: builtins.int = ...,
             min_consumer: builtins.int = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["min_consumer", b"min_consumer"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["min_consumer", b"min_consumer", "producer", b"producer"]) -> None: ...
 
     SHARDS_FIELD_NUMBER: builtins.int
     IS_BIG_ENDIAN_FIELD_NUMBER: builtins.int

@@ -17,7 +17,7 @@ from eagerly_core.ops.shards import TensorSlice
 from eagerly_core.ops.specs import Shape
 from eagerly_protos.bundle_pb2 import Entry, Header
 
-_CONSUMER_VERSION = 1  # The version of the bundle format that this reader implements.
+_FORMAT_VERSION = 1  # TensorFlow merges only bundles whose headers give the same version.
 
 
 class Region(NamedTuple):
@@ -79,7 +79,7 @@ class Index:
             raise ValueError("it has no header")
         try:
             header = Header.FromString(records.pop(b""))
-            if header.is_big_endian or header.version.min_consumer > _CONSUMER_VERSION:
+            if header.is_big_endian or header.version.min_consumer > _FORMAT_VERSION:
                 raise UnimplementedError(f"{prefix}.index is big-endian, or of a newer format than eagerly can read.")
             entries = {key: Entry.FromString(record) for key, record in records.items()}
         except DecodeError as error:
@@ -91,7 +91,8 @@ class Index:
     def encode(self) -> bytes:
         """Return the content of the file PREFIX.index."""
         records = {key: entry.SerializeToString() for key, entry in self.entries.items()}
-        return encode_table({b"": Header(shards=self.shard_count).SerializeToString(), **records})
+        header = Header(shards=self.shard_count, version=Header.Version(producer=_FORMAT_VERSION))
+        return encode_table({b"": header.SerializeToString(), **records})
 
     def data_url(self, shard: int) -> str:
         """Return the URL of the data file that has this number."""
