@@ -90,14 +90,21 @@ def test_an_index_of_several_blocks(folder):
 
 @pytest.mark.parametrize(("writer", "merger"), [(OURS, OURS), (OURS, THEIRS), (THEIRS, OURS)])
 def test_any_part_is_restored_from_merged_slices(folder, writer, merger):
-    parts, odd_name = [folder / "model_temp" / f"part-{number}" for number in range(2)], b"words\0\xff"
-    save(writer, parts[0], ("table", "70 6 0,65:-", TABLE[:65]), (odd_name, "2 3 -:0,1", WORDS[:, :1]))
+    parts, odd_name = [folder / "model_temp" / f"part-{number}" for number in range(2)], "odd\0name"
+    save(
+        writer,
+        parts[0],
+        ("table", "70 6 0,65:-", TABLE[:65]),
+        (odd_name, "2 0,1", TABLE[0, :1]),
+        ("words", "2 3 -:0,1", WORDS[:, :1]),
+    )
     save(
         writer,
         parts[1],
         ("table", "70 6 65,5:0,2", TABLE[65:, :2]),
         ("table", "70 6 65,5:2,4", TABLE[65:, 2:]),
-        (odd_name, "2 3 -:1,2", WORDS[:, 1:]),
+        (odd_name, "2 1,1", TABLE[0, 1:2]),
+        ("words", "2 3 -:1,2", WORDS[:, 1:]),
         ("whole", "70 6 0,70:-", TABLE),
     )
     merge(merger, parts, folder / "model")
@@ -109,8 +116,10 @@ def test_any_part_is_restored_from_merged_slices(folder, writer, merger):
     for name in ("table", "whole"):
         arguments = restoring(folder / "model", [name] * len(slices), slices, [tf.float32] * len(slices))
         assert compare("RestoreV2", is_exact=True, **arguments)
-    assert compare_restore(folder / "model", odd_name, "2 3 1,1:0,2", tf.string)
-    assert_same(restore(THEIRS, folder / "model", [odd_name], [tf.string])[0], WORDS)
+    assert compare_restore(folder / "model", odd_name)
+    # TensorFlow restores a slice of strings only as it was saved.
+    assert compare_restore(folder / "model", "words", "2 3 -:1,2", tf.string)
+    assert_same(restore(OURS, folder / "model", ["words"], [tf.string])[0], WORDS)
     assert_same(eg.load(folder / "model")["table"].numpy(), TABLE, is_exact=True)
 
 
@@ -216,7 +225,9 @@ def test_string_ops():
     assert compare("StringJoin", inputs=[WORDS, "-", WORDS], separator="é")
     assert compare("StringJoin", inputs=[WORDS[:0], "-"])
     assert not compare("StringJoin", inputs=[WORDS, WORDS[0]])
-    texts = np.array([b"", b"s3://", b"s3://b/k", b"s3://\n", b"s3://\xff", b"/s3://", b"a", b"a.a", "aéa".encode()], object)
+    texts = np.array(
+        [b"", b"s3://", b"s3://b/k", b"s3://\n", b"s3://\xff", b"/s3://", b"a", b"a.a", "aéa".encode()], object
+    )
     for pattern in ["^s3://.*", "", ".*", "a.*a$", r"a\.a", "aé.*"]:
         assert compare("StaticRegexFullMatch", input=texts, pattern=pattern)
     assert compare("StaticRegexFullMatch", input=texts[:0], pattern="a")
