@@ -116,6 +116,18 @@ def test_the_memory_limit_is_shared_and_memory_returns(serve, connect, request):
         assert xp.ones(3 * MIB - 1024, dtype=xp.uint8).numpy().all()
 
 
+def test_the_arrays_in_a_tensor_list_count_against_the_memory_limit(serve, connect):
+    client = connect(serve(tensorflow=True, memory_limit="3MiB"))
+    items = client.run("TensorListFromTensor", client.put(np.ones((7, MIB // 8), np.uint8)), client.put(-1))
+    total = client.run("AddN", items, items)
+    client.run("ZerosLike", items)
+    assert_fails(StatusCode.RESOURCE_EXHAUSTED, "memory_limit", client.run, "AddN", items, items)
+    assert_fails(StatusCode.RESOURCE_EXHAUSTED, "memory_limit", client.run, "TensorListStack", items, client.put(-1))
+    assert_fails(StatusCode.INVALID_ARGUMENT, "tensor list", client.run, "TensorListResize", items, client.put(2**30))
+    client.enqueue(handle_to_decref=handle(total)).result()
+    client.run("AddN", items, items)
+
+
 def test_a_context_is_reported_until_it_expires(serve, connect, coordinator, processes):
     server = serve(tensorflow=True, http="127.0.0.1:0", coordinator=coordinator.address)
     client = connect(server)

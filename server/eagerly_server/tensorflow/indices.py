@@ -89,7 +89,7 @@ def gather(params: Array, indices: Array, axis: int = 0, batch_dims: int = 0) ->
 
 def nd_rows(shape: Shape, indices: Array) -> Array:
     """Return, for each vector along the last axis of `indices`, its row-major position in the first axes of `shape`."""
-    if not indices.ndim or indices.shape[-1] > len(shape):
+    if not indices.ndim or indices.shape[-1] > len(shape) or (indices.size and 0 in shape):
         raise ValueError(f"indices of the shape {list(indices.shape)} cannot index a tensor of the shape {list(shape)}")
     reserve(indices.shape[:-1], np.dtype(np.intp))
     rows = np.zeros(indices.shape[:-1], np.intp)

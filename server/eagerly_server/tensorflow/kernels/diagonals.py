@@ -20,7 +20,7 @@ from eagerly_server.tensorflow.tensors import zeros
 
 @implements("MatrixDiagPartV3")
 def _read_band(x: Array, k: Array, padding: Array, *, align: str = "RIGHT_LEFT") -> Array:
-    band = _band(k)
+    band = _band_within(x.shape, k)
     packed = filled(_packed_shape(x.shape, band), padding.reshape(()))
     for in_matrix, in_packed in _diagonals(x.shape, band, align):
         packed[in_packed] = x[in_matrix]
@@ -29,7 +29,7 @@ def _read_band(x: Array, k: Array, padding: Array, *, align: str = "RIGHT_LEFT")
 
 @implements("MatrixSetDiagV3")
 def _replace_band(x: Array, packed: Array, k: Array, *, align: str = "RIGHT_LEFT") -> Array:
-    return _write_band(filled(x.shape, x), packed, _band(k), align)
+    return _write_band(filled(x.shape, x), packed, _band_within(x.shape, k), align)
 
 
 @implements("MatrixDiagV3")
@@ -82,6 +82,13 @@ def _band(k: Array) -> range:
     return range(int(k.flat[0]), int(k.flat[-1]) + 1)
 
 
+def _band_within(shape: Shape, diagonals: Array) -> range:
+    band, (height, width) = _band(diagonals), _matrix_shape(shape)
+    if any(k and not -height < k < width for k in (band[0], band[-1])):
+        raise ValueError(f"a matrix of {height} by {width} lacks some of the diagonals from {band[0]} to {band[-1]}")
+    return band
+
+
 def _matrix_shape(shape: Shape) -> Shape:
     if len(shape) < 2:
         raise ValueError(f"the input must have at least two axes, but has the shape {list(shape)}")
@@ -90,8 +97,6 @@ def _matrix_shape(shape: Shape) -> Shape:
 
 def _packed_shape(shape: Shape, band: range) -> Shape:
     height, width = _matrix_shape(shape)
-    if any(k and not -height < k < width for k in (band[0], band[-1])):
-        raise ValueError(f"a matrix of {height} by {width} lacks some of the diagonals from {band[0]} to {band[-1]}")
     longest = min(height + min(band[-1], 0), width - max(band[0], 0))
     return (*shape[:-2], longest) if len(band) == 1 else (*shape[:-2], len(band), longest)
 
