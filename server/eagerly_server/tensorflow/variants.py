@@ -19,7 +19,7 @@ from eagerly_server.tensorflow.memory import charge, reserve, reserve_bytes
 from eagerly_server.tensorflow.tensors import zeros
 
 _BITS = 5
-_SHIFTS = (20, 15, 10, 5, 0)  # For each level of the trie, from the root, the position of its bits in an index.
+_SHIFTS = (15, 10, 5, 0)  # For each level of the trie, from the root, the position of its bits in an index.
 MAX_LIST_LENGTH = 1 << _BITS * len(_SHIFTS)
 ITEM_BYTES = 256
 """The memory that one more array takes even if it is a view or is empty. A kernel reserves this for each of many."""

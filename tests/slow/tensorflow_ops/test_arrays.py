@@ -97,6 +97,12 @@ def slice_arguments(g):
     return {"input": g.x, "begin": g.ints(begin), "size": g.ints(size)}
 
 
+def mirror_gradient_arguments(g):
+    paddings = g.between(0, 2, [g.rank, 2])
+    mode = ["REFLECT", "SYMMETRIC"][g.number(0, 1)]
+    return {"input": g.tensor(paddings.sum(1) + g.shape + 2), "paddings": paddings, "mode": mode}
+
+
 def resized_parts(g):
     shapes = np.tile(g.shape, (3, 1))
     shapes[:, g.axis] = g.lengths(3)
@@ -207,6 +213,7 @@ ROWS_OF_OPS = [
     ),
     ("ReverseV2", EVERY, ROWS, lambda g: {"tensor": g.x, "axis": g.between(-g.rank, g.rank - 1, g.number(0, 2))}),
     ("Roll", EVERY, ROWS, lambda g: {"input": g.x, "shift": g.between(-5, 5, 2), "axis": g.between(-1, g.rank - 1, 2)}),
+    ("MirrorPadGrad", FLOATS, ROWS, mirror_gradient_arguments),
     ("Slice", EVERY, ANY_RANK, slice_arguments),
     ("StridedSlice", EVERY, ROWS, lambda g: dict(input=g.x, **g.strided())),
     ("StridedSliceGrad", NUMBERS, ROWS, lambda g: dict(shape=g.ints(g.shape), **g.slice_and_value("dy"))),

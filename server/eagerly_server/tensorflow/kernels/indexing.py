@@ -21,7 +21,7 @@ def _slice(x: Array, begin: Array, size: Array) -> Array:
         if not 0 <= start <= stop <= length:
             raise ValueError(f"begin={begin.tolist()} and size={size.tolist()} do not fit the shape {list(x.shape)}")
         index.append(slice(start, stop))
-    return x[(*index, ...)]
+    return x[tuple(index)] if index else x
 
 
 @implements("StridedSlice", is_cheap=True)

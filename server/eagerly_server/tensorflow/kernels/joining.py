@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from eagerly_core.ops.specs import Array
-from eagerly_server.tensorflow.indices import scalar, vector
+from eagerly_server.tensorflow.indices import Index, scalar, vector
 from eagerly_server.tensorflow.kernels.creation import filled
 from eagerly_server.tensorflow.kernels.table import implements
 from eagerly_server.tensorflow.memory import reserve, reserve_bytes
@@ -25,11 +25,11 @@ def stack(*arrays: Array, axis: int = 0) -> Array:
 @implements("Unpack", is_cheap=True)
 def unstack(x: Array, *, num: int, axis: int = 0) -> list[Array]:
     """Return a view of each of the `num` slices along an axis."""
-    before = (slice(None),) * normalize_axis_index(axis, x.ndim)
-    if x.shape[axis] != num:
+    slices = np.moveaxis(x, axis, 0)
+    if len(slices) != num:
         raise ValueError(f"axis {axis} of the shape {list(x.shape)} must have the length {num}")
     reserve_bytes(num * ITEM_BYTES)
-    return [x[(*before, position, ...)] for position in range(num)]
+    return [slices[position, ...] for position in range(num)]
 
 
 def concatenate(arrays: Sequence[Array], axis: int) -> Array:
@@ -93,7 +93,9 @@ def _tile(x: Array, multiples: Array) -> Array:
     shape = [count * length for count, length in pairs]
     reserve(shape, x.dtype)
     result = np.empty(shape, x.dtype)
-    result.reshape([length for pair in pairs for length in pair])[...] = x[(None, slice(None)) * x.ndim + (...,)]
+    # Each axis of the result is viewed as two, and `x` is broadcast along the first of them.
+    repeated = x.reshape([length for _, own in pairs for length in (1, own)])
+    result.reshape([length for pair in pairs for length in pair])[...] = repeated
     return result
 
 
@@ -104,7 +106,8 @@ def _pad(x: Array, paddings: Array, value: Array | None = None) -> Array:
     shape = _padded_shape(x, paddings)
     result = zeros(shape, x.dtype) if value is None else filled(shape, value)
     starts = paddings[:, 0].tolist()
-    result[(*(slice(start, start + length) for start, length in zip(starts, x.shape, strict=True)), ...)] = x
+    inside: Index = tuple(slice(start, start + length) for start, length in zip(starts, x.shape, strict=True))
+    result[(*inside, ...)] = x
     return result
 
 
@@ -117,6 +120,17 @@ def _mirror_pad(x: Array, paddings: Array, *, mode: str) -> Array:
     return np.pad(x, paddings, "reflect" if is_reflected else "symmetric") if x.ndim else x
 
 
+@implements("MirrorPadGrad")
+def _mirror_pad_gradient(gradient: Array, paddings: Array, *, mode: str) -> Array:
+    _padded_shape(gradient, paddings)
+    for axis, widths in enumerate(paddings):
+        slices = np.moveaxis(gradient, axis, 0)
+        total = zeros((len(slices) - widths.sum(), *slices.shape[1:]), slices.dtype)
+        np.add.at(total, _mirror_pad(np.arange(len(total)), widths[None], mode=mode), slices)
+        gradient = np.moveaxis(total, 0, axis)
+    return gradient
+
+
 def _padded_shape(x: Array, paddings: Array) -> list[int]:
     if paddings.shape != (x.ndim, 2) or (paddings < 0).any():
         raise ValueError(f"paddings must have the shape [{x.ndim}, 2], and must not be negative")
@@ -125,7 +139,7 @@ def _padded_shape(x: Array, paddings: Array) -> list[int]:
 
 @implements("ReverseV2", is_cheap=True)
 def _reverse(x: Array, axes: Array) -> Array:
-    return np.flip(x, vector(axes, "axis")) if x.ndim else x
+    return np.flip(x, tuple(vector(axes, "axis"))) if x.ndim else x
 
 
 @implements("Roll")
