@@ -98,11 +98,11 @@ def client_rows():
         for child, address in zip([*servers.values(), *workers], jobs["ps"] + jobs["worker"], strict=True):
             await_listening(child, address)
         with client_of({"ps": jobs["ps"]}) as client:
-            yield from timing_rows("one op and its result", client, servers, "round_trip", 400, micros, 1.2)
+            yield from timing_rows("one op and its result", client, servers, "round_trip", 250, micros, 1.2)
         with client_of(jobs) as client:
             work = "a step of the embedding model"
-            yield from timing_rows(work, client, servers, "embedding_step", 100, precise_millis, 1.2)
-            yield from timing_rows("a step with 81 small variables", client, servers, "deep_step", 10, millis)
+            yield from timing_rows(work, client, servers, "embedding_step", 50, precise_millis, 1.2)
+            yield from timing_rows("a step with 81 small variables", client, servers, "deep_step", 6, millis)
 
 
 def beside_tensorflows_server():

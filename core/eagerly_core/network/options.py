@@ -16,13 +16,6 @@ LEADER_SILENCE_S = 3.0
 CONNECT_TIMEOUT_S = 5.0
 """This is shorter than gRPC's default of 20 s, because a restarted pod's old address drops packets silently."""
 
-FIXED_WINDOW: Options = [
-    ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 4 << 20),
-    ("grpc.http2.max_frame_size", 4 << 20),
-]
-"""Stops the pings with which gRPC measures bandwidth. The sizes are the ones that those measurements start from."""
-
 
 def ping_interval_s(silence_s: float) -> float:
     """Return the time between keep-alive pings, for a peer that may be silent for `silence_s` seconds."""

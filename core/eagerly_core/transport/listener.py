@@ -22,6 +22,13 @@ from eagerly_core.transport.direct_port import CallServer, DirectPort
 from eagerly_core.transport.grpc_comm import GrpcComm
 from eagerly_core.transport.grpc_port import GrpcPort
 
+# These sizes are the ones that gRPC's measurements start from.
+_FIXED_WINDOW = [
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 << 20),
+    ("grpc.http2.max_frame_size", 4 << 20),
+]
+
 _Call = grpc.aio.ServicerContext[bytes, bytes]
 
 
@@ -70,7 +77,7 @@ class Listener:
         )
         self._following_files: asyncio.Task[None] | None = None
         self._grpc_port: GrpcPort | None = None
-        settings = dict(options.for_server(ping_silence_s) + (options.FIXED_WINDOW if has_fixed_window else []))
+        settings = dict(options.for_server(ping_silence_s) + (_FIXED_WINDOW if has_fixed_window else []))
         if open_service is not None:
             settings["grpc.max_receive_message_length"] = open_service.max_message_bytes
         self._new_server = functools.partial(

@@ -252,7 +252,6 @@ class Server:
             options.CLIENT_SILENCE_S,
             options.WORKER_SILENCE_S,
             MAX_STREAMS,
-            has_fixed_window=tensorflow is not None,
             read_only_methods=[DESCRIBE],
             open_service=tensorflow,
         )

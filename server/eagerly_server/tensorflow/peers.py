@@ -25,7 +25,7 @@ WORKER_SERVICE = "tensorflow.WorkerService"
 # TensorFlow's servers disconnect a caller that sends keep-alive pings, and it does not divide a tensor into messages.
 _CHANNEL_OPTIONS = [
     (name, -1 if name == "grpc.max_receive_message_length" else value)
-    for name, value in options.for_channel(options.WORKER_SILENCE_S) + options.FIXED_WINDOW
+    for name, value in options.for_channel(options.WORKER_SILENCE_S)
     if "keepalive" not in name
 ]
 

@@ -252,9 +252,7 @@ async def _answer(
 ) -> bytes:
     """Return a method's serialised response to a serialised request, or end the call with the method's error."""
     try:
-        response = await method(request_type.FromString(data), call)
-        io_loop.event_loop().poller.note_request()
-        return response.SerializeToString()
+        return (await method(request_type.FromString(data), call)).SerializeToString()
     except Exception as error:
         failure = _as_status(error)
         # The traceback's frames hold tensors, and often the error too. Only a garbage collection would free them.
