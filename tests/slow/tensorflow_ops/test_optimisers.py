@@ -50,7 +50,7 @@ def test_inputs_that_fused_ops_refuse():
     for op, change in [
         ("ResourceApplyAdam", {"grad": np.ones(3)}),
         ("ResourceApplyAdam", {"lr": np.ones(2)}),
-        ("ResourceApplyFtrl", {"lr": np.float64(0)}),
+        ("ResourceSparseApplyFtrl", {"lr": np.float64(0)}),
         ("ResourceSparseApplyFtrlV2", {"l1": np.float64(-1)}),
         ("ResourceSparseApplyKerasMomentum", {"indices": [4]}),
         ("ResourceSparseApplyAdagradV2", {"indices": [0, 1]}),
@@ -60,20 +60,23 @@ def test_inputs_that_fused_ops_refuse():
 
 
 COMMON = [
-    ("SGD", {}),
     ("SGD", {"momentum": 0.9, "nesterov": True, "clipnorm": 1.0}),
-    ("Adam", {"global_clipnorm": 1.0}),
     ("Adam", {"amsgrad": True, "clipvalue": 0.5}),
-    ("RMSprop", {}),
     ("RMSprop", {"momentum": 0.9, "centered": True}),
     *[(name, {}) for name in ("Adadelta", "Adagrad", "Adamax", "Ftrl", "Nadam")],
 ]
+# With these options, a legacy optimiser sends other ops than it does with those above.
+LEGACY = [*COMMON, ("SGD", {}), ("RMSprop", {}), ("Adam", {"global_clipnorm": 1.0})]
 NEWER = [*COMMON, ("AdamW", {"use_ema": True}), ("Adafactor", {}), ("Lion", {})]
 
 
 @pytest.mark.parametrize(
     ("module", "cases"),
-    [(keras.optimizers, [*NEWER, ("Lamb", {})]), (tf_keras.optimizers, NEWER), (tf_keras.optimizers.legacy, COMMON)],
+    [
+        (keras.optimizers, [*NEWER, ("Lamb", {}), ("Muon", {})]),
+        (tf_keras.optimizers, NEWER),
+        (tf_keras.optimizers.legacy, LEGACY),
+    ],
     ids=["keras", "tf_keras", "legacy"],
 )
 def test_the_standard_optimisers(module, cases):

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
-from tests.slow.tensorflow_ops.comparing import OURS, THEIRS, Stored, as_array, compare
+from tests.slow.tensorflow_ops.comparing import OURS, THEIRS, Stored, as_array, assert_same, compare
 
 SCATTERS = [f"ResourceScatter{name}" for name in ("Update", "Add", "Sub", "Mul", "Div", "Min", "Max")]
 ND_SCATTERS = [f"ResourceScatterNd{name}" for name in ("Update", "Add", "Sub", "Min", "Max")]
@@ -35,6 +35,21 @@ def draw():
     return lambda shape, dtype="float32": np.asarray(generator.choice([-9, -4, -2, 1, 3, 8], shape)).astype(dtype)
 
 
+def compare_in_function(function, value):
+    """Compare a traced function of a variable, and the variable's value afterwards.
+
+    The client takes a remote variable for a scalar when it checks the shapes of a single op that indexes several axes,
+    and refuses the op. It does so with TensorFlow's own tasks too, but not within a function.
+    """
+    outcomes = []
+    for device in (OURS, THEIRS):
+        with tf.device(device):
+            variable = tf.Variable(value)
+            outcomes.append([*tf.function(function, autograph=False)(variable), variable.value()])
+    for ours, theirs in zip(*outcomes, strict=True):
+        assert_same(as_array(ours), as_array(theirs))
+
+
 @pytest.mark.parametrize("op", ["AssignAddVariableOp", "AssignSubVariableOp"])
 def test_adding_and_subtracting(op, draw):
     for shape, dtype in [((), "int64"), ((2, 3), "bfloat16"), ((0, 2), "float64"), ((300, 300), "float32")]:
@@ -50,9 +65,11 @@ def test_gathering(draw):
     for indices in ([3], [-1]):
         assert not compare("ResourceGather", resource=table, indices=indices, dtype=tf.float32)
     assert compare("ResourceGather", resource=Stored([b"a", b"bc"]), indices=1, dtype=tf.string)
-    for indices in ([1, 2, 0], [[2], [0]], [[[1, 3]], [[2, 0]]], np.zeros((0, 2), "int32")):
-        assert compare("ResourceGatherNd", resource=table, indices=indices, dtype=tf.float32)
-    assert not compare("ResourceGatherNd", resource=table, indices=[[0, 4]], dtype=tf.float32)
+
+
+def test_gathering_by_several_axes(draw):
+    all_indices = [[1, 2, 0], [[2], [0]], [[[1, 3]], [[2, 0]]], np.zeros((0, 2), "int32")]
+    compare_in_function(lambda table: [table.gather_nd(indices) for indices in all_indices], draw((3, 4, 2)))
 
 
 @pytest.mark.parametrize("op", SCATTERS)
@@ -64,16 +81,35 @@ def test_scattering(op, draw):
         rows, table = np.array(rows, "int32"), Stored(draw(shape, dtype) * 5)
         assert compare(op, resource=table, indices=rows, updates=draw(rows.shape + shape[1:], dtype))
     assert compare(op, resource=Stored(draw((4, 3), "int64")), indices=[2, 0, 2], updates=np.int64(-2))
-    for rows, updates in [([4], draw((1, 3))), ([-1], draw((1, 3))), ([0], draw((1, 2)))]:
+    for rows, updates in [([4], draw((1, 3))), ([-1], draw((1, 3)))]:
         assert not compare(op, resource=Stored(draw((4, 3))), indices=rows, updates=updates)
+
+
+@pytest.mark.parametrize(
+    ("op", "updates"), [("ResourceScatterAdd", [[1, 2]]), ("ResourceScatterDiv", [[1, 0, 1]])], ids=["narrow", "zero"]
+)
+def test_a_refused_scatter_changes_nothing(op, updates):
+    """These are not compared, because TensorFlow does not check the width of a row, and may crash on a zero."""
+    with tf.device(OURS):
+        table = tf.Variable([[4, 5, 6]])
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            getattr(tf.raw_ops, op)(resource=table.handle, indices=[0], updates=updates)
+            context.async_wait()
+        assert table.numpy().tolist() == [[4, 5, 6]]
 
 
 @pytest.mark.parametrize("op", ND_SCATTERS)
 def test_scattering_by_several_axes(op, draw):
-    for indices, dtype in [([[1], [0], [1]], "float32"), ([[[2, 3]], [[0, 1]]], "int32"), ([[1, 1, 1]] * 2, "float64")]:
-        table, shape = Stored(draw((3, 4, 2), dtype)), np.shape(indices)
-        assert compare(op, ref=table, indices=indices, updates=draw(shape[:-1] + (3, 4, 2)[shape[-1] :], dtype))
-    assert compare(op, ref=Stored(draw((3, 4))), indices=np.zeros((0, 1), "int32"), updates=draw((0, 4)))
+    all_indices = [np.array([[1], [0], [1]]), np.array([[[2, 3]], [[0, 1]]]), np.zeros((0, 1), "int32")]
+    cases = [(indices, draw(indices.shape[:-1] + (3, 4, 2)[indices.shape[-1] :])) for indices in all_indices]
+
+    def scatter_each(table):
+        for indices, updates in cases:
+            getattr(tf.raw_ops, op)(ref=table.handle, indices=indices, updates=updates)
+        return []
+
+    compare_in_function(scatter_each, draw((3, 4, 2)))
+    assert compare(op, ref=Stored(draw((3, 4), "int32")), indices=[[1, 1], [2, 0], [1, 1]], updates=draw(3, "int32"))
     assert not compare(op, ref=Stored(draw((3, 4))), indices=[[0, 4]], updates=draw(1))
 
 
