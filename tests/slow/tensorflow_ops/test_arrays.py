@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from eagerly_server.tensorflow.kernels.table import TENSORFLOW_OPS
 from tests.slow.tensorflow_ops.comparing import compare
 
 REALS = ["float32", "int32", "float64", "int64", "float16", "bfloat16"]
@@ -277,7 +278,7 @@ ROWS_OF_OPS = [
     ),
 ]
 CASES = {op: row for ops, *row in ROWS_OF_OPS for op in ops.split()}
-TESTED = list(CASES)
+TESTED = [*CASES, "_MklTranspose"]
 
 MATRIX = np.arange(6, dtype=np.float32).reshape(2, 3)
 BAD_INPUTS = [
@@ -311,7 +312,7 @@ BAD_INPUTS = [
 ]
 
 
-@pytest.mark.parametrize("op", TESTED)
+@pytest.mark.parametrize("op", CASES)
 def test_an_op_agrees_with_tensorflow(op):
     dtypes, ranks, arguments = CASES[op]
     # Every op gets its first dtype, and a different selection of the others.
@@ -325,3 +326,7 @@ def test_an_op_agrees_with_tensorflow(op):
 def test_bad_inputs_are_refused_as_tensorflow_refuses_them():
     for op, arguments in BAD_INPUTS:
         assert not compare(op, **arguments), op
+
+
+def test_the_onednn_form_of_transpose_has_the_same_kernel():
+    assert TENSORFLOW_OPS["_MklTranspose"].kernel is TENSORFLOW_OPS["Transpose"].kernel
