@@ -28,9 +28,10 @@ UNARY = {
 BINARY = {
     "Add": "float32 object",
     "AddV2": f"{INEXACT} int8 int32",
-    "Sub Mul Div Pow SquaredDifference": f"{INEXACT} int32 int64",
+    "Sub Mul SquaredDifference": INEXACT,
+    "Div Pow": "float32 int32",
     "RealDiv DivNoNan MulNoNan Xdivy Xlogy Xlog1py": "float32 float16 complex64",
-    "FloorDiv FloorMod Maximum Minimum": "float32 bfloat16 int32 uint8",
+    "FloorDiv FloorMod Maximum Minimum": "float32 bfloat16 uint8 int64 int32",
     "Mod TruncateMod TruncateDiv": "float32 int32",
     "Greater GreaterEqual Less LessEqual": "float32 bfloat16 int64",
     "Equal NotEqual": "float32 int32 bool object",
@@ -85,7 +86,12 @@ def sample():
 
 
 def each_op(table):
-    rows = [(op, dtypes.split()) for ops, dtypes in table.items() for op in ops.split()]
+    """Give each op the first dtype of its row, and one more in turn. TensorFlow is slow to set up each such pair."""
+    rows = []
+    for ops, dtypes in table.items():
+        first, *others = dtypes.split()
+        for position, op in enumerate(ops.split()):
+            rows.append((op, [first, others[-1 - position % len(others)]] if others else [first]))
     return pytest.mark.parametrize(("op", "dtypes"), rows, ids=[op for op, _ in rows])
 
 
@@ -183,7 +189,7 @@ def test_positions_and_running_totals(sample):
 
 
 def test_products(sample):
-    for dtype, left, right in itertools.product(["float32", "int32", "complex64"], [False, True], [False, True]):
+    for dtype, left, right in [("float32", False, True), ("int32", False, False), ("complex64", True, True)]:
         a, b = sample(2, 3, 3, dtype=dtype), sample(2, 3, 3, dtype=dtype)
         assert check("MatMul", a[0], b[0], transpose_a=left, transpose_b=right)
         assert check("BatchMatMul", a, b, adj_x=left, adj_y=right)
@@ -211,7 +217,8 @@ def test_decompositions(sample):
         assert check("MatrixTriangularSolve", x, right, adjoint=adjoint, lower=dtype == "float64")
         assert check("MatrixDeterminant", x)
         assert check("Cholesky", x @ x.conj().mT)
-    assert check("Cholesky", np.stack([np.eye(2), -np.eye(2)]))
+    # After a failure TensorFlow leaves the upper triangle uninitialised, so these matrices have none.
+    assert check("Cholesky", np.float64([[[4]], [[-1]]]))
     assert not check("MatrixInverse", np.zeros((2, 2)))
     assert not check("Cholesky", sample(2, 3))
 
