@@ -4,11 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from eagerly_core.errors import NotFoundError
+from eagerly_core.errors import NotFoundError, ResourceExhaustedError
 from eagerly_core.ops.specs import DTYPES, Array, DType
 from eagerly_server.tensorflow.kernels.table import KernelEnvironment, implements
 from eagerly_server.tensorflow.memory import reserve
 from eagerly_server.tensorflow.variables import ResourceVariable
+
+MAX_SHARED_VARIABLES = 100_000
+"""The most variables with a `shared_name` that a context may have. Each lasts as long as the context."""
 
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 """The `shared_name` with which TensorFlow asks for a new variable each time."""
@@ -40,7 +43,10 @@ def _variable(
 ) -> ResourceVariable:
     if shared_name == _ANONYMOUS:
         return ResourceVariable(debug_name)
-    return environment.shared_variables.setdefault((container, shared_name), ResourceVariable(shared_name))
+    variables, key = environment.shared_variables, (container, shared_name)
+    if key not in variables and len(variables) >= MAX_SHARED_VARIABLES:
+        raise ResourceExhaustedError(f"the context is at its limit of {MAX_SHARED_VARIABLES:,} named variables")
+    return variables.setdefault(key, ResourceVariable(shared_name))
 
 
 @implements("_VarHandlesOp", is_cheap=True)
