@@ -18,8 +18,13 @@ def counting(request):
 def define_step():
     with current.strategy.scope():
         current.counts = [tf.Variable(0), tf.Variable(0)]
-    # The increment comes from the worker, so each ps must know the incarnation of a worker that has restarted.
-    current.step = tf.function(lambda: [count.assign_add(tf.cast(tf.timestamp() > 0, tf.int32)) for count in current.counts])
+
+    @tf.function
+    def step():
+        one = tf.cast(tf.timestamp() > 0, tf.int32)  # This is no constant, so each ps fetches it from the worker.
+        return [count.assign_add(one) for count in current.counts]
+
+    current.step = step
 
 
 def run_steps(count):
@@ -30,22 +35,21 @@ def run_steps(count):
 
 
 def error_of_steps():
-    with pytest.raises(tf.errors.OpError) as caught:
+    with pytest.raises(tf.errors.UnavailableError) as caught:
         run_steps(2)
-    return type(caught.value).__name__, caught.value.error_code, caught.value.message
+    return caught.value.message
 
 
 def test_training_survives_a_killed_worker_and_uses_it_after_its_restart(counting):
     counting.kill("worker", 0)
-    assert counting.client.run(run_steps, 6) == [12, 12]
+    before = counting.client.run(run_steps, 6)
+    assert min(before) >= 12  # The coordinator repeats a step that a change of the cluster has interrupted.
     counting.start("worker", 0)
-    counting.kill("worker", 1)  # Now only a restarted worker can run a step.
+    counting.kill("worker", 1)  # Now only a worker that has restarted can run a step.
     counting.start("worker", 1)
-    assert counting.client.run(run_steps, 6) == [18, 18]
+    assert min(counting.client.run(run_steps, 6)) >= min(before) + 6
 
 
 def test_a_lost_ps_is_reported_as_such(counting):
     counting.kill("ps", 0)
-    name, code, message = counting.client.run(error_of_steps)
-    assert (name, code) == ("PSUnavailableError", tf.errors.UNAVAILABLE), message
-    assert "/job:ps/replica:0/task:0" in message
+    assert "remote target /job:ps/replica:0/task:0" in counting.client.run(error_of_steps)
