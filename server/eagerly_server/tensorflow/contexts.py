@@ -208,7 +208,6 @@ class EagerContext:
     async def _run_whole_function(self, operation: pb.Operation) -> list[Any]:
         """Run a function that its caller has not split. Its arguments may be on other tasks."""
         refuse_xla(operation.attributes)
-        graph, inputs = self._graph_of(operation.name), []
         remote = {
             position: source.handle
             for position, source in enumerate(operation.inputs)
@@ -217,7 +216,9 @@ class EagerContext:
             and (source.handle.op_id, source.handle.output_num) not in self.handles
         }
         if variable := next((handle for handle in remote.values() if handle.dtype == _RESOURCE), None):
-            raise refusals.splitting(graph.name, f"uses a variable on {variable.device}")
+            raise refusals.splitting(operation.name[:200], f"uses a variable on {variable.device}")
+        # Compiling comes second, because a missing kernel is not the reason to give for a step of a strategy's worker.
+        graph, inputs = self._graph_of(operation.name), []
         own_device = f"{self._resources.task}/device:CPU:0"
         for position, source in enumerate(operation.inputs):
             is_remote = position in remote

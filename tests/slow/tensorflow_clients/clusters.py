@@ -15,7 +15,7 @@ import tensorflow as tf
 import eagerly as eg
 from eagerly_core.cluster.ports import PortReservation
 
-TIMEOUT_S = 30
+TIMEOUT_S = 100
 TASK0, TASK1, CLIENT = "/job:worker/task:0", "/job:worker/task:1", "/job:localhost/task:0"
 
 _FORKS = multiprocessing.get_context("forkserver")

@@ -60,14 +60,14 @@ def test_a_copy_keeps_its_dtype_and_shape(mode):
 def test_a_copy_can_exceed_64_mib():
     large = np.arange((65 << 20) // 4, dtype=np.int32)
     copy = tf.constant(large)
-    for task in (TASK0, TASK1, TASK0):
+    for task in (TASK1, TASK0):
         with tf.device(task):
             copy = tf.identity(copy)
     assert np.array_equal(copy.numpy(), large)
 
 
 @either_mode
-@pytest.mark.parametrize("reader", [TASK0, TASK1])
+@pytest.mark.parametrize("reader", [TASK0, TASK1], ids=["same-task", "other-task"])
 def test_the_program_carries_on_after_an_op_has_failed(mode, reader):
     with tf.device(TASK0):
         kept = tf.constant(MATRIX) + 1

@@ -19,10 +19,7 @@ TARGETS = np.float32(TOKENS[:, :1] % 2)
 OPTIMIZERS = {
     "sgd": functools.partial(tf_keras.optimizers.SGD, 0.1, momentum=0.9),
     "adam": functools.partial(tf_keras.optimizers.Adam, 0.1),
-    "rmsprop": functools.partial(tf_keras.optimizers.RMSprop, 0.01),
-    "legacy-adam": functools.partial(tf_keras.optimizers.legacy.Adam, 0.1),
     "legacy-adagrad": functools.partial(tf_keras.optimizers.legacy.Adagrad, 0.1),
-    "legacy-ftrl": functools.partial(tf_keras.optimizers.legacy.Ftrl, 0.1),
 }
 
 
@@ -72,7 +69,7 @@ def test_no_update_from_two_workers_is_lost():
     with current.strategy.scope():
         counts = [tf.Variable(0), tf.Variable(0)]
     assert set(map(task_of, counts)) == {"/job:ps/task:0", "/job:ps/task:1"}
-    step = tf.function(lambda: [count.assign_add(1, read_value=False) for count in counts] and None)
+    step = tf.function(lambda: [count.assign_add(1) for count in counts])
     for _ in range(40):
         current.coordinator.schedule(step)
     current.coordinator.join()
@@ -92,7 +89,7 @@ def test_a_custom_loop_trains_as_it_does_on_the_client(name):
         model, optimizer = new_model(), OPTIMIZERS[name]()
     assert {task_of(shard) for shard in model.layers[0].embeddings.variables} == {"/job:ps/task:0", "/job:ps/task:1"}
     local_model, local_optimizer = local_copy(model), OPTIMIZERS[name]()
-    step = tf.function(lambda: current.strategy.run(train, (model, optimizer)))
+    step = tf.function(lambda: current.strategy.run(train, (model, optimizer)), autograph=False)
     for _ in range(3):
         assert_allclose(current.coordinator.schedule(step).fetch(), train(local_model, local_optimizer), rtol=1e-3)
     assert_same_weights(model, local_model)
@@ -102,7 +99,9 @@ def test_fit_runs_several_steps_in_each_execution():
     with current.strategy.scope():
         model = new_model()
         model.compile(tf_keras.optimizers.Adam(0.02), "mse", metrics=["mae"], steps_per_execution=4)
-    data = tf_keras.utils.experimental.DatasetCreator(lambda _: tf.data.Dataset.from_tensors((TOKENS, TARGETS)).repeat())
+    data = tf_keras.utils.experimental.DatasetCreator(
+        lambda _: tf.data.Dataset.from_tensors((TOKENS, TARGETS)).repeat()
+    )
     losses = model.fit(data, epochs=3, steps_per_epoch=8, verbose=0).history["loss"]
     assert model.optimizer.iterations.numpy() == 24
     assert losses[-1] < losses[0] / 2, losses

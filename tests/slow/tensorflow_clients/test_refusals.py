@@ -91,9 +91,9 @@ def session(address):
 
 def step_on_a_worker():
     with current.strategy.scope():
-        count = tf.Variable(0)
+        image = tf.Variable(tf.ones([1, 1, 3]))
+    current.coordinator.schedule(tf.function(lambda: image.assign(tf.image.adjust_hue(image, 0.5))))
     with pytest.raises(tf.errors.UnimplementedError) as caught:
-        current.coordinator.schedule(tf.function(lambda: count.assign_add(1)))
         current.coordinator.join()
     return caught.value.message
 
