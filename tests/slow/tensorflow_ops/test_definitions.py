@@ -1,5 +1,8 @@
 """Each kernel's attributes, their defaults and its output names agree with TensorFlow's definition of the op."""
 
+import importlib
+from pathlib import Path
+
 import numpy as np
 import pytest
 from tensorflow.python.framework import op_def_registry
@@ -15,6 +18,14 @@ def test_tensorflow_defines_every_op():
     unknown = [name for name, definition in DEFINITIONS.items() if definition is None]
     # A build of TensorFlow without oneDNN has none of its ops.
     assert [name for name in unknown if DEFINITIONS["_MklMatMul"] or not name.startswith("_Mkl")] == []
+
+
+def test_every_kernel_is_compared_with_tensorflows():
+    modules = [
+        importlib.import_module(f"{__package__}.{path.stem}") for path in Path(__file__).parent.glob("test_*.py")
+    ]
+    compared = {TENSORFLOW_OPS[name].kernel for module in modules for name in getattr(module, "TESTED", [])}
+    assert [name for name, op in TENSORFLOW_OPS.items() if op.kernel not in compared] == []
 
 
 def test_output_names():
