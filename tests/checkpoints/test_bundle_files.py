@@ -1,4 +1,4 @@
-"""The files behind TensorFlow's checkpoint ops stay inside the roots and the memory limit. The slow tests run the ops."""
+"""The files behind TensorFlow's checkpoint ops stay inside the roots and the memory limit."""
 
 import contextlib
 

@@ -182,6 +182,22 @@ with eg.LocalCluster({{"worker": 2}}, data_roots=[root]) as cluster, eg.connect(
             print(type(caught).__name__)
 """
 
+# This is what a task does with the files when a TensorFlow client saves and restores.
+BUNDLE_ROUND_TRIP = """
+from eagerly_core.bundles.index import Region
+from eagerly_core.files.urls import Roots
+from eagerly_server.tensorflow import bundle_files
+roots, parts = Roots(root), [root + "/tf_temp/part-0", root + "/tf_temp/part-1"]
+for step in (1, 2):
+    for start, part in enumerate(parts):
+        piece = bundle_files.SavedTensor(b"x", Region((2,), (start,), (1,)), np.array([start + step]))
+        bundle_files.write_bundle(roots, part, [piece])
+    bundle_files.merge_bundles(roots, parts, root + "/tf", allow_missing=False)
+    bundle_files.remove_empty_folders(roots, parts)
+    assert bundle_files.BundleReader(roots, root + "/tf").read(b"x", np.dtype(int), None).tolist() == [step, step + 1]
+assert not system.find(root + "/tf_temp")
+"""
+
 
 def try_open(request):
     try:
@@ -216,7 +232,7 @@ def test_an_object_store_holds_checkpoints_and_a_changed_object_is_read_afresh(p
         "NO_GCE_CHECK": "true",
         "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
     }
-    output = processes.output_of(ROUND_TRIP, f"{scheme}://bucket", **only_that_server)
+    output = processes.output_of(ROUND_TRIP + BUNDLE_ROUND_TRIP, f"{scheme}://bucket", **only_that_server)
     assert output.endswith("DataLossError\nNotFoundError\n")
 
 

@@ -27,11 +27,14 @@ class Region(NamedTuple):
         whole_shape: The shape of the tensor.
         start: The index of the part's first element in the tensor.
         shape: The shape of the part.
+        full_axes: The axes that were given as `-`, without a start and a length. The index records that, because
+            TensorFlow restores a slice of strings only if it is asked for in the form in which it was saved.
     """
 
     whole_shape: Shape
     start: Shape
     shape: Shape
+    full_axes: tuple[int, ...] = ()
 
     @classmethod
     def whole(cls, shape: Shape) -> "Region":
@@ -41,7 +44,8 @@ class Region(NamedTuple):
     def is_valid(self) -> bool:
         """Return whether the part has the tensor's rank and lies inside it."""
         return len(self.whole_shape) == len(self.start) == len(self.shape) and all(
-            0 <= first <= first + length <= limit for limit, first, length in zip(*self, strict=True)
+            0 <= first <= first + length <= limit
+            for limit, first, length in zip(self.whole_shape, self.start, self.shape, strict=True)
         )
 
 
@@ -141,6 +145,8 @@ class Index:
         if region.shape != region.whole_shape:
             extents = zip(region.start, region.shape, strict=True)
             part = Entry.Slice(extents=[Entry.Slice.Extent(start=start, length=length) for start, length in extents])
+            for axis in region.full_axes:
+                part.extents[axis].Clear()
             self._insert(name, Entry(dtype=dtype, shape=_shape_message(region.whole_shape), slices=[part]))
             key = _slice_key(name, part)
         shape = _shape_message(region.shape)

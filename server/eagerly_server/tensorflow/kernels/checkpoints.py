@@ -88,7 +88,9 @@ def _parse_region(text: bytes) -> Region | None:
                 (0, limit) if extent == b"-" else map(int, extent.split(b","))
                 for extent, limit in zip(extents, whole_shape, strict=True)
             ]
-            region = Region(whole_shape, *zip(*axes, strict=True))
+            start, shape = zip(*axes, strict=True)
+            full_axes = tuple([axis for axis, extent in enumerate(extents) if extent == b"-"])
+            region = Region(whole_shape, start, shape, full_axes)
             if region.is_valid():
                 return region
     raise InvalidArgumentError(f"{text[:100]!r} is not a shape and a slice inside it, such as '10 4 2,3:-'")
