@@ -248,8 +248,8 @@ def _rename(system: Any, source: str, target: str) -> None:
     """Move one file, taking both paths literally."""
     import fsspec
 
-    if type(system).mv is fsspec.AbstractFileSystem.mv:
-        # This file system has no rename of its own. fsspec's default copies and deletes too, but expands globs.
+    if system.async_impl or type(system).mv is fsspec.AbstractFileSystem.mv:
+        # This is an object store, or has no rename of its own. Its `mv` may copy and delete too, but expands globs.
         system.cp_file(source, target)
         system.rm_file(source)
     else:
