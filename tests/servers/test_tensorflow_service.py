@@ -128,6 +128,12 @@ def test_the_arrays_in_a_tensor_list_count_against_the_memory_limit(serve, conne
     client.run("AddN", items, items)
 
 
+def test_the_text_of_strings_counts_against_the_memory_limit(serve, connect):
+    client, text = connect(serve(tensorflow=True, memory_limit="3MiB")), np.array([b"x" * 2 * MIB], object)
+    client.put(text)
+    assert_fails(StatusCode.RESOURCE_EXHAUSTED, "memory_limit", client.put, text)
+
+
 def test_a_context_is_reported_until_it_expires(serve, connect, coordinator, processes):
     server = serve(tensorflow=True, http="127.0.0.1:0", coordinator=coordinator.address)
     client = connect(server)

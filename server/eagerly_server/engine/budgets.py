@@ -49,8 +49,9 @@ class Account:
             self.reserve(-reserved_bytes)
             for owner in owners:
                 if (key := id(owner)) not in self._arrays:
-                    self.reserve(owner.nbytes)
-                    self._arrays[key] = weakref.ref(owner, functools.partial(self.forget, key)), owner.nbytes
+                    size_bytes = _held_bytes(owner)
+                    self.reserve(size_bytes)
+                    self._arrays[key] = weakref.ref(owner, functools.partial(self.forget, key)), size_bytes
 
     def forget(self, key: int, _: object = None) -> None:
         """Stop counting the array with this id. This is also the callback of the array's weak reference."""
@@ -106,6 +107,12 @@ class Budget:
             return result
 
         return guarded
+
+
+def _held_bytes(array: Any) -> int:
+    """Return the size of an array. An array of byte strings holds only pointers, so their text is added."""
+    holds_strings = isinstance(array, np.ndarray) and array.dtype.hasobject
+    return int(array.nbytes) + (sum(map(len, array.flat)) if holds_strings else 0)
 
 
 def parse_size(size: int | str) -> int:

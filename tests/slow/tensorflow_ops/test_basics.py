@@ -7,6 +7,7 @@ import tensorflow as tf
 from tests.slow.tensorflow_ops.comparing import OURS, Stored, as_array, assert_same, compare
 
 TESTED = [
+    "NoOp",
     "Const",
     "Identity",
     "IdentityN",
@@ -37,6 +38,10 @@ def test_identities():
     assert compare("IdentityN", input=[np.ones(2), np.int32(3)])
     for op in ("Snapshot", "StopGradient", "PreventGradient"):
         assert compare(op, input=np.ones(2))
+
+
+def test_ops_without_an_effect():
+    assert compare("NoOp") and compare("DisableCopyOnRead", resource=Stored(np.ones(2)))
 
 
 def test_reading_and_assigning():
