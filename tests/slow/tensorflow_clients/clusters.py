@@ -5,6 +5,7 @@ seconds, so one process imports it, and every client and every `tf.distribute.Se
 """
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import traceback
@@ -114,6 +115,7 @@ def _start_server(jobs, job, index):
 
 
 def _serve_calls(pipe):
+    gc.freeze()  # A collection would otherwise write to every inherited object, and so copy its page.
     os.environ["GRPC_FAIL_FAST"] = "use_caller"  # TensorFlow's guide to parameter servers requires this.
     while True:
         try:
