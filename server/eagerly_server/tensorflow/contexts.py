@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from eagerly_core import errors
 from eagerly_core.cluster.names import DeviceName
 from eagerly_core.files.urls import Roots
@@ -30,6 +28,7 @@ MAX_CACHED_KERNELS = 4096
 
 _RETURN_VALUES = -1  # An operation with this id gets its results in the response.
 _RESOURCE = 20  # The number of a variable's handle in TensorFlow's DataType enum.
+_CLIENTS_VARIABLE = object()
 
 
 @dataclass(frozen=True)
@@ -236,9 +235,15 @@ class EagerContext:
                 f"Unable to find the relevant tensor remote_handle: Op ID: {key[0]}, Output num: {key[1]}. The op that "
                 f"should have made it failed, or {self._resources.task} has restarted since."
             )
+        if self.handles[key] is _CLIENTS_VARIABLE:
+            raise refusals.splitting("this one", "uses a variable on the client")
         return self.handles[key]
 
-    def _decode(self, message: Any) -> np.ndarray[Any, Any]:
+    def _decode(self, message: Any) -> Any:
+        # The client sends its own variable's handle ahead of a function that uses it. If that were refused here, the
+        # client would report another error, so the refusal waits for the call.
+        if message.dtype == _RESOURCE:
+            return _CLIENTS_VARIABLE
         array = self._resources.runner.within_limit(decode_tensor, message)
         self.counters["received"] += array.nbytes
         return array

@@ -44,6 +44,12 @@ def test_ops_without_an_effect():
     assert compare("NoOp") and compare("DisableCopyOnRead", resource=Stored(np.ones(2)))
 
 
+def test_a_function_that_uses_a_variable_of_the_client_is_refused_with_the_reason():
+    variable = tf.Variable(1.0)
+    with tf.device(OURS), pytest.raises(tf.errors.UnimplementedError, match="uses a variable on the client"):
+        tf.function(lambda: variable + 1, autograph=False)().numpy()
+
+
 def test_reading_and_assigning():
     assert compare("ReadVariableOp", resource=Stored(np.ones(2)), dtype=tf.float64)
     assert compare("AssignVariableOp", resource=Stored(np.ones(2)), value=np.zeros(3))
