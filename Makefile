@@ -24,8 +24,9 @@ ON_THE_INTERPRETER := $(addprefix tests/,execution functions transport gradients
 	test_public_names.py servers/test_interrupts.py coordination/test_asyncio.py multiprocess/test_runner.py)
 SLOW_FAULTS := $(addprefix tests/slow/,test_coordinator_faults.py test_etcd.py test_namespaces.py)
 CROWD := tests/slow/test_concurrent_runs.py
-# These connect their process's TensorFlow to a cluster, which cannot be undone.
-TENSORFLOW_OPS := tests/slow/tensorflow_ops
+# The first folder connects its process's TensorFlow to a cluster, which cannot be undone. The tests of each file share
+# their clusters or their imports, so they stay together.
+WITH_TENSORFLOW := $(addprefix tests/slow/,tensorflow_ops tensorflow_clients)
 
 .PHONY: compile demo test test-processes test-grpc test-oldest test-newest test-etcd test-slow lint docs bench protos check-protos
 
@@ -59,8 +60,8 @@ test-etcd: .venv/installed build/etcd
 
 # The crowd takes every core, and would starve a test beside it.
 test-slow: compile .venv-peers/installed
-	$(PEERS_BIN)/pytest $(SLOW) -n 3 --dist worksteal tests/slow --ignore $(CROWD) --ignore $(TENSORFLOW_OPS)
-	$(PEERS_BIN)/pytest $(SLOW) -n 2 $(TENSORFLOW_OPS)
+	$(PEERS_BIN)/pytest $(SLOW) -n 3 --dist worksteal tests/slow $(addprefix --ignore ,$(CROWD) $(WITH_TENSORFLOW))
+	$(PEERS_BIN)/pytest $(SLOW) -n 2 --dist loadfile $(WITH_TENSORFLOW)
 	$(PEERS_BIN)/pytest $(SLOW) -n 4 --dist worksteal --no-direct $(SLOW_FAULTS) -k "not direct_link"
 	$(PEERS_BIN)/pytest $(SLOW) $(CROWD)
 	$(PEERS_BIN)/pytest -n 2 tests/ops --backend torch
