@@ -1,4 +1,7 @@
-"""Lowerings of the elementwise activation functions, apart from `gelu`, which is in `fused.py`."""
+"""Lowerings of the elementwise activation functions, apart from `gelu`, which is in `fused.py`.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+"""
 
 from eagerly import nn, xp
 from eagerly.tensors.tensor import Tensor

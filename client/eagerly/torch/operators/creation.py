@@ -1,4 +1,7 @@
-"""Lowerings of the operators that create tensors of constants and ranges."""
+"""Lowerings of the operators that create tensors of constants and ranges.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,9 +24,9 @@ def _full(size: Sequence[int], value: Any, *, dtype: DType) -> Tensor:
 @lowers("full_like", "fill.Scalar", "fill.Tensor")
 def _full_like(x: Tensor, value: Any, *, dtype: DType) -> Tensor:
     # With a known shape, `x` is not an operand, so it need not be computed or sent to this device.
-    return (
-        xp.full_like(x, scalar_of(value, dtype), dtype=dtype) if x.size is None else _full(x.shape, value, dtype=dtype)
-    )
+    if x.size is not None:
+        return _full(x.shape, value, dtype=dtype)
+    return xp.full_like(x, scalar_of(value, dtype), dtype=dtype)
 
 
 @lowers("scalar_tensor")
@@ -42,7 +45,9 @@ def _arange(start: Any, end: Any, step: Any, *, dtype: DType) -> Tensor:
     if not xp.isdtype(dtype, "integral"):  # Double precision keeps rounding errors from adding up, as in torch.
         return xp.arange(start, end, step, dtype=xp.float64)
     start, step = int(start), int(step)  # torch truncates these two after it has computed the length.
-    return xp.arange(start, start + length * step, step, dtype=dtype) if step else _full([length], start, dtype=dtype)
+    if step == 0:  # A fractional step was truncated to zero.
+        return _full([length], start, dtype=dtype)
+    return xp.arange(start, start + length * step, step, dtype=dtype)
 
 
 @lowers("tril_indices")

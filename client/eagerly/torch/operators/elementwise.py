@@ -1,6 +1,8 @@
 """Lowerings of arithmetic, comparisons, logic and the elementary functions.
 
 Most of these operators are one op, once their operands have the dtype that torch computes in. See `promotion.py`.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
 """
 
 import math
@@ -136,6 +138,7 @@ def _divide(a: Operand, b: Operand, *, rounding_mode: str | None = None, dtype: 
         return xp.floor_divide(a, b)
     if category(dtype) == "f":
         return xp.trunc(a / b)
+    # Without its remainder `a` divides exactly, so the floor division rounds towards zero.
     return xp.floor_divide(a - _fmod(a, b, dtype=dtype), b)
 
 
@@ -158,6 +161,7 @@ def _power(base: Operand, exponent: Operand, *, dtype: DType) -> Tensor:
         return xp.pow(base, exponent)
     # NumPy refuses a negative power of an integer. torch truncates it, which gives 0 unless the base is 1 or -1.
     is_negative = exponent < 0
+    # For those two bases, only the parity of the exponent matters.
     power = xp.pow(base, xp.where(is_negative, exponent & 1, exponent))
     return xp.where(is_negative & (abs(base) != 1), 0, power)
 

@@ -1,4 +1,7 @@
-"""Lowerings of the Fourier transforms, and of the operators that build complex numbers or take them apart."""
+"""Lowerings of the Fourier transforms, and of the operators that build complex numbers or take them apart.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+"""
 
 from eagerly import xp
 from eagerly.tensors.tensor import Tensor

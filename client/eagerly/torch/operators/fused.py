@@ -1,4 +1,7 @@
-"""Lowerings of the layers that transformers are made of. Each is kept whole, because its parts would be slower."""
+"""Lowerings of the layers that transformers are made of. Each is kept whole, because its parts would be slower.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+"""
 
 from collections.abc import Callable
 

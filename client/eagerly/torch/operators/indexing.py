@@ -1,4 +1,7 @@
-"""Lowerings of the operators that select elements by tensors of indices or by masks, and that find such indices."""
+"""Lowerings of the operators that select elements by tensors of indices or by masks, and that find such indices.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+"""
 
 from collections.abc import Sequence
 
@@ -19,7 +22,10 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 @lowers("index_select")
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return xp.take(x, without_wrapping(index if index.ndim else reshape(index, [1])), axis=dim) if x.ndim else x
+    if not x.ndim:
+        return x
+    index = index if index.ndim else reshape(index, [1])
+    return xp.take(x, without_wrapping(index), axis=dim)
 
 
 @lowers("gather")
@@ -29,6 +35,7 @@ def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool) -> Tensor:
     if not x.ndim or not index.ndim:
         return xp.take(reshape(x, [-1]), without_wrapping(index), axis=0)
     axis = dim % x.ndim
+    # torch lets the index be shorter than `x` along the other axes.
     x = leading_part(x, (*index.shape[:axis], UNKNOWN, *index.shape[axis + 1 :]))
     return xp.take_along_axis(x, without_wrapping(index), axis=axis)
 
@@ -41,6 +48,7 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
 
 @lowers("nonzero")
 def _nonzero(x: Tensor) -> Tensor:
+    # A tensor without axes is searched as a vector, and its column of coordinates is then cut off.
     coordinates = xp.stack(xp.nonzero(x if x.ndim else reshape(x, [1])), axis=1)
     return leading_part(coordinates, (UNKNOWN, x.ndim))
 
@@ -60,6 +68,7 @@ def _is_in(x: Tensor, candidates: Tensor, *, assume_unique: bool, invert: bool) 
 
 @lowers("_unique2")
 def _unique(x: Tensor, _sorted: bool, return_inverse: bool, return_counts: bool) -> list[Tensor]:
-    found, omitted = xp.unique_all(x), xp.zeros(0, dtype=xp.int64)
-    inverse = found.inverse_indices if return_inverse else omitted
-    return [found.values, inverse, found.counts if return_counts else omitted]
+    unique = xp.unique_all(x)
+    omitted = xp.zeros(0, dtype=xp.int64)  # torch returns an empty tensor for a result that was not requested.
+    inverse = unique.inverse_indices if return_inverse else omitted
+    return [unique.values, inverse, unique.counts if return_counts else omitted]

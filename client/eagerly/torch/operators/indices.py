@@ -33,16 +33,19 @@ def slice_key(x: Tensor, axis: int, start: Any, end: Any, step: int) -> slice | 
 
     The entry is a mask if a bound or the axis's length depends on data, because a trace cannot slice there.
     """
-    start, end, length = 0 if start is None else start, WHOLE_AXIS if end is None else end, x.shape[axis]
+    start = 0 if start is None else start
+    end = WHOLE_AXIS if end is None else end
+    length = x.shape[axis]
     if not isinstance(start, Tensor) and not isinstance(end, Tensor):
         if length is not UNKNOWN:
             return None if len(range(length)[start:end:step]) == length else slice(start, end, step)
         if (start, end, step) == (0, WHOLE_AXIS, 1):
             return None
-    numbers = positions(x, axis)
-    count = xp.sum(xp.ones_like(numbers))
-    first, stop = (xp.maximum(bound + (bound < 0) * count, 0) for bound in (start, end))
-    mask: Tensor = (numbers >= first) & (numbers < stop) & ((numbers - first) % step == 0)
+    axis_positions = positions(x, axis)
+    runtime_length = xp.sum(xp.ones_like(axis_positions))
+    # A negative bound counts from the end. A bound may be a tensor, so the comparison is a factor and not an `if`.
+    first, stop = (xp.maximum(bound + (bound < 0) * runtime_length, 0) for bound in (start, end))
+    mask: Tensor = (axis_positions >= first) & (axis_positions < stop) & ((axis_positions - first) % step == 0)
     return mask
 
 
@@ -50,6 +53,7 @@ def positions(x: Tensor, axis: int) -> Tensor:
     """Return the vector 0, 1, 2, ... with the length of a non-negative axis, even if that depends on data."""
     if x.shape[axis] is not UNKNOWN:
         return xp.arange(x.shape[axis])
+    # Only the shape of this reduction matters. It is a vector as long as the axis.
     one_per_position = xp.any(x, axis=tuple([other for other in range(x.ndim) if other != axis]))
     return xp.cumulative_sum(xp.ones_like(one_per_position, dtype=xp.int64)) - 1
 

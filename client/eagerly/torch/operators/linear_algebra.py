@@ -3,6 +3,8 @@
 torch's decompositions also return an error code, or factors that only its own gradient formulas read. Those results are
 zeros here, or None if no model can reach them. A matrix that cannot be decomposed raises an error when the result is
 read.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
 """
 
 import numpy as np
@@ -44,7 +46,8 @@ def _add_summed_matmul(bias: Tensor, a: Tensor, b: Tensor, *, beta: Operand, alp
 def _cross_distances(a: Tensor, b: Tensor, order: float, compute_mode: int | None) -> Tensor:
     """Return the distances between the rows of `a` and `b`. Mode 1 asks for a matrix product, and 2 forbids it."""
     is_large = max(a.shape[-2], b.shape[-2]) > _MAX_ROWS_FOR_DIFFERENCES
-    if order != 2 or not (compute_mode == 1 if compute_mode else is_large):
+    prefers_product = compute_mode == 1 if compute_mode else is_large
+    if order != 2 or not prefers_product:
         return xp.linalg.vector_norm(a[..., :, None, :] - b[..., None, :, :], axis=-1, ord=order)
     squares = xp.vecdot(a, a)[..., :, None] + xp.vecdot(b, b)[..., None, :] - 2 * (a @ b.mT)
     is_zero = squares <= 0  # Rounding can give a negative square, and the root of 0 has no finite gradient.
@@ -96,8 +99,12 @@ def _solve_general(a: Tensor, b: Tensor, *, left: bool, **_check_errors: bool) -
 
 @lowers("linalg_solve_triangular")
 def _solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool, unitriangular: bool) -> Tensor:
-    triangle = xp.triu(a, k=int(unitriangular)) if upper else xp.tril(a, k=-int(unitriangular))
-    return _solve(triangle + xp.eye(a.shape[-1], dtype=a.dtype) if unitriangular else triangle, b, left=left)
+    if unitriangular:  # The diagonal of `a` is ignored, and ones are used in its place.
+        off_diagonal = xp.triu(a, k=1) if upper else xp.tril(a, k=-1)
+        triangle = off_diagonal + xp.eye(a.shape[-1], dtype=a.dtype)
+    else:
+        triangle = xp.triu(a) if upper else xp.tril(a)
+    return _solve(triangle, b, left=left)
 
 
 @lowers("linalg_qr")
@@ -108,7 +115,7 @@ def _qr(x: Tensor, mode: str) -> list[Tensor]:
 
 @lowers("_linalg_eigh")
 def _eigh(x: Tensor, triangle: str, has_vectors: bool) -> list[Tensor | None]:
-    lower = x if triangle.upper() == "L" else xp.conj(x.mT)  # Our ops read the lower triangle.
+    lower = x if triangle.upper() == "L" else xp.conj(x.mT)  # eagerly's ops read the lower triangle.
     return list(xp.linalg.eigh(lower)) if has_vectors else [xp.linalg.eigvalsh(lower), None]
 
 

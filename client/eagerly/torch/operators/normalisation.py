@@ -1,6 +1,9 @@
 """Lowerings of batch normalisation and group normalisation, and of the gradients of normalisation.
 
-Statistics of half-precision tensors are computed in float32, and the result is rounded once at the end.
+Statistics of half-precision tensors are computed in float32, and the result is rounded once at the end. The
+gradient operators ignore `output_mask`, because unused results are pruned from the trace.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
 """
 
 import math
@@ -46,14 +49,18 @@ def _batch_norm(
     eps: float,
 ) -> tuple[Tensor, ...]:
     """Return the result, the batch's mean and reciprocal standard deviation, and the new running statistics."""
-    running = running_mean, running_variance
+    statistics = running_mean, running_variance
     if not training:
-        return *_batch_norm_in_evaluation(x, weight, bias, *running, momentum, eps), *running
+        return *_batch_norm_in_evaluation(x, weight, bias, *statistics, momentum, eps), *statistics
     result, mean, variance = _normalise_batch(x, weight, bias, eps)
-    if count := math.prod(static_shape((x.shape[0], *x.shape[2:]))):
-        unbiased = variance * (count / (count - 1) if count > 1 else math.nan)
-        running = _moving_average(running_mean, mean, momentum), _moving_average(running_variance, unbiased, momentum)
-    return result, mean, 1 / xp.sqrt(variance + eps), *running
+    count = math.prod(static_shape((x.shape[0], *x.shape[2:])))
+    if count:  # An empty batch leaves the running statistics unchanged.
+        unbiased_variance = variance * (count / (count - 1) if count > 1 else math.nan)
+        statistics = (
+            _moving_average(running_mean, mean, momentum),
+            _moving_average(running_variance, unbiased_variance, momentum),
+        )
+    return result, mean, 1 / xp.sqrt(variance + eps), *statistics
 
 
 @lowers("_native_batch_norm_legit")
@@ -87,7 +94,7 @@ def _group_norm_backward(
     output_mask: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
     shape = (batch, groups, channels // groups, area)
-    of_x, of_weight, of_bias = _gradients(
+    x_gradient, weight_gradient, bias_gradient = _gradients(
         xp.reshape(gradient, shape),
         xp.reshape(x, shape),
         xp.reshape(mean, (batch, groups, 1, 1)),
@@ -96,7 +103,7 @@ def _group_norm_backward(
         normalised_axes=(2, 3),
         shared_axes=(0, 3),
     )
-    return xp.reshape(of_x, x.shape), xp.reshape(of_weight, channels), xp.reshape(of_bias, channels)
+    return xp.reshape(x_gradient, x.shape), xp.reshape(weight_gradient, channels), xp.reshape(bias_gradient, channels)
 
 
 @lowers("native_layer_norm_backward")
@@ -110,22 +117,28 @@ def _layer_norm_backward(
     bias: Tensor | None,
     output_mask: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    axes, leading = tuple(range(x.ndim)), x.ndim - len(normalised_shape)
-    shape = (*x.shape[:leading], *[1] * len(normalised_shape))
+    axes = tuple(range(x.ndim))
+    leading_ndim = x.ndim - len(normalised_shape)
+    shape = (*x.shape[:leading_ndim], *[1] * len(normalised_shape))
     statistics = xp.reshape(mean, shape), xp.reshape(inverse_deviation, shape)
-    return _gradients(gradient, x, *statistics, weight, normalised_axes=axes[leading:], shared_axes=axes[:leading])
+    return _gradients(
+        gradient, x, *statistics, weight, normalised_axes=axes[leading_ndim:], shared_axes=axes[:leading_ndim]
+    )
 
 
 def _normalise_batch(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Normalise each channel by its own statistics. Return the result, the means and the biased variances."""
-    x, axes = widen(x), all_but_channels(x)
+    x = widen(x)
+    axes = all_but_channels(x)
     mean = xp.mean(x, axis=axes)
     centred = x - per_channel(mean, x)
     variance = xp.mean(xp.square(centred), axis=axes)
     result = centred * per_channel((1 if weight is None else weight) / xp.sqrt(variance + eps), x)
-    return result if bias is None else result + per_channel(bias, x), mean, variance
+    if bias is not None:
+        result = result + per_channel(bias, x)
+    return result, mean, variance
 
 
 def _moving_average(average: Tensor, value: Tensor, momentum: float) -> Tensor:
@@ -151,5 +164,5 @@ def _gradients(
     scaled = gradient if weight is None else gradient * weight
     through_mean = xp.mean(scaled, axis=normalised_axes, keepdims=True)
     through_variance = normalised * xp.mean(scaled * normalised, axis=normalised_axes, keepdims=True)
-    of_x = (scaled - through_mean - through_variance) * inverse_deviation
-    return of_x, xp.sum(gradient * normalised, axis=shared_axes), xp.sum(gradient, axis=shared_axes)
+    x_gradient = (scaled - through_mean - through_variance) * inverse_deviation
+    return x_gradient, xp.sum(gradient * normalised, axis=shared_axes), xp.sum(gradient, axis=shared_axes)

@@ -1,8 +1,10 @@
 """torch's rules for dtypes, which lowerings apply before they issue an op.
 
-Our ops promote as NumPy does: int64 with float32 gives float64, and a tensor with no axes counts as much as any other.
+eagerly promotes as NumPy does: int64 with float32 gives float64, and a tensor with no axes counts as much as any other.
 torch gives float32 in the first case, and lets such a tensor decide only the category (boolean, integer, floating-point
 or complex). So a lowering converts its operands to torch's dtype first, which issues no op if they have it already.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
 """
 
 from typing import Any
@@ -19,7 +21,7 @@ _NUMBER_DTYPES: dict[type, DType] = {bool: xp.bool, int: xp.int64, float: xp.flo
 
 
 def cast(value: Operand, dtype: DType) -> Operand:
-    """Convert a tensor to a dtype, or a Python number to a number that an op will take to have that dtype.
+    """Convert a tensor to a dtype, or a Python number to the Python type and range of that dtype.
 
     As in torch, an integer that is out of range wraps around, and a complex tensor loses its imaginary part.
     """
@@ -27,7 +29,9 @@ def cast(value: Operand, dtype: DType) -> Operand:
     if isinstance(value, Tensor):
         if value.dtype == dtype:
             return value
-        return xp.astype(xp.real(value) if value.dtype.kind == "c" and kind not in "cb" else value, dtype)
+        if value.dtype.kind == "c" and kind not in "cb":
+            value = xp.real(value)
+        return xp.astype(value, dtype)
     if kind in "iu":
         lowest = xp.iinfo(dtype).min
         return (int(value) - lowest) % 256**dtype.itemsize + lowest

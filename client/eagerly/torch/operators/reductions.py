@@ -1,7 +1,9 @@
 """Lowerings of reductions and cumulative operators.
 
 torch reduces every axis if `dim` is None or an empty list. It also accepts `dim=0` and `dim=-1` for a tensor without
-axes, which our ops refuse.
+axes, which eagerly's ops refuse.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
 """
 
 from collections.abc import Callable
@@ -18,7 +20,7 @@ Dims = int | list[int] | None
 
 
 def _axes(x: Tensor, dim: Dims) -> Dims:
-    """Convert torch's `dim` to the `axis` of one of our reductions."""
+    """Convert torch's `dim` to the `axis` of one of eagerly's reductions."""
     return None if dim == [] or not x.ndim else dim
 
 
@@ -100,13 +102,16 @@ def _distance(a: Tensor, b: Tensor, order: float) -> Tensor:
 @lowers("logsumexp")
 def _logsumexp(x: Tensor, dim: Dims, keepdim: bool, *, dtype: DType) -> Tensor:
     """Subtract the maximum first, so that `exp` cannot overflow. The result does not depend on that shift."""
-    x, axes = widen(cast(x, dtype)), _axes(x, dim)
+    x = widen(cast(x, dtype))
+    axes = _axes(x, dim)
     if x.size == 0:
         return xp.log(xp.sum(x, axis=axes, keepdims=keepdim))
     largest = xp.max(xp.real(stop_gradient(x)), axis=axes, keepdims=True)
     shift = xp.where(xp.isinf(largest), 0, largest)
     result = xp.log(xp.sum(xp.exp(x - shift), axis=axes, keepdims=True)) + shift
-    return result if keepdim else xp.squeeze(result, tuple(range(x.ndim)) if axes is None else axes)
+    if keepdim:
+        return result
+    return xp.squeeze(result, tuple(range(x.ndim)) if axes is None else axes)
 
 
 def _scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> Tensor:
@@ -115,7 +120,8 @@ def _scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> T
     while x.ndim and stride < x.shape[dim]:
         parts = slice(stride), slice(-stride), slice(stride, None)
         head, earlier, later = (slice_along_axis(x, dim % x.ndim, part) for part in parts)
-        x, stride = xp.concat([head, combine(earlier, later)], axis=dim), 2 * stride
+        x = xp.concat([head, combine(earlier, later)], axis=dim)
+        stride *= 2
     return x
 
 

@@ -3,6 +3,8 @@
 Along one axis, each output element is a weighted sum of a few input elements. A *tap* is one term of that sum: a
 position in the input and a weight. For interpolation, the taps depend only on the lengths, so NumPy computes them
 during the trace, and the axes are resized one after another. For a grid they depend on data, so ops compute them.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
 """
 
 import functools
@@ -32,29 +34,38 @@ _ZEROS, _BORDER, _REFLECTION = range(3)  # These are the values of its `padding_
 
 def _nearest(offset: float, x: Tensor, size: list[int] | None, *factors: Any) -> Tensor:
     """Copy the input element that lies under each output element's start (an offset of 0) or centre (0.5)."""
-    for axis, count, factor in _resized_axes(x, size, factors):
+    for axis, new_length, factor in _resized_axes(x, size, factors):
         length = x.shape[axis]
-        if count != length:
-            sources = (np.arange(count, dtype=np.float32) + offset) * _step(length, count, factor, np.dtype("float32"))
+        if new_length != length:
+            sources = (np.arange(new_length, dtype=np.float32) + offset) * _step(
+                length, new_length, factor, np.dtype("float32")
+            )
             x = xp.take(x, np.minimum(sources.astype(np.int64), length - 1), axis=axis)
     return x
 
 
 def _interpolate(rule: TapRule, x: Tensor, size: list[int] | None, align_corners: bool, *factors: Any) -> Tensor:
     result = as_floating(x)
-    for axis, count, factor in _resized_axes(x, size, factors):
-        length, dtype = x.shape[axis], result.dtype
-        if count == length and (rule is not _cubic_taps or not factor):
+    for axis, new_length, factor in _resized_axes(x, size, factors):
+        length = x.shape[axis]
+        dtype = result.dtype
+        # A factor such as 1.05 can leave the length unchanged. torch then copies the axis, except in its cubic kernel,
+        # which still steps through the input by `1 / factor`.
+        if new_length == length and (rule is not _cubic_taps or not factor):
             continue
-        step = _step(length - 1, max(count - 1, 1), None, dtype) * (count > 1)
-        step = step if align_corners else _step(length, count, factor, dtype)
+        if not align_corners:
+            step = _step(length, new_length, factor, dtype)
+        elif new_length > 1:
+            step = _step(length - 1, new_length - 1, None, dtype)
+        else:  # A single output element lies on the first corner.
+            step = dtype.type(0)
         terms = [
             xp.take(result, np.clip(positions, 0, length - 1).astype(np.int64), axis=axis)
-            * weights.astype(dtype).reshape(count, *[1] * (x.ndim - axis - 1))
-            for positions, weights in rule(length, np.arange(count, dtype=dtype), step, align_corners)
+            * weights.astype(dtype).reshape(new_length, *[1] * (x.ndim - axis - 1))
+            for positions, weights in rule(length, np.arange(new_length, dtype=dtype), step, align_corners)
         ]
         result = functools.reduce(operator.add, terms)
-        if x.dtype == xp.uint8:  # torch stores the bytes of an image after each axis.
+        if x.dtype == xp.uint8:  # torch rounds and clips the intermediate image to uint8 after each axis.
             result = xp.clip(xp.floor(result + 0.5), 0, 255)
     return result
 
@@ -73,10 +84,11 @@ def _antialiased_taps(
     kernel: Callable[[Array], Array], radius: int, length: int, outputs: Array, step: Any, align_corners: bool
 ) -> Taps:
     """Return the taps of a filter that widens when the image shrinks, so that every input element contributes."""
-    width, centres = max(step, 1), (outputs + 0.5) * step
-    first = np.maximum(np.floor(centres - radius * width + 0.5), 0)
-    positions = first + np.arange(math.ceil(2 * radius * width), dtype=outputs.dtype)[:, None]
-    distances = np.abs(positions + 0.5 - centres) / width
+    stretch = max(step, 1)  # The filter is this many times wider than `kernel`.
+    centres = (outputs + 0.5) * step
+    first = np.maximum(np.floor(centres - radius * stretch + 0.5), 0)
+    positions = first + np.arange(math.ceil(2 * radius * stretch), dtype=outputs.dtype)[:, None]
+    distances = np.abs(positions + 0.5 - centres) / stretch
     weights = np.where((distances < radius) & (positions < length), kernel(distances), 0)
     totals = weights.sum(0)
     return list(zip(positions, weights / np.where(totals == 0, 1, totals), strict=True))
@@ -113,13 +125,17 @@ def _grid_sampler(x: Tensor, grid: Tensor, mode: int, padding_mode: int, align_c
     batch, channels, *lengths = x.shape
     # With the channels last, each tap reads whole rows of one matrix.
     pixels = xp.reshape(xp.moveaxis(as_floating(x), 1, -1), (batch * math.prod(lengths), channels))
-    examples = xp.reshape(xp.arange(batch), (batch, *[1] * len(lengths)))
+    batch_indices = xp.reshape(xp.arange(batch), (batch, *[1] * len(lengths)))
     coordinates = reversed(xp.unstack(as_floating(grid), axis=-1))  # A grid's first coordinate is for the last axis.
-    axes = [_grid_taps(*pair, mode, padding_mode, align_corners) for pair in zip(coordinates, lengths, strict=True)]
+    taps_by_axis = [
+        _grid_taps(*pair, mode, padding_mode, align_corners) for pair in zip(coordinates, lengths, strict=True)
+    ]
     terms = []
-    for taps in itertools.product(*axes):
+    # Each combination of one tap from every axis is one term of the sum.
+    for taps in itertools.product(*taps_by_axis):
         positions, weights = zip(*taps, strict=True)
-        rows, are_inside = examples, []
+        rows = batch_indices  # Each axis is folded in below, which gives the row numbers in `pixels`.
+        are_inside = []
         for position, length in zip(positions, lengths, strict=True):
             are_inside.append((position >= 0) & (position < length))
             rows = rows * length + xp.astype(xp.where(are_inside[-1], position, 0), xp.int64)
@@ -133,15 +149,17 @@ def _grid_taps(coordinates: Tensor, length: int, mode: int, padding_mode: int, a
     sources = (coordinates + 1) * ((length - 1) / 2) if align_corners else (coordinates + 1) * (length / 2) - 0.5
     if mode == _BICUBIC:
         taps = _cubic_neighbours(xp.floor(sources), sources - xp.floor(sources))
-        return [(_padded(positions, length, padding_mode, align_corners), weights) for positions, weights in taps]
-    sources = _padded(sources, length, padding_mode, align_corners)
+        return [
+            (_apply_padding(positions, length, padding_mode, align_corners), weights) for positions, weights in taps
+        ]
+    sources = _apply_padding(sources, length, padding_mode, align_corners)
     if mode == _NEAREST:
         return [(xp.round(sources), 1)]
     return _linear_neighbours(xp.floor(sources), sources - xp.floor(sources))
 
 
-def _padded(positions: Tensor, length: int, padding_mode: int, align_corners: bool) -> Tensor:
-    """Move positions outside the image to those whose values they take. With zeros as padding, they stay outside."""
+def _apply_padding(positions: Tensor, length: int, padding_mode: int, align_corners: bool) -> Tensor:
+    """Map positions outside the image to the border, or reflect them. With zeros as padding, they stay outside."""
     if padding_mode == _ZEROS:
         return positions
     if padding_mode == _REFLECTION and length > 1:
@@ -164,9 +182,9 @@ def _resized_axes(x: Tensor, size: list[int] | None, factors: tuple[Any, ...]) -
     return list(zip(range(2, x.ndim), size, factors, strict=True))[::-1]
 
 
-def _step(length: int, count: int, factor: float | None, dtype: DType) -> Any:
+def _step(length: int, new_length: int, factor: float | None, dtype: DType) -> Any:
     """Return the distance in the input between neighbouring outputs, rounded to the dtype as torch rounds it."""
-    return dtype.type(1 / factor if factor else length / count)
+    return dtype.type(1 / factor if factor else length / new_length)
 
 
 def _sources(outputs: Array, step: Any, align_corners: bool) -> Any:

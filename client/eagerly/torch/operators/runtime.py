@@ -1,4 +1,7 @@
-"""Lowerings of control flow, and of the operators that give a tensor's lengths and values to Python."""
+"""Lowerings of control flow, and of the operators that give a tensor's lengths and values to Python.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+"""
 
 import math
 from typing import Any
@@ -29,24 +32,24 @@ def _while_loop(condition: AtenProgram, body: AtenProgram, state: list[Any], con
 
 @lowers("_local_scalar_dense", "item")
 def _item(x: Tensor) -> Tensor:
-    """Return the value as a tensor with no axes, since a trace cannot read it. Later operators take it for a scalar."""
+    """Return the value as a tensor with no axes, since a trace cannot read it. Later operators use it as a number."""
     return xp.reshape(x, ())
 
 
 @lowers("sym_size.int")
 def _length(x: Tensor, dim: int) -> int:
-    return _known([x.shape[dim]])[0]
+    return _static_lengths([x.shape[dim]])[0]
 
 
 @lowers("sym_numel")
 def _element_count(x: Tensor) -> int:
-    return math.prod(_known(x.shape))
+    return math.prod(_static_lengths(x.shape))
 
 
 @lowers("sym_stride.int")
 def _stride(x: Tensor, dim: int) -> int:
-    """Return a stride of the tensor in row-major order, which is how every lowering takes a tensor to be stored."""
-    return math.prod(_known(x.shape[dim % x.ndim + 1 :]))
+    """Return a stride of the tensor in row-major order, which is the layout that the lowerings assume."""
+    return math.prod(_static_lengths(x.shape[dim % x.ndim + 1 :]))
 
 
 @lowers("sym_storage_offset")
@@ -59,7 +62,8 @@ def _is_contiguous(_x: Tensor, *_memory_format: Any) -> bool:
     return True
 
 
-def _known(lengths: Any) -> list[int]:
+def _static_lengths(lengths: Any) -> list[int]:
+    """Return the lengths, or raise `UnimplementedError` if one of them depends on data."""
     if UNKNOWN in lengths:
         raise UnimplementedError("the module computes with a length that depends on data.")
     return list(lengths)

@@ -1,7 +1,9 @@
 """Lowerings of the operators that draw random numbers.
 
-The task draws a new seed each time one of these runs. The numbers have torch's distributions, but they are not the
+The worker draws a new seed each time it runs one of these. The numbers have torch's distributions, but they are not the
 numbers that torch would draw, and `torch.manual_seed` does not affect them.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
 """
 
 from collections.abc import Sequence
@@ -80,15 +82,16 @@ def _exponential(x: Tensor, rate: float) -> Tensor:
 
 @lowers("multinomial")
 def _multinomial(weights: Tensor, count: int, replacement: bool) -> Tensor:
-    *batch, classes = static_shape(weights.shape)
-    rows = reshape(xp.astype(stop_gradient(weights), xp.float64), [-1, classes])
+    *batch_shape, class_count = static_shape(weights.shape)
+    rows = reshape(xp.astype(stop_gradient(weights), xp.float64), [-1, class_count])
     if replacement:
         # Each row's cumulative distribution is moved to its own interval, so that one search serves all rows.
-        row_numbers, totals = reshape(xp.arange(len(rows)), [-1, 1]), xp.cumulative_sum(rows, axis=1)
+        row_numbers = reshape(xp.arange(len(rows)), [-1, 1])
+        totals = xp.cumulative_sum(rows, axis=1)
         bounds = reshape(totals / totals[:, -1:] + row_numbers, [-1])
-        found = xp.searchsorted(bounds, random.uniform((len(rows), count)) + row_numbers, side="right")
-        drawn = xp.minimum(found - row_numbers * classes, classes - 1)
+        flat_indices = xp.searchsorted(bounds, random.uniform((len(rows), count)) + row_numbers, side="right")
+        samples = xp.minimum(flat_indices - row_numbers * class_count, class_count - 1)
     else:
         # Dividing the weights by exponential noise and sorting them is the same as drawing classes one after another.
-        drawn = leading_part(xp.argsort(rows / _exponential(rows, 1.0), descending=True), (len(rows), count))
-    return reshape(drawn, [*batch, count])
+        samples = leading_part(xp.argsort(rows / _exponential(rows, 1.0), descending=True), (len(rows), count))
+    return reshape(samples, [*batch_shape, count])

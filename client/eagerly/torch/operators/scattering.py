@@ -1,4 +1,7 @@
-"""Lowerings of the operators that return a copy of a tensor in which some elements are replaced or accumulated into."""
+"""Lowerings of the operators that return a copy of a tensor in which some elements are replaced or accumulated into.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -58,8 +61,9 @@ def _slice_scatter(x: Tensor, source: Tensor, dim: int, start: Any, end: Any, st
 
 @lowers("diagonal_scatter")
 def _diagonal_scatter(x: Tensor, source: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
-    (length,), row, column = static_shape(source.shape[-1:]), max(-offset, 0), max(offset, 0)
-    key = (..., xp.arange(row, row + length), xp.arange(column, column + length))
+    (length,) = static_shape(source.shape[-1:])
+    first_row, first_column = max(-offset, 0), max(offset, 0)
+    key = (..., xp.arange(first_row, first_row + length), xp.arange(first_column, first_column + length))
     return xp.moveaxis(set_at(xp.moveaxis(x, (dim1, dim2), (-2, -1)), key, source), (-2, -1), (dim1, dim2))
 
 
@@ -78,6 +82,7 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = (x, mask) if x.shape == mask.shape else xp.broadcast_arrays(x, mask)
     if source.size == 0:
         return x
+    # The nth true element of the mask takes the nth element of the source.
     counts = xp.cumulative_sum(reshape(mask, [-1]), dtype=xp.int64)
     return xp.where(mask, reshape(xp.take(reshape(source, [-1]), xp.maximum(counts - 1, 0)), x.shape), x)
 
@@ -101,6 +106,7 @@ def _scatter_reduce(
     target, index = _with_an_axis(x), _with_an_axis(index)
     if isinstance(source, Tensor) and source.ndim:
         source = leading_part(source, index.shape)
+    # Along `dim` the index chooses the position. Along every other axis, an element keeps its own position.
     key = [
         reshape(positions(index, axis), [-1, *[1] * (index.ndim - axis - 1)])
         if axis != dim % index.ndim
@@ -127,7 +133,7 @@ def _combine(x: Tensor, key: Key, source: Any, reduce: str | None, include_self:
     """Reduce the source into `x[key]` with one of torch's named reductions, or with None, overwrite `x[key]`."""
     if reduce is None:
         return set_at(x, key, source)
-    reduction = _REDUCTIONS.get(reduce)
+    reduction = _REDUCTIONS.get(reduce)  # This is None for a sum or a mean.
     if not include_self:
         x = set_at(x, key, _identity_element(reduction, x))
     if reduction is not None:
@@ -142,8 +148,10 @@ def _combine(x: Tensor, key: Key, source: Any, reduce: str | None, include_self:
 
 def _identity_element(reduction: str | None, x: Tensor) -> float:
     """Return the value that leaves any element of `x` unchanged in a reduction. None stands for the sum."""
-    if reduction in (None, "prod"):
-        return int(reduction == "prod")
+    if reduction is None:
+        return 0
+    if reduction == "prod":
+        return 1
     if x.dtype == xp.bool:
         return reduction == "min"
     low, high = (xp.iinfo(x.dtype).min, xp.iinfo(x.dtype).max) if x.dtype.kind in "iu" else (-xp.inf, xp.inf)

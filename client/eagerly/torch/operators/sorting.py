@@ -2,6 +2,8 @@
 
 An operator that returns values and their indices finds the indices first and then gathers the values. So among equal
 elements, only the one whose index is returned gets a gradient, as in torch.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
 """
 
 from collections.abc import Callable
@@ -14,7 +16,7 @@ from eagerly.xp.manipulation import slice_along_axis
 
 
 def _select(x: Tensor, dim: int, find: Callable[[int], Tensor], *, keepdim: bool = True) -> list[Tensor]:
-    """Return the values and the indices that `find(axis)` chooses. A tensor without axes is its own only element."""
+    """Return the values and the indices that `find(axis)` chooses. A tensor without axes gives itself and 0."""
     if not x.ndim:
         return [x, xp.zeros_like(x, dtype=xp.int64)]
     indices = find(dim % x.ndim)
@@ -57,7 +59,8 @@ def _median_along(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
     """Return the lower of the middle elements, or the first NaN if there is one."""
 
     def find(axis: int) -> Tensor:
-        middle, is_nan = (x.shape[axis] - 1) // 2, xp.isnan(x)
+        middle = (x.shape[axis] - 1) // 2
+        is_nan = xp.isnan(x)
         first_nan = xp.argmax(is_nan, axis=axis, keepdims=True)
         return xp.where(
             xp.any(is_nan, axis=axis, keepdims=True), first_nan, _ranked(x, axis, slice(middle, middle + 1))
@@ -72,14 +75,16 @@ def _median(x: Tensor) -> Tensor:
     if x.size == 0:
         return xp.mean(x)
     median, _ = _median_along(xp.reshape(x, (-1,)), 0, keepdim=False)
-    return xp.max(xp.where(x > median, xp.min(x) if x.dtype.kind in "iu" else -xp.inf, x))
+    lowest = xp.min(x) if x.dtype.kind in "iu" else -xp.inf
+    return xp.max(xp.where(x > median, lowest, x))
 
 
 @lowers("searchsorted.Tensor", "searchsorted.Scalar")
 def _search_sorted(
     boundaries: Tensor, x: Operand, *, right: bool, side: str | None = None, sorter: Tensor | None = None, **_: bool
 ) -> Tensor:
-    dtype, is_right = common_dtype(boundaries, x), right or side == "right"
+    dtype = common_dtype(boundaries, x)
+    is_right = right or side == "right"
     boundaries = cast(boundaries if sorter is None else xp.take_along_axis(boundaries, sorter, axis=-1), dtype)
     values = cast(x, dtype) if isinstance(x, Tensor) else xp.full((), cast(x, dtype), dtype=dtype)
     if boundaries.ndim == 1:

@@ -1,6 +1,8 @@
 """What the lowerings of convolution, pooling, normalisation and resampling share.
 
 Their tensors have the shape `(batch, channels, *spatial)`. Some operators also take a tensor without the batch axis.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
 """
 
 from collections.abc import Sequence
@@ -10,10 +12,10 @@ from eagerly.tensors.tensor import Tensor
 from eagerly.torch.operators.promotion import widen
 
 
-def per_axis(values: int | Sequence[int], axes: int) -> tuple[int, ...]:
+def per_axis(values: int | Sequence[int], spatial_ndim: int) -> tuple[int, ...]:
     """Return an option with one integer for each spatial axis. torch lets a single integer stand for all of them."""
-    given = tuple(values) if isinstance(values, Sequence) else (values,)
-    return given * axes if len(given) == 1 else given
+    integers = tuple(values) if isinstance(values, Sequence) else (values,)
+    return integers * spatial_ndim if len(integers) == 1 else integers
 
 
 def per_channel(vector: Tensor, x: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """The table that maps each ATen operator to a *lowering*: a function that computes the operator with eagerly's ops.
 
+An *operator* is one of torch's primitives, which belong to its ATen library. An *op* is one of eagerly's primitives.
+
 A lowering runs while a converted model is being traced, so the lengths of its tensors are ordinary integers, unless
 they depend on data. It needs no gradient of its own, because the ops that it issues have theirs.
 

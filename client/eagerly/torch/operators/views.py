@@ -2,6 +2,8 @@
 
 In torch most of these return views. An exported graph never writes to a tensor, so here they return plain values, and
 one that would change nothing returns its input and issues no op.
+
+A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
 """
 
 import itertools
@@ -36,7 +38,7 @@ def reshape(x: Tensor, size: Sequence[Any]) -> Tensor:
     """Give a tensor a new shape, in which one length may be -1 or depend on data."""
     shape = tuple([-1 if length is UNKNOWN or isinstance(length, Tensor) else length for length in size])
     if shape.count(-1) > 1:
-        static_shape(size)
+        static_shape(size)  # Only one length can be inferred, so this raises an error if any depends on data.
     return x if shape == x.shape else xp.reshape(x, shape)
 
 
@@ -60,6 +62,7 @@ def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
 @lowers("expand")
 def _expand(x: Tensor, size: Sequence[Any], *, implicit: bool = False) -> Tensor:
     lengths = (1,) * (len(size) - x.ndim) + x.shape
+    # Only an axis of length 1 can grow, so only its new length must be known. A new length of -1 keeps the old one.
     counts = static_shape([new if old == 1 else 1 for old, new in zip(lengths, size, strict=True)])
     shape = tuple([old if count in (1, -1) else count for old, count in zip(lengths, counts, strict=True)])
     if shape == lengths:
@@ -78,7 +81,8 @@ def _unsqueeze(x: Tensor, dim: int) -> Tensor:
 
 @lowers("squeeze.dim", "squeeze.dims")
 def _squeeze(x: Tensor, dims: int | Sequence[int]) -> Tensor:
-    axes = [dim for dim in ([dims] if isinstance(dims, int) else dims) if x.ndim and x.shape[dim] == 1]
+    dims = [dims] if isinstance(dims, int) else dims
+    axes = [dim for dim in dims if x.ndim and x.shape[dim] == 1]
     return xp.squeeze(x, axes) if axes else x
 
 
@@ -118,7 +122,7 @@ def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
     counts = static_shape(repeats)
     if math.prod(counts) == 1:
         return reshape(x, (1,) * (len(counts) - x.ndim) + x.shape)
-    static_shape(x.shape)
+    static_shape(x.shape)  # This raises an error if a length depends on data.
     return xp.tile(x, counts)
 
 
@@ -144,17 +148,17 @@ def _upper_triangle(x: Tensor, diagonal: int) -> Tensor:
 
 @lowers("diagonal")
 def _diagonal(x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
-    static_shape([x.shape[dim1], x.shape[dim2]])
+    static_shape([x.shape[dim1], x.shape[dim2]])  # This raises an error if either length depends on data.
     return run_op("diagonal", xp.moveaxis(x, (dim1, dim2), (-2, -1)), offset=offset)
 
 
 @lowers("constant_pad_nd")
 def _pad_with_constant(x: Tensor, pad: Sequence[int], value: Any) -> Tensor:
     widths = _widths(x, pad)
-    removed = tuple([(max(-before, 0), max(-after, 0)) for before, after in widths])
-    added = [(max(before, 0), max(after, 0)) for before, after in widths]
-    x = run_op("crop", x, widths=removed) if any(map(any, removed)) else x
-    return xp.pad(x, added, constant_values=scalar_of(value, x.dtype)) if any(map(any, added)) else x
+    crop_widths = tuple([(max(-before, 0), max(-after, 0)) for before, after in widths])
+    pad_widths = [(max(before, 0), max(after, 0)) for before, after in widths]
+    x = run_op("crop", x, widths=crop_widths) if any(map(any, crop_widths)) else x
+    return xp.pad(x, pad_widths, constant_values=scalar_of(value, x.dtype)) if any(map(any, pad_widths)) else x
 
 
 @lowers("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
