@@ -15,7 +15,8 @@ from eagerly_protos.coordination_pb2 import HistoryEntry, RunHistory
 @options.with_connection
 def events(connection: Connection, as_json: options.Json = False) -> None:
     """Show a run's history: members that joined, left, failed or died, failed barriers, preemptions and restores."""
-    run, history = connection.hello.run, connection.ask(requests.history())
+    run = connection.hello.run
+    history = connection.ask(requests.history())
     if as_json:
         document = {
             "run": run,
@@ -46,8 +47,8 @@ def _row(entry: HistoryEntry, history: RunHistory) -> list[object]:
 def _notes(history: RunHistory) -> list[str]:
     if not history.dropped:
         return []
-    kept = f"{limits.KEPT_HISTORY_ENTRIES:,}"
+    limit = f"{limits.KEPT_HISTORY_ENTRIES:,}"
     return [
-        f"Older events dropped: {history.dropped:,}. A run keeps its first failure, its last {kept} joins and leaves, "
-        f"and its last {kept} other events."
+        f"Older events dropped: {history.dropped:,}. A run keeps its first failure, its last {limit} joins and leaves, "
+        f"and its last {limit} other events."
     ]

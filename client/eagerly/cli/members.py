@@ -1,4 +1,7 @@
-"""The `eagerly preempt` and `eagerly stack` commands, which act on the tasks that have registered in a run."""
+"""The `eagerly preempt` and `eagerly stack` commands, which act on the tasks that have registered in a run.
+
+A *run* is one namespace in the coordinator, and the tasks that have registered in it are its *members*.
+"""
 
 from typing import Annotated
 

@@ -1,5 +1,8 @@
 """A member's side of preemption: answering `should_stop` locally, and reporting its step when a notice arrives.
 
+A *member* is a client of the coordinator that has registered as a task, and the *I/O thread* is the background thread
+that runs its connection.
+
 `machine/preemption.py` describes the whole protocol. The rule here is that a member never passes a step that is later
 than the one it reported, until it knows the *stop step*. A member *passes* a step when `should_stop` returns False.
 
@@ -69,7 +72,7 @@ class StepTracker:
             raise errors.copy(self._session.final_error)
         if self._is_enrolled and not self._has_notice:
             self._last_step = step
-            if not self._has_notice:
+            if not self._has_notice:  # The I/O thread may have got a notice, and reported the previous step, meanwhile.
                 return False
         return None
 
@@ -84,7 +87,7 @@ class StepTracker:
         return AgentRequest(Request(report_step=self._last_step), description, self._read_answer, deadline)
 
     def give_notice_soon(self) -> None:
-        """Have the I/O thread give a notice for this member. This does not wait, so a signal handler may call it."""
+        """Schedule a notice for this member on the I/O thread. This does not wait, so a signal handler may call it."""
         io_loop.call_soon(self._give_notice)
 
     def _read_answer(self, reply: Reply) -> None:

@@ -184,14 +184,14 @@ class _TakeAttempt:
 
     def __init__(self, connection: Connection, queue: str, timeout: float | None, lease: float | None) -> None:
         try:
-            limit = Deadline(lease)
+            lease_limit = Deadline(lease)  # A lease is validated and converted in the same way as a timeout.
         except errors.InvalidArgumentError:
             raise errors.InvalidArgumentError(
                 f"lease is {lease!r}. Give a number of seconds above 0, or None."
             ) from None
         self._session = connection.session
         self._queue = queue
-        self._lease_s = limit.timeout if limit.is_finite else None
+        self._lease_s = lease_limit.timeout if lease_limit.is_finite else None
         self._settlement = pb.Request()  # The session gives it a number when it is submitted.
         self.take = AgentRequest(
             pb.Request(take=pb.Take(queue=queue, lease=self._lease_s)),
@@ -201,13 +201,14 @@ class _TakeAttempt:
         )
 
     def settle(self, acknowledge: bool) -> AgentRequest[None]:
-        """Build the request that deletes the item, or else returns it. Its result raises if the lease has expired."""
+        """Build the request that deletes the item, or else releases it. Its result raises if the lease has expired."""
         self._settlement = pb.Request(settle=pb.Settle(take=self.take.request.number, acknowledge=acknowledge))
         action = "acknowledgement" if acknowledge else "release"
         return AgentRequest(self._settlement, f"the {action} of {self.take.description}", self._check_was_held)
 
     def close(self) -> None:
-        """Return the item, if there is one, unless it is being settled. This does not wait."""
+        """Give any item back to its queue, unless it is being settled. This does not wait."""
+        # A request has a number only once it has been submitted.
         if self.take.request.number and not self._settlement.number:
             self._session.submit_end(self.take.request.number)
 

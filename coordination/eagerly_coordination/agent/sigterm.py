@@ -1,5 +1,7 @@
 """The SIGTERM handler that turns the signal into a preemption notice, for the agents that have opted in.
 
+An *agent* is a client of the coordinator, and the *I/O thread* is the background thread that runs its connection.
+
 A process has one handler, which all of its agents share. The handler takes no lock and does no I/O: it only schedules
 the notices on the I/O thread. Python lets only the main thread change a handler. So if the last agent is evicted, or is
 closed on another thread, the handler stays installed and does what the previous handler would have done.
@@ -15,12 +17,13 @@ from eagerly_coordination.agent.session import AgentSession
 from eagerly_core.errors import FailedPreconditionError, copy
 
 _subscribers: dict[AgentSession, Callable[[], None]] = {}
-_previous: Callable[[int, FrameType | None], object] | int = signal.SIG_DFL  # Only the main thread writes this.
+# Only the main thread writes this.
+_previous_handler: Callable[[int, FrameType | None], object] | int = signal.SIG_DFL
 
 
 def subscribe(session: AgentSession, give_notice: Callable[[], None]) -> None:
     """Call `give_notice` on each SIGTERM until the session ends. `Agent.preempt_on_sigterm` lists the errors."""
-    global _previous
+    global _previous_handler
     if threading.current_thread() is not threading.main_thread():
         raise FailedPreconditionError(
             "Call preempt_on_sigterm() on the main thread, because Python lets no other thread set a signal handler. "
@@ -32,15 +35,15 @@ def subscribe(session: AgentSession, give_notice: Callable[[], None]) -> None:
         )
     if session.final_error is not None:
         raise copy(session.final_error)
-    current = signal.getsignal(signal.SIGTERM)
-    if current is None:
+    current_handler = signal.getsignal(signal.SIGTERM)
+    if current_handler is None:
         raise FailedPreconditionError(
             "The program that embeds Python has a SIGTERM handler, which Python could not restore. Call preempt() "
             "when that program gets the signal."
         )
     _subscribers[session] = give_notice
-    if current is not _handle:
-        _previous = current
+    if current_handler is not _handle:
+        _previous_handler = current_handler
         signal.signal(signal.SIGTERM, _handle)
 
 
@@ -58,15 +61,15 @@ def _live_subscribers() -> list[Callable[[], None]]:
 def _restore() -> None:
     """Install the previous handler, unless the program has since installed one of its own."""
     if signal.getsignal(signal.SIGTERM) is _handle:
-        signal.signal(signal.SIGTERM, _previous)
+        signal.signal(signal.SIGTERM, _previous_handler)
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
     if subscribers := _live_subscribers():
         for give_notice in subscribers:
             give_notice()
-    elif callable(_previous):
-        _previous(number, frame)
+    elif callable(_previous_handler):
+        _previous_handler(number, frame)
     elif signal.getsignal(signal.SIGTERM) is _handle:  # Otherwise a later handler called this one, and is in charge.
         _restore()
         signal.raise_signal(number)

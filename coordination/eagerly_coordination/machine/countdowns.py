@@ -43,8 +43,11 @@ class Countdowns(Generic[Name]):
         self.start(name, max(seconds, RECOVERY_GRACE_S))
 
     def remaining(self, name: Name) -> float | None:
-        """Return the seconds that a countdown has left at least, or None if there is none of that name."""
-        return self._timers[name][0] - self._clock.now if name in self._timers else None
+        """Return a lower bound on the seconds that a countdown has left, or None if there is none of that name."""
+        if name not in self._timers:
+            return None
+        deadline, *_ = self._timers[name]
+        return deadline - self._clock.now
 
     def cancel(self, name: Name) -> None:
         """Stop a countdown. This does nothing if there is none of that name."""

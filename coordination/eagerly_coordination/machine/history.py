@@ -58,21 +58,22 @@ class History:
             members: Every stored state of a member. State in format version 1 has no history, so its history starts
                 with the failures among these.
         """
-        stored = [(name, HistoryEntry.FromString(data)) for name, data in records.items()]
-        for name, entry in sorted(stored, key=lambda item: item[1].number):
+        named_entries = [(name, HistoryEntry.FromString(data)) for name, data in records.items()]
+        for name, entry in sorted(named_entries, key=lambda item: item[1].number):
             self._last_number = entry.number  # The newest entry is always kept.
             if name == _FIRST_FAILURE:
                 self.first_failure = entry
             else:
                 self._queue_for(entry).append((name, entry))
-        if not stored:
+        if not named_entries:
             failures = {
                 (member.since, member.task, member.incarnation): member
                 for member in members
                 if member.state in (Member.DEAD, Member.FAILED)
             }
             for key in sorted(failures):
-                self._effects.store_with_next_commit(self._run, RecordKind.HISTORY, *self._add(_about(failures[key])))
+                name, entry = self._add(_entry_for(failures[key]))
+                self._effects.store_with_next_commit(self._run, RecordKind.HISTORY, name, entry)
 
     def record(self, kind: HistoryEntry.Kind.ValueType, detail: str, task: str = "") -> None:
         """Add an entry with the current time. `detail` says what happened, and `task` to whom, if to one task."""
@@ -83,7 +84,7 @@ class History:
 
     def record_member(self, member: Member) -> None:
         """Add an entry which says that the member has entered its current state."""
-        self._effects.store(self._run, RecordKind.HISTORY, *self._add(_about(member)))
+        self._effects.store(self._run, RecordKind.HISTORY, *self._add(_entry_for(member)))
 
     def describe(self) -> RunHistory:
         """Return the kept entries from the oldest to the newest, and the number of entries that were dropped."""
@@ -98,17 +99,22 @@ class History:
 
     def _add(self, entry: HistoryEntry) -> tuple[str, HistoryEntry]:
         """Number and keep an entry, and return it with the name under which the caller must store it."""
-        self._last_number = entry.number = self._last_number + 1
+        self._last_number += 1
+        entry.number = self._last_number
         if self.first_failure is None and entry.kind in _FAILURE_KINDS:
-            self.first_failure, name = entry, _FIRST_FAILURE
+            self.first_failure = entry
+            name = _FIRST_FAILURE
         else:
             queue = self._queue_for(entry)
-            name = queue.popleft()[0] if len(queue) >= limits.KEPT_HISTORY_ENTRIES else str(entry.number)
+            if len(queue) >= limits.KEPT_HISTORY_ENTRIES:
+                name, _ = queue.popleft()  # The new entry overwrites the record of the oldest one.
+            else:
+                name = str(entry.number)
             queue.append((name, entry))
         return name, entry
 
 
-def _about(member: Member) -> HistoryEntry:
+def _entry_for(member: Member) -> HistoryEntry:
     """Return the entry which says that the member has entered its current state."""
     kind = _KIND_OF_STATE[member.state]
     entry = HistoryEntry(

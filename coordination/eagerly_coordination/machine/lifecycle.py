@@ -157,11 +157,12 @@ class Lifecycle:
         by_run = defaultdict[str, dict[str, dict[str, bytes]]](lambda: defaultdict(dict))
         for run_name, kind, name, data in records:
             by_run[run_name][kind][name] = data
-        for kind, named in by_run.pop(NO_RUN, {}).items():
+        # Each of the records that belong to no run is the only one of its kind, and has an empty name.
+        for kind, data_by_name in by_run.pop(NO_RUN, {}).items():
             if kind == RecordKind.FLOOR:
-                self._floor.ParseFromString(named[""])
+                self._floor.ParseFromString(data_by_name[""])
             elif kind == RecordKind.BACKUP:
-                self.backup = state_pb2.Backup.FromString(named[""])
+                self.backup = state_pb2.Backup.FromString(data_by_name[""])
         for run_name, run_records in by_run.items():
             run = self.runs[run_name] = self.new_run(run_name)
             run.restore(run_records)

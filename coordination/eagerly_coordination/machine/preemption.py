@@ -1,6 +1,7 @@
 """Preemption notices, and the members' agreement on the step at which they all stop.
 
-A *member* is a client of the coordinator that has registered as a task. `agent/preemption.py` is the member's side.
+A *run* is one namespace of the coordinator, and a *member* is a client that has registered in it as a task.
+`agent/preemption.py` is the member's side.
 
 1. A member *enrols* at its first `should_stop`, and leaves an `await_notice` request open. It then passes steps without
    any request. An agreement never waits for a member that has not enrolled.
@@ -85,7 +86,7 @@ class Preemptions:
         self._history = history
         self._agents = agents
         self._agreements: dict[int, _Agreement] = {}  # Keyed by number, with the oldest first.
-        self._agreement_of: dict[str, _Agreement] = {}  # Keyed by the tasks in `alive` and `departed`.
+        self._agreement_by_task: dict[str, _Agreement] = {}  # Keyed by the tasks in `alive` and `departed`.
         self._enrolled: set[str] = set()
         self._awaiting_notice = WaitQueues()  # Keyed by task.
         self._awaiting_decision = WaitQueues()  # Keyed by task.
@@ -109,8 +110,9 @@ class Preemptions:
                 f"{task} is not a live member of the run {self._run!r}.{errors.suggest(task, self._registry.alive)}"
             )
         # A member that is stopping may get a second notice, which must not reach the tasks that have restarted since.
-        is_stopping = task in self._enrolled and task in self._agreement_of
-        if not is_stopping and (tasks := self._members_without_notice()):
+        is_stopping = task in self._enrolled and task in self._agreement_by_task
+        tasks = [] if is_stopping else self._members_without_notice()
+        if tasks:
             self._begin(task, tasks)
         elif not self._agreements:
             raise errors.FailedPreconditionError(
@@ -122,7 +124,11 @@ class Preemptions:
         """Answer once the member must report its step: when a notice applies to it, or it or its run has failed."""
         call.agent.require_member("call should_stop")
         task = call.agent.task
-        if task in self._agreement_of or task not in self._registry.alive or self._registry.settings.HasField("error"):
+        if (
+            task in self._agreement_by_task
+            or task not in self._registry.alive
+            or self._registry.settings.HasField("error")
+        ):
             call.answer(Reply())
         else:
             self._awaiting_notice.hold(task, call, activity="", on_timeout=None)
@@ -137,7 +143,7 @@ class Preemptions:
         if task not in self._enrolled:
             self._enrolled.add(task)
             self._store_participant(task)
-        if (agreement := self._agreement_of.get(task)) is None:
+        if (agreement := self._agreement_by_task.get(task)) is None:
             call.answer(Reply())
         elif agreement.is_decided:
             call.answer(Reply(stop_step=agreement.notice.stop_step))
@@ -155,7 +161,7 @@ class Preemptions:
         """Apply the open notice, if there is one, to a member that joins late and is not part of a restarted job."""
         if not self._agreements:
             return
-        if earlier := self._agreement_of.pop(agent.task, None):
+        if earlier := self._agreement_by_task.pop(agent.task, None):
             earlier.departed.remove(agent.task)
             self._close(earlier)
         latest = next(reversed(self._agreements.values()))
@@ -164,7 +170,7 @@ class Preemptions:
                 self._include(latest, agent.task)
             else:
                 latest.may_omit_members = True
-        if earlier or agent.task in self._agreement_of:
+        if earlier or agent.task in self._agreement_by_task:
             self._store_participant(agent.task)
 
     def on_departed(self, task: str) -> None:
@@ -173,9 +179,9 @@ class Preemptions:
         if task in self._enrolled:
             self._enrolled.remove(task)
             self._store_participant(task)
-            if task in self._agreement_of:
-                self._close(self._agreement_of[task])
-        if (agreement := self._agreement_of.get(task)) is None:
+            if task in self._agreement_by_task:
+                self._close(self._agreement_by_task[task])
+        if (agreement := self._agreement_by_task.get(task)) is None:
             return
         agreement.alive.remove(task)
         agreement.departed.add(task)
@@ -212,7 +218,9 @@ class Preemptions:
 
     def _members_without_notice(self) -> list[str]:
         """Return the live members that have `should_stop` and no notice."""
-        return sorted(task for task in self._registry.alive - self._agreement_of.keys() if self._agent(task).can_stop)
+        return sorted(
+            task for task in self._registry.alive - self._agreement_by_task.keys() if self._agent(task).can_stop
+        )
 
     def _notify(self, agreement: _Agreement, tasks: list[str]) -> None:
         """Apply a notice to these live members, and ask them for their steps."""
@@ -222,8 +230,11 @@ class Preemptions:
             self.request_report(task)
 
     def _include(self, agreement: _Agreement, task: str) -> None:
-        self._agreement_of[task] = agreement
-        (agreement.alive if task in self._registry.alive else agreement.departed).add(task)
+        self._agreement_by_task[task] = agreement
+        if task in self._registry.alive:
+            agreement.alive.add(task)
+        else:
+            agreement.departed.add(task)
         if task in self._enrolled and not agreement.is_decided:
             agreement.unreported.add(task)
 
@@ -246,7 +257,7 @@ class Preemptions:
         del self._agreements[agreement.number]
         self._effects.store(self._run, RecordKind.NOTICE, str(agreement.number), record=None)
         for task in sorted(agreement.departed):
-            del self._agreement_of[task]
+            del self._agreement_by_task[task]
             self._store_participant(task)
 
     def _timeout_error(self, agreement: _Agreement) -> errors.EagerlyError:
@@ -269,6 +280,6 @@ class Preemptions:
 
     def _store_participant(self, task: str) -> None:
         """Store whether the task is enrolled and which notice applies to it, or delete the record if it is empty."""
-        agreement = self._agreement_of.get(task)
+        agreement = self._agreement_by_task.get(task)
         record = state_pb2.Participant(is_enrolled=task in self._enrolled, notice=agreement.number if agreement else 0)
         self._effects.store(self._run, RecordKind.PARTICIPANT, task, record if record.ByteSize() else None)

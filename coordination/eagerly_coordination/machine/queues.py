@@ -99,7 +99,8 @@ class Queues:
         """Load the stored items and the records of their deliveries. Both are keyed by the item's number."""
         held = []
         for name, data in items.items():
-            record, delivery = state_pb2.Item.FromString(data), state_pb2.Delivery.FromString(deliveries.get(name, b""))
+            record = state_pb2.Item.FromString(data)
+            delivery = state_pb2.Delivery.FromString(deliveries.get(name, b""))
             item = Item(int(name), record.queue, record.value, delivery.count)
             self._add(item)
             if delivery.agent:
@@ -113,9 +114,11 @@ class Queues:
 
     def put(self, call: Call, command: pb.Put) -> None:
         """Handle a `put` request: add an item to the back of its queue."""
-        name, value = checked_name(command.queue, "queue's name"), checked_value(command.value)
+        name = checked_name(command.queue, "queue's name")
+        value = checked_value(command.value)
         self._check_limits(name, value)
-        item = Item(self._journal.record(pb.Event()), name, value)
+        revision = self._journal.record(pb.Event())  # The empty event serves only to allocate a revision.
+        item = Item(revision, name, value)
         self._add(item)
         self._enqueue(item)
         self._effects.store(self._run, RecordKind.ITEM, str(item.number), state_pb2.Item(queue=name, value=value))
@@ -159,13 +162,13 @@ class Queues:
         call.answer(pb.Reply(integer=len(self.by_name.get(checked_name(command.name, "queue's name"), ()))))
 
     def withdraw(self, agent_id: str, request: int) -> None:
-        """Return the item that this request holds, if any. No consumer saw it, so the delivery does not count."""
+        """Requeue the item that this request holds, if any. No consumer saw it, so the delivery does not count."""
         if item := self._held_by_agent.get(agent_id, {}).get(request):
             item.deliveries -= 1
             self._requeue([item])
 
     def release_all(self, agent_id: str) -> None:
-        """Return every item that the agent holds."""
+        """Requeue every item that the agent holds."""
         if agent_id in self._held_by_agent:
             self._requeue(list(self._held_by_agent[agent_id].values()))
             del self._held_by_agent[agent_id]
@@ -247,15 +250,17 @@ class Queues:
 
     def _hold(self, item: Item, delivery: state_pb2.Delivery) -> None:
         item.holding = delivery
-        self.by_name[item.queue].held[item.number] = self._held_by_agent[delivery.agent][delivery.request] = item
+        self.by_name[item.queue].held[item.number] = item
+        self._held_by_agent[delivery.agent][delivery.request] = item
 
     def _unhold(self, item: Item) -> None:
         assert item.holding is not None
-        del self.by_name[item.queue].held[item.number], self._held_by_agent[item.holding.agent][item.holding.request]
+        del self.by_name[item.queue].held[item.number]
+        del self._held_by_agent[item.holding.agent][item.holding.request]
         self.leases.cancel(item)
         item.holding = None
 
     def _timeout_error(self, name: str) -> errors.EagerlyError:
-        held = len(self.by_name.get(name, ()))
-        reason = f"consumers hold its {held:,} item(s)" if held else f"it is empty in the run {self._run!r}"
+        held_count = len(self.by_name.get(name, ()))  # A queue that has a waiting taker has no waiting items.
+        reason = f"consumers hold its {held_count:,} item(s)" if held_count else f"it is empty in the run {self._run!r}"
         return errors.DeadlineExceededError(f"Timed out waiting for an item of the queue {name!r}: {reason}.")

@@ -1,7 +1,9 @@
 """The allow-list of what an agent with a read-only token may ask of the coordinator.
 
-Such an agent is never admitted to its run. The machine answers each of its requests and keeps nothing, so the agent has
-no stored record, keeps no run in use, and cannot replace another agent.
+An *agent* is a client of the coordinator, and a *run* is one namespace of keys, locks, members and barriers.
+
+A read-only agent is never admitted to its run. The machine answers each of its requests and keeps nothing, so the agent
+has no stored record, keeps no run in use, and cannot replace another agent.
 """
 
 from eagerly_coordination.checks import checked_name
@@ -30,7 +32,8 @@ def check_hello(hello: Hello) -> None:
 def refusal(request: Request) -> PermissionDeniedError | None:
     """Return the error with which to answer a request, or None if the request is in the allow-list."""
     command = request.WhichOneof("command") or "unknown"
-    if command in COMMANDS or any(command == read and getattr(request, read).name == key for read, key in STATUS_KEYS):
+    reads_status_key = any(command == read and getattr(request, read).name == key for read, key in STATUS_KEYS)
+    if command in COMMANDS or reads_status_key:
         return None
     return PermissionDeniedError(
         f"The token is read-only, so it shows status, runs and events but cannot make the request {command!r}. "

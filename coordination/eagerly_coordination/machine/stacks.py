@@ -31,7 +31,8 @@ class StackRequests:
                 f"{task} has not registered in the run {self._run!r}.{errors.suggest(task, self._registry.records)}"
             )
         # A member that has reported an error is no longer alive, but it can answer for as long as it is connected.
-        agent, member = self._agents.get(record.agent), record.member
+        agent = self._agents.get(record.agent)
+        member = record.member
         if agent is None:
             raise _departed_error(member)
         if not agent.pid:
@@ -64,10 +65,11 @@ def describe_process(member: Member) -> str:
 
 
 def _departed_error(member: Member) -> errors.EagerlyError:
-    state = Member.State.Name(member.state).lower()
-    reason = "it left the run" if member.state == Member.LEFT else f"its state is {state}"
-    cause = "" if member.state == Member.LEFT else f" ({with_truncated_error(member).error})"
-    return errors.UnavailableError(f"{describe_process(member)} cannot answer: {reason}{cause}. {_advice(member)}")
+    if member.state == Member.LEFT:
+        reason = "it left the run"
+    else:
+        reason = f"its state is {Member.State.Name(member.state).lower()} ({with_truncated_error(member).error})"
+    return errors.UnavailableError(f"{describe_process(member)} cannot answer: {reason}. {_advice(member)}")
 
 
 def _silent_error(agent: RemoteAgent, member: Member) -> errors.EagerlyError:

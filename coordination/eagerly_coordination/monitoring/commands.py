@@ -50,6 +50,7 @@ def _quoted(word: str) -> str:
     """Quote a word for a shell. Invisible characters become escapes inside $'...', which bash and zsh understand."""
     if all(kind != "escape" for kind, _ in text.segments(text.Name(word))):
         return shlex.quote(word)
+    # Printable ASCII stays as it is, except for the backslash, the quote and "!", which a shell could interpret.
     escaped = (
         chr(byte) if 32 <= byte < 127 and chr(byte) not in "\\'!" else f"\\x{byte:02x}" for byte in word.encode()
     )

@@ -1,14 +1,17 @@
 """Says in a few sentences what is wrong with a run, and what it is waiting for.
 
 These *findings* open the status page and `eagerly status`. They name only the oldest few waits of each kind, and the
-tables that follow them list the rest. Each function takes a `report.document`.
+tables that follow them list the rest.
+
+A *run* is one namespace of the coordinator, and a *member* is a client that has registered in it as a task. A parameter
+named `run` is the dictionary that `document` in `report.py` builds from the run's status.
 """
 
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from eagerly_coordination.monitoring import phrases, torchrun
-from eagerly_coordination.monitoring.report import Document, troubled_first
+from eagerly_coordination.monitoring.report import Document, members_by_urgency
 from eagerly_coordination.monitoring.text import Name, Text, count
 from eagerly_core.cluster.names import fold_tasks
 from eagerly_core.text import duration
@@ -27,31 +30,36 @@ class Finding(NamedTuple):
 def headline(run: Document) -> str:
     """Count the run's live members and its keys. Declared tasks that have never registered count as members."""
     alive = sum(member["state"] == "alive" for member in run["members"])
-    total, keys = len(run["members"]) + len(run["unregistered"]), count(run["keys"], "key")
+    total = len(run["members"]) + len(run["unregistered"])
+    keys = count(run["keys"], "key")
     # A run that only torchrun's launchers use has no members, and "0 of 0 members alive" would mislead.
     return f"{alive:,} of {total:,} members alive, {keys}" if total or not run["torchrun"] else keys
 
 
 def findings(run: Document) -> list[Finding]:
-    """Return the run's failures, starting with the first, and then its waits."""
+    """Return the findings in display order: failures, preemption notices, absent tasks, waits and worker problems."""
     preemptions = _first_few(run["preemptions"], _preemption, "preemption notice", run["omitted"].get("preemptions", 0))
     return [*_failures(run), *preemptions, *_absences(run), *_waits(run), *_worker_problems(run)]
 
 
 def _failures(run: Document) -> Iterator[Finding]:
-    first = run["first_failure"]
-    lost = [member for member in troubled_first(run) if member["state"] in ("dead", "failed")]
-    if first is not None:
+    first_failure = run["first_failure"]
+    lost = [member for member in members_by_urgency(run) if member["state"] in ("dead", "failed")]
+    if first_failure is not None:
         severity: Literal["failure", "note"] = "failure" if lost or run["error"] else "note"
-        yield Finding(severity, f"First failure, {duration(first['age'])} ago: {phrases.event(first)}")
+        yield Finding(severity, f"First failure, {duration(first_failure['age'])} ago: {phrases.event(first_failure)}")
     if run["error"]:
         yield Finding("failure", run["error"])
     if len(lost) > 1:
         yield Finding("failure", f"Dead or failed: {fold_tasks(member['task'] for member in lost)}")
-    elif lost and not (first and (first["task"], first["incarnation"]) == (lost[0]["task"], lost[0]["incarnation"])):
+    elif lost and not _is_about(first_failure, lost[0]):  # Otherwise the first finding has named this member.
         (member,) = lost
         verb = "died" if member["state"] == "dead" else "failed"
-        yield Finding("failure", f"{phrases.located(member['task'], member)} {verb}: {member['reason']}")
+        yield Finding("failure", f"{phrases.with_process(member['task'], member)} {verb}: {member['reason']}")
+
+
+def _is_about(event: Document | None, member: Document) -> bool:
+    return event is not None and (event["task"], event["incarnation"]) == (member["task"], member["incarnation"])
 
 
 def _absences(run: Document) -> Iterator[Finding]:
@@ -84,22 +92,24 @@ def _worker_problems(run: Document) -> Iterator[Finding]:
 
 
 def _first_few(
-    waits: list[Document], describe: Callable[[Document], Text], noun: str, omitted: int = 0
+    items: list[Document], describe: Callable[[Document], Text], noun: str, omitted: int = 0
 ) -> Iterator[Finding]:
-    """Describe the first few waits of one kind, and count the rest together with those that the document omits."""
-    for wait in waits[:MAX_FINDINGS_OF_A_KIND]:
-        yield Finding("wait", describe(wait))
-    if (rest := len(waits) + omitted - MAX_FINDINGS_OF_A_KIND) > 0:
-        yield Finding("wait", f"And {count(rest, f'more {noun}')}.")
+    """Describe the first few items, and count the rest. `omitted` counts further items that the document lacks."""
+    for item in items[:MAX_FINDINGS_OF_A_KIND]:
+        yield Finding("wait", describe(item))
+    remaining_count = len(items[MAX_FINDINGS_OF_A_KIND:]) + omitted
+    if remaining_count:
+        yield Finding("wait", f"And {count(remaining_count, f'more {noun}')}.")
 
 
 def _preemption(notice: Document) -> Text:
-    given = f"Preemption: {notice['task'] or 'the run'} got a notice {duration(notice['age'])} ago."
+    opening = f"Preemption: {notice['task'] or 'the run'} got a notice {duration(notice['age'])} ago."
     if notice["stop_step"] is not None:
-        return f"{given} The members stop at step {notice['stop_step']}"
+        return f"{opening} The members stop at step {notice['stop_step']}"
     if not notice["missing"]:
-        return f"{given} No member has called should_stop yet"
-    return f"{given} The choice of a step to stop at waits for {phrases.missing(notice['missing'])}"
+        return f"{opening} No member has called should_stop yet"
+    missing = phrases.missing(notice["missing"])
+    return f"{opening} The members cannot agree on a step to stop at until they hear from {missing}"
 
 
 def _barrier(barrier: Document) -> Text:
@@ -111,7 +121,7 @@ def _barrier(barrier: Document) -> Text:
 def _lock(lock: Document) -> Text:
     held_for = "" if lock["held_for"] is None else f" for {duration(lock['held_for'])}"
     activity = f", which is {lock['activity']}" if lock["activity"] else ""
-    holder = phrases.located(lock["holder"], lock)
+    holder = phrases.with_process(lock["holder"], lock)
     waiters = phrases.waiters(lock["waiters"])
     return "The lock ", Name(lock["name"]), f" has been held{held_for} by {holder}{activity}. It blocks {waiters}"
 

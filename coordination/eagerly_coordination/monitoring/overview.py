@@ -1,7 +1,7 @@
 """Summarises every run of a coordinator, and ranks the runs that are in trouble first.
 
 A *run* is one namespace of keys, locks, members and barriers, and a *member* is a client that has registered as a task.
-These functions read the state machine, so only the I/O thread may call them.
+These functions read the state machine, so only the I/O thread, which runs the coordinator's event loop, may call them.
 """
 
 from collections import Counter
@@ -48,32 +48,34 @@ class RunOverview(NamedTuple):
 
 def rank(runs: Iterable[Run], now: float) -> list[RunOverview]:
     """Return the troubled runs, then the others that are in use, and then the rest. Each group is sorted by name."""
-    # An empty run is listed only if it has a wait, which is how a process that was given the wrong run's name appears.
-    overviews = [
-        overview for run in runs if (overview := _summarize(run, now)).longest_wait is not None or not run.is_empty
-    ]
+    overviews = []
+    for run in runs:
+        overview = _summarize(run, now)
+        # An empty run is listed only if it has a wait, which reveals a process that was given the wrong run's name.
+        if overview.longest_wait is not None or not run.is_empty:
+            overviews.append(overview)
     return sorted(overviews, key=lambda run: (not run.is_troubled, run.idle is not None, run.name))
 
 
 def _summarize(run: Run, now: float) -> RunOverview:
     registry = run.registry
     states = Counter(registry.records[task].member.state for task in registry.departed)
-    unregistered = len(run.liveness_rounds.unregistered())
-    counts = {"failed": states[Member.FAILED], "dead": states[Member.DEAD], "never registered": unregistered}
+    unregistered_count = len(run.liveness_rounds.unregistered())
+    counts = {"failed": states[Member.FAILED], "dead": states[Member.DEAD], "never registered": unregistered_count}
     problems = ["run failed"] if registry.settings.HasField("error") else []
     problems += [f"{number:,} {state}" for state, number in counts.items() if number]
     if next(run.preemptions.describe(copies=1), None) is not None:
         problems.append("preemption notice")
     # A consumer that waits for a work queue's next item is idle, and not stuck.
     calls = (call for agent in run.agents.values() for call in agent.waits.values())
-    blocked = (call for call in calls if call.command in WAITING_COMMANDS and call.command != "take")
-    longest_wait = max(((now - call.issued, call.activity) for call in blocked), default=None)
+    blocked_calls = (call for call in calls if call.command in WAITING_COMMANDS and call.command != "take")
+    longest_wait = max(((now - call.issued, call.activity) for call in blocked_calls), default=None)
     if longest_wait is not None and longest_wait[0] >= LONG_WAIT_S:
         problems.append(f"waiting for {duration(longest_wait[0])}")
     return RunOverview(
         name=run.name,
         alive=len(registry.alive),
-        tasks=len(registry.records) + unregistered,
+        tasks=len(registry.records) + unregistered_count,
         keys=len(run.keys),
         idle=None if run.idle_since is None else now - run.idle_since,
         problems=problems,

@@ -79,7 +79,7 @@ def overview(runs: Sequence[RunOverview], page_number: int, commands: Commands) 
 
 def run_summary(run: report.Document, commands: Commands) -> str:
     """Return the main view of a run: the findings, a cell for each task, and the tables."""
-    name, members = run["run"], report.troubled_first(run)
+    name, members = run["run"], report.members_by_urgency(run)
     parts = [f'<p class="headline">{findings.headline(run)}</p>', _findings(run), _task_cells(run, members)]
     for table in tables.tables(run):
         is_grouped = table.title == "Members" and table.notice
@@ -96,7 +96,7 @@ def run_summary(run: report.Document, commands: Commands) -> str:
 
 def run_members(run: report.Document, page_number: int, commands: Commands) -> str:
     """Return one page of a run's members, of which the troubled ones come first."""
-    members = report.troubled_first(run)
+    members = report.members_by_urgency(run)
     page = Slice.nearest(page_number, len(members))
     table = markup.table(tables.member_table(members[page.rows])) if members else "<p>No task has registered.</p>"
     body = f'<p class="headline">{findings.headline(run)}</p>{table}'

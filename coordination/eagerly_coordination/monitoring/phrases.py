@@ -1,4 +1,7 @@
-"""The phrases that a report's findings and tables share. Each takes a part of a `report.document`."""
+"""The phrases that a report's findings and tables share.
+
+Their arguments are parts of the dictionary that `document` in `report.py` builds. That module defines the terms.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,18 +15,19 @@ MAX_LISTED = 10
 
 def first_few(items: Sequence[str], total: int | None = None) -> list[str]:
     """Return the first items, followed by a note of how many of the `total` are left out."""
-    omitted = (len(items) if total is None else total) - min(len(items), MAX_LISTED)
-    return [*items[:MAX_LISTED], *([f"and {omitted:,} more"] if omitted else [])]
+    shown = list(items[:MAX_LISTED])
+    omitted_count = (len(items) if total is None else total) - len(shown)
+    return [*shown, f"and {omitted_count:,} more"] if omitted_count else shown
 
 
-def process(described: Document) -> str:
+def process(client: Document) -> str:
     """Name the process of a member or of a lock's holder, as in "node7, pid 4021". It is empty if that is unknown."""
-    return f"{described['host']}, pid {described['pid']}" if described["host"] else ""
+    return f"{client['host']}, pid {client['pid']}" if client["host"] else ""
 
 
-def located(label: str, described: Document) -> str:
+def with_process(label: str, client: Document) -> str:
     """Return the label of a member or of a lock's holder, followed by its process if that is known."""
-    return f"{label} on {described['host']} (pid {described['pid']})" if described["host"] else label
+    return f"{label} on {client['host']} (pid {client['pid']})" if client["host"] else label
 
 
 def waiters(labels: Sequence[str]) -> str:

@@ -83,7 +83,7 @@ def kind_of(entry: HistoryEntry) -> str:
     return HistoryEntry.Kind.Name(entry.kind).lower() if entry.kind in HistoryEntry.Kind.values() else "unknown"
 
 
-def troubled_first(run: Document) -> list[Document]:
+def members_by_urgency(run: Document) -> list[Document]:
     """Return copies of the run's members, with those that need attention first.
 
     The members that died or failed come first, starting with the earliest. They are followed by the live members that a
@@ -103,7 +103,7 @@ def troubled_first(run: Document) -> list[Document]:
 
 def live_workers(run: Document) -> list[Document]:
     """Return the live members that have an address, starting with those that a barrier is waiting for."""
-    return [member for member in troubled_first(run) if member["state"] in ("alive", "late") and member["address"]]
+    return [member for member in members_by_urgency(run) if member["state"] in ("alive", "late") and member["address"]]
 
 
 def workers(members: list[Document], credentials: Credentials) -> list[Document]:

@@ -5,6 +5,9 @@
     /?run=NAME&view=members                 its members
     /?run=NAME&view=keys&prefix=PREFIX      the names and sizes of its keys
 
+A *run* is one namespace of the coordinator, and a *member* is a client that has registered in it as a task. The *I/O
+thread* runs the coordinator's event loop.
+
 A list that is longer than a page takes `page=N`. Each request has a thread of its own, which reads the state machine
 through `on_loop`, because the I/O thread owns the machine. It then queries workers and renders the page on its own
 thread, so that it does not delay agents.
@@ -54,7 +57,8 @@ class Site:
 
     def _render(self, query: Mapping[str, str]) -> str:
         page_number = int(query["page"]) if re.fullmatch("[0-9]{1,9}", query.get("page", "")) else 1
-        return on_loop(lambda: self._read(query, page_number))()
+        render = on_loop(lambda: self._read(query, page_number))
+        return render()
 
     def _read(self, query: Mapping[str, str], page_number: int) -> Callable[[], str]:
         """Copy what the view needs in one step on the I/O thread, and return a function that renders the copy."""
@@ -69,16 +73,18 @@ class Site:
         if query.get("view") == "keys":
             return self._read_keys(run, query.get("prefix", ""), page_number)
         torchrun_keys = {event.key: event.value for event in run.keys.snapshot(torchrun.DIRECTORY)}
-        document = partial(report.document, status.describe(run, service.now), run.history.describe(), torchrun_keys)
+        build_document = partial(
+            report.document, status.describe(run, service.now), run.history.describe(), torchrun_keys
+        )
         if query.get("view") == "members":
-            return lambda: page.run_members(document(), page_number, commands)
-        return lambda: page.run_summary(self._with_workers(document()), commands)
+            return lambda: page.run_members(build_document(), page_number, commands)
+        return lambda: page.run_summary(self._with_workers(build_document()), commands)
 
     def _read_keys(self, run: Run, prefix: str, page_number: int) -> Callable[[], str]:
         positions = run.keys.positions(prefix.lstrip("/"))  # Keys are stored without a leading slash.
-        shown = page.Slice.nearest(page_number, len(positions))
-        sizes = list(map(run.keys.size_at, positions[shown.rows]))
-        return partial(page.run_keys, run.name, prefix, shown, sizes, self._commands)
+        page_slice = page.Slice.nearest(page_number, len(positions))
+        sizes = list(map(run.keys.size_at, positions[page_slice.rows]))
+        return partial(page.run_keys, run.name, prefix, page_slice, sizes, self._commands)
 
     def _with_workers(self, document: report.Document) -> report.Document:
         workers = report.live_workers(document)

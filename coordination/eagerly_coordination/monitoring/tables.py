@@ -1,4 +1,6 @@
-"""Lays out a `report.document` as tables, for `eagerly status` and the status page.
+"""Lays out a run's status as tables, for `eagerly status` and the status page.
+
+A parameter named `run` is the dictionary that `document` in `report.py` builds. That module defines the terms.
 
 A column that is headed "for" holds a duration: how long the row's state, op or wait has lasted.
 """
@@ -12,7 +14,7 @@ from rich.filesize import decimal
 
 from eagerly_coordination import limits
 from eagerly_coordination.monitoring import phrases
-from eagerly_coordination.monitoring.report import Document, troubled_first
+from eagerly_coordination.monitoring.report import Document, members_by_urgency
 from eagerly_coordination.monitoring.text import Name
 from eagerly_core.cluster.names import fold_tasks
 from eagerly_core.text import duration
@@ -48,7 +50,7 @@ def tables(run: Document) -> list[Table]:
 
 
 def member_table(members: Iterable[Document], notice: str = "") -> Table:
-    """Return a table with a row for each of these members, which come from `troubled_first`."""
+    """Return a table with a row for each of these members, which come from `members_by_urgency`."""
     rows = [
         (
             member["task"],
@@ -68,28 +70,28 @@ def member_table(members: Iterable[Document], notice: str = "") -> Table:
 
 def _members(run: Document) -> Table:
     """List every member. In a large run, list only the troubled ones, and group the others by state and version."""
-    members = troubled_first(run)
+    members = members_by_urgency(run)
     if len(members) <= MAX_ROWS:
         return member_table(members)
-    listed = [member for member in members[:MAX_ROWS] if member["reason"]]
+    troubled = [member for member in members[:MAX_ROWS] if member["reason"]]
     groups = defaultdict[tuple[str, str], list[str]](list)
-    for member in members[len(listed) :]:
+    for member in members[len(troubled) :]:
         groups[member["state"], member["version"] or ""].append(member["task"])
     table = member_table(
-        listed, f"{len(members) - len(listed):,} of the {len(members):,} members are grouped by state."
+        troubled, f"{len(members) - len(troubled):,} of the {len(members):,} members are grouped by state."
     )
-    grouped = [(fold_tasks(tasks), state, "", "", "", "", version, "") for (state, version), tasks in groups.items()]
-    return table._replace(rows=[*table.rows, *grouped])
+    group_rows = [(fold_tasks(tasks), state, "", "", "", "", version, "") for (state, version), tasks in groups.items()]
+    return table._replace(rows=[*table.rows, *group_rows])
 
 
 def _barriers(run: Document) -> Table:
     rows = [(*_wait_cells(barrier), phrases.missing(barrier["missing"])) for barrier in run["barriers"]]
-    return Table("Open barriers", ["name", "for", "waiting", "missing"], rows, _cut_notice(run, "barriers"))
+    return Table("Open barriers", ["name", "for", "waiting", "missing"], rows, _truncation_notice(run, "barriers"))
 
 
 def _gets(run: Document) -> Table:
     return Table(
-        "Blocked gets", ["key", "for", "waiting"], list(map(_wait_cells, run["gets"])), _cut_notice(run, "gets")
+        "Blocked gets", ["key", "for", "waiting"], list(map(_wait_cells, run["gets"])), _truncation_notice(run, "gets")
     )
 
 
@@ -108,7 +110,7 @@ def _locks(run: Document) -> Table:
         return Name(lock["name"]), lock["holder"], str(lock["fence"]), held_for, phrases.process(lock), waiting
 
     headings = ["name", "holder", "fence", "held for", "holder's process", "waiting, in order"]
-    return Table("Locks", headings, list(map(row, run["locks"])), _cut_notice(run, "locks"))
+    return Table("Locks", headings, list(map(row, run["locks"])), _truncation_notice(run, "locks"))
 
 
 def _queues(run: Document) -> Table:
@@ -123,7 +125,7 @@ def _queues(run: Document) -> Table:
         return Name(queue["name"]), f"{queue['waiting']:,}", f"{queue['held']:,}", holders, takers
 
     headings = ["name", "items waiting", "items held", "held by", "idle consumers"]
-    return Table("Queues", headings, list(map(row, run["queues"])), _cut_notice(run, "queues"))
+    return Table("Queues", headings, list(map(row, run["queues"])), _truncation_notice(run, "queues"))
 
 
 def _nodes(run: Document) -> Table:
@@ -142,9 +144,10 @@ def _workers(run: Document) -> Table:
         return worker["task"], str(len(worker["contexts"])), str(worker["variables"]), decimal(worker["bytes"]) + limit
 
     rows = [row(worker) for worker in sorted(run["workers"], key=lambda worker: not worker["error"])]
-    notice = _cut_notice(run, "workers")
-    advice = notice and " The command 'eagerly status' queries all of them."
-    return Table("Workers", ["task", "contexts", "variables", "memory"], rows, notice + advice)
+    notice = _truncation_notice(run, "workers")
+    if notice:
+        notice += " The command 'eagerly status' queries all of them."
+    return Table("Workers", ["task", "contexts", "variables", "memory"], rows, notice)
 
 
 def _contexts(run: Document) -> Table:
@@ -168,12 +171,14 @@ def _deaths(run: Document) -> Table:
 
 def _events(run: Document) -> Table:
     rows = [(duration(entry["age"]), phrases.event(entry)) for entry in reversed(run["events"])]
-    notice = _cut_notice(run, "events")
-    advice = notice and " The command 'eagerly events' shows the history."
-    return Table("Recent events", ["ago", "event"], rows, notice + advice, key_column=1)
+    notice = _truncation_notice(run, "events")
+    if notice:
+        notice += " The command 'eagerly events' shows the history."
+    return Table("Recent events", ["ago", "event"], rows, notice, key_column=1)
 
 
-def _cut_notice(run: Document, name: str) -> str:
-    """Return a sentence that says how much of the document's list of this name is shown, if it was cut."""
-    shown, omitted = len(run[name]), run["omitted"].get(name, 0)
-    return f"Showing {shown:,} of {shown + omitted:,} {name}." if omitted else ""
+def _truncation_notice(run: Document, name: str) -> str:
+    """Return a sentence that says how many items of `run[name]` are shown, or the empty string if all are."""
+    shown_count = len(run[name])
+    omitted_count = run["omitted"].get(name, 0)
+    return f"Showing {shown_count:,} of {shown_count + omitted_count:,} {name}." if omitted_count else ""

@@ -53,7 +53,9 @@ def segments(text: str) -> Iterator[tuple[Kind, str]]:
             kinds[match.start() : match.end()] = ["space"] * len(match[0])
     for kind, pairs in itertools.groupby(zip(kinds, text, strict=True), key=lambda pair: pair[0]):
         characters = "".join(character for _, character in pairs)
-        yield kind, ascii(characters)[1:-1] if kind == "escape" else characters
+        if kind == "escape":
+            characters = ascii(characters)[1:-1]  # The slice removes the quotes that `ascii` adds.
+        yield kind, characters
 
 
 def for_terminal(text: Text) -> str:

@@ -72,15 +72,16 @@ class Backups:
                 async for part in parts:
                     self._check_storage(generation)
                     self._answer(request, part, is_last=False)
-                    expected, request = request.part + 1, await requests.get()
-                    if request.part != expected:
+                    expected_part = request.part + 1
+                    request = await requests.get()
+                    if request.part != expected_part:
                         raise _interrupted_error()
                     self._check_storage(generation)
             self._check_storage(generation)
-            last = state_pb2.Commit()
+            last_part = state_pb2.Commit()
             mark = state_pb2.Backup(taken=self._now()).SerializeToString()
-            last.records.add(run=NO_RUN, kind=RecordKind.BACKUP, name="", data=mark)
-            self._answer(request, last, is_last=True)
+            last_part.records.add(run=NO_RUN, kind=RecordKind.BACKUP, name="", data=mark)
+            self._answer(request, last_part, is_last=True)
         except errors.EagerlyError as error:
             self._refuse(request, error)
         finally:
@@ -94,7 +95,8 @@ class Backups:
     def _answer(self, request: BackupRequest, part: state_pb2.Commit, is_last: bool) -> None:
         reply = Reply(number=request.number)
         reply.backup.commit = part.SerializeToString()
-        reply.backup.format_version, reply.backup.is_last = FORMAT_VERSION, is_last
+        reply.backup.format_version = FORMAT_VERSION
+        reply.backup.is_last = is_last
         self._send(request.stream, reply)
 
     def _refuse(self, request: BackupRequest, error: errors.EagerlyError) -> None:

@@ -13,7 +13,7 @@ from eagerly_protos.state_pb2 import Commit
 
 
 def write_backup(path: str, parts: Iterable[Commit], overwrite: bool) -> int:
-    """Apply the parts of a copy to a temporary file, sync it, and give it its name.
+    """Apply the parts of a copy, which `copying.py` describes, to a temporary file, sync it, and move it to `path`.
 
     Args:
         path: The file to create. Only its owner can read it, because keys may hold secrets.
@@ -53,10 +53,11 @@ def write_backup(path: str, parts: Iterable[Commit], overwrite: bool) -> int:
 def _check_destination(path: str, overwrite: bool) -> None:
     if not path or path.endswith(os.sep) or (os.path.exists(path) and not os.path.isfile(path)):
         raise errors.InvalidArgumentError(f"{path!r} is not a regular file. Give the name of the backup's file.")
+    log_path = sqlite_format.log_path(path)
     # SQLite would apply that log to the new file, and a running coordinator would go on writing to the replaced file.
-    if os.path.exists(log := sqlite_format.log_path(path)):
+    if os.path.exists(log_path):
         raise errors.FailedPreconditionError(
-            f"{path} is the state file of a coordinator that is running or has crashed, because {log} exists. "
+            f"{path} is the state file of a coordinator that is running or has crashed, because {log_path} exists. "
             "Choose another path."
         )
     if os.path.lexists(path) and not overwrite:
@@ -89,7 +90,8 @@ def _publish(temporary: str, path: str, overwrite: bool) -> None:
 def _sync_folder(folder: str) -> None:
     """Make the file's name durable, on the file systems that can sync a folder."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
-        cleanup.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        descriptor = os.open(folder, os.O_RDONLY)
+        cleanup.callback(os.close, descriptor)
         os.fsync(descriptor)
 
 

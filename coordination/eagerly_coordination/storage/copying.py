@@ -54,7 +54,8 @@ class Copies:
         Raises:
             ResourceExhaustedError: The store changes faster than the caller takes the parts.
         """
-        self._unsent.append(unsent := _UnsentChanges())
+        unsent = _UnsentChanges()
+        self._unsent.append(unsent)
         try:
             async for page in scan:
                 yield _part(page)
@@ -81,14 +82,19 @@ class _UnsentChanges:
             return
         for run in dropped_runs:
             self._dropped_runs.add(run)
-            self._size_bytes += len(run) + _OVERHEAD_BYTES - sum(map(_size, self._writes.pop(run, {}).values()))
+            self._size_bytes += len(run) + _OVERHEAD_BYTES
+            obsolete_writes = self._writes.pop(run, {})
+            self._size_bytes -= sum(map(_size, obsolete_writes.values()))
         for write in writes:
             run, kind, name, _ = write
-            of_run = self._writes.setdefault(run, {})
-            earlier, of_run[kind, name] = of_run.get((kind, name)), write
-            self._size_bytes += _size(write) - (_size(earlier) if earlier else 0)
+            run_writes = self._writes.setdefault(run, {})
+            if earlier_write := run_writes.get((kind, name)):
+                self._size_bytes -= _size(earlier_write)
+            run_writes[kind, name] = write
+            self._size_bytes += _size(write)
         if self._size_bytes > limits.MAX_BACKUP_LAG_BYTES:
-            self._dropped_runs, self._writes, self._has_overflowed = set(), {}, True
+            self._dropped_runs, self._writes = set(), {}
+            self._has_overflowed = True
 
     def take(self) -> Iterator[Commit]:
         """Remove the changes as they are when iteration starts, and yield them as parts."""
@@ -99,9 +105,10 @@ class _UnsentChanges:
             )
         dropped_runs, writes = self._dropped_runs, self._writes
         self._dropped_runs, self._writes, self._size_bytes = set(), {}, 0
+        # Each dropped run is wrapped as an empty write, so that `pages` can limit the size of these parts too.
         for page in pages((run, "", "", None) for run in dropped_runs):
             yield Commit(dropped_runs=[run for run, *_ in page])
-        yield from map(_part, pages(write for of_run in writes.values() for write in of_run.values()))
+        yield from map(_part, pages(write for run_writes in writes.values() for write in run_writes.values()))
 
 
 def pages(records: Iterable[W]) -> Iterator[list[W]]:

@@ -1,4 +1,8 @@
-"""The layout of a SQLite state file, which the coordinator's storage and `eagerly backup` both write."""
+"""The layout of a SQLite state file, which the coordinator's storage and `eagerly backup` both write.
+
+Each row holds one *record*, which is a serialized piece of the coordinator's state. Three columns identify it: `run` is
+the namespace that it belongs to, `kind` is its `RecordKind`, such as a key or a lock, and `name` says which one it is.
+"""
 
 import os
 import sqlite3
@@ -20,17 +24,24 @@ SCHEMA = f"""
     COMMIT;
 """
 UNOPENED_TABLE = "unopened_backup"
-"""An empty table that a backup has until a coordinator opens it. Such a file cannot have a write-ahead log."""
+"""The name of an empty table that marks a backup, until a coordinator opens the file and drops the table.
+
+A backup is written without a write-ahead log. So a log beside a file that has this table was left by an earlier file of
+the same name, and the coordinator refuses to start, because SQLite would apply that log to the backup.
+"""
 
 _WRITE = "INSERT INTO records VALUES (?, ?, ?, ?) ON CONFLICT (run, kind, name) DO UPDATE SET data = excluded.data"
 _DELETE = "DELETE FROM records WHERE run = ? AND kind = ? AND name = ?"
 
 
 def apply_changes(database: sqlite3.Connection, dropped_runs: Iterable[str], writes: Collection[Write]) -> None:
-    """Delete the runs and then make the writes, in a transaction that the caller commits."""
+    """Delete all records of `dropped_runs` and then apply `writes`, in a transaction that the caller commits.
+
+    There must be at most one write for each record, because the deletions among `writes` are applied first.
+    """
     database.executemany("DELETE FROM records WHERE run = ?", [(run,) for run in dropped_runs])
     database.executemany(_DELETE, [(run, kind, name) for run, kind, name, data in writes if data is None])
-    database.executemany(_WRITE, [write for write in writes if write[3] is not None])
+    database.executemany(_WRITE, [(run, kind, name, data) for run, kind, name, data in writes if data is not None])
 
 
 def log_path(path: str) -> str:

@@ -40,7 +40,7 @@ class ReloadableFiles(abc.ABC, Generic[T]):
         self._lock = threading.RLock()
         self._value: T | None = None
         self._contents: list[bytes | None] | None = None  # What `_value` was parsed from.
-        self._reported: object = None  # Identifies the unusable state of the files that was logged last.
+        self._logged_problem: object = None  # Identifies the unusable state of the files that was logged last.
 
     @property
     def current(self) -> T:
@@ -57,20 +57,23 @@ class ReloadableFiles(abc.ABC, Generic[T]):
             InvalidArgumentError: The files are unusable, and there is no previous value.
         """
         with self._lock:
-            previous, contents = self._value, None
+            previous = self._value
+            contents = None
             try:
                 contents = [None if path is None else self._read(path) for path in self.paths]
                 value = previous if previous and contents == self._contents else self.parse(contents, previous)
             except InvalidArgumentError as error:
                 if previous is None:
                     raise
-                if is_verbose or self._reported != (contents or str(error)):
+                problem = contents or str(error)  # Files that could not be read are identified by the error.
+                if is_verbose or self._logged_problem != problem:
                     _log.warning("Keeping the previous credentials. %s", error)
-                self._reported = contents or str(error)
+                self._logged_problem = problem
                 return previous
-            if is_verbose or (previous is not None and (value != previous or self._reported)):
+            if is_verbose or (previous is not None and (value != previous or self._logged_problem)):
                 _log.info("Loaded %s.", self.describe(value))
-            self._value, self._contents, self._reported = value, contents, None
+            self._value, self._contents = value, contents
+            self._logged_problem = None
             return value
 
     @abc.abstractmethod

@@ -37,14 +37,18 @@ class SocketTls:
 
     def __init__(self, tls: ReloadingTLS, verify_mode: ssl.VerifyMode) -> None:
         self._tls, self._verify_mode = tls, verify_mode
-        self._built = self._build(tls.files.current)
+        # The contents and their context are one tuple, so that threads can replace both at once without a lock.
+        self._cache = self._build(tls.files.current)
 
     def context(self) -> ssl.SSLContext:
         """Return the context for the contents that were loaded last."""
-        if (contents := self._tls.files.current) is not self._built[0]:
+        contents = self._tls.files.current
+        cached_contents, _ = self._cache
+        if contents is not cached_contents:
             with contextlib.suppress(OSError):  # The process is out of descriptors, so a later connection tries again.
-                self._built = self._build(contents)
-        return self._built[1]
+                self._cache = self._build(contents)
+        _, context = self._cache
+        return context
 
     def _build(self, contents: TlsContents) -> tuple[TlsContents, ssl.SSLContext]:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -52,5 +56,6 @@ class SocketTls:
         if contents.ca and self._tls.client_auth:
             context.load_verify_locations(cadata=contents.ca.decode("ascii", "ignore"))
             context.verify_mode = self._verify_mode
+            # With this flag, the CA file may hold an intermediate CA without its root.
             context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         return contents, context

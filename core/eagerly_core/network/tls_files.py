@@ -24,8 +24,8 @@ class TlsFiles(ReloadableFiles[TlsContents]):
     """The files of the CA, the certificate and the key, in that order, with their last usable contents."""
 
     def parse(self, contents: list[bytes | None], previous: TlsContents | None) -> TlsContents:
-        """Check the files. New contents must pass every check, whereas first ones are checked further by their user."""
-        ca, cert, key = (pem and pem.removeprefix(codecs.BOM_UTF8) for pem in contents)
+        """Check the files. Replacements must pass every check. At the first reading, only the PEM format is checked."""
+        ca, cert, key = (None if pem is None else pem.removeprefix(codecs.BOM_UTF8) for pem in contents)
         ca_path, cert_path, key_path = self.paths
         _check_pem(ca, ca_path, "certificate")
         _check_pem(cert, cert_path, "certificate")
@@ -47,7 +47,7 @@ class TlsFiles(ReloadableFiles[TlsContents]):
             parts.append(f"the TLS certificate {cert_path} (SHA-256 {fingerprint(value.cert)})")
         if value.ca is not None:
             count = value.ca.count(b"-----BEGIN ")
-            parts.append(f"{count} CA certificate{'s' * (count > 1)} from {ca_path}")
+            parts.append(f"{count} CA certificate{'s' if count > 1 else ''} from {ca_path}")
         return " and ".join(parts) or "no TLS files"
 
     def check_pair(self, contents: TlsContents) -> None:
@@ -55,6 +55,7 @@ class TlsFiles(ReloadableFiles[TlsContents]):
         _, cert_path, key_path = self.paths
         try:
             if contents.cert and contents.key:
+                # The context is discarded, because loading the pair is the check.
                 load_pair(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), contents.cert, contents.key)
         except OSError as error:
             reraise_if_from_signal_handler(error)

@@ -48,7 +48,8 @@ class TokenFile(ReloadableFiles[tuple[str, ...]]):
 
     def parse(self, contents: list[bytes | None], previous: tuple[str, ...] | None) -> tuple[str, ...]:
         """Return the distinct tokens in the file, in order."""
-        name, data = f"{self._kind} {os.fspath(self)}", contents[0] or b""
+        name = f"{self._kind} {os.fspath(self)}"
+        data = contents[0] or b""
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise InvalidArgumentError(f"The {name} is in UTF-16. Save it as ASCII or UTF-8.")
         text = data.decode("utf-8-sig", "replace")
@@ -73,7 +74,7 @@ class TokenFile(ReloadableFiles[tuple[str, ...]]):
 
     def describe(self, value: tuple[str, ...]) -> str:
         """Say how many tokens the file has."""
-        return f"{len(value)} token{'s' * (len(value) > 1)} from the {self._kind} {os.fspath(self)}"
+        return f"{len(value)} token{'s' if len(value) > 1 else ''} from the {self._kind} {os.fspath(self)}"
 
 
 Tokens = str | TokenFile | None
@@ -94,6 +95,7 @@ def resolve(token: Token | None, kind: str = "token file") -> Tokens:
     first, *others = file.current
     if os.path.isfile(file) and not os.fspath(file).startswith(_DESCRIPTOR_PATHS):
         return file
+    # A pipe or an inherited descriptor cannot be read again, so its token is used as a fixed one.
     if others:
         raise InvalidArgumentError(f"The {kind} {token} can be read only once, so it must hold just one token.")
     return first
@@ -103,17 +105,20 @@ def resolve_with_default(token: Token | None) -> Tokens:
     """Do the same as `resolve`, but take an omitted token from EAGERLY_TOKEN_FILE, or else from EAGERLY_TOKEN."""
     if token:
         return resolve(token)
-    path, fixed = environment.token_file(), environment.token()
-    if path is not None and fixed is not None:
+    path = environment.token_file()
+    fixed_token = environment.token()
+    if path is not None and fixed_token is not None:
         # A launcher sets both variables, and its task may run where the file is out of reach, such as in a container.
         with contextlib.suppress(InvalidArgumentError):
             return resolve(path)
-    return resolve(fixed or path)
+    return resolve(fixed_token or path)
 
 
 def current(tokens: Tokens) -> tuple[str, ...]:
     """Return the tokens that are in use, without reading a file."""
-    return tokens.current if isinstance(tokens, TokenFile) else (tokens,) if tokens else ()
+    if isinstance(tokens, TokenFile):
+        return tokens.current
+    return (tokens,) if tokens else ()
 
 
 def reload(tokens: Tokens) -> tuple[str, ...]:

@@ -36,7 +36,7 @@ _log = logging.getLogger("eagerly.credentials")
 
 
 class Authenticator(grpc.aio.ServerInterceptor):
-    """Admits calls by their tokens, and tracks the open comms. The I/O thread owns it.
+    """Admits calls by their tokens, and tracks the open comms. Only the I/O thread's event loop may use it.
 
     Args:
         credentials: The server's credentials.
@@ -47,10 +47,11 @@ class Authenticator(grpc.aio.ServerInterceptor):
     def __init__(
         self, credentials: Credentials, read_only_methods: Collection[str], open_prefixes: Collection[str]
     ) -> None:
-        self._credentials, self._read_only_methods = credentials, read_only_methods
+        self._credentials = credentials
+        self._read_only_methods = read_only_methods
         self._open_prefixes = (f"/{HEALTH_SERVICE}/", *open_prefixes)  # Health probes carry no token.
         self._comms: dict[_Grant, set[Comm]] = {}
-        self._reloading = asyncio.Lock()  # Callers with wrong tokens occupy at most one of the blocking threads.
+        self._reload_lock = asyncio.Lock()  # Callers with wrong tokens occupy at most one of the blocking threads.
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
@@ -82,7 +83,8 @@ class Authenticator(grpc.aio.ServerInterceptor):
         if access is None or not self._allows(access, method):
             return
         comm.is_read_only = access is Access.READ_ONLY
-        grant = authorization if self._credentials.token else "", access
+        # A server without a token ignores the header, so all of its comms share one grant.
+        grant = (authorization if self._credentials.token else "", access)
         comms = self._comms.setdefault(grant, set())
         comms.add(comm)
         try:
@@ -95,15 +97,16 @@ class Authenticator(grpc.aio.ServerInterceptor):
     async def follow_files(self, after_reload: Callable[[], Awaitable[None]]) -> None:
         """Reload the credentials periodically, and end the comms whose token was withdrawn. This never returns."""
         missing_before: set[_Grant] = set()
-        disconnecting: asyncio.Task[None] | None = None  # It can take minutes, during which reloading must go on.
+        disconnect_task: asyncio.Task[None] | None = None  # It can take minutes, and reloading must go on meanwhile.
         while True:
             await asyncio.sleep(RELOAD_EVERY_S)
             await self._reload(self._credentials.reload)
             await after_reload()
             missing = set(filter(self._is_withdrawn, self._comms))
             # A token must be missing twice, because one reading may have seen only the first lines of the file.
-            if (withdrawn := missing & missing_before) and (disconnecting is None or disconnecting.done()):
-                disconnecting = io_loop.spawn(self._disconnect(withdrawn))
+            withdrawn = missing & missing_before
+            if withdrawn and (disconnect_task is None or disconnect_task.done()):
+                disconnect_task = io_loop.spawn(self._disconnect(withdrawn))
             missing_before = missing
 
     def _allows(self, access: Access | None, method: str) -> bool:
@@ -114,7 +117,7 @@ class Authenticator(grpc.aio.ServerInterceptor):
         return self._credentials.access(authorization) is not access
 
     async def _reload(self, reload: Callable[[], None]) -> None:
-        async with self._reloading:
+        async with self._reload_lock:
             with contextlib.suppress(OSError):  # No thread could be started. The next period tries again.
                 await io_loop.run_blocking(reload)
 

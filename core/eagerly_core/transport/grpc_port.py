@@ -1,11 +1,14 @@
 """A gRPC port whose TLS certificate can change while its calls continue.
 
 gRPC's own way to do this, `dynamic_ssl_server_credentials`, calls Python for every handshake from gRPC's thread pool.
-While an op holds the GIL, a few incoming connections then block the whole pool, which also answers pings, and the peers
-take a busy process for dead. So each gRPC server here has a fixed certificate, and a change replaces the server. The
-old one shuts down gracefully with no time limit: it releases the port and takes no new calls, and it serves its open
-calls until they end. The new one binds the port a few milliseconds later, and a caller that is refused meanwhile
-retries.
+While a long computation holds the GIL, a few incoming connections then block the whole pool. That pool also answers
+pings, so the peers would conclude that the process has died when it is only busy.
+
+So each gRPC server here has a fixed certificate, and a change replaces the server. The old one shuts down gracefully
+with no time limit: it releases the port and takes no new calls, and it serves its open calls until they end. The new
+one binds the port a few milliseconds later, and a caller that is refused meanwhile retries.
+
+Use this module only on the *I/O thread*, which is the background thread that runs the process's event loop.
 """
 
 import asyncio
@@ -30,7 +33,7 @@ _log = logging.getLogger("eagerly.credentials")
 
 
 class GrpcPort:
-    """Owns the listening gRPC server, and the replaced ones that still have open calls. Use it on the I/O thread.
+    """Owns the listening gRPC server, and the replaced ones that still have open calls.
 
     Args:
         new_server: Returns a server that has no services, and is neither bound nor started.
@@ -39,32 +42,39 @@ class GrpcPort:
     """
 
     def __init__(self, new_server: Callable[[], grpc.aio.Server], tls: ReloadingTLS | None, address: Address) -> None:
-        self._new_server, self._tls = new_server, tls
-        self._served = self._latest = server_tls.load(tls) if tls else None  # They differ if gRPC refused the latest.
+        self._new_server = new_server
+        self._tls = tls
+        # The contents of the TLS files that the server presents, and the newest ones that it has tried to present.
+        # They differ if gRPC refused the newest.
+        self._contents_in_use = self._contents_last_tried = server_tls.load(tls) if tls else None
         self._server: grpc.aio.Server | None = new_server()
-        self.address = serving.bind(self._server, address, tls, self._served)
-        self._add_services: Callable[[grpc.aio.Server], None] | None = None  # Set while the port is open.
-        self._replaced: set[grpc.aio.Server] = set()
-        self._changing = asyncio.Lock()
+        self.address = serving.bind(self._server, address, tls, self._contents_in_use)
+        self._add_services: Callable[[grpc.aio.Server], None] = lambda _: None  # `start` replaces it.
+        self._is_open = False
+        self._draining_servers: set[grpc.aio.Server] = set()
+        self._replacement_lock = asyncio.Lock()
 
     async def start(self, add_services: Callable[[grpc.aio.Server], None]) -> None:
         """Start serving. `add_services` is called with this server, and with each one that replaces it."""
         assert self._server is not None
         self._add_services = add_services
+        self._is_open = True
         add_services(self._server)
         await self._server.start()
 
     async def apply_tls(self) -> None:
         """Replace the server if the loaded TLS files have changed, or if an earlier replacement could not bind."""
-        async with self._changing:
-            if not (self._tls and self._add_services) or (self._server and self._tls.files.current == self._latest):
+        async with self._replacement_lock:
+            if self._tls is None or not self._is_open:
                 return
-            self._latest = self._tls.files.current
+            if self._server is not None and self._tls.files.current == self._contents_last_tried:
+                return
+            self._contents_last_tried = self._tls.files.current
             await self._release_port()
             server = self._new_server()
             self._add_services(server)
             try:
-                self._bind(server, self._latest)
+                self._bind(server, self._contents_last_tried)
             except UnavailableError as error:
                 _log.error("%s", error)
                 return
@@ -73,24 +83,25 @@ class GrpcPort:
 
     async def stop(self, grace_s: float) -> None:
         """Refuse new calls, give open calls `grace_s` seconds to end, and then cancel them."""
-        async with self._changing:
-            self._add_services = None
-        await asyncio.gather(*(server.stop(grace_s) for server in (self._server, *self._replaced) if server))
+        async with self._replacement_lock:
+            self._is_open = False
+        await asyncio.gather(*(server.stop(grace_s) for server in (self._server, *self._draining_servers) if server))
 
     def _bind(self, server: grpc.aio.Server, contents: TlsContents) -> None:
         try:
             serving.bind(server, self.address, self._tls, contents)
-            self._served = contents
+            self._contents_in_use = contents
         except UnavailableError:  # gRPC has a TLS library of its own, which supports fewer kinds of key than Python's.
-            serving.bind(server, self.address, self._tls, self._served)
+            serving.bind(server, self.address, self._tls, self._contents_in_use)
             _log.warning("Keeping the previous credentials for gRPC, which cannot use the new TLS files.")
 
     async def _release_port(self) -> None:
         """Make the current server stop listening, and wait briefly for gRPC to close the port in the background."""
         server, self._server = self._server, None
         if server is not None:
-            self._replaced.add(server)
-            io_loop.spawn(server.stop(MAX_TIMEOUT_S)).add_done_callback(lambda _: self._replaced.remove(server))
+            self._draining_servers.add(server)
+            stop_task = io_loop.spawn(server.stop(MAX_TIMEOUT_S))
+            stop_task.add_done_callback(lambda _: self._draining_servers.remove(server))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_RELEASE_TIMEOUT_S):
                 while not _is_free(self.address):
