@@ -22,22 +22,36 @@ def bind(
 
     A server with TLS gives its settings, and the `contents` of their files that it is to present.
     """
-    credentials = server_tls.for_grpc(tls, contents) if tls and contents else None
+    check_available(address)
+    port = try_adding_port(server, address, tls, contents)
+    if port is None:
+        advice = "Choose another address"
+        if tls:
+            advice = f"Check that the TLS key {tls.key} and the certificate {tls.cert} belong together"
+        raise UnavailableError(f"Cannot listen on {address}. {advice}.")
+    return Address(address.host, port)
+
+
+def check_available(address: Address) -> None:
+    """Raise UnavailableError, with the system's reason, if a server could not listen on the address."""
     try:
         try_binding(address)
-        port = (
-            server.add_secure_port(str(address), credentials) if credentials else server.add_insecure_port(str(address))
-        )
     except OSError as error:
         raise UnavailableError(
             f"Cannot listen on {address}: {error.strerror}. Stop what is using it, or choose another address."
         ) from None
+
+
+def try_adding_port(
+    server: grpc.aio.Server, address: Address, tls: ReloadingTLS | None, contents: TlsContents | None
+) -> int | None:
+    """Ask gRPC to bind the server, and return the port, or None if gRPC refuses. gRPC gives no reason."""
+    try:
+        if tls and contents:
+            return server.add_secure_port(str(address), server_tls.for_grpc(tls, contents))
+        return server.add_insecure_port(str(address))
     except RuntimeError:
-        advice = "Choose another address"
-        if tls:
-            advice = f"Check that the TLS key {tls.key} and the certificate {tls.cert} belong together"
-        raise UnavailableError(f"Cannot listen on {address}. {advice}.") from None
-    return Address(address.host, port)
+        return None
 
 
 def try_binding(address: Address) -> None:

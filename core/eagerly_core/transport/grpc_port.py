@@ -88,10 +88,11 @@ class GrpcPort:
         await asyncio.gather(*(server.stop(grace_s) for server in (self._server, *self._draining_servers) if server))
 
     def _bind(self, server: grpc.aio.Server, contents: TlsContents) -> None:
-        try:
-            serving.bind(server, self.address, self._tls, contents)
+        """Bind with the new contents, or with the previous ones if gRPC refuses the new ones."""
+        serving.check_available(self.address)  # A busy port raises here, so the next `apply_tls` tries again.
+        if serving.try_adding_port(server, self.address, self._tls, contents) is not None:
             self._contents_in_use = contents
-        except UnavailableError:  # gRPC has a TLS library of its own, which supports fewer kinds of key than Python's.
+        else:  # gRPC has a TLS library of its own, which supports fewer kinds of key than Python's.
             serving.bind(server, self.address, self._tls, self._contents_in_use)
             _log.warning("Keeping the previous credentials for gRPC, which cannot use the new TLS files.")
 
