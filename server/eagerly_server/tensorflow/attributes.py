@@ -57,10 +57,10 @@ def bind(name: str, attributes: SerialisedAttributes, environment: KernelEnviron
     op = TENSORFLOW_OPS.get(name)
     if op is None:
         raise refusals.unknown_op(name)
-    special = {"environment": environment, "state": {}}
+    non_attributes = {"environment": environment, "state": {}}
     options = {
-        key: special[key] if key in special else attribute(attributes, key)
+        key: non_attributes[key] if key in non_attributes else attribute(attributes, key)
         for key, parameter in op.keywords.items()
-        if key in special or key in attributes or parameter.default is parameter.empty
+        if key in non_attributes or key in attributes or parameter.default is parameter.empty
     }
     return BoundKernel(op, functools.partial(op.kernel, **options) if options else op.kernel)

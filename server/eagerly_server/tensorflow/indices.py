@@ -2,6 +2,8 @@
 
 Unlike NumPy, TensorFlow refuses a negative index in a tensor of indices. Every index that is returned here contains an
 ellipsis, so it selects an array even from a string tensor, where NumPy would otherwise give a bare `bytes` object.
+
+`reserve` allocates nothing. It checks that an array would fit in the worker's memory limit.
 """
 
 import math
@@ -69,22 +71,23 @@ def strided_index(
 def gather(params: Array, indices: Array, axis: int = 0, batch_dims: int = 0) -> Array:
     """Return a new array of the slices along an axis. The first `batch_dims` axes of both arrays correspond."""
     axis = np.lib.array_utils.normalize_axis_index(axis, params.ndim)
-    batch_count = batch_dims + indices.ndim if batch_dims < 0 else batch_dims
-    batch_shape = params.shape[:batch_count]
-    if not 0 <= batch_count <= axis or indices.shape[:batch_count] != batch_shape:
+    batch_rank = batch_dims + indices.ndim if batch_dims < 0 else batch_dims
+    batch_shape = params.shape[:batch_rank]
+    if not 0 <= batch_rank <= axis or indices.shape[:batch_rank] != batch_shape:
         raise ValueError(
             f"batch_dims={batch_dims} does not suit params of the shape {list(params.shape)}, indices of the shape "
             f"{list(indices.shape)} and axis={axis}"
         )
-    shape = params.shape[:axis] + indices.shape[batch_count:] + params.shape[axis + 1 :]
+    shape = params.shape[:axis] + indices.shape[batch_rank:] + params.shape[axis + 1 :]
     reserve(shape, params.dtype)
     if 0 in shape:
         return np.empty(shape, params.dtype)
     check_indices(indices, params.shape[axis])
-    if not batch_count:
+    if not batch_rank:
         return np.asarray(kernels.take(params, indices, axis=axis), params.dtype)
-    lined_up = indices.reshape(*batch_shape, *[1] * (axis - batch_count), -1, *[1] * (params.ndim - axis - 1))
-    return np.take_along_axis(params, lined_up, axis).reshape(shape)
+    # `take_along_axis` needs indices with as many axes as `params`, and broadcasts those of length 1.
+    aligned_indices = indices.reshape(*batch_shape, *[1] * (axis - batch_rank), -1, *[1] * (params.ndim - axis - 1))
+    return np.take_along_axis(params, aligned_indices, axis).reshape(shape)
 
 
 def nd_rows(shape: Shape, indices: Array) -> Array:
@@ -102,7 +105,8 @@ def nd_rows(shape: Shape, indices: Array) -> Array:
 
 def gather_nd(params: Array, indices: Array) -> Array:
     """Return a new array of the slices that the vectors along the last axis of `indices` select."""
-    rows, depth = nd_rows(params.shape, indices), indices.shape[-1]
+    rows = nd_rows(params.shape, indices)
+    depth = indices.shape[-1]
     if not params.flags.c_contiguous:
         reserve(params.shape, params.dtype)
     return gather(params.reshape(math.prod(params.shape[:depth]), *params.shape[depth:]), rows)
@@ -118,6 +122,7 @@ def scatter_nd(target: Array, indices: Array, updates: Array, combine: np.ufunc 
     if depth and not target.flags.c_contiguous:  # A reshape would copy it.
         _update(target, tuple(np.moveaxis(indices, -1, 0)), updates, combine)
     else:
+        # This is a view, so the scatter changes `target`.
         table = target.reshape(math.prod(target.shape[:depth]), *target.shape[depth:])
         scatter(table, rows, updates, combine)
 

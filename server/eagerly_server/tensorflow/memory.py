@@ -60,7 +60,8 @@ def reserve_bytes(size_bytes: int) -> None:
 
 
 def charge(array: Array) -> Array:
-    """Count a new array against the memory limit while it lives, and return it. Results are counted without this."""
+    """Count a new array against the memory limit while it lives, and return it. A kernel's results need no call."""
     if (budget := ALLOWANCE.get().budget) is not None:
+        # `accept` takes an array and the backend's form of it. Here, the two are the same NumPy array.
         budget.accept(array, array)
     return array

@@ -1,4 +1,8 @@
-"""Calls from this task to the other tasks of a TensorFlow cluster, one of which is the client itself."""
+"""Calls from this task to the other tasks of a TensorFlow cluster, one of which is the client itself.
+
+A *context* is one client's state on a task, and a *component* is the part of a function that runs on one task. A
+device's *incarnation* is a random number that changes when its task restarts.
+"""
 
 import asyncio
 import functools
@@ -43,7 +47,7 @@ class _Channel:
     def __init__(self, address: str) -> None:
         self.grpc_channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
         self.method = functools.cache(self.grpc_channel.unary_unary)
-        self.calls = 0
+        self.call_count = 0
 
 
 class Peers:
@@ -54,7 +58,8 @@ class Peers:
     """
 
     def __init__(self, watch: TransferWatch, runner: KernelRunner) -> None:
-        self._watch, self._runner = watch, runner
+        self._watch = watch
+        self._runner = runner
         self._addresses: dict[str, str] = {}
         self._incarnations: dict[str, int] = {}
         self._channels: dict[str, _Channel] = {}
@@ -93,7 +98,8 @@ class Peers:
 
         No RPC reads a handle. So this runs a component on that task, whose only op sends its argument here.
         """
-        sender, step_id = handle.device, next(_request_ids)
+        sender = handle.device
+        step_id = next(_request_ids)
         incarnation = self._incarnations.get(sender, 0)
         function = _sending_function(sender, incarnation, own_device, handle.dtype)
         key = f"{sender};{incarnation:016x};{own_device};argument;0:0"
@@ -124,8 +130,10 @@ class Peers:
         if address is None:
             raise errors.InvalidArgumentError(f"The cluster has no task with the device {device[:200]!r}.")
         channel = self._channels.get(address) or self._channels.setdefault(address, _Channel(address))
-        channel.calls += 1
-        call, ended = channel.method(method)(request.SerializeToString()), asyncio.Future[None]()
+        channel.call_count += 1
+        call = channel.method(method)(request.SerializeToString())
+        ended = asyncio.Future[None]()
+        # The watch ends a wait by failing a future, and a gRPC call is not a future.
         call.add_done_callback(lambda _: None if ended.done() else ended.set_result(None))
         try:
             await self._watch.wait(ended, key)
@@ -139,25 +147,26 @@ class Peers:
             raise errors.UnavailableError(f"Cannot reach {task_of(device)} at {address}: {error.details()}") from None
         finally:
             call.cancel()
-            channel.calls -= 1
-            if not channel.calls and self._channels.get(address) is not channel:
+            channel.call_count -= 1
+            if not channel.call_count and self._channels.get(address) is not channel:
                 io_loop.spawn(channel.grpc_channel.close())
 
     def _retire(self, address: str) -> None:
         """Stop using a channel for new calls. Its last call closes it."""
         channel = self._channels.pop(address)
-        if not channel.calls:
+        if not channel.call_count:
             io_loop.spawn(channel.grpc_channel.close())
 
 
 @functools.lru_cache(256)
 def _sending_function(sender: str, incarnation: int, receiver: str, dtype: int) -> FunctionDef:
     """Return a function that sends its argument. Its name differs for each combination of these arguments."""
+    signed_incarnation = incarnation - 2**64 if incarnation >= 2**63 else incarnation  # The attribute is an int64.
     values = {
         "T": AttrValue(type=dtype),
         "tensor_name": AttrValue(s=b"argument"),
         "send_device": AttrValue(s=sender.encode()),
-        "send_device_incarnation": AttrValue(i=incarnation - 2**64 * (incarnation >= 2**63)),
+        "send_device_incarnation": AttrValue(i=signed_incarnation),
         "recv_device": AttrValue(s=receiver.encode()),
     }
     attributes = {name: value.SerializeToString() for name, value in values.items()}

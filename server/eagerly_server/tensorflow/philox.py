@@ -58,7 +58,8 @@ class Philox(NamedTuple):
         """Return a row of random bits for the counter plus each uint64 offset: two uint64, or else four uint32."""
         start_high, start_low = map(np.uint64, divmod(self.counter, 2**64))
         low = offsets + start_low
-        halves = np.stack([low, (low < start_low) + start_high])
+        carry = low < start_low  # The low half of the counter has wrapped around.
+        halves = np.stack([low, carry + start_high])
         even, odd = halves & _LOW_WORD, halves >> 32  # These are the words 0 and 2, and the words 1 and 3.
         key_words = np.array([[self.key & _LOW_WORD], [self.key >> 32]], np.uint64)
         for round_key in (key_words + _KEY_INCREMENTS) & _LOW_WORD:
@@ -76,8 +77,9 @@ def sample(distribution: Distribution, stream: Philox, shape: Sequence[int], dty
     """Return a new array of values from the distribution."""
     reserve(shape, dtype)
     result = np.empty(shape, dtype)
-    elements, group_size = result.reshape(-1), _group_size(dtype)
-    group_count = -(-elements.size // group_size)
+    elements = result.reshape(-1)
+    group_size = _group_size(dtype)
+    group_count = -(-elements.size // group_size)  # The division rounds up.
     for first in range(0, group_count, _GROUPS_PER_BLOCK):
         groups = np.arange(first, min(first + _GROUPS_PER_BLOCK, group_count), dtype=np.uint64)
         block = elements[first * group_size : (first + len(groups)) * group_size]
@@ -103,7 +105,8 @@ def integers_between(low: int, high: int) -> Distribution:
 
 def uniform(stream: Philox, groups: Array, dtype: DType) -> Array:
     """Draw floats from 0 up to, but not including, 1. Each is made of as many random bits as its mantissa has."""
-    bits, precision = stream.integers(groups, dtype.itemsize), _MANTISSA_BITS[dtype.name]
+    bits = stream.integers(groups, dtype.itemsize)
+    precision = _MANTISSA_BITS[dtype.name]
     if dtype.itemsize == 8:
         bits = bits << 32 | bits >> 32  # A float64 takes its high bits from the first of its two words.
     values: Array = (bits & (2**precision - 1)).astype(_working_dtype(dtype)) * 2.0**-precision
@@ -124,14 +127,16 @@ def truncated_normal(stream: Philox, groups: Array, dtype: DType) -> Array:
     group_size = _group_size(dtype)
     offsets = groups * (group_size * RESERVED_PER_ELEMENT // WORDS_PER_COUNTER)
     values = np.empty((len(groups), group_size), _working_dtype(dtype))
-    counts, unfinished = np.zeros(len(groups), np.intp), np.arange(len(groups))
+    counts = np.zeros(len(groups), np.intp)
+    unfinished = np.arange(len(groups))
     while unfinished.size:
         for candidates in normal(stream, offsets[unfinished], dtype).T:
             is_accepted = (np.abs(candidates) < _TRUNCATION) & (counts[unfinished] < group_size)
             rows = unfinished[is_accepted]
             values[rows, counts[rows]] = candidates[is_accepted]
             counts[rows] += 1
-        stream, unfinished = stream.skipped(1), np.flatnonzero(counts < group_size)
+        stream = stream.skipped(1)
+        unfinished = np.flatnonzero(counts < group_size)
     return values
 
 

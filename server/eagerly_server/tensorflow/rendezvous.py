@@ -34,7 +34,7 @@ class _StepTable:
         self.transfers: dict[str, asyncio.Future[Any]] = {}
         self.failure: errors.EagerlyError | None = None
         self.context_id: int | None = None
-        self.users = 0  # The functions that are running in this step, and the requests that are waiting.
+        self.user_count = 0  # The functions that are running in this step, and the requests that are waiting.
         self.last_used = time.monotonic()
 
 
@@ -42,7 +42,8 @@ class TransferWatch:
     """Logs transfers that have waited long, and ends those that pass the deadline, without a timer for each."""
 
     def __init__(self, task: str, timeout_s: float) -> None:
-        self._task, self.timeout_s = task, timeout_s
+        self._task = task
+        self.timeout_s = timeout_s
         self._waiting: dict[asyncio.Future[Any], tuple[str, float]] = {}  # Each wait's key and start, oldest first.
         self._reported_at = 0.0
 
@@ -110,13 +111,15 @@ class StepTables:
             table = self._tables[step_id] = _StepTable()
         if table.failure is not None:
             raise errors.copy(table.failure)
-        table.context_id = table.context_id if context_id is None else context_id
-        table.users += 1
+        if context_id is not None:
+            table.context_id = context_id
+        table.user_count += 1
         try:
             yield table
         finally:
-            table.users, table.last_used = table.users - 1, time.monotonic()
-            if not (table.users or table.transfers or table.failure) and self._tables.get(step_id) is table:
+            table.user_count -= 1
+            table.last_used = time.monotonic()
+            if not (table.user_count or table.transfers or table.failure) and self._tables.get(step_id) is table:
                 del self._tables[step_id]
 
     def fail(self, step_id: int, error: errors.EagerlyError) -> None:
@@ -149,9 +152,9 @@ class StepTables:
 
         A short timeout does not shorten this time, because a slow receiver would then lose a value that was sent.
         """
-        oldest = time.monotonic() - max(self._watch.timeout_s, DEFAULT_TIMEOUT_S)
-        for step_id in [step_id for step_id, table in self._tables.items() if table.last_used < oldest]:
-            if not self._tables[step_id].users:
+        cutoff = time.monotonic() - max(self._watch.timeout_s, DEFAULT_TIMEOUT_S)
+        for step_id in [step_id for step_id, table in self._tables.items() if table.last_used < cutoff]:
+            if not self._tables[step_id].user_count:
                 self.remove(step_id, "it was abandoned")
 
 
@@ -164,5 +167,6 @@ def key_prefix(attributes: SerialisedAttributes) -> str:
 
 def describe_key(key: str) -> str:
     """Describe a transfer for a message."""
-    sender, _, receiver, name, *_ = *key[:2000].split(";"), "", "", ""
+    fields = [*key[:2000].split(";"), "", "", ""]  # A malformed key may have too few fields.
+    sender, _incarnation, receiver, name = fields[:4]
     return f"the tensor {name!r} from {sender!r} to {receiver!r}"

@@ -1,4 +1,8 @@
-"""TensorFlow's EagerService, the two methods of its WorkerService that eager clients use, and the table of contexts."""
+"""TensorFlow's EagerService, the two methods of its WorkerService that eager clients use, and the table of contexts.
+
+A *context* holds one client's tensors and functions on this task. The *I/O thread* runs the asyncio loop that serves
+every request.
+"""
 
 import asyncio
 import functools
@@ -64,7 +68,7 @@ class TensorFlowWorkerService(OpenService):
         name = f"/job:{job}/replica:0/task:{index}"
         watch = TransferWatch(name, timeout_s or DEFAULT_TIMEOUT_S)
         self._resources = TaskResources(name, data_roots, KernelRunner(name, budget), StepTables(watch), watch)
-        self._incarnation = secrets.randbits(64) | 1
+        self._incarnation = secrets.randbits(64) | 1  # TensorFlow treats an incarnation of 0 as invalid.
         self._devices = [
             pb.DeviceAttributes(
                 name=f"{name}/device:{device}",
@@ -148,7 +152,8 @@ class TensorFlowWorkerService(OpenService):
             raise errors.ResourceExhaustedError(f"This task is at its limit of {MAX_CONTEXTS:,} TensorFlow contexts.")
         keep_alive_s = request.keep_alive_secs if request.keep_alive_secs > 0 else DEFAULT_KEEP_ALIVE_S
         context = EagerContext(request.context_id, call.peer(), keep_alive_s, self._resources)
-        context.view_id, self._contexts[context.id] = request.context_view_id, context
+        context.view_id = request.context_view_id
+        self._contexts[context.id] = context
         context.peers.update(request.server_def, list(request.cluster_devices))
         _log.info("The TensorFlow context %016x began, for %s", context.id, context.client)
         return pb.CreateContextResponse(devices=self._devices)
@@ -164,7 +169,8 @@ class TensorFlowWorkerService(OpenService):
         return pb.KeepAliveResponse(context_view_id=self._find(request.context_id).view_id)
 
     async def _wait_queue_done(self, request: pb.ContextRequest, _call: _Call) -> Message:
-        self._find(request.context_id)  # An item has finished when it is answered, so no queue is left to wait for.
+        # This only checks the context. An item has finished when it is answered, so no queue is left to wait for.
+        self._find(request.context_id)
         return pb.Empty()
 
     async def _close_context(self, request: pb.CloseContextRequest, _call: _Call) -> Message:
@@ -174,7 +180,8 @@ class TensorFlowWorkerService(OpenService):
         return pb.Empty()
 
     async def _enqueue(self, request: pb.EnqueueRequest, _call: _Call) -> Message:
-        context, response = self._find(request.context_id), pb.EnqueueResponse()
+        context = self._find(request.context_id)
+        response = pb.EnqueueResponse()
         for item in request.items:
             await context.run_item(item, response.results.add())
         return response
@@ -186,7 +193,8 @@ class TensorFlowWorkerService(OpenService):
 
     async def _next_request(self, call: _Call) -> Any:
         """Read from a stream, or end the stream if the worker stops. A client never ends its stream by itself."""
-        self._idle_streams.add(stream := asyncio.current_task())
+        stream = asyncio.current_task()
+        self._idle_streams.add(stream)
         try:
             return await call.read()
         except asyncio.CancelledError:
@@ -202,6 +210,7 @@ class TensorFlowWorkerService(OpenService):
         return response
 
     async def _recv_tensor(self, request: pb.RecvTensorRequest, _call: _Call) -> Message:
+        # The key's second field is the incarnation that the receiver expects the sender to have.
         if request.key.split(";")[1:2] != [f"{self._incarnation:016x}"]:
             raise errors.AbortedError(f"{self._resources.task} has restarted, and lost {describe_key(request.key)}.")
         value = await self._resources.steps.receive(request.step_id, request.key)

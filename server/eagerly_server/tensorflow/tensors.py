@@ -52,7 +52,7 @@ def encode_dtype(dtype: DType) -> int:
 
 
 def zeros(shape: Sequence[int], dtype: DType) -> Array:
-    """Reserve and return an array of zeros, or of empty strings."""
+    """Return an array of zeros, or of empty strings, after checking the memory limit."""
     reserve(shape, dtype)
     return np.full(shape, b"", dtype) if dtype == STRING else np.zeros(shape, dtype)
 
@@ -70,17 +70,21 @@ def write_shape(message: pb.Shape, value: Any) -> None:
 
 def decode_tensor(message: pb.Tensor) -> Array:
     """Return the array that a message holds. The array may be read-only."""
-    dtype, shape = decode_dtype(message.dtype), decode_shape(message.shape)
+    dtype = decode_dtype(message.dtype)
+    shape = decode_shape(message.shape)
     if shape is None or min(shape, default=0) < 0:
         raise InvalidArgumentError("a tensor's shape is not fully known")
     reserve(shape, dtype)
-    count, content = math.prod(shape), message.content
+    count = math.prod(shape)
+    content = message.content
     if content:
         elements = _split_strings(content, count) if dtype == STRING else np.frombuffer(content, dtype)
     else:
-        elements = _listed_elements(message, dtype)
+        elements = _elements_from_field(message, dtype)
         if len(elements) < count:
-            filler = elements[-1] if len(elements) else b"" if dtype == STRING else 0
+            # TensorFlow leaves out the repeats of the last element, and may leave out every element if all are zero.
+            zero = b"" if dtype == STRING else 0
+            filler = elements[-1] if len(elements) else zero
             elements = np.concatenate([elements, np.full(count - len(elements), np.array(filler, dtype), dtype)])
     if len(elements) != count:
         raise InvalidArgumentError(f"a tensor of the shape {shape} came with {len(elements)} elements")
@@ -102,14 +106,14 @@ def write_tensor(message: pb.Tensor, value: Any) -> None:
         message.content = value.tobytes()
 
 
-def _listed_elements(message: pb.Tensor, dtype: DType) -> Array:
+def _elements_from_field(message: pb.Tensor, dtype: DType) -> Array:
     field = _ELEMENT_FIELDS[DATA_TYPES[message.dtype]]
-    listed = getattr(message, field)[:]
+    field_values = getattr(message, field)[:]
     if field == "half_bits":
-        return np.array(listed, np.uint16).view(dtype)
+        return np.array(field_values, np.uint16).view(dtype)
     if dtype.kind == "c":
-        return np.array(listed, np.finfo(dtype).dtype).view(dtype)
-    return np.array(listed, dtype)
+        return np.array(field_values, np.finfo(dtype).dtype).view(dtype)
+    return np.array(field_values, dtype)
 
 
 def _split_strings(content: bytes, count: int) -> Array:

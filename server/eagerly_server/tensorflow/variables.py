@@ -45,9 +45,11 @@ class ResourceVariable:
             )
 
     def writable(self) -> Array:
-        """Return the current value as a contiguous array that the caller may change, if it holds no result of `read`.
+        """Return the current value as a contiguous array that the caller may change.
 
-        This can call `reserve`, so a kernel calls it for all of its variables before it changes any.
+        The value is copied first if anything else refers to it, even a result of `read` that the caller has kept.
+        The memory check can then stop the kernel, so a kernel calls this for all of its variables before it changes
+        any.
         """
         # The attribute and the argument of `getrefcount` are two references. A view of the array would be another.
         if sys.getrefcount(self.array) > 2 or not (self.read().flags.owndata and self.read().flags.carray):

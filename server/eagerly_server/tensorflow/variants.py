@@ -4,6 +4,8 @@ A `tf.TensorArray` is a tensor list, and the gradient of a loop keeps the values
 op on a list returns a new list, so copying the items would make a loop quadratic. The items are therefore held in a
 *persistent trie*: a tree of dicts, with one level for each group of bits of an index. A change copies only the dicts on
 the path to its item, and shares all others with the old list. An item that was never set has no entry.
+
+`reserve` and `reserve_bytes` allocate nothing. They check that an allocation would fit in the worker's memory limit.
 """
 
 from __future__ import annotations
@@ -68,9 +70,9 @@ class TensorList:
 
     def resized(self, length: int) -> TensorList:
         """Return a list that is cut to this length, or is extended with items that are not set."""
-        return replace(self, length=length, trie=_before(self.trie, _SHIFTS[0], length))
+        return replace(self, length=length, trie=_truncated(self.trie, _SHIFTS[0], length))
 
-    def set_items(self) -> Iterator[Any]:
+    def stored_items(self) -> Iterator[Any]:
         """Yield the items that are set, in no particular order."""
         return _leaves(self.trie, _SHIFTS[0])
 
@@ -90,7 +92,7 @@ def zeros_like(value: Any) -> Any:
     """Return zeros in the form of an array or a variant value."""
     if isinstance(value, TensorList):
         reserve_bytes(value.length * ITEM_BYTES)
-        reserve_bytes(sum(item.nbytes for item in value.set_items() if isinstance(item, np.ndarray)))
+        reserve_bytes(sum(item.nbytes for item in value.stored_items() if isinstance(item, np.ndarray)))
         return replace(value, trie=_mapped(value.trie, _SHIFTS[0], zeros_like))
     if isinstance(value, OptionalValue):
         return value if value.values is None else OptionalValue(tuple(map(zeros_like, value.values)))
@@ -118,12 +120,13 @@ def add(first: Any, second: Any) -> Any:
 
 
 def merged_shape(first: Shape | None, second: Shape | None) -> Shape | None:
-    """Return all that two partly known shapes say, or raise ValueError if they contradict each other."""
+    """Combine the known lengths of two partly known shapes, or raise ValueError if they contradict each other."""
     if first is None or second is None or first == second:
         return second if first is None else first
     pairs = list(zip(first, second, strict=False))
     if len(first) != len(second) or any(left != right and -1 not in (left, right) for left, right in pairs):
         raise ValueError(f"the shape {list(first)} is not compatible with {list(second)}")
+    # An unknown length is -1, so the larger of two lengths is the known one.
     return tuple(map(max, pairs))
 
 
@@ -131,17 +134,18 @@ def merged_shape(first: Shape | None, second: Shape | None) -> Shape | None:
 
 
 def _with_item(node: _Node, shift: int, index: int, item: Any) -> _Node:
-    key, copy = index >> shift, node.copy()
+    key = index >> shift
+    copy = node.copy()
     copy[key] = _with_item(node.get(key, {}), shift - _BITS, index, item) if shift else item
     return copy
 
 
-def _before(node: _Node, shift: int, length: int) -> _Node:
+def _truncated(node: _Node, shift: int, length: int) -> _Node:
     """Return a node without the items from the index `length` on."""
     boundary = length >> shift
     kept = {key: child for key, child in node.items() if key < boundary}
     if shift and boundary in node:
-        kept[boundary] = _before(node[boundary], shift - _BITS, length)
+        kept[boundary] = _truncated(node[boundary], shift - _BITS, length)
     return kept
 
 

@@ -1,4 +1,7 @@
-"""Kernels of the ops that every graph has: constants, identities, and creating, reading and assigning variables."""
+"""Kernels of the ops that every graph has: constants, identities, and creating, reading and assigning variables.
+
+`reserve` allocates nothing. It checks that an array would fit in the worker's memory limit.
+"""
 
 from typing import Any
 
@@ -43,7 +46,8 @@ def _variable(
 ) -> ResourceVariable:
     if shared_name == _ANONYMOUS:
         return ResourceVariable(debug_name)
-    variables, key = environment.shared_variables, (container, shared_name)
+    variables = environment.shared_variables
+    key = (container, shared_name)
     if key not in variables and len(variables) >= MAX_SHARED_VARIABLES:
         raise ResourceExhaustedError(f"the context is at its limit of {MAX_SHARED_VARIABLES:,} named variables")
     return variables.setdefault(key, ResourceVariable(shared_name))
@@ -72,7 +76,10 @@ def _read_several(*variables: ResourceVariable) -> list[Array]:
 @implements("AssignVariableOp", is_cheap=True)
 def _assign(variable: ResourceVariable, value: Array, *, validate_shape: bool = False) -> None:
     if variable.array is not None:
-        (variable.check_matches if validate_shape else variable.check_dtype)(value)
+        if validate_shape:
+            variable.check_matches(value)
+        else:
+            variable.check_dtype(value)
     if not (value.flags.c_contiguous and value.flags.aligned):  # NumPy would copy all of it for each sparse read.
         reserve(value.shape, value.dtype)
         value = value.copy()

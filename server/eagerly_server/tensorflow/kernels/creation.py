@@ -1,4 +1,8 @@
-"""Kernels that make a tensor from a shape and a few values."""
+"""Kernels that make a tensor from a shape and a few values.
+
+`vector` and `scalar` check the shape of an input, and convert it to a list of Python ints or to one int.
+`reserve` allocates nothing. It checks that an array would fit in the worker's memory limit.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +18,7 @@ from eagerly_server.tensorflow.variants import zeros_like
 
 
 def filled(shape: Sequence[int], value: Array) -> Array:
-    """Reserve and return a new array that holds `value`, broadcast to this shape."""
+    """Return a new array that holds `value`, broadcast to this shape, after checking the memory limit."""
     reserve(shape, value.dtype)
     result = np.empty(shape, value.dtype)
     result[...] = value
@@ -49,7 +53,7 @@ def _range(start: Array, limit: Array, delta: Array) -> Any:
     first, stop, step = start.item(), limit.item(), delta.item()
     if step == 0 or (first > stop if step > 0 else first < stop):
         raise ValueError(f"steps of {step} do not lead from {first} to {stop}")
-    if category(start.dtype) != "f":
+    if category(start.dtype) != "f":  # The dtype is not floating-point. Unlike `dtype.kind`, this knows bfloat16.
         return compute("arange", first, stop, step, shape=(range_length(first, stop, step),), dtype=start.dtype.name)
     # The length depends on rounding, so it is computed in the tensors' own precision, as TensorFlow computes it.
     length = int(np.ceil(np.abs((limit - start) / delta)).item())
@@ -61,10 +65,14 @@ def _range(start: Array, limit: Array, delta: Array) -> Any:
 def _one_hot(indices: Array, depth: Array, on_value: Array, off_value: Array, *, axis: int = -1) -> Array:
     if on_value.ndim or off_value.ndim or not -1 <= axis <= indices.ndim:
         raise ValueError(f"on_value and off_value must be scalars, and axis must be in [-1, {indices.ndim}]")
-    length, axis = scalar(depth, "depth"), indices.ndim if axis == -1 else axis
-    result = filled((*indices.shape[:axis], length, *indices.shape[axis:]), off_value)
+    class_count = scalar(depth, "depth")
+    if axis == -1:
+        axis = indices.ndim
+    result = filled((*indices.shape[:axis], class_count, *indices.shape[axis:]), off_value)
     if result.size:
         labels = np.atleast_1d(indices)
-        positions = np.nonzero((labels >= 0) & (labels < length))
-        np.moveaxis(result, axis, -1).reshape(*labels.shape, length)[(*positions, labels[positions])] = on_value
+        positions = np.nonzero((labels >= 0) & (labels < class_count))  # Other labels leave `off_value` everywhere.
+        # This is a view, so writing to it changes `result`. The reshape only adds an axis if `indices` is a scalar.
+        classes_last = np.moveaxis(result, axis, -1).reshape(*labels.shape, class_count)
+        classes_last[(*positions, labels[positions])] = on_value
     return result

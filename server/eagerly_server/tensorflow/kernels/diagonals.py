@@ -36,7 +36,8 @@ def _replace_band(x: Array, packed: Array, k: Array, *, align: str = "RIGHT_LEFT
 def _from_band(
     packed: Array, k: Array, row_count: Array, column_count: Array, padding: Array, *, align: str = "RIGHT_LEFT"
 ) -> Array:
-    band, height, width = _band(k), scalar(row_count, "num_rows"), scalar(column_count, "num_cols")
+    band = _band(k)
+    height, width = scalar(row_count, "num_rows"), scalar(column_count, "num_cols")
     least_height, least_width = packed.shape[-1] - min(band[-1], 0), packed.shape[-1] + max(band[0], 0)
     if height == width == -1:
         height = width = max(least_height, least_width)
@@ -83,8 +84,10 @@ def _band(k: Array) -> range:
 
 
 def _band_within(shape: Shape, diagonals: Array) -> range:
-    band, (height, width) = _band(diagonals), _matrix_shape(shape)
-    if any(k and not -height < k < width for k in (band[0], band[-1])):
+    band = _band(diagonals)
+    height, width = _matrix_shape(shape)
+    # Even an empty matrix has a main diagonal.
+    if any(k != 0 and not -height < k < width for k in (band[0], band[-1])):
         raise ValueError(f"a matrix of {height} by {width} lacks some of the diagonals from {band[0]} to {band[-1]}")
     return band
 
@@ -103,13 +106,17 @@ def _packed_shape(shape: Shape, band: range) -> Shape:
 
 def _diagonals(shape: Shape, band: range, align: str) -> Iterator[tuple[Index, Index]]:
     """Yield the index of each diagonal in the matrices, and its index in the packed band."""
-    (height, width), longest = shape[-2:], _packed_shape(shape, band)[-1]
+    height, width = shape[-2:]
+    longest = _packed_shape(shape, band)[-1]
     upper_side, lower_side = align.split("_")
     for row, k in enumerate(reversed(band) if math.prod(shape) else ()):
         steps = np.arange(min(height + min(k, 0), width - max(k, 0)))
-        start = 0 if (upper_side if k >= 0 else lower_side) == "LEFT" else longest - len(steps)
+        side = upper_side if k >= 0 else lower_side
+        start = 0 if side == "LEFT" else longest - len(steps)
         span = slice(start, start + len(steps))
-        yield (..., steps - min(k, 0), steps + max(k, 0)), (..., span) if len(band) == 1 else (..., row, span)
+        in_matrix = (..., steps - min(k, 0), steps + max(k, 0))
+        in_packed = (..., span) if len(band) == 1 else (..., row, span)
+        yield in_matrix, in_packed
 
 
 def _write_band(matrices: Array, packed: Array, band: range, align: str) -> Array:

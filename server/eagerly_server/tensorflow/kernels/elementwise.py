@@ -1,4 +1,9 @@
-"""Kernels of the elementwise mathematical ops, of their gradients, and of the ops that check values."""
+"""Kernels of the elementwise mathematical ops, of their gradients, and of the ops that check values.
+
+`compute` runs an op of eagerly's own op table. A dtype's `kind` is "i" or "u" for integers, and "c" for complex
+numbers. `reserve` and `reserve_bytes` allocate nothing. They check that an allocation would fit in the worker's
+memory limit.
+"""
 
 import functools
 import math
@@ -42,8 +47,10 @@ def _comparison(name: str, x: Array, y: Array) -> Any:
 
 
 for _pair in _EQUIVALENTS.split():
-    _theirs, _ours = _pair.split(":")
-    implements(_theirs)(functools.partial(_comparison if _ours in _ORDERINGS else compute, _ours))
+    _tensorflow_name, _eagerly_name = _pair.split(":")
+    implements(_tensorflow_name)(
+        functools.partial(_comparison if _eagerly_name in _ORDERINGS else compute, _eagerly_name)
+    )
 
 
 def _equality(name: str) -> Kernel:
@@ -127,7 +134,7 @@ implements("LeftShift")(functools.partial(_shift, "bitwise_left_shift"))
 implements("RightShift")(functools.partial(_shift, "bitwise_right_shift"))
 
 
-def _mapped(function: Kernel) -> Kernel:
+def _per_element(function: Kernel) -> Kernel:
     """Return the kernel that applies a function of the `math` module, which NumPy lacks, to each element."""
     return lambda x: np.fromiter(map(function, x.flat), float, x.size).reshape(x.shape).astype(x.dtype)
 
@@ -139,8 +146,8 @@ def _log_gamma(x: float) -> float:
         return math.inf
 
 
-implements("Erfc")(_mapped(math.erfc))
-implements("Lgamma")(_mapped(_log_gamma))
+implements("Erfc")(_per_element(math.erfc))
+implements("Lgamma")(_per_element(_log_gamma))
 implements("Rsqrt")(widening(lambda x: np.reciprocal(np.sqrt(x))))
 implements("Angle")(np.angle)
 
@@ -167,7 +174,8 @@ def _squared_difference(x: Array, y: Array) -> Any:
 
 @implements("Complex")
 def _complex(real: Array, imaginary: Array) -> Array:
-    shape, dtype = np.broadcast(real, imaginary).shape, np.result_type(real, np.complex64)
+    shape = np.broadcast(real, imaginary).shape
+    dtype = np.result_type(real, np.complex64)
     reserve(shape, dtype)
     result = np.empty(shape, dtype)
     result.real, result.imag = real, imaginary

@@ -1,4 +1,7 @@
-"""Decorators for kernels that are written as NumPy formulas, because eagerly's own op table has no such op."""
+"""Decorators for kernels that are written as NumPy formulas, because eagerly's own op table has no such op.
+
+`reserve` allocates nothing. It checks that an array would fit in the worker's memory limit.
+"""
 
 import functools
 from typing import Any
@@ -26,7 +29,7 @@ def widening(formula: Kernel) -> Kernel:
 
 
 def broadcasting(formula: Kernel) -> Kernel:
-    """Do as `widening` does for a formula whose inputs broadcast together, and reserve its result."""
+    """Apply `widening` to a formula whose inputs broadcast together, and check that its result fits in memory."""
     widened = widening(formula)
 
     @functools.wraps(formula)
@@ -38,7 +41,7 @@ def broadcasting(formula: Kernel) -> Kernel:
 
 
 def same_shapes(formula: Kernel) -> Kernel:
-    """Do as `widening` does for a formula whose inputs must all have one shape."""
+    """Apply `widening` to a formula, and check that its inputs all have the same shape."""
     widened = widening(formula)
 
     @functools.wraps(formula)

@@ -46,7 +46,7 @@ def _apply_steps(
     epsilon: float = 1e-4,
     data_format: str = "NHWC",
 ) -> Array:
-    """Apply the steps that were fused to an op to its result `x`."""
+    """Apply the fused steps in order to `x`, which is the result of the main op."""
     remaining = list(arguments)
     for step in steps:
         if step == "BiasAdd":
@@ -116,7 +116,9 @@ def _fused_convolution(name: str, *, has_pad: bool = False, fixed_steps: Sequenc
         leakyrelu_alpha: float = 0.2,
     ) -> Array:
         if has_pad:  # The op is only fused if the convolution has no padding of its own.
-            padding, explicit_paddings, arguments = "EXPLICIT", arguments[-1].ravel().tolist(), arguments[:-1]
+            padding = "EXPLICIT"
+            explicit_paddings = arguments[-1].ravel().tolist()
+            arguments = arguments[:-1]
         window = {
             "strides": strides,
             "padding": padding,

@@ -1,4 +1,8 @@
-"""Kernels that select or replace parts of a tensor, by slices or by tensors of indices."""
+"""Kernels that select or replace parts of a tensor, by slices or by tensors of indices.
+
+`vector` and `scalar` check the shape of an input, and convert it to a list of Python ints or to one int.
+`reserve` allocates nothing. It checks that an array would fit in the worker's memory limit.
+"""
 
 import functools
 
@@ -86,7 +90,7 @@ def _strided_slice_update(
 @implements("Gather", "GatherV2", is_cheap=True)
 def _gather(params: Array, indices: Array, axis: Array | None = None, *, batch_dims: int = 0) -> Array:
     position = 0 if axis is None else scalar(axis, "axis")
-    if position == 0 and batch_dims:  # TensorFlow takes this to mean the first axis after the batch.
+    if position == 0 and batch_dims:  # TensorFlow interprets this as the first axis after the batch.
         position = batch_dims + indices.ndim if batch_dims < 0 else batch_dims
     return gather(params, indices, position, batch_dims)
 
@@ -133,5 +137,6 @@ def refuse_ignoring(bad_indices_policy: str) -> None:
 
 @implements("Where")
 def _where(condition: Array) -> Array:
-    reserve((2, int(np.count_nonzero(condition)), condition.ndim), np.dtype(np.int64))  # NumPy makes it twice.
+    # NumPy builds the indices of each axis and then copies them into the result, so twice the memory is needed.
+    reserve((2, int(np.count_nonzero(condition)), condition.ndim), np.dtype(np.int64))
     return np.argwhere(condition).astype(np.int64, copy=False)

@@ -1,4 +1,8 @@
-"""Kernels that join, split, repeat, pad and reorder tensors along their axes."""
+"""Kernels that join, split, repeat, pad and reorder tensors along their axes.
+
+`vector` and `scalar` check the shape of an input, and convert it to a list of Python ints or to one int.
+`reserve` and `reserve_bytes` allocate nothing. They check that an allocation would fit in the worker's memory limit.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -47,11 +51,11 @@ def _concat(*inputs: Array) -> Array:
 def _concat_offsets(axis: Array, *shapes: Array) -> list[Array]:
     """Return the position at which each input of a concatenation begins in its result."""
     lengths = np.array([vector(shape, "shape") for shape in shapes], shapes[0].dtype)
-    joined = normalize_axis_index(scalar(axis, "concat_dim"), lengths.shape[1])
-    if np.delete(lengths != lengths[0], joined, axis=1).any():
-        raise ValueError(f"the shapes {lengths.tolist()} differ on another axis than {joined}")
+    join_axis = normalize_axis_index(scalar(axis, "concat_dim"), lengths.shape[1])
+    if np.delete(lengths != lengths[0], join_axis, axis=1).any():
+        raise ValueError(f"the shapes {lengths.tolist()} differ on another axis than {join_axis}")
     offsets = np.zeros_like(lengths)
-    offsets[1:, joined] = lengths[:-1, joined].cumsum()
+    offsets[1:, join_axis] = lengths[:-1, join_axis].cumsum()
     return list(offsets)
 
 
@@ -76,10 +80,12 @@ def _split_evenly(axis: Array, x: Array, *, num_split: int) -> list[Array]:
 
 @implements("SplitV", is_cheap=True)
 def _split_by_lengths(x: Array, sizes: Array, axis: Array, *, num_split: int) -> list[Array]:
-    lengths, position = vector(sizes, "size_splits"), normalize_axis_index(scalar(axis, "axis"), x.ndim)
+    lengths = vector(sizes, "size_splits")
+    position = normalize_axis_index(scalar(axis, "axis"), x.ndim)
     if len(lengths) != num_split:
         raise ValueError(f"size_splits must have {num_split} elements, not {len(lengths)}")
     if -1 in lengths:
+        # The part of length -1 gets the rest of the axis. The sum includes that -1.
         lengths[lengths.index(-1)] = x.shape[position] - sum(lengths) - 1
     return split(x, lengths, position)
 
@@ -94,7 +100,7 @@ def _tile(x: Array, multiples: Array) -> Array:
     reserve(shape, x.dtype)
     result = np.empty(shape, x.dtype)
     # Each axis of the result is viewed as two, and `x` is broadcast along the first of them.
-    repeated = x.reshape([length for _, own in pairs for length in (1, own)])
+    repeated = x.reshape([length for input_length in x.shape for length in (1, input_length)])
     result.reshape([length for pair in pairs for length in pair])[...] = repeated
     return result
 
@@ -113,8 +119,10 @@ def _pad(x: Array, paddings: Array, value: Array | None = None) -> Array:
 
 @implements("MirrorPad")
 def _mirror_pad(x: Array, paddings: Array, *, mode: str) -> Array:
-    shape, is_reflected = _padded_shape(x, paddings), mode == "REFLECT"
-    if any(max(widths) > length - is_reflected for widths, length in zip(paddings.tolist(), x.shape, strict=True)):
+    shape = _padded_shape(x, paddings)
+    is_reflected = mode == "REFLECT"
+    excluded_count = 1 if is_reflected else 0  # A reflection does not repeat the element at the edge.
+    if any(max(widths) > length - excluded_count for widths, length in zip(paddings.tolist(), x.shape, strict=True)):
         raise ValueError(f"the paddings {paddings.tolist()} are too wide to mirror the shape {list(x.shape)}")
     reserve(shape, x.dtype)
     return np.pad(x, paddings, "reflect" if is_reflected else "symmetric") if x.ndim else x
@@ -122,10 +130,11 @@ def _mirror_pad(x: Array, paddings: Array, *, mode: str) -> Array:
 
 @implements("MirrorPadGrad")
 def _mirror_pad_gradient(gradient: Array, paddings: Array, *, mode: str) -> Array:
-    _padded_shape(gradient, paddings)
+    _padded_shape(gradient, paddings)  # This only checks the paddings.
     for axis, widths in enumerate(paddings):
         slices = np.moveaxis(gradient, axis, 0)
         total = zeros((len(slices) - widths.sum(), *slices.shape[1:]), slices.dtype)
+        # Padding the positions themselves gives the input position from which each padded slice was copied.
         np.add.at(total, _mirror_pad(np.arange(len(total)), widths[None], mode=mode), slices)
         gradient = np.moveaxis(total, 0, axis)
     return gradient

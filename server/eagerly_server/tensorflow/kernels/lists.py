@@ -1,4 +1,8 @@
-"""Kernels of the ops on tensor lists and optionals, which `variants.py` describes."""
+"""Kernels of the ops on tensor lists and optionals, which `variants.py` describes.
+
+In a shape, -1 is an unknown length, and None is an unknown rank. An item that was never set reads as zeros.
+`reserve_bytes` allocates nothing. It checks that an allocation would fit in the worker's memory limit.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -82,16 +86,21 @@ def _gather(items: TensorList, indices: Array, item_shape: Array) -> Array:
 
 @implements("TensorListConcatV2", outputs="tensor lengths")
 def _concat(items: TensorList, item_shape: Array, leading_lengths: Array) -> tuple[Array, Array]:
-    """Join the items along their first axes. `leading_lengths` may give the first length of each item."""
+    """Join the items along axis 0, and also return the length of each item on that axis.
+
+    An item that is not set counts as zeros. `leading_lengths` is empty, or gives each item's length on axis 0.
+    """
     reserve_bytes(items.length * ITEM_BYTES)
-    dtype, shape = _array_dtype(items), merged_shape(items.item_shape, _partial_shape(item_shape))
+    dtype = _array_dtype(items)
+    shape = merged_shape(items.item_shape, _partial_shape(item_shape))
     if not items.length:
-        return zeros(_known(shape and (0, *shape[1:])), dtype), np.zeros(0, np.int64)
-    if (example := next(items.set_items(), None)) is not None:
+        return zeros(_with_leading_length(shape, 0), dtype), np.zeros(0, np.int64)
+    if (example := next(items.stored_items(), None)) is not None:
         shape = merged_shape(shape, (-1, *example.shape[1:]))
-    parts, given = [items.get(index) for index in range(items.length)], leading_lengths.tolist()
+    parts = [items.get(index) for index in range(items.length)]
+    lengths = leading_lengths.tolist()
     unset = [index for index, part in enumerate(parts) if part is None]
-    shapes = [_known(shape and (given[index] if given else shape[0], *shape[1:])) for index in unset]
+    shapes = [_with_leading_length(shape, lengths[index]) if lengths else _fully_defined(shape) for index in unset]
     for index, part_shape in zip(unset, shapes, strict=True):
         parts[index] = np.broadcast_to(zeros((), dtype), part_shape)  # This takes no memory before it is joined.
     return concatenate(parts, 0), np.array([len(part) for part in parts], np.int64)
@@ -156,7 +165,13 @@ def _partial_shape(shape: Array) -> Shape | None:
     return None if shape.tolist() == -1 else tuple(vector(shape, "element_shape"))
 
 
-def _known(shape: Shape | None) -> Shape:
+def _with_leading_length(shape: Shape | None, length: int) -> Shape:
+    """Return the shape with this length on axis 0. Raise ValueError unless its other lengths are known."""
+    return _fully_defined((length, *shape[1:]) if shape else shape)
+
+
+def _fully_defined(shape: Shape | None) -> Shape:
+    """Return the shape of the zeros that stand for a missing item, or raise ValueError if any of it is unknown."""
     if shape is None or -1 in shape:
         raise ValueError(f"the list lacks an element, and its element_shape is not fully defined: {shape}")
     return shape
@@ -164,7 +179,10 @@ def _known(shape: Shape | None) -> Shape:
 
 def _array_dtype(items: TensorList) -> DType:
     if items.dtype is None:
-        raise UnimplementedError("a list of variant values can give only its single items, and only those that are set")
+        raise UnimplementedError(
+            "eagerly cannot stack, gather or concatenate a list of variant values, or read an item of it that is not "
+            "set"
+        )
     return items.dtype
 
 
@@ -173,7 +191,7 @@ def _store(items: TensorList, index: int, item: Any) -> TensorList:
     if isinstance(item, np.ndarray):
         if items.dtype is None or item.dtype != items.dtype:
             raise ValueError(f"a list of {items.dtype or 'variant values'} cannot hold an element of {item.dtype}")
-        merged_shape(item.shape, items.item_shape)
+        merged_shape(item.shape, items.item_shape)  # This raises ValueError if the shapes are incompatible.
     return items.with_item(index, item)
 
 
@@ -184,18 +202,23 @@ def _store_all(items: TensorList, indices: Sequence[int], arrays: Sequence[Array
 
 
 def _load(items: TensorList, indices: Sequence[int], item_shape: Shape | None) -> list[Any]:
-    """Return some items. One that is not set is zeros, in the shape that the list, the op and another item imply."""
+    """Return the items at these indices, with zeros for any item that is not set.
+
+    The shape of the zeros combines the list's item shape, the op's `item_shape` and, if needed, a stored item's shape.
+    """
     reserve_bytes(len(indices) * ITEM_BYTES)
     found = list(map(items.get, indices))
     if all(item is not None for item in found):
         return found
-    dtype, shape = _array_dtype(items), merged_shape(items.item_shape, item_shape)
-    if (shape is None or -1 in shape) and (example := next(items.set_items(), None)) is not None:
+    dtype = _array_dtype(items)
+    shape = merged_shape(items.item_shape, item_shape)
+    if (shape is None or -1 in shape) and (example := next(items.stored_items(), None)) is not None:
         shape = merged_shape(shape, example.shape)
-    filler = zeros(_known(shape), dtype)
+    filler = zeros(_fully_defined(shape), dtype)
     return [filler if item is None else item for item in found]
 
 
 def _stacked(items: TensorList, indices: Sequence[int], item_shape: Shape | None) -> Array:
-    dtype, shape = _array_dtype(items), merged_shape(items.item_shape, item_shape)
-    return stack(*_load(items, indices, shape)) if indices else zeros((0, *_known(shape)), dtype)
+    dtype = _array_dtype(items)
+    shape = merged_shape(items.item_shape, item_shape)
+    return stack(*_load(items, indices, shape)) if indices else zeros((0, *_fully_defined(shape)), dtype)

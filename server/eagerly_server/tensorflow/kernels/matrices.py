@@ -1,6 +1,8 @@
 """Kernels of matrix products and decompositions.
 
 A client with oneDNN renames some ops in the components that it sends, so `MatMul` may arrive as `_MklMatMul`.
+
+`compute` runs an op of eagerly's own op table. `widening` makes a kernel compute half-precision inputs in float32.
 """
 
 from typing import Any
@@ -18,7 +20,9 @@ def _adjoint(x: Array, is_wanted: bool) -> Array:
     """Check that `x` is a stack of matrices, and return their conjugate transposes if those are wanted."""
     if x.ndim < 2:
         raise InvalidArgumentError(f"the input must have at least two dimensions, but has the shape {x.shape}")
-    return (x.conj() if x.dtype.kind == "c" else x).mT if is_wanted else x
+    if not is_wanted:
+        return x
+    return x.conj().mT if x.dtype.kind == "c" else x.mT
 
 
 @implements("MatMul", "_MklMatMul")
@@ -65,13 +69,14 @@ def _einsum(*operands: Array, equation: str) -> Any:
         *(lengths[label] for label in after),
     )
     reserve(shape, operands[0].dtype)
-    distinct = "".join(dict.fromkeys(output)).replace(".", "...")
-    product = np.einsum(f"{inputs}->{distinct}", *operands, optimize=len(operands) == 2)
-    if distinct == output:
+    distinct_output = "".join(dict.fromkeys(output)).replace(".", "...")
+    product = np.einsum(f"{inputs}->{distinct_output}", *operands, optimize=len(operands) == 2)
+    if distinct_output == output:
         return product.astype(operands[0].dtype, copy=False)
     # A repeated output label, as in the gradient of a trace, puts the product on a diagonal. NumPy lacks this form.
     result = np.zeros(shape, operands[0].dtype)
-    np.einsum(f"{output}->{distinct}", result)[...] = product
+    diagonal = np.einsum(f"{output}->{distinct_output}", result)  # This is a view, so writing to it changes `result`.
+    diagonal[...] = product
     return result
 
 
@@ -91,6 +96,7 @@ def _inverse(x: Array, *, adjoint: bool = False) -> Any:
 @implements("MatrixSolve")
 @widening
 def _solve(matrix: Array, right: Array, *, adjoint: bool = False) -> Any:
+    # For `right`, `_adjoint` only checks that it is a stack of matrices.
     return compute("solve", _adjoint(matrix, adjoint), _adjoint(right, is_wanted=False))
 
 
@@ -108,7 +114,7 @@ def _determinant(x: Array) -> Any:
 
 @implements("Cholesky")
 def _cholesky(x: Array) -> Any:
-    """Return the lower factors. As in TensorFlow, that of a matrix which is not positive definite is NaN."""
+    """Return the lower factors. As in TensorFlow, a matrix that is not positive definite gets a factor of NaNs."""
     try:
         return compute("cholesky", x, upper=False)
     except np.linalg.LinAlgError:

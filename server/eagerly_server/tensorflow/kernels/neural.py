@@ -1,4 +1,7 @@
-"""Kernels of biases, activations, losses and batch normalisation, and of their gradients."""
+"""Kernels of biases, activations, losses and batch normalisation, and of their gradients.
+
+`compute` runs an op of eagerly's own op table. `widening` and `same_shapes` compute half-precision inputs in float32.
+"""
 
 import functools
 from typing import Any
@@ -95,11 +98,11 @@ def _cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
 def _sparse_cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
     if logits.ndim != 2 or labels.shape != logits.shape[:1] or not logits.shape[1]:
         raise InvalidArgumentError(f"the logits {logits.shape} need a row of classes for each label of {labels.shape}")
-    chosen = np.arange(len(labels)), compute("check_labels", labels, classes=logits.shape[1])
+    label_positions = np.arange(len(labels)), compute("check_labels", labels, classes=logits.shape[1])
     log_probabilities = compute("log_softmax", logits, axis=1)
     gradient = np.exp(log_probabilities)
-    gradient[chosen] -= 1
-    return -log_probabilities[chosen], gradient
+    gradient[label_positions] -= 1
+    return -log_probabilities[label_positions], gradient
 
 
 @implements("FusedBatchNormV3", "_MklNativeFusedBatchNormV3", outputs=BATCH_NORM_OUTPUTS)
@@ -120,18 +123,25 @@ def batch_norm(
     Returns:
         The result, the new moving mean and variance, the mean and variance that were used, and an unused placeholder.
     """
-    wide, moving = x.astype(FLOAT32, copy=False), (mean, variance)
-    spread = functools.partial(_per_channel, x=x, data_format=data_format)
+    x_float32 = x.astype(FLOAT32, copy=False)
+    moving_mean, moving_variance = mean, variance
+    per_channel = functools.partial(_per_channel, x=x, data_format=data_format)
     if is_training:
-        axes, count = _other_axes(x, data_format), x.size // max(scale.size, 1)
-        mean = wide.sum(axes) / count
-        variance = np.square(wide - spread(mean)).sum(axes) / count
-        batch, weight = (mean, variance * (count / max(count - 1, 1))), exponential_avg_factor
-        if weight != 1:
-            batch = ((1 - weight) * moving[0] + weight * batch[0], (1 - weight) * moving[1] + weight * batch[1])
-        moving = batch
-    y = (wide - spread(mean)) * (spread(scale) / np.sqrt(spread(variance) + epsilon)) + spread(offset)
-    return y.astype(x.dtype, copy=False), *moving, mean, variance, np.zeros((), FLOAT32)
+        axes = _other_axes(x, data_format)
+        count = x.size // max(scale.size, 1)
+        mean = x_float32.sum(axes) / count
+        variance = np.square(x_float32 - per_channel(mean)).sum(axes) / count
+        unbiased_variance = variance * (count / max(count - 1, 1))
+        weight = exponential_avg_factor
+        if weight == 1:  # The old statistics may then be empty.
+            moving_mean, moving_variance = mean, unbiased_variance
+        else:
+            moving_mean = (1 - weight) * moving_mean + weight * mean
+            moving_variance = (1 - weight) * moving_variance + weight * unbiased_variance
+    y = (x_float32 - per_channel(mean)) * (per_channel(scale) / np.sqrt(per_channel(variance) + epsilon)) + per_channel(
+        offset
+    )
+    return y.astype(x.dtype, copy=False), moving_mean, moving_variance, mean, variance, np.zeros((), FLOAT32)
 
 
 @implements(
@@ -153,12 +163,16 @@ def _batch_norm_gradient(
 ) -> tuple[Array, ...]:
     if dy.shape != x.shape:
         raise InvalidArgumentError(f"the gradient has the shape {dy.shape}, but the input has {x.shape}")
-    spread = functools.partial(_per_channel, x=x, data_format=data_format)
-    axes, dy = _other_axes(x, data_format), dy.astype(FLOAT32, copy=False)
-    deviation = np.sqrt(spread(variance) + epsilon)
-    normalised = (x.astype(FLOAT32, copy=False) - spread(mean)) / deviation
+    per_channel = functools.partial(_per_channel, x=x, data_format=data_format)
+    axes = _other_axes(x, data_format)
+    dy = dy.astype(FLOAT32, copy=False)
+    deviation = np.sqrt(per_channel(variance) + epsilon)
+    normalised = (x.astype(FLOAT32, copy=False) - per_channel(mean)) / deviation
     scale_gradient, offset_gradient = (dy * normalised).sum(axes), dy.sum(axes)
     if is_training:  # The mean and the variance depend on the input too.
-        dy = dy - (spread(offset_gradient) + normalised * spread(scale_gradient)) / (x.size // max(scale.size, 1))
-    x_gradient, unused = (dy * (spread(scale) / deviation)).astype(x.dtype, copy=False), np.zeros(0, FLOAT32)
+        dy = dy - (per_channel(offset_gradient) + normalised * per_channel(scale_gradient)) / (
+            x.size // max(scale.size, 1)
+        )
+    x_gradient = (dy * (per_channel(scale) / deviation)).astype(x.dtype, copy=False)
+    unused = np.zeros(0, FLOAT32)
     return x_gradient, scale_gradient, offset_gradient, unused, unused

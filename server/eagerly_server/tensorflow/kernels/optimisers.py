@@ -1,5 +1,7 @@
 """Kernels of the fused ops with which tf_keras's legacy optimisers update a variable and its slots.
 
+A *slot* is a variable in which an optimiser keeps state, such as a velocity.
+
 Each optimiser is written once, as a *rule*: a function that changes arrays in place. The rule's positional parameters
 are the inputs of its dense op, in order, beginning with the variables. The dense kernel passes it the variables' own
 arrays. The sparse kernel, whose op has the indices after the gradient, passes it copies of those rows, and then stores
@@ -26,26 +28,32 @@ def _optimiser(name: str, variable_count: int, has_sparse_op: bool = True) -> Ca
     """Return a decorator that enters a rule in the table as `ResourceApply<name>` and `ResourceSparseApply<name>`."""
 
     def enter(rule: Rule) -> Rule:
-        position = list(inspect.signature(rule).parameters).index("gradient") - variable_count
+        gradient_index = list(inspect.signature(rule).parameters).index("gradient") - variable_count
 
         @implements(f"ResourceApply{name}")
         @functools.wraps(rule)  # This shows the table which attributes the rule takes.
         def apply_dense(*inputs: Any, **attributes: bool) -> None:
             variables, operands = inputs[:variable_count], inputs[variable_count:]
             for variable in variables:
-                variable.check_matches(operands[position])
-            before, after = _scalars(operands[:position]), _scalars(operands[position + 1 :])
-            rule(*[variable.writable() for variable in variables], *before, operands[position], *after, **attributes)
+                variable.check_matches(operands[gradient_index])
+            before, after = _scalars(operands[:gradient_index]), _scalars(operands[gradient_index + 1 :])
+            rule(
+                *[variable.writable() for variable in variables],
+                *before,
+                operands[gradient_index],
+                *after,
+                **attributes,
+            )
 
         @functools.wraps(rule)
         def apply_sparse(*inputs: Any, **attributes: bool) -> None:
             variables, operands = inputs[:variable_count], inputs[variable_count:]
-            gradient, rows = operands[position : position + 2]
+            gradient, rows = operands[gradient_index : gradient_index + 2]
             for variable in variables:
                 variable.check_matches(variables[0].read())
             variables[0].check_dtype(gradient)
             _check_sparse_gradient(variables[0].read().shape, gradient, rows)
-            before, after = _scalars(operands[:position]), _scalars(operands[position + 2 :])
+            before, after = _scalars(operands[:gradient_index]), _scalars(operands[gradient_index + 2 :])
             tables = [variable.writable() for variable in variables]
             for batch in distinct_batches(rows):
                 parts = [table[rows[batch]] for table in tables]

@@ -37,11 +37,11 @@ def _implement_floats(distribution: Distribution, stateful: str, stateless: str)
 
     @implements(stateless)
     def draw_from_seed(shape: Array, seed: Array, *, dtype: DType = _FLOAT32) -> Array:
-        return philox.sample(distribution, _seeded_stream(seed), _lengths(shape), dtype)
+        return philox.sample(distribution, _stream_from_seed(seed), _lengths(shape), dtype)
 
     @implements(f"{stateless}V2")
     def draw_from_key(shape: Array, key: Array, counter: Array, algorithm: Array, *, dtype: DType = _FLOAT32) -> Array:
-        return philox.sample(distribution, _given_stream(key, counter, algorithm), _lengths(shape), dtype)
+        return philox.sample(distribution, _stream_from_key(key, counter, algorithm), _lengths(shape), dtype)
 
 
 _implement_floats(philox.uniform, "RandomUniform", "StatelessRandomUniform")
@@ -58,30 +58,30 @@ def _integers_from_state(
 
 @implements("StatelessRandomUniformInt")
 def _integers_from_seed(shape: Array, seed: Array, low: Array, high: Array) -> Array:
-    return philox.sample(_integers_between(shape, low, high), _seeded_stream(seed), _lengths(shape), low.dtype)
+    return philox.sample(_integers_between(shape, low, high), _stream_from_seed(seed), _lengths(shape), low.dtype)
 
 
 @implements("StatelessRandomUniformIntV2")
 def _integers_from_key(shape: Array, key: Array, counter: Array, algorithm: Array, low: Array, high: Array) -> Array:
-    stream = _given_stream(key, counter, algorithm)
+    stream = _stream_from_key(key, counter, algorithm)
     return philox.sample(_integers_between(shape, low, high), stream, _lengths(shape), low.dtype)
 
 
 @implements("StatelessRandomUniformFullInt")
 def _full_integers_from_seed(shape: Array, seed: Array, *, dtype: DType = _UINT64) -> Array:
-    return philox.sample(philox.full_integers, _seeded_stream(seed), _lengths(shape), dtype)
+    return philox.sample(philox.full_integers, _stream_from_seed(seed), _lengths(shape), dtype)
 
 
 @implements("StatelessRandomUniformFullIntV2")
 def _full_integers_from_key(
     shape: Array, key: Array, counter: Array, algorithm: Array, *, dtype: DType = _UINT64
 ) -> Array:
-    return philox.sample(philox.full_integers, _given_stream(key, counter, algorithm), _lengths(shape), dtype)
+    return philox.sample(philox.full_integers, _stream_from_key(key, counter, algorithm), _lengths(shape), dtype)
 
 
 @implements("StatelessRandomGetKeyCounter", outputs="key counter")
 def _key_and_counter(seed: Array) -> tuple[Array, Array]:
-    stream = _seeded_stream(seed)
+    stream = _stream_from_seed(seed)
     return np.array([stream.key], np.uint64), _split_counter(stream)
 
 
@@ -95,8 +95,9 @@ def _read_and_skip(variable: ResourceVariable, algorithm: Array, element_count: 
     """Return the state of a `tf.random.Generator`, which is its counter and then its key, and advance the counter."""
     if variable.read().dtype != np.int64 or variable.read().ndim != 1 or element_count.ndim:
         raise InvalidArgumentError("the generator's state must be a vector of int64, and delta must be a scalar")
-    state = variable.writable().view(np.uint64)
-    stream, previous = _given_stream(state[2:3], state[:2], algorithm), state[:3].astype(np.int64)
+    state = variable.writable().view(np.uint64)  # Writing to this view changes the variable.
+    stream = _stream_from_key(state[2:3], state[:2], algorithm)
+    previous = state[:3].astype(np.int64)
     state[:2] = _split_counter(stream.skipped(int(element_count) * philox.RESERVED_PER_ELEMENT % 2**64))
     return previous
 
@@ -106,7 +107,8 @@ def _shuffle(value: Array, *, state: dict[str, Any], seed: int = 0, seed2: int =
     if value.size <= 1 or len(value) <= 1:
         return value
     reserve_bytes(value.nbytes + len(value) * _SHUFFLE_BYTES_PER_ROW)
-    swap_count, order = len(value) - 1, list(range(len(value)))
+    swap_count = len(value) - 1
+    order = list(range(len(value)))
     stream = _advance(state, (seed, seed2), math.ceil(swap_count / philox.WORDS_PER_COUNTER))
     for row, word in enumerate(philox.sample(philox.full_integers, stream, [swap_count], _UINT32).tolist()):
         other = row + word % (len(order) - row)
@@ -126,19 +128,21 @@ def _advance(state: dict[str, Any], seeds: tuple[int, int], count: int) -> Philo
     """Return a stateful op's stream, and advance it by this many counters. Two seeds of 0 ask for random seeds."""
     with _STATE_LOCK:
         if "stream" not in state:
-            state["stream"] = Philox.from_seeds(*seeds if any(seeds) else (secrets.randbits(64), secrets.randbits(64)))
+            if not any(seeds):
+                seeds = secrets.randbits(64), secrets.randbits(64)
+            state["stream"] = Philox.from_seeds(*seeds)
         stream: Philox = state["stream"]
         state["stream"] = stream.skipped(count)
     return stream
 
 
-def _seeded_stream(seed: Array) -> Philox:
+def _stream_from_seed(seed: Array) -> Philox:
     if seed.shape != (2,):
         raise InvalidArgumentError(f"the seed must have the shape [2], not {list(seed.shape)}")
     return Philox.from_scrambled_seeds(*seed.tolist())
 
 
-def _given_stream(key: Array, counter: Array, algorithm: Array) -> Philox:
+def _stream_from_key(key: Array, counter: Array, algorithm: Array) -> Philox:
     if algorithm.tolist() == _THREEFRY:
         raise UnimplementedError("the ThreeFry algorithm needs XLA. Use alg='philox'")
     if algorithm.tolist() not in (_PHILOX, _AUTO_SELECT):

@@ -1,4 +1,7 @@
-"""Kernels of the ops that reduce, accumulate or rank along axes."""
+"""Kernels of the ops that reduce, accumulate or rank along axes.
+
+`compute` runs an op of eagerly's own op table. `widening` makes a kernel compute half-precision inputs in float32.
+"""
 
 import functools
 import math
@@ -33,9 +36,10 @@ def _extremum(name: str, x: Array, axes: Array, *, keep_dims: bool = False) -> A
         return _reduce(name, x, axes, keep_dims=keep_dims)
     shape = shapes.reduction(x.shape, axis=_axes(x, axes), keepdims=keep_dims)
     reserve(shape, x.dtype)
-    lowest, highest = (
-        (-math.inf, math.inf) if category(x.dtype) == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-    )
+    if category(x.dtype) == "f":
+        lowest, highest = -math.inf, math.inf
+    else:
+        lowest, highest = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
     return np.full(shape, lowest if name == "max" else highest, x.dtype)
 
 
@@ -49,7 +53,8 @@ for _name in ("Max", "Min"):
 @widening
 def _mean(x: Array, axes: Array, *, keep_dims: bool = False) -> Any:
     reduced = _axes(x, axes)
-    total, count = compute("sum", x, axis=reduced, keepdims=keep_dims), math.prod(x.shape[axis] for axis in reduced)
+    total = compute("sum", x, axis=reduced, keepdims=keep_dims)
+    count = math.prod(x.shape[axis] for axis in reduced)
     if x.dtype.kind not in "iu":
         return total / count
     return (np.sign(total) * (np.abs(total) // max(count, 1))).astype(x.dtype)  # The quotient rounds towards zero.
@@ -74,10 +79,11 @@ def _accumulation(name: str) -> Kernel:
     """Return the kernel of `Cumsum` or `Cumprod`."""
 
     def kernel(x: Array, axis: Array, *, exclusive: bool = False, reverse: bool = False) -> Any:
-        along = normalize_axis_index(axis.item(), x.ndim)
-        totals = compute(name, np.flip(x, along) if reverse else x, axis=along, include_initial=exclusive)
-        totals = totals[(slice(None),) * along + (slice(x.shape[along]),)].astype(x.dtype, copy=False)
-        return np.flip(totals, along) if reverse else totals
+        axis_index = normalize_axis_index(axis.item(), x.ndim)
+        totals = compute(name, np.flip(x, axis_index) if reverse else x, axis=axis_index, include_initial=exclusive)
+        # An exclusive accumulation begins with the initial value, so its last total is dropped.
+        totals = totals[(slice(None),) * axis_index + (slice(x.shape[axis_index]),)].astype(x.dtype, copy=False)
+        return np.flip(totals, axis_index) if reverse else totals
 
     return kernel
 
@@ -101,5 +107,6 @@ def _is_in_top_k(predictions: Array, targets: Array, k: Array) -> Any:
     is_valid = (targets >= 0) & (targets < predictions.shape[1]) & np.isfinite(predictions).all(1)
     rows = predictions[is_valid]
     scores = np.take_along_axis(rows, targets[is_valid, None], 1)
-    is_valid[is_valid.copy()] = (rows > scores).sum(1) < k.item()
-    return is_valid
+    result = np.zeros_like(is_valid)
+    result[is_valid] = (rows > scores).sum(1) < k.item()
+    return result

@@ -1,4 +1,8 @@
-"""Kernels that group the rows of a tensor: by equal values, by the ids of segments, or by the numbers of partitions."""
+"""Kernels that group the rows of a tensor: by equal values, by the ids of segments, or by the numbers of partitions.
+
+A *segment* is the set of rows that have the same id.
+`reserve_bytes` allocates nothing. It checks that an allocation would fit in the worker's memory limit.
+"""
 
 import functools
 from typing import Any
@@ -19,9 +23,11 @@ from eagerly_server.tensorflow.variants import ITEM_BYTES
 def _unique(x: Array, *, out_idx: DType = INT32) -> tuple[Array, Array]:
     """Return the distinct values in the order of their first appearance, and each element's position among them."""
     _check_vectors(x)
-    _, firsts, sorted_positions = np.unique(_sortable(x), return_index=True, return_inverse=True, equal_nan=False)
-    order = np.argsort(firsts)
-    return x[firsts[order]], np.argsort(order).astype(out_idx)[sorted_positions]
+    _, first_positions, sorted_positions = np.unique(
+        _sortable(x), return_index=True, return_inverse=True, equal_nan=False
+    )
+    order = np.argsort(first_positions)
+    return x[first_positions[order]], np.argsort(order).astype(out_idx)[sorted_positions]
 
 
 @implements("UniqueWithCounts", outputs="y idx count")
@@ -34,7 +40,7 @@ def _unique_with_counts(x: Array, *, out_idx: DType = INT32) -> tuple[Array, Arr
 def _difference(x: Array, y: Array, *, out_idx: DType = INT32) -> tuple[Array, Array]:
     _check_vectors(x, y)
     excluded = set(y.tolist())  # `np.isin` takes quadratic time on strings.
-    positions = np.array([at for at, value in enumerate(x.tolist()) if value not in excluded], out_idx)
+    positions = np.array([index for index, value in enumerate(x.tolist()) if value not in excluded], out_idx)
     return x[positions], positions
 
 
@@ -71,13 +77,13 @@ def _sorted_segments(reduction: str, data: Array, ids: Array, segment_count: Arr
     _check_prefix(ids, data)
     if (ids[1:] < ids[:-1]).any():
         raise ValueError("the segment ids are not increasing")
-    needed = int(ids[-1]) + 1 if ids.size else 0
-    count = needed if segment_count is None else scalar(segment_count, "num_segments")
+    implied_count = int(ids[-1]) + 1 if ids.size else 0
+    count = implied_count if segment_count is None else scalar(segment_count, "num_segments")
     check_indices(ids, count)
     result = zeros((count, *data.shape[1:]), data.dtype)
-    present, starts, sizes = np.unique(ids, return_index=True, return_counts=True)
+    present_ids, starts, sizes = np.unique(ids, return_index=True, return_counts=True)
     sums = np.add.reduceat(data, starts, dtype=np.float32 if is_half(data.dtype) else data.dtype)
-    result[present] = _scaled(reduction, sums, sizes)
+    result[present_ids] = _scaled(reduction, sums, sizes)
     return result
 
 
@@ -98,8 +104,8 @@ def _sparse_gradient_rows(
 ) -> tuple[Array, Array]:
     """Return only those rows of `_sparse_gradient` that were used, and their positions in order."""
     check_indices(rows, scalar(row_count, "dense_output_dim0"))
-    used, positions = np.unique(rows, return_inverse=True)
-    return _sparse_gradient(reduction, gradient, positions, ids, np.array(len(used))), used
+    used_rows, positions = np.unique(rows, return_inverse=True)
+    return _sparse_gradient(reduction, gradient, positions, ids, np.array(len(used_rows))), used_rows
 
 
 for _name in ("Sum", "Mean"):
@@ -150,7 +156,8 @@ def _bincount(values: Array, size: Array, weights: Array, *, binary_output: bool
     if values.size and values.min() < 0:
         raise ValueError("the input must not be negative")
     bin_count = scalar(size, "size")
-    result, values = zeros((*values.shape[:-1], bin_count), weights.dtype), np.atleast_1d(values)
+    result = zeros((*values.shape[:-1], bin_count), weights.dtype)
+    values = np.atleast_1d(values)
     positions = np.nonzero(values < bin_count)
     bins = (*positions[:-1], values[positions])
     if binary_output:

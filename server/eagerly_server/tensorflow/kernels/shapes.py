@@ -1,4 +1,8 @@
-"""Kernels that report or change the shape of a tensor, and leave its elements as they are."""
+"""Kernels that report or change the shape of a tensor, and leave its elements as they are.
+
+`vector` and `scalar` check the shape of an input, and convert it to a list of Python ints or to one int.
+`reserve` allocates nothing. It checks that an array would fit in the worker's memory limit.
+"""
 
 import itertools
 import math
@@ -46,7 +50,8 @@ def _reshape(x: Array, shape: Array) -> Array:
         raise ValueError(f"the shape {lengths} has a negative length")
     if 0 in lengths and lengths.count(-1) == 1 and not x.size:
         # NumPy refuses this as ambiguous. TensorFlow infers the length as if neither shape had any zeros.
-        lengths[lengths.index(-1)] = math.prod(filter(None, x.shape)) // -math.prod(filter(None, lengths))
+        nonzero_size = math.prod(length for length in x.shape if length != 0)
+        lengths[lengths.index(-1)] = nonzero_size // math.prod(length for length in lengths if length > 0)
     if not x.flags.c_contiguous:
         reserve(x.shape, x.dtype)
     return x.reshape(lengths)
@@ -65,7 +70,7 @@ def _squeeze(x: Array, *, squeeze_dims: Shape = ()) -> Array:
 
 @implements("EnsureShape", is_cheap=True)
 def _ensure_shape(value: Any, *, shape: Shape | None) -> Any:
-    merged_shape(_shape_of(value), shape)
+    merged_shape(_shape_of(value), shape)  # This raises ValueError if the shapes are incompatible.
     return value
 
 
@@ -91,7 +96,7 @@ def _broadcast_shape(first: Array, second: Array) -> Array:
 def _broadcast_axes(first: Array, second: Array) -> list[Array]:
     """Return, for each of two shapes, the axes over which the gradient of their broadcast must be summed."""
     pairs = _aligned_lengths(first, second)
-    if first.tolist() == second.tolist():
+    if first.tolist() == second.tolist():  # TensorFlow then sums over no axis, not even those of length 1.
         pairs = []
     return [np.array([axis for axis, pair in enumerate(pairs) if pair[side] == 1], first.dtype) for side in (0, 1)]
 

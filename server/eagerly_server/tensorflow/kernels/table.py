@@ -100,7 +100,8 @@ def compute(name: str, /, *operands: Any, **attributes: Any) -> Any:
 @functools.lru_cache(MAX_BOUND_KERNELS)
 def _bind(name: str, operands: tuple[Operand, ...], attributes: tuple[tuple[str, Any], ...]) -> tuple[Kernel, int]:
     """Return an op's kernel for these operands, with the size of its results in bytes."""
-    op, options = OPS[name], dict(attributes)
+    op = OPS[name]
+    options = dict(attributes)
     result = op.infer(operands, options)
     kernel = Backend().kernel(op, options, device="", widens=op.widens(operands))
     return kernel, result.size_bytes

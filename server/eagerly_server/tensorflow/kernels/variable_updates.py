@@ -3,6 +3,8 @@
 A sparse op takes time in proportion to the rows that it names. The exception is an update of a variable whose value a
 reader still holds, for which `ResourceVariable.writable` first copies the whole array. Every kernel checks all of its
 inputs before it writes, so an op that fails leaves the variable as it was.
+
+`reserve` allocates nothing. It checks that an array would fit in the worker's memory limit.
 """
 
 import functools
@@ -21,8 +23,8 @@ from eagerly_server.tensorflow.variables import ResourceVariable
 def distinct_batches(rows: Array) -> list[Array | slice]:
     """Split the positions in a vector of indices into batches, in each of which no index is repeated.
 
-    Batch `n` has the `n`th occurrence of every index. So to update the batches in turn is to update the rows one by
-    one.
+    Batch `n` has the `n`th occurrence of every index. Updating the batches in order therefore has the same effect as
+    updating the rows one by one.
     """
     order = np.argsort(rows, kind="stable")
     ordered = rows[order]
@@ -71,7 +73,8 @@ def _scatter_divide(variable: ResourceVariable, rows: Array, updates: Array) -> 
     _check_scatter(variable, rows, updates)
     if not updates.all():
         raise InvalidArgumentError("integers cannot be divided by zero")
-    table, rows = variable.writable(), rows.reshape(-1)
+    table = variable.writable()
+    rows = rows.reshape(-1)
     divisors = (
         updates.reshape(len(rows), *table.shape[1:]) if updates.ndim else np.broadcast_to(updates, table[rows].shape)
     )
@@ -81,7 +84,7 @@ def _scatter_divide(variable: ResourceVariable, rows: Array, updates: Array) -> 
 
 
 def _check_scatter(variable: ResourceVariable, rows: Array, updates: Array) -> None:
-    """Check that the updates have a slice for each row or are one scalar, and reserve the rows."""
+    """Check that the updates have a slice for each row or are one scalar, and that the rows fit in memory."""
     variable.check_dtype(updates)
     shape = variable.read().shape
     if not shape or updates.shape not in ((), rows.shape + shape[1:]):

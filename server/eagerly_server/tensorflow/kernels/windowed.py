@@ -58,7 +58,7 @@ class _Layout:
         reserve(shape, dtype)
         result = np.full(shape, fill, dtype)
         if x is not None:
-            self.cropped(result)[...] = x
+            self.cropped(result)[...] = x  # `cropped` returns a view, so this changes `result`.
         return result
 
     def cropped(self, padded: Array) -> Array:
@@ -67,17 +67,19 @@ class _Layout:
         return self.restored(padded[:, :, rows, columns])
 
     def restored(self, x: Array) -> Array:
-        """Return an array that has channels first with its axes in TensorFlow's order."""
+        """Transpose an array that has channels first back to TensorFlow's order of axes."""
         return x.transpose(np.argsort(self.order))
 
     def zero_result(self, channels: int, dtype: Any) -> Array:
         """Return the result of a forward op on an empty layout."""
-        reserve(shape := (self.shape[0], channels, *self.lengths), dtype)
+        shape = (self.shape[0], channels, *self.lengths)
+        reserve(shape, dtype)
         return self.restored(np.zeros(shape, dtype))
 
     def checked_gradient(self, gradient: Array, channels: int) -> Array:
         """Check the shape of the gradient of a forward op's result, and return it with channels first."""
-        gradient, expected = gradient.transpose(self.order), (self.shape[0], channels, *self.lengths)
+        gradient = gradient.transpose(self.order)
+        expected = (self.shape[0], channels, *self.lengths)
         if gradient.shape != expected:
             raise InvalidArgumentError(
                 f"with channels first, the gradient has the shape {gradient.shape}, not {expected}"
@@ -115,8 +117,10 @@ def _layout(
         raise InvalidArgumentError(f"the input must have four dimensions, but has the shape {shape[:8]}")
     stride, dilation = _spatial(strides, order, "strides"), _spatial(dilations, order, "dilations")
     widths, lengths = [], []
-    for axis, count, step, gap in zip(order[2:], size, stride, dilation, strict=True):
-        span, before, after = (count - 1) * gap + 1, 0, 0
+    for axis, window_length, step, spacing in zip(order[2:], size, stride, dilation, strict=True):
+        span = (window_length - 1) * spacing + 1
+        before = 0
+        after = 0
         if padding == "SAME":
             total = max((math.ceil(shape[axis] / step) - 1) * step + span - shape[axis], 0)
             before, after = total // 2, total - total // 2
@@ -141,12 +145,19 @@ class _Convolution:
         if len(filter_shape) != 4 or min(filter_shape) < 1:
             raise InvalidArgumentError(f"the filter must have four positive lengths, not {filter_shape[:8]}")
         self._layout = layout = _layout(input_shape, filter_shape[:2], *window)
-        inputs, outputs = (1, math.prod(filter_shape[2:])) if is_depthwise else filter_shape[2:]
-        groups, remainder = divmod(layout.shape[1], inputs)
-        if remainder or not groups or outputs % groups or (is_depthwise and groups != filter_shape[2]):
+        group_channels, output_channels = (1, math.prod(filter_shape[2:])) if is_depthwise else filter_shape[2:]
+        group_count, remainder = divmod(layout.shape[1], group_channels)
+        if (
+            remainder
+            or not group_count
+            or output_channels % group_count
+            or (is_depthwise and group_count != filter_shape[2])
+        ):
             raise InvalidArgumentError(f"the filter {filter_shape} does not fit {layout.shape[1]} input channels")
-        self._filter_shape, self._grouped_shape = filter_shape, (*filter_shape[:2], inputs, outputs)
-        self._channels, self._geometry = outputs, layout.geometry | {"groups": groups}
+        self._filter_shape = filter_shape
+        self._grouped_shape = (*filter_shape[:2], group_channels, output_channels)
+        self._channels = output_channels
+        self._geometry = layout.geometry | {"groups": group_count}
 
     def forward(self, x: Array, filters: Array) -> Array:
         """Return the convolution."""
@@ -156,10 +167,8 @@ class _Convolution:
 
     def input_gradient(self, filters: Array, gradient: Array) -> Array:
         """Return the gradient with respect to the input."""
-        gradient, result = (
-            self._layout.checked_gradient(gradient, self._channels),
-            self._layout.padded(None, filters.dtype),
-        )
+        gradient = self._layout.checked_gradient(gradient, self._channels)
+        result = self._layout.padded(None, filters.dtype)
         if not self._layout.is_empty:
             result = self._compute("conv_input_gradient", gradient, self._weight(filters), result)
         return self._layout.cropped(result)
@@ -167,7 +176,8 @@ class _Convolution:
     def filter_gradient(self, x: Array, gradient: Array) -> Array:
         """Return the gradient with respect to the filter."""
         reserve(self._filter_shape, x.dtype)
-        gradient, zeros = self._layout.checked_gradient(gradient, self._channels), np.zeros(self._filter_shape, x.dtype)
+        gradient = self._layout.checked_gradient(gradient, self._channels)
+        zeros = np.zeros(self._filter_shape, x.dtype)
         if self._layout.is_empty:
             return zeros
         result = self._compute("conv_weight_gradient", gradient, self._layout.padded(x, x.dtype), self._weight(zeros))
@@ -272,7 +282,8 @@ def _coverage(layout: _Layout, dtype: Any) -> Array:
     """Return the fraction of each window that is not padding. TensorFlow leaves padding out of an average."""
     fractions = []
     for axis, step in enumerate(layout.geometry["stride"]):
-        starts, size = np.arange(layout.lengths[axis]) * step - layout.widths[axis][0], layout.size[axis]
+        starts = np.arange(layout.lengths[axis]) * step - layout.widths[axis][0]
+        size = layout.size[axis]
         fractions.append((np.minimum(starts + size, layout.shape[axis + 2]) - np.maximum(starts, 0)) / size)
     return np.outer(fractions[0], fractions[1]).astype(dtype)
 
@@ -299,7 +310,8 @@ def _average_pool_gradient(
     data_format: str = "NHWC",
 ) -> Array:
     layout, geometry = _pooling(shape.tolist(), ksize, strides, padding, (), data_format)
-    gradient, result = layout.checked_gradient(gradient, layout.shape[1]), layout.padded(None, gradient.dtype)
+    gradient = layout.checked_gradient(gradient, layout.shape[1])
+    result = layout.padded(None, gradient.dtype)
     if not layout.is_empty:
         scaled = gradient / _coverage(layout, gradient.dtype)
         result = compute("avg_pool_gradient", scaled, result, count_include_pad=True, **geometry)
