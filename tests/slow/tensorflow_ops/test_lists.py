@@ -76,6 +76,12 @@ def split_and_joined(x):
     return array.concat() * array.read(0)
 
 
+def joined_with_an_unset_item(x):
+    items = ops.TensorListReserve(element_shape=[-1, 3], num_elements=2, element_dtype=tf.float32)
+    items = ops.TensorListSetItem(input_handle=items, index=1, item=x)
+    return ops.TensorListConcatV2(input_handle=items, element_shape=-1, leading_dims=[], element_dtype=tf.float32)
+
+
 def growing(x):
     array = tf.TensorArray(tf.float32, 0, dynamic_size=True)
     array = repeat(40, lambda step, array: array.write(step * 30, x[step % 4]), array)
@@ -116,6 +122,13 @@ def stacking_different_shapes(x):
     return tf.TensorArray(tf.float32, 2, infer_shape=False).write(0, x).write(1, x[1:]).stack()
 
 
+def joining_an_empty_list_of_scalars(x):
+    # The shape is computed, because TensorFlow would refuse a constant one while it traces the function.
+    shape = tf.where(x[0] > 100)[:, 0]
+    items = ops.TensorListReserve(element_shape=shape, num_elements=0, element_dtype=tf.float32)
+    return ops.TensorListConcatV2(input_handle=items, element_shape=-1, leading_dims=[], element_dtype=tf.float32)
+
+
 def run(function, device):
     with tf.device(device):
         return [as_array(tensor) for tensor in tf.nest.flatten(function(tf.identity(X)))]
@@ -128,6 +141,7 @@ def run(function, device):
         branches_in_nested_loops,
         scattered_and_gathered,
         split_and_joined,
+        joined_with_an_unset_item,
         growing,
         strings,
         older_lists_are_unchanged,
@@ -140,7 +154,10 @@ def test_a_function_agrees_with_tensorflow(function):
         assert_same(ours, theirs)
 
 
-@pytest.mark.parametrize("function", [reading_past_the_end, writing_past_the_end, stacking_different_shapes])
+@pytest.mark.parametrize(
+    "function",
+    [reading_past_the_end, writing_past_the_end, stacking_different_shapes, joining_an_empty_list_of_scalars],
+)
 @pytest.mark.parametrize("device", [OURS, THEIRS])
 def test_misusing_a_list_is_an_error(function, device):
     with pytest.raises(tf.errors.InvalidArgumentError):

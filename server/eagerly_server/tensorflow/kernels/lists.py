@@ -93,10 +93,14 @@ def _concat(items: TensorList, item_shape: Array, leading_lengths: Array) -> tup
     reserve_bytes(items.length * ITEM_BYTES)
     dtype = _array_dtype(items)
     shape = merged_shape(items.item_shape, _partial_shape(item_shape))
+    if shape == ():
+        raise ValueError("Concat requires elements to be at least vectors, but the list's elements are scalars")
     if not items.length:
         return zeros(_with_leading_length(shape, 0), dtype), np.zeros(0, np.int64)
     if (example := next(items.stored_items(), None)) is not None:
-        shape = merged_shape(shape, (-1, *example.shape[1:]))
+        # As in TensorFlow, if all stored items have one length on axis 0, that is the default for the others.
+        is_uniform = all(item.shape == example.shape for item in items.stored_items())
+        shape = merged_shape(shape, example.shape if is_uniform else (-1, *example.shape[1:]))
     parts = [items.get(index) for index in range(items.length)]
     lengths = leading_lengths.tolist()
     unset = [index for index, part in enumerate(parts) if part is None]
@@ -167,7 +171,7 @@ def _partial_shape(shape: Array) -> Shape | None:
 
 def _with_leading_length(shape: Shape | None, length: int) -> Shape:
     """Return the shape with this length on axis 0. Raise ValueError unless its other lengths are known."""
-    return _fully_defined((length, *shape[1:]) if shape else shape)
+    return _fully_defined(None if shape is None else (length, *shape[1:]))
 
 
 def _fully_defined(shape: Shape | None) -> Shape:
