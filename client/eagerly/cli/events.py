@@ -14,15 +14,19 @@ from eagerly_protos.coordination_pb2 import HistoryEntry, RunHistory
 
 @options.with_connection
 def events(connection: Connection, as_json: options.Json = False) -> None:
-    """Show a run's history: members that joined, left, failed or died, failed barriers, preemptions and restores."""
+    """Show a run's history, with times.
+
+    It lists the members that joined, left, reported an error or stopped responding, and any failed barriers, preemption
+    notices and restores from a backup. The incarnation tells the successive processes of one task apart.
+    """
     run = connection.hello.run
     history = connection.ask(requests.history())
     if as_json:
         document = {
             "run": run,
-            "events": [_describe(entry) for entry in history.entries],
+            "events": [_as_json(entry) for entry in history.entries],
             "dropped": history.dropped,
-            "first_failure": _describe(history.first_failure) if history.HasField("first_failure") else None,
+            "first_failure": _as_json(history.first_failure) if history.HasField("first_failure") else None,
         }
         print(json.dumps(document))
     elif history.entries:
@@ -33,7 +37,7 @@ def events(connection: Connection, as_json: options.Json = False) -> None:
         print(printable(f"The run {run!r} has no events. `eagerly runs ls` lists the runs, and --run selects one."))
 
 
-def _describe(entry: HistoryEntry) -> dict[str, Any]:
+def _as_json(entry: HistoryEntry) -> dict[str, Any]:
     details = {name: getattr(entry, name) or None for name in ("task", "incarnation", "host", "detail")}
     return {"number": entry.number, "time": entry.time, "kind": kind_of(entry), **details}
 

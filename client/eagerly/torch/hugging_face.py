@@ -1,4 +1,4 @@
-"""The conventions of Hugging Face's transformers that a converted model must follow. Other modules are not affected."""
+"""What `convert` must know about the models of Hugging Face's transformers. Other torch modules are unaffected."""
 
 import copy
 import importlib.util
@@ -34,18 +34,19 @@ def name_translator(module: Any) -> Callable[[str], list[str]]:
 def compute_buffer(module: Any, name: str) -> Any:
     """Return the values of a non-persistent buffer that is on the `meta` device, or None if they are not known.
 
-    No checkpoint holds such a buffer, because a module's constructor computes it. On the `meta` device, that gave no
-    values. A Hugging Face model repeats the computation in its `_init_weights`.
+    No checkpoint holds such a buffer, because a module's constructor computes it. On the `meta` device, the
+    constructor creates it without values. A Hugging Face model repeats the computation in its `_init_weights`.
     """
     *path, attribute = name.split(".")
     enclosing = [module.get_submodule(".".join(path[:length])) for length in range(len(path), -1, -1)]
-    model, owner = next(filter(_is_model, enclosing), None), enclosing[0]
+    model, buffer_module = next(filter(_is_model, enclosing), None), enclosing[0]
     if model is None:
         return None
-    # `_init_weights` ignores a buffer that it does not know. Two different initial values show whether it did.
-    results, buffer = [], getattr(owner, attribute)
+    # `_init_weights` ignores a buffer that it does not know. So it runs on zeros and on ones, and equal results
+    # show that it wrote the buffer. `deepcopy`'s memo substitutes those CPU tensors for the buffer.
+    results, buffer = [], getattr(buffer_module, attribute)
     for initial in (0, 1):
-        initialised = copy.deepcopy(owner, {id(buffer): torch.full_like(buffer, initial, device="cpu")})
+        initialised = copy.deepcopy(buffer_module, {id(buffer): torch.full_like(buffer, initial, device="cpu")})
         with torch.no_grad():
             model._init_weights(initialised)
         results.append(getattr(initialised, attribute))
@@ -53,7 +54,7 @@ def compute_buffer(module: Any, name: str) -> Any:
 
 
 def configurations_with_a_cache(module: Any) -> list[Any]:
-    """Return the configurations that make a model return its key-value cache by default, which torch cannot export."""
+    """Return the configurations that make a model return its key-value cache. torch cannot export a cache."""
     configurations = [model.config for model in module.modules() if _is_model(model)]
     return [configuration for configuration in configurations if getattr(configuration, "use_cache", False)]
 

@@ -1,4 +1,7 @@
-"""Translates an exported FX graph into an `AtenProgram`, and reports every operator that has no lowering."""
+"""Translates an exported FX graph into an `AtenProgram`, and reports every unsupported operator.
+
+A *lowering* is the function that computes one of torch's operators with eagerly's ops.
+"""
 
 import functools
 import inspect
@@ -27,7 +30,7 @@ def translate(graph_module: Any, positions: Sequence[int]) -> AtenProgram:
     unsupported: dict[str, dict[str, None]] = defaultdict(dict)
     program = _translate_graph(graph_module, positions, unsupported)
     if unsupported:
-        lines = [f"  {problem}, in {list_names(list(users))}" for problem, users in unsupported.items()]
+        lines = [f"  {problem}, in {list_names(list(submodules))}" for problem, submodules in unsupported.items()]
         advice = "Replace these submodules, or convert only the other parts of the model."
         raise UnimplementedError("\n".join(["eagerly cannot run these operators of the module:", *lines, advice]))
     return program
@@ -53,7 +56,7 @@ def _translate_graph(
             return list(map(convert, argument))
         if not isinstance(argument, torch.fx.Node):
             return numpy_dtype(argument) if isinstance(argument, torch.dtype) else argument
-        if argument.op == "get_attr":  # It is a branch or the body of a loop.
+        if argument.op == "get_attr":  # Export makes constants inputs, so this is a subgraph of cond or while_loop.
             return _translate_graph(getattr(graph_module, argument.target), None, unsupported)
         return Reference(argument.name)
 
@@ -73,7 +76,7 @@ def _translate_node(node: Any, convert: Callable[[Any], Any]) -> AtenCall:
     name, function = _operator_name(target), target
     args, kwargs = node.args, node.kwargs
     expected = list(map(_spec_of, value)) if isinstance(value, list | tuple) else _spec_of(value)
-    if hasattr(target, "namespace"):  # Anything else is a Python function of lengths, or takes an item of a list.
+    if hasattr(target, "namespace"):  # Any other target is arithmetic on lengths, or `operator.getitem`.
         function = OPERATORS.get(name.removeprefix("aten.").removeprefix("higher_order."))
         if function is None:
             raise UnimplementedError("")
@@ -132,7 +135,7 @@ def _storage_of(value: Any) -> dict[str, Any]:
 
 
 def _spec_of(value: Any) -> Spec | None:
-    """Return the dtype and shape of the value that stood for a result during the export, if that is a tensor."""
+    """Return the dtype and shape of the fake tensor that the export recorded, or None for any other value."""
     if not isinstance(value, torch.Tensor):
         return None
     if value.layout != torch.strided:

@@ -1,8 +1,9 @@
 """Work queues, as `Agent.queue` and `AsyncAgent.queue` return them. An agent is a client of the coordinator.
 
-A `take` request holds its item until a `settle` request acknowledges or releases it. The session never withdraws a
-`settle`, so once that is submitted, it reaches the coordinator even if the caller is interrupted. If a `take` ends in
-any other way, an `end` request follows it, which returns an item that was delivered but never reached the consumer.
+A `take` request holds its item until a `settle` request acknowledges or releases it. The agent's session, which
+resends requests until they are answered, never cancels a `settle`. So once that is submitted, it reaches the
+coordinator even if the caller is interrupted. If no `settle` was submitted, an `end` request follows the `take`. It
+puts back an item that was delivered but never reached the consumer.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ class Item:
     Attributes:
         value: The value that was put, as bytes even if it was put as a string.
         deliveries: How often the item has been delivered, including this time. It is above 1 if earlier consumers
-            raised, died, closed or overran their leases.
+            raised, died, closed their agents or overran their leases.
     """
 
     value: bytes
@@ -192,16 +193,16 @@ class _TakeAttempt:
         self._session = connection.session
         self._queue = queue
         self._lease_s = lease_limit.timeout if lease_limit.is_finite else None
-        self._settlement = pb.Request()  # The session gives it a number when it is submitted.
+        self._settlement = pb.Request()  # A placeholder, whose request number of 0 means that nothing was submitted.
         self.take = AgentRequest(
             pb.Request(take=pb.Take(queue=queue, lease=self._lease_s)),
             f"an item of the queue {queue!r}",
-            lambda reply: Item(reply.value, reply.integer),
+            lambda reply: Item(reply.value, deliveries=reply.integer),
             Deadline(timeout),
         )
 
     def settle(self, acknowledge: bool) -> AgentRequest[None]:
-        """Build the request that deletes the item, or else releases it. Its result raises if the lease has expired."""
+        """Build the request that deletes or releases the item. Reading its reply raises if the lease had expired."""
         self._settlement = pb.Request(settle=pb.Settle(take=self.take.request.number, acknowledge=acknowledge))
         action = "acknowledgement" if acknowledge else "release"
         return AgentRequest(self._settlement, f"the {action} of {self.take.description}", self._check_was_held)
@@ -213,7 +214,8 @@ class _TakeAttempt:
             self._session.submit_end(self.take.request.number)
 
     def _check_was_held(self, reply: pb.Reply) -> None:
-        if not reply.integer:
+        was_held = bool(reply.integer)  # Only an expired lease takes an item away from a live agent.
+        if not was_held:
             raise errors.FailedPreconditionError(
                 f"The lease of {self._lease_s} s on an item of the queue {self._queue!r} expired before the block "
                 "ended, so the item went back to the queue and may be processed twice. Give a longer lease."

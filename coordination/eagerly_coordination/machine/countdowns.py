@@ -4,10 +4,11 @@ An ordinary timer would end too early, because no client can act while the coord
 waiting for slow storage. A *countdown* therefore measures only the time for which the coordinator
 was serving, so it may end late, but not early.
 
-- A pause adds its length to `Clock.paused_s`, and touches no timer, so its cost does not depend on the number of
-  countdowns. When a countdown's timer fires, it is set again for the pauses that have occurred since it was set.
-- A restart or a failover loses the time that remained. A stored deadline would not help, because the next coordinator's
-  clock may differ, and the length of the outage is unknown. The owner calls `restore`, which starts the countdown again
+- A *pause* is a time in which the coordinator was stalled or waiting for storage. It adds its length to
+  `Clock.paused_s`, and touches no timer, so its cost does not depend on the number of countdowns.
+  When a countdown's timer fires, it is set again for the pauses that have occurred since it was set.
+- A restart or a failover forgets how much time was left. A stored deadline would not help, because the next
+  coordinator's clock may differ, and the length of the outage is unknown. So `restore` starts a loaded countdown again
   from its full length, as etcd does with its leases.
 """
 
@@ -24,7 +25,7 @@ class Countdowns(Generic[Name]):
     """Named countdowns. Each name has at most one timer, however often its countdown is restarted.
 
     Args:
-        clock: The machine's clock.
+        clock: The state machine's clock.
         on_expiry: Called with the name of each countdown that ends.
     """
 
@@ -39,7 +40,7 @@ class Countdowns(Generic[Name]):
         self._set_timer(name, self._clock.now + seconds)
 
     def restore(self, name: Name, seconds: float) -> None:
-        """Start a countdown that was loaded from storage. It lasts at least as long as clients have to reconnect."""
+        """Start a countdown that was loaded from storage. It lasts long enough for clients to reconnect."""
         self.start(name, max(seconds, RECOVERY_GRACE_S))
 
     def remaining(self, name: Name) -> float | None:
@@ -62,8 +63,8 @@ class Countdowns(Generic[Name]):
         action = functools.partial(self._expire_or_extend, name, deadline, self._clock.paused_s)
         self._timers[name] = self._clock.after(deadline - self._clock.now, action)
 
-    def _expire_or_extend(self, name: Name, deadline: float, paused_before_s: float) -> None:
-        if extension_s := self._clock.paused_s - paused_before_s:
+    def _expire_or_extend(self, name: Name, deadline: float, paused_s_when_set: float) -> None:
+        if extension_s := self._clock.paused_s - paused_s_when_set:
             self._set_timer(name, deadline + extension_s)
         else:
             del self._timers[name]

@@ -1,6 +1,7 @@
 """Summarises every run of a coordinator, and ranks the runs that are in trouble first.
 
-A *run* is one namespace of keys, locks, members and barriers, and a *member* is a client that has registered as a task.
+A *run* is one namespace of keys, locks, members and barriers, and an *agent* is a client. A *member* is an agent that
+has registered as a *task*, which is one numbered process of a job.
 These functions read the state machine, so only the I/O thread, which runs the coordinator's event loop, may call them.
 """
 
@@ -25,11 +26,12 @@ class RunOverview(NamedTuple):
     Attributes:
         name: The run's name.
         alive: The number of live members.
-        tasks: The number of tasks that are declared or have registered.
+        tasks: The number of tasks that the run expects or that have registered.
         keys: The number of keys.
         idle: The seconds for which the run has had no agent, or None if it is in use.
         problems: A phrase for each kind of trouble, such as "2 dead".
-        longest_wait: The age in seconds and the activity of the oldest waiting request, if there is one.
+        longest_wait: The age in seconds of the oldest waiting request, and what it waits for, if there is one. A wait
+            for a queue's next item does not count.
     """
 
     name: str
@@ -51,7 +53,7 @@ def rank(runs: Iterable[Run], now: float) -> list[RunOverview]:
     overviews = []
     for run in runs:
         overview = _summarize(run, now)
-        # An empty run is listed only if it has a wait, which reveals a process that was given the wrong run's name.
+        # An empty run is listed only if a request is waiting in it, which may mean a mistyped run name.
         if overview.longest_wait is not None or not run.is_empty:
             overviews.append(overview)
     return sorted(overviews, key=lambda run: (not run.is_troubled, run.idle is not None, run.name))
@@ -66,8 +68,8 @@ def _summarize(run: Run, now: float) -> RunOverview:
     problems += [f"{number:,} {state}" for state, number in counts.items() if number]
     if next(run.preemptions.describe(copies=1), None) is not None:
         problems.append("preemption notice")
-    # A consumer that waits for a work queue's next item is idle, and not stuck.
     calls = (call for agent in run.agents.values() for call in agent.waits.values())
+    # A consumer that waits in `take` for a work queue's next item is idle, and not stuck.
     blocked_calls = (call for call in calls if call.command in WAITING_COMMANDS and call.command != "take")
     longest_wait = max(((now - call.issued, call.activity) for call in blocked_calls), default=None)
     if longest_wait is not None and longest_wait[0] >= LONG_WAIT_S:

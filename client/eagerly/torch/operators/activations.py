@@ -1,6 +1,6 @@
 """Lowerings of the elementwise activation functions, apart from `gelu`, which is in `fused.py`.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 from eagerly import nn, xp

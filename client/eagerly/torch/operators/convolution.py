@@ -1,6 +1,6 @@
 """Lowerings of convolution, of its gradients, and of the operators that convert between images and their windows.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 import math

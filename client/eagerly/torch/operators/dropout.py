@@ -1,6 +1,6 @@
 """The lowering of dropout. Each call of the converted model draws a new mask.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 from eagerly import xp

@@ -2,7 +2,7 @@
 
 Most of these operators are one op, once their operands have the dtype that torch computes in. See `promotion.py`.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 import math

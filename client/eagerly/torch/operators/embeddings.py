@@ -1,6 +1,6 @@
 """Lowerings of the operators that look up rows of an embedding table. The table's gradient is always dense.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 from eagerly import xp

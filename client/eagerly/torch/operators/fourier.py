@@ -1,6 +1,6 @@
 """Lowerings of the Fourier transforms, and of the operators that build complex numbers or take them apart.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 from eagerly import xp

@@ -1,6 +1,6 @@
 """Lowerings of the layers that transformers are made of. Each is kept whole, because its parts would be slower.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,6 @@
 """Lowerings of the operators that select elements by tensors of indices or by masks, and that find such indices.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 from collections.abc import Sequence

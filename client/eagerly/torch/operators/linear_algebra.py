@@ -4,7 +4,7 @@ torch's decompositions also return an error code, or factors that only its own g
 zeros here, or None if no model can reach them. A matrix that cannot be decomposed raises an error when the result is
 read.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 import numpy as np

@@ -3,7 +3,7 @@
 Statistics of half-precision tensors are computed in float32, and the result is rounded once at the end. The
 gradient operators ignore `output_mask`, because unused results are pruned from the trace.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 import math

@@ -3,7 +3,7 @@
 One lowering serves an operator for every number of spatial axes, which it receives as `spatial_ndim`. An index that max
 pooling returns is the position of an element among the flattened spatial axes of its channel.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 import functools

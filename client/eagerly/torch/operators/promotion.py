@@ -4,7 +4,7 @@ eagerly promotes as NumPy does: int64 with float32 gives float64, and a tensor w
 torch gives float32 in the first case, and lets such a tensor decide only the category (boolean, integer, floating-point
 or complex). So a lowering converts its operands to torch's dtype first, which issues no op if they have it already.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 from typing import Any

@@ -4,7 +4,7 @@ torch's decomposition puts every time step in the exported graph, which doubles 
 lowerings keep a layer as one node, and unroll it during the trace. The input's share of the gates is computed for all
 time steps at once, so only the product with the hidden state remains in the loop.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 import functools

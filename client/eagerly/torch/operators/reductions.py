@@ -3,7 +3,7 @@
 torch reduces every axis if `dim` is None or an empty list. It also accepts `dim=0` and `dim=-1` for a tensor without
 axes, which eagerly's ops refuse.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 from collections.abc import Callable
@@ -46,7 +46,7 @@ def _index_reduction(function: Callable[..., Tensor]) -> Lowering:
     return lambda x, dim, keepdim: function(x, axis=_axes(x, dim), keepdims=keepdim)
 
 
-def _cumulation(function: Callable[..., Tensor]) -> Lowering:
+def _cumulative_lowering(function: Callable[..., Tensor]) -> Lowering:
     def lowering(x: Tensor, dim: int, *, dtype: DType) -> Tensor:
         return function(cast(x, dtype), axis=dim) if x.ndim else x
 
@@ -62,8 +62,8 @@ lowers("any", "any.dim", "any.dims")(_truth_reduction(xp.any))
 lowers("all", "all.dim", "all.dims")(_truth_reduction(xp.all))
 lowers("argmax")(_index_reduction(xp.argmax))
 lowers("argmin")(_index_reduction(xp.argmin))
-lowers("cumsum")(_cumulation(xp.cumulative_sum))
-lowers("cumprod")(_cumulation(xp.cumulative_prod))
+lowers("cumsum")(_cumulative_lowering(xp.cumulative_sum))
+lowers("cumprod")(_cumulative_lowering(xp.cumulative_prod))
 
 
 @lowers("var.correction")
@@ -72,7 +72,7 @@ def _variance(x: Tensor, dim: Dims, *, correction: float | None, keepdim: bool) 
 
 
 @lowers("var.dim")
-def _variance_by_bias(x: Tensor, dim: Dims, unbiased: bool, keepdim: bool) -> Tensor:
+def _variance_with_unbiased_flag(x: Tensor, dim: Dims, unbiased: bool, keepdim: bool) -> Tensor:
     return _variance(x, dim, correction=int(unbiased), keepdim=keepdim)
 
 
@@ -84,13 +84,13 @@ def _variance_and_mean(x: Tensor, dim: Dims, *, correction: float | None, keepdi
 
 @lowers("std.correction")
 def _standard_deviation(x: Tensor, dim: Dims, *, correction: float | None, keepdim: bool) -> Tensor:
-    """Keep the operator whole, because the gradient of its decomposition is NaN where all elements are equal."""
+    """Use `xp.std`, because the gradient of `sqrt(var(x))` is NaN where all elements are equal."""
     return xp.std(x, axis=_axes(x, dim), correction=1 if correction is None else correction, keepdims=keepdim)
 
 
 @lowers("linalg_vector_norm")
 def _vector_norm(x: Tensor, order: float, dim: Dims, keepdim: bool, *, dtype: DType) -> Tensor:
-    x = cast(x, xp.result_type(x, dtype))  # The result is real even if `x` is complex.
+    x = cast(x, xp.result_type(x, dtype))  # `dtype` is real, so a cast to it would drop imaginary parts.
     return xp.linalg.vector_norm(x, axis=_axes(x, dim), keepdims=keepdim, ord=order)
 
 
@@ -115,7 +115,7 @@ def _logsumexp(x: Tensor, dim: Dims, keepdim: bool, *, dtype: DType) -> Tensor:
 
 
 def _scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> Tensor:
-    """Return the running results of an associative function along an axis, in steps whose stride doubles."""
+    """Return the running results of an associative function, by combining elements 1, 2, 4 and so on apart."""
     stride = 1
     while x.ndim and stride < x.shape[dim]:
         parts = slice(stride), slice(-stride), slice(stride, None)

@@ -4,7 +4,7 @@ Along one axis, each output element is a weighted sum of a few input elements. A
 position in the input and a weight. For interpolation, the taps depend only on the lengths, so NumPy computes them
 during the trace, and the axes are resized one after another. For a grid they depend on data, so ops compute them.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 import functools

@@ -1,6 +1,6 @@
 """Lowerings of control flow, and of the operators that give a tensor's lengths and values to Python.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 import math

@@ -3,7 +3,7 @@
 The worker draws a new seed each time it runs one of these. The numbers have torch's distributions, but they are not the
 numbers that torch would draw, and `torch.manual_seed` does not affect them.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 from collections.abc import Sequence

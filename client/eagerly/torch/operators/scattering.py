@@ -1,6 +1,6 @@
 """Lowerings of the operators that return a copy of a tensor in which some elements are replaced or accumulated into.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 from collections.abc import Sequence

@@ -3,7 +3,7 @@
 An operator that returns values and their indices finds the indices first and then gathers the values. So among equal
 elements, only the one whose index is returned gets a gradient, as in torch.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 from collections.abc import Callable

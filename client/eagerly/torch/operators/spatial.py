@@ -2,7 +2,7 @@
 
 Their tensors have the shape `(batch, channels, *spatial)`. Some operators also take a tensor without the batch axis.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 from collections.abc import Sequence

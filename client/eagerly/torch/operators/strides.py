@@ -3,7 +3,7 @@
 eagerly's tensors have no visible layout. So these lowerings flatten a tensor in the order in which torch would store
 it, which is not row-major after a transposition, and index that vector. They refuse to reach outside the tensor.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 import math

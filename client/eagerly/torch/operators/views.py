@@ -3,7 +3,7 @@
 In torch most of these return views. An exported graph never writes to a tensor, so here they return plain values, and
 one that would change nothing returns its input and issues no op.
 
-A lowering computes a torch operator with eagerly's ops. Its caller converts the results' dtypes; see `table.py`.
+A lowering computes a torch operator with eagerly's ops. Its caller casts each result to torch's dtype; see `table.py`.
 """
 
 import itertools

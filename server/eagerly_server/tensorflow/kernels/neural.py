@@ -1,6 +1,7 @@
 """Kernels of biases, activations, losses and batch normalisation, and of their gradients.
 
-`compute` runs an op of eagerly's own op table. `widening` and `same_shapes` compute half-precision inputs in float32.
+`compute` runs one of the array ops that eagerly's own clients use. `widening` makes a kernel compute half-precision
+inputs in float32. `same_shapes` does that too, and also requires inputs of equal shapes.
 """
 
 import functools
@@ -97,7 +98,9 @@ def _cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
 @widening
 def _sparse_cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
     if logits.ndim != 2 or labels.shape != logits.shape[:1] or not logits.shape[1]:
-        raise InvalidArgumentError(f"the logits {logits.shape} need a row of classes for each label of {labels.shape}")
+        raise InvalidArgumentError(
+            f"it needs logits [batch, classes] and labels [batch], not {logits.shape} and {labels.shape}"
+        )
     label_positions = np.arange(len(labels)), compute("check_labels", labels, classes=logits.shape[1])
     log_probabilities = compute("log_softmax", logits, axis=1)
     gradient = np.exp(log_probabilities)
@@ -133,7 +136,7 @@ def batch_norm(
         variance = np.square(x_float32 - per_channel(mean)).sum(axes) / count
         unbiased_variance = variance * (count / max(count - 1, 1))
         weight = exponential_avg_factor
-        if weight == 1:  # The old statistics may then be empty.
+        if weight == 1:  # TensorFlow may then pass empty moving statistics.
             moving_mean, moving_variance = mean, unbiased_variance
         else:
             moving_mean = (1 - weight) * moving_mean + weight * mean

@@ -1,4 +1,4 @@
-"""Kernels that group the rows of a tensor: by equal values, by the ids of segments, or by the numbers of partitions.
+"""Kernels that group the rows of a tensor: by equal values, by segment id, or by partition index.
 
 A *segment* is the set of rows that have the same id.
 `reserve_bytes` allocates nothing. It checks that an allocation would fit in the worker's memory limit.
@@ -23,11 +23,11 @@ from eagerly_server.tensorflow.variants import ITEM_BYTES
 def _unique(x: Array, *, out_idx: DType = INT32) -> tuple[Array, Array]:
     """Return the distinct values in the order of their first appearance, and each element's position among them."""
     _check_vectors(x)
-    _, first_positions, sorted_positions = np.unique(
+    _, first_positions, positions_in_sorted = np.unique(
         _sortable(x), return_index=True, return_inverse=True, equal_nan=False
     )
     order = np.argsort(first_positions)
-    return x[first_positions[order]], np.argsort(order).astype(out_idx)[sorted_positions]
+    return x[first_positions[order]], np.argsort(order).astype(out_idx)[positions_in_sorted]
 
 
 @implements("UniqueWithCounts", outputs="y idx count")
@@ -62,7 +62,7 @@ for _name, _combine in {"Sum": np.add, "Prod": np.multiply, "Max": np.maximum, "
 
 
 def _initial_value(combine: np.ufunc, dtype: DType) -> Any:
-    """Return the result for an empty segment. For a maximum or a minimum, it is finite."""
+    """Return the result for an empty segment. For a maximum or a minimum, that is the dtype's finite limit."""
     if combine.identity is not None:
         return combine.identity
     if category(dtype) != "f":
@@ -76,7 +76,7 @@ def _sorted_segments(reduction: str, data: Array, ids: Array, segment_count: Arr
     _check_vectors(ids)
     _check_prefix(ids, data)
     if (ids[1:] < ids[:-1]).any():
-        raise ValueError("the segment ids are not increasing")
+        raise ValueError("the segment ids are not sorted")
     implied_count = int(ids[-1]) + 1 if ids.size else 0
     count = implied_count if segment_count is None else scalar(segment_count, "num_segments")
     check_indices(ids, count)
@@ -102,7 +102,7 @@ def _sparse_gradient(reduction: str, gradient: Array, rows: Array, ids: Array, r
 def _sparse_gradient_rows(
     reduction: str, gradient: Array, rows: Array, ids: Array, row_count: Array
 ) -> tuple[Array, Array]:
-    """Return only those rows of `_sparse_gradient` that were used, and their positions in order."""
+    """Return only those rows of `_sparse_gradient` that were used, and their sorted row indices."""
     check_indices(rows, scalar(row_count, "dense_output_dim0"))
     used_rows, positions = np.unique(rows, return_inverse=True)
     return _sparse_gradient(reduction, gradient, positions, ids, np.array(len(used_rows))), used_rows
@@ -145,7 +145,7 @@ def _stitch(*inputs: Array) -> Array:
         if part.shape != (expected := rows.shape + result.shape[1:]):
             raise ValueError(f"the data for these indices must have the shape {list(expected)}, not {list(part.shape)}")
         check_indices(rows, row_count)
-        scatter(result, rows, part, None)
+        scatter(result, rows, part, combine=None)
     return result
 
 
