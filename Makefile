@@ -67,6 +67,7 @@ test-slow: compile .venv-peers/installed
 	$(PEERS_BIN)/pytest -n 2 tests/ops --backend torch
 
 bench: compile .venv-peers/installed
+	$(PEERS_BIN)/pip install --quiet --no-compile --editable ".[bench]"
 	$(PEERS_BIN)/python -m benchmarks $(ONLY)
 
 lint: .venv/installed
@@ -89,7 +90,7 @@ check-protos:
 	diff -r -x '*.proto' -x '__*' -x py.typed build/protos/eagerly_protos protos/eagerly_protos
 
 .venv/installed: EXTRAS = test,lint,compile
-.venv-peers/installed: EXTRAS = test,peers,bench
+.venv-peers/installed: EXTRAS = test,peers
 .venv-protos/installed: EXTRAS = protos
 .venv-docs/installed: EXTRAS = docs
 .venv-newest/installed: EXTRAS = test,compile
