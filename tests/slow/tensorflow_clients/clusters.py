@@ -97,10 +97,16 @@ def connect(jobs):
     tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec(jobs))
 
 
+def wait_for_tasks():
+    """Wait for every eager op. A function that spans tasks could otherwise overtake an assignment to a variable."""
+    with tf.experimental.async_scope():
+        pass  # The scope waits for every task as it ends.
+
+
 def clear_errors():
     """Wait for the ops in flight after an error, which may report the error again."""
-    with contextlib.suppress(tf.errors.OpError), tf.experimental.async_scope():
-        pass  # The scope waits for every task as it ends.
+    with contextlib.suppress(tf.errors.OpError):
+        wait_for_tasks()
     tf.experimental.async_clear_error()
 
 

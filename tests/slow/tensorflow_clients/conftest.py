@@ -1,6 +1,7 @@
 """Runs the body of each test that uses the fixture `client` in that client's process."""
 
 import inspect
+import multiprocessing.forkserver
 
 import pytest
 
@@ -20,6 +21,14 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.function).parameters}
     pyfuncitem.funcargs["client"].run(pyfuncitem.function, **arguments)
     return True
+
+
+@pytest.fixture(scope="session", autouse=True)
+def onednn():
+    """Make the clients use oneDNN on every processor, so that the functions they send contain its ops."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TF_ENABLE_ONEDNN_OPTS", "1")
+        multiprocessing.forkserver.ensure_running()
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_array_equal
 
-from tests.slow.tensorflow_clients.clusters import CLIENT, TASK0, TASK1
+from tests.slow.tensorflow_clients.clusters import CLIENT, TASK0, TASK1, wait_for_tasks
 
 pytestmark = pytest.mark.usefixtures("client")
 
@@ -17,6 +17,7 @@ def variables_on(tasks, initial):
     for task, (name, value) in zip(tasks, VALUES.items(), strict=True):
         with tf.device(task):
             variables[name] = tf.Variable(initial(value))
+    wait_for_tasks()
     return variables
 
 

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.slow.tensorflow_clients.clusters import CLIENT, TASK0, TASK1, clear_errors, task_of
+from tests.slow.tensorflow_clients.clusters import CLIENT, TASK0, TASK1, clear_errors, task_of, wait_for_tasks
 
 pytestmark = pytest.mark.usefixtures("client")
 
@@ -28,6 +28,7 @@ def assert_runs_as_on_the_client(build, layout, *calls):
     """Check that the function that `build(first, second)` returns gives the results of running it eagerly here."""
     caller, first, second = layout
     remote, local = tf.function(build(first, second), autograph=False), build(CLIENT, CLIENT)
+    wait_for_tasks()
     for call in calls:
         arguments = list(map(tf.constant, call))
         actual, expected = on(caller, remote, *arguments), local(*arguments)

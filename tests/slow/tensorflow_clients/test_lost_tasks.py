@@ -3,6 +3,7 @@
 import pytest
 import tensorflow as tf
 
+from tests.slow.tensorflow_clients.clusters import wait_for_tasks
 from tests.slow.tensorflow_clients.strategies import SERVERS, connected_cluster, current
 
 
@@ -18,6 +19,7 @@ def counting(request):
 def define_step():
     with current.strategy.scope():
         current.counts = [tf.Variable(0), tf.Variable(0)]
+    wait_for_tasks()
 
     @tf.function
     def step():

@@ -66,6 +66,8 @@ def test_a_copy_can_exceed_64_mib():
     assert np.array_equal(copy.numpy(), large)
 
 
+# In asynchronous mode, two of TensorFlow's own tasks sometimes wait forever for the copy of a failed op's result.
+@pytest.mark.parametrize("client_of_workers", ["eagerly", "mixed"], indirect=True)
 @either_mode
 @pytest.mark.parametrize("reader", [TASK0, TASK1], ids=["same-task", "other-task"])
 def test_the_program_carries_on_after_an_op_has_failed(mode, reader):

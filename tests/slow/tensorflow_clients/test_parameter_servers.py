@@ -8,7 +8,7 @@ import tensorflow as tf
 import tf_keras
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.slow.tensorflow_clients.clusters import task_of
+from tests.slow.tensorflow_clients.clusters import task_of, wait_for_tasks
 from tests.slow.tensorflow_clients.strategies import SERVERS, connected_cluster, current
 
 pytestmark = pytest.mark.usefixtures("client")
@@ -67,6 +67,7 @@ def train(model, optimizer):
 def test_no_update_from_two_workers_is_lost():
     with current.strategy.scope():
         counts = [tf.Variable(0), tf.Variable(0)]
+    wait_for_tasks()
     assert set(map(task_of, counts)) == {"/job:ps/task:0", "/job:ps/task:1"}
     step = tf.function(lambda: [count.assign_add(1) for count in counts])
     for _ in range(20):
@@ -111,6 +112,7 @@ def test_a_checkpoint_of_shards_is_restored_with_and_without_shards(tmp_path):
     with current.strategy.scope():
         saved, sharded = tf.Variable(table), tf.Variable(np.zeros_like(table))
     whole = tf.Variable(np.zeros_like(table))
+    wait_for_tasks()
     assert len(saved.variables) == 2
     path = tf.train.Checkpoint(table=saved).save(tmp_path / "shards")
     for restored in (sharded, whole):
@@ -121,6 +123,7 @@ def test_a_checkpoint_of_shards_is_restored_with_and_without_shards(tmp_path):
 def test_an_error_on_a_ps_reaches_the_coordinator_and_training_carries_on():
     with current.strategy.scope():
         table = tf.Variable([1.0, 2.0])
+    wait_for_tasks()
     look_up = tf.function(lambda index: table.sparse_read(index) * 2)
     current.coordinator.schedule(look_up, [tf.constant([7])])
     with pytest.raises(tf.errors.InvalidArgumentError):
