@@ -157,6 +157,7 @@ def test_a_failed_assertion_reaches_the_caller():
     assert_array_equal(check(tf.constant(3.0)), 9)
     with pytest.raises(tf.errors.InvalidArgumentError, match="The input must be positive"):
         check(tf.constant(-3.0)).numpy()
+    clear_errors()
 
 
 def test_a_whole_function_takes_arguments_from_other_tasks():

@@ -1,6 +1,9 @@
 """Runs an op on our task and in this process's TensorFlow, and compares the results or the errors."""
 
+import contextlib
+
 import numpy as np
+import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
 
@@ -40,6 +43,14 @@ def compare(op, is_exact=False, **arguments):
     return True
 
 
+@contextlib.contextmanager
+def raises(error_class, match=None):
+    """Assert that the block raises the error, as `pytest.raises` does, and keep that error from affecting later ops."""
+    with pytest.raises(error_class, match=match):
+        yield
+    _clear_errors()
+
+
 def assert_same(ours, theirs, label="", is_exact=False):
     """Assert that two arrays have the same dtype and shape, and the same values apart from rounding."""
     assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), label
@@ -62,12 +73,20 @@ def _outcome(op, arguments, device):
         try:
             results = [result for result in tf.nest.flatten(getattr(tf.raw_ops, op)(**inputs)) if result is not None]
             assert all(result.device.startswith(device.partition("/task")[0]) for result in results)
-            arrays = [as_array(tensor) for tensor in (*results, *(variable.value() for variable in variables.values()))]
             if device == OURS and not results:
-                context.async_wait()  # Nothing else would report the error of an op that has no result.
-            return arrays
+                # Nothing else reports the error of an op that has no result, and the client forgets it at its next op.
+                context.async_wait()
+            return [as_array(tensor) for tensor in (*results, *(variable.value() for variable in variables.values()))]
         except tf.errors.OpError as error:
+            _clear_errors()
             return error
+
+
+def _clear_errors():
+    """Wait until the client has finished with a failed op. It reports the error first, and then aborts pending ops."""
+    with contextlib.suppress(tf.errors.OpError):
+        context.async_wait()
+    context.async_clear_error()
 
 
 def _comparable(array):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.slow.tensorflow_ops.comparing import OURS, Stored, as_array, assert_same, compare
+from tests.slow.tensorflow_ops.comparing import OURS, Stored, as_array, assert_same, compare, raises
 
 TESTED = [
     "NoOp",
@@ -46,7 +46,7 @@ def test_ops_without_an_effect():
 
 def test_a_function_that_uses_a_variable_of_the_client_is_refused_with_the_reason():
     variable = tf.Variable(1.0)
-    with tf.device(OURS), pytest.raises(tf.errors.UnimplementedError, match="uses a variable on the client"):
+    with tf.device(OURS), raises(tf.errors.UnimplementedError, match="uses a variable on the client"):
         tf.function(lambda: variable + 1, autograph=False)().numpy()
 
 

@@ -10,7 +10,7 @@ from tensorflow.python.distribute.sharded_variable import ShardedVariable
 from tensorflow.python.eager import context
 
 import eagerly as eg
-from tests.slow.tensorflow_ops.comparing import OURS, THEIRS, as_array, assert_same, compare
+from tests.slow.tensorflow_ops.comparing import OURS, THEIRS, as_array, assert_same, compare, raises
 from tests.slow.tensorflow_ops.test_basics import DTYPES
 
 TESTED = ["SaveV2", "RestoreV2", "MergeV2Checkpoints", "ShardedFilename", "StringJoin", "StaticRegexFullMatch"]
@@ -145,7 +145,7 @@ def test_restoring_fails_as_in_tensorflow(folder):
         damaged = bytearray(good)
         damaged[position] ^= 1
         file.write_bytes(damaged)
-        with pytest.raises(tf.errors.DataLossError, match=file.name):
+        with raises(tf.errors.DataLossError, match=file.name):
             restore(OURS, prefix, [name], [dtype])
         assert not compare_restore(prefix, name, dtype=dtype)
         file.write_bytes(good)
@@ -156,13 +156,13 @@ def test_restoring_fails_as_in_tensorflow(folder):
 @pytest.mark.parametrize("device", [OURS, THEIRS])
 def test_saving_and_merging_fail_as_in_tensorflow(folder, device):
     for tensors in [[("a", "", TABLE)] * 2, [("a", "70 6 0,3:-", TABLE)], [("a", "70", TABLE)]]:
-        with pytest.raises(tf.errors.InvalidArgumentError):
+        with raises(tf.errors.InvalidArgumentError):
             save(device, folder / "bad", *tensors)
     one, two, absent = (folder / "parts" / name for name in ("one", "two", "absent"))
     save(device, one, ("a", "", TABLE))
     save(device, two, ("a", "", TABLE))
     for prefixes, allow_missing in [([one, two], False), ([one, absent], False), ([absent], True)]:
-        with pytest.raises(tf.errors.InvalidArgumentError):
+        with raises(tf.errors.InvalidArgumentError):
             merge(device, prefixes, folder / "model", allow_missing_files=allow_missing)
     merge(device, [one, absent], folder / "model", allow_missing_files=True)
     assert compare_restore(folder / "model", "a")
@@ -214,7 +214,7 @@ def test_a_path_outside_the_roots_is_refused_with_advice(folder, tmp_path):
         lambda: restore(OURS, folder / "model", ["a"], [tf.float32]),
         lambda: merge(OURS, [tmp_path / "model"], folder / "merged"),
     ]:
-        with pytest.raises(tf.errors.PermissionDeniedError, match=r"--data-root.*data_roots=.*LocalCluster"):
+        with raises(tf.errors.PermissionDeniedError, match=r"--data-root.*data_roots=.*LocalCluster"):
             attempt()
 
 
@@ -231,5 +231,5 @@ def test_string_ops():
     for pattern in ["^s3://.*", "", ".*", "a.*a$", r"a\.a", "aé.*"]:
         assert compare("StaticRegexFullMatch", input=texts, pattern=pattern)
     assert compare("StaticRegexFullMatch", input=texts[:0], pattern="a")
-    with tf.device(OURS), pytest.raises(tf.errors.UnimplementedError, match="only literal text"):
+    with tf.device(OURS), raises(tf.errors.UnimplementedError, match="only literal text"):
         tf.strings.regex_full_match("a" * 100, "(a*)*b").numpy()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.slow.tensorflow_ops.comparing import OURS, THEIRS, as_array, assert_same, compare
+from tests.slow.tensorflow_ops.comparing import OURS, THEIRS, as_array, assert_same, compare, raises
 
 ops = tf.raw_ops
 X = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
@@ -160,7 +160,7 @@ def test_a_function_agrees_with_tensorflow(function):
 )
 @pytest.mark.parametrize("device", [OURS, THEIRS])
 def test_misusing_a_list_is_an_error(function, device):
-    with pytest.raises(tf.errors.InvalidArgumentError):
+    with raises(tf.errors.InvalidArgumentError):
         run(tf.function(function, autograph=False), device)
 
 

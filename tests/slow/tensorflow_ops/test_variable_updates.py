@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
-from tests.slow.tensorflow_ops.comparing import OURS, THEIRS, Stored, as_array, assert_same, compare
+from tests.slow.tensorflow_ops.comparing import OURS, THEIRS, Stored, as_array, assert_same, compare, raises
 
 SCATTERS = [f"ResourceScatter{name}" for name in ("Update", "Add", "Sub", "Mul", "Div", "Min", "Max")]
 ND_SCATTERS = [f"ResourceScatterNd{name}" for name in ("Update", "Add", "Sub", "Min", "Max")]
@@ -92,7 +92,7 @@ def test_a_refused_scatter_changes_nothing(op, updates):
     """These are not compared, because TensorFlow does not check the width of a row, and may crash on a zero."""
     with tf.device(OURS):
         table = tf.Variable([[4, 5, 6]])
-        with pytest.raises(tf.errors.InvalidArgumentError):
+        with raises(tf.errors.InvalidArgumentError):
             getattr(tf.raw_ops, op)(resource=table.handle, indices=[0], updates=updates)
             context.async_wait()
         assert table.numpy().tolist() == [[4, 5, 6]]
@@ -142,7 +142,7 @@ def test_the_life_of_named_variables(device):
 
         tf.raw_ops.DestroyResourceOp(resource=handle)
         assert not tf.raw_ops.VarIsInitializedOp(resource=handle)
-        with pytest.raises(tf.errors.FailedPreconditionError):
+        with raises(tf.errors.FailedPreconditionError):
             tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int32).numpy()
 
 
