@@ -203,3 +203,35 @@ def test_an_explanation_shows_each_partition_and_the_bytes_actually_transferred(
         assert "16 bytes" in xml.dom.minidom.parseString(svg).toxml()
     traced(x)
     assert ctx.stats()[W1].bytes_sent == 16
+
+
+def test_a_gradient_crosses_to_its_variables_task_only_once(ctx):
+    with eg.device(W0):
+        weights = eg.Variable([1.0, 2.0, 3.0])
+
+    @eg.function
+    def step():
+        with eg.GradientTape() as tape:
+            loss = xp.sum(xp.square(weights))
+        weights.assign_sub(0.25 * tape.gradient(loss, weights))
+
+    with eg.device(W1):
+        transfers = step.explain().transfers
+        step()
+    assert [transfer.bytes for transfer in transfers if transfer.source == W1] == [3 * weights.dtype.itemsize]
+    assert weights.numpy().tolist() == [0.5, 1, 1.5]
+
+
+def test_writing_to_a_copy_on_its_first_task_leaves_the_original_unchanged(ctx):
+    @eg.function
+    def overwrite_copy(x):
+        copy = x.to_device(W1)
+        with eg.device(W0):
+            returned = xp.asarray(copy).to_device(W0)
+            returned[0] = 7.0
+            return returned, copy * 2
+
+    with eg.device(W0):
+        original = xp.ones(100_000)
+    written, doubled = overwrite_copy(original)
+    assert [tensor.numpy()[:2].tolist() for tensor in (original, written, doubled)] == [[1, 1], [7, 1], [2, 2]]

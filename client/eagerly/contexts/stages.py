@@ -22,11 +22,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from eagerly.functions.graph import Graph, Node, Symbol
-from eagerly.functions.passes import prune
-from eagerly.functions.placing import Placer
-from eagerly.runtime.operations import COPY
+from eagerly.functions.placing import Placer, simplify_placed
 from eagerly.streams.stream import Stream
-from eagerly_core.ops.specs import Scalar
 
 
 class Stage(NamedTuple):
@@ -50,7 +47,7 @@ def divide_into_stages(graph: Graph, placer: Placer, worker: Stream, tag: int) -
         worker: The stream of the task that runs the step.
         tag: Bits to add to each op's source location, by which the caller can recognise the op's failure.
     """
-    nodes = prune(_without_round_trips(graph, placer), is_placed=True).nodes
+    nodes = simplify_placed(graph, placer).nodes
     numbers = _earliest_stages(nodes, placer, worker)
     _postpone_shared_work(nodes, numbers, placer, worker)
     stages, needed = [], set(graph.outputs)
@@ -63,31 +60,6 @@ def divide_into_stages(graph: Graph, placer: Placer, worker: Stream, tag: int) -
         needed.update(inputs)
         stages.append(Stage(Graph(inputs, members, outputs, graph.name), with_effects))
     return stages[::-1]
-
-
-def _without_round_trips(graph: Graph, placer: Placer) -> Graph:
-    """Make each op use a value on its own device instead of a copy elsewhere. The new nodes are added to `placer`.
-
-    A tape copies each gradient to its variable's device. In `variable -= rate * gradient`, the worker computes the
-    product, so the gradient would otherwise cross the network three times.
-    """
-    originals: dict[Symbol | Scalar, Symbol] = {}
-    nodes = []
-    for node in graph.nodes:
-        if not node.bodies and not originals.keys().isdisjoint(node.used_symbols):
-            device = placer.devices[node]
-            inputs = [
-                original
-                if (original := originals.get(operand)) and placer.metas[original].device is device
-                else operand
-                for operand in node.inputs
-            ]
-            node = node.replace(inputs=inputs)
-            placer.devices[node] = device
-        if node.operation is COPY and node.used_symbols:
-            originals[node.outputs[0]] = node.used_symbols[0]
-        nodes.append(node)
-    return graph.replace(nodes=nodes)
 
 
 def _earliest_stages(nodes: Iterable[Node], placer: Placer, worker: Stream) -> dict[Node, int]:

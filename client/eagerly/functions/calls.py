@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from eagerly.functions.encoding import Encoder
 from eagerly.functions.lengths import infer_call
-from eagerly.functions.passes import prune
-from eagerly.functions.placing import Placer
+from eagerly.functions.placing import Placer, simplify_placed
 from eagerly.functions.splitting import TaskPartition, split
 from eagerly.functions.tracing import Trace
 from eagerly.runtime import limits
@@ -68,7 +67,7 @@ def place_and_split(trace: Trace, metas: Sequence[TensorMeta], scope: Scope) -> 
         zip(graph.inputs, [*metas, *(handle_of(capture).meta for capture in trace.captures)], strict=True)
     )
     placer.place_graph(graph, graph.outputs)
-    return placer, split(prune(graph, is_placed=True), placer)
+    return placer, split(simplify_placed(graph, placer), placer)
 
 
 class PlacedFunction:

@@ -7,12 +7,15 @@ the devices of one context, which is a client's connection to a cluster.
 from collections.abc import Sequence
 
 from eagerly.functions.graph import COND, WHILE, Graph, Node, Symbol, assumed_spec
+from eagerly.functions.passes import prune
 from eagerly.runtime.handles import TensorMeta, meta_of
+from eagerly.runtime.operations import COPY
 from eagerly.runtime.placement import choose_device
 from eagerly.runtime.state import Scope
 from eagerly.runtime.topology import PhysicalDevice, topology_of
 from eagerly.streams.locations import describe_location
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops.specs import Scalar
 
 
 class Placer:
@@ -114,3 +117,29 @@ class Placer:
     ) -> None:
         for symbol, device in zip(symbols, devices, strict=True):
             self.metas[symbol] = meta_of(symbol.meta.spec, device, is_resource)
+
+
+def simplify_placed(graph: Graph, placer: Placer) -> Graph:
+    """Return a placed graph without needless copies and unused ops. The new nodes are added to `placer`.
+
+    An op that uses a copy of a value from its own device gets the original instead. For example, a tape copies each
+    gradient to its variable's device. If a worker then computes `rate * gradient` for an update, the gradient would
+    otherwise cross the network three times. The ops inside branches and loops are left as they are.
+    """
+    originals: dict[Symbol | Scalar, Symbol] = {}
+    nodes = []
+    for node in graph.nodes:
+        if not node.bodies and not originals.keys().isdisjoint(node.used_symbols):
+            device = placer.devices[node]
+            inputs = [
+                original
+                if (original := originals.get(operand)) and placer.metas[original].device is device
+                else operand
+                for operand in node.inputs
+            ]
+            node = node.replace(inputs=inputs)
+            placer.devices[node] = device
+        if node.operation is COPY and node.used_symbols:
+            originals[node.outputs[0]] = node.used_symbols[0]
+        nodes.append(node)
+    return prune(graph.replace(nodes=nodes), is_placed=True)
