@@ -13,6 +13,7 @@ import time
 from collections import Counter
 
 import numpy as np
+import pytest
 
 import eagerly as eg
 from eagerly import errors, xp
@@ -99,7 +100,7 @@ class Program:
 
 
 def run(seed, faults=12):
-    rng, killed, done = random.Random(seed), set(), threading.Event()
+    rng, killed, done, outcomes = random.Random(seed), set(), threading.Event(), Counter()
     with eg.LocalCluster({"worker": 3}) as cluster, contextlib.ExitStack() as stack:
         relays = [stack.enter_context(Relay(address)) for address in cluster.spec.as_dict()["worker"]]
         ctx = stack.enter_context(eg.connect({"worker": [relay.address for relay in relays]}, token=cluster.token))
@@ -108,8 +109,9 @@ def run(seed, faults=12):
         try:
             for fault in rng.sample(["cut", "cut", "cut", "pause", "lose replies", "restart"] * faults, faults):
                 index = rng.randrange(3)
-                _inject_fault(fault, cluster, index, relays[index], killed, rng.uniform(0, 0.3))
-                _await_progress(programs, running)
+                with _checking_a_tensor(WORKERS[index], fault, outcomes):
+                    _inject_fault(fault, cluster, index, relays[index], killed, rng.uniform(0, 0.3))
+                    _await_progress(programs, running)
         finally:
             done.set()
         for program in running:
@@ -120,7 +122,24 @@ def run(seed, faults=12):
             assert int(xp.asarray(1, device=task)) == 1
         gc.collect()
         assert [ctx.stats()[task].tensors for task in WORKERS] == [0, 0, 0]
-    return sum((program.outcomes for program in programs), Counter())
+    return sum((program.outcomes for program in programs), outcomes)
+
+
+@contextlib.contextmanager
+def _checking_a_tensor(task, fault, outcomes):
+    """Check that a tensor on the task is lost in a restart, and survives any other fault.
+
+    Whether the random programs use a lost tensor depends on timing, so they alone might never see a loss.
+    """
+    tensor = xp.asarray(1, device=task) + 1
+    assert int(tensor) == 2
+    yield
+    if fault == "restart":
+        with pytest.raises((errors.UnavailableError, errors.AbortedError), match=task):
+            int(tensor + 1)
+        outcomes["lost"] += 1
+    else:
+        assert int(tensor + 1) == 3
 
 
 def _inject_fault(fault, cluster, index, relay, killed, length_s):
