@@ -104,7 +104,7 @@ def wait_for_tasks():
 
 
 def clear_errors():
-    """Wait for the ops in flight after an error, which may report the error again."""
+    """Wait for the ops in flight after an error, which may report the error again or pass it to a later op."""
     with contextlib.suppress(tf.errors.OpError):
         wait_for_tasks()
     tf.experimental.async_clear_error()

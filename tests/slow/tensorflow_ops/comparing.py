@@ -7,6 +7,8 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from tests.slow.tensorflow_clients.clusters import clear_errors
+
 OURS, THEIRS = "/job:worker/task:0/device:CPU:0", "/job:localhost/task:0/device:CPU:0"
 TOLERANCES = {
     "float64": 1e-10,
@@ -48,7 +50,7 @@ def raises(error_class, match=None):
     """Assert that the block raises the error, as `pytest.raises` does, and keep that error from affecting later ops."""
     with pytest.raises(error_class, match=match):
         yield
-    _clear_errors()
+    clear_errors()
 
 
 def assert_same(ours, theirs, label="", is_exact=False):
@@ -78,15 +80,8 @@ def _outcome(op, arguments, device):
                 context.async_wait()
             return [as_array(tensor) for tensor in (*results, *(variable.value() for variable in variables.values()))]
         except tf.errors.OpError as error:
-            _clear_errors()
+            clear_errors()
             return error
-
-
-def _clear_errors():
-    """Wait until the client has finished with a failed op. It reports the error first, and then aborts pending ops."""
-    with contextlib.suppress(tf.errors.OpError):
-        context.async_wait()
-    context.async_clear_error()
 
 
 def _comparable(array):
