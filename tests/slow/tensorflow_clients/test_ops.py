@@ -66,11 +66,18 @@ def test_a_copy_can_exceed_64_mib():
     assert np.array_equal(copy.numpy(), large)
 
 
-# In asynchronous mode, two of TensorFlow's own tasks sometimes wait forever for the copy of a failed op's result.
-@pytest.mark.parametrize("client_of_workers", ["eagerly", "mixed"], indirect=True)
-@either_mode
-@pytest.mark.parametrize("reader", [TASK0, TASK1], ids=["same-task", "other-task"])
+@pytest.mark.parametrize(("mode", "reader"), [("sync", TASK0), ("sync", TASK1), ("async", TASK0)])
 def test_the_program_carries_on_after_an_op_has_failed(mode, reader):
+    assert_carries_on_after_a_failure(mode, reader)
+
+
+# Two of TensorFlow's own tasks sometimes wait forever for this copy.
+@pytest.mark.parametrize("client_of_workers", ["eagerly", "mixed"], indirect=True)
+def test_the_program_carries_on_after_an_asynchronous_copy_of_a_failed_result():
+    assert_carries_on_after_a_failure("async", TASK1)
+
+
+def assert_carries_on_after_a_failure(mode, reader):
     with tf.device(TASK0):
         kept = tf.constant(MATRIX) + 1
         kept.numpy()
