@@ -1,5 +1,7 @@
 """Assigns to each op of a graph the device that it would have run on eagerly, in the scope of the call.
 
+`simplify_placed` then removes the copies that this assignment makes needless.
+
 A `Symbol` stands for one value in the graph, and its *meta* is that value's dtype, shape and device. A *topology* holds
 the devices of one context, which is a client's connection to a cluster.
 """
